@@ -1,0 +1,1 @@
+"""The fasticl command line."""

@@ -1,0 +1,39 @@
+"""Linear regression prompts whose tasks come from a band of the sphere: from counters to a finished batch."""
+
+import torch
+from torch import Tensor
+
+from fasticl_kernels.philox import Stream, normals, to_integer, to_uniform, words
+from fasticl_kernels.sphere import band_points
+
+TASK_DRAW = 1 << 16  # the draws that make a task start here, clear of the sequence's own
+
+
+def cap_batch_reference(
+    seeds: Tensor, step: Tensor, tables: Tensor, pools: Tensor, noise_std: Tensor,
+    batch: int, examples: int, dim: int, stream: int = Stream.TRAIN,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The definition of `cap_batch`: tokens [M, B, 2 * examples - 1, dim] and labels [M, B, examples].
+
+    seeds, pools  [M] int64; a pool of 0 draws a fresh task for each sequence
+    step          [] int64
+    tables        [M, KNOTS] from `band_table`
+    noise_std     [M] fp32
+
+    Tokens alternate x and (y, 0, ..., 0). The last label is never a token.
+    """
+    seed, pool = seeds[:, None], pools[:, None]
+    index = torch.arange(batch, device=seeds.device)
+
+    # Task i of a pool is drawn from counter i of the pool stream, so a pool needs no storage.
+    fresh = pool == 0
+    member = to_integer(words(seed, stream, 0, index, step, 1)[..., 0], pool)
+    task_stream = torch.where(fresh, int(stream), int(Stream.POOL))
+    task_index, task_step = torch.where(fresh, index, member), torch.where(fresh, step, 0)
+    uniform = to_uniform(words(seed, task_stream, TASK_DRAW, task_index, task_step, 1))[..., 0]
+    w = band_points(tables, uniform, normals(seed, task_stream, TASK_DRAW + 1, task_index, task_step, dim - 1))
+
+    x = normals(seed, stream, 1, index, step, examples * dim).unflatten(-1, (examples, dim))
+    y = (x * w[:, :, None]).sum(-1) + noise_std[:, None, None] * normals(seed, stream, 2, index, step, examples)
+    y_tokens = torch.nn.functional.pad(y[..., None], (0, dim - 1))
+    return torch.stack([x, y_tokens], dim=3).flatten(2, 3)[:, :, :-1], y
