@@ -1,0 +1,27 @@
+"""Gradient clipping and AdamW over a stack's flat buffer, each model with its own settings."""
+
+import torch
+from torch import Tensor
+
+
+def adamw_reference(
+    params: Tensor, grads: Tensor, mean: Tensor, square: Tensor, hyper: Tensor, lr: Tensor, step: Tensor
+) -> Tensor:
+    """The definition of `adamw`: update `params`, `mean` and `square`, and return each model's gradient norm [M].
+
+    params, grads, mean, square  [M, P] fp32; `grads` is only read
+    hyper                        [M, 5] fp32: 1 - beta1, 1 - beta2, eps, weight decay, clip (0 for none)
+    lr                           [M] fp32
+    step                         [] int64, counted from 0
+
+    This is `clip_grad_norm_` and then `torch.optim.AdamW`, for each model. The norm is the one before clipping.
+    The betas come as distances from 1 because fp32 holds 0.001 far better than it holds 0.999.
+    """
+    rate1, rate2, eps, decay, clip = hyper[:, :, None].unbind(1)
+    norm = grads.square().sum(1, keepdim=True).sqrt()
+    clipped = grads * torch.where(clip > 0, (clip / (norm + 1e-6)).clamp(max=1), 1)
+    mean.lerp_(clipped, rate1)
+    square.lerp_(clipped.square(), rate2)
+    filled1, filled2 = (-((step + 1) * (-rate).log1p()).expm1() for rate in (rate1, rate2))  # 1 - beta^t
+    params.mul_(1 - lr[:, None] * decay).sub_(lr[:, None] / filled1 * mean / (square.sqrt() / filled2.sqrt() + eps))
+    return norm[:, 0]

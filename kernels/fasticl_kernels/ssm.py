@@ -1,0 +1,42 @@
+"""The two sequence ops of a Mamba mixer (Gu and Dao 2023), each model with its own weights.
+
+Axes: E channels, N states of a channel, W taps of the convolution. Arithmetic is in fp32 at least.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, silu, softplus
+
+
+def causal_conv_reference(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """The definition of `causal_conv`: a depthwise causal convolution and then SiLU, in x's dtype.
+
+    x [M, B, T, E]; weight [M, E, W], whose last tap meets the present token; bias [M, E].
+    """
+    length, taps = x.shape[2], weight.shape[2]
+    padded = pad(x.to(torch.promote_types(x.dtype, torch.float32)), (0, 0, taps - 1, 0))
+    total = bias[:, None, None]
+    for tap in range(taps):
+        total = total + padded[:, :, tap : tap + length] * weight[:, None, None, :, tap]
+    return silu(total).to(x.dtype)
+
+
+def selective_scan_reference(
+    u: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, z: Tensor, dt_bias: Tensor
+) -> Tensor:
+    """The definition of `selective_scan`: [M, B, T, E] in u's dtype.
+
+    u, dt, z [M, B, T, E]; A [M, E, N], negative; B, C [M, B, T, N]; D, dt_bias [M, E].
+
+        delta = softplus(dt + dt_bias)
+        state[t] = exp(delta[t] A) state[t - 1] + delta[t] u[t] B[t]
+        out[t] = (state[t] . C[t] + D u[t]) silu(z[t])
+    """
+    dtype = u.dtype
+    u, dt, B, C, z = (tensor.to(torch.promote_types(dtype, torch.float32)) for tensor in (u, dt, B, C, z))
+    delta = softplus(dt + dt_bias[:, None, None])
+    state, read = u.new_zeros(()), []
+    for delta_t, input_t, B_t, C_t in zip(*(tensor.unbind(2) for tensor in (delta, delta * u, B, C))):
+        state = (delta_t[..., None] * A[:, None]).exp() * state + input_t[..., None] * B_t[:, :, None]  # [M, B, E, N]
+        read.append((state * C_t[:, :, None]).sum(-1))
+    return ((torch.stack(read, dim=2) + D[:, None, None] * u) * silu(z)).to(dtype)
