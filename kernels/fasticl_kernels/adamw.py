@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from fasticl_kernels.validate import FP32, INT64, Arguments
+
 
 def adamw_reference(
     params: Tensor, grads: Tensor, mean: Tensor, square: Tensor, hyper: Tensor, lr: Tensor, step: Tensor
@@ -25,3 +27,24 @@ def adamw_reference(
     filled1, filled2 = (-((step + 1) * (-rate).log1p()).expm1() for rate in (rate1, rate2))  # 1 - beta^t
     params.mul_(1 - lr[:, None] * decay).sub_(lr[:, None] / filled1 * mean / (square.sqrt() / filled2.sqrt() + eps))
     return norm[:, 0]
+
+
+def adamw(
+    params: Tensor, grads: Tensor, mean: Tensor, square: Tensor, hyper: Tensor, lr: Tensor, step: Tensor
+) -> Tensor:
+    """`adamw_reference` in three launches, whatever the number of models and parameters."""
+    check = Arguments("adamw")
+    for name, tensor in (("params", params), ("grads", grads), ("mean", mean), ("square", square)):
+        check.tensor(name, tensor, "M P", FP32)
+    check.tensor("hyper", hyper, "M 5", FP32)
+    check.tensor("lr", lr, "M", FP32)
+    check.tensor("step", step, "", INT64)
+    check.number("P", params.shape[1], 1, 2**30)
+    from fasticl_kernels.gpu import adamw as gpu
+
+    state = [tensor.contiguous() for tensor in (params, mean, square)]
+    norm = gpu.adamw(state[0], grads, state[1], state[2], hyper, lr, step)
+    for tensor, updated in zip((params, mean, square), state):
+        if not tensor.is_contiguous():
+            tensor.copy_(updated)
+    return norm

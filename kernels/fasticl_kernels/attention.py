@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fasticl_kernels.philox import Dropout, dropout_reference
+from fasticl_kernels.validate import FLOATS, MAX_HEAD_SIZE, Arguments
 
 
 def attention_reference(qkv: Tensor, heads: int, dropout: Dropout | None = None) -> Tensor:
@@ -21,3 +22,17 @@ def attention_reference(qkv: Tensor, heads: int, dropout: Dropout | None = None)
     weights = scores.masked_fill(future, -math.inf).softmax(-1)
     weights = dropout_reference(weights.flatten(2, 3), dropout).view_as(scores)
     return (weights.to(qkv.dtype) @ v).transpose(2, 3).flatten(3)
+
+
+def attention(qkv: Tensor, heads: int, dropout: Dropout | None = None) -> Tensor:
+    """`attention_reference` in one launch each way, with no score matrix in memory."""
+    check = Arguments("attention")
+    check.tensor("qkv", qkv, "M B T 3D", FLOATS)
+    check.number("heads", heads, 1)
+    if qkv.shape[3] % (3 * heads):
+        raise ValueError(f"attention: qkv's last axis, {qkv.shape[3]}, does not split into 3 x {heads} heads.")
+    check.number("the head size", qkv.shape[3] // (3 * heads), 1, MAX_HEAD_SIZE)
+    drop = check.dropout(dropout)
+    from fasticl_kernels.gpu import attention as gpu
+
+    return gpu.attention(qkv.contiguous(), heads, *drop)[0]

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from fasticl_kernels.philox import Stream, normals, to_integer, to_uniform, words
-from fasticl_kernels.sphere import band_points
+from fasticl_kernels.sphere import KNOTS, band_points
+from fasticl_kernels.validate import FP32, INT64, Arguments
 
 TASK_DRAW = 1 << 16  # the draws that make a task start here, clear of the sequence's own
 
@@ -37,3 +38,23 @@ def cap_batch_reference(
     y = (x * w[:, :, None]).sum(-1) + noise_std[:, None, None] * normals(seed, stream, 2, index, step, examples)
     y_tokens = torch.nn.functional.pad(y[..., None], (0, dim - 1))
     return torch.stack([x, y_tokens], dim=3).flatten(2, 3)[:, :, :-1], y
+
+
+def cap_batch(
+    seeds: Tensor, step: Tensor, tables: Tensor, pools: Tensor, noise_std: Tensor,
+    batch: int, examples: int, dim: int, stream: int = Stream.TRAIN,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`cap_batch_reference` in one launch: the same random bits, and the same values up to fp32 rounding."""
+    check = Arguments("cap_batch")
+    check.tensor("seeds", seeds, "M", INT64)
+    check.tensor("step", step, "", INT64)
+    check.tensor("tables", tables, f"M {KNOTS}", FP32)
+    check.tensor("pools", pools, "M", INT64)
+    check.tensor("noise_std", noise_std, "M", FP32)
+    check.number("batch", batch, 1)
+    check.number("examples", examples, 1, 2**18)
+    check.number("dim", dim, 2, 2048)
+    check.number("stream", stream, 0)
+    from fasticl_kernels.gpu import cap as gpu
+
+    return gpu.cap_batch(seeds, step, tables, pools, noise_std, batch, examples, dim, int(stream))

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fasticl_kernels.philox import Stream, to_integer, words
+from fasticl_kernels.validate import INT64, Arguments
 
 LABEL, PAD, COMMA, ARROW, BLANK, INDEX = 0, 2, 3, 4, 5, 6  # token numbers, counted from X
 LOSS_MASKS = ("all", "context", "labels", "index")
@@ -98,3 +99,23 @@ def hcg_batch_reference(
     masks = torch.stack([torch.ones_like(answer), place >= 0, answer | ((place >= 0) & (place % 3 == 1)), answer])
     mask = masks[tables.loss_mask] if prefix else masks[tables.loss_mask] & ~answer
     return prompt[..., :-1], prompt[..., 1:], mask[:, None].expand(-1, batch, -1).float()
+
+
+def hcg_batch(
+    seeds: Tensor, step: Tensor, tables: HcgTables, batch: int, examples: int, prefix: bool,
+    stream: int = Stream.TRAIN,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """`hcg_batch_reference` in one launch, token for token."""
+    check = Arguments("hcg_batch")
+    check.tensor("seeds", seeds, "M", INT64)
+    check.tensor("step", step, "", INT64)
+    for name, table, axes in zip(HcgTables._fields, tables, ("M C L", "M C L", "M", "M X", "M", "M")):
+        check.tensor(f"tables.{name}", table, axes, INT64)
+    check.number("X, the number of inputs,", tables.thresholds.shape[1], 1, 32)
+    check.number("L, the number of rows,", tables.classes.shape[2], 1, 512)
+    check.number("batch", batch, 1)
+    check.number("examples", examples, 1, 512)
+    check.number("stream", stream, 0)
+    from fasticl_kernels.gpu import hcg as gpu
+
+    return gpu.hcg_batch(seeds, step, *tables, batch, examples, bool(prefix), int(stream))

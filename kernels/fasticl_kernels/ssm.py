@@ -7,6 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu, softplus
 
+from fasticl_kernels.validate import FLOATS, Arguments
+
+MAX_TAPS = 8  # the backward pass unrolls W * W loads
+MAX_STATES = 256  # one warp holds all the states of a channel
+
 
 def causal_conv_reference(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """The definition of `causal_conv`: a depthwise causal convolution and then SiLU, in x's dtype.
@@ -40,3 +45,32 @@ def selective_scan_reference(
         state = (delta_t[..., None] * A[:, None]).exp() * state + input_t[..., None] * B_t[:, :, None]  # [M, B, E, N]
         read.append((state * C_t[:, :, None]).sum(-1))
     return ((torch.stack(read, dim=2) + D[:, None, None] * u) * silu(z)).to(dtype)
+
+
+def causal_conv(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """`causal_conv_reference` in one launch."""
+    check = Arguments("causal_conv")
+    check.tensor("x", x, "M B T E", FLOATS)
+    check.tensor("weight", weight, "M E W", FLOATS)
+    check.tensor("bias", bias, "M E", FLOATS)
+    check.number("W, the number of taps,", weight.shape[2], 1, MAX_TAPS)
+    from fasticl_kernels.gpu import conv as gpu
+
+    return gpu.causal_conv(x.contiguous(), weight.float().contiguous(), bias.float().contiguous())
+
+
+def selective_scan(
+    u: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, z: Tensor, dt_bias: Tensor
+) -> Tensor:
+    """`selective_scan_reference` in one launch. The backward pass rebuilds the states from every few tokens'."""
+    check = Arguments("selective_scan")
+    for name, tensor, axes in (
+        ("u", u, "M B T E"), ("dt", dt, "M B T E"), ("A", A, "M E N"), ("B", B, "M B T N"), ("C", C, "M B T N"),
+        ("D", D, "M E"), ("z", z, "M B T E"), ("dt_bias", dt_bias, "M E"),
+    ):  # fmt: skip
+        check.tensor(name, tensor, axes, FLOATS)
+    check.number("N, the number of states,", A.shape[2], 1, MAX_STATES)
+    from fasticl_kernels.gpu import scan as gpu
+
+    tensors = u, dt, A.float(), B, C, D.float(), z, dt_bias.float()
+    return gpu.selective_scan(*(tensor.contiguous() for tensor in tensors))[0]

@@ -1,0 +1,93 @@
+"""Per-model clipping and AdamW over flat [M, P] buffers: sum the squares, work out each model's factors, update."""
+
+from functools import partial
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fasticl_kernels.gpu.launch import blocks, launch, operator
+from fasticl_kernels.gpu.tiles import split_program
+
+
+@triton.jit
+def _adamw_squares(grads_ptr: tl.tensor, parts_ptr: tl.tensor, size: int, BLOCK: tl.constexpr) -> None:
+    """parts [M, tiles] = the sum of squares of each BLOCK gradients."""
+    model, tile = split_program(tl.cdiv(size, BLOCK))
+    place = tile * BLOCK + tl.arange(0, BLOCK)
+    grad = tl.load(grads_ptr + model * size + place, mask=place < size, other=0.0)
+    tl.store(parts_ptr + tl.program_id(0), tl.sum(grad * grad))
+
+
+@triton.jit(do_not_specialize=["parts"])
+def _adamw_factors(
+    parts_ptr: tl.tensor, hyper_ptr: tl.tensor, lr_ptr: tl.tensor, step_ptr: tl.tensor, norm_ptr: tl.tensor,
+    factors_ptr: tl.tensor, parts: int,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """norm [M], and factors [M, 3]: the clipping factor, lr / (1 - beta1^t) and 1 / sqrt(1 - beta2^t)."""
+    model = tl.program_id(0).to(tl.int64)
+    squares = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, parts, BLOCK):
+        part = start + tl.arange(0, BLOCK)
+        squares += tl.load(parts_ptr + model * parts + part, mask=part < parts, other=0.0)
+    norm = tl.sqrt_rn(tl.sum(squares))
+    tl.store(norm_ptr + model, norm)
+
+    clip = tl.load(hyper_ptr + model * 5 + 4)
+    shrink = clip / (norm + 1e-6)
+    tl.store(factors_ptr + model * 3, tl.where((clip <= 0) | (shrink >= 1), 1.0, shrink))  # NaN stays NaN
+
+    # In fp32, 1 - 0.999^t would lose four digits at small t.
+    steps = (tl.load(step_ptr) + 1).to(tl.float64)
+    filled1 = 1 - tl.exp(steps * tl.log(1 - tl.load(hyper_ptr + model * 5).to(tl.float64)))
+    filled2 = 1 - tl.exp(steps * tl.log(1 - tl.load(hyper_ptr + model * 5 + 1).to(tl.float64)))
+    tl.store(factors_ptr + model * 3 + 1, tl.load(lr_ptr + model) / filled1.to(tl.float32))
+    tl.store(factors_ptr + model * 3 + 2, 1 / tl.sqrt_rn(filled2.to(tl.float32)))
+
+
+@triton.jit
+def _adamw_update(
+    grads_ptr: tl.tensor, hyper_ptr: tl.tensor, lr_ptr: tl.tensor, factors_ptr: tl.tensor, params_ptr: tl.tensor,
+    mean_ptr: tl.tensor, square_ptr: tl.tensor, size: int,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """The update of BLOCK parameters of one model, in place."""
+    model, tile = split_program(tl.cdiv(size, BLOCK))
+    hyper_ptr += model * 5
+    factors_ptr += model * 3
+    rate1, rate2, eps, decay = (
+        tl.load(hyper_ptr),
+        tl.load(hyper_ptr + 1),
+        tl.load(hyper_ptr + 2),
+        tl.load(hyper_ptr + 3),
+    )
+    shrink, step_size, unbias = tl.load(factors_ptr), tl.load(factors_ptr + 1), tl.load(factors_ptr + 2)
+    place = tile * BLOCK + tl.arange(0, BLOCK)
+    offset, inside = model * size + place, place < size
+
+    grad = tl.load(grads_ptr + offset, mask=inside, other=0.0) * shrink
+    mean = tl.load(mean_ptr + offset, mask=inside, other=0.0)
+    square = tl.load(square_ptr + offset, mask=inside, other=1.0)
+    params = tl.load(params_ptr + offset, mask=inside, other=0.0)
+    mean += rate1 * (grad - mean)
+    square += rate2 * (grad * grad - square)
+    params = params * (1 - tl.load(lr_ptr + model) * decay) - step_size * mean / (tl.sqrt_rn(square) * unbias + eps)
+    tl.store(mean_ptr + offset, mean, mask=inside)
+    tl.store(square_ptr + offset, square, mask=inside)
+    tl.store(params_ptr + offset, params, mask=inside)
+
+
+@partial(operator, mutates=("params", "mean", "square"))
+def adamw(
+    params: Tensor, grads: Tensor, mean: Tensor, square: Tensor, hyper: Tensor, lr: Tensor, step: Tensor
+) -> Tensor:
+    models, size = params.shape
+    parts, norm, factors = lr.new_empty(models, blocks(size, 4096)), lr.new_empty(models), lr.new_empty(models, 3)
+    launch(_adamw_squares, parts.numel(), (grads,), (parts,), size, BLOCK=4096)
+    launch(_adamw_factors, models, (parts, hyper, lr, step), (norm, factors), parts.shape[1], BLOCK=256, num_warps=1)
+    launch(
+        _adamw_update, models * blocks(size, 1024), (grads, hyper, lr, factors), (), size,
+        updates=(params, mean, square), BLOCK=1024,
+    )  # fmt: skip
+    return norm

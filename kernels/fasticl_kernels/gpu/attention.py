@@ -1,0 +1,165 @@
+"""Causal attention by the online softmax (Dao 2023), with no score matrix in memory.
+
+    qkv, grad_qkv  [M, B, T, 3, H, HEAD]
+    out, grad      [M, B, T, H, HEAD]
+    log_sum        [M, B, H, T]  fp32: each query's log2 of the softmax's denominator
+
+One program owns BLOCK tokens of one head of one sequence. Scores are kept in base 2, which the hardware raises.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fasticl_kernels.gpu.launch import blocks, launch, operator
+from fasticl_kernels.gpu.random import drop_factors, drop_scalars
+from fasticl_kernels.gpu.tiles import dot, inner, load, split_program, store
+from fasticl_kernels.gpu.tuning import attention_tiles
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit(do_not_specialize=["batch", "length", "site", "threshold"])
+def _attention_forward(
+    qkv_ptr: tl.tensor, seeds_ptr: tl.tensor, step_ptr: tl.tensor, out_ptr: tl.tensor, log_sum_ptr: tl.tensor,
+    batch: int, length: int, site: int, threshold: int, scale: float,
+    H: tl.constexpr, HEAD: tl.constexpr, BLOCK: tl.constexpr, BLOCK_HEAD: tl.constexpr,
+) -> None:  # fmt: skip
+    """out = dropout(softmax(q k^T / sqrt(HEAD))) v, for BLOCK queries."""
+    D: tl.constexpr = H * HEAD
+    SCALE: tl.constexpr = HEAD**-0.5
+    stacked_head, tile = split_program(tl.cdiv(length, BLOCK))
+    sequence, head = stacked_head // H, (stacked_head % H).to(tl.int32)
+    model, index = sequence // batch, sequence % batch
+    qkv_ptr += sequence * length * 3 * D + head * HEAD
+    queries, keys = (qkv_ptr, length, HEAD, 3 * D, 1), (qkv_ptr + D, length, HEAD, 3 * D, 1)
+    values = (qkv_ptr + 2 * D, length, HEAD, 3 * D, 1)
+    query, d = tile * BLOCK + tl.arange(0, BLOCK), tl.arange(0, BLOCK_HEAD)
+
+    q = load(queries, query, d)
+    peak, total = tl.full((BLOCK,), float("-inf"), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    out = tl.zeros((BLOCK, BLOCK_HEAD), tl.float32)
+    for start in range(0, (tile + 1) * BLOCK, BLOCK):
+        key = start + tl.arange(0, BLOCK)
+        score = inner(q, queries, query, load(keys, key, d), keys, key) * (SCALE * LOG2_E)
+        score = tl.where(key[None, :] <= query[:, None], score, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(score, 1))
+        weight, shrink = tl.exp2(score - new_peak[:, None]), tl.exp2(peak - new_peak)
+        peak, total = new_peak, total * shrink + tl.sum(weight, 1)
+        if seeds_ptr is not None:
+            dropout = (seeds_ptr, step_ptr, site, threshold, scale)
+            weight *= drop_factors(dropout, model, index, head * length + query, start, length, BLOCK)
+        out = dot(weight.to(q.dtype), load(values, key, d), out * shrink[:, None])
+    store((out_ptr + sequence * length * D + head * HEAD, length, HEAD, D, 1), query, d, out / total[:, None])
+    tl.store(log_sum_ptr + stacked_head * length + query, peak + tl.log2(total), mask=query < length)
+
+
+@triton.jit(do_not_specialize=["batch", "length", "site", "threshold"])
+def _attention_backward(
+    grad_ptr: tl.tensor, qkv_ptr: tl.tensor, out_ptr: tl.tensor, log_sum_ptr: tl.tensor, seeds_ptr: tl.tensor,
+    step_ptr: tl.tensor, grad_qkv_ptr: tl.tensor, batch: int, length: int, site: int, threshold: int, scale: float,
+    H: tl.constexpr, HEAD: tl.constexpr, BLOCK: tl.constexpr, BLOCK_HEAD: tl.constexpr,
+) -> None:  # fmt: skip
+    """The gradients of q, k and v at BLOCK tokens.
+
+    As keys they meet the later tokens, and as queries the earlier ones. So every program does the same amount of
+    work, and no two write to one place. Queries past the end have a zero `grad` and add nothing.
+    """
+    D: tl.constexpr = H * HEAD
+    SCALE: tl.constexpr = HEAD**-0.5
+    stacked_head, tile = split_program(tl.cdiv(length, BLOCK))
+    sequence, head = stacked_head // H, (stacked_head % H).to(tl.int32)
+    model, index = sequence // batch, sequence % batch
+    wide, narrow = sequence * length * 3 * D + head * HEAD, sequence * length * D + head * HEAD
+    queries, keys = (qkv_ptr + wide, length, HEAD, 3 * D, 1), (qkv_ptr + wide + D, length, HEAD, 3 * D, 1)
+    values = (qkv_ptr + wide + 2 * D, length, HEAD, 3 * D, 1)
+    grads, outs = (grad_ptr + narrow, length, HEAD, D, 1), (out_ptr + narrow, length, HEAD, D, 1)
+    log_sum_ptr += stacked_head * length
+    own, d = tile * BLOCK + tl.arange(0, BLOCK), tl.arange(0, BLOCK_HEAD)
+
+    # 1. As keys. Tiles are [keys, queries].
+    k, v = load(keys, own, d), load(values, own, d)
+    grad_k, grad_v = tl.zeros((BLOCK, BLOCK_HEAD), tl.float32), tl.zeros((BLOCK, BLOCK_HEAD), tl.float32)
+    for start in range(tile * BLOCK, length, BLOCK):
+        query = start + tl.arange(0, BLOCK)
+        q, grad = load(queries, query, d), load(grads, query, d)
+        log_sum = tl.load(log_sum_ptr + query, mask=query < length, other=0.0)
+        mean_grad = tl.sum(grad.to(tl.float32) * load(outs, query, d).to(tl.float32), 1)
+        score = inner(k, keys, own, q, queries, query) * (SCALE * LOG2_E) - log_sum[None, :]
+        weight = tl.exp2(tl.where(own[:, None] <= query[None, :], score, float("-inf")))
+        kept, grad_weight = weight, inner(v, values, own, grad, grads, query)
+        if seeds_ptr is not None:
+            dropout = (seeds_ptr, step_ptr, site, threshold, scale)
+            factors = tl.trans(drop_factors(dropout, model, index, head * length + query, tile * BLOCK, length, BLOCK))
+            kept, grad_weight = weight * factors, grad_weight * factors
+        grad_v = dot(kept.to(k.dtype), grad, grad_v)
+        grad_k = dot((weight * (grad_weight - mean_grad[None, :])).to(k.dtype), q, grad_k)
+    store((grad_qkv_ptr + wide + D, length, HEAD, 3 * D, 1), own, d, grad_k * SCALE)
+    store((grad_qkv_ptr + wide + 2 * D, length, HEAD, 3 * D, 1), own, d, grad_v)
+
+    # 2. As queries. Tiles are [queries, keys].
+    q, grad = load(queries, own, d), load(grads, own, d)
+    log_sum = tl.load(log_sum_ptr + own, mask=own < length, other=0.0)
+    mean_grad = tl.sum(grad.to(tl.float32) * load(outs, own, d).to(tl.float32), 1)
+    grad_q = tl.zeros((BLOCK, BLOCK_HEAD), tl.float32)
+    for start in range(0, (tile + 1) * BLOCK, BLOCK):
+        key = start + tl.arange(0, BLOCK)
+        k = load(keys, key, d)
+        score = inner(q, queries, own, k, keys, key) * (SCALE * LOG2_E) - log_sum[:, None]
+        weight = tl.exp2(tl.where(key[None, :] <= own[:, None], score, float("-inf")))
+        grad_weight = inner(grad, grads, own, load(values, key, d), values, key)
+        if seeds_ptr is not None:
+            dropout = (seeds_ptr, step_ptr, site, threshold, scale)
+            grad_weight *= drop_factors(dropout, model, index, head * length + own, start, length, BLOCK)
+        grad_q = dot((weight * (grad_weight - mean_grad[:, None])).to(k.dtype), k, grad_q)
+    store((grad_qkv_ptr + wide, length, HEAD, 3 * D, 1), own, d, grad_q * SCALE)
+
+
+def _launch(
+    kernel: Any, reads: tuple[Tensor | None, ...], writes: tuple[Tensor, ...], out: Tensor,
+    heads: int, rate: float, site: int,
+) -> None:  # fmt: skip
+    models, batch, length, width = out.shape
+    tiles = attention_tiles(width // heads, out.dtype)
+    launch(
+        kernel, models * batch * heads * blocks(length, tiles["BLOCK"]), reads, writes,
+        batch, length, *drop_scalars(rate, site), H=heads, HEAD=width // heads, **tiles,
+    )  # fmt: skip
+
+
+@operator
+def attention(
+    qkv: Tensor, heads: int, seeds: Tensor | None, step: Tensor | None, rate: float, site: int
+) -> tuple[Tensor, Tensor]:
+    models, batch, length, thirds = qkv.shape
+    out = qkv.new_empty(models, batch, length, thirds // 3)
+    log_sum = qkv.new_empty(models, batch, heads, length, dtype=torch.float32)
+    _launch(_attention_forward, (qkv, seeds, step), (out, log_sum), out, heads, rate, site)
+    return out, log_sum
+
+
+@operator
+def attention_backward(
+    grad: Tensor, qkv: Tensor, out: Tensor, log_sum: Tensor, seeds: Tensor | None, step: Tensor | None,
+    rate: float, site: int,
+) -> Tensor:  # fmt: skip
+    grad_qkv = qkv.new_empty(qkv.shape)
+    _launch(_attention_backward, (grad, qkv, out, log_sum, seeds, step), (grad_qkv,), out, log_sum.shape[2], rate, site)
+    return grad_qkv
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    qkv, _, seeds, step, *ctx.scalars = inputs
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)  # or autograd fills a tensor with zeros for `log_sum`
+    ctx.save_for_backward(qkv, *output, seeds, step)
+
+
+def _gradients(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
+    return attention_backward(grad, *ctx.saved_tensors, *ctx.scalars), None, None, None, None, None
+
+
+attention.register_autograd(_gradients, setup_context=_save)

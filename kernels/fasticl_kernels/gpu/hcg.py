@@ -1,0 +1,123 @@
+"""The sampler of `fasticl_kernels.hcg`, in one kernel.
+
+Nothing is sorted or gathered: each hypothesis and each example finds its rank among the random keys, and writes its
+own tokens at that place.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fasticl_kernels import hcg
+from fasticl_kernels.gpu.launch import launch, operator, padded
+from fasticl_kernels.gpu.random import words
+from fasticl_kernels.gpu.tiles import split_program
+
+LABEL, PAD, COMMA, ARROW, BLANK, INDEX = map(
+    tl.constexpr, (hcg.LABEL, hcg.PAD, hcg.COMMA, hcg.ARROW, hcg.BLANK, hcg.INDEX)
+)
+ALL, CONTEXT, LABELS = (tl.constexpr(hcg.LOSS_MASKS.index(name)) for name in ("all", "context", "labels"))
+
+
+@triton.jit
+def _ranks(
+    seed: tl.tensor, stream: tl.tensor, draw: tl.tensor, index: tl.tensor, step: tl.tensor, slot: tl.tensor,
+    count: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """Where each slot's key stands among the first `count` of a draw, earlier ones first on a tie."""
+    key = words(seed, stream, draw, index, step, slot)[:, None]
+    rank = tl.zeros(slot.shape, tl.int32)
+    for start in range(0, count, 16):
+        other = start + tl.arange(0, 16)
+        other_key = words(seed, stream, draw, index, step, other)[None, :]
+        before = (other_key < key) | ((other_key == key) & (other[None, :] < slot[:, None]))
+        rank += tl.sum((before & (other[None, :] < count)).to(tl.int32), 1)
+    return rank
+
+
+@triton.jit
+def _write(prompt: tl.tuple, place: tl.tensor, token: tl.tensor, live: tl.tensor) -> None:
+    """Put tokens at their places in `prompt`, which is (tokens_ptr, targets_ptr, their length)."""
+    tl.store(prompt[0] + place, token, mask=live & (place < prompt[2]))
+    tl.store(prompt[1] + place - 1, token, mask=live & (place > 0))
+
+
+@triton.jit(do_not_specialize=["batch", "classes", "X", "L", "K", "rows", "stream"])
+def _hcg_batch(
+    seeds_ptr: tl.tensor, step_ptr: tl.tensor, classes_ptr: tl.tensor, teaching_ptr: tl.tensor, counts_ptr: tl.tensor,
+    thresholds_ptr: tl.tensor, optimal_ptr: tl.tensor, loss_mask_ptr: tl.tensor, tokens_ptr: tl.tensor,
+    targets_ptr: tl.tensor, mask_ptr: tl.tensor, batch: int, classes: int, X: int, L: int, K: int, rows: int,
+    stream: int,
+    BLOCK_X: tl.constexpr, BLOCK_L: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
+    """tokens, targets and mask, each [M, B, length]. One program owns one sequence. `rows` is L, or 0 for no prefix."""
+    model, index = split_program(batch)
+    seed, step, zero = tl.load(seeds_ptr + model), tl.load(step_ptr), tl.zeros((), tl.int32)
+    every_x, member, slot = tl.arange(0, BLOCK_X), tl.arange(0, BLOCK_L), tl.arange(0, BLOCK_K)
+    first_example = rows * (3 * X + 3) + 4
+    length = first_example + 3 * K
+    offset = tl.program_id(0).to(tl.int64) * length
+    prompt = (tokens_ptr + offset, targets_ptr + offset, length)
+
+    # 1. A class, and the member that labels the examples.
+    which = (words(seed, stream, 0, index, step, zero) * tl.load(counts_ptr + model)) >> 32
+    first_member = (model * classes + which) * L
+    members = tl.load(classes_ptr + first_member + member, mask=member < L, other=-1)
+    truth = (words(seed, stream, 0, index, step, zero + 1) * tl.sum((members >= 0).to(tl.int64))) >> 32
+    hypothesis, teaching = tl.load(classes_ptr + first_member + truth), tl.load(teaching_ptr + first_member + truth)
+
+    # 2. Each member's row: P P, a triple for each input, and its index token.
+    name = X + INDEX + _ranks(seed, stream, 2, index, step, member, L)
+    row = _ranks(seed, stream, 1, index, step, member, L) * (3 * X + 3)
+    shown, blank = member < rows, members < 0
+    _write(prompt, row, X + PAD, shown)
+    _write(prompt, row + 1, X + PAD, shown)
+    _write(prompt, row + 3 * X + 2, tl.where(blank, X + BLANK, name), shown)
+    triple, live = row[:, None] + 2 + 3 * every_x[None, :], shown[:, None] & (every_x[None, :] < X)
+    label = X + LABEL + ((members[:, None] >> every_x[None, :].to(tl.int64)) & 1).to(tl.int32)
+    _write(prompt, triple, tl.where(blank[:, None], X + BLANK, every_x[None, :]), live)
+    _write(prompt, triple + 1, tl.where(blank[:, None], X + BLANK, label), live)
+    _write(prompt, triple + 2, X + tl.where(every_x[None, :] == X - 1, ARROW, COMMA), live)
+
+    # 3. Examples: i.i.d., or the teaching set in rising order and then random repeats of it, shuffled.
+    pick = words(seed, stream, 3, index, step, slot)
+    thresholds = tl.load(thresholds_ptr + model * X + every_x, mask=every_x < X, other=0)
+    independent = tl.sum(((pick[:, None] >= thresholds[None, :]) & (every_x[None, :] < X)).to(tl.int32), 1)
+    in_set = tl.where(every_x < X, (teaching >> every_x.to(tl.int64)) & 1, 0).to(tl.int32)
+    size = tl.sum(in_set)
+    element = tl.where(slot < size, slot, ((pick * size) >> 32).to(tl.int32))
+    taught = tl.sum((tl.cumsum(in_set, 0)[None, :] <= element[:, None]).to(tl.int32), 1)
+    teach = (tl.load(optimal_ptr + model) == 1) & (size > 0)
+    x = tl.where(teach, taught, independent)
+    turn = tl.where(teach, _ranks(seed, stream, 4, index, step, slot, K), slot)
+    _write(prompt, first_example + 3 * turn, x, slot < K)
+    _write(prompt, first_example + 3 * turn + 1, X + LABEL + ((hypothesis >> x.to(tl.int64)) & 1), slot < K)
+    _write(prompt, first_example + 3 * turn + 2, X + tl.where(turn == K - 1, ARROW, COMMA), slot < K)
+    _write(prompt, first_example - 4 + tl.arange(0, 4), X + PAD, tl.arange(0, 4) < 4)
+    tl.store(targets_ptr + offset + length - 1, tl.sum(tl.where(member == truth, name, 0)))
+
+    # 4. The mask, by each target's place after the first example's x.
+    kind = tl.load(loss_mask_ptr + model)
+    for start in range(0, length, 256):
+        target = start + tl.arange(0, 256)
+        place = target + 1 - first_example
+        chosen = (kind == ALL) | ((place >= 0) & ((kind == CONTEXT) | ((kind == LABELS) & (place % 3 == 1))))
+        counted = tl.where(place == 3 * K, rows > 0, chosen)
+        tl.store(mask_ptr + offset + target, tl.where(counted, 1.0, 0.0), mask=target < length)
+
+
+@operator
+def hcg_batch(
+    seeds: Tensor, step: Tensor, classes: Tensor, teaching: Tensor, counts: Tensor, thresholds: Tensor,
+    optimal: Tensor, loss_mask: Tensor, batch: int, examples: int, prefix: bool, stream: int,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    (models, class_count, rows), inputs = classes.shape, thresholds.shape[1]
+    shape = models, batch, hcg.prompt_length(inputs, rows, examples, prefix) - 1
+    outputs = seeds.new_empty(shape), seeds.new_empty(shape), seeds.new_empty(shape, dtype=torch.float32)
+    launch(
+        _hcg_batch, models * batch, (seeds, step, classes, teaching, counts, thresholds, optimal, loss_mask), outputs,
+        batch, class_count, inputs, rows, examples, rows * prefix, stream,
+        BLOCK_X=padded(inputs), BLOCK_L=padded(rows), BLOCK_K=padded(examples),
+    )  # fmt: skip
+    return outputs

@@ -1,0 +1,182 @@
+"""Norm, both products of the MLP and the residual. The hidden layer, F / D times the size of x, is never stored.
+
+    x, out, grad     [M, rows, D]  fp32; rows = B * T
+    normed, dropped  [M, rows, D]  norm(x) and dropout(grad), in the matrices' dtype
+    up, down         [M, F, D], [M, D, F]
+
+ReLU is a comparison and not a maximum, which on a GPU would turn a diverged model's NaN into 0.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fasticl_kernels.gpu.launch import blocks, launch, operator
+from fasticl_kernels.gpu.norm import norm, norm_backward
+from fasticl_kernels.gpu.random import drop_factors, drop_scalars
+from fasticl_kernels.gpu.sums import new_parts, sum_parts
+from fasticl_kernels.gpu.tiles import dot, inner, load, share, split_program, store
+from fasticl_kernels.gpu.tuning import layer_tiles, span_rows
+
+
+@triton.jit(do_not_specialize=["rows", "length", "site", "threshold"])
+def _norm_mlp_forward(
+    x_ptr: tl.tensor, gain_ptr: tl.tensor, shift_ptr: tl.tensor, up_ptr: tl.tensor, up_bias_ptr: tl.tensor,
+    down_ptr: tl.tensor, down_bias_ptr: tl.tensor, seeds_ptr: tl.tensor, step_ptr: tl.tensor, out_ptr: tl.tensor,
+    normed_ptr: tl.tensor, rows: int, length: int, site: int, threshold: int, scale: float,
+    D: tl.constexpr, F: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    """out = x + dropout(relu(normed up^T + up_bias) down^T + down_bias), for BLOCK_ROWS rows of one model."""
+    model, tile = split_program(tl.cdiv(rows, BLOCK_ROWS))
+    offset, left = (model * rows + tile * BLOCK_ROWS) * D, rows - tile * BLOCK_ROWS
+    row, d = tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_D)
+    x_rows, normed_rows = (x_ptr + offset, left, D, D, 1), (normed_ptr + offset, left, D, D, 1)
+    up, down_t = (up_ptr + model * F * D, F, D, D, 1), (down_ptr + model * F * D, F, D, 1, F)
+
+    normed = share(normed_rows, row, d, norm(load(x_rows, row, d), gain_ptr + model * D, shift_ptr + model * D, d, D))
+    out = tl.zeros((BLOCK_ROWS, BLOCK_D), tl.float32)
+    for start in range(0, F, BLOCK_N):
+        f = start + tl.arange(0, BLOCK_N)
+        hidden = inner(normed, normed_rows, row, load(up, f, d), up, f)
+        hidden += tl.load(up_bias_ptr + model * F + f, mask=f < F, other=0.0)[None, :]
+        out = dot(tl.where(hidden <= 0, 0.0, hidden).to(normed.dtype), load(down_t, f, d), out)
+    out += tl.load(down_bias_ptr + model * D + d, mask=d < D, other=0.0)[None, :]
+    if seeds_ptr is not None:
+        place, dropout = tile * BLOCK_ROWS + row, (seeds_ptr, step_ptr, site, threshold, scale)
+        out *= drop_factors(dropout, model, place[:, None] // length, place % length, 0, D, BLOCK_D)
+    out += load(x_rows, row, d)  # again, from cache: holding it would cost as many registers as `out`
+    store((out_ptr + offset, left, D, D, 1), row, d, out)
+
+
+@triton.jit(do_not_specialize=["rows", "length", "site", "threshold"])
+def _norm_mlp_backward(
+    grad_ptr: tl.tensor, x_ptr: tl.tensor, normed_ptr: tl.tensor, gain_ptr: tl.tensor, up_ptr: tl.tensor,
+    up_bias_ptr: tl.tensor, down_ptr: tl.tensor, seeds_ptr: tl.tensor, step_ptr: tl.tensor, grad_x_ptr: tl.tensor,
+    dropped_ptr: tl.tensor, parts_ptr: tl.tensor, rows: int, length: int, site: int, threshold: int, scale: float,
+    D: tl.constexpr, F: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    """grad_x for BLOCK_ROWS rows. parts [M, tiles, 3, D] add up to the gradients of gain, shift and down_bias."""
+    model, tile = split_program(tl.cdiv(rows, BLOCK_ROWS))
+    offset, left = (model * rows + tile * BLOCK_ROWS) * D, rows - tile * BLOCK_ROWS
+    row, d = tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_D)
+    grad_rows, dropped_rows = (grad_ptr + offset, left, D, D, 1), (dropped_ptr + offset, left, D, D, 1)
+    normed_rows = (normed_ptr + offset, left, D, D, 1)
+    up, down_t = (up_ptr + model * F * D, F, D, D, 1), (down_ptr + model * F * D, F, D, 1, F)
+    parts_ptr += tl.program_id(0).to(tl.int64) * 3 * D
+
+    grad = load(grad_rows, row, d)
+    if seeds_ptr is not None:
+        place, dropout = tile * BLOCK_ROWS + row, (seeds_ptr, step_ptr, site, threshold, scale)
+        grad *= drop_factors(dropout, model, place[:, None] // length, place % length, 0, D, BLOCK_D)
+    tl.store(parts_ptr + 2 * D + d, tl.sum(grad, 0), mask=d < D)
+    dropped, normed = share(dropped_rows, row, d, grad), load(normed_rows, row, d)
+
+    grad_normed = tl.zeros((BLOCK_ROWS, BLOCK_D), tl.float32)
+    for start in range(0, F, BLOCK_N):
+        f = start + tl.arange(0, BLOCK_N)
+        up_tile = load(up, f, d)
+        hidden = inner(normed, normed_rows, row, up_tile, up, f)
+        hidden += tl.load(up_bias_ptr + model * F + f, mask=f < F, other=0.0)[None, :]
+        grad_hidden = inner(dropped, dropped_rows, row, load(down_t, f, d), down_t, f)
+        grad_normed = dot(tl.where(hidden <= 0, 0.0, grad_hidden).to(normed.dtype), up_tile, grad_normed)
+    x = load((x_ptr + offset, left, D, D, 1), row, d)
+    grad_x = norm_backward(grad_normed, x, gain_ptr + model * D, parts_ptr, d, D)
+    store((grad_x_ptr + offset, left, D, D, 1), row, d, grad_x + load(grad_rows, row, d))
+
+
+@triton.jit(do_not_specialize=["rows", "span"])
+def _norm_mlp_weights(
+    dropped_ptr: tl.tensor, normed_ptr: tl.tensor, up_ptr: tl.tensor, up_bias_ptr: tl.tensor, down_ptr: tl.tensor,
+    parts_ptr: tl.tensor, rows: int, span: int,
+    D: tl.constexpr, F: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    """parts [M, spans, 2 * F * D + F] add up to the gradients of up, down and up_bias.
+
+    One program owns BLOCK_N hidden units over one span of rows. It recomputes them transposed, so that each
+    product's result is the next one's left operand and stays in registers.
+    """
+    spans = tl.cdiv(rows, span)
+    part, tile = split_program((F + BLOCK_N - 1) // BLOCK_N)
+    model, begin = part // spans, (part % spans).to(tl.int32) * span
+    row, d, f = tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_D), tile * BLOCK_N + tl.arange(0, BLOCK_N)
+    up, down_t = (up_ptr + model * F * D, F, D, D, 1), (down_ptr + model * F * D, F, D, 1, F)
+    up_tile, down_tile = load(up, f, d), load(down_t, f, d)
+    bias = tl.load(up_bias_ptr + model * F + f, mask=f < F, other=0.0)
+
+    grad_up, grad_down_t = tl.zeros((BLOCK_N, BLOCK_D), tl.float32), tl.zeros((BLOCK_N, BLOCK_D), tl.float32)
+    grad_bias = tl.zeros((BLOCK_N,), tl.float32)
+    for start in range(begin, tl.minimum(begin + span, rows), BLOCK_ROWS):
+        offset = (model * rows + start) * D
+        normed_rows = (normed_ptr + offset, rows - start, D, D, 1)
+        dropped_rows = (dropped_ptr + offset, rows - start, D, D, 1)
+        normed, dropped = load(normed_rows, row, d), load(dropped_rows, row, d)
+        hidden = inner(up_tile, up, f, normed, normed_rows, row) + bias[:, None]  # [units, rows]
+        grad_down_t = dot(tl.where(hidden <= 0, 0.0, hidden).to(normed.dtype), dropped, grad_down_t)
+        grad_hidden = tl.where(hidden <= 0, 0.0, inner(down_tile, down_t, f, dropped, dropped_rows, row))
+        grad_up = dot(grad_hidden.to(normed.dtype), normed, grad_up)
+        grad_bias += tl.sum(grad_hidden, 1)
+    parts_ptr += part * (2 * F * D + F)
+    store((parts_ptr, F, D, D, 1), f, d, grad_up)
+    store((parts_ptr + F * D, F, D, 1, F), f, d, grad_down_t)
+    tl.store(parts_ptr + 2 * F * D + f, grad_bias, mask=f < F)
+
+
+@operator
+def norm_mlp(
+    x: Tensor, gain: Tensor, shift: Tensor, up: Tensor, up_bias: Tensor, down: Tensor, down_bias: Tensor,
+    seeds: Tensor | None, step: Tensor | None, rate: float, site: int,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    models, batch, length, width = x.shape
+    rows, tiles = batch * length, layer_tiles("mlp", width, up.dtype)
+    out, normed = x.new_empty(x.shape), up.new_empty(x.shape)
+    launch(
+        _norm_mlp_forward, models * blocks(rows, tiles["BLOCK_ROWS"]),
+        (x, gain, shift, up, up_bias, down, down_bias, seeds, step), (out, normed),
+        rows, length, *drop_scalars(rate, site), D=width, F=up.shape[1], **tiles,
+    )  # fmt: skip
+    return out, normed
+
+
+@operator
+def norm_mlp_backward(
+    grad: Tensor, x: Tensor, normed: Tensor, gain: Tensor, up: Tensor, up_bias: Tensor, down: Tensor,
+    seeds: Tensor | None, step: Tensor | None, rate: float, site: int,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    (models, batch, length, width), hidden = x.shape, up.shape[1]
+    rows, tiles = batch * length, layer_tiles("mlp_backward", width, up.dtype)
+    grad_x, dropped = x.new_empty(x.shape), up.new_empty(x.shape)
+    vectors = new_parts(x, blocks(rows, tiles["BLOCK_ROWS"]), 3 * width)
+    launch(
+        _norm_mlp_backward, models * vectors.shape[1], (grad, x, normed, gain, up, up_bias, down, seeds, step),
+        (grad_x, dropped, vectors), rows, length, *drop_scalars(rate, site), D=width, F=hidden, **tiles,
+    )  # fmt: skip
+
+    tiles = layer_tiles("mlp_weights", width, up.dtype)
+    matrices = new_parts(x, blocks(rows, span_rows(rows)), 2 * hidden * width + hidden)
+    launch(
+        _norm_mlp_weights, models * matrices.shape[1] * blocks(hidden, tiles["BLOCK_N"]),
+        (dropped, normed, up, up_bias, down), (matrices,), rows, span_rows(rows), D=width, F=hidden, **tiles,
+    )  # fmt: skip
+    return grad_x, sum_parts(vectors), sum_parts(matrices)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, gain, _, up, up_bias, down, _, seeds, step, *ctx.scalars = inputs
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)  # or autograd fills a tensor with zeros for `normed`
+    ctx.save_for_backward(x, output[1], gain, up, up_bias, down, seeds, step)
+
+
+def _gradients(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
+    x, normed, gain, up, up_bias, down, seeds, step = ctx.saved_tensors
+    grad_x, vectors, matrices = norm_mlp_backward(grad, x, normed, gain, up, up_bias, down, seeds, step, *ctx.scalars)
+    grad_gain, grad_shift, grad_down_bias = vectors.chunk(3, dim=1)
+    hidden, width = up.shape[1:]
+    grad_up, grad_down, grad_up_bias = matrices.split([hidden * width, hidden * width, hidden], dim=1)
+    grad_up, grad_down = grad_up.view(up.shape).to(up.dtype), grad_down.view(down.shape).to(down.dtype)
+    return grad_x, grad_gain, grad_shift, grad_up, grad_up_bias, grad_down, grad_down_bias, None, None, None, None
+
+
+norm_mlp.register_autograd(_gradients, setup_context=_save)

@@ -1,0 +1,36 @@
+"""Layer norm on a tile of whole rows, forward and backward, as device functions. Columns from D on are zero."""
+
+import triton
+import triton.language as tl
+
+from fasticl_kernels.layers import NORM_EPS
+
+EPS = tl.constexpr(NORM_EPS)
+
+
+@triton.jit
+def _standardise(x: tl.tensor, column: tl.tensor, D: tl.constexpr) -> tl.tuple:
+    centred = tl.where(column[None, :] < D, x - tl.sum(x, 1)[:, None] / D, 0.0)
+    inverse_std = tl.rsqrt(tl.sum(centred * centred, 1) / D + EPS)[:, None]
+    return centred * inverse_std, inverse_std
+
+
+@triton.jit
+def norm(x: tl.tensor, gain_ptr: tl.tensor, shift_ptr: tl.tensor, column: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    gain = tl.load(gain_ptr + column, mask=column < D, other=0.0)
+    shift = tl.load(shift_ptr + column, mask=column < D, other=0.0)
+    standard, _ = _standardise(x, column, D)
+    return standard * gain[None, :] + shift[None, :]
+
+
+@triton.jit
+def norm_backward(
+    grad: tl.tensor, x: tl.tensor, gain_ptr: tl.tensor, parts_ptr: tl.tensor, column: tl.tensor, D: tl.constexpr
+) -> tl.tensor:
+    """The gradient of x. This tile's share of the gain's and the shift's gradients goes to `parts_ptr` [2, D]."""
+    standard, inverse_std = _standardise(x, column, D)
+    tl.store(parts_ptr + column, tl.sum(grad * standard, 0), mask=column < D)
+    tl.store(parts_ptr + D + column, tl.sum(grad, 0), mask=column < D)
+    grad *= tl.load(gain_ptr + column, mask=column < D, other=0.0)[None, :]
+    along_ones, along_x = tl.sum(grad, 1)[:, None] / D, tl.sum(grad * standard, 1)[:, None] / D
+    return (grad - along_ones - standard * along_x) * inverse_std

@@ -1,0 +1,52 @@
+"""Tile sizes. They follow one model's shape and dtype, never the stack's size or the card, and so does every sum.
+
+They are chosen from the compiler's report: the largest tiles that fit sm_89's 99 KB of shared memory and spill no
+register at width 128. An fp32 product runs without tensor cores and keeps its operands in registers, so it gets
+smaller tiles.
+"""
+
+import torch
+
+from fasticl_kernels.gpu.launch import blocks, padded
+
+# By padded width, 64 standing for anything narrower: (BLOCK_ROWS, BLOCK_N, warps, stages).
+_Table = dict[int, tuple[int, int, int, int]]
+_FP32: _Table = {64: (32, 16, 4, 2), 128: (32, 16, 8, 2), 256: (16, 16, 8, 2), 512: (16, 16, 8, 1)}
+_HALF: dict[str, _Table] = {
+    "linear": {64: (64, 32, 4, 2), 128: (64, 64, 4, 3), 256: (64, 32, 8, 3), 512: (16, 32, 8, 2)},
+    "mlp": {64: (64, 32, 4, 2), 128: (128, 64, 8, 2), 256: (64, 32, 8, 2), 512: (16, 16, 8, 2)},
+    "mlp_backward": {64: (64, 32, 4, 2), 128: (128, 32, 8, 3), 256: (64, 32, 8, 2), 512: (16, 16, 8, 1)},
+    "mlp_weights": {64: (32, 64, 4, 2), 128: (32, 64, 4, 3), 256: (32, 32, 8, 2), 512: (16, 16, 8, 1)},
+}
+
+
+def layer_tiles(kind: str, width: int, dtype: torch.dtype) -> dict[str, int]:
+    """Launch constants of a kernel whose tiles hold whole rows of the residual stream."""
+    block_d = padded(width)
+    rows, block_n, warps, stages = (_FP32 if dtype == torch.float32 else _HALF[kind])[max(block_d, 64)]
+    return {"BLOCK_ROWS": rows, "BLOCK_N": block_n, "BLOCK_D": block_d, "num_warps": warps, "num_stages": stages}
+
+
+def weight_tiles(outputs: int, inputs: int, dtype: torch.dtype) -> dict[str, int]:
+    """Launch constants of the kernel that sums a weight's gradient over rows."""
+    rows, most = (16, 64) if dtype == torch.float32 else (32, 128)
+    block_n, block_k = min(padded(outputs), most), min(padded(inputs), most)
+    warps = 8 if block_n == block_k == most else 4
+    return {"BLOCK_ROWS": rows, "BLOCK_N": block_n, "BLOCK_K": block_k, "num_warps": warps, "num_stages": 3}
+
+
+def span_rows(rows: int) -> int:
+    """Rows over which one program sums a weight's gradient: up to 8 spans, since each leaves a whole fp32 matrix."""
+    return max(256, blocks(rows, 8 * 64) * 64)
+
+
+def attention_tiles(head_size: int, dtype: torch.dtype) -> dict[str, int]:
+    """Launch constants of attention. Small heads are bound by the softmax, so small tiles save work at the diagonal."""
+    block_head = padded(head_size)
+    if dtype == torch.float32:
+        block, warps, stages = (32, 4, 1) if block_head <= 16 else (16, 4, 1)
+    elif block_head <= 32:
+        block, warps, stages = 32, 2, 2
+    else:
+        block, warps, stages = {64: (64, 4, 2), 128: (32, 4, 2), 256: (16, 4, 1)}[block_head]
+    return {"BLOCK": block, "BLOCK_HEAD": block_head, "num_warps": warps, "num_stages": stages}
