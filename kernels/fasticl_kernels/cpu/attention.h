@@ -1,0 +1,109 @@
+// One head of causal attention, with queries only at the positions in Queries.
+#pragma once
+#include "philox.h"
+#include "tile.h"
+
+template <int T, int SIZE, class Queries, bool DROPS> struct AttentionHead {
+    static constexpr int Q = Queries::COUNT, KEYS = round_up(T, 4), ROWS = SQUARE_ROWS;
+    using Scores = Buffer<Q, KEYS>;
+
+    // exp(score - the row's largest), zero past the diagonal as far as any tile reads. A dropped one is negated.
+    Scores weight;
+    vec inverse_total[Q];
+
+    // Keys are taken four at a time, so k and v need KEYS finite rows.
+    static INLINE int keys_seen(int query) { return round_up(Queries::at(query) + 1, 4); }
+    static INLINE vec kept(vec w) { return DROPS ? relu(w) : w; }
+
+    // use(query, key, a[query] . b[key]) on the tiles that touch the causal triangle
+    template <class A, class B, class Use> static INLINE void pair_products(A a, B b, Use use) {
+        for_tiles<Q, ROWS>([&](auto queries, int q) ALWAYS {
+            for (int key = 0; key < keys_seen(q + queries() - 1); key += 4) {
+                vec sum[queries()][4] = {};
+                A left = a.from_token(q);
+                B right = b.from_token(key);
+                multiply(sum, 0, SIZE, [&](int r, int i) ALWAYS { return left[r][i]; },
+                         [&](int c, int i) ALWAYS { return right[c][i]; });
+                use(q, key, sum);
+            }
+        });
+    }
+
+    // out[query] = factor(query) * sum over keys of w[query][key] * b[key]
+    template <bool KEPT, class B, class Out, class Factor> static INLINE void over_keys(Scores& w, B b, Out out, Factor factor) {
+        for_tiles<Q, ROWS>([&](auto queries, int q) ALWAYS {
+            for_tiles<SIZE, 4>([&](auto features, int i) ALWAYS {
+                vec sum[queries()][features()] = {};
+                auto left = w.view().from_token(q);
+                B right = b.from_feature(i);
+                multiply(sum, 0, Queries::at(q + queries() - 1) + 1,
+                         [&](int r, int key) ALWAYS { return KEPT ? kept(left[r][key]) : left[r][key]; },
+                         [&](int c, int key) ALWAYS { return right[key][c]; });
+                Out to = out.from_token(q).from_feature(i);
+                for_each(sum, [&](int r, int c, vec& s) ALWAYS { to[r][c] = s * factor(q + r); });
+            });
+        });
+    }
+
+    // out[key] = factor * sum over queries of w[query][key] * a[query]
+    template <bool KEPT, class A, class Out> static INLINE void over_queries(Scores& w, A a, Out out, float factor) {
+        for (int key = 0; key < KEYS; key += 4)
+            for_tiles<SIZE, REGISTERS == 32 ? 4 : 2>([&](auto features, int i) ALWAYS {
+                vec sum[4][features()] = {};
+                auto left = w.view().from_feature(key);
+                A right = a.from_feature(i);
+                multiply(sum, Queries::first_reaching(key), Q,
+                         [&](int r, int q) ALWAYS { return KEPT ? kept(left[q][r]) : left[q][r]; },
+                         [&](int c, int q) ALWAYS { return right[q][c]; });
+                Out to = out.from_token(key).from_feature(i);
+                for_each(sum, [&](int r, int c, vec& s) ALWAYS { to[r][c] = s * factor; });
+            });
+    }
+
+    template <class Query, class Key, class Out>
+    NOINLINE void forward(Query query, Key k, Key v, Out out, const Dropout& dropout, int site, int head) {
+        pair_products(query, k, [&](int q, int key, auto& sum) ALWAYS {
+            auto to = weight.view().from_token(q).from_feature(key);
+            for_each(sum, [&](int r, int c, vec& s) ALWAYS { to[r][c] = s; });
+        });
+        const float to_exponent = LOG2E / std::sqrt(float(SIZE));
+        for (int q = 0; q < Q; q++) {
+            vec* row = weight[q];
+            int seen = Queries::at(q) + 1;
+            vec largest = row[0], other = row[seen - 1], total = {};
+            for (int key = 1; key + 1 < seen; key += 2) largest = at_least(row[key], largest), other = at_least(row[key + 1], other);
+            largest = at_least(largest, other);
+            for (int key = 0; key < seen; key++) total += row[key] = power_of_two((row[key] - largest) * to_exponent);
+            for (int key = seen; key < keys_seen(least(q / ROWS * ROWS + ROWS, Q) - 1); key++) row[key] = vec{};
+            inverse_total[q] = 1.f / total;
+            if (DROPS && dropout.active)
+                dropout.row(site, head * T + seen - 1, T, seen, [&](int key, ivec keep) ALWAYS { row[key] = keep ? row[key] : -row[key]; });
+        }
+        float boost = DROPS && dropout.active ? dropout.scale : 1.f;
+        over_keys<true>(weight, v, out, [&](int q) ALWAYS { return DROPS ? inverse_total[q] * boost : inverse_total[q]; });
+    }
+
+    // Leaves the gradients of query, k and v in their places, and overwrites d_out.
+    template <class Query, class Key, class Out>
+    NOINLINE void backward(Query query, Key k, Key v, Out out, Out d_out, Scores& d_score, const Dropout& dropout) {
+        vec expected[Q];  // the softmax-weighted mean of each row's gradient
+        for (int q = 0; q < Q; q++) {
+            vec sum = {}, inverse = inverse_total[q];
+            for (int i = 0; i < SIZE; i++) sum += (d_out[q][i] *= inverse) * out[q][i];
+            expected[q] = sum;
+        }
+        float boost = DROPS ? dropout.scale : 1.f, scale = 1 / std::sqrt(float(SIZE));
+        pair_products(d_out, v, [&](int q, int key, auto& sum) ALWAYS {
+            auto from = weight.view().from_token(q).from_feature(key), to = d_score.view().from_token(q).from_feature(key);
+            for_each(sum, [&](int r, int c, vec& s) ALWAYS {
+                vec w = from[r][c];
+                to[r][c] = DROPS ? w * (w > 0 ? s * boost - expected[q + r] : expected[q + r]) : w * (s - expected[q + r]);
+            });
+        });
+        over_queries<true>(weight, d_out, v, boost);
+        over_keys<false>(d_score, k, d_out, [&](int) ALWAYS { return scale; });
+        over_queries<false>(d_score, query, k, scale);
+        for (int q = 0; q < Q; q++)
+            for (int i = 0; i < SIZE; i++) query[q][i] = d_out[q][i];
+    }
+};

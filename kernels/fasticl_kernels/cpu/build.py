@@ -1,0 +1,125 @@
+"""Builds C++ at first use, and caches it by source, shape, compiler and CPU features."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from filelock import FileLock
+
+SOURCES = Path(__file__).parent
+# No -ffast-math: it deletes the NaN checks that find a diverged model.
+_FLAGS = ("-std=gnu++17", "-O2", "-fPIC", "-shared", "-fvisibility=hidden", "-fno-math-errno", "-fno-trapping-math",
+          "-ffp-contract=fast", "-fopenmp-simd", "-fno-strict-aliasing", "-w")  # fmt: skip
+
+
+class BuildError(RuntimeError):
+    """The CPU kernels cannot be built here. The message is one line."""
+
+
+def _run(command: list[str], source: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(command, input=source, capture_output=True, text=True, errors="replace")
+
+
+def _first_error(result: subprocess.CompletedProcess[str]) -> str:
+    lines = result.stderr.splitlines() or [f"exit status {result.returncode}"]
+    return next((line for line in lines if "error" in line), lines[0]).strip()
+
+
+@cache
+def _toolchain(chosen: str, flags: str | None) -> tuple[list[str], str]:
+    candidates = [shlex.split(chosen)] if chosen.strip() else [["c++"], ["g++"], ["clang++"]]
+    compiler = next((words for words in candidates if shutil.which(words[0])), None)
+    if compiler is None:
+        cause = f"CXX is '{chosen}', which was not found" if chosen else "install g++ or clang++, or set CXX"
+        raise BuildError(f"no C++ compiler ({cause})")
+    x86 = platform.machine().lower() in ("x86_64", "amd64")
+    native = ["-march=native -mprefer-vector-width=512"] if x86 else ["-mcpu=native", ""]
+    for target in native if flags is None else [flags]:
+        command = [*compiler, *_FLAGS, *shlex.split(target)]
+        # The predefined macros name the compiler's version and every CPU feature that it will use.
+        probe = _run([*command, "-dM", "-E", "-x", "c++", "-"], "#include <cstdint>\n")
+        if probe.returncode == 0:
+            return command, "\n".join(sorted(probe.stdout.splitlines()))
+    raise BuildError(f"the C++ compiler '{compiler[0]}' does not work ({_first_error(probe)})")
+
+
+def toolchain() -> tuple[list[str], str]:
+    """The compile command and its fingerprint. CXX picks the compiler; FASTICL_CXXFLAGS replaces -march=native."""
+    return _toolchain(os.environ.get("CXX", ""), os.environ.get("FASTICL_CXXFLAGS"))
+
+
+@cache
+def _private_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="fasticl-")
+
+
+def cache_folder() -> Path:
+    """FASTICL_CACHE, else the user's cache; where that is read-only, a folder that lasts as long as the process."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "fasticl"
+    folder = Path(os.environ.get("FASTICL_CACHE") or default)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return Path(_private_folder().name)
+    return folder
+
+
+@cache
+def _sources_digest() -> str:
+    files = sorted(path for path in SOURCES.iterdir() if path.suffix in (".h", ".cpp"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def _whole(library: Path) -> bool:
+    """Whether a library still has the checksum that ends it. Loading a cut-off one would crash the process."""
+    data = library.read_bytes() if library.exists() else b""
+    return hashlib.sha256(data[:-32]).digest() == data[-32:]
+
+
+@cache
+def _load(source: str, command: tuple[str, ...], fingerprint: str) -> ctypes.CDLL:
+    key = hashlib.sha256("\0".join([source, *command, fingerprint, _sources_digest()]).encode()).hexdigest()[:24]
+    folder = cache_folder()
+    library = folder / f"{key}.so"
+    try:
+        with FileLock(folder / f"{key}.lock"):  # of several processes that start at once, one builds
+            if not _whole(library):
+                with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                    built = Path(scratch) / library.name
+                    result = _run([*command, "-I", str(SOURCES), "-x", "c++", "-", "-o", str(built)], source)
+                    if result.returncode:
+                        raise BuildError(f"'{command[0]}' could not build the CPU kernels ({_first_error(result)})")
+                    code = built.read_bytes()
+                    built.write_bytes(code + hashlib.sha256(code).digest())
+                    built.replace(library)
+        return ctypes.CDLL(str(library))
+    except OSError as error:
+        raise BuildError(f"the kernel cache {folder} cannot be used ({error}); set FASTICL_CACHE") from error
+
+
+def load(source: str) -> ctypes.CDLL:
+    """The library built from `source`, which may include the files of this folder."""
+    command, fingerprint = toolchain()
+    return _load(source, tuple(command), fingerprint)
+
+
+def call(function: "ctypes._NamedFuncPointer", *arguments: object) -> int:
+    """Calls a kernel, without the GIL. Integers go as int64, floats as double, tensors as their address."""
+
+    def convert(argument: object) -> object:
+        if isinstance(argument, int):
+            return ctypes.c_int64(argument)
+        if isinstance(argument, float):
+            return ctypes.c_double(argument)
+        return ctypes.c_void_p(argument.data_ptr()) if hasattr(argument, "data_ptr") else argument
+
+    function.restype = ctypes.c_int64
+    return int(function(*map(convert, arguments)))

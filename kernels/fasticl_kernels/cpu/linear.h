@@ -1,0 +1,87 @@
+// Linear layers. Weights are scalars broadcast to all lanes, laid out [out][in] as in PyTorch.
+#pragma once
+#include "tile.h"
+
+template <int IN, int OUT, bool BIAS = true> struct Linear {
+    float weight[OUT][IN];
+    float bias[BIAS ? OUT : 0];
+};
+
+// What a product does with each finished sum.
+enum Finish { STORE, ADD, RELU, WHERE_POSITIVE };
+
+// y[t][o] <- bias[o] + sum over i of x[t][i] * weight[o * OUT_STRIDE + i * IN_STRIDE]
+template <Finish FINISH, int T, int IN, int OUT, int OUT_STRIDE, int IN_STRIDE, bool BIAS, class X, class Y>
+NOINLINE void product(const float* weight, const float* bias, X x, Y y) {
+    // 24 + 5 of 32 registers or 12 + 4 of 16. Wide inputs take fewer tokens, so that theirs stay in the L1 cache.
+    constexpr bool ROOMY = REGISTERS == 32, WIDE = IN > 64;
+    constexpr int TOKENS = !ROOMY ? 3 : WIDE ? 4 : 6, OUTPUTS = T == 1 ? 8 : ROOMY && WIDE ? 6 : 4;
+    for_tiles<T, TOKENS>([&](auto tokens, int t) ALWAYS {
+        for_tiles<OUT, OUTPUTS>([&](auto outputs, int o) ALWAYS {
+            vec sum[tokens()][outputs()];
+            const vec* in = x[t];
+            const float* w = weight + ptrdiff_t(o) * OUT_STRIDE;
+            for_each(sum, [&](int, int c, vec& s) ALWAYS { s = BIAS ? splat(bias[o + c]) : vec{}; });
+            multiply(sum, 0, IN, [&](int r, int i) ALWAYS { return X{const_cast<vec*>(in)}[r][i]; },
+                     [&](int c, int i) ALWAYS { return splat(w[c * OUT_STRIDE + ptrdiff_t(i) * IN_STRIDE]); });
+            Y out = y.from_token(t).from_feature(o);
+            for_each(sum, [&](int r, int c, vec& s) ALWAYS {
+                if constexpr (FINISH == STORE) out[r][c] = s;
+                if constexpr (FINISH == ADD) out[r][c] += s;
+                if constexpr (FINISH == RELU) out[r][c] = relu(s);
+                if constexpr (FINISH == WHERE_POSITIVE) out[r][c] = out[r][c] > 0 ? s : vec{};
+            });
+        });
+    });
+}
+
+// weight_grad[o][i] += sum over tokens and lanes of dy[t][o] * x[t][i]
+template <int T, int IN, int OUT, class DY, class X> NOINLINE void add_weight_grad(float* weight_grad, DY dy, X x) {
+    // Long runs of tokens spread the cost of summing lanes; the narrower operand is reread and must stay in L2.
+    constexpr int RUNS = (T + 47) / 48, RUN = (T + RUNS - 1) / RUNS;
+    for (int begin = 0; begin < T; begin += RUN) {
+        auto tile = [&](auto outputs, int o, auto inputs, int i) ALWAYS {
+            vec sum[outputs()][inputs()] = {};
+            DY left = dy.from_token(begin).from_feature(o);
+            X right = x.from_token(begin).from_feature(i);
+            multiply(sum, 0, RUNS == 1 ? T : least(RUN, T - begin), [&](int r, int t) ALWAYS { return left[t][r]; },
+                     [&](int c, int t) ALWAYS { return right[t][c]; });
+            UNROLL for (int r = 0; r < outputs(); r++) add_lane_sums(weight_grad + ptrdiff_t(o + r) * IN + i, sum[r]);
+        };
+        if constexpr (IN <= OUT)
+            for_tiles<OUT, SQUARE_ROWS>([&](auto outputs, int o) ALWAYS {
+                for_tiles<IN, 4>([&](auto inputs, int i) ALWAYS { tile(outputs, o, inputs, i); });
+            });
+        else
+            for_tiles<IN, 4>([&](auto inputs, int i) ALWAYS {
+                for_tiles<OUT, SQUARE_ROWS>([&](auto outputs, int o) ALWAYS { tile(outputs, o, inputs, i); });
+            });
+    }
+}
+
+// bias_grad[o] += sum over tokens and lanes of dy[t][o]
+template <int T, int OUT, class DY> NOINLINE void add_bias_grad(float* bias_grad, DY dy) {
+    for_tiles<OUT, 4>([&](auto outputs, int o) ALWAYS {
+        vec sum[outputs()] = {};
+#pragma GCC unroll 1
+        for (int t = 0; t < T; t++) UNROLL for (int c = 0; c < outputs(); c++) sum[c] += dy[t][o + c];
+        add_lane_sums(bias_grad + o, sum);
+    });
+}
+
+// The next three act on outputs [FIRST, FIRST + COUNT) of a layer, by default all; y and dy start at FIRST.
+template <Finish FINISH, int T, int FIRST = 0, int COUNT = 0, int IN, int OUT, bool BIAS, class X, class Y>
+INLINE void linear(const Linear<IN, OUT, BIAS>& layer, X x, Y y) {
+    product<FINISH, T, IN, COUNT ? COUNT : OUT, IN, 1, BIAS>(layer.weight[FIRST], BIAS ? layer.bias + FIRST : nullptr, x, y);
+}
+
+template <Finish FINISH, int T, int FIRST = 0, int COUNT = 0, int IN, int OUT, bool BIAS, class DY, class DX>
+INLINE void linear_input_grad(const Linear<IN, OUT, BIAS>& layer, DY dy, DX dx) {
+    product<FINISH, T, COUNT ? COUNT : OUT, IN, 1, IN, false>(layer.weight[FIRST], nullptr, dy, dx);
+}
+
+template <int T, int FIRST = 0, int COUNT = 0, int IN, int OUT, bool BIAS, class DY, class X>
+INLINE void linear_weight_grad(Linear<IN, OUT, BIAS>& grad, DY dy, X x) {
+    add_weight_grad<T, IN, COUNT ? COUNT : OUT>(grad.weight[FIRST], dy, x);
+    if constexpr (BIAS) add_bias_grad<T, COUNT ? COUNT : OUT>(grad.bias + FIRST, dy);
+}

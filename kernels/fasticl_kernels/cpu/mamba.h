@@ -1,0 +1,75 @@
+// A Mamba body: mixers in pre-norm residual blocks, or bare, one after another.
+#pragma once
+#include "norm.h"
+#include "philox.h"
+#include "scan.h"
+
+template <int T, class Reads, int D, int LAYERS, int E, int N, int W, int RANK, bool RESIDUAL> struct Mamba {
+    static constexpr int WIDTH = D;
+    static constexpr bool FINAL_NORM = RESIDUAL;
+    using Stream = View<(D | 1)>;
+    using Expand = Projection<T, D, 2 * E, false, RESIDUAL>;
+
+    struct BlockParams {
+        typename Expand::Params expand;
+        typename Convolution<T, E, W>::Params convolution;
+        Linear<E, RANK + 2 * N, false> select;
+        Linear<RANK, E> step;
+        typename Scan<T, E, N>::Params scan;
+        Linear<E, D, false> contract;
+    };
+    struct Params {
+        BlockParams blocks[LAYERS];
+    };
+
+    struct Block {
+        Expand expand;
+        Buffer<T, 2 * E> xz;
+        Convolution<T, E, W> convolution;
+        Buffer<T, E> u, gated;
+        Buffer<T, RANK + 2 * N> selected;  // the low-rank step, B, C
+        Scan<T, E, N> scan;
+    } blocks[LAYERS];
+    typename Scan<T, E, N>::Scratch scan_scratch;
+    Buffer<T, D> scratch;
+
+    void prepare(const Params& p) {
+        for (int l = 0; l < LAYERS; l++) blocks[l].expand.prepare(p.blocks[l].expand), blocks[l].scan.prepare(p.blocks[l].scan);
+    }
+
+    void finish(const Params& p, Params& g) {
+        for (int l = 0; l < LAYERS; l++) blocks[l].expand.finish(p.blocks[l].expand, g.blocks[l].expand);
+    }
+
+    void forward(const Params& params, Stream x, const Dropout&) {
+        for (int l = 0; l < LAYERS; l++) {
+            Block& b = blocks[l];
+            const BlockParams& p = params.blocks[l];
+            b.expand.forward(p.expand, x, b.xz.view());
+            b.convolution.forward(p.convolution, b.xz.view(), b.u.view());
+            linear<STORE, T>(p.select, b.u.view(), b.selected.view());
+            linear<STORE, T>(p.step, b.selected.view(), b.scan.dt.view());
+            b.scan.forward(p.scan, b.u.view(), b.xz.view().from_feature(E), b.selected.view().from_feature(RANK), b.gated.view());
+            linear<RESIDUAL ? ADD : STORE, T>(p.contract, b.gated.view(), x);
+        }
+    }
+
+    void backward(const Params& params, Params& grads, Stream dx, const Dropout&) {
+        for (int l = LAYERS - 1; l >= 0; l--) {
+            Block& b = blocks[l];
+            const BlockParams& p = params.blocks[l];
+            BlockParams& g = grads.blocks[l];
+            auto du = b.gated.view();
+            linear_weight_grad<T>(g.contract, dx, b.gated.view());
+            linear_input_grad<STORE, T>(p.contract, dx, du);
+            b.scan.backward(p.scan, g.scan, b.u.view(), b.xz.view().from_feature(E), b.selected.view().from_feature(RANK), du, scan_scratch);
+            linear_weight_grad<T>(g.step, b.scan.dt.view(), b.selected.view());
+            linear_input_grad<STORE, T>(p.step, b.scan.dt.view(), b.selected.view());
+            linear_weight_grad<T>(g.select, b.selected.view(), b.u.view());
+            linear_input_grad<ADD, T>(p.select, b.selected.view(), du);
+            b.convolution.backward(p.convolution, g.convolution, b.xz.view(), du);
+            if constexpr (!RESIDUAL) std::memset(dx[0], 0, sizeof scratch);
+            b.expand.backward(p.expand, g.expand, b.xz.view(), dx, scratch.view());
+        }
+    }
+};

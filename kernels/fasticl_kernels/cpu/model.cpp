@@ -1,0 +1,77 @@
+// The entry points for one shape of model. The build puts a definition of `Model`, a Network, ahead of this file.
+#include <chrono>
+
+#include "optimiser.h"
+
+using Params = Model::Params;
+constexpr int64_t PARAMETERS = sizeof(Params) / sizeof(float);
+
+struct Workspace {  // zeroed by the caller
+    Model model;
+    Params grads;
+};
+
+// Mirrored by `_Steps` in model.py.
+struct Steps {
+    float *params, *mean, *square;
+    const Model::Input* inputs;    // [count][batch]...
+    const Model::Target* targets;
+    const float *mask, *lr;        // mask may be null; lr is [count]
+    float* losses;                 // [count]
+    const int64_t* matrices;       // [matrix_count][offset, rows, columns], rising: Muon's share
+    float* muon_work;
+    double* seconds;               // adds the time in [gradients, optimiser]
+    int64_t first, count, batch, matrix_count, seed, drop_threshold;
+    Hyper hyper;
+    float drop_scale;
+};
+
+static float gradient(Workspace& work, const Steps& s, int64_t i) {
+    Dropout dropout = {{uint32_t(s.seed), DROPOUT_STREAM, uvec{}, uvec{} + uint32_t(s.first + i)}, int32_t(s.drop_threshold), s.drop_scale, true};
+    int64_t at = i * s.batch;
+    return work.model.gradient(*(const Params*)s.params, work.grads, s.inputs + at * Model::INPUT_SIZE, s.targets + at * Model::TARGET_SIZE,
+                               s.mask ? s.mask + at * Model::R : nullptr, int(s.batch), dropout);
+}
+
+EXPORT int64_t parameter_count() { return PARAMETERS; }
+EXPORT int64_t workspace_bytes() { return sizeof(Workspace); }
+EXPORT int64_t muon_floats(int64_t rows, int64_t columns) { return Update::muon_floats(int(rows), int(columns)); }
+
+EXPORT void predict(Workspace* work, const Params* params, const Model::Input* inputs, int64_t sequences, float* outputs) {
+    [[maybe_unused]] FlushDenormals flush;
+    work->model.predict(*params, inputs, sequences, outputs);
+}
+
+EXPORT void gradients(Workspace* work, const Steps* steps, float* grads) {
+    [[maybe_unused]] FlushDenormals flush;
+    steps->losses[0] = gradient(*work, *steps, 0);
+    std::memcpy(grads, &work->grads, sizeof(Params));
+}
+
+// A step whose gradient is not finite has a loss of NaN, and is the last one taken.
+EXPORT void train(Workspace* work, const Steps* steps) {
+    using Clock = std::chrono::steady_clock;
+    [[maybe_unused]] FlushDenormals flush;
+    const Steps& s = *steps;
+    const float* grads = (const float*)&work->grads;
+    for (int64_t i = 0; i < s.count; i++) s.losses[i] = NAN;
+    for (int64_t i = 0; i < s.count; i++) {
+        auto began = Clock::now();
+        float loss = gradient(*work, s, i);
+        auto between = Clock::now();
+        float norm = norm_of(grads, PARAMETERS);
+        if (!std::isfinite(loss + norm)) return;
+        s.losses[i] = loss;
+        float scale = s.hyper.clip > 0 ? std::fmin(1.f, s.hyper.clip / (norm + 1e-6f)) : 1.f;
+        Update update = {s.params, s.mean, s.square, grads, s.hyper, s.lr[i], scale, s.first + i};
+        int64_t done = 0;
+        for (const int64_t* m = s.matrices; m < s.matrices + 3 * s.matrix_count; m += 3) {
+            update.adamw(done, m[0]);
+            update.muon(m[0], int(m[1]), int(m[2]), s.muon_work);
+            done = m[0] + m[1] * m[2];
+        }
+        update.adamw(done, PARAMETERS);
+        s.seconds[0] += std::chrono::duration<double>(between - began).count();
+        s.seconds[1] += std::chrono::duration<double>(Clock::now() - between).count();
+    }
+}

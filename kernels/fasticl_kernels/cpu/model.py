@@ -1,0 +1,133 @@
+"""Bindings of the fused model kernels: one model's forward pass, backward pass and optimiser, many steps a call."""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fasticl_kernels.cpu.build import call, load
+from fasticl_kernels.philox import drop_threshold
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that a build depends on."""
+
+    body: str  # a class template, defined in the header of the same name in lower case
+    arguments: tuple[int, ...]  # its template arguments after the tokens and the read positions
+    tokens: int
+    reads: range
+    features: int  # of an input token, or the size of the vocabulary
+    symbols: bool
+    outputs: int
+    classes: bool
+
+    def source(self) -> str:
+        """The C++ that instantiates this shape."""
+        body = ", ".join(str(int(argument)) for argument in self.arguments)
+        ends = f"{self.features}, {int(self.symbols)}, {self.outputs}, {int(self.classes)}"
+        return (
+            f'#include "network.h"\n#include "{self.body.lower()}.h"\n'
+            f"using Reads = Positions<{len(self.reads)}, {self.reads.start}, {self.reads.step}>;\n"
+            f"using Model = Network<{self.body}<{self.tokens}, Reads, {body}>, {self.tokens}, Reads, {ends}>;\n"
+            '#include "model.cpp"\n'
+        )
+
+
+class _Steps(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("params", "mean", "square", "inputs", "targets", "mask", "lr")),
+        *((name, ctypes.c_void_p) for name in ("losses", "matrices", "muon_work", "seconds")),
+        *((name, ctypes.c_int64) for name in ("first", "count", "batch", "matrix_count", "seed", "drop_threshold")),
+        ("hyper", ctypes.c_float * 5),
+        ("drop_scale", ctypes.c_float),
+    )
+
+
+def _address(name: str, tensor: Tensor, dtype: torch.dtype, elements: int) -> int:
+    """C++ trusts what it is given, so every buffer is checked here."""
+    if tensor.dtype != dtype or tensor.numel() != elements or not tensor.is_contiguous() or not tensor.is_cpu:
+        raise ValueError(
+            f"{name} must be {elements} contiguous {dtype} on the CPU, not {tensor.dtype} {list(tensor.shape)}."
+        )
+    return tensor.data_ptr()
+
+
+class Kernel:
+    """The kernels of one shape, with the working memory of one thread."""
+
+    def __init__(
+        self, shape: Shape, seed: int = 0, dropout: float = 0.0, muon: Sequence[tuple[int, int, int]] = ()
+    ) -> None:
+        """`muon` lists the (offset, rows, columns) of the matrices that Muon updates in place of AdamW."""
+        self.shape, self._seed, self._dropout = shape, seed, dropout
+        self._library = load(shape.source())
+        self.parameters = call(self._library.parameter_count)
+        self.seconds = torch.zeros(2, dtype=torch.float64)  # spent in gradients, and in the optimiser
+        # PyTorch aligns its allocations to 64 bytes, as the widest vector needs.
+        self._work = torch.zeros(call(self._library.workspace_bytes), dtype=torch.uint8)
+        self._matrices = torch.tensor(muon, dtype=torch.int64)
+        floats = max((call(self._library.muon_floats, rows, columns) for _, rows, columns in muon), default=0)
+        self._muon_work = torch.zeros(floats, dtype=torch.float32)
+
+    def _inputs(self, inputs: Tensor) -> int:
+        if self.shape.symbols:
+            return _address("inputs", inputs, torch.int64, len(inputs) * self.shape.tokens)
+        return _address("inputs", inputs, torch.float32, len(inputs) * self.shape.tokens * self.shape.features)
+
+    def _steps(
+        self, params: Tensor, inputs: Tensor, targets: Tensor, mask: Tensor | None, first: int, losses: Tensor
+    ) -> _Steps:
+        read = len(inputs) * len(self.shape.reads)
+        kind = (torch.int64, read) if self.shape.classes else (torch.float32, read * self.shape.outputs)
+        return _Steps(
+            params=_address("params", params, torch.float32, self.parameters),
+            inputs=self._inputs(inputs),
+            targets=_address("targets", targets, *kind),
+            mask=None if mask is None else _address("mask", mask, torch.float32, read),
+            losses=losses.data_ptr(),
+            first=first,
+            count=len(losses),
+            batch=len(inputs) // len(losses),
+            seed=self._seed,
+            drop_threshold=drop_threshold(self._dropout),
+            drop_scale=1 / (1 - self._dropout),
+        )
+
+    def predict(self, params: Tensor, inputs: Tensor) -> Tensor:
+        """[sequences, reads, outputs], without dropout."""
+        _address("params", params, torch.float32, self.parameters)
+        self._inputs(inputs)
+        outputs = torch.empty(len(inputs), len(self.shape.reads), self.shape.outputs, dtype=torch.float32)
+        call(self._library.predict, self._work, params, inputs, len(inputs), outputs)
+        return outputs
+
+    def gradients(
+        self, params: Tensor, inputs: Tensor, targets: Tensor, mask: Tensor | None, step: int = 0
+    ) -> tuple[Tensor, Tensor]:
+        """One batch's loss, and its gradient [P]."""
+        loss, grads = params.new_empty(1), torch.empty_like(params)
+        steps = self._steps(params, inputs, targets, mask, step, loss)
+        call(self._library.gradients, self._work, ctypes.byref(steps), grads)
+        return loss[0], grads
+
+    def train(
+        self, params: Tensor, mean: Tensor, square: Tensor, hyper: Sequence[float], lr: Tensor, first: int,
+        inputs: Tensor, targets: Tensor, mask: Tensor | None,
+    ) -> Tensor:  # fmt: skip
+        """Takes len(lr) steps in place, on that many batches laid end to end, and returns their losses.
+
+        `hyper` is a row of `adamw`'s. From a step whose gradient is not finite onwards, the losses are NaN.
+        """
+        losses = params.new_empty(len(lr))
+        steps = self._steps(params, inputs, targets, mask, first, losses)
+        steps.mean = _address("mean", mean, torch.float32, self.parameters)
+        steps.square = _address("square", square, torch.float32, self.parameters)
+        steps.lr = _address("lr", lr, torch.float32, len(lr))
+        steps.hyper[:] = hyper
+        steps.matrices, steps.matrix_count = self._matrices.data_ptr(), len(self._matrices)
+        steps.muon_work, steps.seconds = self._muon_work.data_ptr(), self.seconds.data_ptr()
+        call(self._library.train, self._work, ctypes.byref(steps))
+        return losses

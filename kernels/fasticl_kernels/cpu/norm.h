@@ -1,0 +1,119 @@
+// Layer norm. Its gain and shift are folded into the linear layer that follows, once a step, so they cost nothing
+// per token.
+#pragma once
+#include "linear.h"
+
+template <int T, int D> struct Normed {
+    Buffer<T, D> value;  // zero mean, unit variance
+    vec scale[T];        // 1 / standard deviation
+
+    template <class X> NOINLINE void forward(X x) {
+        for_tiles<T, 4>([&](auto tokens, int t) ALWAYS {  // four tokens at once hide the latency of the sums
+            constexpr int R = tokens();
+            vec mean[R] = {}, variance[R] = {};
+#pragma GCC unroll 2
+            for (int i = 0; i < D; i++) UNROLL for (int r = 0; r < R; r++) mean[r] += x[t + r][i];
+            UNROLL for (int r = 0; r < R; r++) mean[r] *= 1.f / D;
+#pragma GCC unroll 2
+            for (int i = 0; i < D; i++) UNROLL for (int r = 0; r < R; r++) {
+                vec centred = x[t + r][i] - mean[r];
+                variance[r] += centred * centred;
+            }
+            UNROLL for (int r = 0; r < R; r++) scale[t + r] = variance[r] = 1.f / square_root(variance[r] * (1.f / D) + 1e-5f);
+#pragma GCC unroll 2
+            for (int i = 0; i < D; i++)
+                UNROLL for (int r = 0; r < R; r++) value[t + r][i] = (x[t + r][i] - mean[r]) * variance[r];
+        });
+    }
+
+    // dx += the gradient through the norm. dy has zero mean over features already: see Folded.
+    template <class DY, class DX> NOINLINE void backward(DY dy, DX dx) {
+        for_tiles<T, 4>([&](auto tokens, int t) ALWAYS {
+            constexpr int R = tokens();
+            vec along[R] = {}, factor[R];
+#pragma GCC unroll 2
+            for (int i = 0; i < D; i++) UNROLL for (int r = 0; r < R; r++) along[r] += dy[t + r][i] * value[t + r][i];
+            UNROLL for (int r = 0; r < R; r++) along[r] *= 1.f / D, factor[r] = scale[t + r];
+#pragma GCC unroll 2
+            for (int i = 0; i < D; i++)
+                UNROLL for (int r = 0; r < R; r++) dx[t + r][i] += (dy[t + r][i] - along[r] * value[t + r][i]) * factor[r];
+        });
+    }
+};
+
+// The parameters of a norm and the linear layer after it.
+template <int IN, int OUT, bool BIAS> struct NormLinear {
+    float gain[IN], shift[IN];
+    Linear<IN, OUT, BIAS> linear;
+};
+
+// A NormLinear as one linear layer on normed inputs. Each row of weights is centred: that changes no output, since
+// the inputs have zero mean, and it gives the input gradient the zero mean that the norm's backward pass needs.
+template <int IN, int OUT> struct Folded {
+    Linear<IN, OUT> layer, grad;
+
+    template <bool BIAS> NOINLINE void fold(const NormLinear<IN, OUT, BIAS>& p) {
+        for (int o = 0; o < OUT; o++) {
+            float bias = 0, mean = 0;
+#pragma omp simd reduction(+ : bias, mean)
+            for (int i = 0; i < IN; i++) bias += p.linear.weight[o][i] * p.shift[i], mean += p.linear.weight[o][i] * p.gain[i];
+#pragma omp simd
+            for (int i = 0; i < IN; i++) layer.weight[o][i] = p.linear.weight[o][i] * p.gain[i] - mean * (1.f / IN);
+            if constexpr (BIAS) bias += p.linear.bias[o];
+            layer.bias[o] = bias;
+        }
+        std::memset(&grad, 0, sizeof grad);
+    }
+
+    template <bool BIAS> NOINLINE void unfold(const NormLinear<IN, OUT, BIAS>& p, NormLinear<IN, OUT, BIAS>& g) const {
+        for (int o = 0; o < OUT; o++) {
+#pragma omp simd
+            for (int i = 0; i < IN; i++) {
+                g.linear.weight[o][i] = grad.weight[o][i] * p.gain[i] + grad.bias[o] * p.shift[i];
+                g.gain[i] += grad.weight[o][i] * p.linear.weight[o][i];
+                g.shift[i] += grad.bias[o] * p.linear.weight[o][i];
+            }
+            if constexpr (BIAS) g.linear.bias[o] = grad.bias[o];
+        }
+    }
+};
+
+// A linear layer on T tokens of the residual stream, behind a norm or bare.
+template <int T, int IN, int OUT, bool BIAS, bool NORM> struct Projection {
+    using Params = NormLinear<IN, OUT, BIAS>;
+    Folded<IN, OUT> folded;
+    Normed<T, IN> normed;
+
+    void prepare(const Params& p) { folded.fold(p); }
+    void finish(const Params& p, Params& g) { folded.unfold(p, g); }
+
+    template <Finish FINISH = STORE, class X, class Y> void forward(const Params&, X x, Y y) {
+        normed.forward(x);
+        linear<FINISH, T>(folded.layer, normed.value.view(), y);
+    }
+
+    // Adds to dx.
+    template <class DY, class DX> void backward(const Params&, Params&, DY dy, DX dx, View<(IN | 1)> scratch) {
+        linear_weight_grad<T>(folded.grad, dy, normed.value.view());
+        linear_input_grad<STORE, T>(folded.layer, dy, scratch);
+        normed.backward(scratch, dx);
+    }
+};
+
+template <int T, int IN, int OUT, bool BIAS> struct Projection<T, IN, OUT, BIAS, false> {
+    using Params = Linear<IN, OUT, BIAS>;
+    Buffer<T, IN> input;
+
+    void prepare(const Params&) {}
+    void finish(const Params&, Params&) {}
+
+    template <Finish FINISH = STORE, class X, class Y> void forward(const Params& p, X x, Y y) {
+        for (int t = 0; t < T; t++) std::memcpy(input[t], x[t], IN * sizeof(vec));
+        linear<FINISH, T>(p, input.view(), y);
+    }
+
+    template <class DY, class DX> void backward(const Params& p, Params& g, DY dy, DX dx, View<(IN | 1)>) {
+        linear_weight_grad<T>(g, dy, input.view());
+        linear_input_grad<ADD, T>(p, dy, dx);
+    }
+};

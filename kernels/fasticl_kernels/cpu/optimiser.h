@@ -1,0 +1,87 @@
+// Clipping, AdamW and Muon on one model's flat buffers.
+#pragma once
+#include "tile.h"
+
+struct Hyper {
+    float mean_rate, square_rate, eps, weight_decay, clip;  // the rates are 1 - beta
+};
+
+INLINE float norm_of(const float* values, int64_t count) {
+    float sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int64_t i = 0; i < count; i++) sum += values[i] * values[i];
+    return std::sqrt(sum);
+}
+
+struct Update {
+    float *params, *mean, *square;
+    const float* grads;
+    Hyper hyper;
+    float lr, grad_scale;
+    int64_t step;  // from 0
+
+    NOINLINE void adamw(int64_t begin, int64_t end) const {
+        const Update u = *this;  // a local copy, which the stores below cannot alias
+        float stride = float(lr / (1 - std::pow(1.0 - hyper.mean_rate, double(step + 1))));
+        float unbias = float(1 / std::sqrt(1 - std::pow(1.0 - hyper.square_rate, double(step + 1))));
+        float keep = 1 - lr * hyper.weight_decay;
+#pragma omp simd
+        for (int64_t i = begin; i < end; i++) {
+            float g = u.grads[i] * u.grad_scale;
+            float m = u.mean[i] += (g - u.mean[i]) * u.hyper.mean_rate;
+            float v = u.square[i] += (g * g - u.square[i]) * u.hyper.square_rate;
+            u.params[i] = u.params[i] * keep - stride * m / (__builtin_sqrtf(v) * unbias + u.hyper.eps);
+        }
+    }
+
+    static constexpr int PAD = LANES < 8 ? 8 : LANES;
+    static constexpr int64_t muon_floats(int rows, int columns) { return 4 * int64_t(round_up(rows, PAD)) * round_up(columns, PAD); }
+
+    // out = own_factor * own + factor * left @ right, all `width` wide; left[r][k] is at r * row_stride + k * k_stride.
+    static NOINLINE void small_product(float* out, float own_factor, const float* own, float factor, const float* left,
+                                       int row_stride, int k_stride, const float* right, int rows, int inner, int width) {
+        for (ptrdiff_t r0 = 0; r0 < rows; r0 += 8)
+            for (int c = 0; c < width; c += LANES) {
+                vec sum[8][1] = {};
+                const float* from = left + r0 * row_stride;
+                multiply(sum, 0, inner, [&](int r, ptrdiff_t k) ALWAYS { return splat(from[r * row_stride + k * k_stride]); },
+                         [&](int, ptrdiff_t k) ALWAYS { return *(const vec*)(right + k * width + c); });
+                for_each(sum, [&](int r, int, vec& s) ALWAYS {
+                    *(vec*)(out + (r0 + r) * width + c) = own_factor * *(const vec*)(own + (r0 + r) * width + c) + factor * s;
+                });
+            }
+    }
+
+    // muon.py defines this step. `work` holds muon_floats(rows, columns); the matrix goes into it upright, zero-padded.
+    NOINLINE void muon(int64_t begin, int rows, int columns, float* work) const {
+        const Update u = *this;
+        const bool flip = rows < columns;
+        const int tall = round_up(flip ? columns : rows, PAD), width = round_up(flip ? rows : columns, PAD);
+        const ptrdiff_t size = ptrdiff_t(tall) * width, row_step = flip ? 1 : width, column_step = flip ? width : 1;
+        float *x = work, *next = x + size, *gram = next + size, *polynomial = gram + ptrdiff_t(width) * width;
+        std::memset(x, 0, size * sizeof(float));
+        for (int64_t r = 0; r < rows; r++)
+#pragma omp simd
+            for (int c = 0; c < columns; c++) {
+                int64_t i = begin + r * columns + c;
+                float g = u.grads[i] * u.grad_scale, m = u.mean[i] += (g - u.mean[i]) * u.hyper.mean_rate;
+                x[r * row_step + c * column_step] = m + (g - m) * u.hyper.mean_rate;
+            }
+        float inverse = 1 / std::fmax(norm_of(x, size), 1e-7f);
+#pragma omp simd
+        for (ptrdiff_t i = 0; i < size; i++) x[i] *= inverse;
+        for (int iteration = 0; iteration < 5; iteration++) {
+            small_product(gram, 0, x, 1, x, 1, width, x, width, tall, width);
+            small_product(polynomial, -4.775f, gram, 2.0315f, gram, width, 1, gram, width, width, width);
+            small_product(next, 3.4445f, x, 1, x, width, 1, polynomial, tall, width, width);
+            std::swap(x, next);
+        }
+        float keep = 1 - lr * hyper.weight_decay, stride = lr * 0.2f * std::sqrt(float(flip ? columns : rows));
+        for (int64_t r = 0; r < rows; r++)
+#pragma omp simd
+            for (int c = 0; c < columns; c++) {
+                float& param = u.params[begin + r * columns + c];
+                param = param * keep - stride * x[r * row_step + c * column_step];
+            }
+    }
+};

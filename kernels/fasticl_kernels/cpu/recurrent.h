@@ -1,0 +1,96 @@
+// LSTM (GATES = 4) and GRU (GATES = 3) bodies, with torch.nn's order of gates.
+#pragma once
+#include "linear.h"
+#include "philox.h"
+
+template <int T, class Reads, int D, int LAYERS, int GATES> struct Recurrent {
+    static constexpr int WIDTH = D, G = GATES * D;
+    static constexpr bool FINAL_NORM = false, LSTM = GATES == 4;
+    using Stream = View<(D | 1)>;
+
+    struct LayerParams {
+        Linear<D, G> from_input, from_state;
+    };
+    struct Params {
+        LayerParams layers[LAYERS];
+    };
+
+    struct Layer {
+        Buffer<T, G> gates;       // activated; then the gradient of from_input's output
+        Buffer<T + 1, D> state;   // row t + 1 follows token t; row 0 stays zero
+        Buffer<T + 1, D> cell;    // LSTM only, likewise
+        Buffer<T, LSTM ? D : G> extra;  // LSTM: tanh(cell). GRU: from_state's output, then its gradient
+
+        void forward(const LayerParams& p, Stream input) {
+            linear<STORE, T>(p.from_input, input, gates.view());
+            for (int t = 0; t < T; t++) {
+                vec *g = gates[t], *e = extra[t];
+                if constexpr (LSTM) {
+                    linear<ADD, 1>(p.from_state, state.view().from_token(t), gates.view().from_token(t));
+                    for (int i = 0; i < G; i++) g[i] = i / D == 2 ? hyperbolic_tangent(g[i]) : sigmoid(g[i]);
+                    for (int i = 0; i < D; i++) {
+                        e[i] = hyperbolic_tangent(cell[t + 1][i] = g[D + i] * cell[t][i] + g[i] * g[2 * D + i]);
+                        state[t + 1][i] = g[3 * D + i] * e[i];
+                    }
+                } else {
+                    linear<STORE, 1>(p.from_state, state.view().from_token(t), extra.view().from_token(t));
+                    for (int i = 0; i < 2 * D; i++) g[i] = sigmoid(g[i] + e[i]);
+                    for (int i = 0; i < D; i++) {
+                        vec fresh = g[2 * D + i] = hyperbolic_tangent(g[2 * D + i] + g[i] * e[2 * D + i]);
+                        state[t + 1][i] = fresh + g[D + i] * (state[t][i] - fresh);
+                    }
+                }
+            }
+        }
+
+        // dx is the output's gradient on entry and the input's on return.
+        void backward(const LayerParams& p, LayerParams& grad, Stream input, Stream dx) {
+            auto d_from_state = [&] {
+                if constexpr (LSTM) return gates.view();
+                else return extra.view();
+            }();
+            vec d_cell[D] = {};
+            for (int t = T - 1; t >= 0; t--) {
+                vec *g = gates[t], *e = extra[t];
+                for (int i = 0; i < D; i++) {
+                    vec dh = dx[t][i];
+                    if constexpr (LSTM) {
+                        vec in = g[i], forget = g[D + i], fresh = g[2 * D + i], out = g[3 * D + i];
+                        vec dc = d_cell[i] + dh * out * (1.f - e[i] * e[i]);
+                        g[i] = dc * fresh * in * (1.f - in);
+                        g[D + i] = dc * cell[t][i] * forget * (1.f - forget);
+                        g[2 * D + i] = dc * in * (1.f - fresh * fresh);
+                        g[3 * D + i] = dh * e[i] * out * (1.f - out);
+                        d_cell[i] = dc * forget;
+                    } else {
+                        vec reset = g[i], update = g[D + i], fresh = g[2 * D + i];
+                        vec d_fresh = g[2 * D + i] = dh * (1.f - update) * (1.f - fresh * fresh);
+                        e[i] = g[i] = d_fresh * e[2 * D + i] * reset * (1.f - reset);
+                        e[D + i] = g[D + i] = dh * (state[t][i] - fresh) * update * (1.f - update);
+                        e[2 * D + i] = d_fresh * reset;
+                        if (t) dx[t - 1][i] += dh * update;
+                    }
+                }
+                if (t) linear_input_grad<ADD, 1>(p.from_state, d_from_state.from_token(t), dx.from_token(t - 1));
+            }
+            linear_weight_grad<T>(grad.from_state, d_from_state, state.view());
+            linear_weight_grad<T>(grad.from_input, gates.view(), input);
+            linear_input_grad<STORE, T>(p.from_input, gates.view(), dx);
+        }
+    } layers[LAYERS];
+    Buffer<T, D> embedded;
+
+    Stream input_of(int layer) { return layer ? layers[layer - 1].state.view().from_token(1) : embedded.view(); }
+    void prepare(const Params&) {}
+    void finish(const Params&, Params&) {}
+
+    void forward(const Params& p, Stream x, const Dropout&) {
+        std::memcpy(embedded[0], x[0], sizeof embedded);
+        for (int l = 0; l < LAYERS; l++) layers[l].forward(p.layers[l], input_of(l));
+        std::memcpy(x[0], input_of(LAYERS)[0], sizeof embedded);
+    }
+
+    void backward(const Params& p, Params& g, Stream dx, const Dropout&) {
+        for (int l = LAYERS - 1; l >= 0; l--) layers[l].backward(p.layers[l], g.layers[l], input_of(l), dx);
+    }
+};

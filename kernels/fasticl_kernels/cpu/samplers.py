@@ -1,0 +1,57 @@
+"""Bindings of the native samplers. Each fills many steps of one model in a call."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from fasticl_kernels.cpu.build import call, load
+from fasticl_kernels.hcg import HcgTables, prompt_length
+
+
+def library() -> ctypes.CDLL:
+    """Raises BuildError where the samplers cannot be built."""
+    return load('#include "samplers.cpp"\n')
+
+
+def _fill(normal: bool, seed: int, stream: int, draw: int, index: Tensor, step: Tensor, count: int) -> Tensor:
+    out = torch.empty(len(index), count, dtype=torch.float32 if normal else torch.int64)
+    counters = index.long().contiguous(), step.long().expand_as(index).contiguous()
+    call(library().random_fill, normal, seed, stream, draw, *counters, len(index), count, out)
+    return out
+
+
+def words(seed: int, stream: int, draw: int, index: Tensor, step: Tensor, count: int) -> Tensor:
+    """`philox.words` for index and step [n]."""
+    return _fill(False, seed, stream, draw, index, step, count)
+
+
+def normals(seed: int, stream: int, draw: int, index: Tensor, step: Tensor, count: int) -> Tensor:
+    """`philox.normals` for index and step [n]."""
+    return _fill(True, seed, stream, draw, index, step, count)
+
+
+def cap_steps(
+    seed: int, stream: int, steps: range, batch: int, table: Tensor, pool: int, noise_std: float, examples: int, dim: int
+) -> tuple[Tensor, Tensor]:
+    """`cap_batch` of one model for consecutive steps: tokens and labels, with steps x batch sequences."""
+    tokens = torch.empty(len(steps) * batch, 2 * examples - 1, dim, dtype=torch.float32)
+    labels = torch.empty(len(steps) * batch, examples, dtype=torch.float32)
+    where = seed, stream, steps.start, len(steps), batch
+    call(library().cap_batch, *where, table, pool, float(noise_std), examples, dim, tokens, labels)
+    return tokens, labels
+
+
+def hcg_steps(
+    seed: int, stream: int, steps: range, batch: int, tables: HcgTables, examples: int, prefix: bool
+) -> Tensor:
+    """The whole prompts [steps x batch, length] of `hcg_batch` for the first model of `tables`."""
+    classes, teaching, count, thresholds, optimal, _ = (table[0].contiguous() for table in tables)
+    inputs, rows = len(thresholds), classes.shape[1]
+    if max(rows, examples) > 128 or inputs > 62:
+        raise ValueError(f"At most 128 rows and examples and 62 inputs fit, not {rows}, {examples} and {inputs}.")
+    prompts = torch.empty(len(steps) * batch, prompt_length(inputs, rows, examples, prefix), dtype=torch.int64)
+    where = seed, stream, steps.start, len(steps), batch
+    shape = inputs, rows, examples, prefix
+    call(library().hcg_prompts, *where, classes, teaching, int(count), thresholds, int(optimal), *shape, prompts)
+    return prompts

@@ -1,0 +1,133 @@
+// Mamba's causal convolution and selective scan.
+#pragma once
+#include "tile.h"
+
+// u = silu(depthwise causal convolution of x)
+template <int T, int E, int W> struct Convolution {
+    struct Params {
+        float weight[E][W], bias[E];
+    };
+    Buffer<T, E> slope;  // of the SiLU
+
+    template <class X, class U> NOINLINE void forward(const Params& p, X x, U u) {
+        for (int t = 0; t < T; t++)
+            for (int e = 0; e < E; e++) {
+                vec sum = splat(p.bias[e]);
+                UNROLL for (int w = 0; w < W; w++)
+                    if (t + w >= W - 1) sum += p.weight[e][w] * x[t + w - (W - 1)][e];
+                vec gate = sigmoid(sum), out = sum * gate;
+                u[t][e] = out, slope[t][e] = gate + out * (1.f - gate);
+            }
+    }
+
+    // Leaves x's gradient in its place.
+    template <class X, class U> NOINLINE void backward(const Params& p, Params& g, X x, U du) {
+        for (int e = 0; e < E; e++) {
+            vec later[W] = {}, weight_sum[W] = {}, bias_sum = {};  // later[w] is the gradient at t + W - 1 - w
+            for (int t = T - 1; t >= 0; t--) {
+                UNROLL for (int w = 0; w < W - 1; w++) later[w] = later[w + 1];
+                bias_sum += later[W - 1] = du[t][e] * slope[t][e];
+                vec input = x[t][e], dx = {};
+                UNROLL for (int w = 0; w < W; w++) weight_sum[w] += later[w] * input, dx += later[w] * p.weight[e][w];
+                x[t][e] = dx;
+            }
+            for (int w = 0; w < W; w++) g.weight[e][w] += lane_sum(weight_sum[w]);
+            g.bias[e] += lane_sum(bias_sum);
+        }
+    }
+};
+
+// h[t] = exp(dt[t] A) h[t - 1] + dt[t] u[t] B[t];  out[t] = (C[t] . h[t] + skip u[t]) silu(z[t])
+// with dt = softplus(raw) and A = -exp(a_log). States are kept only every SPAN tokens and recomputed between, so
+// that all the backward pass works on fits the L1 cache.
+template <int T, int E, int N> struct Scan {
+    static constexpr int SPAN = 8, SPANS = (T + SPAN - 1) / SPAN;
+    struct Params {
+        float a_log[E][N], skip[E];
+    };
+    float rate[E][N];  // A log2(e)
+    vec start[SPANS + 1][E][N];
+    Buffer<T, E> dt, dt_slope, ungated;
+
+    struct Scratch {
+        vec d_state[E][N], d_rate[E][N], d_skip[E];
+    };
+
+    void prepare(const Params& p) {
+        for (int e = 0; e < E; e++)
+            for (int n = 0; n < N; n++) rate[e][n] = -std::exp(p.a_log[e][n]) * LOG2E;
+    }
+
+    // dt holds the raw values on entry. bc is B then C.
+    template <class U, class Z, class BC> NOINLINE void forward(const Params& p, U u, Z z, BC bc, U out) {
+        for (int t = 0; t < T; t++)
+            for (int e = 0; e < E; e++) {
+                vec raw = dt[t][e], small = power_of_two(at_most(raw, -raw) * LOG2E);
+                dt[t][e] = relu(raw) + log_ratio(small / (2.f + small));
+                dt_slope[t][e] = (raw > 0 ? splat(1.f) : small) / (1.f + small);
+            }
+        for (int span = 0; span < SPANS; span++)
+            for (int e = 0; e < E; e++) {
+                vec h[N];
+                UNROLL for (int n = 0; n < N; n++) h[n] = start[span][e][n];  // start[0] stays zero
+                for (int t = span * SPAN; t < least(T, span * SPAN + SPAN); t++) {
+                    vec step = dt[t][e], drive = step * u[t][e], y = p.skip[e] * u[t][e];
+                    UNROLL for (int n = 0; n < N; n++) {
+                        h[n] = power_of_two(step * rate[e][n]) * h[n] + drive * bc[t][n];
+                        y += h[n] * bc[t][N + n];
+                    }
+                    ungated[t][e] = y;
+                }
+                UNROLL for (int n = 0; n < N; n++) start[span + 1][e][n] = h[n];
+            }
+        for (int t = 0; t < T; t++)
+            for (int e = 0; e < E; e++) out[t][e] = ungated[t][e] * z[t][e] * sigmoid(z[t][e]);
+    }
+
+    // `grad` is out's gradient on entry and u's on return. Those of z, bc and the raw dt take their places.
+    template <class U, class Z, class BC> NOINLINE void backward(const Params& p, Params& g, U u, Z z, BC bc, U grad, Scratch& s) {
+        for (int t = 0; t < T; t++)
+            for (int e = 0; e < E; e++) {
+                vec gate = sigmoid(z[t][e]), silu = z[t][e] * gate;
+                z[t][e] = grad[t][e] * ungated[t][e] * (gate + silu * (1.f - gate));
+                grad[t][e] *= silu;
+            }
+        std::memset(&s, 0, sizeof s);
+        for (int span = SPANS - 1; span >= 0; span--) {
+            const int first = span * SPAN, count = least(SPAN, T - first);
+            vec d_bc[SPAN][2 * N] = {}, decay[SPAN][N], carried[SPAN][N];
+            for (int e = 0; e < E; e++) {
+                vec h[N];
+                UNROLL for (int n = 0; n < N; n++) h[n] = start[span][e][n];
+                for (int i = 0, t = first; i < count; i++, t++) {
+                    vec step = dt[t][e], drive = step * u[t][e], dy = grad[t][e];
+                    UNROLL for (int n = 0; n < N; n++) {
+                        vec a = decay[i][n] = power_of_two(step * rate[e][n]);
+                        h[n] = (carried[i][n] = a * h[n]) + drive * bc[t][n];
+                        d_bc[i][N + n] += dy * h[n];
+                    }
+                }
+                vec dh[N], d_rate[N];
+                UNROLL for (int n = 0; n < N; n++) dh[n] = s.d_state[e][n], d_rate[n] = s.d_rate[e][n];
+                for (int i = count - 1, t = first + i; i >= 0; i--, t--) {
+                    vec step = dt[t][e], input = u[t][e], drive = step * input, dy = grad[t][e], d_drive = {}, d_step = {};
+                    UNROLL for (int n = 0; n < N; n++) {
+                        vec d = dh[n] + dy * bc[t][N + n], d_exponent = d * carried[i][n];
+                        d_bc[i][n] += d * drive, d_drive += d * bc[t][n];
+                        d_rate[n] += d_exponent * step, d_step += d_exponent * rate[e][n];
+                        dh[n] = d * decay[i][n];
+                    }
+                    s.d_skip[e] += dy * input;
+                    grad[t][e] = dy * p.skip[e] + d_drive * step;
+                    dt[t][e] = (d_step * LN2 + d_drive * input) * dt_slope[t][e];
+                }
+                UNROLL for (int n = 0; n < N; n++) s.d_state[e][n] = dh[n], s.d_rate[e][n] = d_rate[n];
+            }
+            for (int i = 0; i < count; i++) std::memcpy(bc[first + i], d_bc[i], sizeof d_bc[i]);
+        }
+        for (int e = 0; e < E; e++) {
+            for (int n = 0; n < N; n++) g.a_log[e][n] += lane_sum(s.d_rate[e][n]) * rate[e][n] * LN2;
+            g.skip[e] += lane_sum(s.d_skip[e]);
+        }
+    }
+};

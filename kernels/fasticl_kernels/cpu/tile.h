@@ -1,0 +1,104 @@
+// Activation buffers, and the one register-blocked product that every layer is made of.
+#pragma once
+#include "vec.h"
+
+// Activations are [token][feature][lane]; a view may skip tokens or leading features.
+template <int STRIDE> struct View {
+    vec* data;
+    INLINE vec* operator[](int token) const { return data + ptrdiff_t(token) * STRIDE; }
+    INLINE View from_feature(int feature) const { return {data + feature}; }
+    INLINE View from_token(int token) const { return {(*this)[token]}; }
+};
+
+// An odd stride spreads a column over all cache sets. With a power of two it would land in one.
+template <int TOKENS, int FEATURES> struct Buffer {
+    vec data[size_t(TOKENS) * (FEATURES | 1)];
+    INLINE View<(FEATURES | 1)> view() { return {data}; }
+    INLINE vec* operator[](int token) { return view()[token]; }
+    void clear() { std::memset(data, 0, sizeof data); }
+};
+
+// COUNT token positions: START, START + STEP, ...
+template <int COUNT_, int START = 0, int STEP = 1> struct Positions {
+    static constexpr int COUNT = COUNT_;
+    static constexpr int at(int i) { return START + i * STEP; }
+    static constexpr int first_reaching(int token) { return token <= START ? 0 : (token - START + STEP - 1) / STEP; }
+    template <int STRIDE> static INLINE View<STRIDE * STEP> of(View<STRIDE> all) { return {all[START]}; }
+};
+
+// Calls f(size, first) over [0, N) in tiles of TILE, then once for the rest; `size` is a compile-time constant.
+template <int N, int TILE, class F> INLINE void for_tiles(F f) {
+    if constexpr (N >= TILE) {
+#pragma GCC unroll 1
+        for (int first = 0; first + TILE <= N; first += TILE) f(std::integral_constant<int, TILE>{}, first);
+    }
+    if constexpr (N % TILE) f(std::integral_constant<int, N % TILE>{}, N - N % TILE);
+}
+
+// sum[r][c] += left(r, k) * right(c, k) for k in [begin, end). Takes R * C + min(R, C) + 1 registers.
+template <int R, int C, class Left, class Right>
+INLINE void multiply(vec (&sum)[R][C], int begin, int end, Left left, Right right) {
+#pragma GCC unroll 2
+    for (int k = begin; k < end; k++) {
+        if constexpr (R <= C) {
+            vec held[R];
+            UNROLL for (int r = 0; r < R; r++) held[r] = left(r, k);
+            UNROLL for (int c = 0; c < C; c++) {
+                vec passing = right(c, k);
+                UNROLL for (int r = 0; r < R; r++) sum[r][c] += held[r] * passing;
+            }
+        } else {
+            vec held[C];
+            UNROLL for (int c = 0; c < C; c++) held[c] = right(c, k);
+            UNROLL for (int r = 0; r < R; r++) {
+                vec passing = left(r, k);
+                UNROLL for (int c = 0; c < C; c++) sum[r][c] += passing * held[c];
+            }
+        }
+    }
+}
+
+template <int R, int C, class F> INLINE void for_each(vec (&sum)[R][C], F f) {
+    UNROLL for (int r = 0; r < R; r++) UNROLL for (int c = 0; c < C; c++) f(r, c, sum[r][c]);
+}
+
+// Tile height when both operands come from memory as vectors: 4 x 4 + 5 of 32 registers, 3 x 4 + 4 of 16.
+constexpr int SQUARE_ROWS = REGISTERS == 32 ? 4 : 3;
+
+// In each group of four lanes: (a0 + a1, a2 + a3, b0 + b1, b2 + b3).
+template <int... LANE> INLINE vec add_pairs(vec a, vec b, std::integer_sequence<int, LANE...>) {
+#define PICK(odd) ((LANE & ~3) + (LANE & 1) * 2 + (LANE & 2 ? LANES : 0) + odd)
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, PICK(0)...) + __builtin_shufflevector(a, b, PICK(1)...);
+#else
+    return __builtin_shuffle(a, b, ivec{PICK(0)...}) + __builtin_shuffle(a, b, ivec{PICK(1)...});
+#endif
+#undef PICK
+}
+
+typedef float quad __attribute__((vector_size(16)));
+typedef float octet __attribute__((vector_size(32)));
+
+template <class Half, class Whole> INLINE void add_halves(Half& sum, const Whole& whole) {
+    union { Whole whole; Half half[2]; } parts = {whole};
+    sum = parts.half[0] + parts.half[1];
+}
+
+// out[c] += the sum over lanes of sums[c]: the only place where sequences meet. Four sums share their shuffles.
+template <int C> INLINE void add_lane_sums(float* out, const vec (&sums)[C]) {
+    static_assert(C <= 4);
+    constexpr auto lanes = std::make_integer_sequence<int, LANES>{};
+    vec mixed = add_pairs(add_pairs(sums[0], sums[1 % C], lanes), add_pairs(sums[2 % C], sums[3 % C], lanes), lanes);
+    quad total, before = {};
+#if defined(__AVX512F__)
+    octet half;
+    add_halves(half, mixed), add_halves(total, half);
+#elif defined(__AVX__)
+    add_halves(total, mixed);
+#else
+    total = mixed;
+#endif
+    std::memcpy(&before, out, C * sizeof(float));
+    total += before;
+    std::memcpy(out, &total, C * sizeof(float));
+}

@@ -1,0 +1,151 @@
+// A pre-norm GPT-2-style body with ReLU and learned positions. The last block runs only where the loss reads.
+#pragma once
+#include "attention.h"
+#include "norm.h"
+
+template <int T, class Reads, int D, int LAYERS, int HEADS, int F, bool QKV_BIAS, bool DROPS> struct Transformer {
+    static constexpr int WIDTH = D, SIZE = D / HEADS;
+    static constexpr bool FINAL_NORM = true;
+    using Stream = View<(D | 1)>;
+
+    struct BlockParams {
+        NormLinear<D, 3 * D, QKV_BIAS> qkv;
+        Linear<D, D> mix;
+        NormLinear<D, F, true> up;
+        Linear<F, D> down;
+    };
+    struct Params {
+        float position[T][D];
+        BlockParams blocks[LAYERS];
+    };
+
+    struct Scratch {
+        Buffer<T, D> grad;
+        Buffer<DROPS ? T : 1, D> branch;
+    };
+
+    // to <- (to +) dropout(from), on the tokens in At
+    template <class At, bool ADDS, class From, class To> static NOINLINE void drop(From from, To to, const Dropout& dropout, int site) {
+        for (int t = 0; t < At::COUNT; t++)
+            dropout.row(site, At::at(t), D, D, [&](int i, ivec keep) ALWAYS {
+                to[t][i] = (ADDS ? to[t][i] : vec{}) + (keep ? from[t][i] * dropout.scale : vec{});
+            });
+    }
+
+    template <class At> struct Block {
+        static constexpr int Q = At::COUNT;
+        using Head = AttentionHead<T, SIZE, At, DROPS>;
+        Folded<D, 3 * D> project;
+        Normed<T, D> normed;
+        Buffer<Head::KEYS, 3 * D> qkv;
+        Head heads[HEADS];
+        Buffer<Q, D> attended;
+        Projection<Q, D, F, true, true> up;
+        Buffer<Q, F> hidden;
+
+        void prepare(const BlockParams& p) { project.fold(p.qkv), up.prepare(p.up); }
+        void finish(const BlockParams& p, BlockParams& g) { project.unfold(p.qkv, g.qkv), up.finish(p.up, g.up); }
+
+        template <int IN> static INLINE void add_branch(const Linear<IN, D>& layer, View<(IN | 1)> in, Stream x,
+                                                        Scratch& scratch, const Dropout& dropout, int site) {
+            if (DROPS && dropout.active) {
+                linear<STORE, Q>(layer, in, scratch.branch.view());
+                drop<At, true>(scratch.branch.view(), At::of(x), dropout, site);
+            } else {
+                linear<ADD, Q>(layer, in, At::of(x));
+            }
+        }
+
+        static INLINE auto branch_grad(Stream dx, Scratch& scratch, const Dropout& dropout, int site) {
+            if constexpr (DROPS) {
+                drop<At, false>(At::of(dx), scratch.branch.view(), dropout, site);
+                return scratch.branch.view();
+            } else {
+                return At::of(dx);
+            }
+        }
+
+        // Dropout sites: `site` is attention's, site + 1 its output's, site + 2 the MLP's.
+        void forward(const BlockParams& p, Stream x, Scratch& scratch, const Dropout& dropout, int site) {
+            auto all = qkv.view();
+            normed.forward(x);
+            if constexpr (Q == T) {
+                linear<STORE, T>(project.layer, normed.value.view(), all);
+            } else {
+                linear<STORE, Q, 0, D>(project.layer, At::of(normed.value.view()), At::of(all));
+                linear<STORE, T, D, 2 * D>(project.layer, normed.value.view(), all.from_feature(D));
+            }
+            for (int h = 0, i = 0; h < HEADS; h++, i += SIZE)
+                heads[h].forward(At::of(all).from_feature(i), all.from_feature(D + i), all.from_feature(2 * D + i),
+                                 attended.view().from_feature(i), dropout, site, h);
+            add_branch(p.mix, attended.view(), x, scratch, dropout, site + 1);
+            up.template forward<RELU>(p.up, At::of(x), hidden.view());
+            add_branch(p.down, hidden.view(), x, scratch, dropout, site + 2);
+        }
+
+        // Gradients overwrite the activations that they belong to, which keeps a small model within the L2 cache.
+        void backward(const BlockParams& p, BlockParams& g, Stream dx, Scratch& scratch, typename Head::Scores& d_score,
+                      const Dropout& dropout, int site) {
+            auto all = qkv.view();
+            auto grad = scratch.grad.view();
+            auto dy = branch_grad(dx, scratch, dropout, site + 2);
+            linear_weight_grad<Q>(g.down, dy, hidden.view());
+            linear_input_grad<WHERE_POSITIVE, Q>(p.down, dy, hidden.view());
+            up.backward(p.up, g.up, hidden.view(), At::of(dx), grad);
+
+            dy = branch_grad(dx, scratch, dropout, site + 1);
+            linear_weight_grad<Q>(g.mix, dy, attended.view());
+            linear_input_grad<STORE, Q>(p.mix, dy, grad);
+            for (int h = 0, i = 0; h < HEADS; h++, i += SIZE)
+                heads[h].backward(At::of(all).from_feature(i), all.from_feature(D + i), all.from_feature(2 * D + i),
+                                  attended.view().from_feature(i), grad.from_feature(i), d_score, dropout);
+            if constexpr (Q == T) {
+                linear_weight_grad<T>(project.grad, all, normed.value.view());
+                linear_input_grad<STORE, T>(project.layer, all, grad);
+            } else {
+                linear_weight_grad<T, D, 2 * D>(project.grad, all.from_feature(D), normed.value.view());
+                linear_input_grad<STORE, T, D, 2 * D>(project.layer, all.from_feature(D), grad);
+                linear_weight_grad<Q, 0, D>(project.grad, At::of(all), At::of(normed.value.view()));
+                linear_input_grad<ADD, Q, 0, D>(project.layer, At::of(all), At::of(grad));
+            }
+            normed.backward(grad, dx);
+        }
+    };
+
+    using Everywhere = Positions<T>;
+    Block<Everywhere> early[LAYERS - 1];
+    Block<Reads> last;
+    Scratch scratch;
+    union {
+        typename Block<Everywhere>::Head::Scores early_d_score;
+        typename Block<Reads>::Head::Scores last_d_score;
+    };
+
+    void prepare(const Params& p) {
+        for (int l = 0; l < LAYERS - 1; l++) early[l].prepare(p.blocks[l]);
+        last.prepare(p.blocks[LAYERS - 1]);
+    }
+
+    void finish(const Params& p, Params& g) {
+        for (int l = 0; l < LAYERS - 1; l++) early[l].finish(p.blocks[l], g.blocks[l]);
+        last.finish(p.blocks[LAYERS - 1], g.blocks[LAYERS - 1]);
+    }
+
+    void forward(const Params& p, Stream x, const Dropout& dropout) {
+        for (int t = 0; t < T; t++)
+            for (int i = 0; i < D; i++) x[t][i] += p.position[t][i];
+        if (DROPS && dropout.active) drop<Everywhere, false>(x, x, dropout, 0);
+        if constexpr (LAYERS > 1)
+            for (int l = 0; l < LAYERS - 1; l++) early[l].forward(p.blocks[l], x, scratch, dropout, 1 + 3 * l);
+        last.forward(p.blocks[LAYERS - 1], x, scratch, dropout, 3 * LAYERS - 2);
+    }
+
+    void backward(const Params& p, Params& g, Stream dx, const Dropout& dropout) {
+        last.backward(p.blocks[LAYERS - 1], g.blocks[LAYERS - 1], dx, scratch, last_d_score, dropout, 3 * LAYERS - 2);
+        if constexpr (LAYERS > 1)
+            for (int l = LAYERS - 2; l >= 0; l--)
+                early[l].backward(p.blocks[l], g.blocks[l], dx, scratch, early_d_score, dropout, 1 + 3 * l);
+        if constexpr (DROPS) drop<Everywhere, false>(dx, dx, dropout, 0);
+        for (int t = 0; t < T; t++) add_bias_grad<1, D>(g.position[t], dx.from_token(t));
+    }
+};

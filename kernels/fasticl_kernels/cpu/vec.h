@@ -1,0 +1,101 @@
+// The vector type and its arithmetic. Each lane holds a different sequence of the batch, so layer code reads as
+// scalar code and needs no shuffles. Only GCC/Clang vector extensions are used, no vendor's intrinsics.
+#pragma once
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#if defined(__AVX512F__)
+constexpr int LANES = 16, REGISTERS = 32;
+#elif defined(__AVX__)
+constexpr int LANES = 8, REGISTERS = 16;
+#elif defined(__aarch64__)
+constexpr int LANES = 4, REGISTERS = 32;
+#else
+constexpr int LANES = 4, REGISTERS = 16;
+#endif
+
+#define ALWAYS __attribute__((always_inline))
+#define INLINE inline ALWAYS
+#define NOINLINE __attribute__((noinline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+
+constexpr float LOG2E = 1.44269504089f, LN2 = 0.69314718056f, PI = 3.14159265359f;
+constexpr int least(int a, int b) { return a < b ? a : b; }
+constexpr int round_up(int n, int multiple) { return (n + multiple - 1) / multiple * multiple; }
+
+INLINE vec splat(float x) { return x - vec{}; }
+INLINE vec to_float(ivec x) { return __builtin_convertvector(x, vec); }
+
+// These three keep a NaN in x, so that a diverged model is seen to diverge.
+INLINE vec at_least(vec x, vec low) { return low > x ? low : x; }
+INLINE vec at_most(vec x, vec high) { return high < x ? high : x; }
+INLINE vec relu(vec x) { return at_least(x, vec{}); }
+
+INLINE float lane_sum(vec x) {
+    float total = 0;
+#pragma omp simd reduction(+ : total)
+    for (int lane = 0; lane < LANES; lane++) total += x[lane];
+    return total;
+}
+
+INLINE vec square_root(vec x) {
+    alignas(vec) float lanes[LANES];
+    std::memcpy(lanes, &x, sizeof x);
+#pragma omp simd simdlen(LANES)
+    for (int lane = 0; lane < LANES; lane++) lanes[lane] = __builtin_sqrtf(lanes[lane]);
+    std::memcpy(&x, lanes, sizeof x);
+    return x;
+}
+
+// 2^x for x below 127, to 2e-7 relative.
+INLINE vec power_of_two(vec x) {
+    x = at_least(x, splat(-100.f));
+    constexpr float ROUNDER = 12582912.f + 127;  // adding it leaves round(x) + 127 in the low bits
+    vec shifted = x + ROUNDER, f = x - (shifted - ROUNDER);
+    vec p = 1.f + f * (0.693146978f + f * (0.240222420f + f * (0.0555073376f + f * (0.00967151800f + f * 0.00132647425f))));
+    return p * (vec)((uvec)shifted << 23);
+}
+
+// log((1 + s) / (1 - s)) for |s| up to 1/3.
+INLINE vec log_ratio(vec s) {
+    vec z = s * s;
+    return s * (2.f + z * (2.f / 3 + z * (2.f / 5 + z * (2.f / 7 + z * (2.f / 9 + z * (2.f / 11 + z * (2.f / 13)))))));
+}
+
+// For positive, finite x.
+INLINE vec logarithm(vec x) {
+    ivec exponent = ((ivec)x - 0x3f3504f3) >> 23;  // leaves a mantissa in [1/sqrt 2, sqrt 2)
+    vec mantissa = (vec)((uvec)x - ((uvec)exponent << 23));
+    return to_float(exponent) * LN2 + log_ratio((mantissa - 1.f) / (mantissa + 1.f));
+}
+
+INLINE vec sigmoid(vec x) { return 1.f / (1.f + power_of_two(at_most(x * -LOG2E, splat(100.f)))); }
+INLINE vec hyperbolic_tangent(vec x) { return 2.f * sigmoid(2.f * x) - 1.f; }
+
+// Of an angle in turns, from 0 to 1. Both keep their relative precision near their zeros.
+INLINE void sine_cosine(vec turns, vec& sine, vec& cosine) {
+    ivec quarter = __builtin_convertvector(turns * 4.f + 0.5f, ivec);
+    vec a = (turns - to_float(quarter) * 0.25f) * (2 * PI), z = a * a;
+    vec s = a * (1.f + z * (-1.f / 6 + z * (1.f / 120 + z * (-1.f / 5040 + z * (1.f / 362880)))));
+    vec c = 1.f + z * (-0.5f + z * (1.f / 24 + z * (-1.f / 720 + z * (1.f / 40320))));
+    sine = (quarter & 1) != 0 ? c : s, cosine = (quarter & 1) != 0 ? -s : c;
+    sine = (quarter & 2) != 0 ? -sine : sine, cosine = (quarter & 2) != 0 ? -cosine : cosine;
+}
+
+// Denormals cost some processors a hundred cycles each, and attention weights underflow all the time.
+struct FlushDenormals {
+#ifdef __SSE__
+    unsigned saved = __builtin_ia32_stmxcsr();
+    FlushDenormals() { __builtin_ia32_ldmxcsr(saved | 0x8040); }
+    ~FlushDenormals() { __builtin_ia32_ldmxcsr(saved); }
+#endif
+};
