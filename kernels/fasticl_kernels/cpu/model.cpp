@@ -1,6 +1,4 @@
 // The entry points for one shape of model. The build puts a definition of `Model`, a Network, ahead of this file.
-#include <chrono>
-
 #include "optimiser.h"
 
 using Params = Model::Params;
@@ -20,7 +18,7 @@ struct Steps {
     float* losses;                 // [count]
     const int64_t* matrices;       // [matrix_count][offset, rows, columns], rising: Muon's share
     float* muon_work;
-    double* seconds;               // adds the time in [gradients, optimiser]
+    double* seconds;               // adds the time in [forward, backward, optimiser]
     int64_t first, count, batch, matrix_count, seed, drop_threshold;
     Hyper hyper;
     float drop_scale;
@@ -50,15 +48,14 @@ EXPORT void gradients(Workspace* work, const Steps* steps, float* grads) {
 
 // A step whose gradient is not finite has a loss of NaN, and is the last one taken.
 EXPORT void train(Workspace* work, const Steps* steps) {
-    using Clock = std::chrono::steady_clock;
     [[maybe_unused]] FlushDenormals flush;
     const Steps& s = *steps;
     const float* grads = (const float*)&work->grads;
     for (int64_t i = 0; i < s.count; i++) s.losses[i] = NAN;
     for (int64_t i = 0; i < s.count; i++) {
-        auto began = Clock::now();
+        double began = now();
         float loss = gradient(*work, s, i);
-        auto between = Clock::now();
+        double between = now();
         float norm = norm_of(grads, PARAMETERS);
         if (!std::isfinite(loss + norm)) return;
         s.losses[i] = loss;
@@ -71,7 +68,8 @@ EXPORT void train(Workspace* work, const Steps* steps) {
             done = m[0] + m[1] * m[2];
         }
         update.adamw(done, PARAMETERS);
-        s.seconds[0] += std::chrono::duration<double>(between - began).count();
-        s.seconds[1] += std::chrono::duration<double>(Clock::now() - between).count();
+        s.seconds[0] += work->model.forward_seconds;
+        s.seconds[1] += between - began - work->model.forward_seconds;
+        s.seconds[2] += now() - between;
     }
 }

@@ -59,13 +59,13 @@ class Kernel:
     """The kernels of one shape, with the working memory of one thread."""
 
     def __init__(
-        self, shape: Shape, seed: int = 0, dropout: float = 0.0, muon: Sequence[tuple[int, int, int]] = ()
+        self, shape: Shape, dropout: float = 0.0, muon: Sequence[tuple[int, int, int]] = ()
     ) -> None:
         """`muon` lists the (offset, rows, columns) of the matrices that Muon updates in place of AdamW."""
-        self.shape, self._seed, self._dropout = shape, seed, dropout
+        self.shape, self._dropout = shape, dropout
         self._library = load(shape.source())
         self.parameters = call(self._library.parameter_count)
-        self.seconds = torch.zeros(2, dtype=torch.float64)  # spent in gradients, and in the optimiser
+        self.seconds = torch.zeros(3, dtype=torch.float64)  # spent going forward, going backward, and in the optimiser
         # PyTorch aligns its allocations to 64 bytes, as the widest vector needs.
         self._work = torch.zeros(call(self._library.workspace_bytes), dtype=torch.uint8)
         self._matrices = torch.tensor(muon, dtype=torch.int64)
@@ -78,7 +78,7 @@ class Kernel:
         return _address("inputs", inputs, torch.float32, len(inputs) * self.shape.tokens * self.shape.features)
 
     def _steps(
-        self, params: Tensor, inputs: Tensor, targets: Tensor, mask: Tensor | None, first: int, losses: Tensor
+        self, params: Tensor, inputs: Tensor, targets: Tensor, mask: Tensor | None, seed: int, first: int, losses: Tensor
     ) -> _Steps:
         read = len(inputs) * len(self.shape.reads)
         kind = (torch.int64, read) if self.shape.classes else (torch.float32, read * self.shape.outputs)
@@ -91,7 +91,7 @@ class Kernel:
             first=first,
             count=len(losses),
             batch=len(inputs) // len(losses),
-            seed=self._seed,
+            seed=seed,
             drop_threshold=drop_threshold(self._dropout),
             drop_scale=1 / (1 - self._dropout),
         )
@@ -105,16 +105,16 @@ class Kernel:
         return outputs
 
     def gradients(
-        self, params: Tensor, inputs: Tensor, targets: Tensor, mask: Tensor | None, step: int = 0
+        self, params: Tensor, inputs: Tensor, targets: Tensor, mask: Tensor | None, seed: int = 0, step: int = 0
     ) -> tuple[Tensor, Tensor]:
         """One batch's loss, and its gradient [P]."""
         loss, grads = params.new_empty(1), torch.empty_like(params)
-        steps = self._steps(params, inputs, targets, mask, step, loss)
+        steps = self._steps(params, inputs, targets, mask, seed, step, loss)
         call(self._library.gradients, self._work, ctypes.byref(steps), grads)
         return loss[0], grads
 
     def train(
-        self, params: Tensor, mean: Tensor, square: Tensor, hyper: Sequence[float], lr: Tensor, first: int,
+        self, params: Tensor, mean: Tensor, square: Tensor, hyper: Sequence[float], lr: Tensor, seed: int, first: int,
         inputs: Tensor, targets: Tensor, mask: Tensor | None,
     ) -> Tensor:  # fmt: skip
         """Takes len(lr) steps in place, on that many batches laid end to end, and returns their losses.
@@ -122,7 +122,7 @@ class Kernel:
         `hyper` is a row of `adamw`'s. From a step whose gradient is not finite onwards, the losses are NaN.
         """
         losses = params.new_empty(len(lr))
-        steps = self._steps(params, inputs, targets, mask, first, losses)
+        steps = self._steps(params, inputs, targets, mask, seed, first, losses)
         steps.mean = _address("mean", mean, torch.float32, self.parameters)
         steps.square = _address("square", square, torch.float32, self.parameters)
         steps.lr = _address("lr", lr, torch.float32, len(lr))

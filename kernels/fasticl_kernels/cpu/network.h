@@ -23,6 +23,7 @@ template <class Body, int T, class Reads, int FEATURES, bool SYMBOLS, int OUTPUT
     Buffer<R, OUTPUTS> output;
     Body body;
     Readout readout;
+    double forward_seconds;  // of the last gradient
 
     // Element e of each of `count` sequences; spare lanes repeat the last one.
     template <class Value> static INLINE vec gather(const Value* values, int size, int e, int count) {
@@ -96,11 +97,14 @@ template <class Body, int T, class Reads, int FEATURES, bool SYMBOLS, int OUTPUT
         for (ptrdiff_t e = 0; mask && e < ptrdiff_t(batch) * R; e++) counted += mask[e];
         std::memset(&g, 0, sizeof g);
         prepare(p);
+        forward_seconds = 0;
         for (ptrdiff_t first = 0; first < batch; first += LANES) {
             int count = least(LANES, batch - int(first));
             for (int lane = 0; lane < LANES; lane++) dropout.random.index[lane] = uint32_t(first + lane);
+            double began = now();
             forward(p, inputs + first * INPUT_SIZE, count, dropout);
             total += loss(targets + first * TARGET_SIZE, mask ? mask + first * R : nullptr, count, counted > 0 ? 1 / counted : 0);
+            forward_seconds += now() - began;
             backward(p, g, dropout);
         }
         body.finish(p.body, g.body), readout.finish(p.readout, g.readout);

@@ -1,6 +1,7 @@
 // The vector type and its arithmetic. Each lane holds a different sequence of the batch, so layer code reads as
 // scalar code and needs no shuffles. Only GCC/Clang vector extensions are used, no vendor's intrinsics.
 #pragma once
+#include <chrono>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -90,6 +91,8 @@ INLINE void sine_cosine(vec turns, vec& sine, vec& cosine) {
     sine = (quarter & 1) != 0 ? c : s, cosine = (quarter & 1) != 0 ? -s : c;
     sine = (quarter & 2) != 0 ? -sine : sine, cosine = (quarter & 2) != 0 ? -cosine : cosine;
 }
+
+inline double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
 // Denormals cost some processors a hundred cycles each, and attention weights underflow all the time.
 struct FlushDenormals {

@@ -1,0 +1,1 @@
+"""What is derived from a run folder, with no training."""

@@ -1,0 +1,72 @@
+"""How far a run folder has come. It can be asked while another process trains."""
+
+import json
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+from fasticl.settings import describe, duration
+from fasticl.store.cellfile import Record
+from fasticl.store.folder import Folder
+from fasticl.store.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Status:
+    """Every cell is done, under way, waiting, diverged or damaged."""
+
+    done: int
+    under_way: int
+    waiting: int
+    diverged: list[str]
+    damaged: list[str]
+    share: float  # of all steps
+    running: bool
+    seconds_left: float | None
+    error: str | None  # what ended the last run, if anything did
+
+    def __str__(self) -> str:
+        counts = {
+            "done": self.done, "under way": self.under_way, "waiting": self.waiting,
+            "diverged": len(self.diverged), "damaged": len(self.damaged),
+        }  # fmt: skip
+        listed = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+        lines = [f"{sum(counts.values()):,} cells: {listed}. {self.share:.0%} of the steps are taken."]
+        if self.running:
+            lines.append("Running" + ("." if self.seconds_left is None else f", about {duration(self.seconds_left)} left."))
+        elif self.under_way or self.waiting or self.damaged:
+            lines.append("Not running. The same train-grid command carries on.")
+        else:
+            lines.append("Finished.")
+        lines += [f"The last run failed: {self.error}"] * bool(self.error)
+        for title, items in (("Diverged: ", self.diverged), ("", self.damaged)):
+            lines += [title + item for item in items[:20]] + [f"... and {len(items) - 20:,} more"] * (len(items) > 20)
+        return "\n".join(lines)
+
+
+def read_status(folder: Folder) -> Status:
+    manifest, running = Manifest.read(folder.path), folder.in_use()
+    try:
+        live = json.loads((folder.path / "progress.json").read_bytes())
+    except (OSError, ValueError):
+        live = {}
+    ahead = live.get("steps", {}) if running else {}  # of their checkpoints
+    counts: Counter[str] = Counter()
+    diverged, damaged, taken, total = [], [], 0, 0
+    for cell_id, record, _ in folder.survey(manifest.cells):
+        steps = manifest.settings(cell_id)["steps"]
+        total += steps
+        if isinstance(record, str):
+            damaged.append(record)
+        elif isinstance(record, Record) and record.state != "training":
+            taken += steps
+            counts[record.state] += 1
+            diverged += [f"{describe(manifest.place(cell_id))} at step {record.step}"] if record.state == "diverged" else []
+        else:
+            step = max(record.step if record else 0, ahead.get(cell_id, 0))
+            taken += step
+            counts["under way" if step else "waiting"] += 1
+    left = live.get("seconds_left") if running else None
+    left = None if left is None else max(left - (time.time() - live["time"]), 0)
+    share = taken / max(total, 1)
+    return Status(counts["done"], counts["under way"], counts["waiting"], diverged, damaged, share, running, left, live.get("error"))

@@ -1,0 +1,17 @@
+"""The errors that a user can act on. The command line prints them without a traceback."""
+
+
+class FasticlError(Exception):
+    """Its message names the cause and the fix."""
+
+
+class SettingsError(FasticlError):
+    """A setting, or a combination of them, that cannot be run."""
+
+
+class FolderError(FasticlError):
+    """A run folder that cannot be read, written or shared."""
+
+
+class UserCodeError(FasticlError):
+    """A fault in a user's own task or model. The original exception, if any, is its `__cause__`."""

@@ -1,0 +1,1 @@
+"""Architectures. The trainer knows only the interface in `base`."""

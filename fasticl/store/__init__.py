@@ -1,0 +1,1 @@
+"""The run folder on disk. docs/run-folder.md gives its format."""

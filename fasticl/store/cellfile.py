@@ -1,0 +1,70 @@
+"""One cell's file: its weights, optimiser state, loss curve and test results, under checksums."""
+
+import json
+import zlib
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from fasticl.store.files import write_whole
+
+Arrays = dict[str, NDArray[np.float32]]
+_ALWAYS_CHECKED_BYTES = 1 << 20
+
+
+class DamagedFileError(Exception):
+    """A cell's file that is not what was written."""
+
+
+@dataclass
+class Record:
+    """All of a cell's file but its arrays."""
+
+    id: str
+    layout: list[Any]  # tokens, [start, stop, step] of the reads, features, symbols, outputs, classes
+    parameters: list[tuple[str, list[int]]]  # names and shapes, in the order of the flat buffer
+    step: int = 0
+    state: str = "training"  # then "done" or "diverged"
+    backend: str = ""
+    tests: list[dict[str, Any]] = field(default_factory=list)  # each has a step, and tables by name
+    scores: dict[str, float] = field(default_factory=dict)  # of the last test
+
+
+def _checksum(arrays: Arrays) -> int:
+    checksum = 0
+    for name in sorted(arrays):
+        checksum = zlib.crc32(arrays[name].data, zlib.crc32(f"{name}{arrays[name].dtype}".encode(), checksum))
+    return checksum
+
+
+def write_cell(path: Path, record: Record, arrays: Arrays) -> None:
+    arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    text = json.dumps({**asdict(record), "checksum": _checksum(arrays)}, separators=(",", ":"))
+    write_whole(path, safetensors.numpy.save(arrays, {"fasticl": f"{zlib.crc32(text.encode()):08x}{text}"}))
+
+
+def read_cell(path: Path, cell_id: str, whole: bool = True) -> tuple[Record, Arrays] | None:
+    """None if there is no such file. Unless `whole`, the arrays of a large file are neither read nor checked."""
+    try:
+        whole = path.stat().st_size <= _ALWAYS_CHECKED_BYTES or whole
+    except FileNotFoundError:
+        return None
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            sealed = file.metadata()["fasticl"]
+            arrays = {name: file.get_tensor(name) for name in (file.keys() if whole else ())}
+        if int(sealed[:8], 16) != zlib.crc32(sealed[8:].encode()):
+            raise ValueError("its record fails its checksum")
+        fields = json.loads(sealed[8:])
+        if fields.pop("checksum") != _checksum(arrays) and whole:
+            raise ValueError("its weights fail their checksum")
+        if fields["id"] != cell_id:
+            raise ValueError("it holds another cell")
+        return Record(**fields), arrays
+    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, OSError) as error:
+        raise DamagedFileError(f"{path} is damaged ({error})") from error

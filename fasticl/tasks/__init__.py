@@ -1,0 +1,1 @@
+"""Task families. The trainer knows only the interface in `base`."""

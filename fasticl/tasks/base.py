@@ -1,0 +1,251 @@
+"""The interface of a task. The built-in tasks and a user's own are written against the same one."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, dataclass_transform
+
+import torch
+from torch import Tensor
+
+from fasticl.errors import UserCodeError
+from fasticl.random import Random
+from fasticl.usercode import blaming, place
+from fasticl_kernels.philox import Stream
+
+Table = dict[str, list[Any]]  # column by column
+
+
+class Prompts(NamedTuple):
+    """A batch of prompts, and what the model should say at the positions that `read` picks.
+
+    inputs      float [count, tokens, features], or integer [count, tokens] below `vocabulary`
+    targets     float [count, reads] or [count, reads, outputs], for squared error;
+                or integer [count, reads] below `classes` (by default `vocabulary`), for cross-entropy
+    mask        [count, reads]: each position's weight in the loss
+    """
+
+    inputs: Tensor
+    targets: Tensor
+    read: slice = slice(None)
+    mask: Tensor | None = None
+    vocabulary: int | None = None
+    classes: int | None = None
+
+
+class Layout(NamedTuple):
+    """The shape of a task, as a model sees it."""
+
+    tokens: int
+    reads: range
+    features: int  # or the vocabulary
+    symbols: bool
+    outputs: int
+    classes: bool
+
+    @property
+    def read(self) -> slice:
+        return slice(self.reads.start, self.reads.stop, self.reads.step)
+
+
+class Probe(NamedTuple):
+    """What a test needs of one trained model."""
+
+    predict: Callable[[Tensor], Tensor]  # inputs to [count, reads, outputs]
+    seed: int
+    prompts: int
+    backend: str
+    device: torch.device
+
+    def random(self) -> Random:
+        """The same numbers for every test, and for every cell of one seed."""
+        return Random(self.seed, Stream.TEST, range(1), self.prompts, self.backend, self.device)
+
+
+class Findings(NamedTuple):
+    """A test's tables, of which one is 'results', and the scores that phases and boundaries are read from."""
+
+    tables: dict[str, Table]
+    scores: dict[str, float]
+
+
+class FusedSampler(NamedTuple):
+    """A sampler that runs inside a GPU's step: `draw(seeds, step, *tensors)` gives inputs, targets and mask."""
+
+    tensors: tuple[Tensor, ...]  # each with the model axis first
+    draw: Callable[..., tuple[Tensor, Tensor, Tensor | None]]
+
+
+def position_losses(outputs: Tensor, targets: Tensor) -> Tensor:
+    """[..., reads] from outputs [..., reads, outputs]: cross-entropy for integer targets, else squared error."""
+    if targets.is_floating_point():
+        return (outputs - targets.view_as(outputs)).square().mean(-1)
+    chosen = targets[..., None] == torch.arange(outputs.shape[-1], device=outputs.device)
+    return -torch.where(chosen, outputs.log_softmax(-1), 0).sum(-1)  # no gather: its gradient needs atomics
+
+
+def mean_and_error(values: Tensor) -> tuple[Any, Any]:
+    """The mean along the last axis, and its standard error, as Python numbers or lists."""
+    values = values.double()
+    return values.mean(-1).tolist(), (values.std(-1) / math.sqrt(values.shape[-1])).tolist()
+
+
+@dataclass_transform(kw_only_default=True)
+class Task:
+    """Subclass this and write `sample`. Each annotated field with a default becomes a setting that can be swept.
+
+    For a phase diagram, set `phases`: a cell is in the first phase whose score is below `threshold`, and
+    `otherwise` if there is none. Scores are the losses of `tests`, unless you override `scores`.
+    """
+
+    axes: ClassVar[tuple[str, ...]] = ()  # in every table, swept or not
+    phases: ClassVar[dict[str, str]] = {}  # phase -> score
+    otherwise: ClassVar[str] = "neither"
+    threshold: ClassVar[float] = 0.01
+
+    # For the built-in tasks.
+    _keys: ClassVar[tuple[str, ...]] = ("test",)  # the columns that name a row of results
+    _value: ClassVar[str] = "loss"
+    _by_step: ClassVar[bool] = False  # whether results keep the tests made during training
+    _criteria: ClassVar[dict[str, tuple[str, float]]] = {}  # boundaries besides the first phase's: score, level
+
+    def __init_subclass__(cls) -> None:
+        annotations = cls.__dict__.get("__annotations__", {})
+        for name in ("axes", "phases", "otherwise", "threshold"):
+            annotations.pop(name, None)  # a user who annotates these does not mean them as settings
+        dataclass(cls, unsafe_hash=True, kw_only=True)
+
+    def sample(self, rng: Random) -> Prompts:
+        """`rng.count` prompts, with all their randomness from `rng`."""
+        raise UserCodeError(f"{type(self).__name__} needs a method sample(self, rng) that returns fasticl.Prompts.")
+
+    def tests(self) -> "dict[str, Task]":
+        """The tasks to test on, by name. Each one's loss is taken at the last position that counts."""
+        return {"train": self}
+
+    def scores(self, losses: dict[str, float]) -> dict[str, float]:
+        """The numbers that `phases` names, from each test's loss."""
+        return losses
+
+    def replace(self, **settings: Any) -> Any:
+        """This task with some settings changed."""
+        return dataclasses.replace(self, **settings)  # type: ignore[type-var]
+
+    def layout(self) -> Layout:
+        """Found by sampling, which also finds most faults of a user's task before any training."""
+        first, again = (self.draw(Random(0, Stream.TRAIN, range(1), 5)) for _ in range(2))
+        if not (torch.equal(first.inputs, again.inputs) and torch.equal(first.targets, again.targets)):
+            raise self._fault("gave different prompts for the same rng. Take all randomness from rng, none from torch")
+        layout = _layout_of(first)
+        with blaming(type(self), "tests"):
+            tests = self.tests()
+            if not isinstance(tests, dict) or not tests or not all(isinstance(test, Task) for test in tests.values()):
+                raise self._fault("must return a dict of names and tasks, like {'train': self}", "tests")
+            for test in tests.values():
+                test.draw(Random(0, Stream.TEST, range(1), 3), layout)
+            scores = self.scores(dict.fromkeys(tests, 1.0))
+        for score in set(self.phases.values()) - set(scores):
+            raise UserCodeError(f"{type(self).__name__}.phases names '{score}', but the scores are: {', '.join(scores)}.")
+        return layout
+
+    def _fault(self, what: str, method: str = "sample") -> UserCodeError:
+        return UserCodeError(f"{place(type(self), method)} {what}.")
+
+    def draw(self, rng: Random, layout: Layout | None = None) -> Prompts:
+        """`sample`, checked, in the types that the kernels take."""
+        with blaming(type(self), "sample"), torch.device(rng.device) if rng.device.type != "cpu" else torch.no_grad():
+            prompts = self.sample(rng)
+        if fault := _fault_in(prompts, rng.count):
+            raise self._fault(fault)
+        if layout is not None and _layout_of(prompts) != layout:
+            raise self._fault(f"changed shape, from {layout} to {_layout_of(prompts)}. Pad, and use mask, to keep one shape")
+        inputs, targets = (
+            (tensor.float() if tensor.is_floating_point() else tensor.long()).to(rng.device).contiguous()
+            for tensor in prompts[:2]
+        )
+        mask = None if prompts.mask is None else prompts.mask.float().to(rng.device).contiguous()
+        return prompts._replace(inputs=inputs, targets=targets, mask=mask)
+
+    def evaluate(self, probe: Probe) -> Findings:
+        """Tests one model."""
+        results: Table = {"test": [], "loss": [], "loss_se": []}
+        with blaming(type(self), "tests"):
+            tests = self.tests()
+        for name, test in tests.items():
+            prompts = test.draw(probe.random())
+            losses = position_losses(probe.predict(prompts.inputs), prompts.targets)
+            counts = torch.ones_like(losses) if prompts.mask is None else (prompts.mask > 0).float()
+            last = counts.cumsum(1).argmax(1, keepdim=True)
+            for column, value in zip(results.values(), (str(name), *mean_and_error(losses.gather(1, last)[:, 0]))):
+                column.append(value)
+        with blaming(type(self), "scores"):
+            scores = self.scores(dict(zip(tests, results["loss"])))
+            return Findings({"results": results}, {str(name): float(score) for name, score in scores.items()})
+
+    def check_seed(self, seed: int) -> None:
+        """Raises SettingsError if the task cannot be made with this seed."""
+
+    def sampler_key(self) -> Hashable:
+        """Tasks of one layout with equal keys can share a fused sampler."""
+        return None
+
+    @classmethod
+    def fused_sampler(cls, tasks: Sequence[Any], seeds: Sequence[int], batch: int) -> FusedSampler | None:
+        """Without one, a GPU draws many steps ahead with `sample`."""
+        return None
+
+    def spell(self, prompts: Prompts, row: int) -> str:
+        """One prompt as a person reads it."""
+
+        def text(value: Tensor) -> str:
+            numbers = [f"{x:+.3f}" if isinstance(x, float) else str(x) for x in value.flatten().tolist()]
+            return numbers[0] if len(numbers) == 1 else f"({', '.join(numbers)})"
+
+        targets = dict(zip(_layout_of(prompts).reads, prompts.targets[row]))
+        return "\n".join(
+            f"{t:4}  {text(token)}" + (f"  ->  {text(targets[t])}" if t in targets else "")
+            for t, token in enumerate(prompts.inputs[row])
+        )
+
+
+def _layout_of(prompts: Prompts) -> Layout:
+    inputs, targets = prompts[:2]
+    symbols, classes = not inputs.is_floating_point(), not targets.is_floating_point()
+    outputs = (prompts.classes or prompts.vocabulary) if classes else math.prod(targets.shape[2:])
+    features = prompts.vocabulary if symbols else inputs.shape[2]
+    return Layout(inputs.shape[1], range(inputs.shape[1])[prompts.read], int(features or 0), symbols, int(outputs or 0), classes)
+
+
+def _fault_in(prompts: Any, count: int) -> str | None:
+    if not isinstance(prompts, Prompts):
+        return f"must return fasticl.Prompts(inputs, targets), not {type(prompts).__name__}"
+    inputs, targets, read, mask = prompts[:4]
+    if not (isinstance(inputs, Tensor) and isinstance(targets, Tensor) and isinstance(mask, Tensor | None)):
+        return "must give inputs, targets and mask as torch tensors"
+    if inputs.ndim != 2 + inputs.is_floating_point() or len(inputs) != count or not inputs.numel():
+        wanted = f"float [{count}, tokens, features] or integer [{count}, tokens]"
+        return f"gave {inputs.dtype} inputs of shape {list(inputs.shape)}, but rng.count is {count}: they must be {wanted}"
+    if not isinstance(read, slice) or (read.step is not None and read.step < 1) or not range(inputs.shape[1])[read]:
+        return f"gave read={read}, which must be a rising slice that picks some of the {inputs.shape[1]} tokens"
+    layout = _layout_of(prompts)
+    wanted_shape = (count, len(layout.reads))
+    if targets.shape[:2] != wanted_shape or targets.ndim > 3 - layout.classes or not targets.numel():
+        return (
+            f"gave targets of shape {list(targets.shape)}, but read picks {len(layout.reads)} of {layout.tokens} tokens: "
+            f"they must be {list(wanted_shape)}"
+        )
+    if mask is not None and mask.shape != wanted_shape:
+        return f"gave a mask of shape {list(mask.shape)}: it must be {list(wanted_shape)}"
+    for name, tensor, limit, field in (
+        ("inputs", inputs, layout.features, "vocabulary"),
+        ("targets", targets, layout.outputs, "classes"),
+    ):
+        if tensor.is_floating_point():
+            if not tensor.sum().isfinite():
+                return f"gave {name} that hold NaN or infinity"
+        elif not limit:
+            return f"gave integer {name}, which need Prompts(..., {field}=K)"
+        elif tensor.min() < 0 or tensor.max() >= limit:
+            return f"gave {name} from {int(tensor.min())} to {int(tensor.max())}, outside 0 to {limit - 1}. Raise {field}"
+    return None

@@ -1,0 +1,134 @@
+"""The tasks of Goddard et al.: trained on a cap of the sphere, tested on bands at each angle from its pole."""
+
+import math
+import statistics
+from collections.abc import Hashable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from fasticl.random import Random
+from fasticl.tasks.base import FusedSampler, Layout, Prompts
+from fasticl.tasks.regression import AT_EVERY_X, Question, Regression
+from fasticl_kernels import cap
+from fasticl_kernels.cpu import samplers
+from fasticl_kernels.sphere import band_table
+
+DELTAS_DEG = (*map(float, range(0, 166, 15)), 175.0)
+
+
+class OnCap(Regression):
+    phi: float
+
+    axes = ("phi", "n")
+    _keys = ("delta",)
+    _criteria: ClassVar = {"spread": ("spread", 0.5)}
+
+    def band(self, question: Question) -> tuple[float, float]:
+        """The angles that a question draws between: a band, or else the training cap."""
+        if question.delta is None:
+            return 0.0, self.phi
+        return question.delta, min(question.delta + question.band_width, 180.0)
+
+    def draw_task(self, rng: Random, question: Question) -> Tensor:
+        return rng.band(self.dim, *self.band(question))
+
+    def questions(self) -> list[Question]:
+        return [Question(delta=delta) for delta in DELTAS_DEG]
+
+    def for_tests(self) -> Regression:
+        return self.replace(phi=180.0, n=math.inf)
+
+    def scores(self, losses: dict[Any, float]) -> dict[str, float]:
+        mean = statistics.fmean(losses.values())
+        deviation = math.sqrt(statistics.fmean((loss - mean) ** 2 for loss in losses.values()))
+        return {"spread": deviation / mean if mean else 0.0}
+
+
+class CapRegression(OnCap):
+    """y = w . x, with w a unit vector of the cap."""
+
+    pole_only: bool
+
+    phases: ClassVar = {"out-of-distribution": "loss_ood", "in-distribution": "loss_id"}
+    otherwise = "in-weights"
+
+    def scores(self, losses: dict[Any, float]) -> dict[str, float]:
+        widest = 4 * math.sin(math.radians(min(self.phi, 90))) ** 2  # squared distance between two tasks of the cap
+        return {"loss_id": losses[0.0] / max(widest, 1e-300), "loss_ood": losses[175.0] / 4, **super().scores(losses)}
+
+    def _pool(self) -> int:
+        return 0 if self.n == math.inf else int(self.n)
+
+    def sample(self, rng: Random) -> Prompts:
+        if rng._backend == "cpu" and not self.pole_only:
+            where = rng.seed, rng._stream, rng._steps, rng._batch
+            what = band_table(self.dim, 0.0, self.phi), self._pool(), math.sqrt(self.noise_var)
+            return Prompts(*samplers.cap_steps(*where, *what, self.examples, self.dim), AT_EVERY_X)
+        problem = self.problem(rng, Question(test_pole_only=self.pole_only))
+        return Prompts(problem.tokens(), problem.y, AT_EVERY_X)
+
+    def sampler_key(self) -> Hashable:
+        return self.pole_only
+
+    @classmethod
+    def fused_sampler(cls, tasks: Sequence["CapRegression"], seeds: Sequence[int], batch: int) -> FusedSampler | None:
+        if tasks[0].pole_only:
+            return None
+        examples, dim = tasks[0].examples, tasks[0].dim
+        tensors = (
+            torch.stack([band_table(dim, 0.0, task.phi) for task in tasks]),
+            torch.tensor([task._pool() for task in tasks]),
+            torch.tensor([math.sqrt(task.noise_var) for task in tasks]),
+        )
+
+        def draw(seeds: Tensor, step: Tensor, tables: Tensor, pools: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, None]:
+            return *cap.cap_batch(seeds, step, tables, pools, noise, batch, examples, dim), None
+
+        return FusedSampler(tensors, draw)
+
+
+class CapClassification(OnCap):
+    """y = 1 where w . x + noise is positive. Trained by cross-entropy; its mse is that of the probability."""
+
+    linear = False
+
+    def observe(self, clean: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        return (clean + noise > 0).float(), (clean > 0).float()
+
+    def guesses(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(-1)[..., 1]
+
+    def layout(self) -> Layout:
+        return super().layout()._replace(outputs=2, classes=True)
+
+    def sample(self, rng: Random) -> Prompts:
+        prompts = super().sample(rng)
+        return prompts._replace(targets=prompts.targets.long(), classes=2)
+
+
+class CapNetwork(OnCap):
+    """y = w2 . relu(W1 x), with (W1, w2) on one sphere, or each on its own."""
+
+    spheres: int
+
+    linear = False
+
+    def draw_task(self, rng: Random, question: Question) -> Tensor:
+        sizes = [self.dim**2 + self.dim] if self.spheres == 1 else [self.dim**2, self.dim]
+        return torch.cat([rng.band(size, *self.band(question)) for size in sizes], dim=1)
+
+    def label(self, task: Tensor, x: Tensor) -> Tensor:
+        first, second = task[:, : -self.dim].unflatten(1, (self.dim, self.dim)), task[:, None, -self.dim :]
+        return ((x @ first.mT).relu() * second).sum(-1)
+
+
+class CapInputs(OnCap):
+    """y = w . x, with w anywhere on the sphere and the inputs on the cap."""
+
+    def draw_task(self, rng: Random, question: Question) -> Tensor:
+        return rng.band(self.dim, 0.0, 180.0)
+
+    def draw_inputs(self, rng: Random, question: Question) -> Tensor:
+        return rng.band(self.dim, *self.band(question), self.examples)

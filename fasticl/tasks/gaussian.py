@@ -1,0 +1,91 @@
+"""The two settings that the field starts from: Garg et al. 2022 and Raventós et al. 2023."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fasticl.errors import SettingsError
+from fasticl.random import Random
+from fasticl.tasks.base import Prompts
+from fasticl.tasks.regression import Question, Regression
+
+
+class Raventos(Regression):
+    """y = w . x + noise, with w from a pool of standard normal vectors."""
+
+    axes = ("n",)
+    _keys = ("tasks",)
+
+    def draw_task(self, rng: Random, question: Question) -> Tensor:
+        return rng.normal(self.dim)
+
+    def questions(self) -> list[Question]:
+        return [Question(tasks="pool"), Question(tasks="fresh")]
+
+
+class Garg(Raventos):
+    """Gaussian linear, sparse linear, two-layer ReLU or decision-tree tasks, with a curriculum.
+
+    The curriculum starts at a quarter of the dimensions and of the examples. Each stage adds one dimension, and
+    examples in proportion. Unused dimensions are zero, and unused examples are left out of the loss.
+    """
+
+    function: str
+    sparsity: int
+    task_hidden: int
+    tree_depth: int
+    curriculum: int
+
+    axes = ("function",)
+
+    def __post_init__(self) -> None:
+        if self.function == "sparse" and self.sparsity > self.dim:
+            raise SettingsError(f"A task of dimension {self.dim} cannot have {self.sparsity} weights. Lower --sparsity.")
+
+    @property
+    def linear(self) -> bool:  # type: ignore[override]
+        return self.function in ("linear", "sparse")
+
+    def _stage(self, rng: Random) -> tuple[Tensor, Tensor]:
+        """The dimensions and examples in use, each [count, 1]."""
+        dims, examples = math.ceil(self.dim / 4), math.ceil(self.examples / 4)
+        stages = self.dim - dims
+        rising = self.curriculum and rng.training
+        stage = (rng.step // self.curriculum).clamp(max=stages) if rising else torch.full_like(rng.step, stages)
+        return dims + stage[:, None], examples + (self.examples - examples) * stage[:, None] // stages
+
+    def draw_task(self, rng: Random, question: Question) -> Tensor:
+        if self.function == "relu":
+            first = rng.normal(self.task_hidden * self.dim)
+            return torch.cat([first, rng.normal(self.task_hidden) * math.sqrt(2 / self.task_hidden)], dim=1)
+        if self.function == "tree":  # each inner node's coordinate is the largest of its scores; then the leaves
+            return rng.normal((2**self.tree_depth - 1) * self.dim + 2**self.tree_depth)
+        w = rng.normal(self.dim)
+        if self.function == "sparse":
+            # The support lies in the dimensions in use. A pool's tasks cannot change, so theirs lies anywhere.
+            unused = torch.arange(self.dim, device=rng.device) >= self._stage(rng)[0]
+            keys = rng.uniform(self.dim) + (unused if self.n == math.inf else 0)
+            w = w * (keys.argsort(dim=1, stable=True).argsort(dim=1) < self.sparsity)
+        return w
+
+    def draw_inputs(self, rng: Random, question: Question) -> Tensor:
+        used = torch.arange(self.dim, device=rng.device) < self._stage(rng)[0]
+        return rng.normal(self.examples, self.dim) * used[:, None]
+
+    def label(self, task: Tensor, x: Tensor) -> Tensor:
+        if self.function == "relu":
+            first = task[:, : -self.task_hidden].unflatten(1, (self.task_hidden, self.dim))
+            return ((x @ first.mT).relu() * task[:, None, -self.task_hidden :]).sum(-1)
+        if self.function == "tree":
+            inner = 2**self.tree_depth - 1
+            coordinate = task[:, : inner * self.dim].unflatten(1, (inner, self.dim)).argmax(-1)
+            node = torch.zeros(x.shape[:2], dtype=torch.int64, device=x.device)
+            for _ in range(self.tree_depth):
+                node = 2 * node + 1 + (x.gather(2, coordinate.gather(1, node)[..., None])[..., 0] > 0)
+            return task[:, inner * self.dim :].gather(1, node - inner)
+        return super().label(task, x)
+
+    def sample(self, rng: Random) -> Prompts:
+        mask = torch.arange(self.examples, device=rng.device) < self._stage(rng)[1]
+        return super().sample(rng)._replace(mask=mask)

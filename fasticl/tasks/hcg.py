@@ -1,0 +1,249 @@
+"""In-context learning with hypothesis-class guidance (Lin, Bharti and Lee). fasticl_kernels.hcg has the tokens."""
+
+import math
+import statistics
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fasticl.errors import SettingsError
+from fasticl.random import Random
+from fasticl.settings import span_range
+from fasticl.tasks.base import Findings, FusedSampler, Layout, Probe, Prompts, Table, Task
+from fasticl.tasks.hypotheses import Integers, bayes_accuracy, distinct_classes, split_universe, stack_classes, teaching_sets
+from fasticl_kernels import hcg
+from fasticl_kernels.cpu import samplers
+from fasticl_kernels.hcg import HcgTables
+
+PAPER_TRAIN_CLASSES = 12_358
+
+
+class TestSet(NamedTuple):
+    """The classes of one size in one of the four tests."""
+
+    test: str
+    size: int
+    classes: Integers
+
+
+class Guidance(Task):
+    """A prompt lists a class of hypotheses, then examples from one of them, whose index is the answer."""
+
+    inputs: int
+    examples: int
+    class_size: int | str
+    test_sizes: int | str
+    rows: int
+    id_pool: int
+    ood_pool: int
+    train_classes: float
+    test_classes: int
+    sampling: str
+    disparity: float
+    prefix: bool
+    loss_on: str
+
+    axes = ("model",)
+    _value = "accuracy"
+    _by_step = True
+
+    def __post_init__(self) -> None:
+        largest, asked = self.train_sizes[-1], span_range(self.test_sizes)[-1]
+        if self.id_pool + self.ood_pool > 2**self.inputs:
+            raise SettingsError(
+                f"Pools of {self.id_pool} and {self.ood_pool} need {self.id_pool + self.ood_pool} hypotheses, but "
+                f"{self.inputs} inputs have only {2**self.inputs}. Lower --id-pool or --ood-pool, or raise --inputs."
+            )
+        for name, size in (("id", self.id_pool), ("ood", self.ood_pool)):
+            if size and largest > size:
+                raise SettingsError(
+                    f"A class of {largest} is larger than the {name.upper()} pool of {size}. "
+                    f"Lower --class-size, or raise --{name}-pool."
+                )
+        if asked > max(self.id_pool, self.ood_pool):
+            raise SettingsError(
+                f"A test class of {asked} is larger than both pools ({self.id_pool} and {self.ood_pool}). Lower --test-sizes."
+            )
+        if self.rows and max(largest, asked) > self.rows:
+            raise SettingsError(f"A class of {max(largest, asked)} does not fit {self.rows} rows. Raise --rows.")
+        if self.examples > 128:
+            raise SettingsError(f"A prompt holds at most 128 examples, not {self.examples}. Lower --examples.")
+        if self.loss_on == "index" and not self.prefix:
+            raise SettingsError("Without the prefix the index cannot be known. Use --prefix on, or another --loss-on.")
+        left = sum(self._left(size) for size in self.train_sizes)
+        if left < self.train_classes < math.inf:
+            total = sum(math.comb(self.id_pool, size) for size in self.train_sizes)
+            raise SettingsError(
+                f"A pool of {self.id_pool} has {total:,} classes of size {self.class_size}, and {total - left:,} are held "
+                f"out, so {self.train_classes:,} cannot be trained on. Set --train-classes to {left:,} or less."
+            )
+
+    @property
+    def train_sizes(self) -> range:
+        return span_range(self.class_size)
+
+    @property
+    def row_count(self) -> int:
+        return self.rows or max(self.train_sizes[-1], span_range(self.test_sizes)[-1])
+
+    def _held_out(self, size: int) -> int:
+        total = math.comb(self.id_pool, size)
+        return min(self.test_classes, max(total // 4, total > 1))
+
+    def _left(self, size: int) -> int:
+        return math.comb(self.id_pool, size) - self._held_out(size)
+
+    def _train_counts(self) -> dict[int, int]:
+        """As even over the sizes as their numbers allow."""
+        wanted = PAPER_TRAIN_CLASSES if self.train_classes == math.inf else int(self.train_classes)
+        counts: dict[int, int] = {}
+        for done, size in enumerate(sorted(self.train_sizes, key=self._left)):
+            counts[size] = min(self._left(size), (wanted - sum(counts.values())) // (len(self.train_sizes) - done))
+        return counts
+
+    def training_classes(self, seed: int) -> Integers:
+        """Of each size, the classes that follow the held-out ones in one random order."""
+        pool, _ = split_universe(seed, self.inputs, self.id_pool, self.ood_pool)
+        parts = [
+            distinct_classes(seed, 1, pool, size, self._held_out(size) + count)[self._held_out(size) :]
+            for size, count in sorted(self._train_counts().items())
+        ]
+        return stack_classes(parts, self.row_count)
+
+    def test_sets(self, seed: int) -> list[TestSet]:
+        """`-class` tests have the trained sizes, and `-size` tests the others."""
+        others = span_range(self.test_sizes) if self.test_sizes else range(2, self.row_count + 1)
+        sets = []
+        for purpose, (name, pool) in enumerate(zip(("id", "ood"), split_universe(seed, self.inputs, self.id_pool, self.ood_pool)), 1):
+            for size in sorted({*self.train_sizes, *others} - {0}):
+                trained = size in self.train_sizes
+                count = self._held_out(size) if trained and name == "id" else min(self.test_classes, math.comb(len(pool), size))
+                if count:
+                    classes = stack_classes([distinct_classes(seed, purpose, pool, size, count)], self.row_count)
+                    sets.append(TestSet(f"{name}-{'class' if trained else 'size'}", size, classes))
+        return sets
+
+    def tables(self, seed: int, classes: Integers, optimal: bool, disparity: float = 1.0) -> HcgTables:
+        """The sampler's tables for one model."""
+        teaching = teaching_sets(seed, classes, self.inputs) if optimal else np.zeros_like(classes)
+        longest = max(int(subset).bit_count() for subset in np.unique(teaching))
+        if longest > self.examples:
+            raise SettingsError(
+                f"Seed {seed} has a teaching set of {longest} examples, but a prompt holds {self.examples}. "
+                f"Set --examples to {min(self.inputs, self.row_count - 1)}, which fits every teaching set."
+            )
+        side = np.sign(np.arange(self.inputs) - (self.inputs - 1) / 2)
+        cumulative = np.cumsum(disparity ** (side / 2))
+        thresholds = np.round(cumulative / cumulative[-1] * 2**32).astype(np.int64)
+        fields = classes, teaching, len(classes), thresholds, int(optimal), hcg.LOSS_MASKS.index(self.loss_on)
+        return HcgTables(*(torch.as_tensor(field)[None] for field in fields))
+
+    def check_seed(self, seed: int) -> None:
+        if self.examples < min(self.inputs, self.row_count - 1):  # only then can a teaching set be too long
+            _training_tables(self, seed), _test_tables(self, seed)
+
+    def layout(self) -> Layout:
+        tokens = hcg.prompt_length(self.inputs, self.row_count, self.examples, self.prefix) - 1
+        vocabulary = self.inputs + hcg.INDEX + self.row_count
+        return Layout(tokens, range(tokens), vocabulary, True, vocabulary, True)
+
+    def prompts(self, rng: Random, tables: HcgTables) -> Prompts:
+        """The prompts that `rng` stands for, from any tables."""
+        steps, batch, shape = rng._steps, rng._batch, (self.examples, self.prefix)
+        if rng._backend == "cpu":
+            whole = samplers.hcg_steps(rng.seed, rng._stream, steps, batch, tables, *shape)
+            tokens, targets, mask = whole[:, :-1], whole[:, 1:], _mask(self)
+        else:  # each step stands in for a model
+            repeated = HcgTables(*(table.to(rng.device).expand(len(steps), *table.shape[1:]) for table in tables))
+            seeds, step = torch.full((len(steps),), rng.seed, device=rng.device), rng.step[::batch, None]
+            drawn = hcg.hcg_batch_reference(seeds, step, repeated, batch, *shape, rng._stream)
+            tokens, targets, mask = (tensor.flatten(0, 1) for tensor in drawn)
+        return Prompts(tokens, targets, mask=mask.expand_as(tokens), vocabulary=self.layout().features)
+
+    def sample(self, rng: Random) -> Prompts:
+        return self.prompts(rng, _training_tables(self, rng.seed))
+
+    def _capacity(self) -> int:
+        return max(sum(self._train_counts().values()), PAPER_TRAIN_CLASSES)
+
+    def sampler_key(self) -> Hashable:
+        return self.inputs, self.row_count, self.examples, self.prefix, self._capacity()
+
+    @classmethod
+    def fused_sampler(cls, tasks: Sequence["Guidance"], seeds: Sequence[int], batch: int) -> FusedSampler:
+        examples, prefix, capacity = tasks[0].examples, tasks[0].prefix, tasks[0]._capacity()
+
+        def padded(table: Tensor) -> Tensor:
+            return torch.nn.functional.pad(table, (0, 0, 0, capacity - table.shape[1])) if table.ndim == 3 else table
+
+        def draw(seeds: Tensor, step: Tensor, *tables: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            return hcg.hcg_batch(seeds, step, HcgTables(*tables), batch, examples, prefix)
+
+        each = [_training_tables(task, seed) for task, seed in zip(tasks, seeds)]
+        return FusedSampler(tuple(torch.cat([padded(table) for table in field]) for field in zip(*each)), draw)
+
+    def evaluate(self, probe: Probe) -> Findings:
+        """Identification from teaching sets; labels, and identification again, from uniform i.i.d. examples."""
+        sizes: Table = {name: [] for name in ("test", "size", "accuracy", "bayes", "iid_accuracy", "iid_bayes")}
+        by_position: dict[str, list[tuple[list[float], list[float]]]] = {}
+        for found, taught, independent, (iid_bayes, label_bayes) in _test_tables(self, probe.seed):
+            hits = []
+            for tables in (taught, independent):
+                prompts = self.prompts(probe.random(), tables)
+                right = probe.predict(prompts.inputs.contiguous()).argmax(-1) == prompts.targets
+                hits.append(right.double().mean(0).tolist())
+            row = found.test, found.size, hits[0][-1], 1.0 if self.prefix else iid_bayes, hits[1][-1], iid_bayes
+            for column, value in zip(sizes.values(), row):
+                column.append(value)
+            by_position.setdefault(found.test, []).append((hits[1][-3 * self.examples :: 3], label_bayes))
+
+        results: Table = {"test": list(by_position)}
+        for name in ("accuracy", "bayes"):
+            pairs = list(zip(sizes["test"], sizes[name]))
+            results[name] = [statistics.fmean(value for its, value in pairs if its == test) for test in by_position]
+        accuracy, bayes = np.concatenate([np.mean(curves, axis=0) for curves in by_position.values()] or [[[], []]], axis=1)
+        labels: Table = {
+            "test": [test for test in by_position for _ in range(self.examples)],
+            "position": list(range(self.examples)) * len(by_position),
+            "accuracy": accuracy.tolist(),
+            "bayes": bayes.tolist(),
+        }
+        return Findings({"results": results, "sizes": sizes, "labels": labels}, {})
+
+    def spell(self, prompts: Prompts, row: int) -> str:
+        indices = [chr(ord("A") + i) if self.row_count <= 13 else f"h{i}" for i in range(self.row_count)]
+        names = [f"x{x}" for x in range(self.inputs)] + ["0", "1", "P", ",", ">", "N", *indices]
+        words = [names[token] for token in [*prompts.inputs[row].tolist(), int(prompts.targets[row, -1])]]
+        width = 3 * self.inputs + 3
+        starts = [width * line for line in range(self.row_count * self.prefix + 1)]
+        return "\n".join("  " + " ".join(words[start:stop]) for start, stop in zip(starts, [*starts[1:], None]))
+
+
+@lru_cache(maxsize=64)
+def _training_tables(task: Guidance, seed: int) -> HcgTables:
+    return task.tables(seed, task.training_classes(seed), task.sampling == "opt-t", task.disparity)
+
+
+@lru_cache(maxsize=256)
+def _test_tables(task: Guidance, seed: int) -> list[tuple[TestSet, HcgTables, HcgTables, tuple[float, list[float]]]]:
+    return [
+        (
+            found,
+            task.tables(seed, found.classes, optimal=True),
+            task.tables(seed, found.classes, optimal=False),
+            bayes_accuracy(found.classes, task.inputs, task.examples, task.prefix),
+        )
+        for found in task.test_sets(seed)
+    ]
+
+
+@lru_cache(maxsize=64)
+def _mask(task: Guidance) -> Tensor:
+    """[tokens]: the same for every prompt."""
+    tables = task.tables(0, stack_classes([np.zeros((1, 1), dtype=np.int64)], task.row_count), optimal=False)
+    zero = torch.zeros(1, dtype=torch.int64)
+    return hcg.hcg_batch_reference(zero, zero[0], tables, 1, task.examples, task.prefix)[2][0, 0]

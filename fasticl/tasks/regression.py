@@ -1,0 +1,138 @@
+"""What the tasks share whose prompts are pairs (x, f(x) + noise)."""
+
+import math
+from functools import lru_cache
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fasticl.random import Random
+from fasticl.tasks.base import Findings, Layout, Probe, Prompts, Table, Task, mean_and_error
+from fasticl_kernels.philox import Stream
+
+AT_EVERY_X = slice(0, None, 2)
+
+
+class Question(NamedTuple):
+    """Where a test's prompts come from. catalog.QUESTIONS describes the fields; the defaults ask as in training."""
+
+    delta: float | None = None
+    band_width: float = 5.0
+    tasks: str = "pool"
+    arc: float | None = None
+    radius: float = 1.0
+    test_noise_var: float | None = None
+    test_pole_only: bool = False
+
+
+class Problem(NamedTuple):
+    """Prompts before they are tokens."""
+
+    task: Tensor  # [count, numbers that define a task]
+    x: Tensor  # [count, examples, dim], as the model sees them
+    y: Tensor  # [count, examples], with noise
+    clean: Tensor  # y without noise
+
+    def tokens(self) -> Tensor:
+        """x, then y padded with zeros, in turn. The last label is never a token."""
+        count, examples, dim = self.x.shape
+        tokens = self.x.new_zeros(count, 2 * examples - 1, dim)
+        tokens[:, 0::2], tokens[:, 1::2, 0] = self.x, self.y[:, :-1]
+        return tokens
+
+
+class Regression(Task):
+    """A family says how a task is drawn and how it labels an input."""
+
+    n: float
+    dim: int
+    examples: int
+    noise_var: float
+
+    _value = "mse"
+    linear: ClassVar[bool] = True  # whether a task is the vector w of y = w . x
+
+    def draw_task(self, rng: Random, question: Question) -> Tensor:
+        raise NotImplementedError
+
+    def draw_inputs(self, rng: Random, question: Question) -> Tensor:
+        return rng.normal(self.examples, self.dim)
+
+    def label(self, task: Tensor, x: Tensor) -> Tensor:
+        return (x * task[:, None]).sum(-1)
+
+    def questions(self) -> list[Question]:
+        """The tests that every cell takes. The field that `_keys` names tells them apart."""
+        raise NotImplementedError
+
+    def for_tests(self) -> "Regression":
+        """This task without the settings that its own tests ignore, so that cells can share their prompts."""
+        return self
+
+    def pool_tasks(self, seed: int, members: Tensor, backend: str = "reference") -> Tensor:
+        """The given members of the training pool."""
+        rng = Random(seed, Stream.TRAIN, range(1), 1, backend, members.device)
+        rng.integers(1)  # the draw that picks a member
+        return self.draw_task(rng._members(members), Question())
+
+    def problem(self, rng: Random, question: Question) -> Problem:
+        pooled = question.tasks == "pool" and question.delta is None
+        task = self.draw_task(rng.pool(self.n if pooled else math.inf), question)
+        x = self.draw_inputs(rng, question)
+        noise_std = math.sqrt(self.noise_var if question.test_noise_var is None else question.test_noise_var)
+        noise = noise_std * rng.normal(self.examples)
+        if question.arc is not None:
+            first = rng.integers(int(self.n))
+            second = (first + 1 + rng.integers(int(self.n) - 1)) % int(self.n)
+            task = great_circle(*(self.pool_tasks(rng.seed, end, rng._backend) for end in (first, second)), question.arc)
+        task = task * question.radius
+        clean = self.label(task, x)
+        if question.test_pole_only:
+            x = x * (torch.arange(self.dim, device=x.device) == 0)
+        return Problem(task, x, *self.observe(clean, noise))
+
+    def observe(self, clean: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The labels with and without noise."""
+        return clean + noise, clean
+
+    def guesses(self, outputs: Tensor) -> Tensor:
+        """The labels [count, examples] that a model's outputs stand for."""
+        return outputs[..., 0]
+
+    def layout(self) -> Layout:
+        tokens = 2 * self.examples - 1
+        return Layout(tokens, range(tokens)[AT_EVERY_X], self.dim, False, 1, False)
+
+    def sample(self, rng: Random) -> Prompts:
+        problem = self.problem(rng, Question())
+        return Prompts(problem.tokens(), problem.y, AT_EVERY_X)
+
+    def evaluate(self, probe: Probe) -> Findings:
+        """Squared error at the last x, against the label without noise: the excess over the noise floor."""
+        tokens, clean = _test_prompts(self.for_tests(), probe._replace(predict=None))  # type: ignore[arg-type]
+        errors = (self.guesses(probe.predict(tokens))[:, -1] - clean).square().view(-1, probe.prompts)
+        (key,), (mse, mse_se) = self._keys, mean_and_error(errors)
+        names = [getattr(question, key) for question in self.questions()]
+        results: Table = {key: names, "mse": mse, "mse_se": mse_se}
+        return Findings({"results": results}, self.scores(dict(zip(names, mse))))
+
+    def scores(self, losses: dict[Any, float]) -> dict[str, float]:
+        return {}
+
+    def spell(self, prompts: Prompts, row: int) -> str:
+        pairs = zip(prompts.inputs[row, AT_EVERY_X].tolist(), prompts.targets[row].tolist())
+        return "\n".join(f"  x = ({', '.join(f'{value:+.3f}' for value in x)})   y = {y:+.3f}" for x, y in pairs)
+
+
+@lru_cache(maxsize=2)
+def _test_prompts(task: Regression, probe: Probe) -> tuple[Tensor, Tensor]:
+    problems = [task.problem(probe.random(), question) for question in task.questions()]
+    return torch.cat([problem.tokens() for problem in problems]), torch.cat([p.clean[:, -1] for p in problems])
+
+
+def great_circle(start: Tensor, end: Tensor, share: float) -> Tensor:
+    """The point `share` of the way along the shorter great circle between unit vectors [count, dim]."""
+    start, end = start.double(), end.double()
+    angle = 2 * torch.atan2((start - end).norm(dim=-1), (start + end).norm(dim=-1))[:, None].clamp(min=1e-12)
+    return ((((1 - share) * angle).sin() * start + (share * angle).sin() * end) / angle.sin()).float()

@@ -1,0 +1,1 @@
+"""From a grid to trained cells in a run folder."""

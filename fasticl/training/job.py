@@ -1,0 +1,195 @@
+"""Takes one stack of cells from wherever their files stand to the end: steps, tests, snapshots and checkpoints."""
+
+import dataclasses
+import math
+import signal
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fasticl.cell import Cell
+from fasticl.models.base import Model, parameters_of
+from fasticl.settings import describe
+from fasticl.store.cellfile import Record, write_cell
+from fasticl.store.folder import Folder
+from fasticl.tasks.base import Layout, Probe
+from fasticl.training.stack import Stack, State
+
+BLOWN_UP = 1000  # a finite loss this many times the first one has diverged all the same
+
+
+@dataclass(frozen=True)
+class Orders:
+    """All that a worker needs besides its cells."""
+
+    folder: Folder
+    backend: str = "auto"
+    precision: str | None = None
+    checkpoint_seconds: float = 40.0
+    tensorboard_axes: tuple[str, ...] | None = None
+
+
+class Watch:
+    """How a worker hears that it should stop, and tells how far it is. This one keeps only the timings."""
+
+    def __init__(self) -> None:
+        self.stop = threading.Event()
+        self.interrupted = False  # whether a signal set `stop`
+        self.seconds: dict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Ctrl-C and SIGTERM set `stop`, so that checkpoints are written. A second Ctrl-C does not wait."""
+
+        def handle(number: int, frame: object) -> None:
+            if self.interrupted and number == signal.SIGINT:
+                raise KeyboardInterrupt
+            self.interrupted = True
+            self.stop.set()
+
+        main = threading.current_thread() is threading.main_thread()
+        before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM) if main}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def reached(self, cell: Cell, step: int, finished: bool) -> None:
+        """Called from any thread."""
+
+    def say(self, message: str) -> None:
+        """One line for the user."""
+
+
+@lru_cache(maxsize=4)
+def initial_state(model: Model, layout: Layout, seed: int) -> State:
+    params = model.initial(layout, seed)
+    return State(params, torch.zeros_like(params), torch.zeros_like(params))
+
+
+class _Progress:
+    """One cell between its checkpoints."""
+
+    def __init__(self, cell: Cell, folder: Folder) -> None:
+        self.cell, self.losses = cell, np.empty(cell["steps"], dtype=np.float32)
+        _, record, arrays = next(folder.survey([cell.id], whole=True))
+        if isinstance(record, Record):
+            self.record = record
+            self.losses[: record.step] = arrays["losses"]
+            self.state = State(*(torch.from_numpy(arrays.get(name, arrays["params"])) for name in State._fields))
+        else:
+            tokens, reads, *rest = cell.layout
+            shapes = [(parameter.name, list(parameter.shape)) for parameter in parameters_of(cell.model, cell.layout)]
+            self.record = Record(cell.id, [tokens, [reads.start, reads.stop, reads.step], *rest], shapes)
+            self.state = initial_state(cell.model, cell.layout, cell["seed"])
+        self.saved_step = self.record.step
+        self.tests, self.snapshots = cell.test_steps(), set(cell.snapshot_steps())
+
+    @property
+    def training(self) -> bool:
+        return self.record.state == "training"
+
+    def took(self, losses: Tensor) -> None:
+        record, new = self.record, losses.numpy()
+        bad = np.flatnonzero(~np.isfinite(new))
+        new = new[: bad[0]] if len(bad) else new
+        self.losses[record.step : record.step + len(new)] = new
+        record.step += len(new)
+        if len(bad):
+            record.state = "diverged"
+        elif record.step == self.cell["steps"]:
+            end = self.losses[-max(record.step // 20, 1) :].mean(dtype=np.float64)
+            record.state = "diverged" if end > BLOWN_UP * float(self.losses[0]) > 0 else "done"
+
+    def test(self, stack: Stack, index: int) -> None:
+        cell, engine = self.cell, stack.engine
+        finite = []
+
+        def predict(inputs: Tensor) -> Tensor:
+            outputs = stack.predict(index, inputs)
+            finite.append(math.isfinite(outputs.square().sum()))
+            return outputs
+
+        probe = Probe(predict, cell["seed"], cell["test_prompts"], engine.backend, torch.device(engine.device))
+        tables, scores = cell.task.evaluate(probe)
+        if all(finite):
+            self.record.tests.append({"step": self.record.step, "tables": tables})
+            self.record.scores = scores
+        else:
+            self.record.state = "diverged"
+
+    def save(self, orders: Orders, stack: Stack, index: int) -> None:
+        self.record.backend = f"{stack.engine.backend} {stack.engine.precision}"
+        state = stack.state(index)._asdict()
+        # A finished cell is never trained further, so it keeps no optimiser state.
+        arrays = {name: buffer.numpy() for name, buffer in state.items() if self.training or name == "params"}
+        write_cell(orders.folder.cell(self.cell.id), self.record, arrays | {"losses": self.losses[: self.record.step]})
+        if orders.tensorboard_axes is not None:
+            from fasticl.training.tensorboard import log_curves
+
+            name = describe({axis: self.cell[axis] for axis in orders.tensorboard_axes if axis in self.cell.settings})
+            log_curves(orders.folder, name, self.cell.task, self.record, self.losses, self.saved_step)
+        self.saved_step = self.record.step
+
+    def snapshot(self, orders: Orders, stack: Stack, index: int) -> None:
+        record = dataclasses.replace(self.record, tests=[], scores={})
+        write_cell(orders.folder.snapshot(self.cell.id, record.step), record, {"params": stack.state(index).params.numpy()})
+
+
+def train_stack(stack: Stack, cells: Sequence[Cell], orders: Orders, watch: Watch) -> None:
+    """Returns when every cell is finished, or soon after `watch.stop` is set, with checkpoints written."""
+    with stack.timing("files"):
+        waiting = [_Progress(cell, orders.folder) for cell in cells]
+    while (waiting := [progress for progress in waiting if progress.training]) and not watch.stop.is_set():
+        # A kill can leave a stack's files at different steps. Those behind catch up, and then all go on together.
+        steps = sorted({progress.record.step for progress in waiting} | {cells[0]["steps"]})
+        group = [progress for progress in waiting if progress.record.step == steps[0]]
+        stack.load([progress.cell for progress in group], [progress.state for progress in group])
+        _train_group(stack, group, steps[1], orders, watch)
+        for index, progress in enumerate(group):
+            if progress.training:
+                progress.state = State(*(buffer.clone() for buffer in stack.state(index)))
+
+
+def _train_group(stack: Stack, group: list[_Progress], stop: int, orders: Orders, watch: Watch) -> None:
+    step, saved_at, stride = group[0].record.step, time.monotonic(), 1
+    halts = iter(sorted({stop}.union(*(progress.tests | progress.snapshots for progress in group))))
+    halt = step
+    for index, progress in enumerate(group):
+        if step == 0 and 0 in progress.snapshots:
+            progress.snapshot(orders, stack, index)
+    while step < stop and any(progress.training for progress in group):
+        while halt <= step:
+            halt = next(halts)
+        began = time.monotonic()
+        losses = stack.advance(step, min(halt, step + stride))
+        step += losses.shape[1]
+        # Aim at a quarter of a second a call, so that Ctrl-C and checkpoints never wait long.
+        stride = max(1, int(0.25 * losses.shape[1] / max(time.monotonic() - began, 1e-6)))
+        stopping = watch.stop.is_set()
+        due = stopping or step == stop or time.monotonic() - saved_at >= orders.checkpoint_seconds
+        saved_at = time.monotonic() if due else saved_at
+        for index, progress in enumerate(group):
+            if not progress.training:
+                continue
+            progress.took(losses[index])
+            if step in progress.tests and progress.record.state != "diverged":
+                with stack.timing("evaluation"):
+                    progress.test(stack, index)
+            with stack.timing("files"):
+                if step in progress.snapshots and progress.record.state != "diverged":
+                    progress.snapshot(orders, stack, index)
+                if due or not progress.training:
+                    progress.save(orders, stack, index)
+            watch.reached(progress.cell, step, not progress.training)
+        if stopping:
+            return

@@ -1,0 +1,123 @@
+"""Trains cells on this machine: a thread for each core on `cpu`, and one stack at a time otherwise."""
+
+import gc
+import threading
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from fasticl.cell import Cell
+from fasticl.errors import FasticlError
+from fasticl.training import engines
+from fasticl.training.engines import Engine
+from fasticl.training.job import Orders, Watch, train_stack
+from fasticl.training.stack import Stack, make_stack
+from fasticl_kernels.cpu.build import BuildError
+
+_TIMINGS = threading.Lock()
+
+
+def by_shape(cells: Sequence[Cell]) -> list[list[Cell]]:
+    """Groups of cells that can share a stack."""
+    groups: dict[Any, list[Cell]] = defaultdict(list)
+    for cell in cells:
+        groups[cell.stack_key()].append(cell)
+    return list(groups.values())
+
+
+def train_cells(cells: Sequence[Cell], orders: Orders, watch: Watch, threads: int | None = None) -> None:
+    native: deque[tuple[Engine, Cell]] = deque()
+    for group in by_shape(cells):
+        engine = engines.choose(orders.backend, orders.precision, group[0].model)
+        if engine.backend == "cpu":
+            native.extend((engine, cell) for cell in group)
+        elif not watch.stop.is_set():
+            with torch_threads(threads or engines.cores()):
+                _train_in_stacks(engine, group, orders, watch)
+    if native:
+        count = thread_count(*max(native, key=lambda pair: engines.model_bytes(*pair)), len(native), threads)
+        # Each thread has a core to itself, so PyTorch must not spread a task's sampling over them all.
+        with torch_threads(1), ThreadPoolExecutor(count, "fasticl", torch.set_num_threads, (1,)) as pool:
+            workers = [pool.submit(_work_through, native, orders, watch) for _ in range(count)]
+            try:
+                for worker in workers:
+                    worker.result()
+            except BaseException:
+                watch.stop.set()
+                raise
+
+
+def thread_count(engine: Engine, largest: Cell, cells: int, threads: int | None = None) -> int:
+    fit = engines.free_bytes(engine) // engines.model_bytes(engine, largest)
+    return max(1, min(threads or engines.cores(), cells, fit))
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _run(stack: Stack, cells: Sequence[Cell], orders: Orders, watch: Watch) -> None:
+    train_stack(stack, cells, orders, watch)
+    with _TIMINGS:
+        for part, seconds in stack.seconds.items():
+            watch.seconds[part] += seconds
+    stack.seconds.clear()
+
+
+def _work_through(queue: deque[tuple[Engine, Cell]], orders: Orders, watch: Watch) -> None:
+    key, stack = None, None
+    try:
+        while not watch.stop.is_set():
+            try:
+                engine, cell = queue.popleft()
+            except IndexError:
+                return
+            if stack is None or cell.stack_key() != key:
+                key, stack = cell.stack_key(), make_stack(engine, cell, 1)
+            _run(stack, [cell], orders, watch)
+    except BaseException as error:
+        watch.stop.set()  # the other threads write their checkpoints and end
+        if isinstance(error, BuildError) and not watch.interrupted:  # Ctrl-C reaches the compiler too
+            raise FasticlError(f"{error}. Set CXX to another compiler, or use --backend reference.") from error
+        if not isinstance(error, BuildError):
+            raise
+
+
+def _train_in_stacks(engine: Engine, cells: list[Cell], orders: Orders, watch: Watch) -> None:
+    if engine.backend == "triton" and engine.device == "cuda":
+        engines.self_check(engine, cells[0].model.ops)
+    size, stack, done = engines.stack_size(engine, cells[0], len(cells)), None, 0
+    while done < len(cells) and not watch.stop.is_set():
+        try:
+            stack = stack or make_stack(engine, cells[0], size)
+            _run(stack, cells[done : done + size], orders, watch)
+            done += size
+            continue
+        except Exception as error:
+            if not _out_of_memory(error):
+                raise
+        # Outside the handler, whose traceback would keep the old stack's tensors alive.
+        if size == 1:
+            raise FasticlError("Even one model does not fit in memory. Lower --batch, --width, --layers or --examples.")
+        size, stack = size // 2, None
+        gc.collect()
+        torch.cuda.empty_cache()
+        watch.say(f"Out of memory: going on from the last checkpoints with stacks of {size}.")
+
+
+def _out_of_memory(error: BaseException | None) -> bool:
+    """The compiler wraps what it meets while tuning, so the whole chain of causes is searched."""
+    if error is None:
+        return False
+    plain = isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    return plain or _out_of_memory(error.__cause__ or error.__context__)

@@ -1,0 +1,101 @@
+"""Tells how far a run is: a bar on a terminal, plain lines in a pipe, and progress.json for `fasticl status`."""
+
+import json
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from tqdm import tqdm
+
+from fasticl.cell import Cell
+from fasticl.errors import FolderError
+from fasticl.models.base import parameter_count
+from fasticl.settings import duration
+from fasticl.store.cellfile import Record
+from fasticl.store.files import write_whole
+from fasticl.store.folder import Folder
+from fasticl.training.job import Watch
+
+_LINE_SECONDS, _FILE_SECONDS = 10.0, 2.0
+
+
+def step_cost(cell: Cell) -> int:
+    """In proportion to the arithmetic of a step."""
+    return cell["batch"] * cell.layout.tokens * parameter_count(cell.model, cell.layout)
+
+
+class Progress(Watch):
+    def __init__(self, folder: Folder, quiet: bool) -> None:
+        super().__init__()
+        self._folder, self._quiet, self._lock = folder, quiet, threading.RLock()
+        self._bar: tqdm | None = None
+        self._steps: dict[str, int] = {}  # of the unfinished cells
+        self._begun: set[str] = set()
+        self._first: tuple[float, int] | None = None
+
+    def say(self, message: str) -> None:
+        if not self._quiet:
+            with suppress(BrokenPipeError):  # a closed pipe must not end a run
+                tqdm.write(message, file=sys.stderr)
+
+    def begin(self, cells: Sequence[Cell], steps: dict[str, int], finished: int) -> None:
+        """`steps` says where each of the unfinished `cells` stands."""
+        self._steps, self._finished, self._cells = dict(steps), finished, finished + len(cells)
+        self._total = sum((cell["steps"] - steps[cell.id]) * step_cost(cell) for cell in cells)
+        self._done, self._first = 0, None
+        self._printed_at = self._written_at = self._looked_at = time.monotonic()
+        if not self._quiet and (sys.stderr.isatty() or "ipykernel" in sys.modules):
+            self._bar = tqdm(total=1.0, bar_format="{percentage:3.0f}% |{bar}| {desc}", dynamic_ncols=True, leave=False)
+        self._write(None)
+
+    def reached(self, cell: Cell, step: int, finished: bool) -> None:
+        with self._lock:
+            if cell.id not in self._steps:
+                return
+            step = cell["steps"] if finished else step
+            self._done += (step - self._steps[cell.id]) * step_cost(cell)
+            self._steps[cell.id] = step
+            self._begun.add(cell.id)
+            if finished:
+                self._finished += 1
+                del self._steps[cell.id]
+                self._begun.remove(cell.id)
+            self._show(time.monotonic())
+
+    def look(self, folder: Folder, cells: Sequence[Cell], force: bool = False) -> None:
+        """Reads how far other processes have come from their cells' files, every few seconds."""
+        if force or time.monotonic() - self._looked_at >= _LINE_SECONDS / 2:
+            unfinished = {cell.id: cell for cell in cells if cell.id in self._steps}
+            for cell_id, record, _ in folder.survey(unfinished):
+                if isinstance(record, Record):
+                    self.reached(unfinished[cell_id], record.step, record.state != "training")
+            self._looked_at = self._looked_at if force else time.monotonic()
+
+    def _show(self, now: float) -> None:
+        self._first = self._first or (now, self._done)  # the clock starts after compiling
+        since, before = self._first
+        left = (self._total - self._done) * (now - since) / (self._done - before) if self._done > before else None
+        text = f"{self._finished}/{self._cells} cells" + (f", {duration(left)} left" if left is not None else "")
+        if self._bar is not None:
+            self._bar.set_description_str(text, refresh=False)
+            self._bar.update(min(self._done / self._total, 1) - self._bar.n)
+        elif now - self._printed_at >= _LINE_SECONDS:
+            self._printed_at = now
+            self.say(f"{self._done / self._total:4.0%}  {text}")
+        if now - self._written_at >= _FILE_SECONDS:
+            self._written_at = now
+            self._write(left)
+
+    def _write(self, left: float | None, error: str | None = None) -> None:
+        state = {"time": time.time(), "seconds_left": left, "steps": {i: self._steps[i] for i in self._begun}, "error": error}
+        with suppress(FolderError):  # a full disk is reported by the checkpoint that it stops
+            write_whole(self._folder.path / "progress.json", json.dumps(state))
+
+    def end(self, error: str | None = None) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None
+        self._begun.clear()
+        self._write(None, error)

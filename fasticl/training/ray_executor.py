@@ -1,0 +1,84 @@
+"""Spreads cells over the GPUs or cores of a Ray cluster, or of this machine."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from fasticl.cell import Cell
+from fasticl.errors import FasticlError
+from fasticl.training import engines
+from fasticl.training.job import Orders, Watch
+from fasticl.training.local import by_shape, train_cells
+from fasticl.training.progress import Progress, step_cost
+
+_RETRIES = 10
+_CPU_JOB_COST = 2e10  # about a second of a core: short cells travel together
+
+
+def _work(cells: Sequence[Cell], orders: Orders) -> str | None:
+    """Runs in a worker. A fault that a user can mend comes back as its message."""
+    if not orders.folder.is_run():
+        return f"A Ray worker cannot see {orders.folder.path}. Put --out on storage that every node mounts at that path."
+    try:
+        train_cells(cells, orders, Watch(), threads=1)
+    except FasticlError as error:
+        return str(error)
+    return None
+
+
+@contextmanager
+def _cluster(workers: int | None) -> Iterator[Any]:
+    """The running Ray, or the one at RAY_ADDRESS, or else a private one that listens on loopback only."""
+    address = os.environ.get("RAY_ADDRESS")
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if not address:
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Ray's switch for one node on 127.0.0.1
+    import ray
+
+    if ray.is_initialized():
+        yield ray
+        return
+    private = {"num_cpus": workers or engines.cores(), "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+    try:
+        ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **({} if address else private))
+    except (ConnectionError, ValueError) as error:
+        raise FasticlError(f"Cannot start or reach Ray ({error}). Check RAY_ADDRESS, or unset it to run here.") from None
+    try:
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+def train_on_ray(cells: Sequence[Cell], orders: Orders, watch: Progress, workers: int | None) -> None:
+    with _cluster(workers) as ray, watch.catching_signals():  # Ray sets handlers of its own as it starts
+        resources = ray.cluster_resources()
+        gpus = int(resources.get("GPU", 0)) if orders.backend != "cpu" else 0
+        slots = workers or gpus or int(resources.get("CPU", 1))
+        watch.say(f"Ray: {slots} workers, each with one {'GPU' if gpus else 'core'}.")
+        jobs = []
+        for group in by_shape(cells):
+            size = -(-len(group) // slots)
+            if not gpus:
+                size = max(1, min(size, int(_CPU_JOB_COST / (step_cost(group[0]) * group[0]["steps"]))))
+            jobs += [group[first : first + size] for first in range(0, len(group), size)]
+        # Ray runs a lost worker's job again, and the job starts from its cells' checkpoints.
+        remote = ray.remote(num_cpus=1, num_gpus=min(gpus, 1), max_retries=_RETRIES, max_calls=0)(_work)
+        running: dict[Any, Sequence[Cell]] = {}
+        try:
+            while (jobs or running) and not watch.stop.is_set():
+                while jobs and len(running) < slots:
+                    running[remote.remote(jobs[0], orders)] = jobs[0]
+                    del jobs[0]
+                for finished in ray.wait(list(running), timeout=1)[0]:
+                    if message := ray.get(finished):
+                        raise FasticlError(message)
+                    watch.look(orders.folder, running.pop(finished), force=True)
+                watch.look(orders.folder, [cell for job in running.values() for cell in job])
+        except ray.exceptions.RayError as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise FasticlError(f"A Ray job failed ({cause}). The same command carries on from the checkpoints.") from error
+        finally:
+            for job in running:
+                ray.cancel(job, force=True)
