@@ -25,14 +25,15 @@ def attention_reference(qkv: Tensor, heads: int, dropout: Dropout | None = None)
 
 
 def attention(qkv: Tensor, heads: int, dropout: Dropout | None = None) -> Tensor:
-    """`attention_reference` in one launch each way, with no score matrix in memory."""
+    """`attention_reference` with no score matrix in memory. Dropout keeps one bit a score for the backward pass."""
     check = Arguments("attention")
     check.tensor("qkv", qkv, "M B T 3D", FLOATS)
     check.number("heads", heads, 1)
     if qkv.shape[3] % (3 * heads):
         raise ValueError(f"attention: qkv's last axis, {qkv.shape[3]}, does not split into 3 x {heads} heads.")
     check.number("the head size", qkv.shape[3] // (3 * heads), 1, MAX_HEAD_SIZE)
-    drop = check.dropout(dropout)
+    seeds, step, rate, site = check.dropout(dropout)
     from fasticl_kernels.gpu import attention as gpu
 
-    return gpu.attention(qkv.contiguous(), heads, *drop)[0]
+    kept = None if seeds is None else gpu.attention_mask(seeds, step, rate, site, qkv.shape[1], heads, qkv.shape[2])
+    return gpu.attention(qkv.contiguous(), kept, heads, rate)[0]

@@ -50,6 +50,8 @@ class Arguments:
         """Check a `Dropout`, and return it as the registered ops take it: seeds, step, rate and site."""
         if dropout is None:
             return None, None, 0.0, 0
+        if not isinstance(dropout, Dropout):
+            raise ValueError(f"{self.op}: dropout must be a Dropout or None, not {type(dropout).__name__}.")
         rate, seeds, step, site = dropout
         if not 0 <= rate < 1:
             raise ValueError(f"{self.op}: the dropout rate must be at least 0 and below 1, not {rate}.")

@@ -3,13 +3,14 @@
 import re
 import subprocess
 import tempfile
+from contextlib import redirect_stdout
+from io import StringIO
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import MockTensor, create_function_from_signature
 
@@ -38,23 +39,22 @@ def compile_launch(launch: Launch, capability: int) -> Compiled:
     arguments = (MockTensor(value) if isinstance(value, torch.dtype) else value for value in launch.arguments)
     bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*arguments, **launch.constants)
     options, *specialised = kernel._pack_args(backend, launch.constants, *bound)
-    binary = triton.compile(ASTSource(kernel, *specialised), target, options.__dict__)
+    source = ASTSource(kernel, *specialised)
 
-    with tempfile.TemporaryDirectory() as folder:
-        cubin, ptx = Path(folder, "kernel.cubin"), Path(folder, "kernel.ptx")
-        cubin.write_bytes(binary.asm["cubin"])
-        usage = _report(triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin)
-        spilled = 0
-        if _number(r"STACK:(\d+)", usage):  # spills, or only the scratch array of sin and cos: ptxas can tell
-            ptx.write_text(binary.asm["ptx"])
-            arch = f"--gpu-name=sm_{capability}{'a' * (capability >= 90)}"
-            log = _report(get_ptxas(capability).path, "-lineinfo", "-v", arch, ptx, "-o", cubin)
-            spilled = _number(r"(\d+) bytes spill stores", log)
+    def build(again: bool) -> tuple[Any, str]:
+        with triton.knobs.nvidia.scope(), triton.knobs.compilation.scope(), redirect_stdout(StringIO()) as log:
+            triton.knobs.nvidia.dump_ptxas_log, triton.knobs.compilation.always_compile = True, again
+            return triton.compile(source, target, options.__dict__), log.getvalue()
+
+    binary, log = build(again=False)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        Path(cubin.name).write_bytes(binary.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    spilled = 0
+    if _number(r"STACK:(\d+)", usage):  # spills, or only sin's scratch array. The log tells, but is not cached.
+        spilled = _number(r"(\d+) bytes spill stores", log or build(again=True)[1])
     return Compiled(_number(r"REG:(\d+)", usage), spilled, binary.metadata.shared, binary.asm["ptx"])
-
-
-def _report(*command: str | Path) -> str:
-    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=True).stdout
 
 
 def _number(pattern: str, report: str) -> int:

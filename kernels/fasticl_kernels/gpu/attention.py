@@ -3,8 +3,10 @@
     qkv, grad_qkv  [M, B, T, 3, H, HEAD]
     out, grad      [M, B, T, H, HEAD]
     log_sum        [M, B, H, T]  fp32: each query's log2 of the softmax's denominator
+    kept           [M, B, H, ceil(T / 32), T]  int32: with dropout, one bit for each of a query's keys
 
 One program owns BLOCK tokens of one head of one sequence. Scores are kept in base 2, which the hardware raises.
+Drawing the dropout mask costs as much as the softmax of a small head, so it is drawn once and read three times.
 """
 
 from typing import Any
@@ -15,29 +17,60 @@ import triton.language as tl
 from torch import Tensor
 
 from fasticl_kernels.gpu.launch import blocks, launch, operator
-from fasticl_kernels.gpu.random import drop_factors, drop_scalars
+from fasticl_kernels.gpu.random import DROPOUT_STREAM, philox
 from fasticl_kernels.gpu.tiles import dot, inner, load, split_program, store
 from fasticl_kernels.gpu.tuning import attention_tiles
+from fasticl_kernels.philox import drop_threshold
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit(do_not_specialize=["batch", "length", "site", "threshold"])
+def _attention_mask(
+    seeds_ptr: tl.tensor, step_ptr: tl.tensor, kept_ptr: tl.tensor, batch: int, length: int, site: int, threshold: int,
+    H: tl.constexpr,
+) -> None:  # fmt: skip
+    """`kept` for 32 queries, one to a thread. Words that hold only future keys are zero."""
+    groups = tl.cdiv(length, 32)
+    stacked_head, tile = split_program(groups)
+    sequence, head = stacked_head // H, (stacked_head % H).to(tl.int32)
+    seed, step = tl.load(seeds_ptr + sequence // batch), tl.load(step_ptr)
+    query = tile * 32 + tl.arange(0, 32)
+    first_block = (head * length + query) * tl.cdiv(length, 8)
+    for group in range(groups):
+        bits = tl.zeros((32,), tl.int32)
+        if group <= tile:
+            for block in tl.static_range(4):
+                words = philox(seed, DROPOUT_STREAM, site, sequence % batch, step, first_block + group * 4 + block)
+                for half in tl.static_range(8):
+                    drawn = ((words[half // 2] >> (half % 2 * 16)) & 0xFFFF).to(tl.int32)
+                    bits |= (drawn >= threshold).to(tl.int32) << (block * 8 + half)
+        tl.store(kept_ptr + (stacked_head * groups + group) * length + query, bits, mask=query < length)
+
+
+@triton.jit
+def _kept_bits(
+    kept_ptr: tl.tensor, stacked_head: tl.tensor, query: tl.tensor, first_key: tl.tensor, length: tl.tensor
+) -> tl.tensor:
+    """For each query, a word whose bit i says whether key `first_key + i` is kept. BLOCK must divide 32."""
+    group = stacked_head * tl.cdiv(length, 32) + first_key // 32
+    return tl.load(kept_ptr + group * length + query, mask=query < length, other=0) >> (first_key % 32)
+
+
+@triton.jit(do_not_specialize=["length"])
 def _attention_forward(
-    qkv_ptr: tl.tensor, seeds_ptr: tl.tensor, step_ptr: tl.tensor, out_ptr: tl.tensor, log_sum_ptr: tl.tensor,
-    batch: int, length: int, site: int, threshold: int, scale: float,
+    qkv_ptr: tl.tensor, kept_ptr: tl.tensor, out_ptr: tl.tensor, log_sum_ptr: tl.tensor, length: int, unbias: float,
     H: tl.constexpr, HEAD: tl.constexpr, BLOCK: tl.constexpr, BLOCK_HEAD: tl.constexpr,
 ) -> None:  # fmt: skip
-    """out = dropout(softmax(q k^T / sqrt(HEAD))) v, for BLOCK queries."""
+    """out = dropout(softmax(q k^T / sqrt(HEAD))) v, for BLOCK queries. `unbias` is 1 / (1 - rate)."""
     D: tl.constexpr = H * HEAD
     SCALE: tl.constexpr = HEAD**-0.5
     stacked_head, tile = split_program(tl.cdiv(length, BLOCK))
     sequence, head = stacked_head // H, (stacked_head % H).to(tl.int32)
-    model, index = sequence // batch, sequence % batch
     qkv_ptr += sequence * length * 3 * D + head * HEAD
     queries, keys = (qkv_ptr, length, HEAD, 3 * D, 1), (qkv_ptr + D, length, HEAD, 3 * D, 1)
     values = (qkv_ptr + 2 * D, length, HEAD, 3 * D, 1)
-    query, d = tile * BLOCK + tl.arange(0, BLOCK), tl.arange(0, BLOCK_HEAD)
+    query, d, bit = tile * BLOCK + tl.arange(0, BLOCK), tl.arange(0, BLOCK_HEAD), 1 << tl.arange(0, BLOCK)
 
     q = load(queries, query, d)
     peak, total = tl.full((BLOCK,), float("-inf"), tl.float32), tl.zeros((BLOCK,), tl.float32)
@@ -49,18 +82,19 @@ def _attention_forward(
         new_peak = tl.maximum(peak, tl.max(score, 1))
         weight, shrink = tl.exp2(score - new_peak[:, None]), tl.exp2(peak - new_peak)
         peak, total = new_peak, total * shrink + tl.sum(weight, 1)
-        if seeds_ptr is not None:
-            dropout = (seeds_ptr, step_ptr, site, threshold, scale)
-            weight *= drop_factors(dropout, model, index, head * length + query, start, length, BLOCK)
+        if kept_ptr is not None:
+            kept = (_kept_bits(kept_ptr, stacked_head, query, start, length)[:, None] & bit[None, :]) != 0
+            weight = tl.where(kept, weight, 0.0)
         out = dot(weight.to(q.dtype), load(values, key, d), out * shrink[:, None])
-    store((out_ptr + sequence * length * D + head * HEAD, length, HEAD, D, 1), query, d, out / total[:, None])
+    out *= (unbias / total)[:, None]
+    store((out_ptr + sequence * length * D + head * HEAD, length, HEAD, D, 1), query, d, out)
     tl.store(log_sum_ptr + stacked_head * length + query, peak + tl.log2(total), mask=query < length)
 
 
-@triton.jit(do_not_specialize=["batch", "length", "site", "threshold"])
+@triton.jit(do_not_specialize=["length"])
 def _attention_backward(
-    grad_ptr: tl.tensor, qkv_ptr: tl.tensor, out_ptr: tl.tensor, log_sum_ptr: tl.tensor, seeds_ptr: tl.tensor,
-    step_ptr: tl.tensor, grad_qkv_ptr: tl.tensor, batch: int, length: int, site: int, threshold: int, scale: float,
+    grad_ptr: tl.tensor, qkv_ptr: tl.tensor, out_ptr: tl.tensor, log_sum_ptr: tl.tensor, kept_ptr: tl.tensor,
+    grad_qkv_ptr: tl.tensor, length: int, unbias: float,
     H: tl.constexpr, HEAD: tl.constexpr, BLOCK: tl.constexpr, BLOCK_HEAD: tl.constexpr,
 ) -> None:  # fmt: skip
     """The gradients of q, k and v at BLOCK tokens.
@@ -72,13 +106,12 @@ def _attention_backward(
     SCALE: tl.constexpr = HEAD**-0.5
     stacked_head, tile = split_program(tl.cdiv(length, BLOCK))
     sequence, head = stacked_head // H, (stacked_head % H).to(tl.int32)
-    model, index = sequence // batch, sequence % batch
     wide, narrow = sequence * length * 3 * D + head * HEAD, sequence * length * D + head * HEAD
     queries, keys = (qkv_ptr + wide, length, HEAD, 3 * D, 1), (qkv_ptr + wide + D, length, HEAD, 3 * D, 1)
     values = (qkv_ptr + wide + 2 * D, length, HEAD, 3 * D, 1)
     grads, outs = (grad_ptr + narrow, length, HEAD, D, 1), (out_ptr + narrow, length, HEAD, D, 1)
     log_sum_ptr += stacked_head * length
-    own, d = tile * BLOCK + tl.arange(0, BLOCK), tl.arange(0, BLOCK_HEAD)
+    own, d, bit = tile * BLOCK + tl.arange(0, BLOCK), tl.arange(0, BLOCK_HEAD), 1 << tl.arange(0, BLOCK)
 
     # 1. As keys. Tiles are [keys, queries].
     k, v = load(keys, own, d), load(values, own, d)
@@ -90,15 +123,14 @@ def _attention_backward(
         mean_grad = tl.sum(grad.to(tl.float32) * load(outs, query, d).to(tl.float32), 1)
         score = inner(k, keys, own, q, queries, query) * (SCALE * LOG2_E) - log_sum[None, :]
         weight = tl.exp2(tl.where(own[:, None] <= query[None, :], score, float("-inf")))
-        kept, grad_weight = weight, inner(v, values, own, grad, grads, query)
-        if seeds_ptr is not None:
-            dropout = (seeds_ptr, step_ptr, site, threshold, scale)
-            factors = tl.trans(drop_factors(dropout, model, index, head * length + query, tile * BLOCK, length, BLOCK))
-            kept, grad_weight = weight * factors, grad_weight * factors
-        grad_v = dot(kept.to(k.dtype), grad, grad_v)
+        dropped, grad_weight = weight, inner(v, values, own, grad, grads, query)
+        if kept_ptr is not None:
+            kept = (_kept_bits(kept_ptr, stacked_head, query, tile * BLOCK, length)[None, :] & bit[:, None]) != 0
+            dropped, grad_weight = tl.where(kept, weight, 0.0), tl.where(kept, grad_weight * unbias, 0.0)
+        grad_v = dot(dropped.to(k.dtype), grad, grad_v)
         grad_k = dot((weight * (grad_weight - mean_grad[None, :])).to(k.dtype), q, grad_k)
     store((grad_qkv_ptr + wide + D, length, HEAD, 3 * D, 1), own, d, grad_k * SCALE)
-    store((grad_qkv_ptr + wide + 2 * D, length, HEAD, 3 * D, 1), own, d, grad_v)
+    store((grad_qkv_ptr + wide + 2 * D, length, HEAD, 3 * D, 1), own, d, grad_v * unbias)
 
     # 2. As queries. Tiles are [queries, keys].
     q, grad = load(queries, own, d), load(grads, own, d)
@@ -111,55 +143,60 @@ def _attention_backward(
         score = inner(q, queries, own, k, keys, key) * (SCALE * LOG2_E) - log_sum[:, None]
         weight = tl.exp2(tl.where(key[None, :] <= own[:, None], score, float("-inf")))
         grad_weight = inner(grad, grads, own, load(values, key, d), values, key)
-        if seeds_ptr is not None:
-            dropout = (seeds_ptr, step_ptr, site, threshold, scale)
-            grad_weight *= drop_factors(dropout, model, index, head * length + own, start, length, BLOCK)
+        if kept_ptr is not None:
+            kept = (_kept_bits(kept_ptr, stacked_head, own, start, length)[:, None] & bit[None, :]) != 0
+            grad_weight = tl.where(kept, grad_weight * unbias, 0.0)
         grad_q = dot((weight * (grad_weight - mean_grad[:, None])).to(k.dtype), k, grad_q)
     store((grad_qkv_ptr + wide, length, HEAD, 3 * D, 1), own, d, grad_q * SCALE)
 
 
 def _launch(
-    kernel: Any, reads: tuple[Tensor | None, ...], writes: tuple[Tensor, ...], out: Tensor,
-    heads: int, rate: float, site: int,
-) -> None:  # fmt: skip
+    kernel: Any, reads: tuple[Tensor | None, ...], writes: tuple[Tensor, ...], out: Tensor, heads: int, rate: float
+) -> None:
     models, batch, length, width = out.shape
     tiles = attention_tiles(width // heads, out.dtype)
-    launch(
-        kernel, models * batch * heads * blocks(length, tiles["BLOCK"]), reads, writes,
-        batch, length, *drop_scalars(rate, site), H=heads, HEAD=width // heads, **tiles,
-    )  # fmt: skip
+    programs = models * batch * heads * blocks(length, tiles["BLOCK"])
+    launch(kernel, programs, reads, writes, length, 1 / (1 - rate), H=heads, HEAD=width // heads, **tiles)
 
 
 @operator
-def attention(
-    qkv: Tensor, heads: int, seeds: Tensor | None, step: Tensor | None, rate: float, site: int
-) -> tuple[Tensor, Tensor]:
+def attention_mask(seeds: Tensor, step: Tensor, rate: float, site: int, batch: int, heads: int, length: int) -> Tensor:
+    models, groups = seeds.shape[0], blocks(length, 32)
+    kept = seeds.new_empty(models, batch, heads, groups, length, dtype=torch.int32)
+    launch(
+        _attention_mask, models * batch * heads * groups, (seeds, step), (kept,),
+        batch, length, site, drop_threshold(rate), H=heads, num_warps=1,
+    )  # fmt: skip
+    return kept
+
+
+@operator
+def attention(qkv: Tensor, kept: Tensor | None, heads: int, rate: float) -> tuple[Tensor, Tensor]:
     models, batch, length, thirds = qkv.shape
     out = qkv.new_empty(models, batch, length, thirds // 3)
     log_sum = qkv.new_empty(models, batch, heads, length, dtype=torch.float32)
-    _launch(_attention_forward, (qkv, seeds, step), (out, log_sum), out, heads, rate, site)
+    _launch(_attention_forward, (qkv, kept), (out, log_sum), out, heads, rate)
     return out, log_sum
 
 
 @operator
 def attention_backward(
-    grad: Tensor, qkv: Tensor, out: Tensor, log_sum: Tensor, seeds: Tensor | None, step: Tensor | None,
-    rate: float, site: int,
-) -> Tensor:  # fmt: skip
+    grad: Tensor, qkv: Tensor, out: Tensor, log_sum: Tensor, kept: Tensor | None, heads: int, rate: float
+) -> Tensor:
     grad_qkv = qkv.new_empty(qkv.shape)
-    _launch(_attention_backward, (grad, qkv, out, log_sum, seeds, step), (grad_qkv,), out, log_sum.shape[2], rate, site)
+    _launch(_attention_backward, (grad, qkv, out, log_sum, kept), (grad_qkv,), out, heads, rate)
     return grad_qkv
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    qkv, _, seeds, step, *ctx.scalars = inputs
+    qkv, kept, *ctx.scalars = inputs
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)  # or autograd fills a tensor with zeros for `log_sum`
-    ctx.save_for_backward(qkv, *output, seeds, step)
+    ctx.save_for_backward(qkv, *output, kept)
 
 
 def _gradients(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
-    return attention_backward(grad, *ctx.saved_tensors, *ctx.scalars), None, None, None, None, None
+    return attention_backward(grad, *ctx.saved_tensors, *ctx.scalars), None, None, None
 
 
 attention.register_autograd(_gradients, setup_context=_save)

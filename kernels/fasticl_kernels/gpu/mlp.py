@@ -66,12 +66,20 @@ def _norm_mlp_backward(
     up, down_t = (up_ptr + model * F * D, F, D, D, 1), (down_ptr + model * F * D, F, D, 1, F)
     parts_ptr += tl.program_id(0).to(tl.int64) * 3 * D
 
-    grad = load(grad_rows, row, d)
-    if seeds_ptr is not None:
-        place, dropout = tile * BLOCK_ROWS + row, (seeds_ptr, step_ptr, site, threshold, scale)
-        grad *= drop_factors(dropout, model, place[:, None] // length, place % length, 0, D, BLOCK_D)
-    tl.store(parts_ptr + 2 * D + d, tl.sum(grad, 0), mask=d < D)
-    dropped, normed = share(dropped_rows, row, d, grad), load(normed_rows, row, d)
+    # In slices: a whole tile of gradients and one of random bits would not fit in registers together.
+    SLICE: tl.constexpr = BLOCK_ROWS // 2
+    grad_bias = tl.zeros((SLICE, BLOCK_D), tl.float32)
+    for start in tl.range(0, BLOCK_ROWS, SLICE, num_stages=1):
+        some = start + tl.arange(0, SLICE)
+        grad = load(grad_rows, some, d)
+        if seeds_ptr is not None:
+            place, dropout = tile * BLOCK_ROWS + some, (seeds_ptr, step_ptr, site, threshold, scale)
+            grad *= drop_factors(dropout, model, place[:, None] // length, place % length, 0, D, BLOCK_D)
+        store(dropped_rows, some, d, grad)
+        grad_bias += grad
+    tl.store(parts_ptr + 2 * D + d, tl.sum(grad_bias, 0), mask=d < D)
+    tl.debug_barrier()  # each thread now reads what others have stored
+    dropped, normed = load(dropped_rows, row, d), load(normed_rows, row, d)
 
     grad_normed = tl.zeros((BLOCK_ROWS, BLOCK_D), tl.float32)
     for start in range(0, F, BLOCK_N):

@@ -13,8 +13,8 @@ from fasticl_kernels.gpu.launch import blocks, padded
 _Table = dict[int, tuple[int, int, int, int]]
 _FP32: _Table = {64: (32, 16, 4, 2), 128: (32, 16, 8, 2), 256: (16, 16, 8, 2), 512: (16, 16, 8, 1)}
 _HALF: dict[str, _Table] = {
-    "linear": {64: (64, 32, 4, 2), 128: (64, 64, 4, 3), 256: (64, 32, 8, 3), 512: (16, 32, 8, 2)},
-    "mlp": {64: (64, 32, 4, 2), 128: (128, 64, 8, 2), 256: (64, 32, 8, 2), 512: (16, 16, 8, 2)},
+    "linear": {64: (64, 32, 4, 2), 128: (64, 64, 8, 3), 256: (64, 32, 8, 3), 512: (16, 32, 8, 2)},
+    "mlp": {64: (64, 32, 4, 2), 128: (128, 32, 8, 3), 256: (64, 32, 8, 2), 512: (16, 16, 8, 2)},
     "mlp_backward": {64: (64, 32, 4, 2), 128: (128, 32, 8, 3), 256: (64, 32, 8, 2), 512: (16, 16, 8, 1)},
     "mlp_weights": {64: (32, 64, 4, 2), 128: (32, 64, 4, 3), 256: (32, 32, 8, 2), 512: (16, 16, 8, 1)},
 }
@@ -24,6 +24,8 @@ def layer_tiles(kind: str, width: int, dtype: torch.dtype) -> dict[str, int]:
     """Launch constants of a kernel whose tiles hold whole rows of the residual stream."""
     block_d = padded(width)
     rows, block_n, warps, stages = (_FP32 if dtype == torch.float32 else _HALF[kind])[max(block_d, 64)]
+    if dtype == torch.float32 and kind == "mlp_weights":
+        rows = 16  # the summed axis of its two outer products
     return {"BLOCK_ROWS": rows, "BLOCK_N": block_n, "BLOCK_D": block_d, "num_warps": warps, "num_stages": stages}
 
 
@@ -48,5 +50,5 @@ def attention_tiles(head_size: int, dtype: torch.dtype) -> dict[str, int]:
     elif block_head <= 32:
         block, warps, stages = 32, 2, 2
     else:
-        block, warps, stages = {64: (64, 4, 2), 128: (32, 4, 2), 256: (16, 4, 1)}[block_head]
+        block, warps, stages = {64: (32, 2, 2), 128: (32, 4, 2), 256: (16, 4, 1)}[block_head]
     return {"BLOCK": block, "BLOCK_HEAD": block_head, "num_warps": warps, "num_stages": stages}

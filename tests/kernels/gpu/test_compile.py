@@ -1,0 +1,74 @@
+"""Every launch configuration compiles for the A100 (sm_80), the RTX 4090 and L40 (sm_89) and the H100 (sm_90)."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from fasticl_kernels.checks import results
+from fasticl_kernels.examples import OPS, example
+from tests.kernels.gpu.compile_report import CAP
+
+triton = pytest.importorskip("triton")
+from fasticl_kernels.gpu.ahead import SHARED_BYTES  # noqa: E402
+from fasticl_kernels.gpu.launch import record  # noqa: E402
+
+PRODUCTS = ("attention_forward", "attention_backward", "norm_", "linear_")
+
+
+def compiled(group, card, *dtypes):
+    """The compiler's report on a group, once the promises that hold at every shape are checked."""
+    command = [sys.executable, "-m", "tests.kernels.gpu.compile_report", group, "--json", "--cards", str(card)]
+    ran = subprocess.run(
+        [*command, "--dtypes", *dtypes], cwd=Path(__file__).parents[3], env={**os.environ, "TRITON_INTERPRET": "0"},
+        capture_output=True, text=True, check=False,
+    )  # fmt: skip
+    assert ran.returncode == 0, ran.stderr
+    rows = [json.loads(line) for line in ran.stdout.splitlines()]
+    assert rows
+    assert [row for row in rows if row["shared_bytes"] > SHARED_BYTES[card] or row["atomics"]] == []
+    # In fp32 a tensor core would mean TF32.
+    wanted = [row["dtype"] != "float32" and row["kernel"].startswith(PRODUCTS) for row in rows]
+    assert [row for row, tensor_cores in zip(rows, wanted) if row["tensor_cores"] != tensor_cores] == []
+    return rows
+
+
+def test_every_kernel_compiles_for_the_h100():
+    assert len({row["kernel"] for row in compiled("smoke", 90, "bfloat16")}) == 23
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", SHARED_BYTES)
+def test_the_paper_shapes_compile_and_spill_no_register(card):
+    rows = compiled("paper", card, "bfloat16", "float32")
+    if triton.__version__.startswith(("3.6.", "3.7.", "3.8.")):
+        pytest.skip("they compile, but the tiles are fitted to the registers that Triton 3.9 allocates")
+    assert [row for row in rows if row["spilled_bytes"]] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", SHARED_BYTES)
+@pytest.mark.parametrize("group", ["garg", "laptop", "samplers"])
+def test_every_other_shape_of_the_presets_compiles(group, card):
+    assert {row["dtype"] for row in compiled(group, card, "bfloat16", "float32")} == {"bfloat16", "float32"}
+
+
+@pytest.mark.slow
+def test_the_largest_and_oddest_shapes_fit_the_card_with_least_shared_memory():
+    assert {3, 100, 512} < {row.get("D") for row in compiled("limits", 89, "bfloat16", "float32")}
+
+
+@pytest.mark.parametrize("name", [name for name in OPS if name != "random_words"])
+def test_a_huge_stack_runs_the_same_kernels_on_a_longer_flat_grid(name):
+    def launches(models):
+        with record() as found:
+            results(name, OPS[name][0], example(name, CAP._replace(models=models), torch.bfloat16, "meta"))
+        return found
+
+    for one, many in zip(launches(1), launches(2000), strict=True):  # 3.2 billion elements, 256,000 sequences
+        assert (many.arguments, many.constants) == (one.arguments, one.constants)
+        assert many.grid == (2000 * one.grid[0],) and many.grid[0] < 2**31
