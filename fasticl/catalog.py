@@ -52,7 +52,9 @@ GUIDANCE = (
     Setting("id_pool", "count", 16, "Hypotheses in the in-distribution pool.", 1, 4096),
     Setting("ood_pool", "count", 16, "Hypotheses in the out-of-distribution pool; 0 for no such tests.", 0, 4096),
     Setting("train_classes", "pool", math.inf, "Training classes; inf for all that are left, up to 12,358.", 1, 10**6),
-    Setting("test_classes", "count", 512, "Most test classes of a size; at most a quarter of a trained size.", 1, 10**5),
+    Setting(
+        "test_classes", "count", 512, "Most test classes of a size; at most a quarter of a trained size.", 1, 10**5
+    ),
     Setting("sampling", "choice", "iid", "Training examples: i.i.d., or teaching sets.", choices=("iid", "opt-t")),
     Setting("disparity", "real", 1.0, "Likeliest input over the least likely, in training.", 1, 1e6),
     Setting("prefix", "switch", True, "List the class before the examples."),
@@ -65,7 +67,9 @@ MODEL = (
     Setting("mlp_ratio", "count", 4, "transformer: hidden units of the MLP, over the width.", 1, 64),
     Setting("dropout", "real", 0.0, "transformer: on embeddings, attention and both branches.", 0, 0.99),
     Setting("qkv_bias", "switch", True, "transformer: a bias on queries, keys and values."),
-    Setting("init", "choice", "fixed", "transformer: std is init-scale, or that over √fan-in.", choices=("fixed", "fan-in")),
+    Setting(
+        "init", "choice", "fixed", "transformer: std is init-scale, or that over √fan-in.", choices=("fixed", "fan-in")
+    ),
     Setting("init_scale", "real", 0.02, "transformer: scale of the initial matrices.", 0, 1e3),
     Setting("embed_std", "real", 0.02, "transformer: initial std of position and token embeddings.", 0, 1e3),
     Setting("readout_std", "real", 0.02, "transformer: initial std of the read-out.", 0, 1e3),
@@ -78,7 +82,9 @@ TRAINING = (
     Setting("seed", "count", 0, "Seeds by value; see also --seeds.", 0, _BIG),
     Setting("steps", "count", 58_000, "Training steps.", 1, 10**8),
     Setting("batch", "count", 128, "Prompts in a step.", 1, 2**20),
-    Setting("optimiser", "choice", "adamw", "muon takes the hidden matrices, AdamW the rest.", choices=("adamw", "muon")),
+    Setting(
+        "optimiser", "choice", "adamw", "muon takes the hidden matrices, AdamW the rest.", choices=("adamw", "muon")
+    ),
     Setting("lr", "real", 3e-4, "Peak learning rate.", 0, 1e30, open_low=True),
     Setting("beta1", "real", 0.9, "AdamW's first beta, and Muon's momentum.", 0, 0.999999),
     Setting("beta2", "real", 0.999, "AdamW's second beta.", 0, 0.999999),
@@ -86,7 +92,9 @@ TRAINING = (
     Setting("weight_decay", "real", 0.01, "Decoupled weight decay, on every parameter.", 0, 1e3),
     Setting("clip", "real", 0.0, "Largest gradient norm of a model; 0 for no clipping.", 0, 1e30),
     Setting("warmup", "count", 0, "Steps of linear warm-up.", 0, 10**8),
-    Setting("schedule", "choice", "constant", "After warm-up.", choices=("constant", "linear", "cosine", "inverse-sqrt")),
+    Setting(
+        "schedule", "choice", "constant", "After warm-up.", choices=("constant", "linear", "cosine", "inverse-sqrt")
+    ),
     Setting("decay", "real", 0.5, "Final share of the steps that linear and cosine decay over.", 0, 1, open_low=True),
     Setting("test_prompts", "count", 512, "Prompts in each test.", 2, 2**20),
     Setting("evals", "count", 1, "Evenly spaced tests during training; the last is at the end.", 1, 10_000),
@@ -102,7 +110,13 @@ ALIASES = {"num_tasks": "n", "optimizer": "optimiser"}
 QUESTIONS = (
     Setting("delta", "real", 0.0, "Angles from the pole at which test bands start.", 0, 180, open_high=True),
     Setting("band_width", "real", 5.0, "Width of a test band, in degrees.", 0, 180, open_low=True),
-    Setting("tasks", "choice", "fresh", "In place of bands: fresh training-like tasks, or the pool's.", choices=("fresh", "pool")),
+    Setting(
+        "tasks",
+        "choice",
+        "fresh",
+        "In place of bands: fresh training-like tasks, or the pool's.",
+        choices=("fresh", "pool"),
+    ),
     Setting("arc", "real", 0.0, "In place of bands: places from 0 to 1 on great circles between pool tasks.", 0, 1),
     Setting("radius", "real", 1.0, "Scale of the test tasks.", 0, 1e6),
     Setting("test_noise_var", "real", 0.0, "Variance of the test labels' noise; by default, as in training.", 0, 1e6),

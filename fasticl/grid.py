@@ -48,7 +48,7 @@ def _steps_text(steps: Any) -> str:
     return ",".join(map(str, Setting("snapshots", "count", 0, low=0).values(steps)))
 
 
-def _listed(given: Any) -> list[Any]:
+def listed(given: Any) -> list[Any]:
     if isinstance(given, str):
         return given.split(",")
     return list(given) if isinstance(given, list | tuple) else [given]
@@ -64,16 +64,18 @@ class Grid:
     `task` and `model` take a built-in name, 'file.py:Name' or a class; `model` may be a list.
     """
 
-    def __init__(self, task: Any = "cap", *, model: Any = "transformer", preset: str | None = None, **settings: Any) -> None:
+    def __init__(
+        self, task: Any = "cap", *, model: Any = "transformer", preset: str | None = None, **settings: Any
+    ) -> None:
         given = canonical(settings)
         if "seeds" in given and "seed" in given:
             raise SettingsError("--seeds K means seeds 0 to K-1, and --seed lists them. Give one of the two.")
         if preset is not None:
             preset = Setting("preset", "choice", "", choices=catalog.PRESETS).one(preset)
-        if all(isinstance(part, str) and ":" not in part for part in [task, *_listed(model)]):
+        if all(isinstance(part, str) and ":" not in part for part in [task, *listed(model)]):
             _read(given, catalog.SETTINGS)  # most bad input stops here, before torch is imported
         self._task = components.find("task", task)
-        self._models = {found.name: found for found in (components.find("model", one) for one in _listed(model))}
+        self._models = {found.name: found for found in (components.find("model", one) for one in listed(model))}
         if not self._models:
             raise SettingsError("The list of models is empty. Name at least one.")
         self.preset: str = preset or default_preset()
@@ -91,7 +93,9 @@ class Grid:
 
     def _settings_of(self, model: Component) -> dict[str, Setting]:
         for name in self._task.settings.keys() & model.settings.keys():
-            raise SettingsError(f"Task {self._task.name} and model {model.name} both have a setting '{name}'. Rename one.")
+            raise SettingsError(
+                f"Task {self._task.name} and model {model.name} both have a setting '{name}'. Rename one."
+            )
         return self._task.settings | model.settings | {setting.name: setting for setting in catalog.TRAINING}
 
     def _preset_defaults(self, model: Component) -> dict[str, Value]:

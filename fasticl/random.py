@@ -21,7 +21,13 @@ class Random:
     """
 
     def __init__(
-        self, seed: int, stream: int, steps: range, batch: int, backend: str = "reference", device: torch.device | str = "cpu"
+        self,
+        seed: int,
+        stream: int,
+        steps: range,
+        batch: int,
+        backend: str = "reference",
+        device: torch.device | str = "cpu",
     ) -> None:
         self.seed, self.count, self.device = seed, len(steps) * batch, torch.device(device)
         self.training = stream == Stream.TRAIN
@@ -73,5 +79,10 @@ class Random:
         child = copy.copy(self)
         child._draws = (self._draws << 16) % (2**32 - 1)  # clear of this one's own draws
         if not fresh:
-            child.count, child._stream, child._index, child.step = len(index), Stream.POOL, index, torch.zeros_like(index)
+            child.count, child._stream, child._index, child.step = (
+                len(index),
+                Stream.POOL,
+                index,
+                torch.zeros_like(index),
+            )
         return child

@@ -99,7 +99,9 @@ class Run:
             return derived[name]()  # type: ignore[operator]
         written = {path.stem: path for path in self.path.glob("*.csv")}
         if name not in written:
-            raise FolderError(f"{self.path} has no table '{name}'. {suggest(name, {*self._gathered.tables, *derived, *written})}")
+            raise FolderError(
+                f"{self.path} has no table '{name}'. {suggest(name, {*self._gathered.tables, *derived, *written})}"
+            )
         return pd.read_csv(written[name])
 
     def to_xarray(self) -> "xarray.Dataset":
@@ -138,7 +140,13 @@ class Run:
         return export_weights(self, Path(file), step, where)
 
     def evaluate(
-        self, *, name: str = "eval", prompts: int | None = None, baselines: bool = True, backend: str = "auto", **questions: Any
+        self,
+        *,
+        name: str = "eval",
+        prompts: int | None = None,
+        baselines: bool = True,
+        backend: str = "auto",
+        **questions: Any,
     ) -> pd.DataFrame:
         """Asks every stored model new questions, and writes the table and its figure. See `fasticl eval --help`."""
         from fasticl.analysis.evaluate import evaluate

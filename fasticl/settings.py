@@ -117,7 +117,9 @@ class Setting:
         except InvalidOperation:
             raise self._refuse(text, "that is not a number") from None
         if not number.is_finite() or not math.isfinite(number):
-            raise self._refuse(text, "give a finite number" + " (inf may stand alone or in a list)" * (self.kind == "pool"))
+            raise self._refuse(
+                text, "give a finite number" + " (inf may stand alone or in a list)" * (self.kind == "pool")
+            )
         return number
 
     def _range(self, text: str) -> list[Decimal]:

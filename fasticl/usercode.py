@@ -61,7 +61,9 @@ def load_class(spec: str) -> tuple[type, str, str]:
     try:
         tree = ast.parse(path.read_bytes(), str(path))
     except OSError as error:
-        raise UserCodeError(f"Cannot read {file}: {error.strerror}. Write the path and class as file.py:Name.") from None
+        raise UserCodeError(
+            f"Cannot read {file}: {error.strerror}. Write the path and class as file.py:Name."
+        ) from None
     except (SyntaxError, ValueError) as error:
         line = getattr(error, "lineno", None) or 1
         raise UserCodeError(f"{path}:{line}: SyntaxError: {getattr(error, 'msg', error)}") from None

@@ -33,7 +33,9 @@ class Status:
         listed = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
         lines = [f"{sum(counts.values()):,} cells: {listed}. {self.share:.0%} of the steps are taken."]
         if self.running:
-            lines.append("Running" + ("." if self.seconds_left is None else f", about {duration(self.seconds_left)} left."))
+            lines.append(
+                "Running" + ("." if self.seconds_left is None else f", about {duration(self.seconds_left)} left.")
+            )
         elif self.under_way or self.waiting or self.damaged:
             lines.append("Not running. The same train-grid command carries on.")
         else:
@@ -61,7 +63,9 @@ def read_status(folder: Folder) -> Status:
         elif isinstance(record, Record) and record.state != "training":
             taken += steps
             counts[record.state] += 1
-            diverged += [f"{describe(manifest.place(cell_id))} at step {record.step}"] if record.state == "diverged" else []
+            diverged += (
+                [f"{describe(manifest.place(cell_id))} at step {record.step}"] if record.state == "diverged" else []
+            )
         else:
             step = max(record.step if record else 0, ahead.get(cell_id, 0))
             taken += step
@@ -69,4 +73,14 @@ def read_status(folder: Folder) -> Status:
     left = live.get("seconds_left") if running else None
     left = None if left is None else max(left - (time.time() - live["time"]), 0)
     share = taken / max(total, 1)
-    return Status(counts["done"], counts["under way"], counts["waiting"], diverged, damaged, share, running, left, live.get("error"))
+    return Status(
+        counts["done"],
+        counts["under way"],
+        counts["waiting"],
+        diverged,
+        damaged,
+        share,
+        running,
+        left,
+        live.get("error"),
+    )

@@ -28,7 +28,11 @@ def in_order(manifest: Manifest) -> list[str]:
 
     def key(value: Any) -> tuple[int, float, str]:
         if isinstance(value, str):
-            return (0, span_range(value)[0], value) if value.replace("-", "", 1).isdecimal() and value[0] != "-" else (1, 0, value)
+            return (
+                (0, span_range(value)[0], value)
+                if value.replace("-", "", 1).isdecimal() and value[0] != "-"
+                else (1, 0, value)
+            )
         return (2, 0, "") if value is None else (0, value, "")
 
     return sorted(manifest.cells, key=lambda i: [key(value) for value in map(manifest.settings(i).get, manifest.axes)])
@@ -68,10 +72,18 @@ def gather(folder: Folder, manifest: Manifest) -> Gathered:
         for name in owners
     }
     task = manifest.task
-    tables.setdefault("results", pd.DataFrame(columns=[*manifest.axes, *["step"] * by_step, *task["keys"], task["value"]]))
+    tables.setdefault(
+        "results", pd.DataFrame(columns=[*manifest.axes, *["step"] * by_step, *task["keys"], task["value"]])
+    )
     needed = [*task["phases"].values(), *(score for score, _ in task["criteria"].values())]
     names = list(dict.fromkeys([*(name for own in scores for name in own), *needed]))
-    return Gathered(tables, pd.concat([cells, pd.DataFrame(scores, columns=names, dtype=float)], axis=1), diverged, damaged, unfinished)
+    return Gathered(
+        tables,
+        pd.concat([cells, pd.DataFrame(scores, columns=names, dtype=float)], axis=1),
+        diverged,
+        damaged,
+        unfinished,
+    )
 
 
 def thin_curve(losses: NDArray[np.float32], points: int) -> tuple[list[int], list[float]]:

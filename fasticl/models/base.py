@@ -34,7 +34,10 @@ def uniform(fan_in: int) -> Init:
 
 
 def norm(name: str, width: int) -> list[Parameter]:
-    return [Parameter(f"{name}.weight", (width,), torch.ones_like), Parameter(f"{name}.bias", (width,), torch.zeros_like)]
+    return [
+        Parameter(f"{name}.weight", (width,), torch.ones_like),
+        Parameter(f"{name}.bias", (width,), torch.zeros_like),
+    ]
 
 
 def linear(name: str, inputs: int, outputs: int, init: Init, bias: bool = True, hidden: bool = True) -> list[Parameter]:
@@ -59,7 +62,11 @@ class Pass(NamedTuple):
         return getattr(module, name if self.fused else f"{name}_reference")
 
     def dropout(self, rate: float, site: int) -> Dropout | None:
-        return Dropout(rate, self.seeds, self.step, site) if rate and self.seeds is not None and self.step is not None else None
+        return (
+            Dropout(rate, self.seeds, self.step, site)
+            if rate and self.seeds is not None and self.step is not None
+            else None
+        )
 
 
 class Model:

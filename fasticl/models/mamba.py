@@ -55,7 +55,11 @@ class Mamba(Model):
                 Parameter(f"{mixer}.D", (E,), torch.ones_like),
                 Parameter(f"{mixer}.out_proj.weight", (D, E), base.uniform(E), hidden=True),
             ]
-        return found + base.norm("norm", D) * residual + base.linear("readout", D, layout.outputs, base.uniform(D), hidden=False)
+        return (
+            found
+            + base.norm("norm", D) * residual
+            + base.linear("readout", D, layout.outputs, base.uniform(D), hidden=False)
+        )
 
     def _mixer(self, w: Weights, x: Tensor, how: Pass) -> Tensor:
         _, N, _, rank = self._sizes

@@ -73,7 +73,9 @@ class OwnModel(Model):
             outputs = []
             for m in range(len(inputs)):
                 # PyTorch's CPU generator reads only the low 32 bits of a seed.
-                with _seeded(0 if how.seeds is None or how.step is None else int(how.seeds[m]) * 0x9E3779B1 + int(how.step)):
+                with _seeded(
+                    0 if how.seeds is None or how.step is None else int(how.seeds[m]) * 0x9E3779B1 + int(how.step)
+                ):
                     outputs.append(one({name: value[m] for name, value in weights.items()}, inputs[m]))
             return torch.stack(outputs)[:, :, layout.read]
 
@@ -113,7 +115,9 @@ def _trial(model: OwnModel, layout: Layout) -> _Trial:
         wanted = [*shape, layout.outputs]
         if not isinstance(output, Tensor) or list(output.shape) != wanted:
             got = f"shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
-            raise UserCodeError(f"{where} gave {got} for inputs {list(x.shape)}. It must give [batch, tokens, outputs] = {wanted}.")
+            raise UserCodeError(
+                f"{where} gave {got} for inputs {list(x.shape)}. It must give [batch, tokens, outputs] = {wanted}."
+            )
         if not all(map(torch.equal, fixed(module), fixed(model.module(layout, seed=1)))):
             raise UserCodeError(
                 f"{model.cls.__name__} has buffers or frozen parameters that are random or change in training (as "

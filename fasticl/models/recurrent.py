@@ -37,7 +37,8 @@ class Recurrent(Model):
         x = base.embed(weights, inputs, layout)
         for layer in range(self.layers):
             input_side, state_side = (
-                [weights[f"blocks.{layer}.rnn.{part}_{side}_l0"] for part in ("weight", "bias")] for side in ("ih", "hh")
+                [weights[f"blocks.{layer}.rnn.{part}_{side}_l0"] for part in ("weight", "bias")]
+                for side in ("ih", "hh")
             )
             state = memory = torch.zeros_like(x[:, :, :1])
             states = []

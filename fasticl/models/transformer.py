@@ -30,7 +30,9 @@ class Transformer(Model):
     def __post_init__(self) -> None:
         if self.width % self.heads:
             fits = ", ".join(str(heads) for heads in range(1, self.width + 1) if self.width % heads == 0)
-            raise SettingsError(f"Width {self.width} does not split into {self.heads} heads. Set heads to one of: {fits}.")
+            raise SettingsError(
+                f"Width {self.width} does not split into {self.heads} heads. Set heads to one of: {fits}."
+            )
 
     def _matrix(self, fan_in: int) -> Init:
         return base.normal(self.init_scale / math.sqrt(fan_in if self.init == "fan-in" else 1))

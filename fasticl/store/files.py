@@ -29,5 +29,7 @@ def write_whole(path: Path, data: bytes | str) -> None:
 
 def cannot_write(path: Path, error: OSError) -> FolderError:
     full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    fix = "Free some space and run the same command: it carries on." if full else "Choose a folder that you can write to."
+    fix = (
+        "Free some space and run the same command: it carries on." if full else "Choose a folder that you can write to."
+    )
     return FolderError(f"Cannot write {path}: {error.strerror or error}. {fix}")

@@ -44,7 +44,9 @@ class Folder:
                 raise FolderError(f"{self.path} is a file. Give a folder as --out.")
             if not self.is_run() and not (self.path / "cells").exists():
                 for name in (name for name in _OUTPUTS if (self.path / name).exists()):
-                    raise FolderError(f"{self.path} is not a run folder, and its {name} would be overwritten. Choose another --out.")
+                    raise FolderError(
+                        f"{self.path} is not a run folder, and its {name} would be overwritten. Choose another --out."
+                    )
             (self.path / "cells").mkdir(parents=True, exist_ok=True)
             lock.acquire(timeout=0.5)  # `status` holds it for an instant
         except Timeout:

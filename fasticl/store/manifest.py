@@ -49,10 +49,14 @@ class Manifest:
         try:
             stored = json.loads(path.read_bytes())
             if stored["format"] > FORMAT:
-                raise FolderError(f"{path} has format {stored['format']}, newer than this fasticl's {FORMAT}. Upgrade fasticl.")
+                raise FolderError(
+                    f"{path} has format {stored['format']}, newer than this fasticl's {FORMAT}. Upgrade fasticl."
+                )
             return cls(**_pools(stored, "inf", math.inf))
         except (FileNotFoundError, NotADirectoryError):
-            raise FolderError(f"{folder} is not a run folder: it has no run.json. Give train-grid's --out folder.") from None
+            raise FolderError(
+                f"{folder} is not a run folder: it has no run.json. Give train-grid's --out folder."
+            ) from None
         except OSError as error:
             raise FolderError(f"Cannot read {path}: {error.strerror}.") from None
         except (ValueError, KeyError, TypeError) as error:
@@ -104,10 +108,14 @@ class Manifest:
         pairs = [("model", set(self.models), set(grid._models))] if self.models else []
         for model in self.models.keys() & grid._models.keys():
             base, cells = self.models[model]["base"], [cell for cell in grid._cells if cell["model"] == model]
-            pairs += [(name, {base[name]}, {cell[name] for cell in cells}) for name in cells[0].settings if name in base]
+            pairs += [
+                (name, {base[name]}, {cell[name] for cell in cells}) for name in cells[0].settings if name in base
+            ]
         for name, old, new in pairs:
             if name not in self.axes and not old & new:
-                was, asked = (",".join(show(value) or "''" for value in sorted(values, key=str)) for values in (old, new))
+                was, asked = (
+                    ",".join(show(value) or "''" for value in sorted(values, key=str)) for values in (old, new)
+                )
                 both = f", or sweep both with {flag(name)} {was},{asked}" * (name != "snapshots")
                 raise refuse(f"was trained with {flag(name)} {was}, not {asked}", f", pass {flag(name)} {was}{both}")
 
@@ -117,7 +125,11 @@ class Manifest:
             component = cell.model_component
             model = self.models.setdefault(
                 component.name,
-                {"fingerprint": component.fingerprint, "defaults": grid._defaults[component.name], "base": cell.settings},
+                {
+                    "fingerprint": component.fingerprint,
+                    "defaults": grid._defaults[component.name],
+                    "base": cell.settings,
+                },
             )
             model["source"] = component.source or model.get("source", "")
             base = model["base"] = model["defaults"] | grid._defaults[component.name] | model["base"]

@@ -146,7 +146,9 @@ class Task:
                 test.draw(Random(0, Stream.TEST, range(1), 3), layout)
             scores = self.scores(dict.fromkeys(tests, 1.0))
         for score in set(self.phases.values()) - set(scores):
-            raise UserCodeError(f"{type(self).__name__}.phases names '{score}', but the scores are: {', '.join(scores)}.")
+            raise UserCodeError(
+                f"{type(self).__name__}.phases names '{score}', but the scores are: {', '.join(scores)}."
+            )
         return layout
 
     def _fault(self, what: str, method: str = "sample") -> UserCodeError:
@@ -159,7 +161,9 @@ class Task:
         if fault := _fault_in(prompts, rng.count):
             raise self._fault(fault)
         if layout is not None and _layout_of(prompts) != layout:
-            raise self._fault(f"changed shape, from {layout} to {_layout_of(prompts)}. Pad, and use mask, to keep one shape")
+            raise self._fault(
+                f"changed shape, from {layout} to {_layout_of(prompts)}. Pad, and use mask, to keep one shape"
+            )
         inputs, targets = (
             (tensor.float() if tensor.is_floating_point() else tensor.long()).to(rng.device).contiguous()
             for tensor in prompts[:2]
@@ -214,7 +218,9 @@ def _layout_of(prompts: Prompts) -> Layout:
     symbols, classes = not inputs.is_floating_point(), not targets.is_floating_point()
     outputs = (prompts.classes or prompts.vocabulary) if classes else math.prod(targets.shape[2:])
     features = prompts.vocabulary if symbols else inputs.shape[2]
-    return Layout(inputs.shape[1], range(inputs.shape[1])[prompts.read], int(features or 0), symbols, int(outputs or 0), classes)
+    return Layout(
+        inputs.shape[1], range(inputs.shape[1])[prompts.read], int(features or 0), symbols, int(outputs or 0), classes
+    )
 
 
 def _fault_in(prompts: Any, count: int) -> str | None:
@@ -225,7 +231,9 @@ def _fault_in(prompts: Any, count: int) -> str | None:
         return "must give inputs, targets and mask as torch tensors"
     if inputs.ndim != 2 + inputs.is_floating_point() or len(inputs) != count or not inputs.numel():
         wanted = f"float [{count}, tokens, features] or integer [{count}, tokens]"
-        return f"gave {inputs.dtype} inputs of shape {list(inputs.shape)}, but rng.count is {count}: they must be {wanted}"
+        return (
+            f"gave {inputs.dtype} inputs of shape {list(inputs.shape)}, but rng.count is {count}: they must be {wanted}"
+        )
     if not isinstance(read, slice) or (read.step is not None and read.step < 1) or not range(inputs.shape[1])[read]:
         return f"gave read={read}, which must be a rising slice that picks some of the {inputs.shape[1]} tokens"
     layout = _layout_of(prompts)
@@ -247,5 +255,7 @@ def _fault_in(prompts: Any, count: int) -> str | None:
         elif not limit:
             return f"gave integer {name}, which need Prompts(..., {field}=K)"
         elif tensor.min() < 0 or tensor.max() >= limit:
-            return f"gave {name} from {int(tensor.min())} to {int(tensor.max())}, outside 0 to {limit - 1}. Raise {field}"
+            return (
+                f"gave {name} from {int(tensor.min())} to {int(tensor.max())}, outside 0 to {limit - 1}. Raise {field}"
+            )
     return None

@@ -2,15 +2,17 @@
 
 import math
 import statistics
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from fasticl.baselines import nearest_in_cap
+from fasticl.cap_posterior import cap_posterior_mean
 from fasticl.random import Random
 from fasticl.tasks.base import FusedSampler, Layout, Prompts
-from fasticl.tasks.regression import AT_EVERY_X, Question, Regression
+from fasticl.tasks.regression import AT_EVERY_X, Problem, Question, Regression
 from fasticl_kernels import cap
 from fasticl_kernels.cpu import samplers
 from fasticl_kernels.sphere import band_table
@@ -37,6 +39,9 @@ class OnCap(Regression):
     def questions(self) -> list[Question]:
         return [Question(delta=delta) for delta in DELTAS_DEG]
 
+    def prior_var(self) -> float:
+        return 1 / self.dim
+
     def for_tests(self) -> Regression:
         return self.replace(phi=180.0, n=math.inf)
 
@@ -57,6 +62,13 @@ class CapRegression(OnCap):
     def scores(self, losses: dict[Any, float]) -> dict[str, float]:
         widest = 4 * math.sin(math.radians(min(self.phi, 90))) ** 2  # squared distance between two tasks of the cap
         return {"loss_id": losses[0.0] / max(widest, 1e-300), "loss_ood": losses[175.0] / 4, **super().scores(losses)}
+
+    def baselines(self, problem: Problem, seen: int, seed: int) -> dict[str, Callable[[], Tensor]]:
+        x, y = problem.x[:, :seen], problem.y[:, :seen]
+        return super().baselines(problem, seen, seed) | {
+            "bayes": lambda: cap_posterior_mean(x, y, self.phi, self.noise_var, seed),
+            "in_cap_bound": lambda: nearest_in_cap(problem.task, self.phi),
+        }
 
     def _pool(self) -> int:
         return 0 if self.n == math.inf else int(self.n)
@@ -83,7 +95,9 @@ class CapRegression(OnCap):
             torch.tensor([math.sqrt(task.noise_var) for task in tasks]),
         )
 
-        def draw(seeds: Tensor, step: Tensor, tables: Tensor, pools: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, None]:
+        def draw(
+            seeds: Tensor, step: Tensor, tables: Tensor, pools: Tensor, noise: Tensor
+        ) -> tuple[Tensor, Tensor, None]:
             return *cap.cap_batch(seeds, step, tables, pools, noise, batch, examples, dim), None
 
         return FusedSampler(tensors, draw)
@@ -96,6 +110,9 @@ class CapClassification(OnCap):
 
     def observe(self, clean: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         return (clean + noise > 0).float(), (clean > 0).float()
+
+    def baselines(self, problem: Problem, seen: int, seed: int) -> dict[str, Callable[[], Tensor]]:
+        return {}  # a fitted line is no probability
 
     def guesses(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(-1)[..., 1]

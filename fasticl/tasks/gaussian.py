@@ -41,7 +41,9 @@ class Garg(Raventos):
 
     def __post_init__(self) -> None:
         if self.function == "sparse" and self.sparsity > self.dim:
-            raise SettingsError(f"A task of dimension {self.dim} cannot have {self.sparsity} weights. Lower --sparsity.")
+            raise SettingsError(
+                f"A task of dimension {self.dim} cannot have {self.sparsity} weights. Lower --sparsity."
+            )
 
     @property
     def linear(self) -> bool:  # type: ignore[override]

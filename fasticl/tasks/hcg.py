@@ -14,7 +14,14 @@ from fasticl.errors import SettingsError
 from fasticl.random import Random
 from fasticl.settings import span_range
 from fasticl.tasks.base import Findings, FusedSampler, Layout, Probe, Prompts, Table, Task
-from fasticl.tasks.hypotheses import Integers, bayes_accuracy, distinct_classes, split_universe, stack_classes, teaching_sets
+from fasticl.tasks.hypotheses import (
+    Integers,
+    bayes_accuracy,
+    distinct_classes,
+    split_universe,
+    stack_classes,
+    teaching_sets,
+)
 from fasticl_kernels import hcg
 from fasticl_kernels.cpu import samplers
 from fasticl_kernels.hcg import HcgTables
@@ -118,10 +125,16 @@ class Guidance(Task):
         """`-class` tests have the trained sizes, and `-size` tests the others."""
         others = span_range(self.test_sizes) if self.test_sizes else range(2, self.row_count + 1)
         sets = []
-        for purpose, (name, pool) in enumerate(zip(("id", "ood"), split_universe(seed, self.inputs, self.id_pool, self.ood_pool)), 1):
+        for purpose, (name, pool) in enumerate(
+            zip(("id", "ood"), split_universe(seed, self.inputs, self.id_pool, self.ood_pool)), 1
+        ):
             for size in sorted({*self.train_sizes, *others} - {0}):
                 trained = size in self.train_sizes
-                count = self._held_out(size) if trained and name == "id" else min(self.test_classes, math.comb(len(pool), size))
+                count = (
+                    self._held_out(size)
+                    if trained and name == "id"
+                    else min(self.test_classes, math.comb(len(pool), size))
+                )
                 if count:
                     classes = stack_classes([distinct_classes(seed, purpose, pool, size, count)], self.row_count)
                     sets.append(TestSet(f"{name}-{'class' if trained else 'size'}", size, classes))
@@ -205,7 +218,9 @@ class Guidance(Task):
         for name in ("accuracy", "bayes"):
             pairs = list(zip(sizes["test"], sizes[name]))
             results[name] = [statistics.fmean(value for its, value in pairs if its == test) for test in by_position]
-        accuracy, bayes = np.concatenate([np.mean(curves, axis=0) for curves in by_position.values()] or [[[], []]], axis=1)
+        accuracy, bayes = np.concatenate(
+            [np.mean(curves, axis=0) for curves in by_position.values()] or [[[], []]], axis=1
+        )
         labels: Table = {
             "test": [test for test in by_position for _ in range(self.examples)],
             "position": list(range(self.examples)) * len(by_position),

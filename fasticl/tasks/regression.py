@@ -1,17 +1,20 @@
 """What the tasks share whose prompts are pairs (x, f(x) + noise)."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fasticl import baselines
 from fasticl.random import Random
 from fasticl.tasks.base import Findings, Layout, Probe, Prompts, Table, Task, mean_and_error
 from fasticl_kernels.philox import Stream
 
 AT_EVERY_X = slice(0, None, 2)
+LARGEST_LISTED_POOL = 1 << 22  # for dMMSE
 
 
 class Question(NamedTuple):
@@ -66,6 +69,21 @@ class Regression(Task):
         """The tests that every cell takes. The field that `_keys` names tells them apart."""
         raise NotImplementedError
 
+    def baselines(self, problem: Problem, seen: int, seed: int) -> dict[str, Callable[[], Tensor]]:
+        """Estimators of w from the first `seen` examples, each [count, dim], or [runs, count, dim] if sampled."""
+        x, y = problem.x[:, :seen], problem.y[:, :seen]
+        found = {
+            "least_squares": lambda: baselines.least_squares(x, y),
+            "ridge": lambda: baselines.ridge(x, y, self.noise_var / self.prior_var()),
+        }
+        if self.linear and self.n <= LARGEST_LISTED_POOL:
+            found["dmmse"] = lambda: baselines.dmmse(x, y, _whole_pool(self, seed, x.device), self.noise_var)
+        return found
+
+    def prior_var(self) -> float:
+        """Of one entry of w, for ridge."""
+        return 1.0
+
     def for_tests(self) -> "Regression":
         """This task without the settings that its own tests ignore, so that cells can share their prompts."""
         return self
@@ -85,7 +103,9 @@ class Regression(Task):
         if question.arc is not None:
             first = rng.integers(int(self.n))
             second = (first + 1 + rng.integers(int(self.n) - 1)) % int(self.n)
-            task = great_circle(*(self.pool_tasks(rng.seed, end, rng._backend) for end in (first, second)), question.arc)
+            task = great_circle(
+                *(self.pool_tasks(rng.seed, end, rng._backend) for end in (first, second)), question.arc
+            )
         task = task * question.radius
         clean = self.label(task, x)
         if question.test_pole_only:
@@ -123,6 +143,11 @@ class Regression(Task):
     def spell(self, prompts: Prompts, row: int) -> str:
         pairs = zip(prompts.inputs[row, AT_EVERY_X].tolist(), prompts.targets[row].tolist())
         return "\n".join(f"  x = ({', '.join(f'{value:+.3f}' for value in x)})   y = {y:+.3f}" for x, y in pairs)
+
+
+@lru_cache(maxsize=1)
+def _whole_pool(task: Regression, seed: int, device: torch.device) -> Tensor:
+    return torch.cat([task.pool_tasks(seed, part) for part in torch.arange(int(task.n), device=device).split(1 << 14)])
 
 
 @lru_cache(maxsize=2)

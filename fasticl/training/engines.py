@@ -49,7 +49,7 @@ def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on")
 
 
-def _no_cpu_kernels(model: Model | None) -> str | None:
+def no_cpu_kernels(model: Model | None) -> str | None:
     if model is not None and model.body() is None:
         return "your own model has no fused kernels"
     try:
@@ -59,7 +59,7 @@ def _no_cpu_kernels(model: Model | None) -> str | None:
     return None
 
 
-def _no_triton_kernels(model: Model | None) -> str | None:
+def no_triton_kernels(model: Model | None) -> str | None:
     if model is not None and model.body() is None:
         return "your own model has no fused kernels"
     if importlib.util.find_spec("triton") is None:
@@ -79,12 +79,14 @@ def choose(backend: str, precision: str | None, model: Model | None = None) -> E
     gpu = torch.cuda.is_available()
     wanted = ("triton" if gpu else "cpu") if backend == "auto" else backend
     why = "as asked" if backend != "auto" else "there is a CUDA GPU" if gpu else "there is no CUDA GPU"
-    obstacle = {"cpu": _no_cpu_kernels, "triton": _no_triton_kernels}.get(wanted, lambda _: None)(model)
+    obstacle = {"cpu": no_cpu_kernels, "triton": no_triton_kernels}.get(wanted, lambda _: None)(model)
     if obstacle and backend != "auto":
         raise SettingsError(f"--backend {backend} cannot run: {obstacle}. Use --backend auto.")
     has_bf16 = gpu and torch.cuda.get_device_capability() >= (8, 0)
     if obstacle:
-        compiled = gpu and importlib.util.find_spec("triton") is not None and torch.cuda.get_device_capability() >= (7, 0)
+        compiled = (
+            gpu and importlib.util.find_spec("triton") is not None and torch.cuda.get_device_capability() >= (7, 0)
+        )
         compiled = compiled and (model is None or model.compiles)
         return Engine("reference", "cuda" if gpu else "cpu", "fp32", compiled, obstacle, fallback=True)
     if wanted == "triton" and has_bf16 and not interpreting():
@@ -127,7 +129,9 @@ def stack_size(engine: Engine, cell: Cell, cells: int) -> int:
     """Models in a stack, evened out so that the last stack is as full as it can be."""
     if engine.backend == "cpu":
         return 1  # a thread takes a whole model
-    most = min(int(0.7 * free_bytes(engine)), _CPU_STACK_BYTES if engine.device == "cpu" else 1 << 62) // model_bytes(engine, cell)
+    most = min(int(0.7 * free_bytes(engine)), _CPU_STACK_BYTES if engine.device == "cpu" else 1 << 62) // model_bytes(
+        engine, cell
+    )
     if engine.device == "cuda":
         most = min(most, _GPU_STREAM // (cell["batch"] * cell.layout.tokens * cell.settings.get("width", 32)))
     stacks = -(-cells // max(most, 1))

@@ -45,7 +45,9 @@ def estimate(
     if folder.is_run():
         Manifest.read(folder.path).admit(grid, folder.path)
     left = {}
-    for cell, (_, record, _) in zip(grid._cells, folder.survey(cell.id for cell in grid._cells) if folder.is_run() else ()):
+    for cell, (_, record, _) in zip(
+        grid._cells, folder.survey(cell.id for cell in grid._cells) if folder.is_run() else ()
+    ):
         if isinstance(record, Record):
             left[cell.id] = (cell["steps"] - record.step) * (record.state == "training")
     waiting = [cell for cell in grid._cells if left.get(cell.id, 1)]

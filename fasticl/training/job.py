@@ -142,7 +142,9 @@ class _Progress:
 
     def snapshot(self, orders: Orders, stack: Stack, index: int) -> None:
         record = dataclasses.replace(self.record, tests=[], scores={})
-        write_cell(orders.folder.snapshot(self.cell.id, record.step), record, {"params": stack.state(index).params.numpy()})
+        write_cell(
+            orders.folder.snapshot(self.cell.id, record.step), record, {"params": stack.state(index).params.numpy()}
+        )
 
 
 def train_stack(stack: Stack, cells: Sequence[Cell], orders: Orders, watch: Watch) -> None:

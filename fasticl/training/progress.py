@@ -89,7 +89,12 @@ class Progress(Watch):
             self._write(left)
 
     def _write(self, left: float | None, error: str | None = None) -> None:
-        state = {"time": time.time(), "seconds_left": left, "steps": {i: self._steps[i] for i in self._begun}, "error": error}
+        state = {
+            "time": time.time(),
+            "seconds_left": left,
+            "steps": {i: self._steps[i] for i in self._begun},
+            "error": error,
+        }
         with suppress(FolderError):  # a full disk is reported by the checkpoint that it stops
             write_whole(self._folder.path / "progress.json", json.dumps(state))
 

@@ -20,7 +20,9 @@ _CPU_JOB_COST = 2e10  # about a second of a core: short cells travel together
 def _work(cells: Sequence[Cell], orders: Orders) -> str | None:
     """Runs in a worker. A fault that a user can mend comes back as its message."""
     if not orders.folder.is_run():
-        return f"A Ray worker cannot see {orders.folder.path}. Put --out on storage that every node mounts at that path."
+        return (
+            f"A Ray worker cannot see {orders.folder.path}. Put --out on storage that every node mounts at that path."
+        )
     try:
         train_cells(cells, orders, Watch(), threads=1)
     except FasticlError as error:
@@ -44,7 +46,9 @@ def _cluster(workers: int | None) -> Iterator[Any]:
     try:
         ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **({} if address else private))
     except (ConnectionError, ValueError) as error:
-        raise FasticlError(f"Cannot start or reach Ray ({error}). Check RAY_ADDRESS, or unset it to run here.") from None
+        raise FasticlError(
+            f"Cannot start or reach Ray ({error}). Check RAY_ADDRESS, or unset it to run here."
+        ) from None
     try:
         yield ray
     finally:
@@ -78,7 +82,9 @@ def train_on_ray(cells: Sequence[Cell], orders: Orders, watch: Progress, workers
                 watch.look(orders.folder, [cell for job in running.values() for cell in job])
         except ray.exceptions.RayError as error:
             cause = str(error).strip().splitlines()[-1]
-            raise FasticlError(f"A Ray job failed ({cause}). The same command carries on from the checkpoints.") from error
+            raise FasticlError(
+                f"A Ray job failed ({cause}). The same command carries on from the checkpoints."
+            ) from error
         finally:
             for job in running:
                 ray.cancel(job, force=True)

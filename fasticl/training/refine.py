@@ -15,7 +15,9 @@ from fasticl.grid import Grid
 def check_refinable(grid: Grid, budget: int | None) -> None:
     task: Any = grid._task.cls
     if not (task.phases or task._criteria) or "phi" not in grid._task.settings:
-        raise SettingsError(f"--refine searches along phi for a boundary, and task {grid._task.name} has none. Leave it out.")
+        raise SettingsError(
+            f"--refine searches along phi for a boundary, and task {grid._task.name} has none. Leave it out."
+        )
     if len(grid._sweeps.get("phi", ())) < 2:
         raise SettingsError("--refine needs coarse angles to start from, like --phi 30:180:30.")
     first = sum(cell["seed"] == grid._cells[0]["seed"] for cell in grid._cells)

@@ -42,11 +42,15 @@ def check_options(options: dict[str, Any]) -> dict[str, Any]:
     if options.get("cluster", "slurm") not in ("slurm", "local"):
         raise SettingsError(f"--slurm cluster={options['cluster']}: give slurm or local.")
     if options.get("cluster") != "local" and not shutil.which("sbatch"):
-        raise SettingsError("--executor slurm needs sbatch, which is not on this machine. To try it here, add --slurm cluster=local.")
+        raise SettingsError(
+            "--executor slurm needs sbatch, which is not on this machine. To try it here, add --slurm cluster=local."
+        )
     return {name: int(value) if name in _GENERIC else value for name, value in options.items()}
 
 
-def train_on_slurm(cells: Sequence[Cell], orders: Orders, watch: Progress, workers: int | None, options: dict[str, Any]) -> None:
+def train_on_slurm(
+    cells: Sequence[Cell], orders: Orders, watch: Progress, workers: int | None, options: dict[str, Any]
+) -> None:
     options = {"timeout_min": 240} | check_options(options)
     logs, cluster = orders.folder.path / "slurm", options.pop("cluster", "slurm")
     executor = submitit.AutoExecutor(logs, cluster, slurm_max_num_timeout=_REQUEUES, local_max_num_timeout=_REQUEUES)

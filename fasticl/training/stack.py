@@ -68,7 +68,9 @@ class Stack:
         return self._run(range(start, min(stop, block.stop)))
 
     def _draw(self, cell: Cell, block: range) -> Prompts:
-        rng = Random(cell["seed"], Stream.TRAIN, block, self.batch, self.engine.backend, torch.device(self.engine.device))
+        rng = Random(
+            cell["seed"], Stream.TRAIN, block, self.batch, self.engine.backend, torch.device(self.engine.device)
+        )
         return cell.task.draw(rng, self.layout)
 
     @contextmanager

@@ -54,7 +54,9 @@ class TorchStack(Stack):
 
     def _weights(self, flat: Tensor) -> Weights:
         hidden = {parameter.name for parameter in self._parameters if parameter.hidden}
-        return {name: w.to(self.engine.dtype) if name in hidden else w for name, w in views(flat, self._parameters).items()}
+        return {
+            name: w.to(self.engine.dtype) if name in hidden else w for name, w in views(flat, self._parameters).items()
+        }
 
     def step(
         self, params: Tensor, mean: Tensor, square: Tensor, hyper: Tensor, seeds: Tensor, step: Tensor,
@@ -109,7 +111,9 @@ class TorchStack(Stack):
         weights = self._weights(self._state.params[index : index + 1])
         # No more at once than a training step of this stack holds, unless that is very little.
         pieces = inputs.split(max(self.batch * self._size, (1 << 24) // self.model.activations(self.layout)))
-        return torch.cat([self.model.forward(weights, x[None], self.layout, Pass(self._fused))[0].float() for x in pieces])
+        return torch.cat(
+            [self.model.forward(weights, x[None], self.layout, Pass(self._fused))[0].float() for x in pieces]
+        )
 
     def _prepare(self, block: range) -> None:
         self._rates.copy_(torch.stack(self._filled([learning_rates(cell, block) for cell in self.cells]), dim=1))

@@ -1,6 +1,5 @@
 """`train`: from a grid to a finished run folder."""
 
-import importlib.metadata
 import importlib.util
 import math
 import os
@@ -14,6 +13,7 @@ import torch
 
 from fasticl import catalog
 from fasticl.cell import Cell
+from fasticl.doctor import versions
 from fasticl.errors import FasticlError, SettingsError
 from fasticl.grid import Grid
 from fasticl.run import Run
@@ -90,7 +90,12 @@ def train(
     with folder.writing():
         manifest = Manifest.read(folder.path) if folder.is_run() else Manifest.start(grid)
         manifest.admit(grid, folder.path)
-        refining_options = ["--refine", "--resolution", f"{resolution:g}", *(["--budget", str(budget)] * (budget is not None))]
+        refining_options = [
+            "--refine",
+            "--resolution",
+            f"{resolution:g}",
+            *(["--budget", str(budget)] * (budget is not None)),
+        ]
         command = ["fasticl train-grid", *grid._command(), *refining_options * refine]
         command += [*["--backend", backend] * (backend != "auto"), *["--precision", str(precision)] * bool(precision)]
         line = " ".join([*command, "--out", shlex.quote(str(folder.path))])
@@ -113,7 +118,9 @@ def train(
                 return [r.scores[name] if isinstance(r, Record) and r.state == "done" else math.nan for r in records]
 
             if not refining.refine(grid, level, resolution, budget, score):
-                progress.say(f"The budget of {budget} cells ran out before every boundary was refined to {resolution:g}°.")
+                progress.say(
+                    f"The budget of {budget} cells ran out before every boundary was refined to {resolution:g}°."
+                )
         else:
             complete(grid._cells)
 
@@ -148,9 +155,12 @@ def _announce(grid: Grid, backend: str, precision: str | None, executor: str, pr
     progress.say(f"Preset {grid.preset} ({scale}), task {grid._task.name}, back end {backends}, on {device}.")
     for note in dict.fromkeys(notes):
         progress.say(note)
-    installed = [name for name in ("fasticl", "torch", "triton", "numpy") if any(importlib.metadata.distributions(name=name))]
-    versions = {name: importlib.metadata.version(name) for name in installed} | {"python": platform.python_version()}
-    return {"backend": backends, "device": device, "machine": platform.machine(), "versions": versions}
+    return {
+        "backend": backends,
+        "device": device,
+        "machine": platform.machine(),
+        "versions": versions(("fasticl", "torch", "triton", "numpy")),
+    }
 
 
 def _complete(
@@ -168,7 +178,9 @@ def _complete(
         progress.say(f"All {len(cells)} cells are already trained.")
         return
     finished, resumed = len(cells) - len(waiting), sum(map(bool, steps.values()))
-    details = f", {resumed} of them from checkpoints" * bool(resumed) + f"; {finished} are already trained" * bool(finished)
+    details = f", {resumed} of them from checkpoints" * bool(resumed) + f"; {finished} are already trained" * bool(
+        finished
+    )
     progress.say(f"Training {len(waiting)} cell{'s' * (len(waiting) > 1)}{details}.")
     began, error = time.monotonic(), None
     progress.begin(waiting, steps, finished)

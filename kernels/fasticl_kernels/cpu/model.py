@@ -58,9 +58,7 @@ def _address(name: str, tensor: Tensor, dtype: torch.dtype, elements: int) -> in
 class Kernel:
     """The kernels of one shape, with the working memory of one thread."""
 
-    def __init__(
-        self, shape: Shape, dropout: float = 0.0, muon: Sequence[tuple[int, int, int]] = ()
-    ) -> None:
+    def __init__(self, shape: Shape, dropout: float = 0.0, muon: Sequence[tuple[int, int, int]] = ()) -> None:
         """`muon` lists the (offset, rows, columns) of the matrices that Muon updates in place of AdamW."""
         self.shape, self._dropout = shape, dropout
         self._library = load(shape.source())
@@ -78,7 +76,14 @@ class Kernel:
         return _address("inputs", inputs, torch.float32, len(inputs) * self.shape.tokens * self.shape.features)
 
     def _steps(
-        self, params: Tensor, inputs: Tensor, targets: Tensor, mask: Tensor | None, seed: int, first: int, losses: Tensor
+        self,
+        params: Tensor,
+        inputs: Tensor,
+        targets: Tensor,
+        mask: Tensor | None,
+        seed: int,
+        first: int,
+        losses: Tensor,
     ) -> _Steps:
         read = len(inputs) * len(self.shape.reads)
         kind = (torch.int64, read) if self.shape.classes else (torch.float32, read * self.shape.outputs)

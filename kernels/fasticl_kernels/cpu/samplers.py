@@ -32,7 +32,15 @@ def normals(seed: int, stream: int, draw: int, index: Tensor, step: Tensor, coun
 
 
 def cap_steps(
-    seed: int, stream: int, steps: range, batch: int, table: Tensor, pool: int, noise_std: float, examples: int, dim: int
+    seed: int,
+    stream: int,
+    steps: range,
+    batch: int,
+    table: Tensor,
+    pool: int,
+    noise_std: float,
+    examples: int,
+    dim: int,
 ) -> tuple[Tensor, Tensor]:
     """`cap_batch` of one model for consecutive steps: tokens and labels, with steps x batch sequences."""
     tokens = torch.empty(len(steps) * batch, 2 * examples - 1, dim, dtype=torch.float32)

@@ -1,0 +1,115 @@
+"""Options made from the catalog of settings, and help that lists them by group."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import click
+
+from fasticl import catalog
+from fasticl.settings import Setting, flag
+
+Decorator = Callable[[Any], Any]
+# Settings of a user's own task or model are not known until its file is read, so they arrive as extra arguments.
+OPEN_ENDED = {"ignore_unknown_options": True, "allow_extra_args": True}
+
+
+class GroupedOption(click.Option):
+    def __init__(self, *args: Any, group: str, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.group = group
+
+
+class GroupedCommand(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {"Options": []}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                sections.setdefault(getattr(parameter, "group", "Options"), []).append(record)
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
+
+
+def _once(ctx: click.Context, parameter: click.Parameter, values: Sequence[str]) -> str | None:
+    """click would silently keep the last of `--phi 30 --phi 60`."""
+    if len(values) > 1:
+        raise click.UsageError(
+            f"{parameter.opts[0]} is given {len(values)} times. To sweep it, write {','.join(values)}."
+        )
+    return values[0] if values else None
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def apply(command: Any) -> Any:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def setting_option(setting: Setting, group: str, *aliases: str, hidden: bool = False) -> Decorator:
+    names = [
+        flag(setting.name),
+        *aliases,
+        *(flag(alias) for alias, name in catalog.ALIASES.items() if name == setting.name),
+    ]
+    shape = {"choice": "|".join(setting.choices), "switch": "on|off", "real": "X", "text": "TEXT"}.get(
+        setting.kind, "N"
+    )
+    return click.option(
+        *names, setting.name, cls=GroupedOption, group=group, metavar=shape, help=setting.help, hidden=hidden,
+        multiple=True, callback=_once,
+    )  # fmt: skip
+
+
+def grid_options(hidden: bool = False) -> Decorator:
+    """Everything that describes a grid."""
+    return together(
+        click.option("--task", metavar="NAME", hidden=hidden, help=f"{', '.join(catalog.TASKS)}, or file.py:Name.  [default: cap]"),
+        click.option(
+            "--model", metavar="NAME", hidden=hidden, multiple=True, callback=_once,
+            help=f"{', '.join(catalog.MODELS)}, or file.py:Name; it can be swept.  [default: transformer]",
+        ),
+        click.option("--preset", type=click.Choice(catalog.PRESETS), help="[default: paper on a GPU, else laptop]"),
+        setting_option(Setting("seeds", "count", 1, catalog.SEEDS.help), "Options"),
+        *(setting_option(setting, group, hidden=hidden) for group, settings in catalog.GROUPS.items() for setting in settings),
+    )  # fmt: skip
+
+
+backend_option = click.option("--backend", type=click.Choice(catalog.BACKENDS), help="[default: auto]")
+run_options = together(
+    click.option("--out", metavar="DIR", help="The run folder.  [default: runs/TASK-PRESET, or runs/RECIPE-PRESET]"),
+    click.option("--dry-run", is_flag=True, help="Print the cells and the expected time and memory; train nothing."),
+    backend_option,
+    click.option("--precision", type=click.Choice(catalog.PRECISIONS), help="Of the triton back end.  [default: bf16]"),
+    click.option("--executor", type=click.Choice(catalog.EXECUTORS), help="Where to train.  [default: local]"),
+    click.option("--workers", metavar="N", help="Threads, Ray workers or Slurm jobs.  [default: all; 4 jobs]"),
+    click.option(
+        "--slurm", metavar="KEY=VALUE", multiple=True, help="For --executor slurm: partition=gpu, timeout_min=240, ..."
+    ),
+    click.option("--checkpoint-every", metavar="SECONDS", help="At most 60.  [default: 40]"),
+    click.option("--tensorboard", is_flag=True, help="Write curves to DIR/tensorboard."),
+)
+
+
+def given(options: dict[str, Any], extra: Sequence[str] = ()) -> dict[str, Any]:
+    """The options that the user typed, with `--name value` pairs that click did not know."""
+    found = {name: value for name, value in options.items() if value is not None and value is not False and value != ()}
+    words = iter(extra)
+    for word in words:
+        name, equals, value = (
+            word.removeprefix("--").replace("-", "_", word.partition("=")[0].count("-") - 2).partition("=")
+        )
+        if not word.startswith("--") or not name:
+            raise click.UsageError(
+                f"Unexpected argument '{word}'. Write a list with commas and no spaces, like 30,60,120."
+            )
+        if name in found:
+            raise click.UsageError(f"{flag(name)} is given twice. To sweep it, list its values with commas.")
+        found[name] = value if equals else next(words, "")
+    if "slurm" in found:
+        if not all("=" in pair for pair in found["slurm"]):
+            raise click.UsageError("--slurm takes KEY=VALUE, as in --slurm partition=gpu.")
+        found["slurm"] = dict(pair.split("=", 1) for pair in found["slurm"])
+    return found

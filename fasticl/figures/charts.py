@@ -1,0 +1,160 @@
+"""A chart of any table: lines with a band over seeds, or a heat map, in panels."""
+
+import re
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import matplotlib
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.colors import CenteredNorm
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import NullLocator
+
+from fasticl.analysis.phases import groups
+from fasticl.analysis.select import select
+from fasticl.errors import SettingsError
+from fasticl.figures import style
+
+if TYPE_CHECKING:
+    from fasticl.run import Run
+
+_DASHES = ("--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)), (0, (1, 3)))
+_MOST_PANELS, _MOST_LINES = 6, 16
+_CONDITIONS = (
+    "delta",
+    "test",
+    "tasks",
+    "arc",
+    "radius",
+    "test_noise_var",
+    "test_pole_only",
+    "context",
+    "step",
+    "size",
+    "position",
+)
+
+
+@dataclass
+class Chart:
+    """A `[[figure]]` of a recipe. Any varying axis that it does not place gets panels: only seeds are averaged."""
+
+    name: str
+    x: str
+    y: list[str]
+    table: str = "results"
+    dashed: list[str] = field(default_factory=list)  # columns drawn beside each line: baselines
+    lines: list[str] = field(default_factory=list)
+    panels: list[str] = field(default_factory=list)
+    where: dict[str, Any] = field(default_factory=dict)
+    log_x: bool = False
+    log_y: bool = True
+    level: float = 0.0  # a horizontal line, unless 0
+    colour: str = ""  # a heat map of this column over x and y, in place of lines
+    title: str = ""
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[\w-]{1,100}", self.name) or not self.y:
+            raise SettingsError(f"Figure '{self.name}' needs a name of letters, digits, - and _, and a column as y.")
+
+
+def draw_chart(run: "Run", chart: Chart) -> Figure:
+    placed = [chart.x, *chart.y, *chart.lines, *chart.panels]
+    frame = select(run.table(chart.table), chart.where, [*placed, *chart.dashed, *filter(None, [chart.colour])])
+    free = [
+        name for name in dict.fromkeys([*run.axes, *_CONDITIONS]) if name in frame and name not in (*placed, "seed")
+    ]
+    every = list(groups(frame, [*chart.panels, *(name for name in free if frame[name].nunique(dropna=False) > 1)]))
+    panels = style.evenly(every, 4 if len(every) > _MOST_PANELS else _MOST_PANELS)
+    figure, axes = style.panel_grid(max(len(panels), 1), (3.4, 2.8), 1.7)
+    every_line = [style.label(place) for place, _ in groups(frame, chart.lines)]
+    lines = style.evenly(every_line, _MOST_LINES)
+    ordered = len(chart.lines) == 1 and len(lines) > 4 and pd.api.types.is_numeric_dtype(frame[chart.lines[0]])
+    palette = matplotlib.colormaps["viridis" if ordered else "tab10" if len(lines) <= 10 else "tab20"]
+    colours = {line: palette(0.92 * i / (len(lines) - 1) if ordered else i) for i, line in enumerate(lines)}
+
+    for ax, (place, rows) in zip(axes, panels):
+        if chart.colour:
+            _heat_map(figure, ax, rows, chart)
+        else:
+            _lines(ax, rows, chart, colours)
+        ax.set_title(style.plain(style.label(place)), fontsize=9)
+        ax.set_xlabel(style.title(chart.x))
+        if ax.get_subplotspec().is_first_col():  # type: ignore[union-attr]
+            ax.set_ylabel(style.title(chart.y[0]))
+    if chart.log_y and not chart.colour:
+        _log_scale(axes[0], frame[chart.y[0]].dropna(), frame[[*chart.y, *chart.dashed]])
+    handles = [Line2D([], [], color=colour, label=style.plain(line)) for line, colour in colours.items() if line]
+    others = [name.removeprefix("mse_").replace("_", " ") for name in [*chart.y[1:], *chart.dashed]]
+    handles += [Line2D([], [], color="0.3", linestyle=dash, lw=1, label=name) for name, dash in zip(others, _DASHES)]
+    if handles and not chart.colour:
+        figure.legend(handles=handles, loc="outside right center", fontsize=8, frameon=False)
+    shown = [
+        f"{len(a)} of {len(b)} {what}"
+        for a, b, what in ((panels, every, "panels"), (lines, every_line, "lines"))
+        if len(a) < len(b)
+    ]
+    band = "band: lowest to highest seed" * ("seed" in frame and frame["seed"].nunique() > 1 and not chart.colour)
+    style.caption(figure, run, chart.title, style.label(chart.where).replace("step = last", "last step"), *shown, band)
+    return figure
+
+
+def _lines(ax: Axes, rows: pd.DataFrame, chart: Chart, colours: dict[str, Any]) -> None:
+    values = list(dict.fromkeys(rows[chart.x].dropna()))
+    numeric = pd.api.types.is_numeric_dtype(rows[chart.x]) and not pd.api.types.is_bool_dtype(rows[chart.x])
+    to_scale = numeric and np.isfinite(values).all()
+    spots = {value: value if to_scale else i for i, value in enumerate(sorted(values) if numeric else values)}
+    for place, line in groups(rows, chart.lines):
+        if (colour := colours.get(style.label(place))) is None:
+            continue
+        by_x = line.groupby(line[chart.x].map(spots))
+        mean = by_x[[*chart.y, *chart.dashed]].mean()
+        ax.plot(mean.index, mean[chart.y[0]], color=colour, lw=1.4, marker="o" if len(mean) <= 15 else "", ms=2.5)
+        if len(line) > len(mean):
+            ax.fill_between(mean.index, by_x[chart.y[0]].min(), by_x[chart.y[0]].max(), color=colour, alpha=0.15, lw=0)
+        for column, dash in zip([*chart.y[1:], *chart.dashed], _DASHES):
+            ax.plot(
+                mean.index, mean[column], color=colour, lw=0.9, linestyle=dash, marker="_" if len(mean) == 1 else ""
+            )
+    if not to_scale:
+        ax.set_xticks(list(spots.values()), [style.plain(style.tick(value)) for value in spots])
+    elif (chart.log_x or chart.x in ("n", "train_classes", "lr")) and min(values) > 0:
+        ax.set_xscale("log", base=2 if chart.x in ("n", "train_classes") else 10)
+        ax.xaxis.set_minor_locator(NullLocator())
+    elif chart.x in ("phi", "delta"):
+        ax.set_xticks([angle for angle in range(0, 181, 45) if min(values) - 15 <= angle <= max(values) + 15] or values)
+    elif chart.x == "step":
+        ax.locator_params(axis="x", nbins=4)
+    if chart.level:
+        ax.axhline(chart.level, color="0.4", lw=0.8)
+    ax.grid(color="0.92", lw=0.6)
+    ax.set_axisbelow(True)
+    ax.spines[["top", "right"]].set_visible(False)
+
+
+def _log_scale(ax: Axes, own: pd.Series, drawn: pd.DataFrame) -> None:
+    if own.empty or (own <= 0).any():
+        return
+    ax.set_yscale("log")
+    # An exact baseline lies at rounding error, far below anything worth seeing.
+    ax.set_ylim(max(drawn.min().min(), own.min() / 30) / 1.5, 1.5 * min(drawn.max().max(), 100 * own.max()))
+    if own.max() / own.min() > 30:  # minor ticks take most of the time to draw
+        ax.yaxis.set_minor_locator(NullLocator())
+
+
+def _heat_map(figure: Figure, ax: Axes, rows: pd.DataFrame, chart: Chart) -> None:
+    table = rows.pivot_table(index=chart.y[0], columns=chart.x, values=chart.colour)
+    mesh = ax.pcolormesh(table.to_numpy(), cmap="RdBu", norm=CenteredNorm())
+    figure.colorbar(mesh, ax=ax, label=style.title(chart.colour))
+    label_cells(ax, list(table.columns), list(table.index))
+
+
+def label_cells(ax: Axes, xs: list[Any], ys: list[Any]) -> None:
+    """Ticks at the middles of a mesh's cells."""
+    for axis, values in ((ax.xaxis, xs), (ax.yaxis, ys)):
+        shown = list(enumerate(values))[:: -(-len(values) // 12)]
+        axis.set_ticks([i + 0.5 for i, _ in shown], [style.plain(style.tick(value)) for _, value in shown], fontsize=8)
+    ax.tick_params(axis="x", labelrotation=90 * (sum(len(style.tick(value)) for value in xs) > 20))

@@ -1,0 +1,96 @@
+"""The phase diagram, beside the losses that it is read from."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap, LogNorm
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import NullLocator
+
+from fasticl.analysis.phases import DIVERGED, groups
+from fasticl.figures import style
+from fasticl.figures.charts import label_cells
+from fasticl.figures.layout import Plane, plane_of
+
+if TYPE_CHECKING:
+    from fasticl.run import Run
+
+_MOST_PANELS = 12
+
+
+def draw_diagram(run: "Run", threshold: float | None) -> Figure:
+    table, task, level = run.phases(threshold), run._manifest.task, run._threshold(threshold)
+    plane, colours = plane_of(run, table), style.phase_colours(task)
+    every = list(groups(table, plane.facets))
+    facets = style.evenly(every, _MOST_PANELS)
+    scores = list(reversed(dict.fromkeys(task["phases"].values())))[:2] if len(facets) == 1 else []
+    figure, axes = style.panel_grid(len(scores) + len(facets), (3.6, 3.4), 0, shared=False)
+    for ax, score in zip(axes, scores):
+        values = plane.matrix(table, table[score]).clip(level / 100)
+        mesh = ax.pcolormesh(
+            values, cmap="magma_r", norm=LogNorm(level / 100, level * 100), rasterized=values.size > 2000
+        )
+        bar = figure.colorbar(mesh, ax=ax, extend="both", pad=0.02)
+        bar.ax.axhline(level, color="white", lw=1.5)
+        bar.ax.yaxis.set_minor_locator(NullLocator())
+        bar.ax.tick_params(labelsize=8)
+        ax.set_title(style.title(score), fontsize=10)
+
+    boundary = run.boundary(threshold).query("criterion == 'threshold'")
+    along = next(
+        (axis for axis, ticks in ((plane.y, plane.ys), (plane.x, plane.xs)) if axis in ("phi", "n") and len(ticks) > 1),
+        "",
+    )
+    by_facet = {style.label(place): rows for place, rows in groups(boundary[boundary["along"] == along], plane.facets)}
+    drawn = False
+    for ax, (place, rows) in zip(axes[len(scores) :], facets):
+        codes = plane.matrix(rows, rows["phase"].map(list(colours).index))
+        palette = ListedColormap(list(colours.values()))
+        edges: dict[str, Any] = {"edgecolors": "white", "lw": 0.3} if codes.size <= 2000 else {"rasterized": True}
+        ax.pcolormesh(codes, cmap=palette, vmin=-0.5, vmax=len(colours) - 0.5, **edges)
+        row, column = np.nonzero(plane.matrix(rows, rows["agreeing"] < rows["seeds"]) == 1)
+        ax.plot(column + 0.2, row + 0.78, "o", ms=3, mfc="white", mec="black", mew=0.5)
+        if style.label(place) in by_facet:
+            drawn |= _boundary(ax, by_facet[style.label(place)], plane, along)
+        ax.set_title(style.plain(style.label(place)) or "phase", fontsize=10)
+    for ax in axes:
+        label_cells(ax, plane.xs, plane.ys)
+        ax.set(xlabel=style.title(plane.x), xlim=(0, len(plane.xs)), ylim=(0, len(plane.ys)))
+        if ax.get_subplotspec().is_first_col() or ax is axes[0]:  # type: ignore[union-attr]
+            ax.set_ylabel(style.title(plane.y) if ax is axes[0] or not scores else "")
+
+    seeds = table["seeds"].max() > 1
+    present = [phase for phase in colours if phase != DIVERGED or (table["phase"] == DIVERGED).any()]
+    handles: list[Any] = [Patch(color=colours[phase], label=style.plain(phase)) for phase in present]
+    name = f"critical {'φ' if along == 'phi' else 'N'}" + (", 95% interval" if seeds else " (one seed: no interval)")
+    handles += [Line2D([], [], color="black", marker="s", ms=3, lw=1, label=name)] * drawn
+    handles += [Line2D([], [], ls="", marker="o", ms=4, mfc="white", mec="black", label="seeds disagree")] * bool(seeds)
+    figure.legend(
+        handles=handles, loc="outside lower center", ncols=int(figure.get_figwidth() / 2), fontsize=8, frameon=False
+    )
+    style.caption(
+        figure, run, f"threshold {level:g}", f"{len(facets)} of {len(every)} panels" * (len(facets) < len(every))
+    )
+    return figure
+
+
+def _boundary(ax: Axes, rows: pd.DataFrame, plane: Plane, along: str) -> bool:
+    """Draws each line's critical value and interval; False if none lies inside the grid."""
+    rows = rows[np.isfinite(rows["critical"].to_numpy(float))]
+    upright = along == plane.y
+    ticks, other, others = (plane.ys, plane.x, plane.xs) if upright else (plane.xs, plane.y, plane.ys)
+    scale = (lambda values: np.log2(np.clip(values, 1e-9, None))) if along == "n" else np.asarray
+    finite = [value for value in ticks if np.isfinite(value)]
+    critical, low, high = (
+        np.interp(scale(rows[name].to_numpy(float)), scale(finite), np.arange(len(finite)) + 0.5, 0, len(finite))
+        for name in ("critical", "low", "high")
+    )
+    across = (pd.Index(others).get_indexer(rows[other]) if other else np.zeros(len(rows))) + 0.5
+    errors: dict[str, Any] = {"yerr" if upright else "xerr": np.nan_to_num([critical - low, high - critical]).clip(0)}
+    points = (across, critical) if upright else (critical, across)
+    ax.errorbar(*points, **errors, fmt="s", ms=3, color="black", mec="white", mew=0.5, elinewidth=1, capsize=0)
+    return not rows.empty

@@ -1,0 +1,88 @@
+"""Names, colours and the caption that all figures share."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from fasticl.analysis.phases import DIVERGED
+from fasticl.settings import show
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+    from fasticl.run import Run
+
+T = TypeVar("T")
+_SYMBOLS = {"phi": "φ", "n": "N", "delta": "δ", "noise_var": "σ²", "dim": "d"}
+_TITLES = {
+    "phi": "training cap φ (degrees)", "n": "training tasks N", "delta": "test angle δ (degrees)",
+    "mse": "test loss (MSE)", "context": "examples seen", "position": "examples seen", "radius": "task radius R",
+    "arc": "place between two pool tasks", "size": "class size", "spread": "spread over δ (std / mean)",
+    "loss_id": "loss at δ = 0°, normalised", "loss_ood": "loss at δ = 175°, normalised",
+}  # fmt: skip
+_PHASE_COLOURS = ("#5b3a8e", "#f2cf3d", "#e07b39", "#4a7fd0", "#c44e72", "#7fb04a")
+
+
+def title(column: str) -> str:
+    return _TITLES.get(column, plain(column.replace("_", " ")))
+
+
+def plain(text: str) -> str:
+    """Users' text is never read as mathtext."""
+    return text.replace("$", r"\$")
+
+
+def tick(value: Any) -> str:
+    value = value.item() if hasattr(value, "item") else value
+    return "∞" if value == math.inf else show(value)
+
+
+def label(place: dict[str, Any]) -> str:
+    """Leaves out a setting that the cell's model lacks."""
+    return ", ".join(
+        tick(value)
+        if name in ("model", "test")
+        else f"{_SYMBOLS.get(name, name)} = {tick(value)}" + "°" * (name in ("phi", "delta"))
+        for name, value in place.items()
+        if value == value and value is not None
+    )
+
+
+def phase_colours(task: dict[str, Any]) -> dict[str, str]:
+    """The paper's purple, yellow and teal for its three phases."""
+    colours = {phase: _PHASE_COLOURS[i % len(_PHASE_COLOURS)] for i, phase in enumerate(task["phases"])}
+    return colours | {task["otherwise"]: "#2a9d96", DIVERGED: "#d9d9d9"}
+
+
+def evenly(items: Sequence[T], most: int) -> list[T]:
+    """At most `most`, the first and last among them."""
+    if len(items) <= most:
+        return list(items)
+    return [items[round(i * (len(items) - 1) / (most - 1))] for i in range(most)]
+
+
+def panel_grid(
+    count: int, size: tuple[float, float], margin: float, shared: bool = True
+) -> "tuple[Figure, list[Axes]]":
+    """`margin` is the width in inches left for a legend."""
+    from matplotlib.figure import Figure
+
+    columns = count if count <= 3 else 2 if count == 4 else 3 if count <= 9 else 4
+    rows = -(-count // columns)
+    figure = Figure(figsize=(max(columns * size[0] + margin, 6.0), rows * size[1] + 0.5), layout="constrained")
+    axes = list(figure.subplots(rows, columns, squeeze=False, sharey=shared).flat)
+    for spare in axes[count:]:
+        spare.remove()
+    return figure, axes[:count]
+
+
+def caption(figure: "Figure", run: "Run", *notes: str) -> None:
+    """Every figure names its preset, so that a laptop run is never taken for the paper's."""
+    scores = run._gathered.scores
+    seeds, models = scores["seed"].nunique(), ", ".join(run._manifest.models)
+    head = f"{run.preset} preset · {run._manifest.task['name']} · {models} · {seeds} seed{'s' * (seeds != 1)}"
+    unfinished = [f"{run._gathered.unfinished} cells unfinished"] * bool(run._gathered.unfinished)
+    rest = " · ".join([*filter(None, notes), *unfinished])
+    joint = "\n" if len(head + rest) > 13 * figure.get_figwidth() else " · "
+    figure.suptitle(plain(head + joint * bool(rest) + rest), fontsize=9, color="0.25")

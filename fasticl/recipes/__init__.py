@@ -1,0 +1,1 @@
+"""Recipes: experiments as plain TOML files. The built-in ones are in this folder."""
