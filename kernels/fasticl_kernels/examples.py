@@ -50,14 +50,14 @@ class Shape(NamedTuple):
 
 
 def example(name: str, shape: Shape, dtype: torch.dtype, device: torch.device | str) -> tuple[Any, ...]:
-    """Arguments for op `name`, with matrices and activations in `dtype`. The same call gives the same numbers."""
+    """Arguments for op `name`, with matrices and activations in `dtype`. The numbers are the same on any device."""
     M, B, T, D, F = shape.models, shape.batch, shape.length, shape.width, shape.hidden
     E, N = shape.channels, shape.states
     device = torch.device(device)
-    generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
+    generator, source = torch.Generator().manual_seed(0), "meta" if device.type == "meta" else "cpu"
 
     def normal(*size: int, mean: float = 0, std: float = 1) -> Tensor:
-        return torch.randn(size, generator=generator, device=device) * std + mean
+        return (torch.randn(size, generator=generator, device=source) * std + mean).to(device)
 
     def matrix(outputs: int, inputs: int) -> Tensor:
         return normal(M, outputs, inputs, std=1 / math.sqrt(inputs)).to(dtype)

@@ -49,12 +49,12 @@ def _hcg_batch(
     thresholds_ptr: tl.tensor, optimal_ptr: tl.tensor, loss_mask_ptr: tl.tensor, tokens_ptr: tl.tensor,
     targets_ptr: tl.tensor, mask_ptr: tl.tensor, batch: int, classes: int, X: int, L: int, K: int, rows: int,
     stream: int,
-    BLOCK_X: tl.constexpr, BLOCK_L: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_X: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """tokens, targets and mask, each [M, B, length]. One program owns one sequence. `rows` is L, or 0 for no prefix."""
     model, index = split_program(batch)
     seed, step, zero = tl.load(seeds_ptr + model), tl.load(step_ptr), tl.zeros((), tl.int32)
-    every_x, member, slot = tl.arange(0, BLOCK_X), tl.arange(0, BLOCK_L), tl.arange(0, BLOCK_K)
+    every_x, member, slot = tl.arange(0, BLOCK_X), tl.arange(0, BLOCK), tl.arange(0, BLOCK)
     first_example = rows * (3 * X + 3) + 4
     length = first_example + 3 * K
     offset = tl.program_id(0).to(tl.int64) * length
@@ -118,6 +118,6 @@ def hcg_batch(
     launch(
         _hcg_batch, models * batch, (seeds, step, classes, teaching, counts, thresholds, optimal, loss_mask), outputs,
         batch, class_count, inputs, rows, examples, rows * prefix, stream,
-        BLOCK_X=padded(inputs), BLOCK_L=padded(rows), BLOCK_K=padded(examples),
+        BLOCK_X=padded(inputs), BLOCK=padded(max(rows, examples)),
     )  # fmt: skip
     return outputs

@@ -51,7 +51,7 @@ def _selective_scan_forward(
     for chunk in range(chunks):
         store((saved_ptr + (sequence * chunks + chunk) * E * N, E, N, N, 1), e, n, state)
         first, left = sequence * length + chunk * CHUNK, length - chunk * CHUNK
-        outs = ()
+        outs: tl.tuple = ()
         for t in tl.static_range(CHUNK):
             at_e, in_e = (first + t) * E + e, e < tl.where(t < left, E, 0)
             at_n, in_n = (first + t) * N + n, n < tl.where(t < left, N, 0)
@@ -94,8 +94,8 @@ def _selective_scan_backward(
     for done in range(chunks):
         chunk = chunks - 1 - done
         first, left = sequence * length + chunk * CHUNK, length - chunk * CHUNK
-        states = (load((saved_ptr + (sequence * chunks + chunk) * E * N, E, N, N, 1), e, n),)
-        tokens = ()
+        states: tl.tuple = (load((saved_ptr + (sequence * chunks + chunk) * E * N, E, N, N, 1), e, n),)
+        tokens: tl.tuple = ()
         for t in tl.static_range(CHUNK):
             at_e, in_e = (first + t) * E + e, e < tl.where(t < left, E, 0)
             at_n, in_n = (first + t) * N + n, n < tl.where(t < left, N, 0)

@@ -2,8 +2,10 @@
 
 They are chosen from the compiler's report: the largest tiles that fit sm_89's 99 KB of shared memory and spill no
 register at width 128. An fp32 product runs without tensor cores and keeps its operands in registers, so it gets
-smaller tiles.
+smaller tiles. After a change, run `python -m tests.kernels.gpu.compile_report`.
 """
+
+from typing import Any
 
 import torch
 
@@ -18,18 +20,20 @@ _HALF: dict[str, _Table] = {
     "mlp_backward": {64: (64, 32, 4, 2), 128: (128, 32, 8, 3), 256: (64, 32, 8, 2), 512: (16, 16, 8, 1)},
     "mlp_weights": {64: (32, 64, 4, 2), 128: (32, 64, 4, 3), 256: (32, 32, 8, 2), 512: (16, 16, 8, 1)},
 }
+_ALL_REGISTERS = {"maxnreg": 255}  # left alone, ptxas spills in some kernels to fit more programs on a multiprocessor
 
 
-def layer_tiles(kind: str, width: int, dtype: torch.dtype) -> dict[str, int]:
+def layer_tiles(kind: str, width: int, dtype: torch.dtype) -> dict[str, Any]:
     """Launch constants of a kernel whose tiles hold whole rows of the residual stream."""
     block_d = padded(width)
     rows, block_n, warps, stages = (_FP32 if dtype == torch.float32 else _HALF[kind])[max(block_d, 64)]
     if dtype == torch.float32 and kind == "mlp_weights":
         rows = 16  # the summed axis of its two outer products
-    return {"BLOCK_ROWS": rows, "BLOCK_N": block_n, "BLOCK_D": block_d, "num_warps": warps, "num_stages": stages}
+    tiles = {"BLOCK_ROWS": rows, "BLOCK_N": block_n, "BLOCK_D": block_d, "num_warps": warps, "num_stages": stages}
+    return tiles | _ALL_REGISTERS if block_d > 128 else tiles
 
 
-def weight_tiles(outputs: int, inputs: int, dtype: torch.dtype) -> dict[str, int]:
+def weight_tiles(outputs: int, inputs: int, dtype: torch.dtype) -> dict[str, Any]:
     """Launch constants of the kernel that sums a weight's gradient over rows."""
     rows, most = (16, 64) if dtype == torch.float32 else (32, 128)
     block_n, block_k = min(padded(outputs), most), min(padded(inputs), most)
@@ -42,13 +46,14 @@ def span_rows(rows: int) -> int:
     return max(256, blocks(rows, 8 * 64) * 64)
 
 
-def attention_tiles(head_size: int, dtype: torch.dtype) -> dict[str, int]:
+def attention_tiles(head_size: int, dtype: torch.dtype) -> dict[str, Any]:
     """Launch constants of attention. Small heads are bound by the softmax, so small tiles save work at the diagonal."""
-    block_head = padded(head_size)
+    block_head = padded(head_size)  # BLOCK must divide 32, the keys in one word of the dropout mask
     if dtype == torch.float32:
-        block, warps, stages = (32, 4, 1) if block_head <= 16 else (16, 4, 1)
+        block, warps, stages = (32, 4, 1) if block_head <= 16 else (16, 8, 1)
     elif block_head <= 32:
         block, warps, stages = 32, 2, 2
     else:
         block, warps, stages = {64: (32, 2, 2), 128: (32, 4, 2), 256: (16, 4, 1)}[block_head]
-    return {"BLOCK": block, "BLOCK_HEAD": block_head, "num_warps": warps, "num_stages": stages}
+    tiles = {"BLOCK": block, "BLOCK_HEAD": block_head, "num_warps": warps, "num_stages": stages}
+    return tiles | _ALL_REGISTERS if dtype == torch.float32 and block_head <= 16 else tiles

@@ -41,7 +41,7 @@ GROUPS = {
     ],
     "samplers": [
         *(("cap_batch", Shape(dim=dim)) for dim in range(2, 21)),
-        *(("hcg_batch", Shape(inputs=12, rows=L, examples=K)) for L in (16, 32, 64) for K in (16, 32, 64, 128)),
+        *(("hcg_batch", Shape(inputs=12, rows=min(K, 64), examples=K)) for K in (16, 32, 64, 128)),
     ],
     "limits": [
         *((name, Shape(width=512, heads=2, hidden=2048)) for name in TRANSFORMER),

@@ -48,7 +48,7 @@ def train_step(params, mean, square, x, seeds, step, hyper, lr):
 def step_arguments(device):
     params, _, mean, square, hyper, lr, step = example("adamw", Shape(parameters=528), torch.float32, device)
     x, drop = example("dropout", TINY, torch.float32, device)
-    return params / 4, mean, square, x, drop.seeds, step, hyper, lr
+    return params / 4, mean, square + 1, x, drop.seeds, step, hyper, lr
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -67,9 +67,9 @@ def test_a_training_step_traces_and_compiles_as_one_graph(device, backend):
     graph = make_fx(train_step, tracing_mode="fake")(*compiled)  # a host sync cannot run on fake tensors
     step = torch.compile(graph, fullgraph=True, backend=backend)
     for _ in range(2):
-        # Inductor leaves out the gradients' round trip through fp16, which is worth 5e-4.
+        # Inductor leaves out the gradients' round trip through fp16, which is worth 5e-4 of a gradient.
         torch.testing.assert_close(step(*compiled), train_step(*eager), rtol=1e-3, atol=0)
-    torch.testing.assert_close(compiled[0], eager[0], rtol=0, atol=1e-3)
+    torch.testing.assert_close(compiled[0], eager[0], rtol=0, atol=1e-4)
     assert not torch.equal(compiled[0], step_arguments(device)[0])
 
 

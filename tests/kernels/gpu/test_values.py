@@ -9,7 +9,6 @@ from fasticl_kernels import checks
 from fasticl_kernels.adamw import adamw, adamw_reference
 from fasticl_kernels.checks import check_kernels, errors, results, tolerance
 from fasticl_kernels.examples import DIFFERENTIABLE, OPS, Shape, example
-from fasticl_kernels.hcg import HcgTables
 from fasticl_kernels.philox import Dropout, Stream
 
 ONE = {"models": 1, "batch": 1}
@@ -17,7 +16,6 @@ LAYERS = [
     {"batch": 1, "length": 1, "width": 5, "hidden": 3, "dropout": 0, "bias": False},
     {"models": 1, "batch": 3, "length": 91, "width": 16, "hidden": 32},  # two spans; tiles that cross sequences
     {**ONE, "length": 33, "width": 100, "hidden": 72, "dropout": 0},
-    {**ONE, "length": 129, "width": 128, "hidden": 80, "bias": False},  # the paper's tiles, and one row more
     {**ONE, "length": 9, "width": 200, "hidden": 40},
 ]
 CASES = [
@@ -79,6 +77,13 @@ def test_values_and_gradients_match_on_ragged_shapes(device, dtype, name, sizes)
     assert_matches(name, example(name, Shape(**sizes), dtype, device), dtype)
 
 
+@pytest.mark.parametrize("name", ["norm_linear", "linear_residual", "norm_mlp"])
+def test_the_papers_tiles_match_with_one_row_left_over(device, name):
+    shape = Shape(**ONE, length=129, width=128, hidden=80, bias=False)
+    assert_matches(name, example(name, shape, torch.float16, device), torch.float16)
+
+
+@pytest.mark.slow
 def test_attention_matches_past_512_tokens(device):
     shape = Shape(**ONE, length=515, width=4, heads=1)
     assert_matches("attention", example("attention", shape, torch.float16, device), torch.float16)
@@ -183,7 +188,7 @@ def test_cap_batches_match_for_fresh_tasks_and_pools(device, dim, examples):
 def test_hcg_batches_are_equal_token_for_token(device, inputs, rows, examples, prefix):
     shape = Shape(models=8, batch=1 if rows == 64 else 2, inputs=inputs, rows=rows, examples=examples, prefix=prefix)
     arguments = example("hcg_batch", shape, torch.float32, device)
-    tables: HcgTables = arguments[2]
+    tables = arguments[2]
     assert len(set(zip(tables.optimal.tolist(), tables.loss_mask.tolist()))) == 8  # every kind with every mask
     for found, wanted in zip(*(function(*arguments, Stream.TEST) for function in OPS["hcg_batch"]), strict=True):
         assert found.dtype == wanted.dtype and torch.equal(found, wanted)
