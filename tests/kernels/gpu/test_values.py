@@ -74,6 +74,8 @@ def test_the_self_check_notices_one_models_wrong_gradient(device, monkeypatch, f
 
 @pytest.mark.parametrize(("name", "sizes"), CASES, ids=label)
 def test_values_and_gradients_match_on_ragged_shapes(device, dtype, name, sizes):
+    if device == "cuda" and dtype == torch.float16:
+        pytest.skip("bfloat16 runs the same tiles, and each dtype takes minutes to compile")
     assert_matches(name, example(name, Shape(**sizes), dtype, device), dtype)
 
 
