@@ -54,7 +54,7 @@ def cap_batch(
     check.number("batch", batch, 1)
     check.number("examples", examples, 1, 2**18)
     check.number("dim", dim, 2, 2048)
-    check.number("stream", stream, 0)
+    check.number("stream", int(stream), 0)
     from fasticl_kernels.gpu import cap as gpu
 
     return gpu.cap_batch(seeds, step, tables, pools, noise_std, batch, examples, dim, int(stream))

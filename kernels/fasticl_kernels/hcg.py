@@ -115,7 +115,7 @@ def hcg_batch(
     check.number("L, the number of rows,", tables.classes.shape[2], 1, 512)
     check.number("batch", batch, 1)
     check.number("examples", examples, 1, 512)
-    check.number("stream", stream, 0)
+    check.number("stream", int(stream), 0)
     from fasticl_kernels.gpu import hcg as gpu
 
     return gpu.hcg_batch(seeds, step, *tables, batch, examples, bool(prefix), int(stream))

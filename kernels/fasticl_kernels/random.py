@@ -17,7 +17,7 @@ def random_words(seed: int, stream: int, draw: int, index: Tensor, step: Tensor,
     check.tensor("index", index, "n", INT64)
     check.tensor("step", step, "n", INT64)
     check.number("seed", seed, 0)
-    check.number("stream", stream, 0)
+    check.number("stream", int(stream), 0)
     check.number("draw", draw, 0)
     check.number("count", count, 1)
     from fasticl_kernels.gpu import random as gpu

@@ -116,3 +116,14 @@ def test_a_recorded_launch_counts_each_tensors_bytes():
     assert len(launch.grid) == 1 and launch.grid[0] > 65_535
     assert launch.bytes_read == M * (4 * B * T * D + 4 * 2 * D + 2 * 3 * D * D + 4 * 3 * D)
     assert launch.bytes_written == M * B * T * 2 * (3 * D + D)  # qkv, and the normed rows for the backward pass
+
+
+@pytest.mark.parametrize("name", ["attention", "norm_mlp", "selective_scan"])
+def test_a_compiled_op_takes_a_second_length(device, name):
+    torch.compiler.reset()
+    op = OPS[name][0]
+    compiled = torch.compile(op, fullgraph=True, backend="aot_eager")
+    for length in (3, 5):  # the second is traced with a symbolic length
+        arguments = example(name, TINY._replace(length=length), torch.float32, device)
+        found, wanted = results(name, compiled, arguments), results(name, op, arguments)
+        assert all(torch.equal(a, b) for a, b in zip(found, wanted, strict=True))
