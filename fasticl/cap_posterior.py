@@ -27,7 +27,7 @@ def cap_posterior_mean(
         exact = torch.zeros_like(exact)
     runs = mean.expand(_RUNS, -1, -1).clone()
     generator = torch.Generator(x.device).manual_seed(seed)
-    particles = particles or max(64, 16 * x.shape[2])
+    particles = particles or max(128, 16 * x.shape[2])
     for rows in (~exact).nonzero()[:, 0].split(max((1 << 20) // (_RUNS * particles * x.shape[2]), 1)):
         if len(rows):
             gram, moment = (part.repeat_interleave(_RUNS, 0) for part in statistics(x[rows], y[rows]))

@@ -33,7 +33,7 @@ EXECUTORS = ("local", "ray", "slurm")
 REGRESSION = (
     Setting("phi", "real", 180.0, "Half-angle of the training cap, in degrees.", 0, 180, open_low=True),
     Setting("n", "pool", math.inf, "Tasks in the training pool; inf draws a fresh one for every prompt.", 1, _BIG),
-    Setting("dim", "count", 10, "Dimension of the inputs.", 2, 4096),
+    Setting("dim", "count", 10, "Dimension of the inputs.", 2, 2048),
     Setting("examples", "count", 50, "Examples in a prompt (K, for hcg).", 1, 4096),
     Setting("noise_var", "real", 0.0, "Variance of the label noise.", 0, 1e6),
     Setting("pole_only", "switch", False, "cap: zero the inputs off the pole in training, labels unchanged."),

@@ -85,7 +85,7 @@ class Cell:
 
     def check(self) -> None:
         """Raises if the settings do not fit together."""
-        self.stack_key()
+        self.model.notes(self.layout)
         self.snapshot_steps()
         self.task.check_seed(self["seed"])
 

@@ -5,15 +5,16 @@ from fasticl.settings import Value
 _Layer = dict[str, Value]
 
 _SMALL_TRANSFORMER: _Layer = {
-    "layers": 4, "width": 16, "heads": 2, "mlp_ratio": 2, "init": "fan-in", "init_scale": 0.6, "embed_std": 0.3,
+    "layers": 4, "width": 16, "heads": 2, "mlp_ratio": 2, "init": "fan-in", "init_scale": 0.6, "embed_std": 0.05,
+    "readout_std": 0.05,
 }  # fmt: skip
 
 # Keyed by (task, model), where None stands for any. Later entries win; under them all lie the catalog's defaults.
 _LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
     "laptop": {
         (None, None): {
-            "dim": 3, "examples": 12, "batch": 16, "steps": 8000, "lr": 2e-3, "beta2": 0.99, "warmup": 50,
-            "schedule": "linear", "clip": 1.0, "layers": 2, "width": 32,
+            "dim": 3, "examples": 12, "batch": 16, "steps": 10_000, "optimiser": "muon", "lr": 3.5e-3, "beta2": 0.99,
+            "warmup": 50, "schedule": "linear", "clip": 1.0, "layers": 2, "width": 32,
         },
         (None, "transformer"): _SMALL_TRANSFORMER,
         (None, "mamba"): {"width": 16, "state": 8},

@@ -1,5 +1,6 @@
 """New questions to stored regression models, beside baselines on the very same prompts."""
 
+import dataclasses
 import itertools
 import math
 import re
@@ -117,7 +118,7 @@ def evaluate(
     if not re.fullmatch(r"[\w-]{1,100}", name):
         raise SettingsError(f"--name {name}: use letters, digits, - and _ only.")
     name = name if name == "eval" or name.startswith("eval-") else f"eval-{name}"
-    prompts = None if prompts is None else catalog.SETTINGS["test_prompts"].one(prompts)
+    prompts = None if prompts is None else dataclasses.replace(catalog.SETTINGS["test_prompts"], name="prompts").one(prompts)
     manifest = run._manifest
     task = component_of(run, "task", manifest.task["name"])
     models = {model: component_of(run, "model", model) for model in manifest.models}

@@ -54,6 +54,7 @@ class Chart:
     log_y: bool = True
     level: float = 0.0  # a horizontal line, unless 0
     colour: str = ""  # a heat map of this column over x and y, in place of lines
+    minus: str = ""  # a column to take from the heat map's
     title: str = ""
 
     def __post_init__(self) -> None:
@@ -63,7 +64,7 @@ class Chart:
 
 def draw_chart(run: "Run", chart: Chart) -> Figure:
     placed = [chart.x, *chart.y, *chart.lines, *chart.panels]
-    frame = select(run.table(chart.table), chart.where, [*placed, *chart.dashed, *filter(None, [chart.colour])])
+    frame = select(run.table(chart.table), chart.where, [*placed, *chart.dashed, *filter(None, [chart.colour, chart.minus])])
     free = [
         name for name in dict.fromkeys([*run.axes, *_CONDITIONS]) if name in frame and name not in (*placed, "seed")
     ]
@@ -146,9 +147,10 @@ def _log_scale(ax: Axes, own: pd.Series, drawn: pd.DataFrame) -> None:
 
 
 def _heat_map(figure: Figure, ax: Axes, rows: pd.DataFrame, chart: Chart) -> None:
-    table = rows.pivot_table(index=chart.y[0], columns=chart.x, values=chart.colour)
+    shown = rows.assign(shown=rows[chart.colour] - (rows[chart.minus] if chart.minus else 0))
+    table = shown.pivot_table(index=chart.y[0], columns=chart.x, values="shown")
     mesh = ax.pcolormesh(table.to_numpy(), cmap="RdBu", norm=CenteredNorm())
-    figure.colorbar(mesh, ax=ax, label=style.title(chart.colour))
+    figure.colorbar(mesh, ax=ax, label=" − ".join(map(style.title, filter(None, [chart.colour, chart.minus]))))
     label_cells(ax, list(table.columns), list(table.index))
 
 

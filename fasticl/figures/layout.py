@@ -62,7 +62,7 @@ def text_diagram(run: "Run", threshold: float | None, colour: bool, width: int) 
     def box(code: float, disputed: bool = False) -> str:
         if np.isnan(code):
             return " " * size
-        text = (letters[int(code)] + "?" * disputed).ljust(2).rjust(size)
+        text = (letters[int(code)] + "?" * bool(disputed)).ljust(2).rjust(size)
         red, green, blue = (int(colours[names[int(code)]][i : i + 2], 16) for i in (1, 3, 5))
         background = 16 + 36 * round(red / 51) + 6 * round(green / 51) + round(blue / 51)
         return f"\x1b[48;5;{background};38;5;{16 if green > 120 else 231}m{text}\x1b[0m" if colour else text

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -102,6 +102,10 @@ class Model:
 
     def unsupported_by_triton(self) -> str | None:
         return None
+
+    def kernel_sizes(self) -> dict[str, Any]:
+        """What its Triton kernels are compiled for, as fields of `fasticl_kernels.examples.Shape`."""
+        return {}
 
     def initial(self, layout: Layout, seed: int) -> Tensor:
         """[P], the same on every back end."""

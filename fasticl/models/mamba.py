@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -91,3 +92,9 @@ class Mamba(Model):
 
     def activations(self, layout: Layout) -> int:
         return self.layers * layout.tokens * self.expand * self.width * (14 + 4 * self.state)
+
+    def unsupported_by_triton(self) -> str | None:
+        return f"the Triton kernels take --conv up to {ssm.MAX_TAPS}" if self.conv > ssm.MAX_TAPS else None
+
+    def kernel_sizes(self) -> dict[str, Any]:
+        return {"channels": self.expand * self.width, "states": self.state, "taps": self.conv, "length": 9}

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -25,7 +26,9 @@ class Transformer(Model):
     embed_std: float
     readout_std: float
 
-    ops = ("attention", "norm_linear", "linear_residual", "norm_mlp", "dropout")
+    @property
+    def ops(self) -> tuple[str, ...]:  # type: ignore[override]
+        return "attention", "norm_linear", "linear_residual", "norm_mlp", *["dropout"] * bool(self.dropout)
 
     def __post_init__(self) -> None:
         if self.width % self.heads:
@@ -84,3 +87,7 @@ class Transformer(Model):
         from fasticl_kernels.checks import unsupported
 
         return unsupported(self.width, self.heads)
+
+    def kernel_sizes(self) -> dict[str, Any]:
+        sizes = {"width": self.width, "heads": self.heads, "hidden": self.width * self.mlp_ratio}
+        return {**sizes, "dropout": self.dropout, "bias": self.qkv_bias}

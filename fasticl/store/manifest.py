@@ -67,7 +67,7 @@ class Manifest:
     @classmethod
     def start(cls, grid: "Grid") -> "Manifest":
         task: Any = grid._task.cls
-        first_phase = {"threshold": (score, task.threshold) for score in list(task.phases.values())[:1]}
+        first_phase = {"threshold": (next(iter(task.phases.values())), task.threshold)} if task.phases else {}
         described = {
             "name": grid._task.name, "source": grid._task.source, "fingerprint": grid._task.fingerprint,
             "axes": task.axes, "keys": task._keys, "value": task._value, "by_step": task._by_step,

@@ -1,6 +1,7 @@
 """The interface of a task. The built-in tasks and a user's own are written against the same one."""
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -111,9 +112,9 @@ class Task:
     _criteria: ClassVar[dict[str, tuple[str, float]]] = {}  # boundaries besides the first phase's: score, level
 
     def __init_subclass__(cls) -> None:
-        annotations = cls.__dict__.get("__annotations__", {})
-        for name in ("axes", "phases", "otherwise", "threshold"):
-            annotations.pop(name, None)  # a user who annotates these does not mean them as settings
+        # A user who annotates these does not mean them as settings.
+        fixed = ("axes", "phases", "otherwise", "threshold")
+        cls.__annotations__ = {name: kind for name, kind in inspect.get_annotations(cls).items() if name not in fixed}
         dataclass(cls, unsafe_hash=True, kw_only=True)
 
     def sample(self, rng: Random) -> Prompts:

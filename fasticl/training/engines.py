@@ -97,16 +97,17 @@ def choose(backend: str, precision: str | None, model: Model | None = None) -> E
 
 
 @cache
-def self_check(engine: Engine, ops: tuple[str, ...]) -> None:
+def self_check(engine: Engine, model: Model) -> None:
     """Holds each kernel to its definition on this very card, before the first step."""
     from fasticl_kernels.checks import check_kernels
+    from fasticl_kernels.examples import Shape
 
-    names = [*ops, "adamw", "cap_batch", "hcg_batch", "random_words"]
-    for check in check_kernels(engine.device, engine.dtype, names):
+    names = [*model.ops, "adamw", "cap_batch", "hcg_batch", "random_words"]
+    for check in check_kernels(engine.device, engine.dtype, names, Shape(**model.kernel_sizes())):
         if not check.ok:
             raise FasticlError(
-                f"The {check.name} kernel is wrong on this GPU: its error is {check.error:.2g}, over {check.tolerance:.2g}. "
-                "Nothing was trained. Use --backend reference, and please report the output of `fasticl doctor`."
+                f"The {check.name} kernel is wrong on this GPU: its error is {check.error:.2g}, over "
+                f"{check.tolerance:.2g}. Use --backend reference, and please report the output of `fasticl doctor`."
             )
 
 

@@ -95,7 +95,7 @@ def _work_through(queue: deque[tuple[Engine, Cell]], orders: Orders, watch: Watc
 
 def _train_in_stacks(engine: Engine, cells: list[Cell], orders: Orders, watch: Watch) -> None:
     if engine.backend == "triton" and engine.device == "cuda":
-        engines.self_check(engine, cells[0].model.ops)
+        engines.self_check(engine, cells[0].model)
     size, stack, done = engines.stack_size(engine, cells[0], len(cells)), None, 0
     while done < len(cells) and not watch.stop.is_set():
         try:

@@ -35,30 +35,6 @@ NOINLINE void product(const float* weight, const float* bias, X x, Y y) {
     });
 }
 
-// weight_grad[o][i] += sum over tokens and lanes of dy[t][o] * x[t][i]
-template <int T, int IN, int OUT, class DY, class X> NOINLINE void add_weight_grad(float* weight_grad, DY dy, X x) {
-    // Long runs of tokens spread the cost of summing lanes; the narrower operand is reread and must stay in L2.
-    constexpr int RUNS = (T + 47) / 48, RUN = (T + RUNS - 1) / RUNS;
-    for (int begin = 0; begin < T; begin += RUN) {
-        auto tile = [&](auto outputs, int o, auto inputs, int i) ALWAYS {
-            vec sum[outputs()][inputs()] = {};
-            DY left = dy.from_token(begin).from_feature(o);
-            X right = x.from_token(begin).from_feature(i);
-            multiply(sum, 0, RUNS == 1 ? T : least(RUN, T - begin), [&](int r, int t) ALWAYS { return left[t][r]; },
-                     [&](int c, int t) ALWAYS { return right[t][c]; });
-            UNROLL for (int r = 0; r < outputs(); r++) add_lane_sums(weight_grad + ptrdiff_t(o + r) * IN + i, sum[r]);
-        };
-        if constexpr (IN <= OUT)
-            for_tiles<OUT, SQUARE_ROWS>([&](auto outputs, int o) ALWAYS {
-                for_tiles<IN, 4>([&](auto inputs, int i) ALWAYS { tile(outputs, o, inputs, i); });
-            });
-        else
-            for_tiles<IN, 4>([&](auto inputs, int i) ALWAYS {
-                for_tiles<OUT, SQUARE_ROWS>([&](auto outputs, int o) ALWAYS { tile(outputs, o, inputs, i); });
-            });
-    }
-}
-
 // bias_grad[o] += sum over tokens and lanes of dy[t][o]
 template <int T, int OUT, class DY> NOINLINE void add_bias_grad(float* bias_grad, DY dy) {
     for_tiles<OUT, 4>([&](auto outputs, int o) ALWAYS {
@@ -67,6 +43,42 @@ template <int T, int OUT, class DY> NOINLINE void add_bias_grad(float* bias_grad
         for (int t = 0; t < T; t++) UNROLL for (int c = 0; c < outputs(); c++) sum[c] += dy[t][o + c];
         add_lane_sums(bias_grad + o, sum);
     });
+}
+
+// weight_grad[o][i] += sum over tokens and lanes of dy[t][o] * x[t][i]; bias_grad[o] likewise, of dy alone.
+template <int T, int IN, int OUT, bool BIAS, class DY, class X>
+NOINLINE void add_weight_grad(float* weight_grad, float* bias_grad, DY dy, X x) {
+    // Long runs of tokens spread the cost of summing lanes; the narrower operand is reread and must stay in L2.
+    constexpr int RUNS = (T + 47) / 48, RUN = (T + RUNS - 1) / RUNS, FIRST = BIAS && REGISTERS == 32 ? least(IN, 4) : 0;
+    for (int begin = 0; begin < T; begin += RUN) {
+        auto tile = [&](auto outputs, int o, auto inputs, int i, auto with_bias) ALWAYS {
+            vec sum[outputs()][inputs()] = {}, bias_sum[outputs()] = {};
+            DY left = dy.from_token(begin).from_feature(o);
+            X right = x.from_token(begin).from_feature(i);
+            auto load_left = [&](int r, int t) ALWAYS {  // called once for each (r, t), so the bias can ride along
+                if constexpr (with_bias()) bias_sum[r] += left[t][r];
+                return left[t][r];
+            };
+            multiply(sum, 0, RUNS == 1 ? T : least(RUN, T - begin), load_left, [&](int c, int t) ALWAYS { return right[t][c]; });
+            UNROLL for (int r = 0; r < outputs(); r++) add_lane_sums(weight_grad + ptrdiff_t(o + r) * IN + i, sum[r]);
+            if constexpr (with_bias()) add_lane_sums(bias_grad + o, bias_sum);
+        };
+        auto first_tile = [&](auto outputs, int o) ALWAYS {
+            if constexpr (FIRST > 0) tile(outputs, o, std::integral_constant<int, FIRST>{}, 0, std::true_type{});
+        };
+        if constexpr (IN <= OUT || IN <= 64) {
+            for_tiles<OUT, SQUARE_ROWS>([&](auto outputs, int o) ALWAYS {
+                first_tile(outputs, o);
+                for_tiles<IN - FIRST, 4>([&](auto inputs, int i) ALWAYS { tile(outputs, o, inputs, FIRST + i, std::false_type{}); });
+            });
+        } else {
+            for_tiles<OUT, SQUARE_ROWS>(first_tile);
+            for_tiles<IN - FIRST, 4>([&](auto inputs, int i) ALWAYS {
+                for_tiles<OUT, SQUARE_ROWS>([&](auto outputs, int o) ALWAYS { tile(outputs, o, inputs, FIRST + i, std::false_type{}); });
+            });
+        }
+    }
+    if constexpr (BIAS && !FIRST) add_bias_grad<T, OUT>(bias_grad, dy);  // no registers to spare for it above
 }
 
 // The next three act on outputs [FIRST, FIRST + COUNT) of a layer, by default all; y and dy start at FIRST.
@@ -82,6 +94,5 @@ INLINE void linear_input_grad(const Linear<IN, OUT, BIAS>& layer, DY dy, DX dx) 
 
 template <int T, int FIRST = 0, int COUNT = 0, int IN, int OUT, bool BIAS, class DY, class X>
 INLINE void linear_weight_grad(Linear<IN, OUT, BIAS>& grad, DY dy, X x) {
-    add_weight_grad<T, IN, COUNT ? COUNT : OUT>(grad.weight[FIRST], dy, x);
-    if constexpr (BIAS) add_bias_grad<T, COUNT ? COUNT : OUT>(grad.bias + FIRST, dy);
+    add_weight_grad<T, IN, COUNT ? COUNT : OUT, BIAS>(grad.weight[FIRST], BIAS ? grad.bias + FIRST : nullptr, dy, x);
 }

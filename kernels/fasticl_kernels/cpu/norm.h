@@ -53,15 +53,24 @@ template <int IN, int OUT> struct Folded {
     Linear<IN, OUT> layer, grad;
 
     template <bool BIAS> NOINLINE void fold(const NormLinear<IN, OUT, BIAS>& p) {
-        for (int o = 0; o < OUT; o++) {
-            float bias = 0, mean = 0;
-#pragma omp simd reduction(+ : bias, mean)
-            for (int i = 0; i < IN; i++) bias += p.linear.weight[o][i] * p.shift[i], mean += p.linear.weight[o][i] * p.gain[i];
+        for_tiles<OUT, 4>([&](auto outputs, int first) ALWAYS {
+            constexpr int C = outputs();
+            vec shifted[C] = {}, gained[C] = {};
+            float bias[C] = {}, mean[C] = {};
+            for_tiles<IN, LANES>([&](auto inputs, int i) ALWAYS {
+                UNROLL for (int c = 0; c < C; c++) {
+                    vec weight = load<inputs()>(p.linear.weight[first + c] + i);
+                    shifted[c] += weight * load<inputs()>(p.shift + i), gained[c] += weight * load<inputs()>(p.gain + i);
+                }
+            });
+            add_lane_sums(bias, shifted), add_lane_sums(mean, gained);
+            UNROLL for (int c = 0; c < C; c++) {
+                const int o = first + c;
 #pragma omp simd
-            for (int i = 0; i < IN; i++) layer.weight[o][i] = p.linear.weight[o][i] * p.gain[i] - mean * (1.f / IN);
-            if constexpr (BIAS) bias += p.linear.bias[o];
-            layer.bias[o] = bias;
-        }
+                for (int i = 0; i < IN; i++) layer.weight[o][i] = p.linear.weight[o][i] * p.gain[i] - mean[c] * (1.f / IN);
+                layer.bias[o] = BIAS ? bias[c] + p.linear.bias[o] : bias[c];
+            }
+        });
         std::memset(&grad, 0, sizeof grad);
     }
 

@@ -34,6 +34,11 @@ constexpr int least(int a, int b) { return a < b ? a : b; }
 constexpr int round_up(int n, int multiple) { return (n + multiple - 1) / multiple * multiple; }
 
 INLINE vec splat(float x) { return x - vec{}; }
+template <int COUNT> INLINE vec load(const float* from) {  // zeros past COUNT
+    vec x = {};
+    std::memcpy(&x, from, COUNT * sizeof(float));
+    return x;
+}
 INLINE vec to_float(ivec x) { return __builtin_convertvector(x, vec); }
 
 // These three keep a NaN in x, so that a diverged model is seen to diverge.

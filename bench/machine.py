@@ -1,0 +1,37 @@
+"""What every benchmark says about the machine, and how it prints a table."""
+
+import platform
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from fasticl.training.engines import cores
+
+
+def describe_machine(gpu: bool = False) -> str:
+    if gpu:
+        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    info = Path("/proc/cpuinfo")
+    fields = dict(
+        (key.strip(), value.strip())
+        for key, _, value in (line.partition(":") for line in (info.read_text().splitlines() if info.exists() else ()))
+    )
+    name = fields.get("model name") or platform.processor() or platform.machine()
+    family = f" (family {fields['cpu family']}, model {fields['model']})" if "cpu family" in fields else ""
+    return f"{name}{family}, {torch.backends.cpu.get_cpu_capability()}, {cores()} cores, torch {torch.__version__}"
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def with_spread(values: Sequence[float]) -> str:
+    """The median, and half the range as a share of it."""
+    median = statistics.median(values)
+    return f"{figure(median)} ±{(max(values) - min(values)) / 2 / median:.0%}"
+
+
+def markdown(head: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [head, ["---"] * len(head), *rows])

@@ -1,0 +1,221 @@
+"""Model-steps per second: fasticl, a plain PyTorch loop, and vmap under torch.compile, on the same cores or card.
+
+All three use AdamW. fasticl makes its data as it goes; the baselines are handed a finished batch. On a CPU the
+baselines get one single-threaded process for each core. Rounds of the methods alternate, so that a drift in the
+machine's speed touches all alike.
+"""
+
+import json
+import math
+import multiprocessing
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+import torch
+
+import fasticl
+from bench import baselines
+from bench.machine import describe_machine, figure, markdown, with_spread
+from fasticl.cell import Cell
+from fasticl.training import engines
+from fasticl.training.job import initial_state
+from fasticl.training.stack import make_stack
+
+WORKLOADS = {
+    "cap-laptop": ("cap", "transformer", "laptop"),
+    "hcg-laptop": ("hcg", "transformer", "laptop"),
+    "cap-paper": ("cap", "transformer", "paper"),
+    "hcg-paper": ("hcg", "transformer", "paper"),
+    "mamba-laptop": ("hcg", "mamba", "laptop"),
+    "lstm-laptop": ("hcg", "lstm", "laptop"),
+}
+Step = Callable[[], int]
+
+
+def cell_of(workload: str, **settings: Any) -> Cell:
+    task, model, preset = WORKLOADS[workload]
+    return fasticl.Grid(task, model=model, preset=preset, **{"optimiser": "adamw", "lr": 1e-4} | settings)._cells[0]
+
+
+def flops(cell: Cell) -> float:
+    """Of one model-step on `cpu`: two for each multiply-add of a matrix product or of the scan.
+
+    Left out: attention above the diagonal and the last layer's unread positions (never computed), the one-hot
+    embedding and the recomputed scan (no use to the result), and all norms, exponentials and the optimiser.
+    """
+    layout, D, layers = cell.layout, cell["width"], cell["layers"]
+    T, R = layout.tokens, len(layout.reads)
+    if cell["model"] == "transformer":
+        per_query = (2 + 2 * cell["mlp_ratio"]) * D * D
+        pairs = (layers - 1) * T * (T + 1) // 2 + sum(t + 1 for t in layout.reads)
+        body = layers * T * 2 * D * D + ((layers - 1) * T + R) * per_query + 2 * D * pairs
+    elif cell["model"] == "mamba":
+        E, N = cell["expand"] * D, cell["state"]
+        body = layers * T * E * (3 * D + cell["conv"] + 2 * math.ceil(D / 16) + 2 * N + 2 * N)
+    else:
+        body = layers * T * 8 * D * D
+    embedding = 0 if layout.symbols else 2 * T * layout.features * D  # forward, and the weights' gradient
+    return 2.0 * cell["batch"] * (3 * (body + R * D * layout.outputs) + embedding)
+
+
+def ours(cell: Cell, backend: str = "auto") -> Step:
+    """The stack that `train-grid` would use, with its data and optimiser."""
+    engine = engines.choose(backend, None, cell.model)
+    size = engines.stack_size(engine, cell, 120)
+    stack = make_stack(engine, cell, size)
+    stack.load([cell] * size, [initial_state(cell.model, cell.layout, 0)] * size)
+    step, stride = 0, 1
+
+    def advance() -> int:
+        nonlocal step, stride
+        began = time.perf_counter()
+        losses = stack.advance(step, step + stride)
+        assert losses.isfinite().all(), "a diverged model takes no steps"
+        step += losses.shape[1]
+        stride = max(1, int(0.1 * losses.shape[1] / (time.perf_counter() - began)))
+        return losses.numel()
+
+    return advance
+
+
+def rate(step: Step, seconds: float) -> float:
+    began, count = time.perf_counter(), 0
+    while not count or time.perf_counter() - began < seconds:
+        count += step()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return count / (time.perf_counter() - began)
+
+
+def rate_on_threads(steps: list[Step], seconds: float) -> float:
+    with ThreadPoolExecutor(len(steps), initializer=torch.set_num_threads, initargs=(1,)) as pool:
+        return sum(pool.map(lambda step: rate(step, seconds), steps))
+
+
+def _products(device: str) -> list[Step]:
+    """Each library's large product; a call returns its floating-point operations."""
+    size = 8192 if device == "cuda" else 2048
+    a = torch.randn(size, size, device=device, dtype=torch.bfloat16 if device == "cuda" else torch.float32)
+    products: list[Callable[[], object]] = [lambda: a @ a]
+    if device == "cpu":
+        array, other = a.numpy(), a.numpy().copy()
+        products.append(lambda: array @ other)
+        if torch.backends.mkldnn.is_available():
+            blocked = a.to_mkldnn()
+            products.append(lambda: torch._C._nn.mkldnn_linear(blocked, blocked))
+
+    def counted(product: Callable[[], object]) -> Step:
+        def step() -> int:
+            product()
+            return 2 * size**3
+
+        return step
+
+    return [counted(product) for product in products]
+
+
+_prepared: dict[str, list[Step]] = {}  # in a worker
+
+
+def _prepare(method: str, workload: str, device: str) -> float:
+    """Returns the seconds of warm-up."""
+    began, cell = time.perf_counter(), cell_of(workload)
+    _prepared.pop(method, None)
+    if method == "product":
+        _prepared[method] = _products(device)
+    elif method == "plain":
+        _prepared[method] = [baselines.plain_loop(cell, device)]
+    else:  # on a CPU, stacks past these sizes only fall out of the cache
+        small = WORKLOADS[workload][2] == "laptop"
+        models = (64 if small else 8) if device == "cuda" else 8 if small else 1
+        _prepared[method] = [baselines.compiled_vmap(cell, device, models)]
+    for step in _prepared[method] * 2:
+        step()
+    return time.perf_counter() - began
+
+
+def _time(method: str, seconds: float) -> float:
+    return max(rate(step, seconds / len(_prepared[method])) for step in _prepared[method])
+
+
+@contextmanager
+def _workers(count: int) -> Iterator[list[ProcessPoolExecutor]]:
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
+    # Freed memory stays with the process, which spares the baselines a page fault for each large tensor.
+    os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(1 << 34))
+    with ExitStack() as stack:
+        yield [stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))) for _ in range(count)]
+
+
+def measure(workloads: list[str], rounds: int, seconds: float) -> Iterator[dict[str, Any]]:
+    gpu = torch.cuda.is_available()
+    device, count = ("cuda", 1) if gpu else ("cpu", engines.cores())
+    torch.set_num_threads(1)
+    with _workers(count) as workers:
+
+        def everywhere(function: Callable[..., float], *arguments: Any) -> list[float]:
+            return [job.result() for job in [worker.submit(function, *arguments) for worker in workers]]
+
+        everywhere(_prepare, "product", workloads[0], device)
+        for workload in workloads:
+            # The first worker compiles, and the others find its work in the cache.
+            compiling = workers[0].submit(_prepare, "vmap", workload, device)
+            began, cell = time.perf_counter(), cell_of(workload)
+            steps = [ours(cell) for _ in range(count)]
+            rate_on_threads(steps, 0)
+            warm_up = {"fasticl": time.perf_counter() - began, "vmap": compiling.result()}
+            for job in [worker.submit(_prepare, "vmap", workload, device) for worker in workers[1:]]:
+                job.result()
+            warm_up["plain"] = max(everywhere(_prepare, "plain", workload, device))
+            rates: dict[str, list[float]] = {name: [] for name in ("fasticl", "one_core", "plain", "vmap", "product")}
+            for _ in range(rounds):
+                rates["fasticl"].append(rate_on_threads(steps, seconds))
+                rates["one_core"].append(rate_on_threads(steps[:1], seconds / 2))
+                for method in ("plain", "vmap", "product"):
+                    rates[method].append(sum(everywhere(_time, method, seconds)))
+            del steps
+            yield {"workload": workload, "flops": flops(cell), "rates": rates, "warm_up_seconds": warm_up}
+
+
+def table(results: list[dict[str, Any]]) -> str:
+    best = max(statistics.median(result["rates"]["product"]) for result in results)
+    rows = []
+    for result in results:
+        rates = result["rates"]
+        median = {name: statistics.median(values) for name, values in rates.items()}
+        speed, warm = median["fasticl"], result["warm_up_seconds"]
+        rows.append([
+            result["workload"], *(with_spread(rates[name]) for name in ("fasticl", "plain", "vmap")),
+            f"{speed / median['plain']:.1f}x", f"{speed / median['vmap']:.1f}x",
+            f"{figure(speed * result['flops'] / 1e9)} ({speed * result['flops'] / best:.0%})",
+            f"{speed / median['one_core']:.2f}x", " / ".join(f"{warm[name]:.0f}" for name in ("fasticl", "plain", "vmap")),
+        ])  # fmt: skip
+    head = ["Workload", "fasticl", "Plain loop", "vmap + compile", "Over loop", "Over vmap", "GFLOP/s (of product)"]
+    lines = markdown([*head, "All cores over one", "Warm-up, s"], rows)
+    return f"{lines}\n\nModel-steps per second: median ± half the range. Best large matrix product: {figure(best / 1e9)} GFLOP/s."
+
+
+@click.command(help=__doc__)
+@click.argument("workloads", nargs=-1, type=click.Choice(list(WORKLOADS)))
+@click.option("--rounds", default=5, type=click.IntRange(1), show_default=True)
+@click.option("--seconds", default=1.5, type=click.FloatRange(0), show_default=True, help="Of each method in a round.")
+@click.option("--json", "file", type=click.Path(dir_okay=False, writable=True, path_type=Path), help="Write the same here.")
+def main(workloads: tuple[str, ...], rounds: int, seconds: float, file: Path | None) -> None:
+    machine, results = describe_machine(torch.cuda.is_available()), []
+    for result in measure(list(workloads or WORKLOADS), rounds, seconds):
+        results.append(result)
+        click.echo(f"{result['workload']} done", err=True)
+        if file:
+            file.write_text(json.dumps({"machine": machine, "results": results, "table": table(results)}, indent=1))
+    click.echo(f"{machine}\n\n{table(results)}")
+
+
+if __name__ == "__main__":
+    main()

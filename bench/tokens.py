@@ -1,0 +1,57 @@
+"""Hypothesis-class prompts per second on one core: the native sampler against a per-sample Python loader."""
+
+import random
+import statistics
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from bench.machine import describe_machine, markdown, with_spread
+from bench.speed import cell_of, rate
+from fasticl.training.engines import Engine
+from fasticl.training.stack import make_stack
+from fasticl_kernels import hcg
+
+
+class PythonPrompts(IterableDataset):
+    """Plain lists, with each hypothesis's row spelled out beforehand, and one tensor made for each prompt."""
+
+    def __init__(self, task: Any) -> None:
+        self.task, X = task, task.inputs
+        self.classes = task.training_classes(0).tolist()
+        self.rows = [[X + hcg.PAD] * 2 + self.pairs(hypothesis, range(X)) for hypothesis in range(2**X)]
+
+    def pairs(self, hypothesis: int, inputs: Any) -> list[int]:
+        X = self.task.inputs
+        tokens = [token for x in inputs for token in (x, X + (hypothesis >> x & 1), X + hcg.COMMA)]
+        tokens[-1] = X + hcg.ARROW
+        return tokens
+
+    def __iter__(self) -> Iterator[Tensor]:
+        X, size = self.task.inputs, len(self.classes[0])
+        indices = range(X + hcg.INDEX, X + hcg.INDEX + size)
+        while True:
+            members, names = random.sample(random.choice(self.classes), size), random.sample(indices, size)
+            truth, prompt = random.randrange(size), []
+            for hypothesis, name in zip(members, names):
+                prompt += [*self.rows[hypothesis], name]
+            examples = self.pairs(members[truth], random.choices(range(X), k=self.task.examples))
+            yield torch.tensor([*prompt, *[X + hcg.PAD] * 4, *examples, names[truth]])
+
+
+def compare(workload: str) -> list[str]:
+    cell = cell_of(workload)
+    stack, loader = make_stack(Engine("cpu"), cell, 1), iter(DataLoader(PythonPrompts(cell.task), cell["batch"]))
+    methods = (lambda: len(stack._draw(cell, range(stack.block)).inputs), lambda: len(next(loader)))
+    native, python = zip(*[[rate(method, 0.5) for method in methods] for _ in range(6)][1:])
+    ratio = statistics.median(native) / statistics.median(python)
+    return [f"{workload} ({cell.layout.tokens + 1} tokens)", with_spread(native), with_spread(python), f"{ratio:.0f}x"]
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    print(f"{describe_machine()}; prompts per second on one core, as the trainer receives them\n")
+    print(markdown(["Prompt", "fasticl", "Python loader", "Ratio"], [compare("hcg-laptop"), compare("hcg-paper")]))

@@ -1,0 +1,102 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from fasticl.models.base import parameters_of, views
+from fasticl.random import Random
+from fasticl.training.schedule import learning_rates
+from fasticl_kernels.philox import Stream
+from tests.helpers import stored, tiny, train
+from tests.oracle import oracle_loss, oracle_with
+
+STEPS = 60
+
+
+def follow(cell, muon=False):
+    """The oracle's losses and last weights, trained by torch.optim on the cell's data from its initial weights."""
+    parameters = parameters_of(cell.model, cell.layout)
+    oracle = oracle_with(cell.settings, cell.layout, views(cell.model.initial(cell.layout, cell["seed"]), parameters))
+    hidden = [oracle.named(p.name) for p in parameters if p.hidden and muon]
+    rest = [oracle.named(p.name) for p in parameters if not (p.hidden and muon)]
+    optimisers = [
+        torch.optim.AdamW(rest, cell["lr"], (cell["beta1"], cell["beta2"]), cell["eps"], cell["weight_decay"])
+    ]
+    if muon:
+        optimisers.append(
+            torch.optim.Muon(hidden, cell["lr"], cell["weight_decay"], cell["beta1"], adjust_lr_fn="match_rms_adamw")
+        )
+    losses = []
+    for step in range(STEPS):
+        loss = oracle_loss(
+            oracle, cell.task.draw(Random(cell["seed"], Stream.TRAIN, range(step, step + 1), cell["batch"]))
+        )
+        oracle.zero_grad()
+        loss.backward()
+        if cell["clip"]:
+            torch.nn.utils.clip_grad_norm_(hidden + rest, cell["clip"])
+        for optimiser in optimisers:
+            optimiser.param_groups[0]["lr"] = cell["lr"] * min((step + 1) / 5, 1, (STEPS - step) / (STEPS / 2))
+            optimiser.step()
+        losses.append(loss.item())
+    return np.array(losses), {p.name: oracle.named(p.name).detach() for p in parameters}
+
+
+def assert_follows(grid, tmp_path, muon, loss_tolerance, weight_tolerance):
+    runs = [stored(train(grid, tmp_path / backend, backend)) for backend in ("cpu", "reference")]
+    for cell in grid._cells:
+        losses, weights = follow(cell, muon)
+        parameters = parameters_of(cell.model, cell.layout)
+        start = views(cell.model.initial(cell.layout, cell["seed"]), parameters)
+        for run in runs:
+            arrays = run[cell.id][1]
+            np.testing.assert_allclose(arrays["losses"], losses, rtol=loss_tolerance)
+            for name, ours in views(torch.from_numpy(arrays["params"]), parameters).items():
+                assert (ours - weights[name]).norm() <= weight_tolerance * (weights[name] - start[name]).norm(), name
+
+
+@pytest.mark.parametrize(
+    ("task", "model", "sweep"),
+    [
+        ("cap", "transformer", dict(phi="30,150", n="3,inf", noise_var=0.1)),
+        ("cap", "transformer", dict(lr="1e-3,4e-3", clip="0,0.3", weight_decay=0.2, seed=7)),
+        ("hcg", "transformer", dict(loss_on="all,labels")),
+        ("hcg", "mamba", dict(seeds=2)),
+        ("cap", "mamba", dict(block="bare", seeds=2)),
+        ("cap-classify", "lstm", dict(seeds=2)),
+        ("garg", "gru", dict(curriculum="0,10")),
+    ],
+)
+def test_every_model_of_a_stack_follows_an_ordinary_module_under_adamw(task, model, sweep, tmp_path):
+    # The keys' bias has no true gradient. With the usual eps, AdamW would turn its rounding error into whole steps.
+    # The tolerances are fp32 rounding against fp64, grown over 60 steps; weights are held to how far they moved.
+    assert_follows(tiny(task, model, steps=STEPS, eps=1e-5, **sweep), tmp_path, False, 2e-4, 2e-3)
+
+
+def test_muon_follows_torchs_muon(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)  # its Newton-Schulz steps, in full precision
+    assert_follows(tiny(steps=STEPS, eps=1e-5, optimiser="muon", seeds=2), tmp_path, True, 1e-3, 1e-2)
+
+
+def test_dropout_draws_the_same_masks_on_both_back_ends(tmp_path):
+    def losses(backend, dropout):
+        run = train(tiny(dropout=dropout, batch=19), tmp_path / f"{backend}{dropout}", backend)
+        return next(iter(stored(run).values()))[1]["losses"]
+
+    np.testing.assert_allclose(losses("cpu", 0.3), losses("reference", 0.3), rtol=1e-4)
+    assert abs(losses("cpu", 0.3) / losses("cpu", 0) - 1).max() > 1e-2
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        ("constant", [0.1, 1, 1, 1]),
+        ("linear", [0.1, 1, 0.5, 0.02]),
+        ("cosine", [0.1, 1, 0.5, math.sin(0.01 * math.pi) ** 2]),
+        ("inverse-sqrt", [0.1, 1, math.sqrt(10 / 76), math.sqrt(0.1)]),
+    ],
+)
+def test_schedules(schedule, expected):
+    (cell,) = tiny(steps=100, warmup=10, lr=1, schedule=schedule)._cells
+    assert learning_rates(cell, range(100))[[0, 9, 75, 99]].tolist() == pytest.approx(expected)

@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+import torch
+
+from fasticl.training import engines, local
+from fasticl.training.torch_stack import TorchStack
+from tests.helpers import assert_same_cells, stored, tiny, train
+
+
+@pytest.mark.parametrize(
+    ("task", "model", "axis", "extra"),
+    [
+        ("cap", "transformer", "phi", dict(n=8, optimiser="muon")),
+        ("cap", "transformer", "phi", dict(dropout=0.3, batch=19)),
+        ("cap-mlp", "transformer", "phi", {}),
+        ("hcg", "mamba", "disparity", {}),
+    ],
+)
+def test_a_cell_is_the_same_alone_in_a_grid_and_on_one_thread_or_two(task, model, axis, extra, tmp_path):
+    grid = tiny(task, model, steps=300, seeds=2, **{axis: "30,60,90"}, **extra)
+    two = train(grid, tmp_path / "two", workers=2)
+    assert_same_cells(train(grid, tmp_path / "one", workers=1), two)
+    assert_same_cells(train(tiny(task, model, steps=300, seed=1, **{axis: 60}, **extra), tmp_path / "alone"), two)
+    assert (tmp_path / "one/results.csv").read_bytes() == (tmp_path / "two/results.csv").read_bytes()
+    assert len({arrays["params"].tobytes() for _, arrays in stored(two).values()}) == 6
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_a_diverged_model_is_reported_and_the_rest_finish_unharmed(backend, tmp_path):
+    run = train(tiny(lr="2e-3,1e12"), tmp_path / "both", backend, draw=True)
+    healthy = train(tiny(lr=2e-3), tmp_path / "alone", backend)
+
+    assert run.phases()["phase"].tolist() == [healthy.phases()["phase"][0], "diverged"]
+    assert set(run.results()["lr"]) == {2e-3}
+    np.testing.assert_allclose(run.results()["mse"], healthy.results()["mse"], rtol=1e-5)
+    assert run.table("diverged")["lr"].tolist() == [1e12]
+    assert "lr=1e+12" in str(run.status())
+
+
+def test_a_finite_blow_up_is_divergence_too(tmp_path):
+    run = train(tiny(lr=300, weight_decay=0, schedule="constant"), tmp_path)
+    ((record, arrays),) = stored(run).values()
+    assert np.isfinite(arrays["losses"]).all()
+    assert record.state == "diverged"
+
+
+def test_running_out_of_memory_halves_the_stack_and_one_step_serves_each_size(tmp_path, monkeypatch):
+    grid, sizes, advance, build = tiny(seeds=5), [], TorchStack.advance, local.make_stack
+    expected = train(grid, tmp_path / "roomy", "reference").results()
+
+    def cramped(self, start, stop):
+        if self._size > 2 and start > 0:
+            raise torch.OutOfMemoryError
+        return advance(self, start, stop)
+
+    monkeypatch.setattr(TorchStack, "advance", cramped)
+    monkeypatch.setattr(local, "make_stack", lambda engine, cell, size: sizes.append(size) or build(engine, cell, size))
+    run = train(grid, tmp_path / "cramped", "reference", checkpoint_every=0)
+
+    assert sizes == [5, 2]  # the last stack, of one cell, needs no third
+    np.testing.assert_allclose(run.results()["mse"], expected["mse"], rtol=1e-4)
+
+
+def test_stacks_are_sized_from_free_memory(monkeypatch):
+    engine, (cell,) = engines.Engine("triton", "cuda"), tiny()._cells
+    monkeypatch.setattr(engines, "free_bytes", lambda _: 100 * engines.model_bytes(engine, cell))
+    assert [engines.stack_size(engine, cell, cells) for cells in (5, 69, 120)] == [5, 69, 60]

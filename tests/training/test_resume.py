@@ -1,0 +1,162 @@
+import resource
+import shutil
+import signal
+import time
+
+import pytest
+
+import fasticl
+from fasticl.errors import FolderError
+from fasticl.store.folder import Folder
+from fasticl.training.engines import Engine
+from fasticl.training.job import Orders, Watch, train_stack
+from fasticl.training.stack import make_stack
+from tests.helpers import assert_same_cells, checkpoints, cli, options, spawn, stored, tiny, train, wait_for
+
+LONG = dict(phi="40,80,120", steps=60_000, evals=3)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return train(tiny(**LONG), tmp_path_factory.mktemp("unbroken"))
+
+
+def assert_carries_on(folder, unbroken):
+    result = cli("train-grid", *options(**LONG, out=folder))
+    assert result.exit_code == 0
+    assert "from checkpoints" in result.output
+    assert_same_cells(fasticl.Run(folder), unbroken)
+    assert (folder / "results.csv").read_bytes() == (unbroken.path / "results.csv").read_bytes()
+    assert not list(folder.rglob("*.partial"))
+
+
+def test_after_kill_9_the_same_command_ends_with_the_same_numbers(tmp_path, unbroken):
+    process = spawn("train-grid", *options(**LONG, out=tmp_path, checkpoint_every=0, workers=1))
+    wait_for(lambda: any(1000 < step < 40_000 for step in checkpoints(tmp_path)))
+    process.send_signal(signal.SIGSTOP)
+
+    assert "Running" in cli("status", tmp_path).output
+    second = cli("train-grid", *options(**LONG, out=tmp_path))
+    assert second.exit_code == 1
+    assert "Another fasticl process" in second.output
+
+    process.kill()
+    process.communicate()
+    assert "Not running" in cli("status", tmp_path).output
+    assert_carries_on(tmp_path, unbroken)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_ctrl_c_writes_checkpoints_and_leaves_no_traceback(number, tmp_path, unbroken):
+    process = spawn("train-grid", *options(**LONG, out=tmp_path, workers=1))
+    wait_for(lambda: list(tmp_path.glob("cells/*.safetensors")))
+    time.sleep(0.05)  # into the second cell
+    process.send_signal(number)
+    output = process.communicate()[0]
+
+    assert process.returncode == 130
+    assert "the same command carries on" in output
+    assert "Traceback" not in output
+    assert "\r" not in output  # plain lines in a pipe
+    assert_carries_on(tmp_path, unbroken)
+
+
+def test_a_full_disk_is_named_and_loses_nothing(tmp_path, unbroken):
+    process = spawn("train-grid", *options(**LONG, out=tmp_path, checkpoint_every=0))
+    wait_for(lambda: checkpoints(tmp_path))
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (2000, 2000))  # from now on every checkpoint is cut short
+    output = process.communicate()[0]
+
+    assert process.returncode == 1
+    assert "Free some space" in output
+    assert "Traceback" not in output
+    assert not fasticl.Run(tmp_path).status().damaged
+    assert_carries_on(tmp_path, unbroken)
+
+
+def test_a_stack_whose_files_stand_at_different_steps_catches_up(tmp_path):
+    grid, orders = tiny(seeds=3, steps=40, evals=10), Orders(Folder(tmp_path / "broken"))
+
+    class StopAt(Watch):
+        def reached(self, cell, step, finished):
+            if step > 10 * cell["seed"]:
+                self.stop.set()
+
+    for cell in grid._cells[:2]:
+        train_stack(make_stack(Engine("reference"), cell, 1), [cell], orders, StopAt())
+    steps = {record.step for _, record, _ in orders.folder.survey(cell.id for cell in grid._cells[:2])}
+    assert len(steps) == 2
+    assert max(steps) < 40
+
+    resumed, whole = (train(grid, tmp_path / name, "reference").results() for name in ("broken", "whole"))
+    assert resumed["mse"].tolist() == pytest.approx(whole["mse"].tolist(), rel=1e-4)
+
+
+def test_a_wider_grid_trains_only_the_new_cells(tmp_path):
+    train(tiny(phi=60), tmp_path / "grown")
+    (first,) = (tmp_path / "grown/cells").iterdir()
+    before = first.stat()
+
+    wide = dict(phi="30,60", seeds=2, lr="2e-3,1e-3")
+    assert (
+        "Training 7 cells; 1 are already trained" in cli("train-grid", *options(**wide, out=tmp_path / "grown")).output
+    )
+    assert (first.stat().st_ino, first.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
+    train(tiny(**wide), tmp_path / "at-once")
+    assert (tmp_path / "grown/results.csv").read_bytes() == (tmp_path / "at-once/results.csv").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (dict(steps=31), "--steps 30, not 31"),
+        (dict(lr="1e-3,3e-3"), "sweep both with --lr 0.002,0.001,0.003"),
+        (dict(task="raventos"), "holds task cap, not raventos"),
+        (dict(model="lstm"), "--model transformer, not lstm"),
+    ],
+)
+def test_conflicting_settings_are_refused_and_change_nothing(change, cause, tmp_path):
+    train(tiny(), tmp_path)
+    before = (tmp_path / "run.json").read_bytes()
+    with pytest.raises(FolderError, match=cause):
+        train(tiny(**change), tmp_path)
+    assert (tmp_path / "run.json").read_bytes() == before
+
+
+def test_a_run_carries_on_though_its_preset_changes(tmp_path, monkeypatch):
+    train(tiny(), tmp_path)
+    monkeypatch.setitem(fasticl.presets._LAYERS["laptop"][None, None], "eps", 1e-3)
+    assert len(stored(train(tiny(), tmp_path))) == 1
+
+
+def flip(data, at):
+    return data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data, other: b"",
+        lambda data, other: data[:-100],
+        lambda data, other: flip(data, len(data) - 50),  # a weight
+        lambda data, other: flip(data, data.index(b"loss_ood") + 14),  # a digit of a result
+        lambda data, other: other,
+    ],
+)
+def test_a_damaged_file_is_named_left_out_and_retrained(damage, small_run, tmp_path):
+    folder = shutil.copytree(small_run.path, tmp_path / "copy")
+    victim, other, *_ = sorted((folder / "cells").iterdir())
+    victim.write_bytes(damage(victim.read_bytes(), other.read_bytes()))
+
+    assert victim.name in cli("status", folder).output
+    with pytest.warns(UserWarning, match=victim.name):
+        assert len(fasticl.Run(folder).results()) == len(small_run.results()) * 11 // 12
+    assert_same_cells(small_run, train(tiny(phi="30,90,180", n="4,inf", seeds=2, steps=200), folder))
+
+
+def test_a_damaged_manifest_says_how_to_rebuild_it(tmp_path):
+    train(tiny(), tmp_path)
+    (tmp_path / "run.json").write_text("{")
+    assert "Delete it and run the same train-grid again" in cli("plot", tmp_path).output
+    (tmp_path / "run.json").unlink()
+    assert "already trained" in cli("train-grid", *options(out=tmp_path)).output

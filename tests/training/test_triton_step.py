@@ -1,0 +1,152 @@
+"""The GPU's training step, as far as it can be checked without a GPU."""
+
+import numpy as np
+import pytest
+import torch
+
+import fasticl
+from fasticl.training import capture, engines
+from fasticl.training.engines import Engine
+from fasticl.training.job import initial_state
+from fasticl.training.torch_stack import TorchStack
+from tests.helpers import cli, options, spawn, tiny, train
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py covers this on a card")
+SHORT = dict(steps=4, batch=2, test_prompts=2, warmup=0)
+TOLERANCE = 1e-4  # relative; fp32 sums in another order
+
+
+def test_the_command_trains_under_the_interpreter_and_matches_reference(tmp_path):
+    settings = dict(phi="40,120", n=4, layers=1, dropout=0.1, **SHORT)
+    process = spawn(
+        "train-grid", *options(**settings, backend="triton", out=tmp_path / "triton"), env={"TRITON_INTERPRET": "1"}
+    )
+    assert "back end triton" in process.communicate()[0]
+    assert process.returncode == 0
+    ours, theirs = fasticl.Run(tmp_path / "triton"), train(tiny(**settings), tmp_path / "reference", "reference")
+    np.testing.assert_allclose(ours.results()["mse"], theirs.results()["mse"], rtol=TOLERANCE)
+    np.testing.assert_allclose(ours.table("loss")["loss"], theirs.table("loss")["loss"], rtol=TOLERANCE)
+
+
+def stepped(engine, grid, steps=3):
+    cells = grid._cells
+    stack = TorchStack(engine, cells[0], len(cells) + 1)  # one short, as a grid's last stack may be
+    stack.load(cells, [initial_state(cell.model, cell.layout, cell["seed"]) for cell in cells])
+    return stack.advance(0, steps), stack.state(len(cells) - 1).mean
+
+
+def assert_steps_match(engine, grid):
+    (losses, mean), (expected_losses, expected_mean) = stepped(engine, grid), stepped(Engine("reference"), grid)
+    torch.testing.assert_close(losses, expected_losses, rtol=TOLERANCE, atol=0)
+    assert (mean - expected_mean).norm() <= TOLERANCE * expected_mean.norm()
+
+
+@pytest.mark.parametrize(
+    ("task", "model", "settings"),
+    [
+        ("hcg", "mamba", dict(rows=2, sampling="iid,opt-t")),
+        ("hcg", "gru", {}),
+        ("cap-classify", "transformer", dict(optimiser="muon")),
+        ("cap-mlp", "mamba", dict(spheres=2, block="bare")),
+        ("cap-inputs", "lstm", {}),
+        ("garg", "lstm", dict(function="linear,sparse,relu,tree", curriculum=1)),
+        ("raventos", "gru", dict(n=3)),
+    ],
+)
+def test_every_task_and_model_steps_as_on_reference(task, model, settings):
+    assert_steps_match(Engine("triton"), tiny(task, model, layers=1, **SHORT | settings))
+
+
+@pytest.mark.parametrize("backend", ["triton", "reference"])
+def test_the_compiled_step_is_one_graph_and_gives_the_same_numbers(backend):
+    """Inductor compiles it with fullgraph=True, which refuses any break."""
+    assert_steps_match(Engine(backend, compiled=True), tiny(layers=1, optimiser="muon", seeds=2, **SHORT))
+
+
+@pytest.mark.parametrize(
+    ("task", "model"), [("cap", "transformer"), ("hcg", "transformer"), ("hcg", "mamba"), ("garg", "transformer")]
+)
+def test_the_paper_step_traces_whole_with_no_host_sync(task, model):
+    (cell,) = fasticl.Grid(task, model=model, preset="paper", layers=2)._cells
+    stack = TorchStack(Engine("triton", precision="bf16"), cell, 2) if task != "garg" else None
+    if stack is None:  # its data is drawn ahead by PyTorch code, which is too slow to interpret at this size
+        stack = TorchStack(Engine("reference", precision="bf16"), cell, 2)
+        stack._fused = True
+    # Meta tensors have no values to read, and a tensor made on the host cannot be mixed with them.
+    buffers = [torch.empty_like(buffer, device="meta") for buffer in stack.buffers()]
+    graph = capture.trace(stack.step, buffers)
+
+    ops = {str(node.target) for node in graph.graph.nodes if node.op == "call_function"}
+    assert not [
+        op
+        for op in ops
+        if any(word in op for word in ("local_scalar", "nonzero", "item", "lift_fresh")) and "getitem" not in op
+    ]
+    assert not [node for node in graph.graph.nodes if node.op == "get_attr"]  # no constant to copy from the host
+    values = [node.meta.get("val") for node in graph.graph.nodes]
+    assert {value.device.type for value in values if isinstance(value, torch.Tensor)} == {"meta"}
+    assert any("fasticl.adamw" in op for op in ops)
+    assert any(f"fasticl.{task}_batch" in op for op in ops) == (task != "garg")
+
+    graphs = []
+    torch.compile(graph, fullgraph=True, backend=lambda module, _: graphs.append(module) or module)(*buffers)
+    assert len(graphs) == 1
+
+
+def pretend_gpu(monkeypatch, capability):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Tesla T4")
+
+
+def test_auto_picks_triton_in_bf16_and_the_paper_preset_on_a_gpu(monkeypatch):
+    pretend_gpu(monkeypatch, (9, 0))
+    grid = fasticl.Grid()
+    assert grid.preset == "paper"
+    assert engines.choose("auto", None, grid._cells[0].model) == Engine(
+        "triton", "cuda", "bf16", True, "there is a CUDA GPU"
+    )
+    assert engines.choose("auto", "fp32").precision == "fp32"
+
+
+def test_an_old_card_gets_compiled_reference_and_the_reason(monkeypatch):
+    pretend_gpu(monkeypatch, (7, 5))
+    engine = engines.choose("auto", None, tiny()._cells[0].model)
+    assert (engine.backend, engine.device, engine.compiled, engine.fallback) == ("reference", "cuda", True, True)
+    assert "Tesla T4 is too old" in engine.why
+
+
+def test_a_wrong_kernel_stops_a_run_and_fails_doctor(monkeypatch):
+    from fasticl_kernels import checks
+
+    monkeypatch.setattr(checks, "errors", lambda name, arguments: [0.5 * (name == "attention")])
+    with pytest.raises(fasticl.FasticlError, match="attention kernel is wrong"):
+        engines.self_check(Engine("triton"), tiny()._cells[0].model)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    result = cli("doctor")
+    assert result.exit_code == 1
+    assert "WRONG attention" in result.output
+
+
+def test_fusion_cuts_the_calculated_bytes_of_a_paper_step():
+    from bench import traffic
+
+    cell = traffic.cell_of("cap-paper")
+    assert traffic.count(cell, "reference").bytes_each > 3 * traffic.count(cell, "triton").bytes_each
+    assert traffic.gflops(cell, fused=False) == pytest.approx(169, abs=1)
+
+
+@pytest.mark.parametrize("model", ["transformer", "mamba"])
+def test_the_self_check_passes_at_a_models_own_sizes(model):
+    assert engines.self_check(Engine("triton"), tiny(model=model)._cells[0].model) is None
+
+
+def test_the_gpu_benchmark_times_nothing_without_a_gpu(tmp_path):
+    from click.testing import CliRunner
+
+    from bench import gpu
+
+    assert "nothing was tested or timed" in CliRunner().invoke(gpu.main, ["--out", str(tmp_path / "table.md")]).output
+    assert not list(tmp_path.iterdir())
