@@ -91,7 +91,9 @@ class Network(nn.Module):
         self.blocks = nn.Sequential(
             nn.Dropout(cell.settings.get("dropout", 0)), *(block(cell, stacked) for _ in range(cell["layers"]))
         )
-        self.out = nn.Sequential(nn.Identity() if name == "lstm" else nn.LayerNorm(width), nn.Linear(width, layout.outputs))
+        self.out = nn.Sequential(
+            nn.Identity() if name == "lstm" else nn.LayerNorm(width), nn.Linear(width, layout.outputs)
+        )
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.out(self.blocks(self.embed(inputs) + self.position)[:, self.read])

@@ -1,21 +1,40 @@
 """The GPU tests and benchmarks in one command, with no network. Writes gpu-results.md, which names the card."""
 
+import os
+import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
+from subprocess import PIPE
 
 import click
 import torch
 
 from bench.machine import describe_machine
 
-# One after another, so that nothing shares the card with a timing. The limits, in seconds, add up to under ten minutes.
-PARTS = (
-    ("Tests", 190, ["-m", "pytest", "-q", "-n", "8", "tests/kernels/gpu/test_values.py", "tests/training/test_gpu.py"]),
-    ("Whole step", 230, ["-m", "bench.speed", "cap-paper", "--rounds", "3", "--seconds", "1"]),
-    ("Kernels", 160, ["-m", "bench.kernels"]),
-)
+# One after another, so that nothing shares the card with a timing.
+PARTS = {
+    "Tests": "-m pytest -q -n 8 tests/kernels/gpu/test_values.py tests/training/test_gpu.py",
+    "Whole step": "-m bench.speed cap-paper --rounds 3 --seconds 1",
+    "Kernels": "-m bench.kernels",
+}
+LIMIT_SECONDS = 580
+
+
+def run_part(arguments: str, seconds: float) -> tuple[str, bool]:
+    """Its output, and whether it succeeded."""
+    command = [sys.executable, *arguments.split()]
+    with subprocess.Popen(command, stdout=PIPE, stderr=PIPE, text=True, start_new_session=True) as process:
+        try:
+            output, errors = process.communicate(timeout=max(seconds, 0))
+        except subprocess.TimeoutExpired:
+            return f"Out of time. Compiled kernels are cached, so run it again, or alone: python {arguments}", False
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # its workers too
+    return output + errors[-4000:] * bool(process.returncode), process.returncode == 0
 
 
 @click.command(help=__doc__)
@@ -25,13 +44,10 @@ def main(out: Path) -> None:
         click.echo("No CUDA GPU here, so nothing was tested or timed.")
         return
     sections, failed = [f"# {describe_machine(gpu=True)}"], False
-    for title, limit, arguments in PARTS:
+    deadline = time.monotonic() + LIMIT_SECONDS
+    for title, arguments in PARTS.items():
         began = time.monotonic()
-        try:
-            done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=limit)
-            text, ok = done.stdout + done.stderr[-4000:] * bool(done.returncode), done.returncode == 0
-        except subprocess.TimeoutExpired:
-            text, ok = f"Stopped after {limit} s. Run it alone: python {' '.join(arguments)}", False
+        text, ok = run_part(arguments, deadline - began)
         failed |= not ok
         sections.append(f"## {title}{'' if ok else ': FAILED'} ({time.monotonic() - began:.0f} s)\n\n{text.strip()}")
         out.write_text("\n\n".join(sections) + "\n", encoding="utf-8")

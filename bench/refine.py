@@ -16,5 +16,7 @@ if __name__ == "__main__":
             grid = fasticl.Grid(phi=phi, seeds=SEEDS, preset="laptop")
             run = fasticl.train(grid, folder / name, refine=name == "refined", draw=False, quiet=True)
             (found,) = run.boundary().query("along == 'phi' and criterion == 'threshold'").itertuples()
-            rows.append([name, len(run.table("scores")), f"{found.critical:.1f}", f"{found.low:.1f} to {found.high:.1f}"])
+            rows.append(
+                [name, len(run.table("scores")), f"{found.critical:.1f}", f"{found.low:.1f} to {found.high:.1f}"]
+            )
     print(markdown(["Grid", "Models", "Critical φ", "95% interval"], rows))

@@ -109,7 +109,7 @@ def _products(device: str) -> list[Step]:
         products.append(lambda: array @ other)
         if torch.backends.mkldnn.is_available():
             blocked = a.to_mkldnn()
-            products.append(lambda: torch._C._nn.mkldnn_linear(blocked, blocked))
+            products.append(lambda: torch._C._nn.mkldnn_linear(blocked, blocked, None))
 
     def counted(product: Callable[[], object]) -> Step:
         def step() -> int:
@@ -195,18 +195,22 @@ def table(results: list[dict[str, Any]]) -> str:
             result["workload"], *(with_spread(rates[name]) for name in ("fasticl", "plain", "vmap")),
             f"{speed / median['plain']:.1f}x", f"{speed / median['vmap']:.1f}x",
             f"{figure(speed * result['flops'] / 1e9)} ({speed * result['flops'] / best:.0%})",
-            f"{speed / median['one_core']:.2f}x", " / ".join(f"{warm[name]:.0f}" for name in ("fasticl", "plain", "vmap")),
+            f"{speed / median['one_core']:.2f}x",
+            " / ".join(f"{warm[name]:.0f}" for name in ("fasticl", "plain", "vmap")),
         ])  # fmt: skip
     head = ["Workload", "fasticl", "Plain loop", "vmap + compile", "Over loop", "Over vmap", "GFLOP/s (of product)"]
     lines = markdown([*head, "All cores over one", "Warm-up, s"], rows)
-    return f"{lines}\n\nModel-steps per second: median ± half the range. Best large matrix product: {figure(best / 1e9)} GFLOP/s."
+    key = "Model-steps per second: median ± half the range."
+    return f"{lines}\n\n{key} Best large matrix product: {figure(best / 1e9)} GFLOP/s."
 
 
 @click.command(help=__doc__)
 @click.argument("workloads", nargs=-1, type=click.Choice(list(WORKLOADS)))
 @click.option("--rounds", default=5, type=click.IntRange(1), show_default=True)
 @click.option("--seconds", default=1.5, type=click.FloatRange(0), show_default=True, help="Of each method in a round.")
-@click.option("--json", "file", type=click.Path(dir_okay=False, writable=True, path_type=Path), help="Write the same here.")
+@click.option(
+    "--json", "file", type=click.Path(dir_okay=False, writable=True, path_type=Path), help="Write the same here."
+)
 def main(workloads: tuple[str, ...], rounds: int, seconds: float, file: Path | None) -> None:
     machine, results = describe_machine(torch.cuda.is_available()), []
     for result in measure(list(workloads or WORKLOADS), rounds, seconds):

@@ -86,7 +86,8 @@ def main() -> None:
     cell = cell_of("cap-paper")
     fused = count(cell, "triton")
     rows = [
-        [name, f"{gflops(cell, is_fused):.0f}", f"{c.bytes_each / 1e6:,.0f}", f"{c.launches:,}", f"{c.bytes_each / fused.bytes_each:.1f}x"]
+        [name, f"{gflops(cell, is_fused):.0f}", f"{c.bytes_each / 1e6:,.0f}", f"{c.launches:,}",
+         f"{c.bytes_each / fused.bytes_each:.1f}x"]
         for name, is_fused, c in (
             ("Fused", True, fused),
             ("Unfused", False, count(cell, "reference")),

@@ -47,7 +47,7 @@ REGRESSION = (
 GUIDANCE = (
     Setting("inputs", "count", 5, "Size of the input space; there are 2^inputs hypotheses.", 1, 12),
     Setting("class_size", "span", 8, "Hypotheses in a training class: one size, or mixed sizes like 7-9.", 1, 64),
-    Setting("test_sizes", "span", 0, "Class sizes to test, like 2-14; 0 for 2 up to --rows.", 0, 64),
+    Setting("test_sizes", "span", 0, "Class sizes to test, like 2-14; 0 for 1 up to --rows.", 0, 64),
     Setting("rows", "count", 0, "Rows of the prefix (L); 0 for the largest class.", 0, 64),
     Setting("id_pool", "count", 16, "Hypotheses in the in-distribution pool.", 1, 4096),
     Setting("ood_pool", "count", 16, "Hypotheses in the out-of-distribution pool; 0 for no such tests.", 0, 4096),

@@ -8,7 +8,7 @@ from typing import Any
 
 from fasticl import catalog
 from fasticl.errors import SettingsError, UserCodeError
-from fasticl.settings import Kind, Setting, suggest
+from fasticl.settings import Kind, Setting, keyword, suggest
 from fasticl.usercode import fingerprint_class, load_class
 
 # Arguments of a user's model that the engine fills in, from the task.
@@ -50,7 +50,7 @@ def find(role: str, given: Any) -> Component:
     """The 'task' or 'model' that a name, a 'file.py:Name' or a class stands for."""
     built_in = catalog.TASKS if role == "task" else catalog.MODELS
     if isinstance(given, str) and ":" not in given:
-        name = given.strip().lower()
+        name = keyword(given)
         if name not in built_in:
             hint = f"Write {given}:ClassName." if name.endswith(".py") else suggest(name, built_in)
             raise SettingsError(f"There is no {role} '{given}'. {hint}")

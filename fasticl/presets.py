@@ -21,8 +21,10 @@ _LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
         ("garg", None): {"dim": 4, "sparsity": 2, "task_hidden": 8, "tree_depth": 2, "curriculum": 500},
         ("raventos", None): {"noise_var": 0.25},
         ("hcg", None): {
-            "inputs": 4, "examples": 4, "class_size": 2, "id_pool": 10, "ood_pool": 6, "steps": 20_000, "evals": 20,
+            "inputs": 4, "examples": 4, "class_size": 2, "id_pool": 10, "ood_pool": 6, "steps": 60_000, "decay": 0.25,
+            "evals": 20,
         },
+        ("hcg", "transformer"): {"lr": 2e-3, "embed_std": 0.1, "readout_std": 0.2},
     },
     "paper": {
         (None, "transformer"): {"dropout": 0.1, "qkv_bias": False},

@@ -88,7 +88,7 @@ class Run:
         return phases.boundary_table(self._gathered.scores, self.axes, criteria)
 
     def table(self, name: str) -> pd.DataFrame:
-        """Any table by name: those of the tests, 'scores', 'loss' (the training curves), or one that `evaluate` wrote."""
+        """By name: a table of the tests, 'scores', 'loss' (the training curves), or one that `evaluate` wrote."""
         derived = {
             "scores": self._gathered.scores.copy, "phases": self.phases, "boundary": self.boundary,
             "loss": lambda: tables.loss_table(self._folder, self._manifest),

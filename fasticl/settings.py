@@ -3,6 +3,7 @@
 import difflib
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
@@ -26,6 +27,11 @@ def show(value: Any) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
     return f"{value:.12g}" if isinstance(value, float) else str(value)
+
+
+def keyword(text: str) -> str:
+    """A name or a choice, whatever its case, its padding or the width of its letters."""
+    return unicodedata.normalize("NFKC", text).strip().lower()
 
 
 def describe(settings: dict[str, Any]) -> str:
@@ -94,14 +100,14 @@ class Setting:
         if self.kind == "text":
             return [text]
         if self.kind == "switch":
-            if text.lower() not in _SWITCHES:
+            if keyword(text) not in _SWITCHES:
                 raise self._refuse(text, "write on or off")
-            return [_SWITCHES[text.lower()]]
+            return [_SWITCHES[keyword(text)]]
         if self.kind == "choice":
-            if text.lower() not in self.choices:
+            if keyword(text) not in self.choices:
                 raise SettingsError(f"{flag(self.name)} {text}: no such choice. {suggest(text, self.choices)}")
-            return [text.lower()]
-        if self.kind == "pool" and text.lower() in ("inf", "infinity", "∞"):
+            return [keyword(text)]
+        if self.kind == "pool" and keyword(text) in ("inf", "infinity", "∞"):
             return [math.inf]
         if self.kind == "span" and re.fullmatch(r"\d+-\d+", text):
             low, high = (self._checked(self._number(end)) for end in text.split("-"))

@@ -51,7 +51,14 @@ def doctor() -> None:
         )
 
 
-for command in (training.train_grid, training.reproduce, training.sample):
-    main.add_command(command)
-for command in (folders.plot, folders.status, folders.evaluate, folders.report, folders.export):
+for command in (
+    training.train_grid,
+    training.reproduce,
+    training.sample,
+    folders.plot,
+    folders.status,
+    folders.evaluate,
+    folders.report,
+    folders.export,
+):
     main.add_command(command)

@@ -66,15 +66,28 @@ def setting_option(setting: Setting, group: str, *aliases: str, hidden: bool = F
 def grid_options(hidden: bool = False) -> Decorator:
     """Everything that describes a grid."""
     return together(
-        click.option("--task", metavar="NAME", hidden=hidden, help=f"{', '.join(catalog.TASKS)}, or file.py:Name.  [default: cap]"),
         click.option(
-            "--model", metavar="NAME", hidden=hidden, multiple=True, callback=_once,
+            "--task",
+            metavar="NAME",
+            hidden=hidden,
+            help=f"{', '.join(catalog.TASKS)}, or file.py:Name.  [default: cap]",
+        ),
+        click.option(
+            "--model",
+            metavar="NAME",
+            hidden=hidden,
+            multiple=True,
+            callback=_once,
             help=f"{', '.join(catalog.MODELS)}, or file.py:Name; it can be swept.  [default: transformer]",
         ),
         click.option("--preset", type=click.Choice(catalog.PRESETS), help="[default: paper on a GPU, else laptop]"),
         setting_option(Setting("seeds", "count", 1, catalog.SEEDS.help), "Options"),
-        *(setting_option(setting, group, hidden=hidden) for group, settings in catalog.GROUPS.items() for setting in settings),
-    )  # fmt: skip
+        *(
+            setting_option(setting, group, hidden=hidden)
+            for group, settings in catalog.GROUPS.items()
+            for setting in settings
+        ),
+    )
 
 
 backend_option = click.option("--backend", type=click.Choice(catalog.BACKENDS), help="[default: auto]")

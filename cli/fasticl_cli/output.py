@@ -72,8 +72,8 @@ def show_plan(grid: "Grid", options: dict[str, Any]) -> None:
     shared = {name: value for name, value in shared.items() if all(cell.get(name) == value for cell in cells)}
     click.echo(textwrap.fill(f"Preset {grid.preset}; every cell has {describe(shared)}", 110))
     click.echo(
-        f"{len(cells):,} cells, {cost.cells:,} still to train: about {duration(cost.seconds)} of training on this machine, "
-        f"in about {cost.memory_bytes / 1e9:.1f} GB of memory."
+        f"{len(cells):,} cells, {cost.cells:,} still to train: about {duration(cost.seconds)} of training "
+        f"on this machine, in about {cost.memory_bytes / 1e9:.1f} GB of memory."
     )
     if options.get("refine"):
         click.echo("--refine trains only some of these, and adds others near the boundaries.")

@@ -5,6 +5,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -40,7 +41,7 @@ def read_questions(given: dict[str, Any], cells: list[Cell]) -> dict[str, tuple[
     task = cells[0].task
     if not isinstance(task, Regression):
         raise SettingsError(
-            f"eval asks about regression tasks, and {cells[0].task_component.name} is not one. Its tests are in results.csv."
+            f"eval asks about regression tasks, and {cells[0].task_component.name} is not one. See results.csv."
         )
     aliases = {"noise_var": "test_noise_var", "pole_only": "test_pole_only"}
     given = {aliases.get(name.replace("-", "_"), name.replace("-", "_")): value for name, value in given.items()}
@@ -118,7 +119,9 @@ def evaluate(
     if not re.fullmatch(r"[\w-]{1,100}", name):
         raise SettingsError(f"--name {name}: use letters, digits, - and _ only.")
     name = name if name == "eval" or name.startswith("eval-") else f"eval-{name}"
-    prompts = None if prompts is None else dataclasses.replace(catalog.SETTINGS["test_prompts"], name="prompts").one(prompts)
+    prompts = (
+        None if prompts is None else dataclasses.replace(catalog.SETTINGS["test_prompts"], name="prompts").one(prompts)
+    )
     manifest = run._manifest
     task = component_of(run, "task", manifest.task["name"])
     models = {model: component_of(run, "model", model) for model in manifest.models}
@@ -131,13 +134,8 @@ def evaluate(
     sharing = None
     for cell_id, cell, stack in _models(run, cells, backend):
         regression: Any = cell.task
-        probe = Probe(
-            stack.predict,
-            cell["seed"],
-            prompts or cell["test_prompts"],
-            stack.engine.backend,
-            torch.device(stack.engine.device),
-        )  # type: ignore[arg-type]
+        engine, count = stack.engine, prompts or cell["test_prompts"]
+        probe = Probe(partial(stack.predict, 0), cell["seed"], count, engine.backend, torch.device(engine.device))
         poolless = asked.get("tasks") == ("fresh",) or "delta" in asked
         if sharing != (now := (regression.replace(n=math.inf) if poolless else regression, probe[1:])):
             sharing, shared = now, {}
@@ -146,7 +144,7 @@ def evaluate(
             if question not in shared:
                 shared[question] = regression.problem(probe.random(), question), {}
             problem, memo = shared[question]
-            guesses = regression.guesses(stack.predict(0, problem.tokens()))
+            guesses = regression.guesses(probe.predict(problem.tokens()))
             for seen in contexts or (cell["examples"] - 1,):
                 mse, mse_se = mean_and_error((guesses[:, seen] - problem.clean[:, seen]).square())
                 row = {

@@ -21,7 +21,7 @@ from fasticl.figures import style
 if TYPE_CHECKING:
     from fasticl.run import Run
 
-_DASHES = ("--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)), (0, (1, 3)))
+_DASHES: tuple[Any, ...] = ("--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)), (0, (1, 3)))
 _MOST_PANELS, _MOST_LINES = 6, 16
 _CONDITIONS = (
     "delta",
@@ -64,7 +64,9 @@ class Chart:
 
 def draw_chart(run: "Run", chart: Chart) -> Figure:
     placed = [chart.x, *chart.y, *chart.lines, *chart.panels]
-    frame = select(run.table(chart.table), chart.where, [*placed, *chart.dashed, *filter(None, [chart.colour, chart.minus])])
+    frame = select(
+        run.table(chart.table), chart.where, [*placed, *chart.dashed, *filter(None, [chart.colour, chart.minus])]
+    )
     free = [
         name for name in dict.fromkeys([*run.axes, *_CONDITIONS]) if name in frame and name not in (*placed, "seed")
     ]

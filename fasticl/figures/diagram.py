@@ -91,6 +91,6 @@ def _boundary(ax: Axes, rows: pd.DataFrame, plane: Plane, along: str) -> bool:
     )
     across = (pd.Index(others).get_indexer(rows[other]) if other else np.zeros(len(rows))) + 0.5
     errors: dict[str, Any] = {"yerr" if upright else "xerr": np.nan_to_num([critical - low, high - critical]).clip(0)}
-    points = (across, critical) if upright else (critical, across)
-    ax.errorbar(*points, **errors, fmt="s", ms=3, color="black", mec="white", mew=0.5, elinewidth=1, capsize=0)
+    x, y = (across, critical) if upright else (critical, across)
+    ax.errorbar(x, y, **errors, fmt="s", ms=3, color="black", mec="white", mew=0.5, elinewidth=1, capsize=0)
     return not rows.empty

@@ -110,12 +110,18 @@ def write_report(run: "Run") -> Path:
         + f", {unfinished:,} of them unfinished" * bool(unfinished)
         + f", {len(run._diverged):,} diverged" * bool(run._diverged),
         "colours": [pair for pair in colours.items() if pair[0] != DIVERGED or run._diverged],
-        "test": {"x": "step" if task["by_step"] else style.title(task["keys"][0]), "y": style.title(task["value"]), "log": not task["by_step"]},
+        "test": {
+            "x": "step" if task["by_step"] else style.title(task["keys"][0]),
+            "y": style.title(task["value"]),
+            "log": not task["by_step"],
+        },
         "grids": _grids(run),
-        "figures": [[name, base64.b64encode(render(figure, "png", 130)).decode()] for name, figure in run.figures().items()],
+        "figures": [
+            [name, base64.b64encode(render(figure, "png", 130)).decode()] for name, figure in run.figures().items()
+        ],
         "settings": _settings(run),
         "commands": run._manifest.commands,
-    }  # fmt: skip
+    }
     # Users' text reaches the page only inside this JSON, where no "<" is left, and the script sets it only as text.
     page = (Path(__file__).parent / "report.html").read_text(encoding="utf-8")
     (script,) = re.findall(r"<script>(.*?)</script>", page, re.DOTALL)

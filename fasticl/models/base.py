@@ -116,7 +116,7 @@ class Model:
 
     def shape(self, layout: Layout) -> Shape | None:
         body = self.body()
-        return None if body is None else Shape(*body, *layout)
+        return None if body is None else Shape(*body, **layout._asdict())
 
 
 @lru_cache(maxsize=64)

@@ -39,7 +39,8 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError:
-        text = text.translate(_LOOKALIKES)  # only now, so that a valid file's own text is never changed
+        # Only now, so that a valid file's own text is never changed. The pattern is a Markdown fence.
+        text = re.sub(r"(?m)^\s*```\w*[ \t]*$", "", text.translate(_LOOKALIKES))
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:

@@ -11,7 +11,7 @@ from fasticl.errors import SettingsError
 from fasticl.grid import Grid, canonical
 from fasticl.presets import default_preset
 from fasticl.recipes.reading import read_toml
-from fasticl.settings import Setting, suggest
+from fasticl.settings import Setting, keyword, suggest
 
 if TYPE_CHECKING:
     from fasticl.recipes.claims import Verdict
@@ -32,13 +32,14 @@ RUN_OPTIONS = (
     "out", "backend", "precision", "executor", "workers", "slurm", "refine", "resolution", "budget",
     "checkpoint_every", "tensorboard",
 )  # fmt: skip
+_CHOICES = {"backend": catalog.BACKENDS, "precision": catalog.PRECISIONS, "executor": catalog.EXECUTORS}
 _TYPES: dict[str, Any] = {"str": str, "bool": bool, "float": int | float, "list": list, "dict": dict}
 
 
 def _tidy(table: dict[str, Any]) -> dict[str, Any]:
-    if len({key.strip().lower() for key in table}) < len(table):
+    if len({keyword(key) for key in table}) < len(table):
         raise SettingsError("A key is given twice, in different cases. Keep one.")
-    return canonical({key.strip().lower(): value for key, value in table.items()})
+    return canonical({keyword(key): value for key, value in table.items()})
 
 
 def _build(cls: Any, table: Any, what: str) -> Any:
@@ -51,6 +52,10 @@ def _build(cls: Any, table: Any, what: str) -> Any:
             raise SettingsError(f"A {what} has no key '{key}'. {suggest(key, fields)}")
         kind = re.split(r"\W", getattr(fields[key].type, "__name__", str(fields[key].type)))[0]
         value = table[key] = [value] if kind == "list" and isinstance(value, str) else value
+        if isinstance(value, str) and (kind in ("float", "bool") or key == "against"):
+            value = table[key] = Setting(key, "switch" if kind == "bool" else "real", 0).one(value)
+        if isinstance(value, str) and key in ("table", "relation"):
+            value = table[key] = keyword(value)
         if not isinstance(value, _TYPES.get(kind, object)):
             raise SettingsError(f"A {what}'s '{key}' must be a {kind}, not {value!r}.")
     for name, field in fields.items():
@@ -115,6 +120,9 @@ class Recipe:
         self._options = {key: merged[key] for key in RUN_OPTIONS if key in merged}
         for key in {"refine", "tensorboard"} & self._options.keys():
             self._options[key] = Setting(key, "switch", False).one(self._options[key])
+        for key, choices in _CHOICES.items():
+            if key in self._options:
+                self._options[key] = Setting(key, "choice", "", choices=choices).one(self._options[key])
         for key, kind in (("out", str | os.PathLike), ("slurm", dict)):
             if key in self._options and not isinstance(self._options[key], kind):
                 raise SettingsError(f"'{key}' must be {'a table' if kind is dict else 'a path in quotes'}.")
@@ -139,6 +147,8 @@ class Recipe:
         self._evals = [_tidy(asked) for asked in evals]
         for key in (key for asked in self._evals for key in asked if key not in _EVAL_KEYS):
             raise SettingsError(f"[[eval]] has no key '{key}'. {suggest(key, _EVAL_KEYS)}")
+        for asked in (asked for asked in self._evals if "baselines" in asked):
+            asked["baselines"] = Setting("baselines", "switch", True).one(asked["baselines"])
         self._charts = [_build(Chart, table, "[[figure]]") for table in figures]
         self._claims = [_build(Claim, table, "[[claim]]") for table in claims]
         for claim in self._claims:

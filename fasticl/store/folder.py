@@ -31,7 +31,8 @@ class Folder:
         """Each cell's record and arrays; in place of the record, None if it has not begun, or what is wrong."""
         for cell_id in cell_ids:
             try:
-                yield cell_id, *(read_cell(self.cell(cell_id), cell_id, whole) or (None, {}))
+                record, arrays = read_cell(self.cell(cell_id), cell_id, whole) or (None, {})
+                yield cell_id, record, arrays
             except DamagedFileError as error:
                 yield cell_id, str(error), {}
 

@@ -99,9 +99,12 @@ class Manifest:
             raise refuse(f"holds task {self.task['name']}, not {grid._task.name}")
         if self.preset != grid.preset:
             raise refuse(f"holds the {self.preset} preset, not {grid.preset}", f", or pass --preset {self.preset}")
-        for stored, new in [(self.task, grid._task), *((self.models.get(name), m) for name, m in grid._models.items())]:
-            if stored and stored["fingerprint"] != new.fingerprint:
-                raise refuse(f"was trained with other code for {new.source or new.name}", ", or undo the change")
+        for stored, code in [
+            (self.task, grid._task),
+            *((self.models.get(name), m) for name, m in grid._models.items()),
+        ]:
+            if stored and stored["fingerprint"] != code.fingerprint:
+                raise refuse(f"was trained with other code for {code.source or code.name}", ", or undo the change")
         grid._adopt({name: model["defaults"] for name, model in self.models.items()})
 
         # A new axis must pass through the old cells. Otherwise a forgotten option would quietly train a second grid.

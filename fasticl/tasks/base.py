@@ -241,8 +241,8 @@ def _fault_in(prompts: Any, count: int) -> str | None:
     wanted_shape = (count, len(layout.reads))
     if targets.shape[:2] != wanted_shape or targets.ndim > 3 - layout.classes or not targets.numel():
         return (
-            f"gave targets of shape {list(targets.shape)}, but read picks {len(layout.reads)} of {layout.tokens} tokens: "
-            f"they must be {list(wanted_shape)}"
+            f"gave targets of shape {list(targets.shape)}, but read picks {len(layout.reads)} of {layout.tokens} "
+            f"tokens: they must be {list(wanted_shape)}"
         )
     if mask is not None and mask.shape != wanted_shape:
         return f"gave a mask of shape {list(mask.shape)}: it must be {list(wanted_shape)}"

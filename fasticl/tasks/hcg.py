@@ -73,7 +73,8 @@ class Guidance(Task):
                 )
         if asked > max(self.id_pool, self.ood_pool):
             raise SettingsError(
-                f"A test class of {asked} is larger than both pools ({self.id_pool} and {self.ood_pool}). Lower --test-sizes."
+                f"A test class of {asked} is larger than both pools ({self.id_pool} and {self.ood_pool}). "
+                "Lower --test-sizes."
             )
         if self.rows and max(largest, asked) > self.rows:
             raise SettingsError(f"A class of {max(largest, asked)} does not fit {self.rows} rows. Raise --rows.")
@@ -85,8 +86,9 @@ class Guidance(Task):
         if left < self.train_classes < math.inf:
             total = sum(math.comb(self.id_pool, size) for size in self.train_sizes)
             raise SettingsError(
-                f"A pool of {self.id_pool} has {total:,} classes of size {self.class_size}, and {total - left:,} are held "
-                f"out, so {self.train_classes:,} cannot be trained on. Set --train-classes to {left:,} or less."
+                f"A pool of {self.id_pool} has {total:,} classes of size {self.class_size}, and {total - left:,} are "
+                f"held out, so {self.train_classes:,} cannot be trained on. "
+                f"Set --train-classes to {left:,} or less."
             )
 
     @property
@@ -123,7 +125,7 @@ class Guidance(Task):
 
     def test_sets(self, seed: int) -> list[TestSet]:
         """`-class` tests have the trained sizes, and `-size` tests the others."""
-        others = span_range(self.test_sizes) if self.test_sizes else range(2, self.row_count + 1)
+        others = span_range(self.test_sizes) if self.test_sizes else range(1, self.row_count + 1)
         sets = []
         for purpose, (name, pool) in enumerate(
             zip(("id", "ood"), split_universe(seed, self.inputs, self.id_pool, self.ood_pool)), 1
@@ -153,7 +155,7 @@ class Guidance(Task):
         cumulative = np.cumsum(disparity ** (side / 2))
         thresholds = np.round(cumulative / cumulative[-1] * 2**32).astype(np.int64)
         fields = classes, teaching, len(classes), thresholds, int(optimal), hcg.LOSS_MASKS.index(self.loss_on)
-        return HcgTables(*(torch.as_tensor(field)[None] for field in fields))
+        return HcgTables(*(torch.as_tensor(field, device="cpu")[None] for field in fields))
 
     def check_seed(self, seed: int) -> None:
         if self.examples < min(self.inputs, self.row_count - 1):  # only then can a teaching set be too long

@@ -18,8 +18,8 @@ _LIST_UP_TO = 50_000  # with more classes than this, draw them and skip repeats
 
 
 def _keys(seed: int, purpose: int, page: int, rows: int, columns: int) -> Integers:
-    index = torch.arange(rows)
-    return philox.words(seed, philox.Stream.POOL, purpose, index, torch.tensor(page), columns).numpy()
+    index = torch.arange(rows, device="cpu")  # a task is sampled with the training device as the default
+    return philox.words(seed, philox.Stream.POOL, purpose, index, index.new_tensor(page), columns).numpy()
 
 
 def split_universe(seed: int, inputs: int, id_size: int, ood_size: int) -> tuple[Integers, Integers]:

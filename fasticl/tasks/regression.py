@@ -103,9 +103,8 @@ class Regression(Task):
         if question.arc is not None:
             first = rng.integers(int(self.n))
             second = (first + 1 + rng.integers(int(self.n) - 1)) % int(self.n)
-            task = great_circle(
-                *(self.pool_tasks(rng.seed, end, rng._backend) for end in (first, second)), question.arc
-            )
+            start, end = (self.pool_tasks(rng.seed, member, rng._backend) for member in (first, second))
+            task = great_circle(start, end, question.arc)
         task = task * question.radius
         clean = self.label(task, x)
         if question.test_pole_only:

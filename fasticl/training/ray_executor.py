@@ -42,7 +42,8 @@ def _cluster(workers: int | None) -> Iterator[Any]:
     if ray.is_initialized():
         yield ray
         return
-    private = {"num_cpus": workers or engines.cores(), "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+    private: dict[str, Any] = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+    private["num_cpus"] = workers or engines.cores()
     try:
         ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **({} if address else private))
     except (ConnectionError, ValueError) as error:

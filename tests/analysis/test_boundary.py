@@ -45,9 +45,17 @@ def test_a_boundary_outside_the_grid_is_infinite_and_one_seed_has_no_interval():
 
 def test_the_table_gives_critical_phi_and_critical_n_by_both_criteria():
     rows = [
-        dict(phi=phi, n=n, seed=seed, loss_ood=0.01 * 2 ** ((130 - phi) / 10) / min(n, 1e6), spread=0.5 * 2 ** ((100 - phi) / 10))
-        for phi in ANGLES for n in (4, 16, 64, math.inf) for seed in (0, 1)
-    ]  # fmt: skip
+        dict(
+            phi=phi,
+            n=n,
+            seed=seed,
+            loss_ood=0.01 * 2 ** ((130 - phi) / 10) / min(n, 1e6),
+            spread=0.5 * 2 ** ((100 - phi) / 10),
+        )
+        for phi in ANGLES
+        for n in (4, 16, 64, math.inf)
+        for seed in (0, 1)
+    ]
     table = boundary_table(
         pd.DataFrame(rows), ["phi", "n", "seed"], dict(threshold=("loss_ood", 0.01), spread=("spread", 0.5))
     )

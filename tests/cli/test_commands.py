@@ -145,7 +145,7 @@ def test_without_a_compiler_auto_says_so_in_one_line_and_uses_reference(tmp_path
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     result = cli("train-grid", *options(backend="auto", out=tmp_path))
     assert result.exit_code == 0
-    (line,) = [line for line in result.output.splitlines() if "compiler" in line]
+    (line,) = [line for line in result.output.splitlines() if "C++" in line]
     assert "reference back end: no C++ compiler" in line
     assert "--backend cpu cannot run" in cli("train-grid", *options(out=tmp_path)).output
 

@@ -122,3 +122,12 @@ def test_scores_are_normalised_as_in_the_paper(phi, widest):
     scores = task_of("cap", phi=phi).scores({0.0: 1.0, 175.0: 3.0})
     assert scores == pytest.approx({"loss_id": 1 / widest, "loss_ood": 0.75, "spread": 0.5})
     assert not math.isnan(task_of("cap").scores({0.0: 0.0, 175.0: 0.0})["spread"])
+
+
+@pytest.mark.parametrize(("name", "settings"), [*FAMILIES, ("hcg", dict(sampling="opt-t"))])
+def test_every_task_samples_wholly_on_another_device(name, settings):
+    """The meta device stands in for a GPU: it refuses to mix with CPU tensors or to become a NumPy array."""
+    task = task_of(name, **settings)
+    with torch.device("meta"):
+        prompts = task.sample(Random(123, Stream.TRAIN, range(2), 3, "reference", "meta"))
+    assert (prompts.inputs.device.type, prompts.targets.device.type) == ("meta", "meta")

@@ -34,7 +34,7 @@ def assert_finishes_like(process, folder, single):
 
 def test_ray_survives_a_killed_worker_and_listens_only_on_loopback(tmp_path, single):
     pytest.importorskip("ray")
-    process = spawn("train-grid", *options(**LONG, executor="ray", workers=2, checkpoint_every=0, out=tmp_path))
+    process = spawn("train-grid", *options(**LONG, executor="ray", workers=2, checkpoint_every=0.2, out=tmp_path))
     try:
         wait_for(
             lambda: (
@@ -54,10 +54,15 @@ def test_ray_survives_a_killed_worker_and_listens_only_on_loopback(tmp_path, sin
 
 def test_slurm_jobs_survive_a_pre_emption(tmp_path, single):
     pytest.importorskip("submitit")
-    how = dict(executor="slurm", slurm="cluster=local", workers=2, checkpoint_every=0, out=tmp_path)
-    process = spawn("train-grid", *options(**LONG, **how))
+    how = dict(executor="slurm", slurm="cluster=local", workers=2, checkpoint_every=0.2, out=tmp_path)
+    process, cells = spawn("train-grid", *options(**LONG, **how)), tiny(**LONG)._cells
+
+    def begun(cell):
+        return (tmp_path / "cells" / f"{cell.id}.safetensors").exists()
+
     try:
-        wait_for(lambda: sum(step > 1000 for step in checkpoints(tmp_path)) == 2)
+        # Under way in both jobs, which hold the first two cells and the last two.
+        wait_for(lambda: all(any(begun(cell) for cell in share) for share in (cells[:2], cells[2:])))
         os.kill(workers(process, "submitit.core._submit")[0].pid, signal.SIGUSR2)  # Slurm's warning of a pre-emption
         assert_finishes_like(process, tmp_path, single)
     finally:

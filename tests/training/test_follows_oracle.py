@@ -1,4 +1,5 @@
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -74,8 +75,15 @@ def test_every_model_of_a_stack_follows_an_ordinary_module_under_adamw(task, mod
     assert_follows(tiny(task, model, steps=STEPS, eps=1e-5, **sweep), tmp_path, False, 2e-4, 2e-3)
 
 
+class FullPrecisionTorch:
+    def __getattr__(self, name):
+        return getattr(torch, "float64" if name == "bfloat16" else name)
+
+
 def test_muon_follows_torchs_muon(tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)  # its Newton-Schulz steps, in full precision
+    # Its Newton-Schulz steps in full precision, whichever way this version of torch rounds to bf16.
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    monkeypatch.setattr(sys.modules["torch.optim._muon"], "torch", FullPrecisionTorch())
     assert_follows(tiny(steps=STEPS, eps=1e-5, optimiser="muon", seeds=2), tmp_path, True, 1e-3, 1e-2)
 
 

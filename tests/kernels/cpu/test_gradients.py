@@ -20,11 +20,14 @@ from tests.oracle import oracle_loss, oracle_with
 # (model settings, tokens, reads, features, symbols, outputs, classes), then the batch
 CASES = {
     "smallest": (dict(layers=1, width=3, heads=3, mlp_ratio=1), 1, range(1), 1, False, 1, False, 1),
-    "odd": (dict(layers=3, width=15, heads=3, mlp_ratio=3, qkv_bias=False), 13, range(1, 13, 3), 5, False, 2, False, 19),
+    "odd": (dict(layers=3, width=15, heads=3, mlp_ratio=3, qkv_bias=False),
+            13, range(1, 13, 3), 5, False, 2, False, 19),
     "wide": (dict(layers=1, width=66, heads=2, mlp_ratio=2), 53, range(53), 7, True, 9, True, 3),
     "last-only": (dict(layers=2, width=4, heads=1, mlp_ratio=1), 10, range(9, 10), 2, False, 3, True, 33),
-    "mamba": (dict(model="mamba", layers=2, width=17, state=5, conv=4, expand=1), 19, range(0, 19, 2), 3, False, 1, False, 17),
-    "bare-mamba": (dict(model="mamba", layers=2, width=3, state=1, conv=5, block="bare"), 3, range(3), 4, True, 4, True, 2),
+    "mamba": (dict(model="mamba", layers=2, width=17, state=5, conv=4, expand=1),
+              19, range(0, 19, 2), 3, False, 1, False, 17),
+    "bare-mamba": (dict(model="mamba", layers=2, width=3, state=1, conv=5, block="bare"),
+                   3, range(3), 4, True, 4, True, 2),
     "lstm": (dict(model="lstm", layers=2, width=7), 9, range(2, 9, 2), 3, False, 2, False, 18),
     "gru": (dict(model="gru", layers=3, width=3), 5, range(5), 6, True, 5, True, 7),
 }  # fmt: skip
@@ -138,7 +141,8 @@ def test_address_and_undefined_behaviour_sanitizers():
 
 
 def test_processes_that_start_at_once_share_one_build_and_a_cut_off_one_is_rebuilt(tmp_path):
-    code = "from fasticl_kernels.cpu import build; print(build.load('#include \"vec.h\"\\nEXPORT int f() { return 7; }').f())"
+    source = '#include "vec.h"\nEXPORT int f() { return 7; }'
+    code = f"from fasticl_kernels.cpu import build; print(build.load({source!r}).f())"
 
     def start():
         environment = os.environ | {"FASTICL_CACHE": str(tmp_path)}

@@ -1,0 +1,152 @@
+import math
+import re
+
+import pandas as pd
+import pytest
+import torch
+
+import fasticl
+from fasticl.errors import SettingsError
+from fasticl.recipes.claims import Claim, Measure
+from fasticl.training.engines import Engine
+from fasticl.training.job import initial_state
+from fasticl.training.local import by_shape
+from fasticl.training.stack import make_stack
+from tests.helpers import ROOT, cli, options
+
+NAMES = list(fasticl.Recipe.built_in())
+CLEAN = """# Angles in °
+description = "two caps"
+phi = "30:60:30"
+n = [4, inf]
+noise_var = 0.25
+seeds = 2
+
+[laptop]
+steps = 7
+"""
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_paper_recipe_takes_real_steps(name):
+    """Each of its shapes, at full size but for the batch."""
+    for group in by_shape(fasticl.Recipe(name, "paper", batch=1, seeds=1).grid._cells):
+        cell = group[-1]
+        stack, start = make_stack(Engine("reference"), cell, 1), initial_state(cell.model, cell.layout, 0)
+        stack.load([cell], [start])
+        assert stack.advance(0, 2).isfinite().tolist() == [[True, True]]
+        assert not torch.equal(stack.state(0).params, start.params)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_recipes_claims_are_in_the_table_of_results(name):
+    results = (ROOT / "docs/results.md").read_text()
+    recipe = fasticl.Recipe(name, "laptop")
+    assert f"`{name}`" in results
+    assert recipe._claims
+    for claim in recipe._claims:
+        assert f"| {claim.says} |" in results
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_every_laptop_recipe_draws_its_figures_and_finds_data_for_its_claims(name, tmp_path):
+    recipe = fasticl.Recipe(
+        name, "laptop", seeds=1, steps=2, batch=1, test_prompts=2, backend="reference", out=tmp_path
+    )
+    for asked in recipe._evals:
+        asked["prompts"] = 2
+    run = recipe.run(quiet=True)
+    for chart in recipe._charts:
+        assert (tmp_path / f"{chart.name}.pdf").exists()
+    assert not [verdict for verdict in recipe.verdicts(run) if "no data" in verdict.ours]
+
+
+def test_a_copied_recipe_runs_as_a_config_and_options_override_it(tmp_path):
+    (tmp_path / "mine.toml").write_text(
+        cli("reproduce cap-bound --show").output.replace("prompts = 128", "prompts = 4")
+    )
+    result = cli("train-grid --config", tmp_path / "mine.toml", *options(phi="60,90", seed=5, out=tmp_path / "run"))
+    assert result.exit_code == 0
+    assert re.search(r"Published: From φ = 45°.*\nOurs: .* against .*\n.*at the laptop preset", result.output)
+    assert fasticl.Run(tmp_path / "run").results()[["phi", "seed"]].drop_duplicates().to_numpy().tolist() == [
+        [60, 5],
+        [90, 5],
+    ]
+
+    (tmp_path / "run/figure-3.png").unlink()
+    assert "figure-3.png" in cli("plot", tmp_path / "run").output
+
+
+def cells_of(data, tmp_path):
+    (tmp_path / "recipe.toml").write_bytes(data)
+    return list(fasticl.Recipe(tmp_path / "recipe.toml", "laptop").grid)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r\n").encode("utf-16"),
+        CLEAN.encode("utf-16-be"),
+        f'```toml\ntask = "ＣＡＰ"\n{CLEAN}```\n'.encode(),
+        CLEAN.replace("\n", "\r").encode("cp1252"),
+        CLEAN.replace('= "', "= “").replace('"\n', "”\n").replace(" = ", "\xa0= ").encode(),
+        CLEAN.replace("noise_var", "Noise-Var")
+        .replace("\nn =", "\nnum_tasks =")
+        .replace("[laptop]", "[Laptop]")
+        .encode(),
+        CLEAN.replace("0.25", '"0.25"').replace("= 7", "= 7.0").rstrip().encode() + b"\x1a",
+    ],
+)
+def test_a_file_as_people_save_it_reads_as_a_clean_one(data, tmp_path):
+    cells = cells_of(data, tmp_path)
+    assert cells == cells_of(CLEAN.encode(), tmp_path)
+    assert (len(cells), cells[-1]["n"], cells[-1]["steps"], cells[-1]["noise_var"]) == (8, math.inf, 7, 0.25)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("noise_vra = 1", "no key 'noise_vra'. Did you mean 'noise_var'"),
+        ("[paper]\nstpes = 1", "Did you mean 'steps'"),
+        ("[labtop]\nsteps = 1", "Did you mean 'laptop'"),
+        ("phi = 15:180:15", "need quotes"),
+        ("phi = 30\nphi = 60", "Give each key once"),
+        ("n = 4\nnum-tasks = 8", "given twice"),
+        ("phi = 12:30:00", "give a value"),
+        ("phi = true", "not a number"),
+        ("", "no settings"),
+        ("out = 3", "a path in quotes"),
+        ('backend = "gpu"', "no such choice"),
+        ('[[figure]]\nname = "a"\nx = "phi"', "needs the key 'y'"),
+        ('[[figure]]\nname = "../a"\nx = "phi"\ny = "mse"', "letters, digits"),
+        ('[[figure]]\nname = "a"\nx = "phi"\ny = "mse"\nlogy = true', "Did you mean 'log_y'"),
+        ('[[figure]]\nname = "a"\nx = "phi"\ny = "mse"\nwhere = 3', "must be a dict"),
+        ("[[eval]]\ncontxt = 3", "Did you mean 'context'"),
+        ("[[eval]]\ncontext = 99", "goes up to"),
+    ],
+)
+def test_a_faulty_file_is_refused_with_the_fix(text, message, tmp_path):
+    with pytest.raises(SettingsError, match=message):
+        cells_of(text.encode(), tmp_path)
+
+
+def test_an_unknown_recipe_is_refused_with_the_nearest():
+    assert "Did you mean 'hcg-generalisation'?" in cli("reproduce hcg-generalization").output
+
+
+def test_a_claim_is_judged_on_its_measure():
+    class Fixed:
+        def table(self, name):
+            return pd.DataFrame(dict(seed=[0, 0, 1, 1, 2, 2], step=[1, 3] * 3, accuracy=[0.5, 0.7, 0.5, 1.0, 0.5, 1.0]))
+
+    def judge(relation, against, margin=0, **measure):
+        return Claim("", Measure("accuracy", **measure), relation, against, margin).judge(Fixed())
+
+    last = dict(where={"step": "last"})
+    assert judge("above", 0.95, median=True, **last)[1:] == ("1 [0.7, 1]", True)
+    assert [judge(relation, 0.95, **last).holds for relation in ("above", "below")] == [False, True]
+    assert [judge("near", 0.95, margin, **last).holds for margin in (0.04, 0.06)] == [False, True]
+    assert judge("near", 2, 1e-9, along="step", level=0.7, rising=True).holds
+    assert judge("near", 2, 9, along="step", level=2, rising=True)[1:] == ("never", False)

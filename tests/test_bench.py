@@ -1,0 +1,46 @@
+"""That the benchmarks compare like with like. Nothing here is timed."""
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from bench import baselines, gpu, speed, tokens
+from fasticl.models.base import parameter_count
+from tests.tasks.test_hcg import as_sets, parse
+
+
+@pytest.mark.parametrize("workload", speed.WORKLOADS)
+@pytest.mark.parametrize("stacked", [False, True])
+def test_a_baseline_has_as_many_parameters_as_our_model(workload, stacked):
+    cell = speed.cell_of(workload)
+    network = baselines.Network(cell, stacked)
+    assert sum(parameter.numel() for parameter in network.parameters()) == parameter_count(cell.model, cell.layout)
+
+
+@pytest.mark.parametrize("workload", ["cap-laptop", "mamba-laptop", "lstm-laptop"])
+def test_both_baselines_take_steps(workload, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    cell = speed.cell_of(workload)
+    assert baselines.plain_loop(cell, "cpu")() == 1
+    assert baselines.compiled_vmap(cell, "cpu", 3)() == 3
+
+
+@pytest.mark.parametrize("workload", ["cap-laptop", "hcg-laptop", "lstm-laptop"])
+def test_we_count_no_more_arithmetic_than_pytorch_does(workload):
+    cell = speed.cell_of(workload)
+    with FlopCounterMode(display=False) as counter:
+        baselines.Network(cell, stacked=True)(baselines._batch(cell, "cpu").inputs).sum().backward()
+    assert 0.7 < speed.flops(cell) / counter.get_total_flops() < 1.01  # an LSTM's first state needs no gradient
+
+
+def test_the_python_loader_makes_the_same_kind_of_prompt():
+    task = speed.cell_of("hcg-paper").task
+    prompt = parse(next(iter(tokens.PythonPrompts(task))).tolist(), task.inputs)
+    assert prompt.members in as_sets(task.training_classes(0))
+    assert prompt.answer in prompt.consistent
+
+
+def test_a_part_of_the_gpu_command_reports_its_output_its_failure_or_its_lateness():
+    assert gpu.run_part("-c print(7)", 60) == ("7\n", True)
+    assert gpu.run_part("-c 1/0", 60)[0].endswith("division by zero\n")
+    assert gpu.run_part("-c __import__('time').sleep(60)", 0.1)[0].startswith("Out of time")
