@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -31,10 +32,17 @@ class Random:
     ) -> None:
         self.seed, self.count, self.device = seed, len(steps) * batch, torch.device(device)
         self.training = stream == Stream.TRAIN
-        self.step = torch.arange(steps.start, steps.stop, device=device).repeat_interleave(batch)
-        self._index = torch.arange(batch, device=device).repeat(len(steps))
         self._stream, self._steps, self._batch, self._backend = int(stream), steps, batch, backend
         self._draws = 0
+
+    @cached_property
+    def step(self) -> Tensor:
+        steps = torch.arange(self._steps.start, self._steps.stop, device=self.device)
+        return steps[:, None].expand(-1, self._batch).flatten()
+
+    @cached_property
+    def _index(self) -> Tensor:
+        return torch.arange(self._batch, device=self.device).repeat(len(self._steps))
 
     def _next(self, source: Callable[..., Tensor], shape: tuple[int, ...]) -> Tensor:
         self._draws += 1

@@ -159,7 +159,8 @@ class Task:
         """`sample`, checked, in the types that the kernels take."""
         with blaming(type(self), "sample"), torch.device(rng.device) if rng.device.type != "cpu" else torch.no_grad():
             prompts = self.sample(rng)
-        if fault := _fault_in(prompts, rng.count):
+        built_in = type(self).__module__.startswith("fasticl.")  # its values are held by tests, not read at every step
+        if fault := _fault_in_shapes(prompts, rng.count) or (None if built_in else _fault_in_values(prompts)):
             raise self._fault(fault)
         if layout is not None and _layout_of(prompts) != layout:
             raise self._fault(
@@ -224,7 +225,7 @@ def _layout_of(prompts: Prompts) -> Layout:
     )
 
 
-def _fault_in(prompts: Any, count: int) -> str | None:
+def _fault_in_shapes(prompts: Any, count: int) -> str | None:
     if not isinstance(prompts, Prompts):
         return f"must return fasticl.Prompts(inputs, targets), not {type(prompts).__name__}"
     inputs, targets, read, mask = prompts[:4]
@@ -246,9 +247,14 @@ def _fault_in(prompts: Any, count: int) -> str | None:
         )
     if mask is not None and mask.shape != wanted_shape:
         return f"gave a mask of shape {list(mask.shape)}: it must be {list(wanted_shape)}"
+    return None
+
+
+def _fault_in_values(prompts: Prompts) -> str | None:
+    layout = _layout_of(prompts)
     for name, tensor, limit, field in (
-        ("inputs", inputs, layout.features, "vocabulary"),
-        ("targets", targets, layout.outputs, "classes"),
+        ("inputs", prompts.inputs, layout.features, "vocabulary"),
+        ("targets", prompts.targets, layout.outputs, "classes"),
     ):
         if tensor.is_floating_point():
             if not tensor.sum().isfinite():

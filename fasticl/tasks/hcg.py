@@ -170,14 +170,14 @@ class Guidance(Task):
         """The prompts that `rng` stands for, from any tables."""
         steps, batch, shape = rng._steps, rng._batch, (self.examples, self.prefix)
         if rng._backend == "cpu":
-            whole = samplers.hcg_steps(rng.seed, rng._stream, steps, batch, tables, *shape)
-            tokens, targets, mask = whole[:, :-1], whole[:, 1:], _mask(self)
+            tokens, targets = samplers.hcg_steps(rng.seed, rng._stream, steps, batch, tables, *shape)
+            mask = _mask(self, rng.count)
         else:  # each step stands in for a model
             repeated = HcgTables(*(table.to(rng.device).expand(len(steps), *table.shape[1:]) for table in tables))
             seeds, step = torch.full((len(steps),), rng.seed, device=rng.device), rng.step[::batch, None]
             drawn = hcg.hcg_batch_reference(seeds, step, repeated, batch, *shape, rng._stream)
             tokens, targets, mask = (tensor.flatten(0, 1) for tensor in drawn)
-        return Prompts(tokens, targets, mask=mask.expand_as(tokens), vocabulary=self.layout().features)
+        return Prompts(tokens, targets, mask=mask, vocabulary=self.layout().features)
 
     def sample(self, rng: Random) -> Prompts:
         return self.prompts(rng, _training_tables(self, rng.seed))
@@ -209,7 +209,7 @@ class Guidance(Task):
             hits = []
             for tables in (taught, independent):
                 prompts = self.prompts(probe.random(), tables)
-                right = probe.predict(prompts.inputs.contiguous()).argmax(-1) == prompts.targets
+                right = probe.predict(prompts.inputs).argmax(-1) == prompts.targets
                 hits.append(right.double().mean(0).tolist())
             row = found.test, found.size, hits[0][-1], 1.0 if self.prefix else iid_bayes, hits[1][-1], iid_bayes
             for column, value in zip(sizes.values(), row):
@@ -258,9 +258,9 @@ def _test_tables(task: Guidance, seed: int) -> list[tuple[TestSet, HcgTables, Hc
     ]
 
 
-@lru_cache(maxsize=64)
-def _mask(task: Guidance) -> Tensor:
-    """[tokens]: the same for every prompt."""
+@lru_cache(maxsize=16)
+def _mask(task: Guidance, count: int) -> Tensor:
+    """[count, tokens]: the same for every prompt."""
     tables = task.tables(0, stack_classes([np.zeros((1, 1), dtype=np.int64)], task.row_count), optimal=False)
     zero = torch.zeros(1, dtype=torch.int64)
-    return hcg.hcg_batch_reference(zero, zero[0], tables, 1, task.examples, task.prefix)[2][0, 0]
+    return hcg.hcg_batch_reference(zero, zero[0], tables, 1, task.examples, task.prefix)[2][0].repeat(count, 1)

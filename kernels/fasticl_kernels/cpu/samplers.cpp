@@ -90,10 +90,10 @@ static void draw_ranks(const Random& random, uint32_t draw, int count, ivec* ran
         }
 }
 
-// prompts is [sequences][length], answers included. classes and teaching are [class_count][L].
+// tokens and targets are [sequences][length - 1]. classes and teaching are [class_count][L].
 EXPORT void hcg_prompts(int64_t seed, int64_t stream, int64_t first_step, int64_t steps, int64_t batch, const int64_t* classes,
                         const int64_t* teaching, int64_t class_count, const int64_t* thresholds, int64_t optimal, int64_t X,
-                        int64_t L, int64_t K, int64_t prefix, int64_t* prompts) {
+                        int64_t L, int64_t K, int64_t prefix, int64_t* tokens, int64_t* targets) {
     const int64_t sequences = steps * batch, row_length = 3 * X + 3, length = prefix * L * row_length + 3 * K + 5;
     std::vector<int64_t> frame(length, X + COMMA), blank(row_length, X + COMMA);  // what all prompts share
     blank[0] = blank[1] = X + PAD, blank[3 * X + 1] = X + ARROW, blank[3 * X + 2] = X + BLANK;
@@ -121,8 +121,8 @@ EXPORT void hcg_prompts(int64_t seed, int64_t stream, int64_t first_step, int64_
             int size = 0;
             for (int j = 0; j < L; j++) size += members[j] >= 0;
             const int truth = to_integer(choice[1][lane], size);
-            int64_t* prompt = prompts + (first + lane) * length;
-            std::memcpy(prompt, frame.data(), length * sizeof(int64_t));
+            int64_t *prompt = tokens + (first + lane) * (length - 1), *shifted = targets + (first + lane) * (length - 1);
+            std::memcpy(prompt, frame.data(), (length - 1) * sizeof(int64_t));
 
             for (int j = 0; prefix && j < L; j++) {
                 int64_t* row = prompt + row_of[j][lane] * row_length + 2;
@@ -143,7 +143,10 @@ EXPORT void hcg_prompts(int64_t seed, int64_t stream, int64_t first_step, int64_
                 if (lesson_size) x = lesson[k < lesson_size ? k : to_integer(pick[k][lane], lesson_size)], slot = slot_of[k][lane];
                 query[3 * slot] = x, query[3 * slot + 1] = X + LABEL + (members[truth] >> x & 1);
             }
-            prompt[length - 1] = X + INDEX + name_of[truth][lane];
+            shifted[length - 2] = X + INDEX + name_of[truth][lane];
         }
+        // Afterwards, since a wide load stalls on the narrow stores just before it.
+        for (int64_t s = first; s < first + lanes_left(first, sequences); s++)
+            std::memcpy(targets + s * (length - 1), tokens + s * (length - 1) + 1, (length - 2) * sizeof(int64_t));
     }
 }

@@ -52,14 +52,15 @@ def cap_steps(
 
 def hcg_steps(
     seed: int, stream: int, steps: range, batch: int, tables: HcgTables, examples: int, prefix: bool
-) -> Tensor:
-    """The whole prompts [steps x batch, length] of `hcg_batch` for the first model of `tables`."""
+) -> tuple[Tensor, Tensor]:
+    """Tokens and targets [steps x batch, length - 1] of `hcg_batch` for the first model of `tables`."""
     classes, teaching, count, thresholds, optimal, _ = (table[0].contiguous() for table in tables)
     inputs, rows = len(thresholds), classes.shape[1]
     if max(rows, examples) > 128 or inputs > 62:
         raise ValueError(f"At most 128 rows and examples and 62 inputs fit, not {rows}, {examples} and {inputs}.")
-    prompts = torch.empty(len(steps) * batch, prompt_length(inputs, rows, examples, prefix), dtype=torch.int64)
+    length = prompt_length(inputs, rows, examples, prefix) - 1
+    tokens, targets = (torch.empty(len(steps) * batch, length, dtype=torch.int64) for _ in range(2))
     where = seed, stream, steps.start, len(steps), batch
     shape = inputs, rows, examples, prefix
-    call(library().hcg_prompts, *where, classes, teaching, int(count), thresholds, int(optimal), *shape, prompts)
-    return prompts
+    call(library().hcg_prompts, *where, classes, teaching, int(count), thresholds, int(optimal), *shape, tokens, targets)
+    return tokens, targets
