@@ -17,7 +17,7 @@ _LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
             "warmup": 50, "schedule": "linear", "clip": 1.0, "layers": 2, "width": 32,
         },
         (None, "transformer"): _SMALL_TRANSFORMER,
-        (None, "mamba"): {"width": 16, "state": 8},
+        (None, "mamba"): {"state": 4},
         ("garg", None): {"dim": 4, "sparsity": 2, "task_hidden": 8, "tree_depth": 2, "curriculum": 500},
         ("raventos", None): {"noise_var": 0.25},
         ("hcg", None): {
@@ -25,6 +25,7 @@ _LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
             "evals": 20,
         },
         ("hcg", "transformer"): {"lr": 2e-3, "embed_std": 0.1, "readout_std": 0.2},
+        ("hcg", "mamba"): {"lr": 2e-3},
     },
     "paper": {
         (None, "transformer"): {"dropout": 0.1, "qkv_bias": False},
