@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from fasticl.cell import Cell
 from fasticl.random import Random
-from fasticl.tasks.base import Prompts, position_losses
+from fasticl.tasks.prompts import Prompts, position_losses
 
 
 class Attention(nn.Module):

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from fasticl.recipes.recipe import Recipe
     from fasticl.run import Run
     from fasticl.sample import sample_prompts
-    from fasticl.tasks.base import Prompts, Task
+    from fasticl.tasks.base import Task
+    from fasticl.tasks.prompts import Prompts
     from fasticl.training.estimate import estimate
     from fasticl.training.train import train
 
@@ -23,7 +24,7 @@ __version__ = "0.1.0"
 __all__ = ["FasticlError", "Grid", "Prompts", "Random", "Recipe", "Run", "Task", "estimate", "sample_prompts", "train"]
 
 _HOMES = {
-    "Grid": "grid", "Prompts": "tasks.base", "Random": "random", "Recipe": "recipes.recipe", "Run": "run",
+    "Grid": "grid", "Prompts": "tasks.prompts", "Random": "random", "Recipe": "recipes.recipe", "Run": "run",
     "Task": "tasks.base", "estimate": "training.estimate", "sample_prompts": "sample", "train": "training.train",
 }  # fmt: skip
 

@@ -13,7 +13,8 @@ from fasticl.usercode import blaming
 
 if TYPE_CHECKING:
     from fasticl.models.base import Model
-    from fasticl.tasks.base import Layout, Task
+    from fasticl.tasks.base import Task
+    from fasticl.tasks.prompts import Layout
 
 
 @lru_cache(maxsize=4096)
@@ -57,10 +58,11 @@ class Cell:
     def __init__(self, task: Component, model: Component, settings: dict[str, Any]) -> None:
         self.task_component, self.model_component = task, model
         self.settings: dict[str, Any] = {"model": model.name, **settings}
+        own = {name for part in (task, model) if part.fingerprint for name in part.settings}
         named = {
             name: value
             for name, value in self.settings.items()
-            if name not in catalog.SETTINGS or value != catalog.SETTINGS[name].default
+            if name in own or name not in catalog.SETTINGS or value != catalog.SETTINGS[name].default
         }
         identity = json.dumps([task.name, task.fingerprint, model.fingerprint, named], sort_keys=True)
         self.id = hashlib.sha256(identity.encode()).hexdigest()[:16]

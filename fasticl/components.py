@@ -16,7 +16,8 @@ LAYOUT_ARGUMENTS = ("features", "vocabulary", "outputs", "tokens")
 # Names that an option or a table's column already has.
 _RESERVED = {setting.name for setting in catalog.TRAINING} | {
     "task", "model", "preset", "seeds", "backend", "out", "config", "step", "test", "loss", "phase", "threshold",
-    "precision", "executor", "workers", "refine", "resolution", "budget",
+    "precision", "executor", "workers", "refine", "resolution", "budget", "baselines", "dry_run", "slurm", "help",
+    "tensorboard", "checkpoint_every", "loss_se", "agreeing", "along", "criterion", "critical",
 }  # fmt: skip
 _KINDS: dict[str, Kind] = {"bool": "switch", "int": "count", "float": "real", "str": "text"}
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
+from fasticl.errors import FasticlError
 from fasticl.grid import Grid
 from fasticl.training import engines
 from fasticl.training.engines import Engine
@@ -64,7 +65,7 @@ def examine() -> Iterator[tuple[str, bool]]:
         for task, model in _CPU_CASES:
             try:
                 yield _verdict(f"{model}, {task} sampler, AdamW", _cpu_error(task, model), _CPU_TOLERANCE)
-            except build.BuildError as error:
+            except FasticlError as error:
                 yield f"  WRONG {model}: {error}", False
 
     if obstacle := engines.no_triton_kernels(None):

@@ -57,10 +57,10 @@ def half_width(resampled: Floats, seeds: int) -> float:
 
 
 def mean_interval(values: Floats) -> Interval:
-    """Of the mean of one value for each seed."""
+    """Of the mean of one value for each seed. It stops at 0 for values that are never negative."""
     mean = float(values.mean())
     half = half_width(resampled_means(values[:, None]), len(values)) if len(values) > 1 else np.nan
-    return Interval(mean, mean - half, mean + half)
+    return Interval(mean, float(np.maximum(mean - half, 0 if values.min() >= 0 else -np.inf)), mean + half)
 
 
 def critical_point(places: Floats, scores: Floats, level: float) -> Interval:

@@ -20,6 +20,11 @@ def select(frame: pd.DataFrame, where: dict[str, Any], needed: Iterable[str] = (
         if column not in frame:
             raise SettingsError(f"The table has no column '{column}'. {suggest(column, frame.columns)}")
     for column, given in where.items():
+        if isinstance(given, dict):
+            if given.keys() != {"from", "to"} or not all(isinstance(end, int | float) for end in given.values()):
+                raise SettingsError(f"A span of {column} is written {{ from = 1, to = 9 }}, not {given}.")
+            frame = frame[frame[column].between(given["from"], given["to"])]
+            continue
         ends = {"first": frame[column].min, "last": frame[column].max}
         wanted = [ends[one]() if one in ends else one for one in (given if isinstance(given, list) else [given])]
         frame = frame[frame[column].isin([v for v in frame[column].unique() if any(same(v, one) for one in wanted)])]

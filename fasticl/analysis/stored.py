@@ -76,7 +76,7 @@ def load_module(run: "Run", step: int | None, where: dict[str, Any]) -> "nn.Modu
     import torch
 
     from fasticl.cell import build_model
-    from fasticl.tasks.base import Layout
+    from fasticl.tasks.prompts import Layout
 
     settings, record, weights = _weights(run, step, where)
     tokens, reads, *rest = record.layout

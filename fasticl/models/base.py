@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fasticl.random import Random
-from fasticl.tasks.base import Layout
+from fasticl.tasks.prompts import Layout
 from fasticl_kernels.cpu.model import Shape
 from fasticl_kernels.philox import Dropout, Stream
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fasticl.models import base, modules
 from fasticl.models.base import Model, Parameter, Pass, Weights
-from fasticl.tasks.base import Layout
+from fasticl.tasks.prompts import Layout
 from fasticl_kernels import ssm
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fasticl.tasks.base import Layout
+from fasticl.tasks.prompts import Layout
 from fasticl_kernels import ssm
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from fasticl.components import LAYOUT_ARGUMENTS
 from fasticl.errors import UserCodeError
 from fasticl.models.base import Model, Parameter, Pass, Weights, parameter_count
-from fasticl.tasks.base import Layout
+from fasticl.tasks.prompts import Layout
 from fasticl.usercode import blaming, place
 
 _GLOBAL_GENERATOR = threading.RLock()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fasticl.errors import SettingsError
 from fasticl.models import base, modules
 from fasticl.models.base import Init, Model, Parameter, Pass, Weights
-from fasticl.tasks.base import Layout
+from fasticl.tasks.prompts import Layout
 from fasticl_kernels import attention, layers
 
 

@@ -12,42 +12,11 @@ from torch import Tensor
 
 from fasticl.errors import UserCodeError
 from fasticl.random import Random
+from fasticl.tasks.prompts import Layout, Prompts, fault_in_shapes, fault_in_values, layout_of, position_losses
 from fasticl.usercode import blaming, place
 from fasticl_kernels.philox import Stream
 
 Table = dict[str, list[Any]]  # column by column
-
-
-class Prompts(NamedTuple):
-    """A batch of prompts, and what the model should say at the positions that `read` picks.
-
-    inputs      float [count, tokens, features], or integer [count, tokens] below `vocabulary`
-    targets     float [count, reads] or [count, reads, outputs], for squared error;
-                or integer [count, reads] below `classes` (by default `vocabulary`), for cross-entropy
-    mask        [count, reads]: each position's weight in the loss
-    """
-
-    inputs: Tensor
-    targets: Tensor
-    read: slice = slice(None)
-    mask: Tensor | None = None
-    vocabulary: int | None = None
-    classes: int | None = None
-
-
-class Layout(NamedTuple):
-    """The shape of a task, as a model sees it."""
-
-    tokens: int
-    reads: range
-    features: int  # or the vocabulary
-    symbols: bool
-    outputs: int
-    classes: bool
-
-    @property
-    def read(self) -> slice:
-        return slice(self.reads.start, self.reads.stop, self.reads.step)
 
 
 class Probe(NamedTuple):
@@ -76,14 +45,6 @@ class FusedSampler(NamedTuple):
 
     tensors: tuple[Tensor, ...]  # each with the model axis first
     draw: Callable[..., tuple[Tensor, Tensor, Tensor | None]]
-
-
-def position_losses(outputs: Tensor, targets: Tensor) -> Tensor:
-    """[..., reads] from outputs [..., reads, outputs]: cross-entropy for integer targets, else squared error."""
-    if targets.is_floating_point():
-        return (outputs - targets.view_as(outputs)).square().mean(-1)
-    chosen = targets[..., None] == torch.arange(outputs.shape[-1], device=outputs.device)
-    return -torch.where(chosen, outputs.log_softmax(-1), 0).sum(-1)  # no gather: its gradient needs atomics
 
 
 def mean_and_error(values: Tensor) -> tuple[Any, Any]:
@@ -138,7 +99,7 @@ class Task:
         first, again = (self.draw(Random(0, Stream.TRAIN, range(1), 5)) for _ in range(2))
         if not (torch.equal(first.inputs, again.inputs) and torch.equal(first.targets, again.targets)):
             raise self._fault("gave different prompts for the same rng. Take all randomness from rng, none from torch")
-        layout = _layout_of(first)
+        layout = layout_of(first)
         with blaming(type(self), "tests"):
             tests = self.tests()
             if not isinstance(tests, dict) or not tests or not all(isinstance(test, Task) for test in tests.values()):
@@ -146,6 +107,8 @@ class Task:
             for test in tests.values():
                 test.draw(Random(0, Stream.TEST, range(1), 3), layout)
             scores = self.scores(dict.fromkeys(tests, 1.0))
+        for score in set(scores) & {"seed", "model", "phase", *vars(self)}:
+            raise self._fault(f"names a test '{score}', which is also a setting or a column. Rename it", "tests")
         for score in set(self.phases.values()) - set(scores):
             raise UserCodeError(
                 f"{type(self).__name__}.phases names '{score}', but the scores are: {', '.join(scores)}."
@@ -160,11 +123,11 @@ class Task:
         with blaming(type(self), "sample"), torch.device(rng.device) if rng.device.type != "cpu" else torch.no_grad():
             prompts = self.sample(rng)
         built_in = type(self).__module__.startswith("fasticl.")  # its values are held by tests, not read at every step
-        if fault := _fault_in_shapes(prompts, rng.count) or (None if built_in else _fault_in_values(prompts)):
+        if fault := fault_in_shapes(prompts, rng.count) or (None if built_in else fault_in_values(prompts)):
             raise self._fault(fault)
-        if layout is not None and _layout_of(prompts) != layout:
+        if layout is not None and layout_of(prompts) != layout:
             raise self._fault(
-                f"changed shape, from {layout} to {_layout_of(prompts)}. Pad, and use mask, to keep one shape"
+                f"changed shape, from {layout} to {layout_of(prompts)}. Pad, and use mask, to keep one shape"
             )
         inputs, targets = (
             (tensor.float() if tensor.is_floating_point() else tensor.long()).to(rng.device).contiguous()
@@ -208,61 +171,8 @@ class Task:
             numbers = [f"{x:+.3f}" if isinstance(x, float) else str(x) for x in value.flatten().tolist()]
             return numbers[0] if len(numbers) == 1 else f"({', '.join(numbers)})"
 
-        targets = dict(zip(_layout_of(prompts).reads, prompts.targets[row]))
+        targets = dict(zip(layout_of(prompts).reads, prompts.targets[row]))
         return "\n".join(
             f"{t:4}  {text(token)}" + (f"  ->  {text(targets[t])}" if t in targets else "")
             for t, token in enumerate(prompts.inputs[row])
         )
-
-
-def _layout_of(prompts: Prompts) -> Layout:
-    inputs, targets = prompts[:2]
-    symbols, classes = not inputs.is_floating_point(), not targets.is_floating_point()
-    outputs = (prompts.classes or prompts.vocabulary) if classes else math.prod(targets.shape[2:])
-    features = prompts.vocabulary if symbols else inputs.shape[2]
-    return Layout(
-        inputs.shape[1], range(inputs.shape[1])[prompts.read], int(features or 0), symbols, int(outputs or 0), classes
-    )
-
-
-def _fault_in_shapes(prompts: Any, count: int) -> str | None:
-    if not isinstance(prompts, Prompts):
-        return f"must return fasticl.Prompts(inputs, targets), not {type(prompts).__name__}"
-    inputs, targets, read, mask = prompts[:4]
-    if not (isinstance(inputs, Tensor) and isinstance(targets, Tensor) and isinstance(mask, Tensor | None)):
-        return "must give inputs, targets and mask as torch tensors"
-    if inputs.ndim != 2 + inputs.is_floating_point() or len(inputs) != count or not inputs.numel():
-        wanted = f"float [{count}, tokens, features] or integer [{count}, tokens]"
-        return (
-            f"gave {inputs.dtype} inputs of shape {list(inputs.shape)}, but rng.count is {count}: they must be {wanted}"
-        )
-    if not isinstance(read, slice) or (read.step is not None and read.step < 1) or not range(inputs.shape[1])[read]:
-        return f"gave read={read}, which must be a rising slice that picks some of the {inputs.shape[1]} tokens"
-    layout = _layout_of(prompts)
-    wanted_shape = (count, len(layout.reads))
-    if targets.shape[:2] != wanted_shape or targets.ndim > 3 - layout.classes or not targets.numel():
-        return (
-            f"gave targets of shape {list(targets.shape)}, but read picks {len(layout.reads)} of {layout.tokens} "
-            f"tokens: they must be {list(wanted_shape)}"
-        )
-    if mask is not None and mask.shape != wanted_shape:
-        return f"gave a mask of shape {list(mask.shape)}: it must be {list(wanted_shape)}"
-    return None
-
-
-def _fault_in_values(prompts: Prompts) -> str | None:
-    layout = _layout_of(prompts)
-    for name, tensor, limit, field in (
-        ("inputs", prompts.inputs, layout.features, "vocabulary"),
-        ("targets", prompts.targets, layout.outputs, "classes"),
-    ):
-        if tensor.is_floating_point():
-            if not tensor.sum().isfinite():
-                return f"gave {name} that hold NaN or infinity"
-        elif not limit:
-            return f"gave integer {name}, which need Prompts(..., {field}=K)"
-        elif tensor.min() < 0 or tensor.max() >= limit:
-            return (
-                f"gave {name} from {int(tensor.min())} to {int(tensor.max())}, outside 0 to {limit - 1}. Raise {field}"
-            )
-    return None

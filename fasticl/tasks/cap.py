@@ -11,7 +11,8 @@ from torch import Tensor
 from fasticl.baselines import nearest_in_cap
 from fasticl.cap_posterior import cap_posterior_mean
 from fasticl.random import Random
-from fasticl.tasks.base import FusedSampler, Layout, Prompts
+from fasticl.tasks.base import FusedSampler
+from fasticl.tasks.prompts import Layout, Prompts
 from fasticl.tasks.regression import AT_EVERY_X, Problem, Question, Regression
 from fasticl_kernels import cap
 from fasticl_kernels.cpu import samplers

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fasticl.errors import SettingsError
 from fasticl.random import Random
-from fasticl.tasks.base import Prompts
+from fasticl.tasks.prompts import Prompts
 from fasticl.tasks.regression import Question, Regression
 
 

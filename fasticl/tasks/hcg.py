@@ -13,7 +13,7 @@ from torch import Tensor
 from fasticl.errors import SettingsError
 from fasticl.random import Random
 from fasticl.settings import span_range
-from fasticl.tasks.base import Findings, FusedSampler, Layout, Probe, Prompts, Table, Task
+from fasticl.tasks.base import Findings, FusedSampler, Probe, Table, Task
 from fasticl.tasks.hypotheses import (
     Integers,
     bayes_accuracy,
@@ -22,6 +22,7 @@ from fasticl.tasks.hypotheses import (
     stack_classes,
     teaching_sets,
 )
+from fasticl.tasks.prompts import Layout, Prompts
 from fasticl_kernels import hcg
 from fasticl_kernels.cpu import samplers
 from fasticl_kernels.hcg import HcgTables

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from fasticl import baselines
 from fasticl.random import Random
-from fasticl.tasks.base import Findings, Layout, Probe, Prompts, Table, Task, mean_and_error
+from fasticl.tasks.base import Findings, Probe, Table, Task, mean_and_error
+from fasticl.tasks.prompts import Layout, Prompts
 from fasticl_kernels.philox import Stream
 
 AT_EVERY_X = slice(0, None, 2)

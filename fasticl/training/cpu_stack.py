@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fasticl.cell import Cell
+from fasticl.errors import FasticlError
 from fasticl.models.base import hidden_matrices, parameters_of
 from fasticl.training.engines import Engine
 from fasticl.training.schedule import hyper, learning_rates
 from fasticl.training.stack import Stack, State
+from fasticl_kernels.cpu.build import BuildError
 from fasticl_kernels.cpu.model import Kernel
 
 
@@ -18,8 +20,11 @@ class CpuStack(Stack):
         shape = self.model.shape(self.layout)
         assert shape is not None, "`choose` gives this engine only to models with a body"
         muon = hidden_matrices(parameters_of(self.model, self.layout)) if cell["optimiser"] == "muon" else []
-        with self.timing("compiling"):
-            self._kernel = Kernel(shape, getattr(self.model, "dropout", 0.0), muon)
+        try:
+            with self.timing("compiling"):
+                self._kernel = Kernel(shape, getattr(self.model, "dropout", 0.0), muon)
+        except BuildError as error:
+            raise FasticlError(f"{error}. Set CXX to another compiler, or use --backend reference.") from error
 
     def load(self, cells: Sequence[Cell], states: Sequence[State]) -> None:
         super().load(cells, states)

@@ -20,7 +20,8 @@ from fasticl.models.base import Model, parameters_of
 from fasticl.settings import describe
 from fasticl.store.cellfile import Record, write_cell
 from fasticl.store.folder import Folder
-from fasticl.tasks.base import Layout, Probe
+from fasticl.tasks.base import Probe
+from fasticl.tasks.prompts import Layout
 from fasticl.training.stack import Stack, State
 
 BLOWN_UP = 1000  # a finite loss this many times the first one has diverged all the same

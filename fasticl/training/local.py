@@ -16,7 +16,6 @@ from fasticl.training import engines
 from fasticl.training.engines import Engine
 from fasticl.training.job import Orders, Watch, train_stack
 from fasticl.training.stack import Stack, make_stack
-from fasticl_kernels.cpu.build import BuildError
 
 _TIMINGS = threading.Lock()
 
@@ -85,12 +84,9 @@ def _work_through(queue: deque[tuple[Engine, Cell]], orders: Orders, watch: Watc
             if stack is None or cell.stack_key() != key:
                 key, stack = cell.stack_key(), make_stack(engine, cell, 1)
             _run(stack, [cell], orders, watch)
-    except BaseException as error:
+    except BaseException:
         watch.stop.set()  # the other threads write their checkpoints and end
-        if isinstance(error, BuildError) and not watch.interrupted:  # Ctrl-C reaches the compiler too
-            raise FasticlError(f"{error}. Set CXX to another compiler, or use --backend reference.") from error
-        if not isinstance(error, BuildError):
-            raise
+        raise
 
 
 def _train_in_stacks(engine: Engine, cells: list[Cell], orders: Orders, watch: Watch) -> None:

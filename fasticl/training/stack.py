@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fasticl.cell import Cell
 from fasticl.random import Random
-from fasticl.tasks.base import Prompts
+from fasticl.tasks.prompts import Prompts
 from fasticl.training.engines import Engine
 from fasticl_kernels.philox import Stream
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from fasticl.cell import Cell
 from fasticl.models.base import Pass, Weights, hidden_matrices, parameter_count, parameters_of, views
-from fasticl.tasks.base import FusedSampler, position_losses
+from fasticl.tasks.base import FusedSampler
+from fasticl.tasks.prompts import position_losses
 from fasticl.training import capture
 from fasticl.training.engines import Engine
 from fasticl.training.schedule import hyper, learning_rates

@@ -126,6 +126,7 @@ def train(
 
         began = time.perf_counter()
         run = Run(folder.path)
+        run._classes = {part.name: part.cls for part in (grid._task, *grid._models.values()) if part.fingerprint}
         run._write_tables()
         progress.seconds["tables"], began = time.perf_counter() - began, time.perf_counter()
         if draw:
@@ -197,6 +198,8 @@ def _complete(
             else:
                 local.train_cells(waiting, orders, progress, workers)
     except Exception as failure:
+        if progress.interrupted:  # Ctrl-C reaches a running compiler too
+            raise KeyboardInterrupt from failure
         error = str(failure) if isinstance(failure, FasticlError) else repr(failure)
         raise
     finally:

@@ -202,3 +202,13 @@ def test_doctor_checks_the_cpu_kernels():
     assert process.returncode == 0, output
     assert "auto picks" in output
     assert "ok    mamba" in output
+
+
+def test_a_compiler_that_fails_on_a_model_is_named(tmp_path, monkeypatch):
+    from fasticl_kernels.cpu.model import Shape
+
+    monkeypatch.setattr(Shape, "source", lambda self: "#error too old")
+    for words in ("train-grid", "train-grid --dry-run"):
+        result = cli(words, *options(out=tmp_path))
+        assert result.exit_code == 1
+        assert "too old). Set CXX" in result.output

@@ -61,6 +61,7 @@ def test_a_changed_file_is_refused_but_a_changed_comment_is_not(tmp_path):
         ),
         ("rng.normal(self", "torch.randn(rng.count, self", "Take all randomness from rng"),
         ("n=math.inf)}", "dim=4)}", "changed shape"),
+        ('"sphere":', '"phi":', "names a test 'phi'"),
         ("import torch", "import torhc", "mine.py:5, in <module>: ModuleNotFoundError"),
         ("def tests(self):", "def tests(self)", "mine.py:24: SyntaxError"),
         ("class MyCap(fasticl.Task)", "class MyCap", "must subclass fasticl.Task"),

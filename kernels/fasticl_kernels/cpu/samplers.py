@@ -62,5 +62,7 @@ def hcg_steps(
     tokens, targets = (torch.empty(len(steps) * batch, length, dtype=torch.int64) for _ in range(2))
     where = seed, stream, steps.start, len(steps), batch
     shape = inputs, rows, examples, prefix
-    call(library().hcg_prompts, *where, classes, teaching, int(count), thresholds, int(optimal), *shape, tokens, targets)
+    call(
+        library().hcg_prompts, *where, classes, teaching, int(count), thresholds, int(optimal), *shape, tokens, targets
+    )
     return tokens, targets

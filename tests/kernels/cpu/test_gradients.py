@@ -11,7 +11,7 @@ import torch
 
 import fasticl
 from fasticl.models.base import parameter_count, parameters_of, views
-from fasticl.tasks.base import Layout, Prompts
+from fasticl.tasks.prompts import Layout, Prompts
 from fasticl_kernels.cpu import build
 from fasticl_kernels.cpu.model import Kernel
 from tests.helpers import ROOT

@@ -1,0 +1,100 @@
+"""A batch of prompts: its form, its loss, and what can be wrong with one."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Prompts(NamedTuple):
+    """A batch of prompts, and what the model should say at the positions that `read` picks.
+
+    inputs      float [count, tokens, features], or integer [count, tokens] below `vocabulary`
+    targets     float [count, reads] or [count, reads, outputs], for squared error;
+                or integer [count, reads] below `classes` (by default `vocabulary`), for cross-entropy
+    mask        [count, reads]: each position's weight in the loss
+    """
+
+    inputs: Tensor
+    targets: Tensor
+    read: slice = slice(None)
+    mask: Tensor | None = None
+    vocabulary: int | None = None
+    classes: int | None = None
+
+
+class Layout(NamedTuple):
+    """The shape of a task, as a model sees it."""
+
+    tokens: int
+    reads: range
+    features: int  # or the vocabulary
+    symbols: bool
+    outputs: int
+    classes: bool
+
+    @property
+    def read(self) -> slice:
+        return slice(self.reads.start, self.reads.stop, self.reads.step)
+
+
+def position_losses(outputs: Tensor, targets: Tensor) -> Tensor:
+    """[..., reads] from outputs [..., reads, outputs]: cross-entropy for integer targets, else squared error."""
+    if targets.is_floating_point():
+        return (outputs - targets.view_as(outputs)).square().mean(-1)
+    chosen = targets[..., None] == torch.arange(outputs.shape[-1], device=outputs.device)
+    return -torch.where(chosen, outputs.log_softmax(-1), 0).sum(-1)  # no gather: its gradient needs atomics
+
+
+def layout_of(prompts: Prompts) -> Layout:
+    inputs, targets = prompts[:2]
+    symbols, classes = not inputs.is_floating_point(), not targets.is_floating_point()
+    outputs = (prompts.classes or prompts.vocabulary) if classes else math.prod(targets.shape[2:])
+    features = prompts.vocabulary if symbols else inputs.shape[2]
+    return Layout(
+        inputs.shape[1], range(inputs.shape[1])[prompts.read], int(features or 0), symbols, int(outputs or 0), classes
+    )
+
+
+def fault_in_shapes(prompts: Any, count: int) -> str | None:
+    if not isinstance(prompts, Prompts):
+        return f"must return fasticl.Prompts(inputs, targets), not {type(prompts).__name__}"
+    inputs, targets, read, mask = prompts[:4]
+    if not (isinstance(inputs, Tensor) and isinstance(targets, Tensor) and isinstance(mask, Tensor | None)):
+        return "must give inputs, targets and mask as torch tensors"
+    if inputs.ndim != 2 + inputs.is_floating_point() or len(inputs) != count or not inputs.numel():
+        wanted = f"float [{count}, tokens, features] or integer [{count}, tokens]"
+        return (
+            f"gave {inputs.dtype} inputs of shape {list(inputs.shape)}, but rng.count is {count}: they must be {wanted}"
+        )
+    if not isinstance(read, slice) or (read.step is not None and read.step < 1) or not range(inputs.shape[1])[read]:
+        return f"gave read={read}, which must be a rising slice that picks some of the {inputs.shape[1]} tokens"
+    layout = layout_of(prompts)
+    wanted_shape = (count, len(layout.reads))
+    if targets.shape[:2] != wanted_shape or targets.ndim > 3 - layout.classes or not targets.numel():
+        return (
+            f"gave targets of shape {list(targets.shape)}, but read picks {len(layout.reads)} of {layout.tokens} "
+            f"tokens: they must be {list(wanted_shape)}"
+        )
+    if mask is not None and mask.shape != wanted_shape:
+        return f"gave a mask of shape {list(mask.shape)}: it must be {list(wanted_shape)}"
+    return None
+
+
+def fault_in_values(prompts: Prompts) -> str | None:
+    layout = layout_of(prompts)
+    for name, tensor, limit, field in (
+        ("inputs", prompts.inputs, layout.features, "vocabulary"),
+        ("targets", prompts.targets, layout.outputs, "classes"),
+    ):
+        if tensor.is_floating_point():
+            if not tensor.sum().isfinite():
+                return f"gave {name} that hold NaN or infinity"
+        elif not limit:
+            return f"gave integer {name}, which need Prompts(..., {field}=K)"
+        elif tensor.min() < 0 or tensor.max() >= limit:
+            return (
+                f"gave {name} from {int(tensor.min())} to {int(tensor.max())}, outside 0 to {limit - 1}. Raise {field}"
+            )
+    return None
