@@ -91,7 +91,7 @@ def draw_chart(run: "Run", chart: Chart) -> Figure:
     if chart.log_y and not chart.colour:
         _log_scale(axes[0], frame[chart.y[0]].dropna(), frame[[*chart.y, *chart.dashed]])
     handles = [Line2D([], [], color=colour, label=style.plain(line)) for line, colour in colours.items() if line]
-    others = [name.removeprefix("mse_").replace("_", " ") for name in [*chart.y[1:], *chart.dashed]]
+    others = [style.title(name.removeprefix("mse_")) for name in [*chart.y[1:], *chart.dashed]]
     handles += [Line2D([], [], color="0.3", linestyle=dash, lw=1, label=name) for name, dash in zip(others, _DASHES)]
     if handles and not chart.colour:
         figure.legend(handles=handles, loc="outside right center", fontsize=8, frameon=False)
@@ -100,8 +100,9 @@ def draw_chart(run: "Run", chart: Chart) -> Figure:
         for a, b, what in ((panels, every, "panels"), (lines, every_line, "lines"))
         if len(a) < len(b)
     ]
-    band = "band: lowest to highest seed" * ("seed" in frame and frame["seed"].nunique() > 1 and not chart.colour)
-    style.caption(figure, run, chart.title, style.label(chart.where).replace("step = last", "last step"), *shown, band)
+    banded = "seed" in frame and frame["seed"].nunique() > 1 and "seed" not in placed and not chart.colour
+    fixed = {name: frame[name].iloc[0] for name in chart.where if frame[name].nunique() == 1}
+    style.caption(figure, run, chart.title, style.label(fixed), *shown, "band: lowest to highest seed" * bool(banded))
     return figure
 
 

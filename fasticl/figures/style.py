@@ -19,6 +19,7 @@ _TITLES = {
     "phi": "training cap φ (degrees)", "n": "training tasks N", "delta": "test angle δ (degrees)",
     "mse": "test loss (MSE)", "context": "examples seen", "position": "examples seen", "radius": "task radius R",
     "arc": "place between two pool tasks", "size": "class size", "spread": "spread over δ (std / mean)",
+    "dmmse": "dMMSE", "mse_dmmse": "dMMSE's", "bayes": "Bayes-optimal", "in_cap_bound": "in-cap bound",
     "loss_id": "loss at δ = 0°, normalised", "loss_ood": "loss at δ = 175°, normalised",
 }  # fmt: skip
 _PHASE_COLOURS = ("#5b3a8e", "#f2cf3d", "#e07b39", "#4a7fd0", "#c44e72", "#7fb04a")
