@@ -24,7 +24,7 @@ def timed(*command: str) -> tuple[float, float]:
 
 
 def train(folder: str, *grid: str) -> list[str]:
-    short = ["--preset", "laptop", "--backend", "cpu", "--steps", "100", "--test-prompts", "16"]
+    short = ["--preset", "laptop", "--backend", "cpu", "--steps", "50", "--test-prompts", "16"]
     return [*FASTICL, "train-grid", *grid, *short, "--out", folder]
 
 
@@ -41,6 +41,6 @@ def row(seeds: int) -> list[str]:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as warm:
         timed(*train(warm))  # builds the kernels
-    print(f"{describe_machine()}; whole commands, 100 steps a cell\n")
+    print(f"{describe_machine()}; whole commands, 50 steps a cell\n")
     head = ["Cells", "ms a cell", "Peak MB", "Reopen, s", "status, s", "plot, s", "train-grid again, s"]
     print(markdown(head, [row(10), row(100)]))
