@@ -27,7 +27,7 @@ def main() -> None:
     parts = {"start-up": started}
     parts |= {part: run._seconds[part] / cores() for part in ("compiling", *STEP_PARTS, "evaluation", "files")}
     parts |= {"tables and figures": run._seconds["tables"] + run._seconds["figures"]}
-    parts["the rest (sampler build, idle at the end)"] = total - sum(parts.values())
+    parts["the rest (mostly a core idle at the end)"] = total - sum(parts.values())
     rest = 1 - sum(parts[part] for part in STEP_PARTS) / total
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
     print(f"{describe_machine()}\n")

@@ -1,6 +1,7 @@
 """The `cpu` back end: one model at a time on one thread, whole blocks of steps in a call."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from torch import Tensor
 
@@ -10,8 +11,18 @@ from fasticl.models.base import hidden_matrices, parameters_of
 from fasticl.training.engines import Engine
 from fasticl.training.schedule import hyper, learning_rates
 from fasticl.training.stack import Stack, State
+from fasticl_kernels.cpu import samplers
 from fasticl_kernels.cpu.build import BuildError
 from fasticl_kernels.cpu.model import Kernel
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Gives a failed build its fix."""
+    try:
+        yield
+    except BuildError as error:
+        raise FasticlError(f"{error}. Set CXX to another compiler, or use --backend reference.") from error
 
 
 class CpuStack(Stack):
@@ -20,11 +31,9 @@ class CpuStack(Stack):
         shape = self.model.shape(self.layout)
         assert shape is not None, "`choose` gives this engine only to models with a body"
         muon = hidden_matrices(parameters_of(self.model, self.layout)) if cell["optimiser"] == "muon" else []
-        try:
-            with self.timing("compiling"):
-                self._kernel = Kernel(shape, getattr(self.model, "dropout", 0.0), muon)
-        except BuildError as error:
-            raise FasticlError(f"{error}. Set CXX to another compiler, or use --backend reference.") from error
+        with self.timing("compiling"), explained():
+            self._kernel = Kernel(shape, getattr(self.model, "dropout", 0.0), muon)
+            samplers.library()
 
     def load(self, cells: Sequence[Cell], states: Sequence[State]) -> None:
         super().load(cells, states)

@@ -11,7 +11,7 @@ import torch
 from fasticl.cell import Cell
 from fasticl.errors import FasticlError, SettingsError
 from fasticl.models.base import Model, parameter_count
-from fasticl_kernels.cpu import build, samplers
+from fasticl_kernels.cpu import build
 
 # A stack whose residual stream has this many numbers keeps a GPU busy. A larger one only slows its checkpoints.
 _GPU_STREAM = 1 << 25
@@ -53,7 +53,7 @@ def no_cpu_kernels(model: Model | None) -> str | None:
     if model is not None and model.body() is None:
         return "your own model has no fused kernels"
     try:
-        samplers.library()
+        build.load("static_assert(__cplusplus >= 201703L);")  # quick, and shows that compiling and loading work
     except build.BuildError as error:
         return str(error)
     return None

@@ -67,6 +67,9 @@ class Watch:
     def reached(self, cell: Cell, step: int, finished: bool) -> None:
         """Called from any thread."""
 
+    def meanwhile(self) -> None:
+        """Called on the waiting thread while workers start. Their kernels may be compiling, on one core."""
+
     def say(self, message: str) -> None:
         """One line for the user."""
 

@@ -13,9 +13,11 @@ import torch
 from fasticl.cell import Cell
 from fasticl.errors import FasticlError
 from fasticl.training import engines
+from fasticl.training.cpu_stack import explained
 from fasticl.training.engines import Engine
 from fasticl.training.job import Orders, Watch, train_stack
 from fasticl.training.stack import Stack, make_stack
+from fasticl_kernels.cpu import samplers
 
 _TIMINGS = threading.Lock()
 
@@ -43,6 +45,9 @@ def train_cells(cells: Sequence[Cell], orders: Orders, watch: Watch, threads: in
         with torch_threads(1), ThreadPoolExecutor(count, "fasticl", torch.set_num_threads, (1,)) as pool:
             workers = [pool.submit(_work_through, native, orders, watch) for _ in range(count)]
             try:
+                with explained():
+                    samplers.library()  # beside the model's kernels
+                watch.meanwhile()
                 for worker in workers:
                     worker.result()
             except BaseException:

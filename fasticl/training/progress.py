@@ -1,5 +1,6 @@
 """Tells how far a run is: a bar on a terminal, plain lines in a pipe, and progress.json for `fasticl status`."""
 
+import importlib
 import json
 import sys
 import threading
@@ -39,6 +40,11 @@ class Progress(Watch):
         if not self._quiet:
             with suppress(BrokenPipeError):  # a closed pipe must not end a run
                 tqdm.write(message, file=sys.stderr)
+
+    def meanwhile(self) -> None:
+        """Loads what the tables and figures will need, which takes over a second."""
+        for module in ("fasticl.run", "fasticl.figures", "matplotlib.backends.backend_pdf"):
+            importlib.import_module(module)
 
     def begin(self, cells: Sequence[Cell], steps: dict[str, int], finished: int) -> None:
         """`steps` says where each of the unfinished `cells` stands."""

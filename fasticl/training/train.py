@@ -7,7 +7,7 @@ import platform
 import shlex
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -16,7 +16,6 @@ from fasticl.cell import Cell
 from fasticl.doctor import versions
 from fasticl.errors import FasticlError, SettingsError
 from fasticl.grid import Grid
-from fasticl.run import Run
 from fasticl.settings import Setting, describe, duration
 from fasticl.store.cellfile import Record
 from fasticl.store.folder import Folder
@@ -25,6 +24,9 @@ from fasticl.training import engines, local
 from fasticl.training import refine as refining
 from fasticl.training.job import Orders
 from fasticl.training.progress import Progress
+
+if TYPE_CHECKING:
+    from fasticl.run import Run
 
 _EXTRAS = {"ray": "ray", "slurm": "submitit", "tensorboard": "tensorboard"}
 
@@ -60,7 +62,7 @@ def train(
     tensorboard: bool = False,
     draw: bool = True,
     quiet: bool = False,
-) -> Run:
+) -> "Run":
     """Trains the cells of `grid` that the folder `out` lacks, writes its tables and figures, and opens it.
 
     The arguments are the options of `fasticl train-grid`. After an interruption, the same call carries on.
@@ -123,6 +125,8 @@ def train(
                 )
         else:
             complete(grid._cells)
+
+        from fasticl.run import Run
 
         began = time.perf_counter()
         run = Run(folder.path)
