@@ -51,8 +51,9 @@ def test_every_recipes_claims_are_in_the_table_of_results(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_every_laptop_recipe_draws_its_figures_and_finds_data_for_its_claims(name, tmp_path):
+    steps = 120 if name == "cap-stages" else 2  # its claim is about steps from 100
     recipe = fasticl.Recipe(
-        name, "laptop", seeds=1, steps=2, batch=1, test_prompts=2, backend="reference", out=tmp_path
+        name, "laptop", seeds=1, steps=steps, batch=1, test_prompts=2, backend="reference", out=tmp_path
     )
     for asked in recipe._evals:
         asked["prompts"] = 2
