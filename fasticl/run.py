@@ -67,6 +67,9 @@ class Run:
         self._need_phases()
         return float(Setting("threshold", "real", 0.01, low=0, open_low=True).one(threshold))
 
+    def _nothing_finished(self) -> FolderError:
+        return FolderError(f"No cell of {self.path} is finished yet. `fasticl status` shows how far it is.")
+
     def _need_phases(self) -> None:
         if not self._manifest.task["phases"]:
             raise SettingsError(f"Task {self._manifest.task['name']} has no rule for phases, and so no threshold.")
@@ -120,7 +123,7 @@ class Run:
         """Writes the tables and figures again."""
         self._threshold(threshold)
         if self._gathered.scores.empty:
-            raise FolderError(f"No cell of {self.path} is finished yet. `fasticl status` shows how far it is.")
+            raise self._nothing_finished()
         return self._write_tables(threshold) + self._write_figures(threshold)
 
     def status(self) -> Status:

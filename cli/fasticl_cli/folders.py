@@ -58,11 +58,13 @@ def evaluate(folder: str, baselines: bool, **options: Any) -> None:
         fasticl eval DIR --delta 0,175 --context 0:11:1
         fasticl eval DIR --tasks fresh --radius 0.25:2:0.25
     """
+    from fasticl.analysis.evaluate import table_names
+
     run = fasticl.Run(folder)
     table = run.evaluate(baselines=baselines, **given(options))
     output.show_table(table.drop(columns=list(table.filter(like="distance_"))), 20)
-    name = options["name"] if options["name"].partition("-")[0] == "eval" else f"eval-{options['name']}"
-    nearest = f", and {name.replace('eval', 'nearest', 1)}.csv with each cell's nearest baseline" * ("nearest" in table)
+    name, nearest_name = table_names(options["name"])
+    nearest = f", and {nearest_name}.csv with each cell's nearest baseline" * ("nearest" in table)
     click.echo(f"In {run.path}: {name}.csv, {name}.png, {name}.pdf{nearest}")
 
 

@@ -112,13 +112,19 @@ def _with_nearest(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.assign(nearest=nearest.str.removeprefix("distance_"))
 
 
+def table_names(name: str) -> tuple[str, str]:
+    """For `--name`: the table of answers, and that of each cell's nearest baseline."""
+    answers = name if name == "eval" or name.startswith("eval-") else f"eval-{name}"
+    return answers, answers.replace("eval", "nearest", 1)
+
+
 def evaluate(
     run: "Run", name: str, prompts: int | None, baselines: bool, backend: str, given: dict[str, Any]
 ) -> pd.DataFrame:
     check_choices(backend, None)
     if not re.fullmatch(r"[\w-]{1,100}", name):
         raise SettingsError(f"--name {name}: use letters, digits, - and _ only.")
-    name = name if name == "eval" or name.startswith("eval-") else f"eval-{name}"
+    name, nearest_name = table_names(name)
     prompts = (
         None if prompts is None else dataclasses.replace(catalog.SETTINGS["test_prompts"], name="prompts").one(prompts)
     )
@@ -162,12 +168,12 @@ def evaluate(
                 rows[cell_id].append(row | beside)
     table = pd.DataFrame([row for own in rows.values() for row in own])
     if table.empty:
-        raise FolderError(f"No cell of {run.path} is finished yet. `fasticl status` shows how far it is.")
+        raise run._nothing_finished()
     table = _with_nearest(table[[*run.axes, *(column for column in table if column not in run.axes)]])
     run._write_table(name, table)
     if "nearest" in table:
         distances = table.groupby(run.axes, dropna=False, sort=False)[list(table.filter(like="distance_"))].mean()
-        run._write_table(name.replace("eval", "nearest", 1), _with_nearest(distances.reset_index()))
+        run._write_table(nearest_name, _with_nearest(distances.reset_index()))
     save(draw_chart(run, _chart(name, table, [*asked, "context"])), run.path / name)
     return table
 

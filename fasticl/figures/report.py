@@ -13,7 +13,6 @@ import pandas as pd
 
 from fasticl.analysis.phases import DIVERGED, groups
 from fasticl.analysis.tables import thin_curve
-from fasticl.errors import FolderError
 from fasticl.figures import render, style
 from fasticl.figures.layout import plane_of
 from fasticl.settings import describe, show
@@ -101,7 +100,7 @@ def _settings(run: "Run") -> list[tuple[str, str]]:
 
 def write_report(run: "Run") -> Path:
     if run._gathered.scores.empty:
-        raise FolderError(f"No cell of {run.path} is finished yet. `fasticl status` shows how far it is.")
+        raise run._nothing_finished()
     task, unfinished = run._manifest.task, run._gathered.unfinished
     colours = style.phase_colours(task) if task["phases"] else {}
     data = {

@@ -74,7 +74,6 @@ class Model:
 
     ops: tuple[str, ...] = ()  # the Triton ops that `forward` uses
     compiles = True  # False where a loop over tokens would make the graph too long to compile
-    captures = True  # whether a step can be replayed as a CUDA graph
 
     def parameters(self, layout: Layout) -> list[Parameter]:
         """In the order of the flat buffer, named as in `module`."""

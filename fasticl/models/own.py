@@ -42,7 +42,7 @@ class OwnModel(Model):
     cls: type
     settings: tuple[tuple[str, Any], ...]
 
-    compiles = captures = False
+    compiles = False
 
     def module(self, layout: Layout, seed: int = 0) -> nn.Module:
         known = dict(zip(LAYOUT_ARGUMENTS, (layout.features, layout.features, layout.outputs, layout.tokens)))

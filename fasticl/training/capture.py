@@ -24,7 +24,7 @@ def prepare(step: Callable[..., None], buffers: Sequence[Tensor], engine: Engine
     """A call that takes one step on `buffers`. Making it may overwrite them."""
     if engine.compiled and model.compiles:
         step = torch.compile(trace(step, buffers), fullgraph=True, dynamic=False)
-    if not (engine.compiled and engine.device == "cuda" and model.captures):
+    if not (engine.compiled and engine.device == "cuda"):
         return lambda: step(*buffers)
 
     side = torch.cuda.Stream()
