@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fasticl.cell import Cell
-from fasticl.random import Random
+from fasticl.grid.cell import Cell
 from fasticl.tasks.prompts import Prompts, position_losses
+from fasticl.tasks.random import Random
 
 
 class Attention(nn.Module):

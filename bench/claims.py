@@ -5,7 +5,7 @@ import time
 
 import fasticl
 from bench.machine import markdown
-from fasticl.settings import duration
+from fasticl.settings.setting import duration
 
 if __name__ == "__main__":
     rows = []

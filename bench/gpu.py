@@ -34,7 +34,7 @@ def run_part(arguments: str, seconds: float) -> tuple[str, bool]:
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # its workers too
-    return output + errors[-4000:] * bool(process.returncode), process.returncode == 0
+    return output + errors[-4000:] if process.returncode else output, process.returncode == 0
 
 
 @click.command(help=__doc__)

@@ -148,7 +148,7 @@ def _milliseconds(work: Callable[[], Any], on_card: bool, calls: int) -> float:
     for _ in range(3):
         if on_card:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            torch.cuda._sleep(
+            torch.cuda._sleep(  # noqa: SLF001
                 100_000_000
             )  # cycles: the host queues the calls meanwhile, so that its time is not counted
             start.record()

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-
-from fasticl.training.engines import cores
+from joblib import cpu_count
 
 
 def describe_machine(gpu: bool = False) -> str:
@@ -20,7 +19,7 @@ def describe_machine(gpu: bool = False) -> str:
     )
     name = fields.get("model name") or platform.processor() or platform.machine()
     family = f" (family {fields['cpu family']}, model {fields['model']})" if "cpu family" in fields else ""
-    return f"{name}{family}, {torch.backends.cpu.get_cpu_capability()}, {cores()} cores, torch {torch.__version__}"
+    return f"{name}{family}, {torch.backends.cpu.get_cpu_capability()}, {cpu_count()} cores, torch {torch.__version__}"
 
 
 def figure(value: float) -> str:

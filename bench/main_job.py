@@ -14,9 +14,10 @@ STEP_PARTS = ("data", "forward", "backward", "optimiser")
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["FASTICL_CACHE"] = os.path.join(scratch, "cache")
+        from joblib import cpu_count
+
         import fasticl
         from bench.machine import describe_machine, markdown
-        from fasticl.training.engines import cores
 
         grid, train = fasticl.Grid(phi="15:180:15", n="4:2048", preset="laptop"), fasticl.train
         started, began = time.time() - psutil.Process().create_time(), time.perf_counter()
@@ -25,8 +26,8 @@ def main() -> None:
 
     # Each thread's time is shared out over the threads; tables and figures come after them, on one.
     parts = {"start-up": started}
-    parts |= {part: run._seconds[part] / cores() for part in ("compiling", *STEP_PARTS, "evaluation", "files")}
-    parts |= {"tables and figures": run._seconds["tables"] + run._seconds["figures"]}
+    parts |= {part: run.seconds[part] / cpu_count() for part in ("compiling", *STEP_PARTS, "evaluation", "files")}
+    parts |= {"tables and figures": run.seconds["tables and figures"]}
     parts["the rest (mostly a core idle at the end)"] = total - sum(parts.values())
     rest = 1 - sum(parts[part] for part in STEP_PARTS) / total
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)

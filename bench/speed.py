@@ -19,14 +19,14 @@ from typing import Any
 
 import click
 import torch
+from joblib import cpu_count
 
 import fasticl
 from bench import baselines
 from bench.machine import describe_machine, figure, markdown, with_spread
-from fasticl.cell import Cell
-from fasticl.training import engines
-from fasticl.training.job import initial_state
-from fasticl.training.stack import make_stack
+from fasticl.backends.choose import choose, fresh_stack
+from fasticl.backends.memory import stack_size
+from fasticl.grid.cell import Cell
 
 WORKLOADS = {
     "cap-laptop": ("cap", "transformer", "laptop"),
@@ -41,7 +41,7 @@ Step = Callable[[], int]
 
 def cell_of(workload: str, **settings: Any) -> Cell:
     task, model, preset = WORKLOADS[workload]
-    return fasticl.Grid(task, model=model, preset=preset, **{"optimiser": "adamw", "lr": 1e-4} | settings)._cells[0]
+    return fasticl.Grid(task, model=model, preset=preset, **{"optimiser": "adamw", "lr": 1e-4} | settings).cells[0]
 
 
 def flops(cell: Cell) -> float:
@@ -67,10 +67,8 @@ def flops(cell: Cell) -> float:
 
 def ours(cell: Cell, backend: str = "auto") -> Step:
     """The stack that `train-grid` would use, with its data and optimiser."""
-    engine = engines.choose(backend, None, cell.model)
-    size = engines.stack_size(engine, cell, 120)
-    stack = make_stack(engine, cell, size)
-    stack.load([cell] * size, [initial_state(cell.model, cell.layout, 0)] * size)
+    engine = choose(backend, None, cell)
+    stack = fresh_stack(engine, [cell] * stack_size(engine, cell, 120))
     step, stride = 0, 1
 
     def advance() -> int:
@@ -109,7 +107,7 @@ def _products(device: str) -> list[Step]:
         products.append(lambda: array @ other)
         if torch.backends.mkldnn.is_available():
             blocked = a.to_mkldnn()
-            products.append(lambda: torch._C._nn.mkldnn_linear(blocked, blocked, None))
+            products.append(lambda: torch.ops.aten.mkldnn_linear(blocked, blocked, None))
 
     def counted(product: Callable[[], object]) -> Step:
         def step() -> int:
@@ -156,7 +154,7 @@ def _workers(count: int) -> Iterator[list[ProcessPoolExecutor]]:
 
 def measure(workloads: list[str], rounds: int, seconds: float) -> Iterator[dict[str, Any]]:
     gpu = torch.cuda.is_available()
-    device, count = ("cuda", 1) if gpu else ("cpu", engines.cores())
+    device, count = ("cuda", 1) if gpu else ("cpu", cpu_count())
     torch.set_num_threads(1)
     with _workers(count) as workers:
 

@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from bench.machine import describe_machine, markdown, with_spread
 from bench.speed import cell_of, rate
-from fasticl.training.engines import Engine
-from fasticl.training.stack import make_stack
-from fasticl_kernels import hcg
+from fasticl.backends.choose import make_stack
+from fasticl.backends.stack import Engine
+from fasticl_kernels import hcg_tokens as hcg
 
 
 class PythonPrompts(IterableDataset):
@@ -45,7 +45,7 @@ class PythonPrompts(IterableDataset):
 def compare(workload: str) -> list[str]:
     cell = cell_of(workload)
     stack, loader = make_stack(Engine("cpu"), cell, 1), iter(DataLoader(PythonPrompts(cell.task), cell["batch"]))
-    methods = (lambda: len(stack._draw(cell, range(stack.block)).inputs), lambda: len(next(loader)))
+    methods = (lambda: len(stack.draw(cell, range(stack.block)).inputs), lambda: len(next(loader)))
     native, python = zip(*[[rate(method, 0.5) for method in methods] for _ in range(6)][1:])
     ratio = statistics.median(native) / statistics.median(python)
     return [f"{workload} ({cell.layout.tokens + 1} tokens)", with_spread(native), with_spread(python), f"{ratio:.0f}x"]

@@ -5,8 +5,8 @@ it reads them from cache. Plain PyTorch's remaining ops count one launch each on
 merges many.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -17,13 +17,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench.machine import markdown
 from bench.speed import cell_of
-from fasticl.cell import Cell
-from fasticl.training.engines import Engine
-from fasticl.training.torch_stack import TorchStack
+from fasticl.backends.stack import Engine
+from fasticl.backends.triton import TritonStack
+from fasticl.grid.cell import Cell
 from fasticl_kernels import attention, layers
+from fasticl_kernels.examples import OPS
 from fasticl_kernels.gpu.launch import record
 
 MODELS = 16
+ALL_BUT_ATTENTION = ("norm_linear", "linear_residual", "norm_mlp", "dropout", "adamw")
 
 
 class Count(NamedTuple):
@@ -47,29 +49,22 @@ class _Traffic(TorchDispatchMode):
         return out
 
 
-@contextmanager
-def _fused_attention_only() -> Iterator[None]:
-    """Stands in for scaled_dot_product_attention, which moves the same tensors as our kernel."""
-    with mock.patch.object(attention, "attention_reference", attention.attention):
-        yield
-
-
 def _one_op_dropout(x: Tensor, dropout: Any) -> Tensor:
     """PyTorch's own: the definition's Philox in int64 ops would flatter the fused side."""
     return x if dropout is None else torch.native_dropout(x, dropout.rate, True)[0]
 
 
-def count(cell: Cell, backend: str, fused_attention: bool = False) -> Count:
-    stack = TorchStack(Engine(backend, "cpu", "bf16"), cell, MODELS)
-    buffers = [torch.empty_like(buffer, device="meta") for buffer in stack.buffers()]
-    with (
-        mock.patch.object(attention, "dropout_reference", _one_op_dropout),
-        mock.patch.object(layers, "dropout_reference", _one_op_dropout),
-        _fused_attention_only() if fused_attention else nullcontext(),
-        record() as launches,
-        _Traffic() as plain,
-    ):
-        stack.step(*buffers)
+def count(cell: Cell, unfused: Sequence[str] = ()) -> Count:
+    """With the ops in `unfused` replaced by their definitions."""
+    stack = TritonStack(Engine("triton", "meta", "bf16"), cell, MODELS)
+    with ExitStack() as patches:
+        for module in (attention, layers):
+            patches.enter_context(mock.patch.object(module, "dropout_reference", _one_op_dropout))
+        for name in unfused:
+            definition = _one_op_dropout if name == "dropout" else OPS[name][1]
+            patches.enter_context(mock.patch(f"{OPS[name][0].__module__}.{name}", definition))
+        with record() as launches, _Traffic() as plain:
+            stack.step(stack.buffers)
     moved = plain.bytes + sum(launch.bytes_read + launch.bytes_written for launch in launches)
     return Count(moved / MODELS, plain.launches + len(launches))
 
@@ -77,21 +72,23 @@ def count(cell: Cell, backend: str, fused_attention: bool = False) -> Count:
 def gflops(cell: Cell, fused: bool) -> float:
     """Matrix products only. Fused attention skips the upper triangle; both fused backward passes recompute."""
     T, D, hidden = cell.layout.tokens, cell["width"], cell["width"] * cell["mlp_ratio"]
-    dense = T * (3 * (4 * D * D + 2 * D * hidden) + fused * 3 * D * hidden)  # up twice more, down's gradient once
+    dense = T * (
+        3 * (4 * D * D + 2 * D * hidden) + (3 * D * hidden if fused else 0)
+    )  # up twice more, down's gradient once
     attending = 9 * D * T * (T + 1) / 2 if fused else 6 * D * T * T
     return 2 * cell["batch"] * cell["layers"] * (dense + attending) / 1e9
 
 
 def main() -> None:
     cell = cell_of("cap-paper")
-    fused = count(cell, "triton")
+    fused = count(cell)
     rows = [
         [name, f"{gflops(cell, is_fused):.0f}", f"{c.bytes_each / 1e6:,.0f}", f"{c.launches:,}",
          f"{c.bytes_each / fused.bytes_each:.1f}x"]
         for name, is_fused, c in (
             ("Fused", True, fused),
-            ("Unfused", False, count(cell, "reference")),
-            ("Unfused but for attention", False, count(cell, "reference", fused_attention=True)),
+            ("Unfused", False, count(cell, ["attention", *ALL_BUT_ATTENTION])),
+            ("Unfused but for attention", False, count(cell, ALL_BUT_ATTENTION)),
         )
     ]  # fmt: skip
     print(f"Calculated, not measured: the paper's cap transformer in bf16, in a stack of {MODELS}\n")

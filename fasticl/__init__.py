@@ -10,23 +10,30 @@ from typing import TYPE_CHECKING, Any
 from fasticl.errors import FasticlError
 
 if TYPE_CHECKING:
-    from fasticl.grid import Grid
-    from fasticl.random import Random
-    from fasticl.recipes.recipe import Recipe
-    from fasticl.run import Run
-    from fasticl.sample import sample_prompts
+    from fasticl.api.estimate import estimate
+    from fasticl.api.recipe import Recipe
+    from fasticl.api.run import Run
+    from fasticl.api.sample import sample_prompts
+    from fasticl.api.train import train
+    from fasticl.grid.grid import Grid
     from fasticl.tasks.base import Task
     from fasticl.tasks.prompts import Prompts
-    from fasticl.training.estimate import estimate
-    from fasticl.training.train import train
+    from fasticl.tasks.random import Random
 
 __version__ = "0.1.0"
 __all__ = ["FasticlError", "Grid", "Prompts", "Random", "Recipe", "Run", "Task", "estimate", "sample_prompts", "train"]
 
 _HOMES = {
-    "Grid": "grid", "Prompts": "tasks.prompts", "Random": "random", "Recipe": "recipes.recipe", "Run": "run",
-    "Task": "tasks.base", "estimate": "training.estimate", "sample_prompts": "sample", "train": "training.train",
-}  # fmt: skip
+    "Grid": "grid.grid",
+    "Prompts": "tasks.prompts",
+    "Random": "tasks.random",
+    "Recipe": "api.recipe",
+    "Run": "api.run",
+    "Task": "tasks.base",
+    "estimate": "api.estimate",
+    "sample_prompts": "api.sample",
+    "train": "api.train",
+}
 
 
 def __getattr__(name: str) -> Any:

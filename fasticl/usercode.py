@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fasticl.errors import FasticlError, UserCodeError
-from fasticl.settings import suggest
+from fasticl.settings.setting import suggest
 
 
 def _digest(*parts: str) -> str:

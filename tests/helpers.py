@@ -11,6 +11,7 @@ import numpy as np
 from click.testing import CliRunner
 
 import fasticl
+from fasticl.settings import catalog
 from fasticl.store.cellfile import Record
 from fasticl_cli.main import main
 
@@ -30,7 +31,7 @@ GUIDANCE = dict(inputs=3, examples=3, class_size=2, rows=3, id_pool=5, ood_pool=
 
 
 def tiny(task="cap", model="transformer", **settings):
-    shape = GUIDANCE if task == "hcg" else REGRESSION if task in fasticl.catalog.TASKS else {}
+    shape = GUIDANCE if task == "hcg" else REGRESSION if task in catalog.TASKS else {}
     sizes = MODELS.get(model, {}) if isinstance(model, str) else {}
     return fasticl.Grid(task, model=model, preset="laptop", **TRAINING | sizes | shape | settings)
 
@@ -53,7 +54,8 @@ def train(grid, out, backend="cpu", draw=False, **how):
 def stored(run):
     """Each cell's record and arrays, by id."""
     return {
-        cell_id: (record, arrays) for cell_id, record, arrays in run._folder.survey(run._manifest.cells, whole=True)
+        cell_id: (record, arrays)
+        for cell_id, record, arrays in run.data.folder.survey(run.data.manifest.cells, whole=True)
     }
 
 

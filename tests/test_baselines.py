@@ -4,15 +4,16 @@ import numpy as np
 import pytest
 import torch
 
-from fasticl import baselines
-from fasticl.cap_posterior import NOISE_FLOOR, cap_posterior_mean
-from fasticl.random import Random
+from fasticl.backends.cpu import NativeRandom
+from fasticl.tasks import baselines
+from fasticl.tasks.cap_posterior import NOISE_FLOOR, cap_posterior_mean
+from fasticl.tasks.random import Random
 from fasticl.tasks.regression import Question
 from tests.helpers import tiny
 
 
 def problem(count=8, question=None, **settings):
-    task = tiny(**dict(examples=8) | settings)._cells[0].task
+    task = tiny(**dict(examples=8) | settings).cells[0].task
     return task, task.problem(Random(0, 3, range(1), count), question or Question())
 
 
@@ -95,7 +96,7 @@ def test_the_noise_free_bayes_mean_is_exact(dim, seen):
 
 def test_the_bayes_mean_in_ten_dimensions_equals_importance_sampling():
     _, drawn = problem(dim=10, phi=60, noise_var=0.25)
-    prior = Random(1, 3, range(1), 400_000, "cpu").band(10, 0, 60)
+    prior = NativeRandom(1, 3, range(1), 400_000).band(10, 0, 60)
     ours = cap_posterior_mean(drawn.x[:, :4], drawn.y[:, :4], 60, 0.25).mean(0)
     assert (ours - baselines.dmmse(drawn.x[:, :4], drawn.y[:, :4], prior, 0.25)).norm(dim=1).mean() < 0.06
 

@@ -5,7 +5,6 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from bench import baselines, gpu, speed, tokens
-from fasticl.models.base import parameter_count
 from tests.tasks.test_hcg import as_sets, parse
 
 
@@ -14,15 +13,22 @@ from tests.tasks.test_hcg import as_sets, parse
 def test_a_baseline_has_as_many_parameters_as_our_model(workload, stacked):
     cell = speed.cell_of(workload)
     network = baselines.Network(cell, stacked)
-    assert sum(parameter.numel() for parameter in network.parameters()) == parameter_count(cell.model, cell.layout)
+    assert sum(parameter.numel() for parameter in network.parameters()) == cell.model.size
 
 
 @pytest.mark.parametrize("workload", ["cap-laptop", "mamba-laptop", "lstm-laptop"])
 def test_both_baselines_take_steps(workload, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    cell = speed.cell_of(workload)
-    assert baselines.plain_loop(cell, "cpu")() == 1
-    assert baselines.compiled_vmap(cell, "cpu", 3)() == 3
+    cell, optimisers, adamw = speed.cell_of(workload), [], torch.optim.AdamW
+    monkeypatch.setattr(torch.optim, "AdamW", lambda *a, **k: optimisers.append(adamw(*a, **k)) or optimisers[-1])
+    for step, optimiser in zip(
+        [baselines.plain_loop(cell, "cpu"), baselines.compiled_vmap(cell, "cpu", 3)], optimisers
+    ):
+        weights = optimiser.param_groups[0]["params"]
+        before = torch.cat([weight.detach().flatten() for weight in weights])
+        assert step() * cell.model.size == len(before)
+        moved = (torch.cat([weight.detach().flatten() for weight in weights]) - before).abs()
+        assert (moved > 5e-5).float().mean() > 0.8  # AdamW's first step is its rate, 1e-4, wherever there is a gradient
 
 
 @pytest.mark.parametrize("workload", ["cap-laptop", "hcg-laptop", "lstm-laptop"])

@@ -17,7 +17,7 @@ def blocks(page):
 def test_the_examples_run(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "docs/examples", tmp_path / "docs/examples")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("fasticl.grid.default_preset", lambda: "laptop")  # on a GPU too
+    monkeypatch.setattr("fasticl.grid.grid.default_preset", lambda: "laptop")  # on a GPU too
     names = {"__name__": "example"}
     for language, text in blocks(page):
         if language == "python":

@@ -31,7 +31,7 @@ def test_an_installed_copy_trains_reports_and_has_its_recipes(way, tmp_path):
     }
 
     inside = dict(PYTHONPATH=str(site), FASTICL_CACHE=str(tmp_path / "cache"))
-    where = "import fasticl.run as a, fasticl_kernels.cpu.build as b; print(a.__file__, b.__file__)"
+    where = "import fasticl.api.run as a, fasticl_kernels.cpu.build as b; print(a.__file__, b.__file__)"
     assert run(sys.executable, "-c", where, **inside).count(str(site)) == 2
     assert "in-weights" in run(site / "bin/fasticl", "train-grid", *options(phi="30,90", out="run"), **inside)
     assert "report.html" in run(site / "bin/fasticl", "report", "run", **inside)

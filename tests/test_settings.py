@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fasticl
-from fasticl.catalog import SETTINGS
+from fasticl.settings.catalog import SETTINGS
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ def test_sweeps(name, given, expected):
 
 def test_a_cells_identity_is_its_settings_however_they_are_written():
     def identity(**settings):
-        return fasticl.Grid(preset="paper", **settings)._cells[0].id
+        return fasticl.Grid(preset="paper", **settings).cells[0].id
 
     assert identity(phi=90, n=16) == identity(num_tasks="16:32", phi="90.0", lr="0.0003") == "8de021492d366114"
     assert identity(phi=90, n=16) != identity(phi=90, n=16, seed=1)

@@ -5,8 +5,7 @@ from typing import Any
 import click
 
 import fasticl
-from fasticl import catalog
-from fasticl.settings import flag
+from fasticl.settings import catalog
 from fasticl_cli import output
 from fasticl_cli.options import OPEN_ENDED, GroupedCommand, backend_option, given, setting_option, together
 
@@ -43,14 +42,7 @@ def status(folder: str) -> None:
     "--baselines/--no-baselines", default=True, help="Least squares, ridge, dMMSE, Bayes and the in-cap bound."
 )
 @backend_option
-@together(
-    *(
-        setting_option(
-            setting, "Questions (each can be swept)", *[flag(setting.name[5:])] * setting.name.startswith("test_")
-        )
-        for setting in catalog.QUESTIONS
-    )
-)
+@together(*(setting_option(setting, "Questions (each can be swept)") for setting in catalog.QUESTIONS))
 def evaluate(folder: str, baselines: bool, **options: Any) -> None:
     """Ask stored models new questions, beside the baselines.
 
@@ -64,7 +56,7 @@ def evaluate(folder: str, baselines: bool, **options: Any) -> None:
     table = run.evaluate(baselines=baselines, **given(options))
     output.show_table(table.drop(columns=list(table.filter(like="distance_"))), 20)
     name, nearest_name = table_names(options["name"])
-    nearest = f", and {nearest_name}.csv with each cell's nearest baseline" * ("nearest" in table)
+    nearest = f", and {nearest_name}.csv with each cell's nearest baseline" if "nearest" in table else ""
     click.echo(f"In {run.path}: {name}.csv, {name}.png, {name}.pdf{nearest}")
 
 

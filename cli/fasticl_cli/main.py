@@ -39,7 +39,7 @@ def main() -> None:
 @main.command()
 def doctor() -> None:
     """Show what is installed, and check every usable kernel."""
-    from fasticl.doctor import examine
+    from fasticl.api.doctor import examine
 
     healthy = True
     for line, ok in examine():

@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from fasticl import catalog
-from fasticl.settings import Setting, flag
+from fasticl.settings import catalog
+from fasticl.settings.setting import Setting, flag
 
 Decorator = Callable[[Any], Any]
 # Settings of a user's own task or model are not known until its file is read, so they arrive as extra arguments.
@@ -48,18 +48,14 @@ def together(*decorators: Decorator) -> Decorator:
     return apply
 
 
-def setting_option(setting: Setting, group: str, *aliases: str, hidden: bool = False) -> Decorator:
-    names = [
-        flag(setting.name),
-        *aliases,
-        *(flag(alias) for alias, name in catalog.ALIASES.items() if name == setting.name),
-    ]
+def setting_option(setting: Setting, group: str, hidden: bool = False) -> Decorator:
+    aliases = [alias for alias, name in (catalog.ALIASES | catalog.QUESTION_ALIASES).items() if name == setting.name]
     shape = {"choice": "|".join(setting.choices), "switch": "on|off", "real": "X", "text": "TEXT"}.get(
         setting.kind, "N"
     )
     return click.option(
-        *names, setting.name, cls=GroupedOption, group=group, metavar=shape, help=setting.help, hidden=hidden,
-        multiple=True, callback=_once,
+        *map(flag, [setting.name, *aliases]), setting.name, cls=GroupedOption, group=group, metavar=shape,
+        help=setting.help, hidden=hidden, multiple=True, callback=_once,
     )  # fmt: skip
 
 

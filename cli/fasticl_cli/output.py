@@ -4,11 +4,12 @@ import os
 import shutil
 import sys
 import textwrap
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
-from fasticl.settings import describe, duration
+from fasticl.api.options import Options
+from fasticl.settings.setting import describe, duration
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,24 +27,21 @@ def show_run(run: "Run", threshold: float | None = None) -> None:
     """The phase diagram if the task has one, and otherwise the last test's mean over seeds."""
     from fasticl.figures.layout import text_diagram
 
-    task, results = run._manifest.task, run.results()
-    if task["phases"]:
+    task, results = run.data.task, run.results()
+    if task.phases:
         colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-        click.echo(text_diagram(run, threshold, colour, shutil.get_terminal_size((120, 40)).columns))
+        click.echo(text_diagram(run.data, threshold, colour, shutil.get_terminal_size((120, 40)).columns))
     elif not results.empty:
-        results = (
-            results[results["step"] == results.groupby(run.axes, dropna=False)["step"].transform("max")]
-            if task["by_step"]
-            else results
-        )
+        if task.by_step:
+            results = results[results["step"] == results.groupby(run.axes, dropna=False)["step"].transform("max")]
         results = results[results["delta"].isin([0, 90, 175])] if "delta" in results else results
-        axes, key = [axis for axis in run.axes if axis != "seed"], task["keys"][0]
-        means = results.groupby([*axes, key], dropna=False, sort=False)[task["value"]].mean()
-        click.echo(f"Mean {task['value']} by {key} ({run.preset} preset)")
+        axes, key = [axis for axis in run.axes if axis != "seed"], task.keys[0]
+        means = results.groupby([*axes, key], dropna=False, sort=False)[task.value].mean()
+        click.echo(f"Mean {task.value} by {key} ({run.preset} preset)")
         show_table(
             means.unstack(key, sort=False).reset_index().rename_axis(columns=None) if axes else means.reset_index()
         )
-    if task["criteria"] and results["seed"].nunique() == 1 and not run.boundary(threshold).empty:
+    if task.criteria and results["seed"].nunique() == 1 and not run.boundary(threshold).empty:
         click.echo("One seed gives boundary.csv no intervals; --seeds 4 adds them.")
     files = sorted(path.name for path in run.path.iterdir() if path.suffix in (".csv", ".png"))
     click.echo(
@@ -57,12 +55,10 @@ def show_verdicts(recipe: "Recipe", run: "Run") -> None:
         click.echo(f"           {'Holds' if holds else 'Does not hold'} at the {run.preset} preset.")
 
 
-def show_plan(grid: "Grid", options: dict[str, Any]) -> None:
+def show_plan(grid: "Grid", options: Options) -> None:
     from fasticl import estimate
 
-    cost = estimate(
-        grid, **{name: options[name] for name in ("out", "backend", "precision", "workers") if name in options}
-    )
+    cost = estimate(grid, options.out, backend=options.backend, precision=options.precision, workers=options.workers)
     cells = list(grid)
     for cell in cells[:500]:
         click.echo(describe({axis: cell[axis] for axis in grid.axes if axis in cell}))
@@ -75,5 +71,5 @@ def show_plan(grid: "Grid", options: dict[str, Any]) -> None:
         f"{len(cells):,} cells, {cost.cells:,} still to train: about {duration(cost.seconds)} of training "
         f"on this machine, in about {cost.memory_bytes / 1e9:.1f} GB of memory."
     )
-    if options.get("refine"):
+    if options.refine:
         click.echo("--refine trains only some of these, and adds others near the boundaries.")

@@ -6,20 +6,21 @@ from typing import Any
 import click
 
 import fasticl
+from fasticl.api.options import RUN_OPTIONS, Options
+from fasticl.api.recipe import Recipe
 from fasticl.recipes.reading import read_toml
-from fasticl.recipes.recipe import RUN_OPTIONS, Recipe
 from fasticl_cli import output
 from fasticl_cli.options import OPEN_ENDED, GroupedCommand, given, grid_options, run_options
 
 
 def _finish(run: "fasticl.Run") -> None:
-    if run._diverged and len(run._diverged) == len(run._manifest.cells):
+    if len(run.data.gathered.diverged) == len(run.data.manifest.cells):
         raise fasticl.FasticlError("Every model diverged. Try a lower --lr, or --clip 1, in another --out folder.")
 
 
 def _run_recipe(recipe: Recipe, dry_run: bool) -> None:
     if dry_run:
-        output.show_plan(recipe.grid, recipe._options)
+        output.show_plan(recipe.grid, recipe.options)
         return
     run = recipe.run()
     output.show_run(run)
@@ -54,23 +55,24 @@ def train_grid(ctx: click.Context, config: str | None, dry_run: bool, baselines:
     settings = given(options, ctx.args)
     if config is not None:
         recipe = Recipe(Path(config), **settings)
-        recipe._evals += [{}] * baselines
+        if baselines:
+            recipe.evals.append({})
         _run_recipe(recipe, dry_run)
         return
-    how = {name: settings.pop(name) for name in RUN_OPTIONS if name in settings}
-    if how.get("backend") == "cpu":
+    how = Options(**{name: settings.pop(name) for name in RUN_OPTIONS if name in settings})
+    if how.backend == "cpu":
         settings.setdefault("preset", "laptop")
     grid = fasticl.Grid(**settings)
     if baselines:
         from fasticl.analysis.evaluate import read_questions
 
-        read_questions({}, grid._cells)
+        read_questions({}, grid.cells)
     if dry_run:
         output.show_plan(grid, how)
         return
-    run = fasticl.train(grid, **how)
+    run = fasticl.train(grid, **vars(how))
     if baselines and not run.results().empty:
-        run.evaluate(backend=how.get("backend", "auto"))
+        run.evaluate(backend=how.backend)
     output.show_run(run)
     _finish(run)
 

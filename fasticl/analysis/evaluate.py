@@ -5,32 +5,26 @@ import itertools
 import math
 import re
 from collections.abc import Iterator
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 import torch
 from torch import Tensor
 
-from fasticl import catalog
+from fasticl.analysis.run_data import RunData
 from fasticl.analysis.stored import component_of
 from fasticl.analysis.tables import in_order
-from fasticl.cell import Cell
+from fasticl.backends.choose import choose, make_stack, stack_key
+from fasticl.backends.stack import Engine, Stack
 from fasticl.errors import FolderError, SettingsError
-from fasticl.figures import save
-from fasticl.figures.charts import Chart, draw_chart
-from fasticl.settings import MOST_CELLS, flag, suggest
+from fasticl.grid.cell import Cell
+from fasticl.optimisers.base import State
+from fasticl.settings import catalog
+from fasticl.settings.setting import MOST_CELLS, flag, suggest
 from fasticl.store.cellfile import Record
-from fasticl.tasks.base import Probe, mean_and_error
+from fasticl.tasks.base import mean_and_error
 from fasticl.tasks.cap import OnCap
 from fasticl.tasks.regression import Problem, Question, Regression
-from fasticl.training import engines
-from fasticl.training.engines import Engine
-from fasticl.training.stack import Stack, State, make_stack
-from fasticl.training.train import check_choices
-
-if TYPE_CHECKING:
-    from fasticl.run import Run
 
 _QUESTIONS = {setting.name: setting for setting in catalog.QUESTIONS}
 _SOURCES = ("delta", "tasks", "arc")
@@ -43,8 +37,8 @@ def read_questions(given: dict[str, Any], cells: list[Cell]) -> dict[str, tuple[
         raise SettingsError(
             f"eval asks about regression tasks, and {cells[0].task_component.name} is not one. See results.csv."
         )
-    aliases = {"noise_var": "test_noise_var", "pole_only": "test_pole_only"}
-    given = {aliases.get(name.replace("-", "_"), name.replace("-", "_")): value for name, value in given.items()}
+    given = {name.replace("-", "_"): value for name, value in given.items()}
+    given = {catalog.QUESTION_ALIASES.get(name, name): value for name, value in given.items()}
     for name in given.keys() - _QUESTIONS.keys():
         raise SettingsError(f"eval has no question '{name}'. {suggest(name, _QUESTIONS)}")
     asked = {name: setting.values(given[name]) for name, setting in _QUESTIONS.items() if name in given}
@@ -52,7 +46,9 @@ def read_questions(given: dict[str, Any], cells: list[Cell]) -> dict[str, tuple[
     if len(sources) > 1:
         raise SettingsError(f"{' and '.join(map(flag, sources))} each say where the tasks come from. Give one.")
     if not sources:
-        asked = {task._keys[0]: tuple(getattr(question, task._keys[0]) for question in task.questions())} | asked
+        asked = {
+            task.table_form.key: tuple(getattr(question, task.table_form.key) for question in task.questions())
+        } | asked
     if "delta" in asked and not isinstance(task, OnCap):
         raise SettingsError("--delta needs a task that lives on a cap. Use --tasks fresh,pool.")
     if "band_width" in asked and "delta" not in asked:
@@ -69,18 +65,18 @@ def read_questions(given: dict[str, Any], cells: list[Cell]) -> dict[str, tuple[
     return asked
 
 
-def _models(run: "Run", cells: dict[str, Cell], backend: str) -> Iterator[tuple[str, Cell, Stack]]:
+def _models(run: RunData, cells: dict[str, Cell], backend: str) -> Iterator[tuple[str, Cell, Stack]]:
     """Each finished cell, loaded. Those that share prompts and baselines come one after another."""
     key, stack = None, None
     ordered = sorted(cells, key=lambda cell_id: (cells[cell_id]["seed"], cells[cell_id].settings.get("phi", 0)))
-    for cell_id, record, arrays in run._folder.survey(ordered, whole=True):
+    for cell_id, record, arrays in run.folder.survey(ordered, whole=True):
         if isinstance(record, str):
             raise FolderError(f"{record}. Run train-grid again to retrain it.")
         if isinstance(record, Record) and record.state == "done":
             cell = cells[cell_id]
-            if stack is None or key != cell.stack_key():
-                chosen = engines.choose(backend, "fp32", cell.model)
-                key, stack = cell.stack_key(), make_stack(Engine(chosen.backend, chosen.device), cell, 1)
+            if stack is None or key != stack_key(cell):
+                chosen = choose(backend, "fp32", cell)
+                key, stack = stack_key(cell), make_stack(Engine(chosen.backend, chosen.device), cell, 1)
             stack.load([cell], [State(*[torch.from_numpy(arrays["params"])] * 3)])
             yield cell_id, cell, stack
 
@@ -114,24 +110,29 @@ def _with_nearest(frame: pd.DataFrame) -> pd.DataFrame:
 
 def table_names(name: str) -> tuple[str, str]:
     """For `--name`: the table of answers, and that of each cell's nearest baseline."""
+    if not re.fullmatch(r"[\w-]{1,100}", name):
+        raise SettingsError(f"--name {name}: use letters, digits, - and _ only.")
     answers = name if name == "eval" or name.startswith("eval-") else f"eval-{name}"
     return answers, answers.replace("eval", "nearest", 1)
 
 
 def evaluate(
-    run: "Run", name: str, prompts: int | None, baselines: bool, backend: str, given: dict[str, Any]
-) -> pd.DataFrame:
-    check_choices(backend, None)
-    if not re.fullmatch(r"[\w-]{1,100}", name):
-        raise SettingsError(f"--name {name}: use letters, digits, - and _ only.")
+    run: RunData, name: str, prompts: int | None, baselines: bool, backend: str, given: dict[str, Any]
+) -> tuple[pd.DataFrame, list[str]]:
+    """Writes the table of answers, and returns it with its columns of questions."""
     name, nearest_name = table_names(name)
     prompts = (
         None if prompts is None else dataclasses.replace(catalog.SETTINGS["test_prompts"], name="prompts").one(prompts)
     )
-    manifest = run._manifest
-    task = component_of(run, "task", manifest.task["name"])
+    manifest = run.manifest
+    task = component_of(run, "task", manifest.task.name)
     models = {model: component_of(run, "model", model) for model in manifest.models}
-    cells = {i: Cell(task, models[manifest.cells[i]["model"]], manifest.settings(i)) for i in in_order(manifest)}
+    cells = {}
+    for cell_id in in_order(manifest):
+        settings = manifest.settings(cell_id)
+        model = models[settings["model"]]
+        added = catalog.as_released([*task.settings, *model.settings, *(own.name for own in catalog.TRAINING)])
+        cells[cell_id] = Cell(task, model, added | settings)
     asked = read_questions(given, list(cells.values()))
     contexts = asked.pop("context", None)
 
@@ -140,8 +141,7 @@ def evaluate(
     sharing = None
     for cell_id, cell, stack in _models(run, cells, backend):
         regression: Any = cell.task
-        engine, count = stack.engine, prompts or cell["test_prompts"]
-        probe = Probe(partial(stack.predict, 0), cell["seed"], count, engine.backend, torch.device(engine.device))
+        probe = stack.probe(0, prompts or cell["test_prompts"])
         poolless = asked.get("tasks") == ("fresh",) or "delta" in asked
         if sharing != (now := (regression.replace(n=math.inf) if poolless else regression, probe[1:])):
             sharing, shared = now, {}
@@ -153,35 +153,16 @@ def evaluate(
             guesses = regression.guesses(probe.predict(problem.tokens()))
             for seen in contexts or (cell["examples"] - 1,):
                 mse, mse_se = mean_and_error((guesses[:, seen] - problem.clean[:, seen]).square())
-                row = {
-                    **manifest.place(cell_id),
-                    **dict(zip(asked, values)),
-                    "context": seen,
-                    "mse": mse,
-                    "mse_se": mse_se,
-                }
-                beside = (
-                    _baseline_columns(regression, problem, seen, cell["seed"], guesses[:, seen], memo)
-                    if baselines
-                    else {}
-                )
-                rows[cell_id].append(row | beside)
+                row = manifest.place(cell_id) | dict(zip(asked, values)) | dict(context=seen, mse=mse, mse_se=mse_se)
+                if baselines:
+                    row |= _baseline_columns(regression, problem, seen, cell["seed"], guesses[:, seen], memo)
+                rows[cell_id].append(row)
     table = pd.DataFrame([row for own in rows.values() for row in own])
     if table.empty:
-        raise run._nothing_finished()
+        raise run.nothing_finished()
     table = _with_nearest(table[[*run.axes, *(column for column in table if column not in run.axes)]])
-    run._write_table(name, table)
+    run.write_table(name, table)
     if "nearest" in table:
         distances = table.groupby(run.axes, dropna=False, sort=False)[list(table.filter(like="distance_"))].mean()
-        run._write_table(nearest_name, _with_nearest(distances.reset_index()))
-    save(draw_chart(run, _chart(name, table, [*asked, "context"])), run.path / name)
-    return table
-
-
-def _chart(name: str, table: pd.DataFrame, fields: list[str]) -> Chart:
-    """Against the question with the most values, with a line for each cap."""
-    x = max(fields, key=lambda field: table[field].nunique())
-    swept = [axis for axis in ("phi", "n") if axis in table and table[axis].nunique() > 1]
-    x = swept.pop(0) if swept and table[x].nunique() <= 2 else x
-    dashed = [column for column in table if column.startswith("mse_") and column != "mse_se"]
-    return Chart(name, x, ["mse"], name, dashed, swept[:1])
+        run.write_table(nearest_name, _with_nearest(distances.reset_index()))
+    return table, [*asked, "context"]

@@ -7,6 +7,8 @@ import numpy as np
 import pandas as pd
 
 from fasticl.analysis.crossing import Interval, critical_point
+from fasticl.settings import catalog
+from fasticl.store.manifest import StoredTask
 
 DIVERGED = "diverged"
 
@@ -14,21 +16,21 @@ DIVERGED = "diverged"
 def groups(frame: pd.DataFrame, columns: Sequence[str]) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:
     """Each combination of the columns' values with its rows, in the frame's order. No columns give one group."""
     if not columns:
-        yield from [({}, frame)] * (not frame.empty)
+        yield from [] if frame.empty else [({}, frame)]
         return
     for values, rows in frame.groupby(list(columns), dropna=False, sort=False):
         yield dict(zip(columns, values)), rows
 
 
-def _classify(scores: pd.DataFrame, task: dict[str, Any], threshold: float) -> Any:
-    below = [scores[score] < threshold for score in task["phases"].values()]
-    missing = scores[list(task["phases"].values())].isna().any(axis=1)
-    return np.select([missing, *below], [DIVERGED, *task["phases"]], task["otherwise"])
+def _classify(scores: pd.DataFrame, task: StoredTask, threshold: float) -> Any:
+    below = [scores[score] < threshold for score in task.phases.values()]
+    missing = scores[list(task.phases.values())].isna().any(axis=1)
+    return np.select([missing, *below], [DIVERGED, *task.phases], task.otherwise)
 
 
-def phase_table(scores: pd.DataFrame, axes: Sequence[str], task: dict[str, Any], threshold: float) -> pd.DataFrame:
+def phase_table(scores: pd.DataFrame, axes: Sequence[str], task: StoredTask, threshold: float) -> pd.DataFrame:
     """As in the paper, the rule is applied to the mean over seeds. `agreeing` seeds get that phase on their own."""
-    names = list(reversed(dict.fromkeys(task["phases"].values())))
+    names = list(reversed(dict.fromkeys(task.phases.values())))
     others = [axis for axis in axes if axis != "seed"]
     if scores.empty:
         return pd.DataFrame(columns=[*others, "phase", *names, "seeds", "agreeing"])
@@ -62,7 +64,7 @@ def boundary_table(scores: pd.DataFrame, axes: Sequence[str], criteria: dict[str
     """The critical phi for each n, and the critical n for each phi, by each criterion."""
     columns = [axis for axis in axes if axis != "seed"]
     found = []
-    for along in (axis for axis in ("phi", "n") if axis in axes):
+    for along in (axis for axis in catalog.BOUNDARY_AXES if axis in axes):
         for place, rows in groups(scores, [axis for axis in columns if axis != along]):
             for criterion, (score, level) in criteria.items():
                 if interval := critical_along(rows, along, score, level):

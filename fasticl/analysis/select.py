@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from fasticl.errors import SettingsError
-from fasticl.settings import show, suggest
+from fasticl.settings.setting import show, suggest
 
 
 def same(value: Any, wanted: Any) -> bool:

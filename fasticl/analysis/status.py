@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 
-from fasticl.settings import describe, duration
+from fasticl.settings.setting import describe, duration
 from fasticl.store.cellfile import Record
 from fasticl.store.folder import Folder
 from fasticl.store.manifest import Manifest
@@ -40,9 +40,12 @@ class Status:
             lines.append("Not running. The same train-grid command carries on.")
         else:
             lines.append("Finished.")
-        lines += [f"The last run failed: {self.error}"] * bool(self.error)
+        if self.error:
+            lines.append(f"The last run failed: {self.error}")
         for title, items in (("Diverged: ", self.diverged), ("", self.damaged)):
-            lines += [title + item for item in items[:20]] + [f"... and {len(items) - 20:,} more"] * (len(items) > 20)
+            lines += [title + item for item in items[:20]]
+            if len(items) > 20:
+                lines.append(f"... and {len(items) - 20:,} more")
         return "\n".join(lines)
 
 
@@ -63,24 +66,13 @@ def read_status(folder: Folder) -> Status:
         elif isinstance(record, Record) and record.state != "training":
             taken += steps
             counts[record.state] += 1
-            diverged += (
-                [f"{describe(manifest.place(cell_id))} at step {record.step}"] if record.state == "diverged" else []
-            )
+            if record.state == "diverged":
+                diverged.append(f"{describe(manifest.place(cell_id))} at step {record.step}")
         else:
             step = max(record.step if record else 0, ahead.get(cell_id, 0))
             taken += step
             counts["under way" if step else "waiting"] += 1
     left = live.get("seconds_left") if running else None
     left = None if left is None else max(left - (time.time() - live["time"]), 0)
-    share = taken / max(total, 1)
-    return Status(
-        counts["done"],
-        counts["under way"],
-        counts["waiting"],
-        diverged,
-        damaged,
-        share,
-        running,
-        left,
-        live.get("error"),
-    )
+    states = counts["done"], counts["under way"], counts["waiting"]
+    return Status(*states, diverged, damaged, taken / max(total, 1), running, left, live.get("error"))

@@ -8,34 +8,33 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import safetensors.numpy
 
+from fasticl.analysis.run_data import RunData
 from fasticl.analysis.select import same
 from fasticl.errors import FolderError, SettingsError
-from fasticl.settings import describe, flag, show, suggest
+from fasticl.grid import components
+from fasticl.grid.cell import build_model
+from fasticl.settings import catalog
+from fasticl.settings.setting import describe, flag, show, suggest
 from fasticl.store.cellfile import Arrays, DamagedFileError, Record, read_cell
 from fasticl.store.files import write_whole
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from fasticl.components import Component
-    from fasticl.run import Run
 
-
-def component_of(run: "Run", role: str, name: str) -> "Component":
+def component_of(run: RunData, role: str, name: str) -> components.Component:
     """A user's code is run again for this, and must be as it was in training."""
-    from fasticl import components
-
-    stored = run._manifest.task if role == "task" else run._manifest.models[name]
-    if stored["fingerprint"] and not stored["source"] and name not in run._classes:
+    stored: Any = run.task if role == "task" else run.manifest.models[name]
+    if stored.fingerprint and not stored.source and name not in run.classes:
         raise FolderError(f"{name} was passed in from Python, so pass it again: fasticl.Run(path, {role}={name}).")
-    found = components.find(role, stored["source"] or run._classes.get(name, name))
-    if found.fingerprint != stored["fingerprint"]:
-        raise FolderError(f"{stored['source'] or name} has changed since {run.path} was trained. Undo the change.")
+    found = components.find(role, stored.source or run.classes.get(name, name))
+    if found.fingerprint != stored.fingerprint:
+        raise FolderError(f"{stored.source or name} has changed since {run.path} was trained. Undo the change.")
     return found
 
 
-def _pick(run: "Run", where: dict[str, Any]) -> str:
-    manifest = run._manifest
+def _pick(run: RunData, where: dict[str, Any]) -> str:
+    manifest = run.manifest
     matches = {cell_id: manifest.settings(cell_id) for cell_id in manifest.cells}
     for name, wanted in where.items():
         known = {name for settings in matches.values() for name in settings}
@@ -51,9 +50,9 @@ def _pick(run: "Run", where: dict[str, Any]) -> str:
     return next(iter(matches))
 
 
-def _weights(run: "Run", step: int | None, where: dict[str, Any]) -> tuple[dict[str, Any], Record, Arrays]:
-    cell_id, folder = _pick(run, where), run._folder
-    settings = run._manifest.settings(cell_id)
+def _weights(run: RunData, step: int | None, where: dict[str, Any]) -> tuple[dict[str, Any], Record, Arrays]:
+    cell_id, folder = _pick(run, where), run.folder
+    settings = run.manifest.settings(cell_id)
     final = step is None or step == settings["steps"]
     try:
         stored = read_cell(folder.cell(cell_id) if step is None or final else folder.snapshot(cell_id, step), cell_id)
@@ -66,33 +65,31 @@ def _weights(run: "Run", step: int | None, where: dict[str, Any]) -> tuple[dict[
         raise FolderError(f"That cell has no snapshot of step {step}. {fix}")
     if stored is None or (final and stored[0].state != "done"):
         state = "diverged" if stored and stored[0].state == "diverged" else "is not trained yet; run train-grid again"
-        raise FolderError(f"The cell {describe(run._manifest.place(cell_id))} {state}.")
+        raise FolderError(f"The cell {describe(run.manifest.place(cell_id))} {state}.")
     record, arrays = stored
     pieces = np.split(arrays["params"], np.cumsum([math.prod(shape) for _, shape in record.parameters])[:-1])
     return settings, record, {name: piece.reshape(shape) for (name, shape), piece in zip(record.parameters, pieces)}
 
 
-def load_module(run: "Run", step: int | None, where: dict[str, Any]) -> "nn.Module":
+def load_module(run: RunData, step: int | None, where: dict[str, Any]) -> "nn.Module":
     import torch
 
-    from fasticl.cell import build_model
     from fasticl.tasks.prompts import Layout
 
     settings, record, weights = _weights(run, step, where)
     tokens, reads, *rest = record.layout
-    with torch.random.fork_rng(devices=[]):  # making a module draws its initial weights
-        module = build_model(component_of(run, "model", settings["model"]), settings).module(
-            Layout(tokens, range(*reads), *rest)
-        )
+    model = component_of(run, "model", settings["model"])
+    values = model.values(catalog.as_released(model.settings) | settings)
+    module = build_model(model, values, Layout(tokens, range(*reads), *rest)).module()
     with torch.no_grad():
-        for name, values in weights.items():
-            module.get_parameter(name).copy_(torch.from_numpy(values))
+        for name, array in weights.items():
+            module.get_parameter(name).copy_(torch.from_numpy(array))
     return module.eval()
 
 
-def export_weights(run: "Run", file: Path, step: int | None, where: dict[str, Any]) -> Path:
+def export_weights(run: RunData, file: Path, step: int | None, where: dict[str, Any]) -> Path:
     settings, record, weights = _weights(run, step, where)
     described = {name: show(value) if value == math.inf else value for name, value in settings.items()}
-    metadata = {"task": run._manifest.task["name"], "step": str(record.step), "settings": json.dumps(described)}
+    metadata = {"task": run.task.name, "step": str(record.step), "settings": json.dumps(described)}
     write_whole(file, safetensors.numpy.save(weights, metadata))
     return file

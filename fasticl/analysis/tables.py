@@ -1,5 +1,6 @@
 """Gathers the cells' files into tables."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fasticl.settings import span_range
+from fasticl.settings.setting import span_range
 from fasticl.store.cellfile import Record
 from fasticl.store.folder import Folder
 from fasticl.store.manifest import Manifest
@@ -28,11 +29,7 @@ def in_order(manifest: Manifest) -> list[str]:
 
     def key(value: Any) -> tuple[int, float, str]:
         if isinstance(value, str):
-            return (
-                (0, span_range(value)[0], value)
-                if value.replace("-", "", 1).isdecimal() and value[0] != "-"
-                else (1, 0, value)
-            )
+            return (0, span_range(value)[0], value) if re.fullmatch(r"\d+(-\d+)?", value) else (1, 0, value)
         return (2, 0, "") if value is None else (0, value, "")
 
     return sorted(manifest.cells, key=lambda i: [key(value) for value in map(manifest.settings(i).get, manifest.axes)])
@@ -43,7 +40,7 @@ def gather(folder: Folder, manifest: Manifest) -> Gathered:
     columns: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
     owners: dict[str, list[int]] = defaultdict(list)  # each row's cell
     places, scores, diverged, damaged, unfinished = [], [], [], [], 0
-    by_step = manifest.task["by_step"]
+    by_step = manifest.task.by_step
     for cell_id, record, _ in folder.survey(in_order(manifest)):
         if not isinstance(record, Record) or record.state == "training":
             damaged += [record] if isinstance(record, str) else []
@@ -72,18 +69,11 @@ def gather(folder: Folder, manifest: Manifest) -> Gathered:
         for name in owners
     }
     task = manifest.task
-    tables.setdefault(
-        "results", pd.DataFrame(columns=[*manifest.axes, *["step"] * by_step, *task["keys"], task["value"]])
-    )
-    needed = [*task["phases"].values(), *(score for score, _ in task["criteria"].values())]
+    tables.setdefault("results", pd.DataFrame(columns=[*manifest.row_names, task.value]))
+    needed = [*task.phases.values(), *(score for score, _ in task.criteria.values())]
     names = list(dict.fromkeys([*(name for own in scores for name in own), *needed]))
-    return Gathered(
-        tables,
-        pd.concat([cells, pd.DataFrame(scores, columns=names, dtype=float)], axis=1),
-        diverged,
-        damaged,
-        unfinished,
-    )
+    table = pd.concat([cells, pd.DataFrame(scores, columns=names, dtype=float)], axis=1)
+    return Gathered(tables, table, diverged, damaged, unfinished)
 
 
 def thin_curve(losses: NDArray[np.float32], points: int) -> tuple[list[int], list[float]]:

@@ -2,24 +2,23 @@
 
 import io
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import pandas as pd
 from matplotlib.figure import Figure
 
+from fasticl.analysis.run_data import RunData
 from fasticl.figures.charts import Chart, draw_chart
 from fasticl.figures.diagram import draw_diagram
 from fasticl.store.files import write_whole
 
-if TYPE_CHECKING:
-    from fasticl.run import Run
 
-
-def standard_charts(run: "Run") -> list[Chart]:
+def standard_charts(run: RunData) -> list[Chart]:
     """What every run of this kind of task gets."""
-    task, results = run._manifest.task, run.results()
-    key, value = task["keys"][0], task["value"]
+    task, results = run.task, run.table("results")
+    key, value = task.keys[0], task.value
     swept = [axis for axis in run.axes if axis != "seed" and results[axis].nunique(dropna=False) > 1]
-    if task["by_step"]:
+    if task.by_step:
         shared: dict[str, Any] = {"y": [value], "dashed": ["bayes"], "lines": swept, "log_y": False}
         return [
             Chart("identification", x="step", panels=[key], **shared),
@@ -29,18 +28,27 @@ def standard_charts(run: "Run") -> list[Chart]:
         charts = [Chart("loss-vs-delta", x="delta", y=[value], lines=["phi"])]
     else:
         x = "n" if "n" in swept else swept[0] if swept else key
-        charts = [Chart("loss", x=x, y=[value], lines=[key] * (x != key))]
-    if "training" in run._gathered.tables:
+        charts = [Chart("loss", x=x, y=[value], lines=[] if x == key else [key])]
+    if "training" in run.gathered.tables:
         charts.append(Chart("loss-in-training", table="training", x="step", y=[value], lines=[key]))
     return charts
 
 
-def draw_all(run: "Run", threshold: float | None) -> dict[str, Figure]:
+def answers_chart(name: str, table: pd.DataFrame, questions: list[str]) -> Chart:
+    """For `eval`: against the question with the most values, with a line for each cap."""
+    x = max(questions, key=lambda question: table[question].nunique())
+    swept = [axis for axis in ("phi", "n") if axis in table and table[axis].nunique() > 1]
+    x = swept.pop(0) if swept and table[x].nunique() <= 2 else x
+    dashed = [column for column in table if column.startswith("mse_") and column != "mse_se"]
+    return Chart(name, x, ["mse"], name, dashed, swept[:1])
+
+
+def draw_all(run: RunData, threshold: float | None = None) -> dict[str, Figure]:
     figures = {}
-    if run._manifest.task["phases"] and not run._gathered.scores.empty:
+    if run.task.phases and not run.gathered.scores.empty:
         figures["phase-diagram"] = draw_diagram(run, threshold)
-    if not run.results().empty:
-        for chart in [*standard_charts(run), *(Chart(**stored) for stored in run._manifest.figures)]:
+    if not run.table("results").empty:
+        for chart in [*standard_charts(run), *(Chart(**stored) for stored in run.manifest.figures)]:
             figures[chart.name] = draw_chart(run, chart)
     return figures
 
@@ -61,3 +69,7 @@ def save(figure: Figure, stem: Path) -> list[Path]:
     for path in paths:
         write_whole(path, render(figure, path.suffix[1:]))
     return paths
+
+
+def save_all(run: RunData, threshold: float | None = None) -> list[Path]:
+    return [path for name, figure in draw_all(run, threshold).items() for path in save(figure, run.path / name)]

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -14,28 +14,15 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator
 
 from fasticl.analysis.phases import groups
+from fasticl.analysis.run_data import RunData
 from fasticl.analysis.select import select
 from fasticl.errors import SettingsError
 from fasticl.figures import style
-
-if TYPE_CHECKING:
-    from fasticl.run import Run
+from fasticl.settings import catalog
 
 _DASHES: tuple[Any, ...] = ("--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)), (0, (1, 3)))
 _MOST_PANELS, _MOST_LINES = 6, 16
-_CONDITIONS = (
-    "delta",
-    "test",
-    "tasks",
-    "arc",
-    "radius",
-    "test_noise_var",
-    "test_pole_only",
-    "context",
-    "step",
-    "size",
-    "position",
-)
+_CONDITIONS = ("test", "step", "size", "position", *(question.name for question in catalog.QUESTIONS))
 
 
 @dataclass
@@ -62,7 +49,7 @@ class Chart:
             raise SettingsError(f"Figure '{self.name}' needs a name of letters, digits, - and _, and a column as y.")
 
 
-def draw_chart(run: "Run", chart: Chart) -> Figure:
+def draw_chart(run: RunData, chart: Chart) -> Figure:
     placed = [chart.x, *chart.y, *chart.lines, *chart.panels]
     frame = select(
         run.table(chart.table), chart.where, [*placed, *chart.dashed, *filter(None, [chart.colour, chart.minus])]
@@ -95,14 +82,12 @@ def draw_chart(run: "Run", chart: Chart) -> Figure:
     handles += [Line2D([], [], color="0.3", linestyle=dash, lw=1, label=name) for name, dash in zip(others, _DASHES)]
     if handles and not chart.colour:
         figure.legend(handles=handles, loc="outside right center", fontsize=8, frameon=False)
-    shown = [
-        f"{len(a)} of {len(b)} {what}"
-        for a, b, what in ((panels, every, "panels"), (lines, every_line, "lines"))
-        if len(a) < len(b)
-    ]
+    shown = style.part_of(panels, every, "panels"), style.part_of(lines, every_line, "lines")
     banded = "seed" in frame and frame["seed"].nunique() > 1 and "seed" not in placed and not chart.colour
     fixed = {name: frame[name].iloc[0] for name in chart.where if frame[name].nunique() == 1}
-    style.caption(figure, run, chart.title, style.label(fixed), *shown, "band: lowest to highest seed" * bool(banded))
+    style.caption(
+        figure, run, chart.title, style.label(fixed), *shown, "band: lowest to highest seed" if banded else ""
+    )
     return figure
 
 
@@ -162,4 +147,4 @@ def label_cells(ax: Axes, xs: list[Any], ys: list[Any]) -> None:
     for axis, values in ((ax.xaxis, xs), (ax.yaxis, ys)):
         shown = list(enumerate(values))[:: -(-len(values) // 12)]
         axis.set_ticks([i + 0.5 for i, _ in shown], [style.plain(style.tick(value)) for _, value in shown], fontsize=8)
-    ax.tick_params(axis="x", labelrotation=90 * (sum(len(style.tick(value)) for value in xs) > 20))
+    ax.tick_params(axis="x", labelrotation=90 if sum(len(style.tick(value)) for value in xs) > 20 else 0)

@@ -1,6 +1,6 @@
 """The phase diagram, beside the losses that it is read from."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,22 +12,20 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import NullLocator
 
 from fasticl.analysis.phases import DIVERGED, groups
+from fasticl.analysis.run_data import RunData
 from fasticl.figures import style
 from fasticl.figures.charts import label_cells
 from fasticl.figures.layout import Plane, plane_of
 
-if TYPE_CHECKING:
-    from fasticl.run import Run
-
 _MOST_PANELS = 12
 
 
-def draw_diagram(run: "Run", threshold: float | None) -> Figure:
-    table, task, level = run.phases(threshold), run._manifest.task, run._threshold(threshold)
+def draw_diagram(run: RunData, threshold: float | None) -> Figure:
+    table, task, level = run.phases(threshold), run.task, run.threshold(threshold)
     plane, colours = plane_of(run, table), style.phase_colours(task)
     every = list(groups(table, plane.facets))
     facets = style.evenly(every, _MOST_PANELS)
-    scores = list(reversed(dict.fromkeys(task["phases"].values())))[:2] if len(facets) == 1 else []
+    scores = list(reversed(dict.fromkeys(task.phases.values())))[:2] if len(facets) == 1 else []
     figure, axes = style.panel_grid(len(scores) + len(facets), (3.6, 3.4), 0, shared=False)
     for ax, score in zip(axes, scores):
         values = plane.matrix(table, table[score]).clip(level / 100)
@@ -67,14 +65,14 @@ def draw_diagram(run: "Run", threshold: float | None) -> Figure:
     present = [phase for phase in colours if phase != DIVERGED or (table["phase"] == DIVERGED).any()]
     handles: list[Any] = [Patch(color=colours[phase], label=style.plain(phase)) for phase in present]
     name = f"critical {'φ' if along == 'phi' else 'N'}" + (", 95% interval" if seeds else " (one seed: no interval)")
-    handles += [Line2D([], [], color="black", marker="s", ms=3, lw=1, label=name)] * drawn
-    handles += [Line2D([], [], ls="", marker="o", ms=4, mfc="white", mec="black", label="seeds disagree")] * bool(seeds)
+    if drawn:
+        handles.append(Line2D([], [], color="black", marker="s", ms=3, lw=1, label=name))
+    if seeds:
+        handles.append(Line2D([], [], ls="", marker="o", ms=4, mfc="white", mec="black", label="seeds disagree"))
     figure.legend(
         handles=handles, loc="outside lower center", ncols=int(figure.get_figwidth() / 2), fontsize=8, frameon=False
     )
-    style.caption(
-        figure, run, f"threshold {level:g}", f"{len(facets)} of {len(every)} panels" * (len(facets) < len(every))
-    )
+    style.caption(figure, run, f"threshold {level:g}", style.part_of(facets, every, "panels"))
     return figure
 
 

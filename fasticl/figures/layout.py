@@ -1,15 +1,13 @@
 """Which axes of a run make the rows and columns of its diagram, and the diagram as text."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from fasticl.analysis.phases import DIVERGED, groups
+from fasticl.analysis.run_data import RunData
 from fasticl.figures import style
-
-if TYPE_CHECKING:
-    from fasticl.run import Run
 
 
 class Plane(NamedTuple):
@@ -32,7 +30,7 @@ class Plane(NamedTuple):
         return out
 
 
-def plane_of(run: "Run", cells: pd.DataFrame) -> Plane:
+def plane_of(run: RunData, cells: pd.DataFrame) -> Plane:
     """Pool size goes across and the cap's angle up, as in the paper. Any third swept axis makes panels."""
     axes = sorted((axis for axis in run.axes if axis != "seed"), key=lambda axis: (axis != "n", axis != "phi"))
     swept = [axis for axis in axes if cells[axis].nunique(dropna=False) > 1]
@@ -48,9 +46,9 @@ def plane_of(run: "Run", cells: pd.DataFrame) -> Plane:
     return Plane(x, y, [axis for axis in swept if axis not in (x, y)], ticks(x), ticks(y))
 
 
-def text_diagram(run: "Run", threshold: float | None, colour: bool, width: int) -> str:
+def text_diagram(run: RunData, threshold: float | None, colour: bool, width: int) -> str:
     """For a terminal. Letters carry the phase, so it reads without colour too."""
-    table, colours = run.phases(threshold), style.phase_colours(run._manifest.task)
+    table, colours = run.phases(threshold), style.phase_colours(run.task)
     plane, names = plane_of(run, table), list(colours)
     letters = [name.split("-")[-1][0].upper() if name == "in-weights" else name[0].upper() for name in names[:-1]]
     letters = [*(letters if len({*letters, "X"}) == len(names) else map(str, range(1, len(names)))), "X"]
@@ -62,15 +60,13 @@ def text_diagram(run: "Run", threshold: float | None, colour: bool, width: int) 
     def box(code: float, disputed: bool = False) -> str:
         if np.isnan(code):
             return " " * size
-        text = (letters[int(code)] + "?" * bool(disputed)).ljust(2).rjust(size)
+        text = (letters[int(code)] + ("?" if disputed else "")).ljust(2).rjust(size)
         red, green, blue = (int(colours[names[int(code)]][i : i + 2], 16) for i in (1, 3, 5))
         background = 16 + 36 * round(red / 51) + 6 * round(green / 51) + round(blue / 51)
         return f"\x1b[48;5;{background};38;5;{16 if green > 120 else 231}m{text}\x1b[0m" if colour else text
 
-    facets, lines = (
-        list(groups(table, plane.facets)),
-        [f"Phases ({run.preset} preset, threshold {run._threshold(threshold):g})"],
-    )
+    facets = list(groups(table, plane.facets))
+    lines = [f"Phases ({run.preset} preset, threshold {run.threshold(threshold):g})"]
     for place, rows in facets[:6]:
         codes = plane.matrix(rows, rows["phase"].map(names.index))
         disputed = plane.matrix(rows, rows["agreeing"] < rows["seeds"]) == 1
@@ -82,7 +78,7 @@ def text_diagram(run: "Run", threshold: float | None, colour: bool, width: int) 
         lines.append(" " * margin + "".join(style.tick(plane.xs[j]).rjust(size) for j in columns) + "  " + plane.x)
     used = [name for name in names if name != DIVERGED or (table["phase"] == DIVERGED).any()]
     key = [f"{box(names.index(name)).strip()} {name}" for name in used]
-    lines.append("   ".join(key + ["? seeds disagree"] * bool((table["agreeing"] < table["seeds"]).any())))
+    lines.append("   ".join([*key, "? seeds disagree"] if (table["agreeing"] < table["seeds"]).any() else key))
     if len(facets) > 6 or len(columns) < len(plane.xs) or len(shown_rows) < len(plane.ys):
         lines.append("Only part of the grid fits here; phases.csv has all of it.")
     return "\n".join(line.rstrip() for line in lines)

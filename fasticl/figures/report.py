@@ -7,47 +7,39 @@ import math
 import re
 from collections import defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
 from fasticl.analysis.phases import DIVERGED, groups
+from fasticl.analysis.run_data import RunData
 from fasticl.analysis.tables import thin_curve
-from fasticl.figures import render, style
+from fasticl.figures import draw_all, render, style
 from fasticl.figures.layout import plane_of
-from fasticl.settings import describe, show
+from fasticl.settings.setting import describe, show
 from fasticl.store.cellfile import Record
 from fasticl.store.files import write_whole
 
-if TYPE_CHECKING:
-    from fasticl.run import Run
-
 
 def _short(values: list[Any]) -> list[Any]:
-    return [
-        float(f"{value:.4g}")
-        if isinstance(value, float) and math.isfinite(value)
-        else None
-        if isinstance(value, float)
-        else value
-        for value in values
-    ]
+    finite = [None if isinstance(value, float) and not math.isfinite(value) else value for value in values]
+    return [float(f"{value:.4g}") if isinstance(value, float) else value for value in finite]
 
 
-def _curves(run: "Run") -> dict[str, dict[str, list[Any]]]:
+def _curves(run: RunData) -> dict[str, dict[str, list[Any]]]:
     """By the label of a place in the grid: each seed's test results and training loss, as [name, xs, ys]."""
-    manifest, task = run._manifest, run._manifest.task
-    key, value, points = task["keys"][0], task["value"], 60 if len(manifest.cells) <= 2000 else 15
+    manifest, task = run.manifest, run.task
+    key, value, points = task.keys[0], task.value, 60 if len(manifest.cells) <= 2000 else 15
     found: dict[str, dict[str, list[Any]]] = defaultdict(lambda: {"test": [], "train": []})
-    for cell_id, record, arrays in run._folder.survey(manifest.cells, whole=True):
+    for cell_id, record, arrays in run.folder.survey(manifest.cells, whole=True):
         if not isinstance(record, Record):
             continue
         place = manifest.place(cell_id)
         seed = f"seed {place.pop('seed')}"
         curves, tables = found[style.label(place)], [test["tables"]["results"] for test in record.tests]
         steps, losses = thin_curve(arrays["losses"], points)
-        curves["train"].append([seed + " (diverged)" * (record.state == "diverged"), steps, _short(losses)])
-        if record.state == "done" and task["by_step"]:
+        curves["train"].append([f"{seed} (diverged)" if record.state == "diverged" else seed, steps, _short(losses)])
+        if record.state == "done" and task.by_step:
             for row, name in enumerate(tables[0][key]):
                 values = _short([table[value][row] for table in tables])
                 curves["test"].append([f"{name}, {seed}", [test["step"] for test in record.tests], values])
@@ -56,16 +48,11 @@ def _curves(run: "Run") -> dict[str, dict[str, list[Any]]]:
     return found
 
 
-def _grids(run: "Run") -> list[dict[str, Any]]:
+def _grids(run: RunData) -> list[dict[str, Any]]:
     """The diagram's panels, with a box for each place."""
-    task, axes = run._manifest.task, [axis for axis in run.axes if axis != "seed"]
-    table = (
-        run.phases()
-        if task["phases"]
-        else run._gathered.scores[axes].drop_duplicates()
-        if axes
-        else pd.DataFrame(index=[0])
-    )
+    task, axes = run.task, [axis for axis in run.axes if axis != "seed"]
+    places = run.gathered.scores[axes].drop_duplicates() if axes else pd.DataFrame(index=[0])
+    table = run.phases() if task.phases else places
     plane, curves = plane_of(run, table), _curves(run)
     panels = []
     for facet, rows in groups(table.assign(_row=0), plane.facets):
@@ -84,13 +71,13 @@ def _grids(run: "Run") -> list[dict[str, Any]]:
     return panels
 
 
-def _settings(run: "Run") -> list[tuple[str, str]]:
+def _settings(run: RunData) -> list[tuple[str, str]]:
     values: dict[str, dict[Any, None]] = defaultdict(dict)
-    for cell_id in run._manifest.cells:
-        for name, value in run._manifest.settings(cell_id).items():
+    for cell_id in run.manifest.cells:
+        for name, value in run.manifest.settings(cell_id).items():
             values[name][value] = None
-    environment = dict(run._manifest.environment)
-    rows = [("task", run._manifest.task["name"]), ("preset", run.preset)]
+    environment = dict(run.manifest.environment)
+    rows = [("task", run.task.name), ("preset", run.preset)]
     for name, taken in values.items():
         listed = list(taken) if any(isinstance(value, str) for value in taken) else sorted(taken)
         rows += [(name, ", ".join(map(show, listed)))] if listed != [""] else []
@@ -98,28 +85,28 @@ def _settings(run: "Run") -> list[tuple[str, str]]:
     return [*rows, *environment.items(), ("versions", versions)]
 
 
-def write_report(run: "Run") -> Path:
-    if run._gathered.scores.empty:
-        raise run._nothing_finished()
-    task, unfinished = run._manifest.task, run._gathered.unfinished
-    colours = style.phase_colours(task) if task["phases"] else {}
+def write_report(run: RunData) -> Path:
+    run.need_cells()
+    task = run.task
+    counts = {"models": len(run.manifest.cells), "of them unfinished": run.gathered.unfinished}
+    counts["diverged"] = len(run.gathered.diverged)
+    summary = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+    colours = style.phase_colours(task) if task.phases else {}
     data = {
         "title": run.path.resolve().name,
-        "summary": f"Task {task['name']}, {run.preset} preset, {len(run._manifest.cells):,} models"
-        + f", {unfinished:,} of them unfinished" * bool(unfinished)
-        + f", {len(run._diverged):,} diverged" * bool(run._diverged),
-        "colours": [pair for pair in colours.items() if pair[0] != DIVERGED or run._diverged],
+        "summary": f"Task {task.name}, {run.preset} preset, {summary}",
+        "colours": [pair for pair in colours.items() if pair[0] != DIVERGED or run.gathered.diverged],
         "test": {
-            "x": "step" if task["by_step"] else style.title(task["keys"][0]),
-            "y": style.title(task["value"]),
-            "log": not task["by_step"],
+            "x": "step" if task.by_step else style.title(task.keys[0]),
+            "y": style.title(task.value),
+            "log": not task.by_step,
         },
         "grids": _grids(run),
         "figures": [
-            [name, base64.b64encode(render(figure, "png", 130)).decode()] for name, figure in run.figures().items()
+            [name, base64.b64encode(render(figure, "png", 130)).decode()] for name, figure in draw_all(run).items()
         ],
         "settings": _settings(run),
-        "commands": run._manifest.commands,
+        "commands": run.manifest.commands,
     }
     # Users' text reaches the page only inside this JSON, where no "<" is left, and the script sets it only as text.
     page = (Path(__file__).parent / "report.html").read_text(encoding="utf-8")

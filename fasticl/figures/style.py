@@ -2,19 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from fasticl.analysis.phases import DIVERGED
-from fasticl.settings import show
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
-    from fasticl.run import Run
+from fasticl.analysis.run_data import RunData
+from fasticl.settings.setting import counted, show
+from fasticl.store.manifest import StoredTask
 
 T = TypeVar("T")
 _SYMBOLS = {"phi": "φ", "n": "N", "delta": "δ", "noise_var": "σ²", "dim": "d"}
+_UNITS = {"phi": "°", "delta": "°"}
 _TITLES = {
     "phi": "training cap φ (degrees)", "n": "training tasks N", "delta": "test angle δ (degrees)",
     "mse": "test loss (MSE)", "context": "examples seen", "position": "examples seen", "radius": "task radius R",
@@ -44,16 +44,16 @@ def label(place: dict[str, Any]) -> str:
     return ", ".join(
         tick(value)
         if name in ("model", "test")
-        else f"{_SYMBOLS.get(name, name)} = {tick(value)}" + "°" * (name in ("phi", "delta"))
+        else f"{_SYMBOLS.get(name, name)} = {tick(value)}" + _UNITS.get(name, "")
         for name, value in place.items()
         if value == value and value is not None
     )
 
 
-def phase_colours(task: dict[str, Any]) -> dict[str, str]:
+def phase_colours(task: StoredTask) -> dict[str, str]:
     """The paper's purple, yellow and teal for its three phases."""
-    colours = {phase: _PHASE_COLOURS[i % len(_PHASE_COLOURS)] for i, phase in enumerate(task["phases"])}
-    return colours | {task["otherwise"]: "#2a9d96", DIVERGED: "#d9d9d9"}
+    colours = {phase: _PHASE_COLOURS[i % len(_PHASE_COLOURS)] for i, phase in enumerate(task.phases)}
+    return colours | {task.otherwise: "#2a9d96", DIVERGED: "#d9d9d9"}
 
 
 def evenly(items: Sequence[T], most: int) -> list[T]:
@@ -63,12 +63,13 @@ def evenly(items: Sequence[T], most: int) -> list[T]:
     return [items[round(i * (len(items) - 1) / (most - 1))] for i in range(most)]
 
 
-def panel_grid(
-    count: int, size: tuple[float, float], margin: float, shared: bool = True
-) -> "tuple[Figure, list[Axes]]":
-    """`margin` is the width in inches left for a legend."""
-    from matplotlib.figure import Figure
+def part_of(shown: Sequence[T], every: Sequence[T], what: str) -> str:
+    """For a caption, if some are left out."""
+    return f"{len(shown)} of {len(every)} {what}" if len(shown) < len(every) else ""
 
+
+def panel_grid(count: int, size: tuple[float, float], margin: float, shared: bool = True) -> tuple[Figure, list[Axes]]:
+    """`margin` is the width in inches left for a legend."""
     columns = count if count <= 3 else 2 if count == 4 else 3 if count <= 9 else 4
     rows = -(-count // columns)
     figure = Figure(figsize=(max(columns * size[0] + margin, 6.0), rows * size[1] + 0.5), layout="constrained")
@@ -78,12 +79,12 @@ def panel_grid(
     return figure, axes[:count]
 
 
-def caption(figure: "Figure", run: "Run", *notes: str) -> None:
+def caption(figure: Figure, run: RunData, *notes: str) -> None:
     """Every figure names its preset, so that a laptop run is never taken for the paper's."""
-    scores = run._gathered.scores
-    seeds, models = scores["seed"].nunique(), ", ".join(run._manifest.models)
-    head = f"{run.preset} preset · {run._manifest.task['name']} · {models} · {seeds} seed{'s' * (seeds != 1)}"
-    unfinished = [f"{run._gathered.unfinished} cells unfinished"] * bool(run._gathered.unfinished)
-    rest = " · ".join([*filter(None, notes), *unfinished])
+    scores = run.gathered.scores
+    seeds, models = scores["seed"].nunique(), ", ".join(run.manifest.models)
+    head = f"{run.preset} preset · {run.task.name} · {models} · {counted(seeds, 'seed')}"
+    unfinished = f"{run.gathered.unfinished} cells unfinished" if run.gathered.unfinished else ""
+    rest = " · ".join(filter(None, [*notes, unfinished]))
     joint = "\n" if len(head + rest) > 13 * figure.get_figwidth() else " · "
-    figure.suptitle(plain(head + joint * bool(rest) + rest), fontsize=9, color="0.25")
+    figure.suptitle(plain(head + joint + rest if rest else head), fontsize=9, color="0.25")

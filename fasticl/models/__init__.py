@@ -1,1 +1,1 @@
-"""Architectures. The trainer knows only the interface in `base`."""
+"""Architectures, as ordinary modules."""

@@ -5,17 +5,15 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fasticl.components import LAYOUT_ARGUMENTS
 from fasticl.errors import UserCodeError
-from fasticl.models.base import Model, Parameter, Pass, Weights, parameter_count
-from fasticl.tasks.prompts import Layout
+from fasticl.models.base import Forward, Model, Parameter, Weights
+from fasticl.settings.catalog import LAYOUT_ARGUMENTS
 from fasticl.usercode import blaming, place
 
 _GLOBAL_GENERATOR = threading.RLock()
@@ -37,57 +35,58 @@ class _Trial(NamedTuple):
     looks_ahead: bool
 
 
-@dataclass(frozen=True)
 class OwnModel(Model):
-    cls: type
-    settings: tuple[tuple[str, Any], ...]
-
-    compiles = False
-
-    def module(self, layout: Layout, seed: int = 0) -> nn.Module:
+    def module(self, seed: int = 0) -> nn.Module:
+        layout = self.layout
         known = dict(zip(LAYOUT_ARGUMENTS, (layout.features, layout.features, layout.outputs, layout.tokens)))
         wanted = {name: known[name] for name in inspect.signature(self.cls).parameters if name in known}
         with blaming(self.cls, "__init__"), _seeded(seed):
             return self.cls(**wanted, **dict(self.settings))
 
-    def parameters(self, layout: Layout) -> list[Parameter]:
+    @cached_property
+    def _trial(self) -> _Trial:
+        return _try_out(self)
+
+    @cached_property
+    def parameters(self) -> list[Parameter]:
         """Muon takes the matrices that touch neither the inputs nor the outputs: all but the first and last."""
-        learned = _learned(_trial(self, layout).module)
+        learned = _learned(self._trial.module)
         inner = [name for name, value in learned.items() if value.ndim == 2][1:-1]
-        return [Parameter(name, tuple(value.shape), torch.zeros_like, name in inner) for name, value in learned.items()]
+        return [Parameter(name, tuple(value.shape), name in inner) for name, value in learned.items()]
 
-    def initial(self, layout: Layout, seed: int) -> Tensor:
-        return torch.cat([value.detach().float().flatten() for value in _learned(self.module(layout, seed)).values()])
+    @property
+    def activations(self) -> int:
+        return self.layout.tokens * (self.size // 4 + 32 * self.layout.tokens)
 
-    def forward(self, weights: Weights, inputs: Tensor, layout: Layout, how: Pass) -> Tensor:
-        module, obstacle, _ = _trial(self, layout)
-        with blaming(self.cls, "forward"), _GLOBAL_GENERATOR, warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # vmap's and cuDNN's advice on speed, at every step
-            module.to(inputs.device).train(how.seeds is not None)
+    def initial(self, seed: int) -> Tensor:
+        return torch.cat([value.detach().float().flatten() for value in _learned(self.module(seed)).values()])
 
-            def one(own: Weights, x: Tensor) -> Tensor:
-                return torch.func.functional_call(module, own, (x,))
+    def stacked(self, device: str) -> Forward:
+        module, obstacle, _ = self._trial
 
-            if obstacle is None:
-                return torch.vmap(one)(weights, inputs)[:, :, layout.read]
-            outputs = []
-            for m in range(len(inputs)):
-                # PyTorch's CPU generator reads only the low 32 bits of a seed.
-                with _seeded(
-                    0 if how.seeds is None or how.step is None else int(how.seeds[m]) * 0x9E3779B1 + int(how.step)
-                ):
-                    outputs.append(one({name: value[m] for name, value in weights.items()}, inputs[m]))
-            return torch.stack(outputs)[:, :, layout.read]
+        def one(own: Weights, x: Tensor) -> Tensor:
+            return torch.func.functional_call(module, own, (x,))[:, self.layout.read]
 
-    def activations(self, layout: Layout) -> int:
-        return layout.tokens * (parameter_count(self, layout) // 4 + 32 * layout.tokens)
+        def forward(weights: Weights, inputs: Tensor, training: tuple[Tensor, Tensor] | None) -> Tensor:
+            with blaming(self.cls, "forward"), _GLOBAL_GENERATOR, warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # vmap's and cuDNN's advice on speed, at every step
+                module.to(device).train(training is not None)
+                if obstacle is None:
+                    return torch.vmap(one)(weights, inputs)
+                outputs = []
+                for m in range(len(inputs)):
+                    # PyTorch's CPU generator reads only the low 32 bits of a seed.
+                    with _seeded(int(training[0][m]) * 0x9E3779B1 + int(training[1]) if training else 0):
+                        outputs.append(one({name: value[m] for name, value in weights.items()}, inputs[m]))
+                return torch.stack(outputs)
 
-    def notes(self, layout: Layout) -> list[str]:
-        _, obstacle, looks_ahead = _trial(self, layout)
+        return forward
+
+    def notes(self) -> list[str]:
         name, notes = self.cls.__name__, []
-        if obstacle:
-            notes.append(f"vmap cannot take {name} ({obstacle}), so it trains one model at a time.")
-        if looks_ahead:
+        if self._trial.obstacle:
+            notes.append(f"vmap cannot take {name} ({self._trial.obstacle}), so it trains one model at a time.")
+        if self._trial.looks_ahead:
             notes.append(f"Warning: {name}'s predictions depend on later tokens, so it may see its own labels.")
         return notes
 
@@ -96,9 +95,8 @@ def _learned(module: nn.Module) -> dict[str, Tensor]:
     return {name: value for name, value in module.named_parameters() if value.requires_grad}
 
 
-@lru_cache(maxsize=64)
-def _trial(model: OwnModel, layout: Layout) -> _Trial:
-    module, where = model.module(layout), place(model.cls, "forward")
+def _try_out(model: OwnModel) -> _Trial:
+    module, layout, where = model.module(), model.layout, place(model.cls, "forward")
     if not _learned(module):
         raise UserCodeError(f"{model.cls.__name__} has no parameters to train.")
     with _seeded(0):
@@ -118,7 +116,7 @@ def _trial(model: OwnModel, layout: Layout) -> _Trial:
             raise UserCodeError(
                 f"{where} gave {got} for inputs {list(x.shape)}. It must give [batch, tokens, outputs] = {wanted}."
             )
-        if not all(map(torch.equal, fixed(module), fixed(model.module(layout, seed=1)))):
+        if not all(map(torch.equal, fixed(module), fixed(model.module(seed=1)))):
             raise UserCodeError(
                 f"{model.cls.__name__} has buffers or frozen parameters that are random or change in training (as "
                 "BatchNorm's do). Only trained parameters are kept for each cell: make the others constant."
@@ -133,5 +131,5 @@ def _trial(model: OwnModel, layout: Layout) -> _Trial:
             outputs = torch.vmap(lambda own: torch.func.functional_call(module.train(), own, (x,)))(stacked)
             outputs.sum().backward()
     except Exception as error:  # it ran without vmap, so whatever this is, vmap is the cause
-        return _Trial(model.module(layout), str(error).splitlines()[0].split(". ")[0].rstrip("."), looks_ahead)
+        return _Trial(model.module(), str(error).splitlines()[0].split(". ")[0].rstrip("."), looks_ahead)
     return _Trial(module, None, looks_ahead)

@@ -1,78 +1,55 @@
-"""LSTM and GRU, with the equations, order of gates and initial values of torch.nn's."""
+"""LSTM and GRU, with the parameters, equations and initial values of torch.nn's."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Iterator
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from fasticl.models import base, modules
-from fasticl.models.base import Model, Parameter, Pass, Weights
+from fasticl.models.sequence import SequenceModel, Start, uniform
 from fasticl.tasks.prompts import Layout
 
 
-@dataclass(frozen=True)
-class Recurrent(Model):
-    layers: int
-    width: int
+class Block(nn.Module):
+    """`rnn` holds the parameters. Its loop is written out here, since vmap cannot stack torch.nn's."""
 
-    gates: ClassVar[int]
-    torch_layer: ClassVar[type[nn.RNNBase]]
+    def __init__(self, layer: Any, width: int) -> None:
+        super().__init__()
+        self.rnn = layer(width, width, batch_first=True)
+
+    def starts(self) -> Iterator[Start]:
+        for parameter in (self.rnn.weight_ih_l0, self.rnn.bias_ih_l0, self.rnn.weight_hh_l0, self.rnn.bias_hh_l0):
+            yield Start(parameter, uniform(self.rnn.hidden_size), hidden=parameter.ndim == 2)
+
+    def forward(self, x: Tensor, maps: list[Tensor]) -> Tensor:
+        rnn, states = self.rnn, []
+        state = memory = torch.zeros_like(x[:, 0])
+        for from_input in (x @ rnn.weight_ih_l0.T + rnn.bias_ih_l0).unbind(1):
+            from_state = state @ rnn.weight_hh_l0.T + rnn.bias_hh_l0
+            if isinstance(rnn, nn.LSTM):
+                admit, forget, fresh, emit = (from_input + from_state).chunk(4, dim=-1)
+                memory = forget.sigmoid() * memory + admit.sigmoid() * fresh.tanh()
+                state = emit.sigmoid() * memory.tanh()
+            else:
+                reset, update, _ = (from_input + from_state).sigmoid().chunk(3, dim=-1)
+                fresh = (from_input.chunk(3, dim=-1)[2] + reset * from_state.chunk(3, dim=-1)[2]).tanh()
+                state = fresh + update * (state - fresh)
+            states.append(state)
+        return torch.stack(states, dim=1)
+
+
+class Recurrent(SequenceModel):
+    layer: ClassVar[type[nn.RNNBase]]
     compiles = False
 
-    def cell(self, from_input: Tensor, from_state: Tensor, state: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-        """One token: the new state and memory."""
-        raise NotImplementedError
-
-    def parameters(self, layout: Layout) -> list[Parameter]:
-        D, init = self.width, base.uniform(self.width)
-        found = base.embedding(layout, D, base.normal(1), base.uniform(layout.features))
-        for layer in range(self.layers):
-            for side in ("ih", "hh"):
-                found.append(Parameter(f"blocks.{layer}.rnn.weight_{side}_l0", (self.gates * D, D), init, hidden=True))
-                found.append(Parameter(f"blocks.{layer}.rnn.bias_{side}_l0", (self.gates * D,), init))
-        return found + base.linear("readout", D, layout.outputs, init, hidden=False)
-
-    def forward(self, weights: Weights, inputs: Tensor, layout: Layout, how: Pass) -> Tensor:
-        x = base.embed(weights, inputs, layout)
-        for layer in range(self.layers):
-            input_side, state_side = (
-                [weights[f"blocks.{layer}.rnn.{part}_{side}_l0"] for part in ("weight", "bias")]
-                for side in ("ih", "hh")
-            )
-            state = memory = torch.zeros_like(x[:, :, :1])
-            states = []
-            for from_input in base.project(x, *input_side).split(1, dim=2):
-                state, memory = self.cell(from_input, base.project(state, *state_side), state, memory)
-                states.append(state)
-            x = torch.cat(states, dim=2)
-        return base.read_out(weights, x, layout)
-
-    def module(self, layout: Layout) -> nn.Module:
-        blocks = [modules.RecurrentBlock(self.torch_layer, self.width) for _ in range(self.layers)]
-        return modules.SequenceModel(layout, self.width, blocks, final_norm=False)
-
-    def body(self) -> tuple[str, tuple[int, ...]]:
-        return "Recurrent", (self.width, self.layers, self.gates)
-
-    def activations(self, layout: Layout) -> int:
-        return self.layers * layout.tokens * self.width * 20
+    def __init__(self, layout: Layout, layers: int, width: int) -> None:
+        super().__init__(layout, width, [Block(self.layer, width) for _ in range(layers)], final_norm=False)
+        self.activations = layers * layout.tokens * width * 20
 
 
 class Lstm(Recurrent):
-    gates, torch_layer = 4, nn.LSTM
-
-    def cell(self, from_input: Tensor, from_state: Tensor, state: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-        admit, forget, fresh, emit = (from_input + from_state).chunk(4, dim=-1)
-        memory = forget.sigmoid() * memory + admit.sigmoid() * fresh.tanh()
-        return emit.sigmoid() * memory.tanh(), memory
+    layer = nn.LSTM
 
 
 class Gru(Recurrent):
-    gates, torch_layer = 3, nn.GRU
-
-    def cell(self, from_input: Tensor, from_state: Tensor, state: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-        split = 2 * self.width
-        reset, update = (from_input[..., :split] + from_state[..., :split]).sigmoid().chunk(2, dim=-1)
-        fresh = (from_input[..., split:] + reset * from_state[..., split:]).tanh()
-        return fresh + update * (state - fresh), memory
+    layer = nn.GRU

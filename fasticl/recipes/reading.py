@@ -1,54 +1,84 @@
-"""Reads a TOML file as people really save it."""
+"""From a recipe's file to tables and dataclasses, with errors that name the line or the key."""
 
-import codecs
+import dataclasses
+import io
+import math
 import re
 import tomllib
+import unicodedata
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, get_args, get_origin
+
+import charset_normalizer
+import msgspec
 
 from fasticl.errors import SettingsError
+from fasticl.grid.grid import canonical
+from fasticl.settings.setting import Setting, keyword, suggest
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"),
-)  # fmt: skip
-# What word processors, web pages and DOS leave behind.
-_LOOKALIKES = str.maketrans({
-    "“": '"', "”": '"', "„": '"', "‘": "'", "’": "'", "−": "-", "\xa0": " ", "\u202f": " ", "\u3000": " ",
-    "\u200b": None, "\ufeff": None, "\x1a": None, "\0": None,
-})  # fmt: skip
-
-
-def _decode(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding, errors="replace")
-    if data.rstrip(b"\0").count(0) > len(data) // 4:  # UTF-16 with no mark
-        return data.decode("utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        text = re.sub(r"\r+\n|\r", "\n", _decode(path.read_bytes()))
+        decoded = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=math.inf).best()
     except OSError as error:
         raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
-    try:
-        return tomllib.loads(text)
-    except tomllib.TOMLDecodeError:
-        # Only now, so that a valid file's own text is never changed. The pattern is a Markdown fence.
-        text = re.sub(r"(?m)^\s*```\w*[ \t]*$", "", text.translate(_LOOKALIKES))
+    if decoded is None:
+        raise SettingsError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    text = io.StringIO(str(decoded), newline=None).read()  # any system's line ends
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        number = re.search(r"line (\d+)", str(error))
-        line = text.split("\n")[int(number[1]) - 1].strip() if number else ""
-        hint = (
-            "Give each key once."
-            if "overwrite" in str(error)
-            else 'Text and sweeps need quotes, as in phi = "15:180:15".'
-        )
-        raise SettingsError(f"{path} is not valid TOML: {error}. {hint}" + f"\n    {line[:200]}" * bool(line)) from None
+        place = re.search(r"line (\d+), column (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else ""
+        fix = _fix(str(error), line[int(place[2]) - 1 :] if place else "")
+        raise SettingsError(f"{path} is not valid TOML: {error}. {fix}\n    {line.strip()[:200]}".strip()) from None
+
+
+def _fix(error: str, rest: str) -> str:
+    """`rest` is the line from where the parser stopped."""
+    if "overwrite" in error:
+        return "Give each key once."
+    if rest.startswith("```"):
+        return "Delete the ``` lines around the recipe."
+    if rest and not (rest[0].isascii() and rest[0].isprintable()):
+        name = unicodedata.name(rest[0], "a control character").lower()
+        return f"It has U+{ord(rest[0]):04X} ({name}) there. Delete it, or retype it as a plain quote, space or minus."
+    return 'Text and sweeps need quotes, as in phi = "15:180:15".'
+
+
+def tidy(table: dict[str, Any]) -> dict[str, Any]:
+    """The same table with its keys under their own names."""
+    if len({keyword(key) for key in table}) < len(table):
+        raise SettingsError("A key is given twice, in different cases. Keep one.")
+    return canonical({keyword(key): value for key, value in table.items()})
+
+
+def build(cls: Any, table: Any, what: str) -> Any:
+    """A dataclass from a TOML table, refusing unknown keys, missing ones and wrong types."""
+    if not isinstance(table, dict):
+        raise SettingsError(f"A {what} must be a table of keys and values, not {table!r}.")
+    fields, table = {field.name: field for field in dataclasses.fields(cls)}, tidy(table)
+    for key in table.keys() - fields.keys():
+        raise SettingsError(f"A {what} has no key '{key}'. {suggest(key, fields)}")
+    for name, field in fields.items():
+        if name not in table and field.default is field.default_factory is dataclasses.MISSING:
+            raise SettingsError(f"A {what} needs the key '{name}'.")
+    return cls(**{key: _value(key, value, fields[key].type, what) for key, value in table.items()})
+
+
+def _value(key: str, value: Any, kind: Any, what: str) -> Any:
+    """Text may stand for a list of one, or for a number or a switch as on the command line."""
+    kinds = get_args(kind) if get_origin(kind) is UnionType else (kind,)
+    if dataclasses.is_dataclass(kinds[0]) and (isinstance(value, dict) or len(kinds) == 1):
+        return build(kinds[0], value, "claim's measure")
+    if isinstance(value, str) and kinds[-1] in (float, bool):
+        return Setting(key, "switch" if kind is bool else "real", 0).one(value)
+    if isinstance(value, str):
+        value = [value] if get_origin(kind) is list else keyword(value) if key in ("table", "relation") else value
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError:
+        raise SettingsError(f"A {what}'s '{key}' must be a {kinds[-1].__name__}, not {value!r}.") from None

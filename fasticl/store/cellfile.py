@@ -52,7 +52,7 @@ def read_cell(path: Path, cell_id: str, whole: bool = True) -> tuple[Record, Arr
     """None if there is no such file. Unless `whole`, the arrays of a large file are neither read nor checked."""
     try:
         whole = path.stat().st_size <= _ALWAYS_CHECKED_BYTES or whole
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return None
     try:
         with safetensors.safe_open(path, "np") as file:

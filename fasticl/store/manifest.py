@@ -5,16 +5,16 @@ import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from fasticl import catalog
+import msgspec
+
 from fasticl.errors import FolderError
-from fasticl.settings import flag, show
+from fasticl.grid.cell import Cell
+from fasticl.grid.grid import Grid, adopt_defaults
+from fasticl.settings import catalog
+from fasticl.settings.setting import flag, show
 from fasticl.store.files import write_whole
-
-if TYPE_CHECKING:
-    from fasticl.cell import Cell
-    from fasticl.grid import Grid
 
 FORMAT = 1
 Settings = dict[str, Any]
@@ -32,10 +32,35 @@ def _pools(tree: Any, old: Any, new: Any) -> Any:
 
 
 @dataclass
+class StoredTask:
+    """A task's code, its tables' columns, and its rule for phases."""
+
+    name: str
+    source: str
+    fingerprint: str
+    axes: list[str]
+    keys: list[str]
+    value: str
+    by_step: bool
+    phases: dict[str, str]
+    otherwise: str
+    threshold: float
+    criteria: dict[str, tuple[str, float]]  # of boundaries: a score and its level
+
+
+@dataclass
+class StoredModel:
+    fingerprint: str
+    defaults: Settings  # the preset's values, as they were
+    base: Settings  # of its first cell
+    source: str = ""
+
+
+@dataclass
 class Manifest:
     preset: str
-    task: dict[str, Any]  # its name and code, its tables' columns, and its rule for phases
-    models: dict[str, dict[str, Any]] = field(default_factory=dict)  # by name: code, preset values, base settings
+    task: StoredTask
+    models: dict[str, StoredModel] = field(default_factory=dict)
     axes: list[str] = field(default_factory=list)
     cells: dict[str, Settings] = field(default_factory=dict)  # by id: the model, and what differs from its base
     commands: list[str] = field(default_factory=list)
@@ -52,7 +77,7 @@ class Manifest:
                 raise FolderError(
                     f"{path} has format {stored['format']}, newer than this fasticl's {FORMAT}. Upgrade fasticl."
                 )
-            return cls(**_pools(stored, "inf", math.inf))
+            return msgspec.convert(_pools(stored, "inf", math.inf), cls)
         except (FileNotFoundError, NotADirectoryError):
             raise FolderError(
                 f"{folder} is not a run folder: it has no run.json. Give train-grid's --out folder."
@@ -65,52 +90,52 @@ class Manifest:
             ) from None
 
     @classmethod
-    def start(cls, grid: "Grid") -> "Manifest":
-        task: Any = grid._task.cls
-        first_phase = {"threshold": (next(iter(task.phases.values())), task.threshold)} if task.phases else {}
-        described = {
-            "name": grid._task.name, "source": grid._task.source, "fingerprint": grid._task.fingerprint,
-            "axes": task.axes, "keys": task._keys, "value": task._value, "by_step": task._by_step,
-            "phases": task.phases, "otherwise": task.otherwise, "threshold": task.threshold,
-            "criteria": first_phase | task._criteria,
-        }  # fmt: skip
-        return cls(grid.preset, json.loads(json.dumps(described)))
+    def start(cls, grid: Grid) -> "Manifest":
+        part, task, form = grid.task, grid.task.cls, grid.task.cls.table_form
+        criteria = {"threshold": (next(iter(task.phases.values())), task.threshold)} if task.phases else {}
+        criteria |= {score: (score, level) for score, level in form.criteria}
+        columns = list(task.axes), [form.key], form.value, form.by_step
+        rule = task.phases, task.otherwise, task.threshold, criteria
+        return cls(grid.preset, StoredTask(part.name, part.source, part.fingerprint, *columns, *rule))
 
     def write(self, folder: Path) -> None:
         write_whole(folder / "run.json", json.dumps(_pools(asdict(self), math.inf, "inf"), indent=1) + "\n")
 
+    @property
+    def row_names(self) -> list[str]:
+        """The columns that name a row of the results."""
+        return [*self.axes, "step", *self.task.keys] if self.task.by_step else [*self.axes, *self.task.keys]
+
     def settings(self, cell_id: str) -> Settings:
         """All of a cell's settings."""
         own = self.cells[cell_id]
-        return self.models[own["model"]]["base"] | own
+        return self.models[own["model"]].base | own
 
     def place(self, cell_id: str) -> Settings:
         """A cell's value on each axis that its model has."""
         settings = self.settings(cell_id)
         return {axis: settings[axis] for axis in self.axes if axis in settings}
 
-    def admit(self, grid: "Grid", folder: Path) -> None:
+    def admit(self, grid: Grid, folder: Path) -> None:
         """Refuses a grid that conflicts with the folder, and gives it the preset's values as the folder knows them."""
 
         def refuse(cause: str, fix: str = "") -> FolderError:
             return FolderError(f"{folder} {cause}. Choose another --out folder{fix}.")
 
-        if self.task["name"] != grid._task.name:
-            raise refuse(f"holds task {self.task['name']}, not {grid._task.name}")
+        if self.task.name != grid.task.name:
+            raise refuse(f"holds task {self.task.name}, not {grid.task.name}")
         if self.preset != grid.preset:
             raise refuse(f"holds the {self.preset} preset, not {grid.preset}", f", or pass --preset {self.preset}")
-        for stored, code in [
-            (self.task, grid._task),
-            *((self.models.get(name), m) for name, m in grid._models.items()),
-        ]:
-            if stored and stored["fingerprint"] != code.fingerprint:
+        codes = [(self.task, grid.task), *((self.models.get(name), code) for name, code in grid.models.items())]
+        for stored, code in codes:
+            if stored and stored.fingerprint != code.fingerprint:
                 raise refuse(f"was trained with other code for {code.source or code.name}", ", or undo the change")
-        grid._adopt({name: model["defaults"] for name, model in self.models.items()})
+        adopt_defaults(grid, {name: model.defaults for name, model in self.models.items()})
 
         # A new axis must pass through the old cells. Otherwise a forgotten option would quietly train a second grid.
-        pairs = [("model", set(self.models), set(grid._models))] if self.models else []
-        for model in self.models.keys() & grid._models.keys():
-            base, cells = self.models[model]["base"], [cell for cell in grid._cells if cell["model"] == model]
+        pairs = [("model", set(self.models), set(grid.models))] if self.models else []
+        for model in self.models.keys() & grid.models.keys():
+            base, cells = self.models[model].base, [cell for cell in grid.cells if cell["model"] == model]
             pairs += [
                 (name, {base[name]}, {cell[name] for cell in cells}) for name in cells[0].settings if name in base
             ]
@@ -119,26 +144,19 @@ class Manifest:
                 was, asked = (
                     ",".join(show(value) or "''" for value in sorted(values, key=str)) for values in (old, new)
                 )
-                both = f", or sweep both with {flag(name)} {was},{asked}" * (name != "snapshots")
+                both = "" if name == "snapshots" else f", or sweep both with {flag(name)} {was},{asked}"
                 raise refuse(f"was trained with {flag(name)} {was}, not {asked}", f", pass {flag(name)} {was}{both}")
 
-    def add(self, grid: "Grid", cells: "Iterable[Cell]") -> None:
-        self.task["source"] = grid._task.source or self.task["source"]
+    def add(self, grid: Grid, cells: Iterable[Cell]) -> None:
+        self.task.source = grid.task.source or self.task.source
         for cell in cells:
-            component = cell.model_component
-            model = self.models.setdefault(
-                component.name,
-                {
-                    "fingerprint": component.fingerprint,
-                    "defaults": grid._defaults[component.name],
-                    "base": cell.settings,
-                },
-            )
-            model["source"] = component.source or model.get("source", "")
-            base = model["base"] = model["defaults"] | grid._defaults[component.name] | model["base"]
+            component, defaults = cell.model_component, grid.defaults[cell["model"]]
+            model = self.models.setdefault(component.name, StoredModel(component.fingerprint, defaults, cell.settings))
+            model.source = component.source or model.source
+            base = model.base = model.defaults | defaults | model.base
             own = {name: value for name, value in cell.settings.items() if value != base[name]}
             self.cells[cell.id] = {"model": component.name, **own}
-        leading = [*self.task["axes"], "seed"]
+        leading = [*self.task.axes, "seed"]
         others = {*self.axes, *grid.axes, *(name for own in self.cells.values() for name in own if name != "model")}
         order = ["model", *catalog.SETTINGS]
         others = (others | ({"model"} if len(self.models) > 1 else set())) - set(leading)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from fasticl.errors import UserCodeError
-from fasticl.random import Random
 from fasticl.tasks.prompts import Layout, Prompts, fault_in_shapes, fault_in_values, layout_of, position_losses
+from fasticl.tasks.random import Random
 from fasticl.usercode import blaming, place
 from fasticl_kernels.philox import Stream
 
@@ -25,12 +25,12 @@ class Probe(NamedTuple):
     predict: Callable[[Tensor], Tensor]  # inputs to [count, reads, outputs]
     seed: int
     prompts: int
-    backend: str
+    source: type[Random]
     device: torch.device
 
     def random(self) -> Random:
         """The same numbers for every test, and for every cell of one seed."""
-        return Random(self.seed, Stream.TEST, range(1), self.prompts, self.backend, self.device)
+        return self.source(self.seed, Stream.TEST, range(1), self.prompts, device=self.device)
 
 
 class Findings(NamedTuple):
@@ -38,6 +38,15 @@ class Findings(NamedTuple):
 
     tables: dict[str, Table]
     scores: dict[str, float]
+
+
+class TableForm(NamedTuple):
+    """What a task's results look like."""
+
+    key: str = "test"  # the column that names a row
+    value: str = "loss"
+    by_step: bool = False  # whether results keep the tests made during training
+    criteria: tuple[tuple[str, float], ...] = ()  # boundaries besides the first phase's: a score and its level
 
 
 class FusedSampler(NamedTuple):
@@ -65,12 +74,7 @@ class Task:
     phases: ClassVar[dict[str, str]] = {}  # phase -> score
     otherwise: ClassVar[str] = "neither"
     threshold: ClassVar[float] = 0.01
-
-    # For the built-in tasks.
-    _keys: ClassVar[tuple[str, ...]] = ("test",)  # the columns that name a row of results
-    _value: ClassVar[str] = "loss"
-    _by_step: ClassVar[bool] = False  # whether results keep the tests made during training
-    _criteria: ClassVar[dict[str, tuple[str, float]]] = {}  # boundaries besides the first phase's: score, level
+    table_form: ClassVar[TableForm] = TableForm()  # for the built-in tasks
 
     def __init_subclass__(cls) -> None:
         # A user who annotates these does not mean them as settings.
@@ -161,7 +165,7 @@ class Task:
 
     @classmethod
     def fused_sampler(cls, tasks: Sequence[Any], seeds: Sequence[int], batch: int) -> FusedSampler | None:
-        """Without one, a GPU draws many steps ahead with `sample`."""
+        """For a task that brings its own. Without one, a GPU draws many steps ahead with `sample`."""
         return None
 
     def spell(self, prompts: Prompts, row: int) -> str:

@@ -2,21 +2,18 @@
 
 import math
 import statistics
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from fasticl.baselines import nearest_in_cap
-from fasticl.cap_posterior import cap_posterior_mean
-from fasticl.random import Random
-from fasticl.tasks.base import FusedSampler
+from fasticl.tasks.base import TableForm
+from fasticl.tasks.baselines import nearest_in_cap
+from fasticl.tasks.cap_posterior import cap_posterior_mean
 from fasticl.tasks.prompts import Layout, Prompts
+from fasticl.tasks.random import Random
 from fasticl.tasks.regression import AT_EVERY_X, Problem, Question, Regression
-from fasticl_kernels import cap
-from fasticl_kernels.cpu import samplers
-from fasticl_kernels.sphere import band_table
 
 DELTAS_DEG = (*map(float, range(0, 166, 15)), 175.0)
 
@@ -25,8 +22,7 @@ class OnCap(Regression):
     phi: float
 
     axes = ("phi", "n")
-    _keys = ("delta",)
-    _criteria: ClassVar = {"spread": ("spread", 0.5)}
+    table_form = TableForm("delta", "mse", criteria=(("spread", 0.5),))
 
     def band(self, question: Question) -> tuple[float, float]:
         """The angles that a question draws between: a band, or else the training cap."""
@@ -71,37 +67,9 @@ class CapRegression(OnCap):
             "in_cap_bound": lambda: nearest_in_cap(problem.task, self.phi),
         }
 
-    def _pool(self) -> int:
-        return 0 if self.n == math.inf else int(self.n)
-
     def sample(self, rng: Random) -> Prompts:
-        if rng._backend == "cpu" and not self.pole_only:
-            where = rng.seed, rng._stream, rng._steps, rng._batch
-            what = band_table(self.dim, 0.0, self.phi), self._pool(), math.sqrt(self.noise_var)
-            return Prompts(*samplers.cap_steps(*where, *what, self.examples, self.dim), AT_EVERY_X)
         problem = self.problem(rng, Question(test_pole_only=self.pole_only))
         return Prompts(problem.tokens(), problem.y, AT_EVERY_X)
-
-    def sampler_key(self) -> Hashable:
-        return self.pole_only
-
-    @classmethod
-    def fused_sampler(cls, tasks: Sequence["CapRegression"], seeds: Sequence[int], batch: int) -> FusedSampler | None:
-        if tasks[0].pole_only:
-            return None
-        examples, dim = tasks[0].examples, tasks[0].dim
-        tensors = (
-            torch.stack([band_table(dim, 0.0, task.phi) for task in tasks]),
-            torch.tensor([task._pool() for task in tasks]),
-            torch.tensor([math.sqrt(task.noise_var) for task in tasks]),
-        )
-
-        def draw(
-            seeds: Tensor, step: Tensor, tables: Tensor, pools: Tensor, noise: Tensor
-        ) -> tuple[Tensor, Tensor, None]:
-            return *cap.cap_batch(seeds, step, tables, pools, noise, batch, examples, dim), None
-
-        return FusedSampler(tensors, draw)
 
 
 class CapClassification(OnCap):

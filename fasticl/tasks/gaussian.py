@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from fasticl.errors import SettingsError
-from fasticl.random import Random
+from fasticl.tasks.base import TableForm
 from fasticl.tasks.prompts import Prompts
+from fasticl.tasks.random import Random
 from fasticl.tasks.regression import Question, Regression
 
 
@@ -15,7 +16,7 @@ class Raventos(Regression):
     """y = w . x + noise, with w from a pool of standard normal vectors."""
 
     axes = ("n",)
-    _keys = ("tasks",)
+    table_form = TableForm("tasks", "mse")
 
     def draw_task(self, rng: Random, question: Question) -> Tensor:
         return rng.normal(self.dim)

@@ -1,8 +1,7 @@
-"""In-context learning with hypothesis-class guidance (Lin, Bharti and Lee). fasticl_kernels.hcg has the tokens."""
+"""In-context learning with hypothesis-class guidance (Lin, Bharti and Lee). `hcg_tokens` has the prompts' layout."""
 
 import math
 import statistics
-from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -11,9 +10,8 @@ import torch
 from torch import Tensor
 
 from fasticl.errors import SettingsError
-from fasticl.random import Random
-from fasticl.settings import span_range
-from fasticl.tasks.base import Findings, FusedSampler, Probe, Table, Task
+from fasticl.settings.setting import span_range
+from fasticl.tasks.base import Findings, Probe, Table, TableForm, Task
 from fasticl.tasks.hypotheses import (
     Integers,
     bayes_accuracy,
@@ -23,9 +21,9 @@ from fasticl.tasks.hypotheses import (
     teaching_sets,
 )
 from fasticl.tasks.prompts import Layout, Prompts
-from fasticl_kernels import hcg
-from fasticl_kernels.cpu import samplers
-from fasticl_kernels.hcg import HcgTables
+from fasticl.tasks.random import Random
+from fasticl_kernels import hcg_tokens
+from fasticl_kernels.hcg_tokens import HcgTables
 
 PAPER_TRAIN_CLASSES = 12_358
 
@@ -56,8 +54,7 @@ class Guidance(Task):
     loss_on: str
 
     axes = ("model",)
-    _value = "accuracy"
-    _by_step = True
+    table_form = TableForm("test", "accuracy", by_step=True)
 
     def __post_init__(self) -> None:
         largest, asked = self.train_sizes[-1], span_range(self.test_sizes)[-1]
@@ -107,7 +104,7 @@ class Guidance(Task):
     def _left(self, size: int) -> int:
         return math.comb(self.id_pool, size) - self._held_out(size)
 
-    def _train_counts(self) -> dict[int, int]:
+    def train_counts(self) -> dict[int, int]:
         """As even over the sizes as their numbers allow."""
         wanted = PAPER_TRAIN_CLASSES if self.train_classes == math.inf else int(self.train_classes)
         counts: dict[int, int] = {}
@@ -120,7 +117,7 @@ class Guidance(Task):
         pool, _ = split_universe(seed, self.inputs, self.id_pool, self.ood_pool)
         parts = [
             distinct_classes(seed, 1, pool, size, self._held_out(size) + count)[self._held_out(size) :]
-            for size, count in sorted(self._train_counts().items())
+            for size, count in sorted(self.train_counts().items())
         ]
         return stack_classes(parts, self.row_count)
 
@@ -155,52 +152,32 @@ class Guidance(Task):
         side = np.sign(np.arange(self.inputs) - (self.inputs - 1) / 2)
         cumulative = np.cumsum(disparity ** (side / 2))
         thresholds = np.round(cumulative / cumulative[-1] * 2**32).astype(np.int64)
-        fields = classes, teaching, len(classes), thresholds, int(optimal), hcg.LOSS_MASKS.index(self.loss_on)
+        fields = classes, teaching, len(classes), thresholds, int(optimal), hcg_tokens.LOSS_MASKS.index(self.loss_on)
         return HcgTables(*(torch.as_tensor(field, device="cpu")[None] for field in fields))
 
     def check_seed(self, seed: int) -> None:
         if self.examples < min(self.inputs, self.row_count - 1):  # only then can a teaching set be too long
-            _training_tables(self, seed), _test_tables(self, seed)
+            training_tables(self, seed), _test_tables(self, seed)
 
     def layout(self) -> Layout:
-        tokens = hcg.prompt_length(self.inputs, self.row_count, self.examples, self.prefix) - 1
-        vocabulary = self.inputs + hcg.INDEX + self.row_count
+        tokens = hcg_tokens.prompt_length(self.inputs, self.row_count, self.examples, self.prefix) - 1
+        vocabulary = self.inputs + hcg_tokens.INDEX + self.row_count
         return Layout(tokens, range(tokens), vocabulary, True, vocabulary, True)
 
     def prompts(self, rng: Random, tables: HcgTables) -> Prompts:
         """The prompts that `rng` stands for, from any tables."""
-        steps, batch, shape = rng._steps, rng._batch, (self.examples, self.prefix)
-        if rng._backend == "cpu":
-            tokens, targets = samplers.hcg_steps(rng.seed, rng._stream, steps, batch, tables, *shape)
-            mask = _mask(self, rng.count)
-        else:  # each step stands in for a model
-            repeated = HcgTables(*(table.to(rng.device).expand(len(steps), *table.shape[1:]) for table in tables))
-            seeds, step = torch.full((len(steps),), rng.seed, device=rng.device), rng.step[::batch, None]
-            drawn = hcg.hcg_batch_reference(seeds, step, repeated, batch, *shape, rng._stream)
-            tokens, targets, mask = (tensor.flatten(0, 1) for tensor in drawn)
-        return Prompts(tokens, targets, mask=mask, vocabulary=self.layout().features)
+        on_device = HcgTables(*(table.to(rng.device) for table in tables))
+        whole = hcg_tokens.whole_prompts(lambda count: rng.words(count)[None], on_device, self.examples, self.prefix)[0]
+        mask = self.mask(rng.device).expand(rng.count, -1)
+        return Prompts(whole[:, :-1], whole[:, 1:], mask=mask, vocabulary=self.layout().features)
+
+    def mask(self, device: torch.device) -> Tensor:
+        """[tokens]: the same for every prompt."""
+        masks = hcg_tokens.loss_masks(self.layout().tokens + 1, self.examples, self.prefix, device)
+        return masks[hcg_tokens.LOSS_MASKS.index(self.loss_on)]
 
     def sample(self, rng: Random) -> Prompts:
-        return self.prompts(rng, _training_tables(self, rng.seed))
-
-    def _capacity(self) -> int:
-        return max(sum(self._train_counts().values()), PAPER_TRAIN_CLASSES)
-
-    def sampler_key(self) -> Hashable:
-        return self.inputs, self.row_count, self.examples, self.prefix, self._capacity()
-
-    @classmethod
-    def fused_sampler(cls, tasks: Sequence["Guidance"], seeds: Sequence[int], batch: int) -> FusedSampler:
-        examples, prefix, capacity = tasks[0].examples, tasks[0].prefix, tasks[0]._capacity()
-
-        def padded(table: Tensor) -> Tensor:
-            return torch.nn.functional.pad(table, (0, 0, 0, capacity - table.shape[1])) if table.ndim == 3 else table
-
-        def draw(seeds: Tensor, step: Tensor, *tables: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            return hcg.hcg_batch(seeds, step, HcgTables(*tables), batch, examples, prefix)
-
-        each = [_training_tables(task, seed) for task, seed in zip(tasks, seeds)]
-        return FusedSampler(tuple(torch.cat([padded(table) for table in field]) for field in zip(*each)), draw)
+        return self.prompts(rng, training_tables(self, rng.seed))
 
     def evaluate(self, probe: Probe) -> Findings:
         """Identification from teaching sets; labels, and identification again, from uniform i.i.d. examples."""
@@ -237,12 +214,12 @@ class Guidance(Task):
         names = [f"x{x}" for x in range(self.inputs)] + ["0", "1", "P", ",", ">", "N", *indices]
         words = [names[token] for token in [*prompts.inputs[row].tolist(), int(prompts.targets[row, -1])]]
         width = 3 * self.inputs + 3
-        starts = [width * line for line in range(self.row_count * self.prefix + 1)]
+        starts = [width * line for line in range(self.row_count + 1 if self.prefix else 1)]
         return "\n".join("  " + " ".join(words[start:stop]) for start, stop in zip(starts, [*starts[1:], None]))
 
 
 @lru_cache(maxsize=64)
-def _training_tables(task: Guidance, seed: int) -> HcgTables:
+def training_tables(task: Guidance, seed: int) -> HcgTables:
     return task.tables(seed, task.training_classes(seed), task.sampling == "opt-t", task.disparity)
 
 
@@ -257,11 +234,3 @@ def _test_tables(task: Guidance, seed: int) -> list[tuple[TestSet, HcgTables, Hc
         )
         for found in task.test_sets(seed)
     ]
-
-
-@lru_cache(maxsize=16)
-def _mask(task: Guidance, count: int) -> Tensor:
-    """[count, tokens]: the same for every prompt."""
-    tables = task.tables(0, stack_classes([np.zeros((1, 1), dtype=np.int64)], task.row_count), optimal=False)
-    zero = torch.zeros(1, dtype=torch.int64)
-    return hcg.hcg_batch_reference(zero, zero[0], tables, 1, task.examples, task.prefix)[2][0].repeat(count, 1)

@@ -89,13 +89,11 @@ def bayes_accuracy(classes: Integers, inputs: int, examples: int, prefix: bool =
     hypothesis = classes[which, member]
     prior = 1 / (len(classes) * (classes >= 0).sum(axis=1)[which])
     labels = (hypothesis[:, None] >> np.arange(inputs)) & 1
-    chances = _chances_of_seeing(inputs, examples)
+    chances, known_class = _chances_of_seeing(inputs, examples), which << inputs if prefix else 0
     named, labelled = np.zeros(2**inputs), np.zeros(2**inputs)
     for seen in np.nonzero(chances.any(axis=0))[0]:
         # Members that agree on what was seen cannot be told apart; the best guess is their majority's.
-        _, first, group = np.unique(
-            (which * prefix) << inputs | hypothesis & seen, return_index=True, return_inverse=True
-        )
+        _, first, group = np.unique(known_class | hypothesis & seen, return_index=True, return_inverse=True)
         total = np.bincount(group, prior)
         ones = np.stack([np.bincount(group, prior * labels[:, x]) for x in range(inputs)])
         named[seen], labelled[seen] = prior[first].sum(), np.maximum(ones, total - ones).sum() / inputs

@@ -8,10 +8,10 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from fasticl import baselines
-from fasticl.random import Random
+from fasticl.tasks import baselines
 from fasticl.tasks.base import Findings, Probe, Table, Task, mean_and_error
 from fasticl.tasks.prompts import Layout, Prompts
+from fasticl.tasks.random import Random
 from fasticl_kernels.philox import Stream
 
 AT_EVERY_X = slice(0, None, 2)
@@ -54,7 +54,6 @@ class Regression(Task):
     examples: int
     noise_var: float
 
-    _value = "mse"
     linear: ClassVar[bool] = True  # whether a task is the vector w of y = w . x
 
     def draw_task(self, rng: Random, question: Question) -> Tensor:
@@ -67,7 +66,7 @@ class Regression(Task):
         return (x * task[:, None]).sum(-1)
 
     def questions(self) -> list[Question]:
-        """The tests that every cell takes. The field that `_keys` names tells them apart."""
+        """The tests that every cell takes. The field that `table_form` names tells them apart."""
         raise NotImplementedError
 
     def baselines(self, problem: Problem, seen: int, seed: int) -> dict[str, Callable[[], Tensor]]:
@@ -89,11 +88,10 @@ class Regression(Task):
         """This task without the settings that its own tests ignore, so that cells can share their prompts."""
         return self
 
-    def pool_tasks(self, seed: int, members: Tensor, backend: str = "reference") -> Tensor:
+    def pool_tasks(self, seed: int, members: Tensor, source: type[Random] = Random) -> Tensor:
         """The given members of the training pool."""
-        rng = Random(seed, Stream.TRAIN, range(1), 1, backend, members.device)
-        rng.integers(1)  # the draw that picks a member
-        return self.draw_task(rng._members(members), Question())
+        rng = source(seed, Stream.TRAIN, range(1), 1, device=members.device)
+        return self.draw_task(rng.pool(self.n, members), Question())
 
     def problem(self, rng: Random, question: Question) -> Problem:
         pooled = question.tasks == "pool" and question.delta is None
@@ -104,7 +102,7 @@ class Regression(Task):
         if question.arc is not None:
             first = rng.integers(int(self.n))
             second = (first + 1 + rng.integers(int(self.n) - 1)) % int(self.n)
-            start, end = (self.pool_tasks(rng.seed, member, rng._backend) for member in (first, second))
+            start, end = (self.pool_tasks(rng.seed, member, type(rng)) for member in (first, second))
             task = great_circle(start, end, question.arc)
         task = task * question.radius
         clean = self.label(task, x)
@@ -132,7 +130,7 @@ class Regression(Task):
         """Squared error at the last x, against the label without noise: the excess over the noise floor."""
         tokens, clean = _test_prompts(self.for_tests(), probe._replace(predict=None))  # type: ignore[arg-type]
         errors = (self.guesses(probe.predict(tokens))[:, -1] - clean).square().view(-1, probe.prompts)
-        (key,), (mse, mse_se) = self._keys, mean_and_error(errors)
+        key, (mse, mse_se) = self.table_form.key, mean_and_error(errors)
         names = [getattr(question, key) for question in self.questions()]
         results: Table = {key: names, "mse": mse, "mse_se": mse_se}
         return Findings({"results": results}, self.scores(dict(zip(names, mse))))

@@ -1,1 +1,1 @@
-"""From a grid to trained cells in a run folder."""
+"""Takes cells to the end of their training: here, on Ray or on Slurm."""

@@ -9,20 +9,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fasticl.cell import Cell
-from fasticl.models.base import Model, parameters_of
-from fasticl.settings import describe
+from fasticl.backends.stack import Stack, initial_state
+from fasticl.grid.cell import Cell
+from fasticl.optimisers.base import State
+from fasticl.settings.setting import describe
 from fasticl.store.cellfile import Record, write_cell
 from fasticl.store.folder import Folder
-from fasticl.tasks.base import Probe
-from fasticl.tasks.prompts import Layout
-from fasticl.training.stack import Stack, State
 
 BLOWN_UP = 1000  # a finite loss this many times the first one has diverged all the same
 
@@ -74,12 +71,6 @@ class Watch:
         """One line for the user."""
 
 
-@lru_cache(maxsize=4)
-def initial_state(model: Model, layout: Layout, seed: int) -> State:
-    params = model.initial(layout, seed)
-    return State(params, torch.zeros_like(params), torch.zeros_like(params))
-
-
 class _Progress:
     """One cell between its checkpoints."""
 
@@ -92,9 +83,9 @@ class _Progress:
             self.state = State(*(torch.from_numpy(arrays.get(name, arrays["params"])) for name in State._fields))
         else:
             tokens, reads, *rest = cell.layout
-            shapes = [(parameter.name, list(parameter.shape)) for parameter in parameters_of(cell.model, cell.layout)]
+            shapes = [(parameter.name, list(parameter.shape)) for parameter in cell.model.parameters]
             self.record = Record(cell.id, [tokens, [reads.start, reads.stop, reads.step], *rest], shapes)
-            self.state = initial_state(cell.model, cell.layout, cell["seed"])
+            self.state = initial_state(cell.model, cell["seed"])
         self.saved_step = self.record.step
         self.tests, self.snapshots = cell.test_steps(), set(cell.snapshot_steps())
 
@@ -115,7 +106,6 @@ class _Progress:
             record.state = "diverged" if end > BLOWN_UP * float(self.losses[0]) > 0 else "done"
 
     def test(self, stack: Stack, index: int) -> None:
-        cell, engine = self.cell, stack.engine
         finite = []
 
         def predict(inputs: Tensor) -> Tensor:
@@ -123,8 +113,8 @@ class _Progress:
             finite.append(math.isfinite(outputs.square().sum()))
             return outputs
 
-        probe = Probe(predict, cell["seed"], cell["test_prompts"], engine.backend, torch.device(engine.device))
-        tables, scores = cell.task.evaluate(probe)
+        probe = stack.probe(index, self.cell["test_prompts"])
+        tables, scores = self.cell.task.evaluate(probe._replace(predict=predict))
         if all(finite):
             self.record.tests.append({"step": self.record.step, "tables": tables})
             self.record.scores = scores

@@ -2,51 +2,40 @@
 
 import gc
 import threading
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
 
 import torch
+from joblib import cpu_count
 
-from fasticl.cell import Cell
+from fasticl.backends import cpu, memory
+from fasticl.backends.choose import BACKENDS, by_shape, choose, make_stack, stack_key
+from fasticl.backends.stack import Engine, Stack
 from fasticl.errors import FasticlError
-from fasticl.training import engines
-from fasticl.training.cpu_stack import explained
-from fasticl.training.engines import Engine
+from fasticl.grid.cell import Cell
 from fasticl.training.job import Orders, Watch, train_stack
-from fasticl.training.stack import Stack, make_stack
-from fasticl_kernels.cpu import samplers
 
 _TIMINGS = threading.Lock()
-
-
-def by_shape(cells: Sequence[Cell]) -> list[list[Cell]]:
-    """Groups of cells that can share a stack."""
-    groups: dict[Any, list[Cell]] = defaultdict(list)
-    for cell in cells:
-        groups[cell.stack_key()].append(cell)
-    return list(groups.values())
 
 
 def train_cells(cells: Sequence[Cell], orders: Orders, watch: Watch, threads: int | None = None) -> None:
     native: deque[tuple[Engine, Cell]] = deque()
     for group in by_shape(cells):
-        engine = engines.choose(orders.backend, orders.precision, group[0].model)
+        engine = choose(orders.backend, orders.precision, group[0])
         if engine.backend == "cpu":
             native.extend((engine, cell) for cell in group)
         elif not watch.stop.is_set():
-            with torch_threads(threads or engines.cores()):
+            with torch_threads(threads or cpu_count()):
                 _train_in_stacks(engine, group, orders, watch)
     if native:
-        count = thread_count(*max(native, key=lambda pair: engines.model_bytes(*pair)), len(native), threads)
+        count = thread_count(*max(native, key=lambda pair: memory.model_bytes(*pair)), len(native), threads)
         # Each thread has a core to itself, so PyTorch must not spread a task's sampling over them all.
         with torch_threads(1), ThreadPoolExecutor(count, "fasticl", torch.set_num_threads, (1,)) as pool:
             workers = [pool.submit(_work_through, native, orders, watch) for _ in range(count)]
             try:
-                with explained():
-                    samplers.library()  # beside the model's kernels
+                cpu.build_samplers()  # beside the model's kernels
                 watch.meanwhile()
                 for worker in workers:
                     worker.result()
@@ -56,8 +45,8 @@ def train_cells(cells: Sequence[Cell], orders: Orders, watch: Watch, threads: in
 
 
 def thread_count(engine: Engine, largest: Cell, cells: int, threads: int | None = None) -> int:
-    fit = engines.free_bytes(engine) // engines.model_bytes(engine, largest)
-    return max(1, min(threads or engines.cores(), cells, fit))
+    fit = memory.free_bytes(engine) // memory.model_bytes(engine, largest)
+    return max(1, min(threads or cpu_count(), cells, fit))
 
 
 @contextmanager
@@ -86,8 +75,8 @@ def _work_through(queue: deque[tuple[Engine, Cell]], orders: Orders, watch: Watc
                 engine, cell = queue.popleft()
             except IndexError:
                 return
-            if stack is None or cell.stack_key() != key:
-                key, stack = cell.stack_key(), make_stack(engine, cell, 1)
+            if stack is None or stack_key(cell) != key:
+                key, stack = stack_key(cell), make_stack(engine, cell, 1)
             _run(stack, [cell], orders, watch)
     except BaseException:
         watch.stop.set()  # the other threads write their checkpoints and end
@@ -95,9 +84,9 @@ def _work_through(queue: deque[tuple[Engine, Cell]], orders: Orders, watch: Watc
 
 
 def _train_in_stacks(engine: Engine, cells: list[Cell], orders: Orders, watch: Watch) -> None:
-    if engine.backend == "triton" and engine.device == "cuda":
-        engines.self_check(engine, cells[0].model)
-    size, stack, done = engines.stack_size(engine, cells[0], len(cells)), None, 0
+    if engine.device == "cuda":
+        BACKENDS[engine.backend].check(engine, cells[0])
+    size, stack, done = memory.stack_size(engine, cells[0], len(cells)), None, 0
     while done < len(cells) and not watch.stop.is_set():
         try:
             stack = stack or make_stack(engine, cells[0], size)
@@ -109,7 +98,7 @@ def _train_in_stacks(engine: Engine, cells: list[Cell], orders: Orders, watch: W
                 raise
         # Outside the handler, whose traceback would keep the old stack's tensors alive.
         if size == 1:
-            raise FasticlError("Even one model does not fit in memory. Lower --batch, --width, --layers or --examples.")
+            raise FasticlError(f"Even one model does not fit in memory. {memory.SMALLER}")
         size, stack = size // 2, None
         gc.collect()
         torch.cuda.empty_cache()

@@ -1,19 +1,17 @@
 """Tells how far a run is: a bar on a terminal, plain lines in a pipe, and progress.json for `fasticl status`."""
 
-import importlib
 import json
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from tqdm import tqdm
 
-from fasticl.cell import Cell
 from fasticl.errors import FolderError
-from fasticl.models.base import parameter_count
-from fasticl.settings import duration
+from fasticl.grid.cell import Cell
+from fasticl.settings.setting import duration
 from fasticl.store.cellfile import Record
 from fasticl.store.files import write_whole
 from fasticl.store.folder import Folder
@@ -24,13 +22,14 @@ _LINE_SECONDS, _FILE_SECONDS = 10.0, 2.0
 
 def step_cost(cell: Cell) -> int:
     """In proportion to the arithmetic of a step."""
-    return cell["batch"] * cell.layout.tokens * parameter_count(cell.model, cell.layout)
+    return cell["batch"] * cell.layout.tokens * cell.model.size
 
 
 class Progress(Watch):
-    def __init__(self, folder: Folder, quiet: bool) -> None:
+    def __init__(self, folder: Folder, quiet: bool, meanwhile: Callable[[], None]) -> None:
         super().__init__()
         self._folder, self._quiet, self._lock = folder, quiet, threading.RLock()
+        self._meanwhile = meanwhile
         self._bar: tqdm | None = None
         self._steps: dict[str, int] = {}  # of the unfinished cells
         self._begun: set[str] = set()
@@ -42,9 +41,7 @@ class Progress(Watch):
                 tqdm.write(message, file=sys.stderr)
 
     def meanwhile(self) -> None:
-        """Loads what the tables and figures will need, which takes over a second."""
-        for module in ("fasticl.run", "fasticl.figures", "matplotlib.backends.backend_pdf"):
-            importlib.import_module(module)
+        self._meanwhile()
 
     def begin(self, cells: Sequence[Cell], steps: dict[str, int], finished: int) -> None:
         """`steps` says where each of the unfinished `cells` stands."""

@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from fasticl.cell import Cell
+from joblib import cpu_count
+
+from fasticl.backends.choose import by_shape
 from fasticl.errors import FasticlError
-from fasticl.training import engines
+from fasticl.grid.cell import Cell
 from fasticl.training.job import Orders, Watch
-from fasticl.training.local import by_shape, train_cells
+from fasticl.training.local import train_cells
 from fasticl.training.progress import Progress, step_cost
 
 _RETRIES = 10
@@ -43,7 +45,7 @@ def _cluster(workers: int | None) -> Iterator[Any]:
         yield ray
         return
     private: dict[str, Any] = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
-    private["num_cpus"] = workers or engines.cores()
+    private["num_cpus"] = workers or cpu_count()
     try:
         ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **({} if address else private))
     except (ConnectionError, ValueError) as error:

@@ -6,11 +6,12 @@ from typing import Any
 
 import submitit
 
-from fasticl.cell import Cell
+from fasticl.backends.choose import by_shape
 from fasticl.errors import FasticlError, SettingsError
-from fasticl.settings import suggest
+from fasticl.grid.cell import Cell
+from fasticl.settings.setting import suggest
 from fasticl.training.job import Orders, Watch
-from fasticl.training.local import by_shape, train_cells
+from fasticl.training.local import train_cells
 from fasticl.training.progress import Progress
 
 _OPTIONS = (
@@ -51,7 +52,7 @@ def check_options(options: dict[str, Any]) -> dict[str, Any]:
 def train_on_slurm(
     cells: Sequence[Cell], orders: Orders, watch: Progress, workers: int | None, options: dict[str, Any]
 ) -> None:
-    options = {"timeout_min": 240} | check_options(options)
+    options = {"timeout_min": 240} | options
     logs, cluster = orders.folder.path / "slurm", options.pop("cluster", "slurm")
     executor = submitit.AutoExecutor(logs, cluster, slurm_max_num_timeout=_REQUEUES, local_max_num_timeout=_REQUEUES)
     executor.update_parameters(name="fasticl", **{n if n in _GENERIC else f"slurm_{n}": v for n, v in options.items()})

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.tensorboard import SummaryWriter
 
-from fasticl.settings import show
+from fasticl.settings.setting import show
 from fasticl.store.cellfile import Record
 from fasticl.store.files import cannot_write
 from fasticl.store.folder import Folder
@@ -16,14 +16,14 @@ _POINTS = 500
 def log_curves(folder: Folder, name: str, task: Task, record: Record, losses: NDArray[np.float32], since: int) -> None:
     """Adds what has happened after step `since`. `losses` has room for the whole run."""
     path = folder.path / "tensorboard" / name.replace("/", "_")
-    width = -(-len(losses) // _POINTS)
+    form, width = task.table_form, -(-len(losses) // _POINTS)
     try:
         with SummaryWriter(str(path), purge_step=since + 1, filename_suffix=f".{since}") as writer:
             for step in range(since - since % width + width, record.step + 1, width):
                 writer.add_scalar("loss/train", losses[step - width : step].mean(), step)
             for test in (test for test in record.tests if test["step"] > since):
                 results = test["tables"]["results"]
-                for key, value in zip(results[task._keys[0]], results[task._value]):
-                    writer.add_scalar(f"{task._value}/{task._keys[0]}={show(key)}", value, test["step"])
+                for key, value in zip(results[form.key], results[form.value]):
+                    writer.add_scalar(f"{form.value}/{form.key}={show(key)}", value, test["step"])
     except OSError as error:
         raise cannot_write(path, error) from error

@@ -3,11 +3,9 @@
 import torch
 from torch import Tensor
 
-from fasticl_kernels.philox import Stream, normals, to_integer, to_uniform, words
+from fasticl_kernels.philox import TASK_DRAW, Stream, normals, to_integer, to_uniform, words
 from fasticl_kernels.sphere import KNOTS, band_points
 from fasticl_kernels.validate import FP32, INT64, Arguments
-
-TASK_DRAW = 1 << 16  # the draws that make a task start here, clear of the sequence's own
 
 
 def cap_batch_reference(

@@ -9,9 +9,7 @@ from torch.nn.functional import layer_norm
 
 from fasticl_kernels.philox import Dropout
 from fasticl_kernels.philox import dropout_reference as dropout_reference
-from fasticl_kernels.validate import FLOATS, FP32, MAX_WIDTH, Arguments
-
-NORM_EPS = 1e-5
+from fasticl_kernels.validate import FLOATS, FP32, MAX_WIDTH, NORM_EPS, Arguments
 
 
 def _norm(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+TASK_DRAW = 1 << 16  # the draws that make a task start here, clear of the sequence's own
 _LOW = 0xFFFFFFFF
 
 

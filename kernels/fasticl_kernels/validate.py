@@ -13,6 +13,7 @@ INT64 = (torch.int64,)
 
 MAX_WIDTH = 512  # a tile holds whole rows of the residual stream
 MAX_HEAD_SIZE = 256
+NORM_EPS = 1e-5
 
 
 class Arguments:

@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -6,10 +7,10 @@ import pytest
 
 from fasticl.analysis.crossing import critical_point
 from fasticl.analysis.phases import boundary_table, phase_table
-from fasticl.training.refine import refine
+from fasticl.analysis.refine import refine
 from tests.helpers import cli, options, tiny
 
-RULE = dict(phases={"out-of-distribution": "loss_ood", "in-distribution": "loss_id"}, otherwise="in-weights")
+RULE = SimpleNamespace(phases={"out-of-distribution": "loss_ood", "in-distribution": "loss_id"}, otherwise="in-weights")
 ANGLES = np.arange(15.0, 181, 15)
 
 
@@ -95,7 +96,7 @@ def refined(truths, budget=None, resolution=5):
         asked.extend(cells)
         return [0.01 * math.exp((truths[cell["n"]] + 8 * (cell["seed"] - 1.5) - cell["phi"]) / 30) for cell in cells]
 
-    return refine(tiny(phi="30:180:30", n=list(truths), seeds=4), 0.01, resolution, budget, score), asked
+    return refine(tiny(phi="30:180:30", n=list(truths), seeds=4), "phi", 0.01, resolution, budget, score), asked
 
 
 def test_refining_brackets_each_boundary_with_every_seed_and_spends_little():

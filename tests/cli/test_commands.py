@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import fasticl
-from fasticl import catalog
+from fasticl.settings import catalog
 from tests.helpers import cli, options, spawn, tiny, train
 
 
@@ -27,7 +27,7 @@ def test_train_grid_writes_the_tables_and_figures_and_shows_the_diagram(tmp_path
         assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
         assert (tmp_path / f"{name}.pdf").read_bytes().startswith(b"%PDF")
 
-    (command,) = fasticl.Run(tmp_path)._manifest.commands
+    (command,) = fasticl.Run(tmp_path).data.manifest.commands
     assert "All 12 cells are already trained" in cli(command.removeprefix("fasticl ")).output
 
 

@@ -2,15 +2,15 @@
 
 import torch
 
-from fasticl.models.base import Pass, parameters_of, views
+from fasticl.backends.cpu import shape_of
 from fasticl_kernels.cpu.model import Kernel
 from tests.helpers import tiny
 from tests.mamba_oracle import load_mamba
 
 
 def test_weights_move_both_ways_and_every_back_end_then_agrees_with_mamba_ssm():
-    (cell,) = tiny("cap", "mamba", block="bare")._cells
-    layout, module = cell.layout, cell.model.module(cell.layout)
+    (cell,) = tiny("cap", "mamba", block="bare").cells
+    module = cell.model.module()
     torch.manual_seed(0)
     theirs = [load_mamba().Mamba(6, d_state=3, d_conv=3, use_fast_path=False) for _ in range(2)]
     module.blocks[0].mixer.load_state_dict(theirs[0].state_dict(), strict=True)
@@ -18,9 +18,9 @@ def test_weights_move_both_ways_and_every_back_end_then_agrees_with_mamba_ssm():
 
     x = 3 * torch.randn(5, 7, 3)
     expected = module.readout(theirs[1](theirs[0](module.embed(x))))[:, ::2].detach()
-    parameters = parameters_of(cell.model, layout)
+    parameters = cell.model.parameters
     flat = torch.cat([module.get_parameter(p.name).detach().flatten() for p in parameters])
-    stacked = cell.model.forward(views(flat[None], parameters), x[None], layout, Pass())[0]
+    stacked = cell.model.stacked("cpu")(cell.model.views(flat[None]), x[None], None)[0]
     signal = (expected - module.readout.bias).norm()
-    for ours in (module(x)[:, ::2], stacked, Kernel(cell.model.shape(layout)).predict(flat, x)):
+    for ours in (module(x)[:, ::2], stacked, Kernel(shape_of(cell)).predict(flat, x)):
         assert (ours - expected).norm() < 1e-4 * signal

@@ -1,17 +1,17 @@
 import math
 import re
+import tomllib
 
 import pandas as pd
 import pytest
 import torch
 
 import fasticl
+from fasticl.analysis.claims import Claim, Measure
+from fasticl.backends.choose import by_shape, make_stack
+from fasticl.backends.stack import Engine, initial_state
 from fasticl.errors import SettingsError
-from fasticl.recipes.claims import Claim, Measure
-from fasticl.training.engines import Engine
-from fasticl.training.job import initial_state
-from fasticl.training.local import by_shape
-from fasticl.training.stack import make_stack
+from fasticl.recipes.reading import read_toml
 from tests.helpers import ROOT, cli, options
 
 NAMES = list(fasticl.Recipe.built_in())
@@ -30,9 +30,9 @@ steps = 7
 @pytest.mark.parametrize("name", NAMES)
 def test_every_paper_recipe_takes_real_steps(name):
     """Each of its shapes, at full size but for the batch."""
-    for group in by_shape(fasticl.Recipe(name, "paper", batch=1, seeds=1).grid._cells):
+    for group in by_shape(fasticl.Recipe(name, "paper", batch=1, seeds=1).grid.cells):
         cell = group[-1]
-        stack, start = make_stack(Engine("reference"), cell, 1), initial_state(cell.model, cell.layout, 0)
+        stack, start = make_stack(Engine("reference"), cell, 1), initial_state(cell.model, 0)
         stack.load([cell], [start])
         assert stack.advance(0, 2).isfinite().tolist() == [[True, True]]
         assert not torch.equal(stack.state(0).params, start.params)
@@ -43,8 +43,8 @@ def test_every_recipes_claims_are_in_the_table_of_results(name):
     results = (ROOT / "docs/results.md").read_text()
     recipe = fasticl.Recipe(name, "laptop")
     assert f"`{name}`" in results
-    assert recipe._claims
-    for claim in recipe._claims:
+    assert recipe.claims
+    for claim in recipe.claims:
         assert f"| {claim.says} |" in results
 
 
@@ -55,10 +55,10 @@ def test_every_laptop_recipe_draws_its_figures_and_finds_data_for_its_claims(nam
     recipe = fasticl.Recipe(
         name, "laptop", seeds=1, steps=steps, batch=1, test_prompts=2, backend="reference", out=tmp_path
     )
-    for asked in recipe._evals:
+    for asked in recipe.evals:
         asked["prompts"] = 2
     run = recipe.run(quiet=True)
-    for chart in recipe._charts:
+    for chart in recipe.charts:
         assert (tmp_path / f"{chart.name}.pdf").exists()
     assert not [verdict for verdict in recipe.verdicts(run) if "no data" in verdict.ours]
 
@@ -90,14 +90,14 @@ def cells_of(data, tmp_path):
         CLEAN.encode("utf-8-sig"),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         CLEAN.encode("utf-16-be"),
-        f'```toml\ntask = "ＣＡＰ"\n{CLEAN}```\n'.encode(),
+        f'task = "ＣＡＰ"\n{CLEAN}'.encode(),
+        CLEAN.encode("utf-32"),
         CLEAN.replace("\n", "\r").encode("cp1252"),
-        CLEAN.replace('= "', "= “").replace('"\n', "”\n").replace(" = ", "\xa0= ").encode(),
         CLEAN.replace("noise_var", "Noise-Var")
         .replace("\nn =", "\nnum_tasks =")
         .replace("[laptop]", "[Laptop]")
         .encode(),
-        CLEAN.replace("0.25", '"0.25"').replace("= 7", "= 7.0").rstrip().encode() + b"\x1a",
+        CLEAN.replace("0.25", '"0.25"').replace("= 7", "= 7.0").rstrip().encode(),
     ],
 )
 def test_a_file_as_people_save_it_reads_as_a_clean_one(data, tmp_path):
@@ -116,6 +116,10 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(data, tmp_path):
         ("phi = 30\nphi = 60", "Give each key once"),
         ("n = 4\nnum-tasks = 8", "given twice"),
         ("phi = 12:30:00", "give a value"),
+        ("n = 4\nphi = “30,60”", r"(?s)line 2.*left double quotation mark.*plain quote.*phi = “30,60”"),
+        ("phi\xa0= 30", "line 1.*no-break space"),
+        ("phi = 30\n\x1a", r"line 2.*U\+001A"),
+        ("```toml\nphi = 30\n```", "line 1.*Delete the ``` lines"),
         ("phi = true", "not a number"),
         ("", "no settings"),
         ("out = 3", "a path in quotes"),
@@ -131,6 +135,16 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(data, tmp_path):
 def test_a_faulty_file_is_refused_with_the_fix(text, message, tmp_path):
     with pytest.raises(SettingsError, match=message):
         cells_of(text.encode(), tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_a_files_own_text_is_read_as_it_was_written(encoding, tmp_path):
+    texts = [path.read_text(encoding="utf-8") for path in fasticl.Recipe.built_in().values()]
+    texts += [f'description = "{text}"' for text in ("°", "σ² “φ” ≈ ±∞ → §¶†‡", "Raventós", "é", "文脈内学習", "a")]
+    for text in texts:
+        data = text.encode(encoding, errors="replace")
+        (tmp_path / "recipe.toml").write_bytes(data)
+        assert read_toml(tmp_path / "recipe.toml") == tomllib.loads(data.decode(encoding))
 
 
 def test_an_unknown_recipe_is_refused_with_the_nearest():

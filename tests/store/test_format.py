@@ -40,7 +40,7 @@ def test_its_models_give_the_stored_results_on_todays_prompts(tmp_path):
 def test_its_own_command_finds_its_cells_and_finishes_the_interrupted_one(tmp_path):
     run = copy_of("cap", tmp_path)
     assert (run.status().done, run.status().under_way) == (3, 1)
-    output = cli(run._manifest.commands[-1].removeprefix("fasticl "), "--out", run.path).output
+    output = cli(run.data.manifest.commands[-1].removeprefix("fasticl "), "--out", run.path).output
     assert "Training 1 cell, 1 of them from checkpoints; 3 are already trained" in output
     assert [record.state for record, _ in stored(fasticl.Run(run.path)).values()] == ["done"] * 4
 

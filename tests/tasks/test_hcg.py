@@ -9,8 +9,8 @@ import pytest
 from scipy import stats
 
 import fasticl
+from fasticl.backends.cpu import NativeRandom
 from fasticl.errors import SettingsError
-from fasticl.random import Random
 from fasticl.tasks.base import Probe
 from fasticl.tasks.hypotheses import bayes_accuracy, split_universe, teaching_sets
 from fasticl_kernels.philox import Stream
@@ -19,7 +19,7 @@ MIXED = dict(class_size="7-9", test_sizes="2-14", rows=16, train_classes=4096)
 
 
 def task_of(**settings):
-    return fasticl.Grid("hcg", preset="paper", **settings)._cells[0].task
+    return fasticl.Grid("hcg", preset="paper", **settings).cells[0].task
 
 
 class Parsed(NamedTuple):
@@ -53,7 +53,7 @@ def parse(tokens, inputs):
 
 
 def parsed(task, count=2000, tables=None):
-    rng = Random(0, Stream.TRAIN, range(count // 10), 10, "cpu")
+    rng = NativeRandom(0, Stream.TRAIN, range(count // 10), 10)
     prompts = task.sample(rng) if tables is None else task.prompts(rng, tables)
     assert (prompts.inputs[:, 1:] == prompts.targets[:, :-1]).all()
     return [
@@ -193,7 +193,7 @@ def test_a_perfect_learner_scores_the_bayes_values():
                 out[row, 3 * k - 12, 4 + (np.mean(votes) > 0.5)] = 1
         return out
 
-    tables = task.evaluate(Probe(predict, 0, 1000, "cpu", torch.device("cpu"))).tables
+    tables = task.evaluate(Probe(predict, 0, 1000, NativeRandom, torch.device("cpu"))).tables
     assert sorted(tables["results"]["test"]) == ["id-class", "id-size", "ood-class", "ood-size"]
     assert tables["results"]["accuracy"] == tables["results"]["bayes"] == [1.0] * 4
     assert tables["labels"]["accuracy"] == pytest.approx(tables["labels"]["bayes"], abs=0.05)  # three standard errors
@@ -207,7 +207,7 @@ def test_imbalanced_inputs():
 
 @pytest.mark.parametrize(("mask", "count"), [("all", 163), ("context", 16), ("labels", 6), ("index", 1)])
 def test_loss_masks(mask, count):
-    prompts = task_of(loss_on=mask).sample(Random(0, 2, range(1), 3, "cpu"))
+    prompts = task_of(loss_on=mask).sample(NativeRandom(0, 2, range(1), 3))
     assert prompts.mask.sum(1).tolist() == [count] * 3
     assert prompts.mask[:, -1].all()
     if mask == "labels":

@@ -3,7 +3,8 @@ import math
 import pytest
 import torch
 
-from fasticl.random import Random
+from fasticl.backends.cpu import NativeRandom
+from fasticl.tasks.random import Random
 from fasticl.tasks.regression import Question
 from fasticl_kernels.philox import Stream
 from tests.helpers import tiny
@@ -16,7 +17,7 @@ FAMILIES = [
 
 
 def task_of(name, **settings):
-    return tiny(name, **settings)._cells[0].task
+    return tiny(name, **settings).cells[0].task
 
 
 def problem(task, question=None, count=500, stream=Stream.TRAIN, step=0):
@@ -30,7 +31,7 @@ def degrees(w):
 @pytest.mark.parametrize(("name", "settings"), FAMILIES)
 def test_a_label_enters_the_prompt_only_after_it_is_predicted(name, settings):
     """Noise changes the labels and nothing else, so the tokens that it changes are those that carry labels."""
-    quiet, noisy = (task_of(name, noise_var=v, **settings).draw(Random(0, 2, range(9), 40, "cpu")) for v in (0, 4))
+    quiet, noisy = (task_of(name, noise_var=v, **settings).draw(NativeRandom(0, 2, range(9), 40)) for v in (0, 4))
     assert (quiet.targets != noisy.targets).any(0).all()
     changed = (quiet.inputs != noisy.inputs).any(0).any(-1).nonzero()[:, 0].tolist()
     reads = list(range(7)[noisy.read])
@@ -41,7 +42,7 @@ def test_a_label_enters_the_prompt_only_after_it_is_predicted(name, settings):
 @pytest.mark.parametrize(("name", "settings"), FAMILIES)
 def test_each_family_draws_the_same_prompts_on_both_back_ends(name, settings):
     task = task_of(name, n=6, **settings)
-    native, plain = (task.draw(Random(1, 2, range(3), 9, backend), task.layout()) for backend in ("cpu", "reference"))
+    native, plain = (task.draw(source(1, 2, range(3), 9), task.layout()) for source in (NativeRandom, Random))
     torch.testing.assert_close(native.inputs, plain.inputs, rtol=0, atol=2e-5)
 
 

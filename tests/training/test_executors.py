@@ -55,7 +55,7 @@ def test_ray_survives_a_killed_worker_and_listens_only_on_loopback(tmp_path, sin
 def test_slurm_jobs_survive_a_pre_emption(tmp_path, single):
     pytest.importorskip("submitit")
     how = dict(executor="slurm", slurm="cluster=local", workers=2, checkpoint_every=0.2, out=tmp_path)
-    process, cells = spawn("train-grid", *options(**LONG, **how)), tiny(**LONG)._cells
+    process, cells = spawn("train-grid", *options(**LONG, **how)), tiny(**LONG).cells
 
     def begun(cell):
         return (tmp_path / "cells" / f"{cell.id}.safetensors").exists()

@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from fasticl.models.base import parameters_of, views
-from fasticl.random import Random
-from fasticl.training.schedule import learning_rates
+from fasticl.optimisers.schedule import learning_rates
+from fasticl.tasks.random import Random
 from fasticl_kernels.philox import Stream
 from tests.helpers import stored, tiny, train
 from tests.oracle import oracle_loss, oracle_with
@@ -17,8 +16,8 @@ STEPS = 60
 
 def follow(cell, muon=False):
     """The oracle's losses and last weights, trained by torch.optim on the cell's data from its initial weights."""
-    parameters = parameters_of(cell.model, cell.layout)
-    oracle = oracle_with(cell.settings, cell.layout, views(cell.model.initial(cell.layout, cell["seed"]), parameters))
+    parameters = cell.model.parameters
+    oracle = oracle_with(cell.settings, cell.layout, cell.model.views(cell.model.initial(cell["seed"])))
     hidden = [oracle.named(p.name) for p in parameters if p.hidden and muon]
     rest = [oracle.named(p.name) for p in parameters if not (p.hidden and muon)]
     optimisers = [
@@ -46,14 +45,13 @@ def follow(cell, muon=False):
 
 def assert_follows(grid, tmp_path, muon, loss_tolerance, weight_tolerance):
     runs = [stored(train(grid, tmp_path / backend, backend)) for backend in ("cpu", "reference")]
-    for cell in grid._cells:
+    for cell in grid.cells:
         losses, weights = follow(cell, muon)
-        parameters = parameters_of(cell.model, cell.layout)
-        start = views(cell.model.initial(cell.layout, cell["seed"]), parameters)
+        start = cell.model.views(cell.model.initial(cell["seed"]))
         for run in runs:
             arrays = run[cell.id][1]
             np.testing.assert_allclose(arrays["losses"], losses, rtol=loss_tolerance)
-            for name, ours in views(torch.from_numpy(arrays["params"]), parameters).items():
+            for name, ours in cell.model.views(torch.from_numpy(arrays["params"])).items():
                 assert (ours - weights[name]).norm() <= weight_tolerance * (weights[name] - start[name]).norm(), name
 
 
@@ -106,5 +104,5 @@ def test_dropout_draws_the_same_masks_on_both_back_ends(tmp_path):
     ],
 )
 def test_schedules(schedule, expected):
-    (cell,) = tiny(steps=100, warmup=10, lr=1, schedule=schedule)._cells
-    assert learning_rates(cell, range(100))[[0, 9, 75, 99]].tolist() == pytest.approx(expected)
+    (cell,) = tiny(steps=100, warmup=10, lr=1, schedule=schedule).cells
+    assert learning_rates(cell.settings, range(100))[[0, 9, 75, 99]].tolist() == pytest.approx(expected)

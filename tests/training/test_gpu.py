@@ -5,10 +5,9 @@ import pytest
 import torch
 
 import fasticl
-from fasticl.training import engines
-from fasticl.training.job import initial_state
-from fasticl.training.stack import make_stack
-from tests.helpers import cli, tiny, train
+from fasticl.backends.choose import choose, fresh_stack
+from fasticl.backends.stack import initial_state
+from tests.helpers import cli, stored, tiny, train
 
 pytestmark = pytest.mark.gpu
 
@@ -29,23 +28,29 @@ def test_training_on_the_card_matches_reference(task, model, settings, precision
         train(grid, tmp_path / "plain", "reference"),
     )
     np.testing.assert_allclose(ours.table("loss")["loss"], theirs.table("loss")["loss"], rtol=tolerance)
-    assert len(ours.results()) == len(theirs.results())
+    assert {record.backend for record, _ in stored(ours).values()} == {f"triton {precision}"}
+    value = ours.data.task.value  # an accuracy moves by one of its 16 prompts at a time
+    np.testing.assert_allclose(
+        ours.results()[value], theirs.results()[value], rtol=3 * tolerance, atol=0.13 if value == "accuracy" else 0
+    )
 
 
 def test_a_paper_step_never_waits_for_the_host():
-    (cell,) = fasticl.Grid(preset="paper", layers=1)._cells
-    stack = make_stack(engines.choose("triton", None, cell.model), cell, 2)
-    stack.load([cell], [initial_state(cell.model, cell.layout, 0)])
+    (cell,) = fasticl.Grid(preset="paper", layers=1).cells
+    stack = fresh_stack(choose("triton", None, cell), [cell, cell])
     stack.advance(0, 1)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        for _ in range(50):
+        stack.step(stack.buffers)  # the step's own code: replaying its graph could never wait
+        for _ in range(49):
             stack._take_step()
+        with pytest.raises(RuntimeError, match="synchroniz"):
+            stack.buffers.step.item()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert stack._step.item() == 51
+    assert stack.buffers.step.item() == 51
     assert stack.advance(51, 52).isfinite().all()
-    assert not torch.equal(stack.state(0).params, initial_state(cell.model, cell.layout, 0).params)
+    assert not torch.equal(stack.state(0).params, initial_state(cell.model, 0).params)
 
 
 def test_doctor_passes():

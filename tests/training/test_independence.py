@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from fasticl.training import engines, local
-from fasticl.training.torch_stack import TorchStack
+from fasticl.backends import memory
+from fasticl.backends.reference import ReferenceStack
+from fasticl.backends.stack import Engine
+from fasticl.training import local
 from tests.helpers import assert_same_cells, stored, tiny, train
 
 
@@ -45,7 +47,7 @@ def test_a_finite_blow_up_is_divergence_too(tmp_path):
 
 
 def test_running_out_of_memory_halves_the_stack_and_one_step_serves_each_size(tmp_path, monkeypatch):
-    grid, sizes, advance, build = tiny(seeds=5), [], TorchStack.advance, local.make_stack
+    grid, sizes, advance, build = tiny(seeds=5), [], ReferenceStack.advance, local.make_stack
     expected = train(grid, tmp_path / "roomy", "reference").results()
 
     def cramped(self, start, stop):
@@ -53,7 +55,7 @@ def test_running_out_of_memory_halves_the_stack_and_one_step_serves_each_size(tm
             raise torch.OutOfMemoryError
         return advance(self, start, stop)
 
-    monkeypatch.setattr(TorchStack, "advance", cramped)
+    monkeypatch.setattr(ReferenceStack, "advance", cramped)
     monkeypatch.setattr(local, "make_stack", lambda engine, cell, size: sizes.append(size) or build(engine, cell, size))
     run = train(grid, tmp_path / "cramped", "reference", checkpoint_every=0)
 
@@ -62,6 +64,6 @@ def test_running_out_of_memory_halves_the_stack_and_one_step_serves_each_size(tm
 
 
 def test_stacks_are_sized_from_free_memory(monkeypatch):
-    engine, (cell,) = engines.Engine("triton", "cuda"), tiny()._cells
-    monkeypatch.setattr(engines, "free_bytes", lambda _: 100 * engines.model_bytes(engine, cell))
-    assert [engines.stack_size(engine, cell, cells) for cells in (5, 69, 120)] == [5, 69, 60]
+    engine, (cell,) = Engine("triton", "cuda"), tiny().cells
+    monkeypatch.setattr(memory, "free_bytes", lambda _: 100 * memory.model_bytes(engine, cell))
+    assert [memory.stack_size(engine, cell, cells) for cells in (5, 69, 120)] == [5, 69, 60]

@@ -126,7 +126,7 @@ class Normed(Averager):
 def test_a_users_model_is_stacked_and_follows_plain_training(tmp_path):
     grid = tiny(model=Averager, hidden=4, seeds=2, schedule="constant", warmup=0, clip=0)
     train(grid, tmp_path, "auto")
-    cell = grid._cells[1]
+    cell = grid.cells[1]
     torch.manual_seed(1)
     module = Averager(3, 1, 4)
     optimiser = torch.optim.AdamW(module.parameters(), 2e-3, (0.9, 0.99))
@@ -136,7 +136,7 @@ def test_a_users_model_is_stacked_and_follows_plain_training(tmp_path):
         (module(inputs)[:, ::2, 0] - targets).square().mean().backward()
         optimiser.step()
 
-    assert cell.model.notes(cell.layout) == []
+    assert cell.model.notes() == []
     torch.testing.assert_close(fasticl.Run(tmp_path, model=Averager).model(seed=1).state_dict(), module.state_dict())
     with pytest.raises(FolderError, match="model=Averager"):
         fasticl.Run(tmp_path).model(seed=1)
@@ -154,8 +154,8 @@ def test_faults_in_a_model_point_at_it():
         tiny(model=Flat)
     with pytest.raises(UserCodeError, match="BatchNorm"):
         tiny(model=Normed)
-    (cell,) = tiny(model=Cheat)._cells
-    assert "depend on later tokens" in cell.model.notes(cell.layout)[0]
+    (cell,) = tiny(model=Cheat).cells
+    assert "depend on later tokens" in cell.model.notes()[0]
 
 
 @pytest.mark.parametrize(
@@ -165,7 +165,7 @@ def test_a_cell_comes_out_as_a_module_that_gives_its_stored_losses(task, model, 
     from tests.oracle import oracle_loss
 
     grid = tiny(task, model, snapshots="0,10")
-    run, (cell,) = train(grid, tmp_path), grid._cells
+    run, (cell,) = train(grid, tmp_path), grid.cells
     losses = stored(run)[cell.id][1]["losses"]
     for step in (0, 10):  # a step's loss is that of the weights before it
         prompts = cell.task.draw(fasticl.Random(0, 2, range(step, step + 1), 5))
@@ -183,4 +183,4 @@ def test_a_cell_comes_out_as_a_module_that_gives_its_stored_losses(task, model, 
 
 
 def test_log_spaced_snapshots():
-    assert tiny(steps=1000, snapshots="log:4")._cells[0].snapshot_steps() == [1, 10, 100, 1000]
+    assert tiny(steps=1000, snapshots="log:4").cells[0].snapshot_steps() == [1, 10, 100, 1000]

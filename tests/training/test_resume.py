@@ -6,11 +6,12 @@ import time
 import pytest
 
 import fasticl
+from fasticl.backends.choose import make_stack
+from fasticl.backends.stack import Engine
 from fasticl.errors import FolderError
+from fasticl.settings import presets
 from fasticl.store.folder import Folder
-from fasticl.training.engines import Engine
 from fasticl.training.job import Orders, Watch, train_stack
-from fasticl.training.stack import make_stack
 from tests.helpers import assert_same_cells, checkpoints, cli, options, spawn, stored, tiny, train, wait_for
 
 LONG = dict(phi="40,80,120", steps=60_000, evals=3)
@@ -82,9 +83,9 @@ def test_a_stack_whose_files_stand_at_different_steps_catches_up(tmp_path):
             if step > 10 * cell["seed"]:
                 self.stop.set()
 
-    for cell in grid._cells[:2]:
+    for cell in grid.cells[:2]:
         train_stack(make_stack(Engine("reference"), cell, 1), [cell], orders, StopAt())
-    steps = {record.step for _, record, _ in orders.folder.survey(cell.id for cell in grid._cells[:2])}
+    steps = {record.step for _, record, _ in orders.folder.survey(cell.id for cell in grid.cells[:2])}
     assert len(steps) == 2
     assert max(steps) < 40
 
@@ -125,7 +126,7 @@ def test_conflicting_settings_are_refused_and_change_nothing(change, cause, tmp_
 
 def test_a_run_carries_on_though_its_preset_changes(tmp_path, monkeypatch):
     train(tiny(), tmp_path)
-    monkeypatch.setitem(fasticl.presets._LAYERS["laptop"][None, None], "eps", 1e-3)
+    monkeypatch.setitem(presets._LAYERS["laptop"][None, None], "eps", 1e-3)
     assert len(stored(train(tiny(), tmp_path))) == 1
 
 

@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 import fasticl
-from fasticl.training import capture, engines
-from fasticl.training.engines import Engine
-from fasticl.training.job import initial_state
-from fasticl.training.torch_stack import TorchStack
+from fasticl.backends import capture, triton
+from fasticl.backends.choose import choose, make_stack
+from fasticl.backends.stack import Engine, initial_state
+from fasticl.backends.triton import TritonStack
 from tests.helpers import cli, options, spawn, tiny, train
 
 pytest.importorskip("triton")
@@ -30,9 +31,9 @@ def test_the_command_trains_under_the_interpreter_and_matches_reference(tmp_path
 
 
 def stepped(engine, grid, steps=3):
-    cells = grid._cells
-    stack = TorchStack(engine, cells[0], len(cells) + 1)  # one short, as a grid's last stack may be
-    stack.load(cells, [initial_state(cell.model, cell.layout, cell["seed"]) for cell in cells])
+    cells = grid.cells
+    stack = make_stack(engine, cells[0], len(cells) + 1)  # one short, as a grid's last stack may be
+    stack.load(cells, [initial_state(cell.model, cell["seed"]) for cell in cells])
     return stack.advance(0, steps), stack.state(len(cells) - 1).mean
 
 
@@ -67,14 +68,12 @@ def test_the_compiled_step_is_one_graph_and_gives_the_same_numbers(backend):
 @pytest.mark.parametrize(
     ("task", "model"), [("cap", "transformer"), ("hcg", "transformer"), ("hcg", "mamba"), ("garg", "transformer")]
 )
-def test_the_paper_step_traces_whole_with_no_host_sync(task, model):
-    (cell,) = fasticl.Grid(task, model=model, preset="paper", layers=2)._cells
-    stack = TorchStack(Engine("triton", precision="bf16"), cell, 2) if task != "garg" else None
-    if stack is None:  # its data is drawn ahead by PyTorch code, which is too slow to interpret at this size
-        stack = TorchStack(Engine("reference", precision="bf16"), cell, 2)
-        stack._fused = True
+def test_the_paper_step_traces_whole_with_no_host_sync(task, model, monkeypatch):
+    (cell,) = fasticl.Grid(task, model=model, preset="paper", layers=2).cells
+    monkeypatch.setattr(TritonStack, "source", fasticl.Random)  # Garg's prompts are too large to interpret
+    stack = TritonStack(Engine("triton", precision="bf16"), cell, 2)
     # Meta tensors have no values to read, and a tensor made on the host cannot be mixed with them.
-    buffers = [torch.empty_like(buffer, device="meta") for buffer in stack.buffers()]
+    buffers = tree_map(lambda buffer: torch.empty_like(buffer, device="meta"), stack.buffers)
     graph = capture.trace(stack.step, buffers)
 
     ops = {str(node.target) for node in graph.graph.nodes if node.op == "call_function"}
@@ -90,8 +89,14 @@ def test_the_paper_step_traces_whole_with_no_host_sync(task, model):
     assert any(f"fasticl.{task}_batch" in op for op in ops) == (task != "garg")
 
     graphs = []
-    torch.compile(graph, fullgraph=True, backend=lambda module, _: graphs.append(module) or module)(*buffers)
+    torch.compile(graph, fullgraph=True, backend=lambda module, _: graphs.append(module) or module)(buffers)
     assert len(graphs) == 1
+
+
+def test_a_model_with_no_kernels_takes_the_general_path_in_bf16_too():
+    grid = tiny(model="lstm", **SHORT)
+    rounded, exact = (stepped(Engine("triton", precision=precision), grid)[0] for precision in ("bf16", "fp32"))
+    assert 0 < (rounded / exact - 1).abs().max() < 0.02
 
 
 def pretend_gpu(monkeypatch, capability):
@@ -105,15 +110,13 @@ def test_auto_picks_triton_in_bf16_and_the_paper_preset_on_a_gpu(monkeypatch):
     pretend_gpu(monkeypatch, (9, 0))
     grid = fasticl.Grid()
     assert grid.preset == "paper"
-    assert engines.choose("auto", None, grid._cells[0].model) == Engine(
-        "triton", "cuda", "bf16", True, "there is a CUDA GPU"
-    )
-    assert engines.choose("auto", "fp32").precision == "fp32"
+    assert choose("auto", None, grid.cells[0]) == Engine("triton", "cuda", "bf16", True, "there is a CUDA GPU")
+    assert choose("auto", "fp32").precision == "fp32"
 
 
 def test_an_old_card_gets_compiled_reference_and_the_reason(monkeypatch):
     pretend_gpu(monkeypatch, (7, 5))
-    engine = engines.choose("auto", None, tiny()._cells[0].model)
+    engine = choose("auto", None, tiny().cells[0])
     assert (engine.backend, engine.device, engine.compiled, engine.fallback) == ("reference", "cuda", True, True)
     assert "Tesla T4 is too old" in engine.why
 
@@ -121,9 +124,10 @@ def test_an_old_card_gets_compiled_reference_and_the_reason(monkeypatch):
 def test_a_wrong_kernel_stops_a_run_and_fails_doctor(monkeypatch):
     from fasticl_kernels import checks
 
+    triton.self_check.cache_clear()
     monkeypatch.setattr(checks, "errors", lambda name, arguments: [0.5 * (name == "attention")])
     with pytest.raises(fasticl.FasticlError, match="attention kernel is wrong"):
-        engines.self_check(Engine("triton"), tiny()._cells[0].model)
+        TritonStack.check(Engine("triton"), tiny().cells[0])
     monkeypatch.setenv("CXX", "no-such-compiler")
     result = cli("doctor")
     assert result.exit_code == 1
@@ -134,13 +138,27 @@ def test_fusion_cuts_the_calculated_bytes_of_a_paper_step():
     from bench import traffic
 
     cell = traffic.cell_of("cap-paper")
-    assert traffic.count(cell, "reference").bytes_each > 3 * traffic.count(cell, "triton").bytes_each
+    assert traffic.count(cell, traffic.ALL_BUT_ATTENTION).bytes_each > 3 * traffic.count(cell).bytes_each
     assert traffic.gflops(cell, fused=False) == pytest.approx(169, abs=1)
 
 
-@pytest.mark.parametrize("model", ["transformer", "mamba"])
-def test_the_self_check_passes_at_a_models_own_sizes(model):
-    assert engines.self_check(Engine("triton"), tiny(model=model)._cells[0].model) is None
+@pytest.mark.parametrize(
+    ("model", "op", "width"), [("transformer", "attention", 3 * 8), ("mamba", "selective_scan", 2 * 6)]
+)
+def test_the_self_check_runs_a_models_own_kernels_at_its_own_width(model, op, width, monkeypatch):
+    from fasticl_kernels import checks
+
+    triton.self_check.cache_clear()
+    widths, errors = {}, checks.errors
+
+    def noting(name, arguments):
+        widths[name] = getattr(arguments[0], "shape", [None])[-1]
+        return errors(name, arguments)
+
+    monkeypatch.setattr(checks, "errors", noting)
+    TritonStack.check(Engine("triton"), tiny(model=model).cells[0])
+    assert widths[op] == width
+    assert {"adamw", "cap_batch"} < widths.keys()
 
 
 def test_the_gpu_benchmark_times_nothing_without_a_gpu(tmp_path):

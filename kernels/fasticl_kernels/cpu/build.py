@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from filelock import FileLock
+from platformdirs import user_cache_dir
 
 SOURCES = Path(__file__).parent
 # No -ffast-math: it deletes the NaN checks that find a diverged model.
@@ -62,8 +63,7 @@ def _private_folder() -> tempfile.TemporaryDirectory[str]:
 
 def cache_folder() -> Path:
     """FASTICL_CACHE, else the user's cache; where that is read-only, a folder that lasts as long as the process."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "fasticl"
-    folder = Path(os.environ.get("FASTICL_CACHE") or default)
+    folder = Path(os.environ.get("FASTICL_CACHE") or user_cache_dir("fasticl"))
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

@@ -36,12 +36,18 @@ class Shape:
         )
 
 
+class Hyper(ctypes.Structure):
+    """The optimiser's settings, as in optimiser.h. The rates are 1 - beta; a clip of 0 is none."""
+
+    _fields_ = tuple((name, ctypes.c_float) for name in ("mean_rate", "square_rate", "eps", "weight_decay", "clip"))
+
+
 class _Steps(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("params", "mean", "square", "inputs", "targets", "mask", "lr")),
         *((name, ctypes.c_void_p) for name in ("losses", "matrices", "muon_work", "seconds")),
         *((name, ctypes.c_int64) for name in ("first", "count", "batch", "matrix_count", "seed", "drop_threshold")),
-        ("hyper", ctypes.c_float * 5),
+        ("hyper", Hyper),
         ("drop_scale", ctypes.c_float),
     )
 
@@ -119,19 +125,19 @@ class Kernel:
         return loss[0], grads
 
     def train(
-        self, params: Tensor, mean: Tensor, square: Tensor, hyper: Sequence[float], lr: Tensor, seed: int, first: int,
+        self, params: Tensor, mean: Tensor, square: Tensor, hyper: Hyper, lr: Tensor, seed: int, first: int,
         inputs: Tensor, targets: Tensor, mask: Tensor | None,
     ) -> Tensor:  # fmt: skip
         """Takes len(lr) steps in place, on that many batches laid end to end, and returns their losses.
 
-        `hyper` is a row of `adamw`'s. From a step whose gradient is not finite onwards, the losses are NaN.
+        From a step whose gradient is not finite onwards, the losses are NaN.
         """
         losses = params.new_empty(len(lr))
         steps = self._steps(params, inputs, targets, mask, seed, first, losses)
         steps.mean = _address("mean", mean, torch.float32, self.parameters)
         steps.square = _address("square", square, torch.float32, self.parameters)
         steps.lr = _address("lr", lr, torch.float32, len(lr))
-        steps.hyper[:] = hyper
+        steps.hyper = hyper
         steps.matrices, steps.matrix_count = self._matrices.data_ptr(), len(self._matrices)
         steps.muon_work, steps.seconds = self._muon_work.data_ptr(), self.seconds.data_ptr()
         call(self._library.train, self._work, ctypes.byref(steps))

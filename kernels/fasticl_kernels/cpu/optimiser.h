@@ -52,7 +52,7 @@ struct Update {
             }
     }
 
-    // muon.py defines this step. `work` holds muon_floats(rows, columns); the matrix goes into it upright, zero-padded.
+    // fasticl/optimisers/muon.py defines this step. `work` holds muon_floats(rows, columns); the matrix goes into it upright, zero-padded.
     NOINLINE void muon(int64_t begin, int rows, int columns, float* work) const {
         const Update u = *this;
         const bool flip = rows < columns;

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fasticl_kernels.cpu.build import call, load
-from fasticl_kernels.hcg import HcgTables, prompt_length
+from fasticl_kernels.hcg_tokens import HcgTables, prompt_length
 
 
 def library() -> ctypes.CDLL:

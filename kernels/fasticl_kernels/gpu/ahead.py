@@ -38,7 +38,9 @@ def compile_launch(launch: Launch, capability: int) -> Compiled:
     backend = make_backend(target)
     arguments = (MockTensor(value) if isinstance(value, torch.dtype) else value for value in launch.arguments)
     bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*arguments, **launch.constants)
-    options, *specialised = kernel._pack_args(backend, launch.constants, *bound)
+    options, *specialised = kernel._pack_args(  # noqa: SLF001
+        backend, launch.constants, *bound
+    )
     source = ASTSource(kernel, *specialised)
 
     def build(again: bool) -> tuple[Any, str]:

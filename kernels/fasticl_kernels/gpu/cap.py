@@ -4,14 +4,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fasticl_kernels import cap, sphere
+from fasticl_kernels import philox, sphere
 from fasticl_kernels.gpu.launch import launch, operator, padded
 from fasticl_kernels.gpu.random import normals, to_uniform, words
 from fasticl_kernels.gpu.tiles import split_program, store
 from fasticl_kernels.philox import Stream
 
 POOL_STREAM = tl.constexpr(int(Stream.POOL))
-TASK_DRAW = tl.constexpr(cap.TASK_DRAW)
+TASK_DRAW = tl.constexpr(philox.TASK_DRAW)
 KNOTS = tl.constexpr(sphere.KNOTS)
 LOGIT_LIMIT = tl.constexpr(sphere.LOGIT_LIMIT)
 

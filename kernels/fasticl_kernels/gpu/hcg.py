@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fasticl_kernels import hcg
+from fasticl_kernels import hcg_tokens as hcg
 from fasticl_kernels.gpu.launch import launch, operator, padded
 from fasticl_kernels.gpu.random import words
 from fasticl_kernels.gpu.tiles import split_program

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fasticl_kernels.layers import NORM_EPS
+from fasticl_kernels.validate import NORM_EPS
 
 EPS = tl.constexpr(NORM_EPS)
 

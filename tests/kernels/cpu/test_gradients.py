@@ -10,7 +10,9 @@ import pytest
 import torch
 
 import fasticl
-from fasticl.models.base import parameter_count, parameters_of, views
+from fasticl.backends.choose import fresh_stack
+from fasticl.backends.cpu import shape_of
+from fasticl.backends.stack import Engine, initial_state
 from fasticl.tasks.prompts import Layout, Prompts
 from fasticl_kernels.cpu import build
 from fasticl_kernels.cpu.model import Kernel
@@ -33,11 +35,21 @@ CASES = {
 }  # fmt: skip
 
 
+class Shaped(fasticl.Task):
+    """Has the layout of a case."""
+
+    case: str = ""
+
+    def layout(self):
+        return Layout(*CASES[self.case][1:-1])
+
+
 def example(name):
-    settings, *shape, batch = CASES[name]
-    layout, (cell,) = Layout(*shape), fasticl.Grid(preset="laptop", **settings)._cells
+    settings, *_, batch = CASES[name]
+    (cell,) = fasticl.Grid(Shaped, case=name, preset="laptop", **settings).cells
+    layout = cell.layout
     torch.manual_seed(0)
-    params = cell.model.initial(layout, 0) + 0.2 * torch.randn(parameter_count(cell.model, layout))  # no bias is zero
+    params = cell.model.initial(0) + 0.2 * torch.randn(cell.model.size)  # no bias is zero
     reads = batch, len(layout.reads)
     inputs = (
         torch.randint(layout.features, (batch, layout.tokens))
@@ -51,16 +63,16 @@ def example(name):
 @pytest.mark.parametrize("name", CASES)
 def test_loss_gradients_and_predictions_match_autograd(name):
     cell, layout, params, prompts = example(name)
-    kernel, parameters = Kernel(cell.model.shape(layout)), parameters_of(cell.model, layout)
+    kernel = Kernel(shape_of(cell))
     kernel.gradients(2 * params, *prompts[:2], prompts.mask)  # whatever this leaves behind must not matter
     loss, grads = kernel.gradients(params, *prompts[:2], prompts.mask)
 
-    oracle = oracle_with(cell.settings, layout, views(params, parameters))
+    oracle = oracle_with(cell.settings, layout, cell.model.views(params))
     expected = oracle_loss(oracle, prompts)
     expected.backward()
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
     # fp32 sums of up to a few thousand terms. The floor is for tensors whose true gradient is zero.
-    for tensor, ours in views(grads, parameters).items():
+    for tensor, ours in cell.model.views(grads).items():
         theirs = oracle.named(tensor).grad
         assert (ours - theirs).norm() <= 5e-5 * theirs.norm() + 1e-7 * grads.norm(), tensor
     outputs = oracle(prompts.inputs if layout.symbols else prompts.inputs.double())[:, layout.read]
@@ -70,10 +82,10 @@ def test_loss_gradients_and_predictions_match_autograd(name):
 @pytest.mark.parametrize("name", ["odd", "mamba", "lstm", "gru"])
 def test_no_prediction_depends_on_a_later_token(name):
     cell, layout, params, prompts = example(name)
-    kernel, weights = Kernel(cell.model.shape(layout)), views(params[None], parameters_of(cell.model, layout))
+    kernel, weights = Kernel(shape_of(cell)), cell.model.views(params[None])
 
     def reference(inputs):
-        return cell.model.forward(weights, inputs[None], layout, fasticl.models.base.Pass())[0]
+        return cell.model.stacked("cpu")(weights, inputs[None], None)[0]
 
     for predict in (lambda inputs: kernel.predict(params, inputs), reference):
         before = predict(prompts.inputs)
@@ -86,27 +98,22 @@ def test_no_prediction_depends_on_a_later_token(name):
 
 
 def test_dropout_and_muon_match_their_definitions_on_a_ragged_shape():
-    from fasticl.training.engines import Engine
-    from fasticl.training.job import initial_state
-    from fasticl.training.stack import make_stack
-
     settings = dict(
         layers=2, width=18, heads=2, mlp_ratio=1, examples=6, batch=17, dropout=0.25, optimiser="muon", eps=1e-5
     )
-    (cell,) = fasticl.Grid(preset="laptop", steps=3, warmup=0, **settings)._cells
-    start, moves = initial_state(cell.model, cell.layout, 0), []
+    (cell,) = fasticl.Grid(preset="laptop", steps=3, warmup=0, **settings).cells
+    start, moves = initial_state(cell.model, 0), []
     for backend in ("cpu", "reference"):
-        stack = make_stack(Engine(backend), cell, 1)
-        stack.load([cell], [start])
+        stack = fresh_stack(Engine(backend), [cell])
         stack.advance(0, 3)
         moves.append(stack.state(0).params - start.params)
     assert (moves[0] - moves[1]).norm() < 1e-3 * moves[1].norm()  # Newton-Schulz magnifies rounding 500-fold
 
 
 def test_a_buffer_of_the_wrong_size_never_reaches_the_kernel():
-    cell, layout, params, prompts = example("smallest")
+    cell, _, params, prompts = example("smallest")
     with pytest.raises(ValueError, match="params must be"):
-        Kernel(cell.model.shape(layout)).predict(params[1:], prompts.inputs)
+        Kernel(shape_of(cell)).predict(params[1:], prompts.inputs)
 
 
 def rerun(**environment):

@@ -5,7 +5,8 @@ import pytest
 import torch
 from scipy import stats
 
-from fasticl.random import Random
+from fasticl.backends.cpu import TASKS, NativeRandom
+from fasticl.tasks.random import Random
 from fasticl_kernels import philox
 from fasticl_kernels.cap import cap_batch_reference
 from fasticl_kernels.cpu import samplers
@@ -39,9 +40,13 @@ def test_native_words_and_normals_equal_their_definitions(count):
     ("n", "noise_var", "dim", "examples"), [("inf", 0, 2, 1), (5, 0.25, 3, 4), (2**31 - 1, 0, 11, 7)]
 )
 def test_the_cap_task_its_native_sampler_and_the_kernels_definition_agree(n, noise_var, dim, examples):
-    task = tiny(phi=70, n=n, noise_var=noise_var, dim=dim, examples=examples)._cells[0].task
-    native, plain = (task.draw(Random(3, Stream.TRAIN, range(5, 8), 7, backend)) for backend in ("cpu", "reference"))
-    per_model = band_table(dim, 0, 70)[None], torch.tensor([task._pool()]), torch.tensor([math.sqrt(noise_var)])
+    (cell,) = tiny(phi=70, n=n, noise_var=noise_var, dim=dim, examples=examples, seed=3, batch=7).cells
+    native, plain = TASKS["cap"].code(cell, range(5, 8)), cell.task.draw(Random(3, Stream.TRAIN, range(5, 8), 7))
+    per_model = (
+        band_table(dim, 0, 70)[None],
+        torch.tensor([0 if n == "inf" else n]),
+        torch.tensor([math.sqrt(noise_var)]),
+    )
     defined = cap_batch_reference(torch.tensor([3]), torch.tensor(6), *per_model, 7, examples, dim)
     for ours, theirs, one_step in zip(native[:2], plain[:2], defined):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-5)
@@ -58,8 +63,8 @@ def test_the_cap_task_its_native_sampler_and_the_kernels_definition_agree(n, noi
     ],
 )
 def test_native_hcg_tokens_equal_their_definition(settings):
-    task = tiny("hcg", **settings)._cells[0].task
-    native, plain = (task.draw(Random(3, Stream.TRAIN, range(5, 25), 7, backend)) for backend in ("cpu", "reference"))
+    (cell,) = tiny("hcg", seed=3, batch=7, **settings).cells
+    native, plain = TASKS["hcg"].code(cell, range(5, 25)), cell.task.draw(Random(3, Stream.TRAIN, range(5, 25), 7))
     assert all(torch.equal(getattr(native, part), getattr(plain, part)) for part in ("inputs", "targets", "mask"))
 
 
@@ -79,7 +84,7 @@ def angles(w):
 @pytest.mark.parametrize("dim", [2, 3, 4, 10, 33, 100])
 @pytest.mark.parametrize(("low", "high"), BANDS)
 def test_kolmogorov_smirnov_of_bands(dim, low, high):
-    w = Random(dim * 1000 + low + high, Stream.TEST, range(1), 10_000, "cpu").band(dim, low, high)
+    w = NativeRandom(dim * 1000 + low + high, Stream.TEST, range(1), 10_000).band(dim, low, high)
     assert stats.kstest(angles(w), band_cdf(dim, low, high)).pvalue > LEAST_P
     torch.testing.assert_close(w.norm(dim=1), torch.ones(len(w)))
     around = (w[:, -1] / w[:, 1:].norm(dim=1)).numpy()  # one coordinate of a uniform point one dimension down
@@ -100,7 +105,7 @@ def test_kolmogorov_smirnov_of_the_tasks_behind_native_prompts(dim, low, high):
 
 
 def test_kolmogorov_smirnov_of_normals():
-    assert stats.kstest(Random(0, Stream.TRAIN, range(100), 100, "cpu").normal(9).flatten(), "norm").pvalue > LEAST_P
+    assert stats.kstest(NativeRandom(0, Stream.TRAIN, range(100), 100).normal(9).flatten(), "norm").pvalue > LEAST_P
 
 
 @pytest.mark.parametrize("dim", [2, 10, 100])

@@ -1,0 +1,88 @@
+"""A run folder as tables: what figures, claims and `fasticl.Run` read."""
+
+import warnings
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+
+import pandas as pd
+
+from fasticl.analysis import phases, tables
+from fasticl.errors import FolderError, SettingsError
+from fasticl.settings.setting import Setting, suggest
+from fasticl.store.files import write_whole
+from fasticl.store.folder import Folder
+from fasticl.store.manifest import Manifest
+
+
+class RunData:
+    """The cells are read once, when first needed. `classes` has those of a user's that came from Python, by name."""
+
+    def __init__(self, folder: Folder, classes: dict[str, type]) -> None:
+        self.folder, self.path, self.classes = folder, folder.path, classes
+        self.manifest = Manifest.read(folder.path)
+        self.task, self.axes, self.preset = self.manifest.task, self.manifest.axes, self.manifest.preset
+
+    @cached_property
+    def gathered(self) -> tables.Gathered:
+        gathered = tables.gather(self.folder, self.manifest)
+        for message in gathered.damaged:
+            warnings.warn(f"{message}; it is left out until train-grid trains it again.", stacklevel=2)
+        return gathered
+
+    def need_cells(self) -> None:
+        if self.gathered.scores.empty:
+            raise self.nothing_finished()
+
+    def nothing_finished(self) -> FolderError:
+        return FolderError(f"No cell of {self.path} is finished yet. `fasticl status` shows how far it is.")
+
+    def _need_phases(self) -> None:
+        if not self.task.phases:
+            raise SettingsError(f"Task {self.task.name} has no rule for phases, and so no threshold.")
+
+    def threshold(self, given: float | None) -> float:
+        if given is None:
+            return self.task.threshold
+        self._need_phases()
+        return float(Setting("threshold", "real", 0.01, low=0, open_low=True).one(given))
+
+    def phases(self, threshold: float | None = None) -> pd.DataFrame:
+        self._need_phases()
+        return phases.phase_table(self.gathered.scores, self.axes, self.task, self.threshold(threshold))
+
+    def boundary(self, threshold: float | None = None) -> pd.DataFrame:
+        criteria = dict(self.task.criteria)
+        if "threshold" in criteria:
+            criteria["threshold"] = criteria["threshold"][0], self.threshold(threshold)
+        return phases.boundary_table(self.gathered.scores, self.axes, criteria)
+
+    def table(self, name: str) -> pd.DataFrame:
+        known: dict[str, Callable[[], pd.DataFrame]] = {
+            "scores": self.gathered.scores.copy,
+            "phases": self.phases,
+            "boundary": self.boundary,
+            "loss": lambda: tables.loss_table(self.folder, self.manifest),
+            **{own: table.copy for own, table in self.gathered.tables.items()},
+        }
+        if name in known:
+            return known[name]()
+        written = {path.stem: path for path in self.path.glob("*.csv")}
+        if name not in written:
+            raise FolderError(f"{self.path} has no table '{name}'. {suggest(name, {*known, *written})}")
+        return pd.read_csv(written[name])
+
+    def write_table(self, name: str, frame: pd.DataFrame) -> Path:
+        path = self.path / f"{name}.csv"
+        write_whole(path, frame.to_csv(index=False, float_format="%.10g", lineterminator="\n"))
+        return path
+
+    def write_tables(self, threshold: float | None = None) -> list[Path]:
+        frames = dict(self.gathered.tables)
+        if self.task.phases:
+            frames["phases"] = self.phases(threshold)
+        if self.task.criteria:
+            frames["boundary"] = self.boundary(threshold)
+        if self.gathered.diverged:
+            frames["diverged"] = pd.DataFrame(self.gathered.diverged, columns=[*self.axes, "step"])
+        return [self.write_table(name, frame) for name, frame in frames.items()]

@@ -1,0 +1,1 @@
+"""What `import fasticl` offers. Nothing below this package imports it."""

@@ -1,0 +1,41 @@
+"""What a run says before it starts, and what it records of the machine."""
+
+import importlib.metadata
+import platform
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from joblib import cpu_count
+
+from fasticl.api.options import Options
+from fasticl.backends.choose import by_shape, choose
+from fasticl.backends.memory import check_memory
+from fasticl.grid.grid import Grid
+
+
+def versions(*names: str) -> dict[str, str]:
+    """Of Python and of those packages that are installed."""
+    installed = [name for name in names if any(importlib.metadata.distributions(name=name))]
+    return {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in installed}
+
+
+def announce(grid: Grid, options: Options, say: Callable[[str], None]) -> dict[str, Any]:
+    """Says what will run, refuses what cannot, and describes this machine for run.json."""
+    shapes, here = [group[0] for group in by_shape(grid.cells)], options.executor == "local"
+    notes, used = [note for cell in shapes for note in cell.model.notes()], set()
+    for cell in shapes if here else ():  # a cluster's workers choose for themselves
+        engine = choose(options.backend, options.precision, cell)
+        check_memory(engine, cell)
+        used.add(f"{engine.backend} {engine.precision}")
+        if engine.fallback:
+            notes.append(f"Using {engine.path}: {engine.why}.")
+    gpu = options.backend != "cpu" and torch.cuda.is_available()
+    device = options.executor if not here else torch.cuda.get_device_name() if gpu else f"{cpu_count()} cores"
+    backends = ", ".join(sorted(used)) or options.backend
+    scale = "a small stand-in for the paper's models" if grid.preset == "laptop" else "the paper's own models"
+    say(f"Preset {grid.preset} ({scale}), task {grid.task.name}, back end {backends}, on {device}.")
+    for note in dict.fromkeys(notes):
+        say(note)
+    packages = versions("fasticl", "torch", "triton", "numpy")
+    return {"backend": backends, "device": device, "machine": platform.machine(), "versions": packages}

@@ -1,0 +1,141 @@
+"""`Recipe`: a grid, with the questions, figures and claims that make it an experiment."""
+
+import dataclasses
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fasticl.api.options import RUN_OPTIONS, Options
+from fasticl.errors import SettingsError
+from fasticl.grid import components
+from fasticl.grid.grid import Grid, canonical, default_preset, listed
+from fasticl.recipes.reading import build, read_toml, tidy
+from fasticl.settings import catalog
+from fasticl.settings.setting import Setting, choice, suggest
+
+if TYPE_CHECKING:
+    from fasticl.analysis.claims import Verdict
+    from fasticl.api.run import Run
+
+_FOLDER = Path(__file__).parents[1] / "recipes"
+_SECTIONS = ("description", "eval", "figure", "claim", *catalog.PRESETS)
+_EVAL_OPTIONS = ("name", "prompts", "baselines")
+_EVAL_KEYS = (*_EVAL_OPTIONS, *catalog.QUESTION_ALIASES, *(setting.name for setting in catalog.QUESTIONS))
+
+
+class Recipe:
+    """A TOML file, or a built-in one by name. Keyword arguments override its settings. docs/recipes.md has the keys."""
+
+    def __init__(self, source: str | os.PathLike[str], preset: str | None = None, **overrides: Any) -> None:
+        self.path = Recipe.find(source)
+        table = read_toml(self.path)
+        try:
+            self._load(self.path, tidy(table), preset, canonical(overrides))
+        except SettingsError as error:
+            raise SettingsError(f"{self.path.name}: {error}") from None
+
+    @staticmethod
+    def built_in() -> dict[str, Path]:
+        """The files of the built-in recipes, by name."""
+        return {path.stem: path for path in sorted(_FOLDER.glob("*.toml"))}
+
+    @staticmethod
+    def find(source: str | os.PathLike[str]) -> Path:
+        """Text with no dot or slash is the name of a built-in recipe; anything else is a path."""
+        if not isinstance(source, str) or re.search(r"[./\\]", source):
+            return Path(source).expanduser()
+        if source not in Recipe.built_in():
+            raise SettingsError(f"There is no recipe '{source}'. {suggest(source, Recipe.built_in())}")
+        return Recipe.built_in()[source]
+
+    def _load(self, path: Path, table: dict[str, Any], preset: str | None, overrides: dict[str, Any]) -> None:
+        if not table:
+            raise SettingsError('the file has no settings. Add some, like phi = "15:180:15".')
+        layers = {name: table.get(name, {}) for name in catalog.PRESETS}
+        for name, layer in layers.items():
+            if not isinstance(layer, dict):
+                raise SettingsError(f"'{name}' must be a section, [{name}], of settings for that preset.")
+        layers = {name: tidy(layer) for name, layer in layers.items()}
+        if not any(
+            ":" in str(part.get(role, ""))
+            for part in (table, overrides, *layers.values())
+            for role in ("task", "model")
+        ):
+            known = [*catalog.SETTINGS, *_SECTIONS, *RUN_OPTIONS, "task", "model", "preset", "seeds"]
+            for key in (key for part in (table, *layers.values()) for key in part if key not in known):
+                raise SettingsError(f"there is no key '{key}'. {suggest(key, known)}")
+        chosen = preset or table.get("preset") or default_preset(overrides.get("backend", table.get("backend", "auto")))
+        chosen = choice("preset", chosen, catalog.PRESETS)
+
+        merged: dict[str, Any] = {}
+        for layer in (table, layers[chosen], overrides):
+            if layer.keys() & {"seed", "seeds"}:  # either replaces the other
+                merged = {key: value for key, value in merged.items() if key not in ("seed", "seeds")}
+            merged |= layer
+        for role in {"task", "model"} & merged.keys() - overrides.keys():  # a user's file lies beside the recipe
+            merged[role] = _beside(path, merged[role])
+        self.description = str(merged.get("description", ""))
+        self._read_sections(*(merged.get(name, []) for name in ("eval", "figure", "claim")))
+        merged.setdefault("out", os.path.join("runs", f"{path.stem}-{chosen}"))
+        self.options = Options(**{key: merged[key] for key in RUN_OPTIONS if key in merged})
+        settings = {key: value for key, value in merged.items() if key not in (*_SECTIONS, *RUN_OPTIONS, "preset")}
+        if "model" in overrides:
+            settings = _without_other_models(settings, overrides)
+        self.grid = Grid(preset=chosen, **settings)
+        if self.evals:
+            from fasticl.analysis.evaluate import read_questions
+
+            for asked in self.evals:
+                read_questions({k: v for k, v in asked.items() if k not in _EVAL_OPTIONS}, self.grid.cells)
+
+    def _read_sections(self, *sections: Any) -> None:
+        from fasticl.analysis.claims import Claim
+        from fasticl.figures.charts import Chart
+
+        evals, figures, claims = ([section] if not isinstance(section, list) else section for section in sections)
+        if not all(isinstance(table, dict) for table in (*evals, *figures, *claims)):
+            raise SettingsError("eval, figure and claim are sections: write [[eval]], [[figure]] or [[claim]].")
+        self.evals = [tidy(asked) for asked in evals]
+        for key in (key for asked in self.evals for key in asked if key not in _EVAL_KEYS):
+            raise SettingsError(f"[[eval]] has no key '{key}'. {suggest(key, _EVAL_KEYS)}")
+        for asked in (asked for asked in self.evals if "baselines" in asked):
+            asked["baselines"] = Setting("baselines", "switch", True).one(asked["baselines"])
+        self.charts = [build(Chart, table, "[[figure]]") for table in figures]
+        self.claims = [build(Claim, table, "[[claim]]") for table in claims]
+
+    def run(self, quiet: bool = False) -> "Run":
+        """Trains what is missing, asks the recipe's questions, and draws its figures."""
+        from fasticl.api.train import train
+        from fasticl.figures import save_all
+        from fasticl.store.manifest import Manifest
+
+        run = train(self.grid, **vars(self.options), draw=False, quiet=quiet)
+        for asked in self.evals:
+            run.evaluate(**asked, backend=self.options.backend)
+        with run.data.folder.writing():
+            manifest = run.data.manifest = Manifest.read(run.path)
+            before, manifest.figures = manifest.figures, [dataclasses.asdict(chart) for chart in self.charts]
+            save_all(run.data)  # first, so that a figure that cannot be drawn is not stored
+            if before != manifest.figures:
+                manifest.write(run.path)
+        return run
+
+    def verdicts(self, run: "Run") -> "list[Verdict]":
+        """For each claim: its text, our result with its interval, and whether it holds."""
+        return [claim.judge(run.data) for claim in self.claims]
+
+
+def _beside(recipe: Path, given: Any) -> Any:
+    if isinstance(given, list):
+        return [_beside(recipe, one) for one in given]
+    if not isinstance(given, str):
+        return given
+    return ",".join(str(recipe.parent / one.strip()) if ":" in one else one for one in given.split(","))
+
+
+def _without_other_models(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """`--model mamba` on a recipe that sets heads drops heads, since the user did not ask for them."""
+    kept = {name for one in listed(overrides["model"]) for name in components.find("model", one).settings}
+    dropped = {setting.name for setting in catalog.MODEL} - kept - overrides.keys()
+    return {key: value for key, value in settings.items() if key not in dropped}

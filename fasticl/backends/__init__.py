@@ -1,0 +1,1 @@
+"""What runs a stack: `reference`, `cpu` and `triton`. Only these use the fused kernels."""

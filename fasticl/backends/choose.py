@@ -1,0 +1,66 @@
+"""Picks the back end for a cell, and makes its stack."""
+
+import importlib.util
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+import torch
+
+from fasticl.backends.cpu import CpuStack
+from fasticl.backends.reference import ReferenceStack
+from fasticl.backends.stack import Engine, Stack, initial_state
+from fasticl.backends.triton import TritonStack, interpreting
+from fasticl.errors import SettingsError
+from fasticl.grid.cell import Cell
+
+BACKENDS: dict[str, type[Stack]] = {"reference": ReferenceStack, "cpu": CpuStack, "triton": TritonStack}
+
+
+def choose(backend: str, precision: str | None, cell: Cell | None = None) -> Engine:
+    """The engine for a cell; with None, for the built-in models at their presets."""
+    gpu = torch.cuda.is_available()
+    wanted = ("triton" if gpu else "cpu") if backend == "auto" else backend
+    why = "as asked" if backend != "auto" else "there is a CUDA GPU" if gpu else "there is no CUDA GPU"
+    obstacle, general = BACKENDS[wanted].obstacle(), cell and BACKENDS[wanted].no_fast_path(cell)
+    if obstacle and backend != "auto":
+        raise SettingsError(f"--backend {backend} cannot run: {obstacle}. Use --backend auto.")
+    own = bool(cell and cell.model_component.fingerprint)  # it may read values on the host, so it is never captured
+    device = "cuda" if gpu and wanted != "cpu" else "cpu"
+    if obstacle or (general and wanted == "cpu"):  # the CPU's general path is `reference`
+        compiled = device == "cuda" and not own and (cell is None or cell.model.cls.compiles)
+        compiled = (
+            compiled and bool(importlib.util.find_spec("triton")) and torch.cuda.get_device_capability() >= (7, 0)
+        )
+        return Engine("reference", device, "fp32", compiled, general or obstacle or why, fallback=True)
+    if wanted == "triton" and not interpreting():
+        return Engine(
+            "triton", "cuda", precision or ("fp32" if own else "bf16"), not own, general or why, bool(general)
+        )
+    if precision == "bf16":
+        raise SettingsError("--precision bf16 needs the triton back end on a GPU. Leave it out, or use fp32.")
+    return Engine(wanted, device if wanted == "reference" else "cpu", why=general or why, fallback=bool(general))
+
+
+def stack_key(cell: Cell) -> Hashable:
+    """Cells with equal keys can be trained in one stack, on any back end."""
+    shape = cell.model, cell["batch"], cell["steps"], cell["optimiser"]
+    return shape, *(backend.key(cell) for backend in BACKENDS.values())
+
+
+def by_shape(cells: Sequence[Cell]) -> list[list[Cell]]:
+    """Groups of cells that can share a stack."""
+    groups: dict[Hashable, list[Cell]] = defaultdict(list)
+    for cell in cells:
+        groups[stack_key(cell)].append(cell)
+    return list(groups.values())
+
+
+def make_stack(engine: Engine, cell: Cell, size: int) -> Stack:
+    return BACKENDS[engine.backend](engine, cell, size)
+
+
+def fresh_stack(engine: Engine, cells: Sequence[Cell]) -> Stack:
+    """These cells before their first step."""
+    stack = make_stack(engine, cells[0], len(cells))
+    stack.load(cells, [initial_state(cell.model, cell["seed"]) for cell in cells])
+    return stack

@@ -1,0 +1,175 @@
+"""The `cpu` back end: one model at a time on one thread, whole blocks of steps in a call."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fasticl.backends.fast_path import FastPath, no_model_path, optimiser_path, task_path
+from fasticl.backends.stack import Engine, Stack, optimiser_settings
+from fasticl.errors import FasticlError
+from fasticl.grid.cell import Cell
+from fasticl.models.base import Model
+from fasticl.optimisers.base import State
+from fasticl.optimisers.schedule import learning_rates
+from fasticl.tasks.hcg import training_tables
+from fasticl.tasks.prompts import Prompts
+from fasticl.tasks.random import Random
+from fasticl_kernels.cpu import build, samplers
+from fasticl_kernels.cpu.model import Hyper, Kernel, Shape
+from fasticl_kernels.philox import Stream
+from fasticl_kernels.sphere import band_table
+
+
+def _transformer(cell: Cell) -> tuple[Any, ...]:
+    hidden = cell["width"] * cell["mlp_ratio"]
+    return "Transformer", cell["width"], cell["layers"], cell["heads"], hidden, cell["qkv_bias"], cell["dropout"] > 0
+
+
+def _mamba(cell: Cell) -> tuple[Any, ...]:
+    mixer = cell["expand"] * cell["width"], cell["state"], cell["conv"], math.ceil(cell["width"] / 16)
+    return "Mamba", cell["width"], cell["layers"], *mixer, cell["block"] == "residual"
+
+
+def _cap(cell: Cell, steps: range) -> Prompts:
+    pool = 0 if cell["n"] == math.inf else cell["n"]
+    task = band_table(cell["dim"], 0.0, cell["phi"]), pool, math.sqrt(cell["noise_var"]), cell["examples"], cell["dim"]
+    return Prompts(*samplers.cap_steps(cell["seed"], Stream.TRAIN, steps, cell["batch"], *task))
+
+
+def _hcg(cell: Cell, steps: range) -> Prompts:
+    task: Any = cell.task
+    what = training_tables(task, cell["seed"]), task.examples, task.prefix
+    tokens, targets = samplers.hcg_steps(cell["seed"], Stream.TRAIN, steps, cell["batch"], *what)
+    return Prompts(tokens, targets, mask=task.mask(tokens.device).repeat(len(tokens), 1))
+
+
+# Each gives a C++ class template, and its arguments.
+MODELS: dict[str, FastPath[Callable[[Cell], tuple[Any, ...]]]] = {
+    "transformer": FastPath(
+        _transformer,
+        "layers width heads mlp_ratio dropout qkv_bias init_scale embed_std readout_std",
+        init=("fixed", "fan-in"),
+    ),
+    "mamba": FastPath(_mamba, "layers width state conv expand", block=("residual", "bare")),
+    "lstm": FastPath(lambda cell: ("Recurrent", cell["width"], cell["layers"], 4), "layers width"),
+    "gru": FastPath(lambda cell: ("Recurrent", cell["width"], cell["layers"], 3), "layers width"),
+}
+TASKS = {
+    "cap": FastPath(_cap, "phi n dim examples noise_var"),
+    "hcg": FastPath(
+        _hcg,
+        "inputs examples class_size test_sizes rows id_pool ood_pool train_classes test_classes disparity prefix",
+        sampling=("iid", "opt-t"),
+        loss_on=("all", "context", "labels", "index"),
+    ),
+}
+# Each gives the matrices that take Muon's step in optimiser.h, where the rest take AdamW's.
+OPTIMISERS: dict[str, FastPath[Callable[[Model], Sequence[tuple[int, int, int]]]]] = {
+    "adamw": FastPath(lambda model: [], "beta1 beta2 eps weight_decay clip"),
+    "muon": FastPath(lambda model: model.hidden_matrices, "beta1 beta2 eps weight_decay clip"),
+}
+
+
+def shape_of(cell: Cell) -> Shape:
+    body, *arguments = MODELS[cell["model"]].code(cell)
+    return Shape(body, tuple(arguments), *cell.layout)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except build.BuildError as error:
+        raise FasticlError(f"{error}. Set CXX to another compiler, or use --backend reference.") from error
+
+
+@_explained()
+def build_samplers() -> None:
+    samplers.library()
+
+
+def describe_builds() -> str:
+    return f"built by {build.toolchain()[0][0]}, cached in {build.cache_folder()}"
+
+
+class NativeRandom(Random):
+    _words, _normals = staticmethod(samplers.words), staticmethod(samplers.normals)
+
+
+class CpuStack(Stack):
+    source = NativeRandom
+
+    @staticmethod
+    def obstacle() -> str | None:
+        try:
+            build.load("static_assert(__cplusplus >= 201703L);")  # quick, and shows that compiling and loading work
+        except build.BuildError as error:
+            return str(error)
+        return None
+
+    @staticmethod
+    def no_fast_path(cell: Cell) -> str | None:
+        return no_model_path(MODELS, cell)
+
+    @classmethod
+    def key(cls, cell: Cell) -> tuple[Any, ...]:
+        return cls.no_fast_path(cell), optimiser_path(OPTIMISERS, cell)
+
+    def __init__(self, engine: Engine, cell: Cell, size: int) -> None:
+        super().__init__(engine, cell, size)
+        self._fused_optimiser = optimiser_path(OPTIMISERS, cell)
+        muon = self._fused_optimiser(self.model) if self._fused_optimiser else []
+        with self.timing("compiling"), _explained():
+            self._kernel = Kernel(shape_of(cell), dict(self.model.settings).get("dropout", 0.0), muon)
+            build_samplers()
+
+    def load(self, cells: Sequence[Cell], states: Sequence[State]) -> None:
+        super().load(cells, states)
+        (self._cell,), (state,) = cells, states
+        self._state = State(*(buffer.clone() for buffer in state))
+
+    def state(self, index: int) -> State:
+        return self._state
+
+    def predict(self, index: int, inputs: Tensor) -> Tensor:
+        return self._kernel.predict(self._state.params, inputs.contiguous())
+
+    def draw(self, cell: Cell, steps: range) -> Prompts:
+        return (task_path(TASKS, cell) or super().draw)(cell, steps)
+
+    def _prepare(self, block: range) -> None:
+        self._prompts, self._rates = self.draw(self._cell, block), learning_rates(self._cell.settings, block)
+
+    def _batches(self, steps: range) -> tuple[Tensor, Tensor, Tensor | None]:
+        first = steps.start % self.block
+        rows = slice(first * self.batch, (first + len(steps)) * self.batch)
+        inputs, targets, _, mask = self._prompts[:4]
+        return inputs[rows], targets[rows], None if mask is None else mask[rows]
+
+    def _run(self, steps: range) -> Tensor:
+        cell, rates = self._cell, self._rates[steps.start % self.block :][: len(steps)]
+        if not self._fused_optimiser:
+            return torch.stack([self._plain_step(step, rate) for step, rate in zip(steps, rates)])[None]
+        hyper = Hyper(
+            mean_rate=1 - cell["beta1"],
+            square_rate=1 - cell["beta2"],
+            **{name: cell[name] for name in ("eps", "weight_decay", "clip")},
+        )
+        losses = self._kernel.train(*self._state, hyper, rates, cell["seed"], steps.start, *self._batches(steps))
+        for part, seconds in zip(("forward", "backward", "optimiser"), self._kernel.seconds.tolist()):
+            self.seconds[part] += seconds
+        self._kernel.seconds.zero_()
+        return losses[None]
+
+    def _plain_step(self, step: int, rate: Tensor) -> Tensor:
+        """The general path for an optimiser: its own PyTorch code, on the kernel's gradient."""
+        batch = self._batches(range(step, step + 1))
+        loss, grads = self._kernel.gradients(self._state.params, *batch, self._cell["seed"], step)
+        optimiser = self._cell.optimiser(self.model.hidden_matrices, **optimiser_settings(self.cells))
+        stacked = State(*(buffer[None] for buffer in self._state))
+        norm = optimiser.update(stacked, grads[None], rate.view(1, 1), torch.tensor(step))
+        return loss.where(norm[0, 0].isfinite(), torch.nan)

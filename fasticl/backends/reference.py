@@ -1,0 +1,119 @@
+"""The `reference` back end: the whole stack in each PyTorch call. It is the general path, and runs any cell."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from fasticl.backends import capture
+from fasticl.backends.stack import Engine, Stack, optimiser_settings
+from fasticl.grid.cell import Cell
+from fasticl.models.base import Forward
+from fasticl.optimisers.base import Optimiser, State
+from fasticl.optimisers.schedule import learning_rates
+from fasticl.tasks.base import FusedSampler
+from fasticl.tasks.prompts import position_losses
+
+
+class ReferenceStack(Stack):
+    """Its buffers never move, so one compiled step and one CUDA graph serve every stack of the shape.
+
+    A short stack is filled up with copies of its last model.
+    """
+
+    def __init__(self, engine: Engine, cell: Cell, size: int) -> None:
+        super().__init__(engine, cell, size)
+        self._size, self._forward, self._optimiser = size, self._pick_forward(cell), self._pick_optimiser(cell)
+        sampler = self._pick_sampler([cell] * size)
+        self._sample = None if sampler is None else sampler.draw
+        if sampler is not None:
+            self.block = min(256, cell["steps"])
+            data = list(sampler.tensors)
+        else:  # [block, M, B, ...]
+            one_step = self.draw(cell, range(1))
+            data = [t.expand(self.block, size, *t.shape) for t in (*one_step[:2], one_step.mask) if t is not None]
+        with torch.device(engine.device):
+            self.buffers = capture.Buffers(
+                state=State(*(torch.zeros(size, self.model.size) for _ in State._fields)),
+                settings=optimiser_settings([cell] * size),
+                seeds=torch.zeros(size, dtype=torch.int64),
+                step=torch.zeros((), dtype=torch.int64),
+                rates=torch.zeros(self.block, size),
+                losses=torch.zeros(self.block, size),
+                data=[tensor.to(engine.device).clone(memory_format=torch.contiguous_format) for tensor in data],
+            )
+        self._take_step: Callable[[], object] | None = None
+
+    def _pick_forward(self, cell: Cell) -> Forward:
+        return self.model.stacked(self.engine.device)
+
+    def _pick_optimiser(self, cell: Cell) -> type[Optimiser]:
+        return cell.optimiser
+
+    def _pick_sampler(self, cells: Sequence[Cell]) -> FusedSampler | None:
+        return None
+
+    def step(self, buffers: capture.Buffers) -> None:
+        """One training step of every model, in place. Nothing in it reads a tensor's value on the host."""
+        slot = (buffers.step % self.block)[None]
+        if self._sample is not None:
+            inputs, targets, mask = self._sample(buffers.seeds, buffers.step, *buffers.data)
+        else:
+            inputs, targets, *masks = (tensor.index_select(0, slot)[0] for tensor in buffers.data)
+            mask = masks[0] if masks else None
+        with torch.enable_grad():
+            flat = buffers.state.params.detach().requires_grad_()
+            outputs = self._forward(self.model.views(flat), inputs, (buffers.seeds, buffers.step))
+            each = position_losses(outputs.float(), targets)
+            loss = each.mean((1, 2)) if mask is None else (each * mask).sum((1, 2)) / mask.sum((1, 2)).clamp(min=1e-30)
+            (grads,) = torch.autograd.grad(loss.sum(), flat)  # models share nothing, so each gets its own gradient
+
+        optimiser = self._optimiser(self.model.hidden_matrices, **buffers.settings)
+        norm = optimiser.update(buffers.state, grads, buffers.rates.index_select(0, slot).T, buffers.step)
+        buffers.losses.index_copy_(0, slot, loss.detach().where((norm.T + loss).isfinite(), torch.nan))
+        buffers.step.add_(1)
+
+    def _filled(self, items: Sequence) -> list:
+        return [*items, *[items[-1]] * (self._size - len(items))]
+
+    def load(self, cells: Sequence[Cell], states: Sequence[State]) -> None:
+        super().load(cells, states)
+        if self._take_step is None:  # first, because warming up overwrites the buffers
+            with self.timing("compiling"):
+                self._take_step = capture.prepare(self.step, self.buffers, self.engine, self.model)
+        for index, state in enumerate(self._filled(states)):
+            for buffer, values in zip(self.buffers.state, state):
+                buffer[index].copy_(values)
+        for name, values in optimiser_settings(self._filled(cells)).items():
+            self.buffers.settings[name].copy_(values)
+        self.buffers.seeds.copy_(torch.tensor([cell["seed"] for cell in self._filled(cells)]))
+        if sampler := self._pick_sampler(self._filled(cells)):
+            for buffer, values in zip(self.buffers.data, sampler.tensors):
+                buffer.copy_(values)
+
+    def state(self, index: int) -> State:
+        return State(*(buffer[index].cpu() for buffer in self.buffers.state))
+
+    @torch.no_grad()
+    def predict(self, index: int, inputs: Tensor) -> Tensor:
+        weights = self.model.views(self.buffers.state.params[index : index + 1])
+        # No more at once than a training step of this stack holds, unless that is very little.
+        pieces = inputs.split(max(self.batch * self._size, (1 << 24) // self.model.activations))
+        return torch.cat([self._forward(weights, x[None], None)[0].float() for x in pieces])
+
+    def _prepare(self, block: range) -> None:
+        rates = [learning_rates(cell.settings, block) for cell in self.cells]
+        self.buffers.rates.copy_(torch.stack(self._filled(rates), dim=1))
+        for index, cell in enumerate(self.cells if self._sample is None else ()):
+            prompts = self.draw(cell, block)
+            for buffer, values in zip(self.buffers.data, (*prompts[:2], prompts.mask)):
+                buffer[:, index] = values.unflatten(0, (self.block, self.batch))  # type: ignore[union-attr]
+
+    def _run(self, steps: range) -> Tensor:
+        assert self._take_step is not None, "`load` comes first"
+        with self.timing("steps"):
+            self.buffers.step.fill_(steps.start)
+            for _ in steps:
+                self._take_step()
+            first = steps.start % self.block
+            return self.buffers.losses[first : first + len(steps), : len(self.cells)].T.to("cpu", copy=True)

@@ -1,0 +1,137 @@
+"""The interface of a stack in training, whichever back end runs it."""
+
+import dataclasses
+import time
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from fasticl.grid.cell import Cell
+from fasticl.models.base import Model
+from fasticl.optimisers.base import State
+from fasticl.tasks.base import Probe
+from fasticl.tasks.prompts import Prompts
+from fasticl.tasks.random import Random
+from fasticl_kernels.philox import Stream
+
+
+@dataclasses.dataclass(frozen=True)
+class Engine:
+    """A back end as it runs here."""
+
+    backend: str
+    device: str = "cpu"
+    precision: str = "fp32"
+    compiled: bool = False
+    why: str = "as asked"
+    fallback: bool = False  # slower than a user would expect, so `why` is announced
+
+    @property
+    def path(self) -> str:
+        """What runs the model, in words."""
+        if self.backend == "reference":
+            return "the compiled reference back end" if self.compiled else "the reference back end"
+        return "plain PyTorch for the model" if self.fallback else f"the {self.backend} back end"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.precision == "bf16" else torch.float32
+
+
+@lru_cache(maxsize=4)
+def initial_state(model: Model, seed: int) -> State:
+    params = model.initial(seed)
+    return State(params, torch.zeros_like(params), torch.zeros_like(params))
+
+
+def optimiser_settings(cells: Sequence[Cell]) -> dict[str, Tensor]:
+    """The optimiser's fields, each [M, 1]."""
+    names = [field.name for field in dataclasses.fields(cells[0].optimiser) if field.name != "hidden"]
+    return {name: torch.tensor([[cell[name]] for cell in cells], dtype=torch.float64) for name in names}
+
+
+class Stack:
+    """Models of one shape at one step. Data is drawn a block of steps at a time.
+
+    Blocks start at multiples of their length, which depends on the shape alone. So a task's PyTorch code sees the
+    same tensors, and rounds the same way, wherever a run was broken off.
+    """
+
+    source: ClassVar[type[Random]] = Random
+
+    @staticmethod
+    def obstacle() -> str | None:
+        """Why this back end cannot run on this machine."""
+        return None
+
+    @staticmethod
+    def no_fast_path(cell: Cell) -> str | None:
+        """Why the cell's model would take the general path."""
+        return None
+
+    @classmethod
+    def key(cls, cell: Cell) -> Hashable:
+        """Cells of one shape share a stack only if this is equal too."""
+        return cls.no_fast_path(cell)
+
+    @classmethod
+    def check(cls, engine: Engine, cell: Cell) -> None:
+        """Raises if the kernels that the cell needs are wrong on this card."""
+
+    def __init__(self, engine: Engine, cell: Cell, size: int) -> None:
+        """An empty stack for up to `size` models like this cell."""
+        self.engine, self.model, self.layout, self.batch = engine, cell.model, cell.layout, cell["batch"]
+        per_step = self.batch * self.layout.tokens * (3 if self.layout.symbols else self.layout.features)
+        self.block = max(1, min((1 << 22 if engine.device == "cuda" else 1 << 18) // per_step, 256, cell["steps"]))
+        self.cells: Sequence[Cell] = ()
+        self.seconds: dict[str, float] = defaultdict(float)
+        self._drawn: range | None = None
+
+    def load(self, cells: Sequence[Cell], states: Sequence[State]) -> None:
+        """Puts other models of the same shape in the stack."""
+        self.cells, self._drawn = cells, None
+
+    def state(self, index: int) -> State:
+        """On the CPU. It may change with the next step."""
+        raise NotImplementedError
+
+    def predict(self, index: int, inputs: Tensor) -> Tensor:
+        """One model's outputs [count, reads, outputs], without dropout."""
+        raise NotImplementedError
+
+    def probe(self, index: int, prompts: int) -> Probe:
+        """One model, for its task to test."""
+        seed, device = self.cells[index]["seed"], torch.device(self.engine.device)
+        return Probe(partial(self.predict, index), seed, prompts, self.source, device)
+
+    def _prepare(self, block: range) -> None:
+        raise NotImplementedError
+
+    def _run(self, steps: range) -> Tensor:
+        raise NotImplementedError
+
+    def advance(self, start: int, stop: int) -> Tensor:
+        """Trains from `start` to `stop` or to the end of its block, and returns the losses [M, steps taken]."""
+        first = start - start % self.block
+        block = range(first, first + self.block)
+        if block != self._drawn:
+            with self.timing("data"):
+                self._prepare(block)
+            self._drawn = block
+        return self._run(range(start, min(stop, block.stop)))
+
+    def draw(self, cell: Cell, steps: range) -> Prompts:
+        """The general path for data: the task's own PyTorch code."""
+        rng = self.source(cell["seed"], Stream.TRAIN, steps, self.batch, device=self.engine.device)
+        return cell.task.draw(rng, self.layout)
+
+    @contextmanager
+    def timing(self, part: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.seconds[part] += time.perf_counter() - began

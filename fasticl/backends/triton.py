@@ -1,0 +1,149 @@
+"""The `triton` back end: `reference`, with a fused model, sampler and optimiser wherever the cell has them."""
+
+import importlib.util
+import math
+import os
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fasticl.backends import triton_models
+from fasticl.backends.fast_path import FastPath, no_model_path, optimiser_path, task_path
+from fasticl.backends.reference import ReferenceStack
+from fasticl.backends.stack import Engine
+from fasticl.errors import FasticlError
+from fasticl.grid.cell import Cell
+from fasticl.models.base import Forward
+from fasticl.optimisers.adamw import AdamW
+from fasticl.optimisers.base import Optimiser, State
+from fasticl.optimisers.muon import Muon
+from fasticl.tasks.base import FusedSampler
+from fasticl.tasks.hcg import PAPER_TRAIN_CLASSES, training_tables
+from fasticl.tasks.random import Random
+from fasticl_kernels import adamw, cap, checks, hcg, random
+from fasticl_kernels.examples import Shape
+from fasticl_kernels.sphere import band_table
+
+
+def _cap(cells: Sequence[Cell]) -> FusedSampler:
+    batch, examples, dim = (cells[0][name] for name in ("batch", "examples", "dim"))
+    tensors = (
+        torch.stack([band_table(dim, 0.0, cell["phi"]) for cell in cells]),
+        torch.tensor([0 if cell["n"] == math.inf else cell["n"] for cell in cells]),
+        torch.tensor([math.sqrt(cell["noise_var"]) for cell in cells]),
+    )
+    return FusedSampler(tensors, lambda *arguments: (*cap.cap_batch(*arguments, batch, examples, dim), None))  # type: ignore[call-arg]
+
+
+def _hcg_sizes(cell: Cell) -> tuple[int, int, bool, int]:
+    """With the layout, all that a stack's cells must share. The last is the room for classes in each one's tables."""
+    task: Any = cell.task
+    return task.inputs, task.examples, task.prefix, max(sum(task.train_counts().values()), PAPER_TRAIN_CLASSES)
+
+
+def _hcg(cells: Sequence[Cell]) -> FusedSampler:
+    batch, (_, examples, prefix, room) = cells[0]["batch"], _hcg_sizes(cells[0])
+
+    def padded(table: Tensor) -> Tensor:
+        return torch.nn.functional.pad(table, (0, 0, 0, room - table.shape[1])) if table.ndim == 3 else table
+
+    def draw(seeds: Tensor, step: Tensor, *tables: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return hcg.hcg_batch(seeds, step, hcg.HcgTables(*tables), batch, examples, prefix)
+
+    each = [training_tables(cell.task, cell["seed"]) for cell in cells]
+    return FusedSampler(tuple(torch.cat([padded(table) for table in field]) for field in zip(*each)), draw)
+
+
+class _FusedAdamW(AdamW):
+    def update(self, state: State, grads: Tensor, lr: Tensor, step: Tensor) -> Tensor:
+        hyper = torch.cat([1 - self.beta1, 1 - self.beta2, self.eps, self.weight_decay, self.clip], dim=1).float()
+        return adamw.adamw(state.params, grads, state.mean, state.square, hyper, lr[:, 0], step)[:, None]
+
+
+class _FusedMuon(Muon, _FusedAdamW):
+    """Muon's own step, on top of the fused AdamW."""
+
+
+TASKS: dict[str, FastPath[Callable[[Sequence[Cell]], FusedSampler]]] = {
+    "cap": FastPath(_cap, "phi n dim examples noise_var"),
+    "hcg": FastPath(
+        _hcg,
+        "inputs examples class_size test_sizes rows id_pool ood_pool train_classes test_classes disparity prefix",
+        sampling=("iid", "opt-t"),
+        loss_on=("all", "context", "labels", "index"),
+    ),
+}
+OPTIMISERS: dict[str, FastPath[type[Optimiser]]] = {
+    "adamw": FastPath(_FusedAdamW, "beta1 beta2 eps weight_decay clip"),
+    "muon": FastPath(_FusedMuon, "beta1 beta2 eps weight_decay clip"),
+}
+
+
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on")
+
+
+@cache
+def self_check(engine: Engine, ops: tuple[str, ...], sizes: Shape | None) -> None:
+    """Holds each kernel to its definition on this very card, before the first step."""
+    names = [*ops, "adamw", "cap_batch", "hcg_batch", "random_words"]
+    for check in checks.check_kernels(engine.device, engine.dtype, names, sizes):
+        if not check.ok:
+            raise FasticlError(
+                f"The {check.name} kernel is wrong on this GPU: its error is {check.error:.2g}, over "
+                f"{check.tolerance:.2g}. Use --backend reference, and please report the output of `fasticl doctor`."
+            )
+
+
+class TritonRandom(Random):
+    _words = staticmethod(random.random_words)
+
+
+class TritonStack(ReferenceStack):
+    source = TritonRandom
+
+    @staticmethod
+    def obstacle() -> str | None:
+        if importlib.util.find_spec("triton") is None:
+            return "Triton is not installed (pip install triton)"
+        if interpreting():
+            return None
+        if not torch.cuda.is_available():
+            return "there is no CUDA GPU (TRITON_INTERPRET=1 runs the kernels, slowly, without one)"
+        if torch.version.hip:
+            return "the Triton kernels are checked only for NVIDIA cards"
+        if torch.cuda.get_device_capability() < (8, 0):
+            return f"the {torch.cuda.get_device_name()} is too old for the Triton kernels, which need sm_80 or later"
+        return None
+
+    @staticmethod
+    def no_fast_path(cell: Cell) -> str | None:
+        return no_model_path(triton_models.MODELS, cell) or triton_models.MODELS[cell["model"]].code(cell).too_large
+
+    @classmethod
+    def key(cls, cell: Cell) -> tuple[Any, ...]:
+        sampler = task_path(TASKS, cell)
+        sizes = _hcg_sizes(cell) if sampler is _hcg else cell.task.sampler_key()
+        return cls.no_fast_path(cell), optimiser_path(OPTIMISERS, cell), sampler, sizes
+
+    @classmethod
+    def check(cls, engine: Engine, cell: Cell) -> None:
+        fused = None if cls.no_fast_path(cell) else triton_models.MODELS[cell["model"]].code(cell)
+        self_check(engine, tuple(fused.ops) if fused else (), fused.sizes if fused else None)
+
+    def _pick_forward(self, cell: Cell) -> Forward:
+        if not self.no_fast_path(cell):
+            return partial(triton_models.forward, cell, self.engine.dtype)
+        in_bf16 = self.engine.precision == "bf16"  # a CUDA graph cannot keep autocast's cache
+        return torch.autocast(self.engine.device, torch.bfloat16, in_bf16, False)(super()._pick_forward(cell))
+
+    def _pick_optimiser(self, cell: Cell) -> type[Optimiser]:
+        return optimiser_path(OPTIMISERS, cell) or cell.optimiser
+
+    def _pick_sampler(self, cells: Sequence[Cell]) -> FusedSampler | None:
+        if fused := task_path(TASKS, cells[0]):
+            return fused(cells)
+        return cells[0].task.fused_sampler([cell.task for cell in cells], [cell["seed"] for cell in cells], self.batch)

@@ -1,0 +1,1 @@
+"""From settings to cells, each with its task, model and optimiser."""

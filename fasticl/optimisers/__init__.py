@@ -1,0 +1,1 @@
+"""Optimisers and schedules, in plain PyTorch on a stack's flat buffer."""

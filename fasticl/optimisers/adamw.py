@@ -1,0 +1,23 @@
+"""torch.optim.AdamW, for each model of a stack."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fasticl.optimisers.base import Optimiser, State
+
+
+@dataclass
+class AdamW(Optimiser):
+    beta1: Tensor
+    beta2: Tensor
+    eps: Tensor
+    weight_decay: Tensor
+
+    def update(self, state: State, grads: Tensor, lr: Tensor, step: Tensor) -> Tensor:
+        norm = grads.norm(dim=1, keepdim=True)
+        grads = self.clipped(grads, norm)
+        mean = state.mean.lerp_(grads, (1 - self.beta1).float()) / (1 - self.beta1 ** (step + 1)).float()
+        square = state.square.lerp_(grads.square(), (1 - self.beta2).float()) / (1 - self.beta2 ** (step + 1)).float()
+        state.params.mul_(1 - lr * self.weight_decay.float()).sub_(lr * mean / (square.sqrt() + self.eps.float()))
+        return norm

@@ -1,0 +1,38 @@
+"""The interface of an optimiser."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class State(NamedTuple):
+    """Flat buffers, each [P] for a model or [M, P] for a stack. An optimiser keeps what it likes in the last two."""
+
+    params: Tensor
+    mean: Tensor
+    square: Tensor
+
+
+class Matrix(NamedTuple):
+    """A matrix between hidden layers, and its place in the flat buffer."""
+
+    offset: int
+    rows: int
+    columns: int
+
+
+@dataclass
+class Optimiser:
+    """Each further field is a setting of `catalog.OPTIMISER`, and holds every model's value, [M, 1] in fp64."""
+
+    hidden: list[Matrix]
+    clip: Tensor
+
+    def clipped(self, grads: Tensor, norm: Tensor) -> Tensor:
+        """As `clip_grad_norm_` leaves each model's gradient."""
+        return grads * (self.clip.float() / (norm + 1e-6)).clamp(max=1).where(self.clip > 0, 1)
+
+    def update(self, state: State, grads: Tensor, lr: Tensor, step: Tensor) -> Tensor:
+        """One step, in place, at rates `lr` [M, 1]; `step` counts from 0. Returns the gradients' norms [M, 1]."""
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Names, ranges and presets. Nothing here imports torch, so help and most errors are instant."""

@@ -1,0 +1,139 @@
+"""Every built-in setting, task, model and optimiser by name.
+
+A cell's identity leaves out the settings that have the default given here, so that a setting can be added
+without renaming stored cells. Never change one of these defaults: change a preset.
+"""
+
+import math
+from collections.abc import Iterable
+
+from fasticl.settings.setting import Setting, Value
+
+_BIG = 2**31 - 1
+
+TASKS = {
+    "cap": "fasticl.tasks.cap:CapRegression",
+    "cap-classify": "fasticl.tasks.cap:CapClassification",
+    "cap-mlp": "fasticl.tasks.cap:CapNetwork",
+    "cap-inputs": "fasticl.tasks.cap:CapInputs",
+    "garg": "fasticl.tasks.gaussian:Garg",
+    "raventos": "fasticl.tasks.gaussian:Raventos",
+    "hcg": "fasticl.tasks.hcg:Guidance",
+}
+MODELS = {
+    "transformer": "fasticl.models.transformer:Transformer",
+    "mamba": "fasticl.models.mamba:Mamba",
+    "lstm": "fasticl.models.recurrent:Lstm",
+    "gru": "fasticl.models.recurrent:Gru",
+}
+OPTIMISERS = {
+    "adamw": "fasticl.optimisers.adamw:AdamW",
+    "muon": "fasticl.optimisers.muon:Muon",
+}
+BOUNDARY_AXES = ("phi", "n")  # --refine searches along the first
+PRESETS = ("laptop", "paper")
+BACKENDS = ("auto", "reference", "triton", "cpu")
+PRECISIONS = ("bf16", "fp32")
+EXECUTORS = ("local", "ray", "slurm")
+
+REGRESSION = (
+    Setting("phi", "real", 180.0, "Half-angle of the training cap, in degrees.", 0, 180, open_low=True),
+    Setting("n", "pool", math.inf, "Tasks in the training pool; inf draws a fresh one for every prompt.", 1, _BIG),
+    Setting("dim", "count", 10, "Dimension of the inputs.", 2, 2048),
+    Setting("examples", "count", 50, "Examples in a prompt (K, for hcg).", 1, 4096),
+    Setting("noise_var", "real", 0.0, "Variance of the label noise.", 0, 1e6),
+    Setting("pole_only", "switch", False, "cap: zero the inputs off the pole in training, labels unchanged."),
+    Setting("spheres", "count", 1, "cap-mlp: all weights on 1 sphere, or the layers on 2.", 1, 2),
+    Setting("function", "choice", "linear", "garg: the function class.", choices=("linear", "sparse", "relu", "tree")),
+    Setting("sparsity", "count", 3, "garg: non-zero weights of a sparse task.", 1, 4096),
+    Setting("task_hidden", "count", 100, "garg: hidden units of a relu task.", 1, 4096),
+    Setting("tree_depth", "count", 4, "garg: depth of a tree task.", 1, 12),
+    Setting("curriculum", "count", 0, "garg: steps between rises in dimension and length; 0 for none.", 0, _BIG),
+)
+GUIDANCE = (
+    Setting("inputs", "count", 5, "Size of the input space; there are 2^inputs hypotheses.", 1, 12),
+    Setting("class_size", "span", 8, "Hypotheses in a training class: one size, or mixed sizes like 7-9.", 1, 64),
+    Setting("test_sizes", "span", 0, "Class sizes to test, like 2-14; 0 for 1 up to --rows.", 0, 64),
+    Setting("rows", "count", 0, "Rows of the prefix (L); 0 for the largest class.", 0, 64),
+    Setting("id_pool", "count", 16, "Hypotheses in the in-distribution pool.", 1, 4096),
+    Setting("ood_pool", "count", 16, "Hypotheses in the out-of-distribution pool; 0 for no such tests.", 0, 4096),
+    Setting("train_classes", "pool", math.inf, "Training classes; inf for all that are left, up to 12,358.", 1, 10**6),
+    Setting(
+        "test_classes", "count", 512, "Most test classes of a size; at most a quarter of a trained size.", 1, 10**5
+    ),
+    Setting("sampling", "choice", "iid", "Training examples: i.i.d., or teaching sets.", choices=("iid", "opt-t")),
+    Setting("disparity", "real", 1.0, "Likeliest input over the least likely, in training.", 1, 1e6),
+    Setting("prefix", "switch", True, "List the class before the examples."),
+    Setting("loss_on", "choice", "all", "Tokens in the loss.", choices=("all", "context", "labels", "index")),
+)
+MODEL = (
+    Setting("layers", "count", 10, "Layers.", 1, 256),
+    Setting("width", "count", 128, "Width of the residual stream.", 1, 8192),
+    Setting("heads", "count", 8, "transformer: attention heads.", 1, 8192),
+    Setting("mlp_ratio", "count", 4, "transformer: hidden units of the MLP, over the width.", 1, 64),
+    Setting("dropout", "real", 0.0, "transformer: on embeddings, attention and both branches.", 0, 0.99),
+    Setting("qkv_bias", "switch", True, "transformer: a bias on queries, keys and values."),
+    Setting(
+        "init", "choice", "fixed", "transformer: std is init-scale, or that over √fan-in.", choices=("fixed", "fan-in")
+    ),
+    Setting("init_scale", "real", 0.02, "transformer: scale of the initial matrices.", 0, 1e3),
+    Setting("embed_std", "real", 0.02, "transformer: initial std of position and token embeddings.", 0, 1e3),
+    Setting("readout_std", "real", 0.02, "transformer: initial std of the read-out.", 0, 1e3),
+    Setting("state", "count", 16, "mamba: state size.", 1, 128),
+    Setting("conv", "count", 4, "mamba: width of the convolution.", 1, 16),
+    Setting("expand", "count", 2, "mamba: channels of the mixer, over the width.", 1, 16),
+    Setting("block", "choice", "residual", "mamba: residual blocks, or bare mixers.", choices=("residual", "bare")),
+)
+OPTIMISER = (
+    Setting("beta1", "real", 0.9, "AdamW's first beta, and Muon's momentum.", 0, 0.999999),
+    Setting("beta2", "real", 0.999, "AdamW's second beta.", 0, 0.999999),
+    Setting("eps", "real", 1e-8, "AdamW's epsilon.", 1e-30, 1e3),
+    Setting("weight_decay", "real", 0.01, "Decoupled weight decay, on every parameter.", 0, 1e3),
+    Setting("clip", "real", 0.0, "Largest gradient norm of a model; 0 for no clipping.", 0, 1e30),
+)
+TRAINING = (
+    Setting("seed", "count", 0, "Seeds by value; see also --seeds.", 0, _BIG),
+    Setting("steps", "count", 58_000, "Training steps.", 1, 10**8),
+    Setting("batch", "count", 128, "Prompts in a step.", 1, 2**20),
+    Setting("optimiser", "choice", "adamw", "muon takes the hidden matrices, AdamW the rest.", choices=(*OPTIMISERS,)),
+    Setting("lr", "real", 3e-4, "Peak learning rate.", 0, 1e30, open_low=True),
+    *OPTIMISER,
+    Setting("warmup", "count", 0, "Steps of linear warm-up.", 0, 10**8),
+    Setting(
+        "schedule", "choice", "constant", "After warm-up.", choices=("constant", "linear", "cosine", "inverse-sqrt")
+    ),
+    Setting("decay", "real", 0.5, "Final share of the steps that linear and cosine decay over.", 0, 1, open_low=True),
+    Setting("test_prompts", "count", 512, "Prompts in each test.", 2, 2**20),
+    Setting("evals", "count", 1, "Evenly spaced tests during training; the last is at the end.", 1, 10_000),
+    Setting("snapshots", "text", "", "Keep the weights at these steps (100,1000), or at K log-spaced ones (log:K)."),
+)
+
+GROUPS = {"Regression tasks": REGRESSION, "Hypothesis-class guidance": GUIDANCE, "Model": MODEL, "Training": TRAINING}
+SETTINGS = {setting.name: setting for group in GROUPS.values() for setting in group}
+SEEDS = Setting("seeds", "count", 1, "Train every cell with seeds 0 to K-1.", 1, 10**6)
+LAYOUT_ARGUMENTS = ("features", "vocabulary", "outputs", "tokens")  # of a user's model: filled in from the task
+ALIASES = {"num_tasks": "n", "optimizer": "optimiser"}
+QUESTION_ALIASES = {"noise_var": "test_noise_var", "pole_only": "test_pole_only"}
+
+# What `fasticl eval` can ask of a stored regression model.
+QUESTIONS = (
+    Setting("delta", "real", 0.0, "Angles from the pole at which test bands start.", 0, 180, open_high=True),
+    Setting("band_width", "real", 5.0, "Width of a test band, in degrees.", 0, 180, open_low=True),
+    Setting(
+        "tasks",
+        "choice",
+        "fresh",
+        "In place of bands: fresh training-like tasks, or the pool's.",
+        choices=("fresh", "pool"),
+    ),
+    Setting("arc", "real", 0.0, "In place of bands: places from 0 to 1 on great circles between pool tasks.", 0, 1),
+    Setting("radius", "real", 1.0, "Scale of the test tasks.", 0, 1e6),
+    Setting("test_noise_var", "real", 0.0, "Variance of the test labels' noise; by default, as in training.", 0, 1e6),
+    Setting("test_pole_only", "switch", False, "Zero the test inputs off the pole, labels unchanged."),
+    Setting("context", "count", 0, "Examples seen before the query; by default, all but the query.", 0, 4095),
+)
+
+
+def as_released(names: Iterable[str]) -> dict[str, Value]:
+    """The built-in ones of these settings, as they are in a cell that was stored before they existed."""
+    return {name: SETTINGS[name].default for name in names if name in SETTINGS}

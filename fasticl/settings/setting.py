@@ -1,0 +1,182 @@
+"""What a setting is, and how one value or a sweep of values is read."""
+
+import difflib
+import math
+import re
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass
+from decimal import Decimal, InvalidOperation
+from typing import Any, Literal
+
+from fasticl.errors import SettingsError
+
+Value = bool | int | float | str
+Kind = Literal["count", "pool", "span", "real", "switch", "choice", "text"]
+MOST_CELLS = 1_000_000
+_SWITCHES = {"on": True, "true": True, "yes": True, "1": True, "off": False, "false": False, "no": False, "0": False}
+
+
+def flag(name: str) -> str:
+    """A setting's name as an option."""
+    return "--" + name.replace("_", "-")
+
+
+def show(value: Any) -> str:
+    """A value as a user would type it."""
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return f"{value:.12g}" if isinstance(value, float) else str(value)
+
+
+def keyword(text: str) -> str:
+    """A name or a choice, whatever its case, its padding or the width of its letters."""
+    return unicodedata.normalize("NFKC", text).strip().lower()
+
+
+def describe(settings: dict[str, Any]) -> str:
+    """Settings on one line."""
+    return " ".join(f"{name}={show(value)}" for name, value in settings.items())
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def choice(name: str, given: Any, choices: tuple[str, ...]) -> str:
+    """The one of `choices` that an option names."""
+    return Setting(name, "choice", "", choices=choices).one(given)
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest known word, or all of them if none is near."""
+    known = sorted(known)
+    nearest = difflib.get_close_matches(word.lower(), known, n=1, cutoff=0.5)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known)}."
+
+
+def span_range(span: int | str) -> range:
+    """The sizes in a span: 8, or '7-9'."""
+    low, _, high = str(span).partition("-")
+    return range(int(low), int(high or low) + 1)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A `pool` is a count or inf. A `span` is a count or an inclusive range of them, like 7-9."""
+
+    name: str
+    kind: Kind
+    default: Value
+    help: str = ""
+    low: float = -math.inf
+    high: float = math.inf
+    open_low: bool = False
+    open_high: bool = False
+    choices: tuple[str, ...] = ()
+
+    def values(self, given: Any) -> tuple[Value, ...]:
+        """The distinct values in a number, a sequence, or text like '30,60', '15:180:15' or '4:2048'."""
+        if hasattr(given, "tolist"):
+            given = given.tolist()
+        if isinstance(given, range) and given[MOST_CELLS:]:
+            raise self._refuse(given, f"that is more than {MOST_CELLS:,} values. Use a larger step")
+        if isinstance(given, str):
+            found = [value for part in given.split(",") for value in self._part(part.strip(), given)]
+        elif isinstance(given, list | tuple | range):
+            found = [value for part in given for value in self.values(part)]
+        elif isinstance(given, bool | int | float):
+            found = self._part(repr(given), given)
+        else:
+            raise self._refuse(given, "give a value, or a list of values")
+        if not found:
+            raise self._refuse(given, "give at least one value")
+        return tuple(dict.fromkeys(found))
+
+    def one(self, given: Any) -> Any:
+        """The value of a setting that cannot be swept."""
+        first, *others = self.values(given)
+        if others:
+            raise self._refuse(given, "give a single value")
+        return first
+
+    def _refuse(self, given: Any, reason: str) -> SettingsError:
+        return SettingsError(f"{flag(self.name)} {show(given) or repr(given)}: {reason}.")
+
+    def _part(self, text: str, given: Any) -> list[Value]:
+        if not text:
+            raise self._refuse(given, "a value is missing. Write a list like 30,60,120, with no spaces")
+        if self.kind == "text":
+            return [text]
+        if self.kind == "switch":
+            if keyword(text) not in _SWITCHES:
+                raise self._refuse(text, "write on or off")
+            return [_SWITCHES[keyword(text)]]
+        if self.kind == "choice":
+            if keyword(text) not in self.choices:
+                raise SettingsError(f"{flag(self.name)} {text}: no such choice. {suggest(text, self.choices)}")
+            return [keyword(text)]
+        if self.kind == "pool" and keyword(text) in ("inf", "infinity", "∞"):
+            return [math.inf]
+        if self.kind == "span" and re.fullmatch(r"\d+-\d+", text):
+            low, high = (self._checked(self._number(end)) for end in text.split("-"))
+            if low > high:
+                raise self._refuse(text, f"the span runs backwards. Write {high}-{low}")
+            return [low if low == high else f"{low}-{high}"]
+        return [self._checked(number) for number in (self._range(text) if ":" in text else [self._number(text)])]
+
+    def _number(self, text: str) -> Decimal:
+        """Decimal, so that 0.1:0.3:0.1 ends on 0.3 and names the same cells as a list would."""
+        try:
+            number = Decimal(text.strip().removesuffix("°"))
+        except InvalidOperation:
+            raise self._refuse(text, "that is not a number") from None
+        if not number.is_finite() or not math.isfinite(number):
+            aside = " (inf may stand alone or in a list)" if self.kind == "pool" else ""
+            raise self._refuse(text, f"give a finite number{aside}")
+        return number
+
+    def _range(self, text: str) -> list[Decimal]:
+        parts = [self._number(part) for part in text.split(":")]
+        if len(parts) > 3:
+            raise self._refuse(text, "a range is start:stop:step")
+        start, stop = parts[:2]
+        if start > stop:
+            ends = text.split(":")
+            raise self._refuse(text, f"the range runs backwards. Write {':'.join([ends[1], ends[0], *ends[2:]])}")
+        self._checked(start)
+        if len(parts) == 2:
+            if self.kind == "real":
+                raise self._refuse(text, f"only counts double; this range needs a step, as in {text}:STEP")
+            if start < 1:
+                raise self._refuse(text, f"doubling must start from 1 or more. Give a step, as in {text}:1")
+            return [start * 2**power for power in range(int(stop / start).bit_length())]
+        step = parts[2]
+        if float(step) <= 0:
+            raise self._refuse(text, "the step must be above 0")
+        if (stop - start) / step >= MOST_CELLS:
+            raise self._refuse(text, f"that is more than {MOST_CELLS:,} values. Use a larger step")
+        return [start + step * i for i in range(int((stop - start) / step) + 1)]
+
+    def _checked(self, exact: Decimal) -> int | float:
+        number: int | float = float(exact) + 0.0  # no negative zero
+        if self.kind != "real":
+            if exact != exact.to_integral_value():
+                raise self._refuse(number, "give a whole number")
+            number = int(exact)
+        at_open_end = (self.open_low and number == self.low) or (self.open_high and number == self.high)
+        if at_open_end or not self.low <= number <= self.high:
+            low = f"{'above' if self.open_low else 'at least'} {show(self.low)}"
+            high = f"{'below' if self.open_high else 'at most'} {show(self.high)}"
+            bounds = " and ".join(text for text, end in ((low, self.low), (high, self.high)) if math.isfinite(end))
+            raise self._refuse(number, f"it must be {bounds}{', or inf' if self.kind == 'pool' else ''}")
+        return number
+
+
+def duration(seconds: float) -> str:
+    """A length of time, to the precision that a person wants."""
+    minutes, whole = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours >= 48:
+        return f"{seconds / 86400:,.1f} days"
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min {whole} s" if minutes else f"{whole} s"

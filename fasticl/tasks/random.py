@@ -1,0 +1,90 @@
+"""The randomness that a task is given. It is a pure function of the seed, the step and the place in the batch."""
+
+import copy
+import math
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from fasticl_kernels import philox
+from fasticl_kernels.philox import Stream
+from fasticl_kernels.sphere import band_points, band_table
+
+
+class Random:
+    """Random numbers for `count` prompts at once: every result has that many rows.
+
+    A row depends only on its own prompt and on how many calls came before, so make the same calls each time.
+    `step` is each prompt's training step, for a curriculum; `training` is false in a test.
+    """
+
+    # A back end's subclass puts quicker sources of the same numbers here, so `backend` below has no effect.
+    _words: Callable[..., Tensor] = staticmethod(philox.words)
+    _normals: Callable[..., Tensor] = staticmethod(philox.normals)
+
+    def __init__(
+        self,
+        seed: int,
+        stream: int,
+        steps: range,
+        batch: int,
+        backend: str = "reference",
+        device: torch.device | str = "cpu",
+    ) -> None:
+        self.seed, self.count, self.device = seed, len(steps) * batch, torch.device(device)
+        self.training = stream == Stream.TRAIN
+        self._stream, self._steps, self._batch, self._draws = int(stream), steps, batch, 0
+
+    @cached_property
+    def step(self) -> Tensor:
+        steps = torch.arange(self._steps.start, self._steps.stop, device=self.device)
+        return steps[:, None].expand(-1, self._batch).flatten()
+
+    @cached_property
+    def _index(self) -> Tensor:
+        return torch.arange(self._batch, device=self.device).repeat(len(self._steps))
+
+    def _next(self, source: Callable[..., Tensor], shape: tuple[int, ...]) -> Tensor:
+        self._draws += 1
+        values = source(self.seed, self._stream, self._draws - 1, self._index, self.step, math.prod(shape))
+        return values.reshape(self.count, *shape)
+
+    def words(self, *shape: int) -> Tensor:
+        """[count, *shape], 32 random bits in each int64."""
+        return self._next(self._words, shape)
+
+    def uniform(self, *shape: int) -> Tensor:
+        """[count, *shape], strictly between 0 and 1."""
+        return philox.to_uniform(self.words(*shape))
+
+    def normal(self, *shape: int) -> Tensor:
+        """[count, *shape], standard normal."""
+        return self._next(self._normals, shape)
+
+    def integers(self, high: int, *shape: int) -> Tensor:
+        """[count, *shape], from 0 to high - 1."""
+        if not 1 <= high <= 2**31:
+            raise ValueError(f"high must be from 1 to 2^31, not {high}")
+        return philox.to_integer(self.words(*shape), int(high))
+
+    def band(self, dim: int, low_deg: float, high_deg: float, *shape: int) -> Tensor:
+        """[count, *shape, dim]: uniform unit vectors between two angles from the first axis. A cap starts at 0."""
+        table = band_table(dim, low_deg, high_deg).to(self.device)
+        points = band_points(table, self.uniform(*shape).flatten(), self.normal(*shape, dim - 1).reshape(-1, dim - 1))
+        return points.view(self.count, *shape, dim)
+
+    def pool(self, n: float, members: Tensor | None = None) -> "Random":
+        """A Random for drawing each prompt's task from a fixed pool of n; with `inf`, a fresh task each time.
+
+        The pool is the same at every step and in tests, and a smaller pool is the start of a larger one.
+        `members` names the tasks to draw, in place of a random one for each prompt.
+        """
+        picked = self.integers(1 if n == math.inf else int(n))
+        child: Random = copy.copy(self)
+        child._draws = (self._draws << 16) % (2**32 - 1)  # clear of this one's own draws
+        if n != math.inf:
+            child._stream, child._index = Stream.POOL, picked if members is None else members
+            child.count, child.step = len(child._index), torch.zeros_like(child._index)
+        return child

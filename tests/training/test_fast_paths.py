@@ -1,0 +1,152 @@
+"""A fast path runs only the settings that it declares, and every setting reaches every back end."""
+
+import dataclasses
+import re
+from functools import cache
+
+import pytest
+import torch
+
+from fasticl.backends import cpu, fast_path, triton, triton_models
+from fasticl.backends.choose import by_shape, choose, fresh_stack
+from fasticl.optimisers.base import Optimiser
+from fasticl.settings import catalog
+from tests.helpers import ROOT, tiny, train
+
+FAST = ["cpu", "triton"]
+SHORT = dict(layers=1, steps=3, batch=2, warmup=0, lr=0.02, eps=1e-5, decay=1, clip=0)
+TABLES = {
+    "cpu": dict(model=cpu.MODELS, task=cpu.TASKS, optimiser=cpu.OPTIMISERS),
+    "triton": dict(model=triton_models.MODELS, task=triton.TASKS, optimiser=triton.OPTIMISERS),
+}
+# For each fast path, a setting that it implements and a value away from the default.
+FORGOTTEN = {
+    "transformer": dict(dropout=0.3),
+    "mamba": dict(block="bare"),
+    "lstm": dict(width=3),
+    "gru": dict(width=3),
+    "cap": dict(noise_var=0.5),
+    "hcg": dict(loss_on="labels"),
+    "adamw": dict(weight_decay=5),
+    "muon": dict(beta1=0.5),
+}
+
+
+def cell_of(**settings):
+    (cell,) = tiny(**SHORT | settings).cells
+    return cell
+
+
+def losses(backend, cell):
+    engine = choose(backend, "fp32", cell)
+    return fresh_stack(dataclasses.replace(engine, compiled=False), [cell]).advance(0, 3)[0]
+
+
+@pytest.mark.parametrize(
+    ("backend", "role", "name"),
+    [(backend, role, name) for backend in FAST for role, table in TABLES[backend].items() for name in table],
+)
+def test_a_setting_that_a_fast_path_does_not_declare_takes_the_general_path(backend, role, name, monkeypatch):
+    cell, (setting,), path = cell_of(**{role: name}, **FORGOTTEN[name]), FORGOTTEN[name], TABLES[backend][role][name]
+    monkeypatch.setattr(path, "code", lambda *_, **__: pytest.fail("the fast path was taken"))
+    with pytest.raises(pytest.fail.Exception):
+        losses(backend, cell)
+
+    monkeypatch.setattr(path, "settings", path.settings - {setting})
+    monkeypatch.setitem(path.choices, setting, ())
+    torch.testing.assert_close(losses(backend, cell), losses("reference", cell), rtol=2e-4, atol=0)
+    assert (f"--{setting}" in choose(backend, None, cell).why) == (role == "model")
+
+
+@pytest.mark.parametrize("backend", FAST)
+def test_a_new_training_setting_keeps_a_cell_off_the_fused_model(backend, monkeypatch):
+    monkeypatch.setattr(fast_path, "_IN_THE_STEP", ["batch"])
+    assert "do not implement --batch 2" in choose(backend, None, cell_of()).why
+
+
+def test_cells_on_different_paths_never_share_a_stack():
+    assert [len(group) for group in by_shape(tiny(pole_only="off,on", seeds=2).cells)] == [2, 2]
+
+
+def test_triton_does_not_ask_for_a_cpp_body(monkeypatch):
+    monkeypatch.delitem(cpu.MODELS, "transformer")
+    assert choose("cpu", None, cell_of()).backend == "reference"
+    assert not choose("triton", None, cell_of()).fallback
+
+
+@dataclasses.dataclass
+class SignDescent(Optimiser):
+    def update(self, state, grads, lr, step):
+        state.params.sub_(lr * grads / (grads.abs() + 1e-4))
+        return grads.norm(dim=1, keepdim=True)
+
+
+def test_a_new_optimiser_is_never_taken_for_adamw(monkeypatch):
+    monkeypatch.setattr("fasticl.optimisers.base.SignDescent", SignDescent, raising=False)
+    monkeypatch.setitem(catalog.OPTIMISERS, "sign", "fasticl.optimisers.base:SignDescent")
+    choices = dataclasses.replace(catalog.SETTINGS["optimiser"], choices=("adamw", "sign"))
+    monkeypatch.setitem(catalog.SETTINGS, "optimiser", choices)
+    monkeypatch.setattr(catalog, "TRAINING", [catalog.SETTINGS[setting.name] for setting in catalog.TRAINING])
+    expected = losses("reference", cell_of(optimiser="sign"))
+    assert not torch.allclose(expected, losses("reference", cell_of()), rtol=1e-2)
+    for backend in FAST:
+        torch.testing.assert_close(losses(backend, cell_of(optimiser="sign")), expected, rtol=2e-4, atol=0)
+
+
+def test_a_general_path_is_announced_in_one_line(tmp_path, monkeypatch, capsys):
+    import fasticl
+
+    monkeypatch.setattr(cpu.MODELS["transformer"], "settings", cpu.MODELS["transformer"].settings - {"dropout"})
+    run = fasticl.train(tiny(dropout=0.3), tmp_path / "general", backend="cpu", draw=False)
+    assert "reference back end: the fused kernels do not implement --dropout 0.3" in capsys.readouterr().err
+    assert run.results().equals(train(tiny(dropout=0.3), tmp_path / "plain", "reference").results())
+
+
+# For every setting: a base in which it matters, and another value.
+CHANGES = [
+    (dict(), dict(phi=20, n=2, dim=2, examples=3, noise_var=1, pole_only=True)),
+    (dict(), dict(layers=2, width=4, heads=1, mlp_ratio=1, dropout=0.4, qkv_bias=False)),
+    (dict(), dict(init="fixed", init_scale=0.1, embed_std=1, readout_std=1)),
+    (dict(), dict(seed=1, steps=30, batch=3, optimiser="muon", lr=0.1, warmup=3, schedule="constant", decay=0.1)),
+    (dict(), dict(beta1=0.1, beta2=0.1, eps=0.1, weight_decay=10, clip=1e-4)),
+    (dict(model="mamba"), dict(state=1, conv=2, expand=1, block="bare")),
+    (dict(task="cap-mlp"), dict(spheres=2)),
+    (dict(task="garg", curriculum=0), dict(function="relu", curriculum=1)),
+    (dict(task="garg", curriculum=0, function="sparse"), dict(sparsity=1)),
+    (dict(task="garg", curriculum=0, function="relu"), dict(task_hidden=2)),
+    (dict(task="garg", curriculum=0, function="tree"), dict(tree_depth=1)),
+    (dict(task="hcg", rows=0), dict(inputs=4, class_size=1, rows=3, test_sizes="1-3", id_pool=4, train_classes=1)),
+    (dict(task="hcg", rows=0), dict(test_classes=1, sampling="opt-t", disparity=99, prefix=False, loss_on="index")),
+]
+ONLY_IN_TESTS = {"ood_pool", "test_prompts", "evals", "snapshots"}
+
+
+def test_no_setting_is_left_out_of_the_changes():
+    assert {name for _, changes in CHANGES for name in changes} | ONLY_IN_TESTS == set(catalog.SETTINGS)
+
+
+@cache
+def losses_with(backend, *settings):
+    return losses(backend, cell_of(**dict(settings)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", FAST)
+@pytest.mark.parametrize(
+    ("base", "name", "value"),
+    [pytest.param(base, name, value, id=name) for base, changes in CHANGES for name, value in changes.items()],
+)
+def test_each_setting_changes_the_losses_as_it_does_on_reference(backend, base, name, value):
+    ours, theirs = (
+        losses_with(which, *(base | {name: value}).items()) - losses_with(which, *base.items())
+        for which in (backend, "reference")
+    )
+    assert theirs.norm() > 1e-5 * losses_with("reference", *base.items()).norm()  # a hundred times fp32's rounding
+    assert (ours - theirs).norm() < 0.05 * theirs.norm()
+
+
+def test_the_trainer_names_no_task_model_or_axis():
+    names = [*catalog.TASKS, *catalog.MODELS, *(s.name for s in catalog.REGRESSION + catalog.GUIDANCE + catalog.MODEL)]
+    pattern = "|".join(rf"[\"']{name}[\"']|--{name}\b" for name in names) + r"|\b(cap|hcg|phi)(\b|_)"
+    files = [*(ROOT / "fasticl/training").glob("*.py"), ROOT / "fasticl/backends/stack.py"]
+    assert [path.name for path in files if re.search(pattern, path.read_text())] == []
