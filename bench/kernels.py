@@ -51,9 +51,10 @@ def _linear_residual(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor, 
 
 def _norm_mlp(
     x: Tensor, gain: Tensor, shift: Tensor, up: Tensor, up_bias: Tensor, down: Tensor, down_bias: Tensor,
-    dropout: Dropout | None,
+    dropout: Dropout | None, activation: str,
 ) -> Tensor:  # fmt: skip
-    hidden = layers.norm_linear_reference(x, gain, shift, up, up_bias).relu()
+    hidden = layers.norm_linear_reference(x, gain, shift, up, up_bias)
+    hidden = functional.gelu(hidden, approximate="tanh") if activation == "gelu" else hidden.relu()
     return _linear_residual(hidden, down, down_bias, x, dropout)
 
 

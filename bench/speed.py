@@ -41,7 +41,18 @@ Step = Callable[[], int]
 
 def cell_of(workload: str, **settings: Any) -> Cell:
     task, model, preset = WORKLOADS[workload]
-    return fasticl.Grid(task, model=model, preset=preset, **{"optimiser": "adamw", "lr": 1e-4} | settings).cells[0]
+    plain: dict[str, Any] = {
+        "optimiser": "adamw",
+        "lr": 1e-4,
+        "read_in": "plain",
+        "activation": "relu",
+        "embed_dropout": True,
+    }
+    if preset == "laptop":
+        plain["batch"] = 16
+    (like,) = fasticl.Grid(task, model=model, preset=preset)
+    plain = {name: value for name, value in plain.items() if name in like}  # the models that the baselines are
+    return fasticl.Grid(task, model=model, preset=preset, **plain | settings).cells[0]
 
 
 def flops(cell: Cell) -> float:

@@ -30,13 +30,17 @@ class Oracle(nn.Module):
     def __init__(self, settings, layout):
         super().__init__()
         self.kind, width, layers = settings["model"], settings["width"], settings["layers"]
-        self.embed = (nn.Embedding if layout.symbols else nn.Linear)(layout.features, width)
+        direct, table = settings.get("direct_input"), layout.symbols and settings.get("read_in") != "torch"
+        self.embed = nn.Identity() if direct else (nn.Embedding if table else nn.Linear)(layout.features, width)
+        self.tokens = torch.eye(layout.features).double() if layout.symbols and (direct or not table) else None
         self.readout, self.norm = nn.Linear(width, layout.outputs), nn.Identity()
         if self.kind == "transformer":
             self.position, self.norm = nn.Parameter(torch.empty(layout.tokens, width)), nn.LayerNorm(width)
+            activation = dict(relu=nn.ReLU(), gelu=nn.GELU("tanh"))[settings["activation"]]
             sizes = width, settings["heads"], width * settings["mlp_ratio"]
             self.blocks = nn.ModuleList(
-                nn.TransformerEncoderLayer(*sizes, dropout=0, batch_first=True, norm_first=True) for _ in range(layers)
+                nn.TransformerEncoderLayer(*sizes, 0, activation, batch_first=True, norm_first=True)
+                for _ in range(layers)
             )
         elif self.kind == "mamba":
             self.residual = settings["block"] == "residual"
@@ -45,10 +49,12 @@ class Oracle(nn.Module):
             self.blocks = nn.ModuleList(nn.ModuleDict(dict(norm=norm(), mixer=Mixer(*sizes))) for _ in range(layers))
             self.norm = norm()
         else:
-            self.rnn = dict(lstm=nn.LSTM, gru=nn.GRU)[self.kind](width, width, layers, batch_first=True)
+            self.rnn = dict(lstm=nn.LSTM, gru=nn.GRU)[self.kind](
+                layout.features if direct else width, width, layers, batch_first=True
+            )
 
     def forward(self, inputs):
-        x = self.embed(inputs)
+        x = self.embed(inputs if self.tokens is None else self.tokens[inputs])
         if self.kind == "transformer":
             x, later = x + self.position, torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1)
             for block in self.blocks:

@@ -28,7 +28,8 @@ def test_sweeps(name, given, expected):
 
 def test_a_cells_identity_is_its_settings_however_they_are_written():
     def identity(**settings):
-        return fasticl.Grid(preset="paper", **settings).cells[0].id
+        released = dict(band_step=15, embed_dropout=True, test_dropout=False, read_in="plain")
+        return fasticl.Grid(preset="paper", **released, **settings).cells[0].id
 
     assert identity(phi=90, n=16) == identity(num_tasks="16:32", phi="90.0", lr="0.0003") == "8de021492d366114"
     assert identity(phi=90, n=16) != identity(phi=90, n=16, seed=1)

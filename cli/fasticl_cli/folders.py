@@ -20,6 +20,8 @@ def plot(folder: str, threshold: Any) -> None:
     run = fasticl.Run(folder)
     run.plot(threshold)
     output.show_run(run, threshold)
+    if advice := run.data.advice():
+        click.echo(advice, err=True)
 
 
 @click.command()

@@ -50,9 +50,10 @@ def show_run(run: "Run", threshold: float | None = None) -> None:
 
 
 def show_verdicts(recipe: "Recipe", run: "Run") -> None:
-    for claim, ours, holds in recipe.verdicts(run):
-        click.echo(f"\nPublished: {claim}\nOurs:      {ours}")
-        click.echo(f"           {'Holds' if holds else 'Does not hold'} at the {run.preset} preset.")
+    for verdict in recipe.verdicts(run):
+        click.echo(
+            f"\nPublished: {verdict.claim}\nOurs:      {verdict.ours}\nVerdict:   {verdict.outcome} ({run.preset})"
+        )
 
 
 def show_plan(grid: "Grid", options: Options) -> None:

@@ -20,7 +20,8 @@ def _finish(run: "fasticl.Run") -> None:
 
 def _run_recipe(recipe: Recipe, dry_run: bool) -> None:
     if dry_run:
-        output.show_plan(recipe.grid, recipe.options)
+        for grid in recipe.variants.values() or [recipe.grid]:
+            output.show_plan(grid, recipe.options)
         return
     run = recipe.run()
     output.show_run(run)

@@ -56,11 +56,18 @@ def half_width(resampled: Floats, seeds: int) -> float:
     return float(stdtrit(seeds - 1, (1 + CONFIDENCE) / 2) * np.sqrt(seeds / (seeds - 1)) * resampled.std())
 
 
-def mean_interval(values: Floats) -> Interval:
-    """Of the mean of one value for each seed. It stops at 0 for values that are never negative."""
-    mean = float(values.mean())
-    half = half_width(resampled_means(values[:, None]), len(values)) if len(values) > 1 else np.nan
-    return Interval(mean, float(np.maximum(mean - half, 0 if values.min() >= 0 else -np.inf)), mean + half)
+def mean_interval(values: Floats, least: float = -np.inf, most: float = np.inf) -> Interval:
+    """Student's interval for the mean of one value for each seed, cut to the values that the measure can take."""
+    from scipy.special import stdtrit
+
+    mean, seeds = float(values.mean()), len(values)
+    half = stdtrit(seeds - 1, (1 + CONFIDENCE) / 2) * values.std(ddof=1) / np.sqrt(seeds) if seeds > 1 else np.nan
+    return Interval(mean, *np.clip([mean - half, mean + half], least, most).tolist())
+
+
+def resampled_crossings(places: Floats, scores: Floats, level: float) -> Floats:
+    """[resamples]. Equal numbers of seeds are resampled alike, so two of these can be compared pair by pair."""
+    return crossing(places, resampled_means(scores), np.isfinite(scores).sum(axis=0).astype(float), level)
 
 
 def critical_point(places: Floats, scores: Floats, level: float) -> Interval:
@@ -69,7 +76,7 @@ def critical_point(places: Floats, scores: Floats, level: float) -> Interval:
     value = float(crossing(places, np.nanmean(scores, axis=0), weights, level))
     if len(scores) < 2:
         return Interval(value, np.nan, np.nan)
-    resampled = crossing(places, resampled_means(scores), weights, level)
+    resampled = resampled_crossings(places, scores, level)
     if np.isfinite(value):
         half = half_width(resampled.clip(places[0], places[-1]), len(scores))
         low, high = value - half, value + half

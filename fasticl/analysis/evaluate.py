@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import pandas as pd
@@ -23,7 +23,7 @@ from fasticl.settings import catalog
 from fasticl.settings.setting import MOST_CELLS, flag, suggest
 from fasticl.store.cellfile import Record
 from fasticl.tasks.base import mean_and_error
-from fasticl.tasks.cap import OnCap
+from fasticl.tasks.cap import CapRegression, OnCap
 from fasticl.tasks.regression import Problem, Question, Regression
 
 _QUESTIONS = {setting.name: setting for setting in catalog.QUESTIONS}
@@ -82,12 +82,20 @@ def _models(run: RunData, cells: dict[str, Cell], backend: str) -> Iterator[tupl
 
 
 def _baseline_columns(
-    task: Regression, problem: Problem, seen: int, seed: int, guess: Tensor, memo: dict[Any, Tensor]
+    task: Regression,
+    problem: Problem,
+    seen: int,
+    seed: int,
+    guess: Tensor,
+    memo: dict[Any, Tensor],
+    wanted: Container[str],
 ) -> dict[str, Any]:
     """`memo` holds this question's predictions for other cells that differ only in their pool or model."""
     columns: dict[str, Any] = {}
     distances = {}
     for name, estimate in task.baselines(problem, seen, seed).items():
+        if name not in wanted:
+            continue
         key = name, seen, task if name == "dmmse" else None
         if key not in memo:
             memo[key] = (estimate() * problem.x[:, seen]).sum(-1)
@@ -117,7 +125,7 @@ def table_names(name: str) -> tuple[str, str]:
 
 
 def evaluate(
-    run: RunData, name: str, prompts: int | None, baselines: bool, backend: str, given: dict[str, Any]
+    run: RunData, name: str, prompts: int | None, baselines: tuple[str, ...], backend: str, given: dict[str, Any]
 ) -> tuple[pd.DataFrame, list[str]]:
     """Writes the table of answers, and returns it with its columns of questions."""
     name, nearest_name = table_names(name)
@@ -150,12 +158,14 @@ def evaluate(
             if question not in shared:
                 shared[question] = regression.problem(probe.random(), question), {}
             problem, memo = shared[question]
-            guesses = regression.guesses(probe.predict(problem.tokens()))
+            guesses = regression.guesses(probe.predict(regression.tokens(problem)))
             for seen in contexts or (cell["examples"] - 1,):
                 mse, mse_se = mean_and_error((guesses[:, seen] - problem.clean[:, seen]).square())
                 row = manifest.place(cell_id) | dict(zip(asked, values)) | dict(context=seen, mse=mse, mse_se=mse_se)
                 if baselines:
-                    row |= _baseline_columns(regression, problem, seen, cell["seed"], guesses[:, seen], memo)
+                    row |= _baseline_columns(regression, problem, seen, cell["seed"], guesses[:, seen], memo, baselines)
+                if "arc" in asked and "mse_dmmse" in row and isinstance(regression, CapRegression):
+                    row["excess_over_dmmse"] = (mse - row["mse_dmmse"]) / regression.widest
                 rows[cell_id].append(row)
     table = pd.DataFrame([row for own in rows.values() for row in own])
     if table.empty:

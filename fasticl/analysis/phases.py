@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fasticl.analysis.crossing import Interval, critical_point
+from fasticl.analysis.crossing import Floats, Interval, critical_point
 from fasticl.settings import catalog
+from fasticl.store.cellfile import MARKS
 from fasticl.store.manifest import StoredTask
 
-DIVERGED = "diverged"
+DIVERGED, UNSETTLED = "diverged", "unsettled"
+IN_LOGS = ("n", "train_classes")
 
 
 def groups(frame: pd.DataFrame, columns: Sequence[str]) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:
@@ -25,37 +27,47 @@ def groups(frame: pd.DataFrame, columns: Sequence[str]) -> Iterator[tuple[dict[s
 def _classify(scores: pd.DataFrame, task: StoredTask, threshold: float) -> Any:
     below = [scores[score] < threshold for score in task.phases.values()]
     missing = scores[list(task.phases.values())].isna().any(axis=1)
-    return np.select([missing, *below], [DIVERGED, *task.phases], task.otherwise)
+    unsettled = scores.reindex(columns=MARKS, fill_value=False).any(axis=1)
+    return np.select([missing, *below, unsettled], [DIVERGED, *task.phases, UNSETTLED], task.otherwise)
 
 
 def phase_table(scores: pd.DataFrame, axes: Sequence[str], task: StoredTask, threshold: float) -> pd.DataFrame:
-    """As in the paper, the rule is applied to the mean over seeds. `agreeing` seeds get that phase on their own."""
+    """As in the paper, the rule is applied to the mean over seeds. `agreeing` seeds get that phase on their own.
+
+    The phase for a place that meets no criterion is given only if all its models have settled.
+    """
     names = list(reversed(dict.fromkeys(task.phases.values())))
     others = [axis for axis in axes if axis != "seed"]
     if scores.empty:
-        return pd.DataFrame(columns=[*others, "phase", *names, "seeds", "agreeing"])
+        return pd.DataFrame(columns=[*others, "phase", *names, "seeds", "agreeing", *MARKS])
     cell = scores.groupby(others, dropna=False, sort=False).ngroup() if others else pd.Series(0, scores.index)
     table = scores.loc[~cell.duplicated(), others].reset_index(drop=True)
     means = scores[names].groupby(cell).mean().reset_index(drop=True)
-    table["phase"] = _classify(means, task, threshold)
+    marks = scores.reindex(columns=MARKS, fill_value=False).groupby(cell).sum().reset_index(drop=True)
+    table["phase"] = _classify(pd.concat([means, marks], axis=1), task, threshold)
     own = pd.Series(_classify(scores, task, threshold), scores.index)
     agrees = (own == table["phase"].to_numpy()[cell]) & (own != DIVERGED)
     counts = pd.DataFrame({"seeds": own != DIVERGED, "agreeing": agrees}).groupby(cell).sum().reset_index(drop=True)
-    return pd.concat([table, means, counts], axis=1)
+    return pd.concat([table, means, counts, marks], axis=1)
 
 
-def critical_along(rows: pd.DataFrame, along: str, score: str, level: float) -> Interval | None:
-    """Pool sizes are interpolated in their logarithm, and an endless pool is left out. None with under two points."""
+def score_matrix(rows: pd.DataFrame, along: str, score: str) -> tuple[Floats, Floats]:
+    """The rising finite places along an axis, and the mean scores [seeds, places], with NaN for gaps."""
     rows = rows[np.isfinite(rows[along].to_numpy(float)) & np.isfinite(rows[score].to_numpy(float))]
     places, column = np.unique(rows[along].to_numpy(float), return_inverse=True)
-    if len(places) < 2:
-        return None
     seeds, row = np.unique(rows["seed"], return_inverse=True)
     totals, counts = np.zeros((2, len(seeds), len(places)))
     np.add.at(totals, (row, column), rows[score].to_numpy(float))
     np.add.at(counts, (row, column), 1)
-    scores = np.where(counts > 0, totals / np.maximum(counts, 1), np.nan)
-    if along not in ("n", "train_classes"):
+    return places, np.where(counts > 0, totals / np.maximum(counts, 1), np.nan)
+
+
+def critical_along(rows: pd.DataFrame, along: str, score: str, level: float) -> Interval | None:
+    """Pool sizes are interpolated in their logarithm, and an endless pool is left out. None with under two points."""
+    places, scores = score_matrix(rows, along, score)
+    if len(places) < 2:
+        return None
+    if along not in IN_LOGS:
         return critical_point(places, scores, level)
     return Interval(*(2**end if np.isfinite(end) else end for end in critical_point(np.log2(places), scores, level)))
 

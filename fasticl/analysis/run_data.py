@@ -8,8 +8,10 @@ from pathlib import Path
 import pandas as pd
 
 from fasticl.analysis import phases, tables
+from fasticl.analysis.select import select
 from fasticl.errors import FolderError, SettingsError
 from fasticl.settings.setting import Setting, suggest
+from fasticl.store.cellfile import MARKS
 from fasticl.store.files import write_whole
 from fasticl.store.folder import Folder
 from fasticl.store.manifest import Manifest
@@ -57,7 +59,29 @@ class RunData:
             criteria["threshold"] = criteria["threshold"][0], self.threshold(threshold)
         return phases.boundary_table(self.gathered.scores, self.axes, criteria)
 
+    def advice(self) -> str:
+        """One line on the models that have not settled, if there are any."""
+        unsettled = self.gathered.unsettled
+        if unsettled.empty:
+            return ""
+        words = "not yet using their context", "still learning fast"
+        kinds = ", ".join(f"{count} {word}" for count, word in zip(unsettled[list(MARKS)].sum(), words) if count)
+        random_head = any(model.base.get("first_head") == "random" for model in self.manifest.models.values())
+        head = " or --first-head previous" if random_head and unsettled["no_context"].any() else ""
+        return (
+            f"{len(unsettled)} of {len(self.gathered.scores)} models have not settled ({kinds}; see unsettled.csv). "
+            f"Try more --steps or a larger --batch{head}, with another --out."
+        )
+
     def table(self, name: str) -> pd.DataFrame:
+        """Where a recipe has variants, a last column names each row's."""
+        frame = self._table(name)
+        for variant, settings in self.manifest.variants.items():
+            if settings.keys() <= set(frame):
+                frame.loc[select(frame, settings).index, "variant"] = variant
+        return frame
+
+    def _table(self, name: str) -> pd.DataFrame:
         known: dict[str, Callable[[], pd.DataFrame]] = {
             "scores": self.gathered.scores.copy,
             "phases": self.phases,
@@ -85,4 +109,6 @@ class RunData:
             frames["boundary"] = self.boundary(threshold)
         if self.gathered.diverged:
             frames["diverged"] = pd.DataFrame(self.gathered.diverged, columns=[*self.axes, "step"])
+        if not self.gathered.unsettled.empty:
+            frames["unsettled"] = self.gathered.unsettled[[*self.axes, *MARKS]]
         return [self.write_table(name, frame) for name, frame in frames.items()]

@@ -1,5 +1,6 @@
 """Picks rows of a table, with errors that name the fix."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,7 +12,10 @@ from fasticl.settings.setting import show, suggest
 
 def same(value: Any, wanted: Any) -> bool:
     """Equal as a user means it: 90 is 90.0, '90' and 'on' are 90 and True."""
-    return value == wanted or show(value.item() if hasattr(value, "item") else value) == show(wanted)
+    value = value.item() if hasattr(value, "item") else value
+    if isinstance(value, float) and isinstance(wanted, float):  # a table's file keeps ten digits
+        return math.isclose(value, wanted, rel_tol=1e-9) or (math.isnan(value) and math.isnan(wanted))
+    return value == wanted or show(value) == show(wanted)
 
 
 def select(frame: pd.DataFrame, where: dict[str, Any], needed: Iterable[str] = ()) -> pd.DataFrame:

@@ -79,8 +79,8 @@ def load_module(run: RunData, step: int | None, where: dict[str, Any]) -> "nn.Mo
     settings, record, weights = _weights(run, step, where)
     tokens, reads, *rest = record.layout
     model = component_of(run, "model", settings["model"])
-    values = model.values(catalog.as_released(model.settings) | settings)
-    module = build_model(model, values, Layout(tokens, range(*reads), *rest)).module()
+    own = model.values(catalog.as_released(model.settings) | settings, run.task.taken or ())
+    module = build_model(model, own, Layout(tokens, range(*reads), *rest)).module()
     with torch.no_grad():
         for name, array in weights.items():
             module.get_parameter(name).copy_(torch.from_numpy(array))

@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from fasticl.settings.setting import span_range
-from fasticl.store.cellfile import Record
+from fasticl.store.cellfile import MARKS, Record
 from fasticl.store.folder import Folder
 from fasticl.store.manifest import Manifest
 
@@ -18,10 +18,14 @@ from fasticl.store.manifest import Manifest
 @dataclass
 class Gathered:
     tables: dict[str, pd.DataFrame]
-    scores: pd.DataFrame  # a row for each finished cell, with NaN where it diverged
+    scores: pd.DataFrame  # a row for each finished cell, with NaN where it diverged; then its marks
     diverged: list[dict[str, Any]]
     damaged: list[str]
     unfinished: int
+
+    @property
+    def unsettled(self) -> pd.DataFrame:
+        return self.scores[self.scores[list(MARKS)].any(axis=1)]
 
 
 def in_order(manifest: Manifest) -> list[str]:
@@ -39,7 +43,7 @@ def gather(folder: Folder, manifest: Manifest) -> Gathered:
     """Reads only finished cells, so a table never mixes in a model that is still training."""
     columns: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
     owners: dict[str, list[int]] = defaultdict(list)  # each row's cell
-    places, scores, diverged, damaged, unfinished = [], [], [], [], 0
+    places, scores, marks, diverged, damaged, unfinished = [], [], [], [], [], 0
     by_step = manifest.task.by_step
     for cell_id, record, _ in folder.survey(in_order(manifest)):
         if not isinstance(record, Record) or record.state == "training":
@@ -48,6 +52,8 @@ def gather(folder: Folder, manifest: Manifest) -> Gathered:
             continue
         places.append(manifest.place(cell_id))
         scores.append(record.scores if record.state == "done" else {})
+        marked = record.tests[-1].get("marks", {}) if record.state == "done" else {}
+        marks.append([marked.get(mark, False) for mark in MARKS])
         if record.state == "diverged":
             diverged.append({**places[-1], "step": record.step})
             continue
@@ -73,6 +79,7 @@ def gather(folder: Folder, manifest: Manifest) -> Gathered:
     needed = [*task.phases.values(), *(score for score, _ in task.criteria.values())]
     names = list(dict.fromkeys([*(name for own in scores for name in own), *needed]))
     table = pd.concat([cells, pd.DataFrame(scores, columns=names, dtype=float)], axis=1)
+    table[list(MARKS)] = np.array(marks, dtype=bool).reshape(-1, len(MARKS))
     return Gathered(tables, table, diverged, damaged, unfinished)
 
 

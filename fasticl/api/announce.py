@@ -12,6 +12,7 @@ from fasticl.api.options import Options
 from fasticl.backends.choose import by_shape, choose
 from fasticl.backends.memory import check_memory
 from fasticl.grid.grid import Grid
+from fasticl.settings import presets
 
 
 def versions(*names: str) -> dict[str, str]:
@@ -33,7 +34,7 @@ def announce(grid: Grid, options: Options, say: Callable[[str], None]) -> dict[s
     gpu = options.backend != "cpu" and torch.cuda.is_available()
     device = options.executor if not here else torch.cuda.get_device_name() if gpu else f"{cpu_count()} cores"
     backends = ", ".join(sorted(used)) or options.backend
-    scale = "a small stand-in for the paper's models" if grid.preset == "laptop" else "the paper's own models"
+    scale = presets.SCALES[grid.preset]
     say(f"Preset {grid.preset} ({scale}), task {grid.task.name}, back end {backends}, on {device}.")
     for note in dict.fromkeys(notes):
         say(note)

@@ -48,4 +48,11 @@ class Options:
             raise SettingsError("'slurm' must be a table.")
 
 
+def baseline_names(given: Any) -> tuple[Any, ...]:
+    """From a switch, for all or none, or from a list of names."""
+    if isinstance(given, list | tuple):
+        return Setting("baselines", "choice", "", choices=catalog.BASELINES).values(given) if given else ()
+    return catalog.BASELINES if Setting("baselines", "switch", True).one(given or False) else ()
+
+
 RUN_OPTIONS = tuple(field.name for field in dataclasses.fields(Options))

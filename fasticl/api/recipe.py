@@ -6,20 +6,20 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fasticl.api.options import RUN_OPTIONS, Options
+from fasticl.api.options import RUN_OPTIONS, Options, baseline_names
 from fasticl.errors import SettingsError
 from fasticl.grid import components
 from fasticl.grid.grid import Grid, canonical, default_preset, listed
 from fasticl.recipes.reading import build, read_toml, tidy
 from fasticl.settings import catalog
-from fasticl.settings.setting import Setting, choice, suggest
+from fasticl.settings.setting import choice, suggest
 
 if TYPE_CHECKING:
     from fasticl.analysis.claims import Verdict
     from fasticl.api.run import Run
 
 _FOLDER = Path(__file__).parents[1] / "recipes"
-_SECTIONS = ("description", "eval", "figure", "claim", *catalog.PRESETS)
+_SECTIONS = ("description", "eval", "figure", "claim", "variants", *catalog.PRESETS)
 _EVAL_OPTIONS = ("name", "prompts", "baselines")
 _EVAL_KEYS = (*_EVAL_OPTIONS, *catalog.QUESTION_ALIASES, *(setting.name for setting in catalog.QUESTIONS))
 
@@ -83,6 +83,7 @@ class Recipe:
         if "model" in overrides:
             settings = _without_other_models(settings, overrides)
         self.grid = Grid(preset=chosen, **settings)
+        self.variants = _variants(self.grid, settings, merged.get("variants", {}))
         if self.evals:
             from fasticl.analysis.evaluate import read_questions
 
@@ -100,7 +101,7 @@ class Recipe:
         for key in (key for asked in self.evals for key in asked if key not in _EVAL_KEYS):
             raise SettingsError(f"[[eval]] has no key '{key}'. {suggest(key, _EVAL_KEYS)}")
         for asked in (asked for asked in self.evals if "baselines" in asked):
-            asked["baselines"] = Setting("baselines", "switch", True).one(asked["baselines"])
+            baseline_names(asked["baselines"])
         self.charts = [build(Chart, table, "[[figure]]") for table in figures]
         self.claims = [build(Claim, table, "[[claim]]") for table in claims]
 
@@ -110,20 +111,41 @@ class Recipe:
         from fasticl.figures import save_all
         from fasticl.store.manifest import Manifest
 
-        run = train(self.grid, **vars(self.options), draw=False, quiet=quiet)
+        for grid in self.variants.values() or [self.grid]:
+            run = train(grid, **vars(self.options), draw=False, quiet=quiet)
         for asked in self.evals:
             run.evaluate(**asked, backend=self.options.backend)
         with run.data.folder.writing():
             manifest = run.data.manifest = Manifest.read(run.path)
-            before, manifest.figures = manifest.figures, [dataclasses.asdict(chart) for chart in self.charts]
+            before = dataclasses.replace(manifest)
+            manifest.figures = [dataclasses.asdict(chart) for chart in self.charts]
+            manifest.variants = manifest.variants | {
+                name: {axis: grid.cells[0][axis] for axis in grid.varied} for name, grid in self.variants.items()
+            }
             save_all(run.data)  # first, so that a figure that cannot be drawn is not stored
-            if before != manifest.figures:
+            if before != manifest:
                 manifest.write(run.path)
         return run
 
     def verdicts(self, run: "Run") -> "list[Verdict]":
-        """For each claim: its text, our result with its interval, and whether it holds."""
+        """For each claim: its text, our result with its interval, whether it holds, and its `outcome`."""
         return [claim.judge(run.data) for claim in self.claims]
+
+
+def _variants(base: Grid, settings: dict[str, Any], tables: Any) -> dict[str, Grid]:
+    """The recipe's own grid as 'preset', and one more for each table of changes. With no tables, none."""
+    if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
+        raise SettingsError("variants is a section of named changes: write [variants], then wide = { width = 64 }.")
+    changes = {name: tidy(table) for name, table in tables.items()}
+    grids = {name: Grid(preset=base.preset, **settings | own) for name, own in changes.items()}
+    grids = {"preset": base} | grids if grids else {}
+    for grid in grids.values():
+        grid.varied = list(dict.fromkeys(name for own in changes.values() for name in own))
+        for name in (
+            name for name in grid.varied if len({cell.settings.get(name) for cell in grid.cells} - {None}) != 1
+        ):
+            raise SettingsError(f"variants change '{name}', so it must be a setting with one value in each of them.")
+    return grids
 
 
 def _beside(recipe: Path, given: Any) -> Any:

@@ -9,7 +9,7 @@ import pandas as pd
 from fasticl.analysis import stored
 from fasticl.analysis.run_data import RunData
 from fasticl.analysis.status import Status, read_status
-from fasticl.api.options import Options
+from fasticl.api.options import Options, baseline_names
 from fasticl.store.folder import Folder
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ class Run:
         *,
         name: str = "eval",
         prompts: int | None = None,
-        baselines: bool = True,
+        baselines: bool | list[str] = True,
         backend: str = "auto",
         **questions: Any,
     ) -> pd.DataFrame:
@@ -104,7 +104,8 @@ class Run:
         from fasticl.analysis.evaluate import evaluate, table_names
         from fasticl.figures import answers_chart, draw_chart, save
 
-        table, asked = evaluate(self.data, name, prompts, baselines, Options(backend=backend).backend, questions)
+        backend = Options(backend=backend).backend
+        table, asked = evaluate(self.data, name, prompts, baseline_names(baselines), backend, questions)
         name, _ = table_names(name)
         save(draw_chart(self.data, answers_chart(name, table, asked)), self.path / name)
         return table

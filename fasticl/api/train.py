@@ -154,6 +154,8 @@ def _write_results(grid: Grid, folder: Folder, draw: bool, progress: Progress) -
 
         save_all(run.data)
     run.seconds = progress.seconds | {"tables and figures": time.perf_counter() - began}
+    if advice := run.data.advice():
+        progress.say(advice)
     diverged = run.data.gathered.diverged
     for cell in diverged[:10]:
         progress.say(f"Diverged, and left out of the results: {describe(cell)}. A lower --lr, or --clip 1, may help.")

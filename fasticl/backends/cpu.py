@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fasticl.backends.fast_path import FastPath, no_model_path, optimiser_path, task_path
+from fasticl.backends.fast_path import FastPath, Settings, no_model_path, optimiser_path, task_path
 from fasticl.backends.stack import Engine, Stack, optimiser_settings
 from fasticl.errors import FasticlError
 from fasticl.grid.cell import Cell
@@ -24,14 +24,25 @@ from fasticl_kernels.philox import Stream
 from fasticl_kernels.sphere import band_table
 
 
-def _transformer(cell: Cell) -> tuple[Any, ...]:
-    hidden = cell["width"] * cell["mlp_ratio"]
-    return "Transformer", cell["width"], cell["layers"], cell["heads"], hidden, cell["qkv_bias"], cell["dropout"] > 0
+def _transformer(settings: Settings) -> tuple[Any, ...]:
+    hidden = settings["width"] * settings["mlp_ratio"]
+    switches = (
+        settings["qkv_bias"],
+        settings["dropout"] > 0,
+        settings["embed_dropout"],
+        settings["activation"] == "gelu",
+    )
+    return "Transformer", settings["width"], settings["layers"], settings["heads"], hidden, *switches
 
 
-def _mamba(cell: Cell) -> tuple[Any, ...]:
-    mixer = cell["expand"] * cell["width"], cell["state"], cell["conv"], math.ceil(cell["width"] / 16)
-    return "Mamba", cell["width"], cell["layers"], *mixer, cell["block"] == "residual"
+def _mamba(settings: Settings) -> tuple[Any, ...]:
+    mixer = (
+        settings["expand"] * settings["width"],
+        settings["state"],
+        settings["conv"],
+        math.ceil(settings["width"] / 16),
+    )
+    return "Mamba", settings["width"], settings["layers"], *mixer, settings["block"] == "residual"
 
 
 def _cap(cell: Cell, steps: range) -> Prompts:
@@ -42,29 +53,35 @@ def _cap(cell: Cell, steps: range) -> Prompts:
 
 def _hcg(cell: Cell, steps: range) -> Prompts:
     task: Any = cell.task
-    what = training_tables(task, cell["seed"]), task.examples, task.prefix
+    what = training_tables(task, cell["seed"]), task.examples, task.prefix, task.named_blanks
     tokens, targets = samplers.hcg_steps(cell["seed"], Stream.TRAIN, steps, cell["batch"], *what)
     return Prompts(tokens, targets, mask=task.mask(tokens.device).repeat(len(tokens), 1))
 
 
+_ENDS = {"read_in": ("plain", "torch"), "read_out": ("plain", "torch")}
 # Each gives a C++ class template, and its arguments.
-MODELS: dict[str, FastPath[Callable[[Cell], tuple[Any, ...]]]] = {
+MODELS: dict[str, FastPath[Callable[[Settings], tuple[Any, ...]]]] = {
     "transformer": FastPath(
         _transformer,
-        "layers width heads mlp_ratio dropout qkv_bias init_scale embed_std readout_std",
+        "layers width heads mlp_ratio dropout embed_dropout test_dropout qkv_bias "
+        "init_scale embed_std readout_std scale_residuals",
+        activation=("relu", "gelu"),
         init=("fixed", "fan-in"),
+        first_head=("random", "previous"),
+        **_ENDS,
     ),
-    "mamba": FastPath(_mamba, "layers width state conv expand", block=("residual", "bare")),
-    "lstm": FastPath(lambda cell: ("Recurrent", cell["width"], cell["layers"], 4), "layers width"),
-    "gru": FastPath(lambda cell: ("Recurrent", cell["width"], cell["layers"], 3), "layers width"),
+    "mamba": FastPath(_mamba, "layers width state conv expand", block=("residual", "bare"), **_ENDS),
+    "lstm": FastPath(lambda settings: ("Recurrent", settings["width"], settings["layers"], 4), "layers width", **_ENDS),
+    "gru": FastPath(lambda settings: ("Recurrent", settings["width"], settings["layers"], 3), "layers width", **_ENDS),
 }
 TASKS = {
-    "cap": FastPath(_cap, "phi n dim examples noise_var"),
+    "cap": FastPath(_cap, "phi n dim examples noise_var band_step"),
     "hcg": FastPath(
         _hcg,
-        "inputs examples class_size test_sizes rows id_pool ood_pool train_classes test_classes disparity prefix",
+        "inputs examples class_size test_sizes rows id_pool ood_pool "
+        "train_classes test_classes test_share named_blanks disparity prefix",
         sampling=("iid", "opt-t"),
-        loss_on=("all", "context", "labels", "index"),
+        loss_on=("all", "context", "labels", "index", "unindexed"),
     ),
 }
 # Each gives the matrices that take Muon's step in optimiser.h, where the rest take AdamW's.
@@ -75,8 +92,9 @@ OPTIMISERS: dict[str, FastPath[Callable[[Model], Sequence[tuple[int, int, int]]]
 
 
 def shape_of(cell: Cell) -> Shape:
-    body, *arguments = MODELS[cell["model"]].code(cell)
-    return Shape(body, tuple(arguments), *cell.layout)
+    body, *arguments = MODELS[cell["model"]].code(dict(cell.model.settings))
+    table = "embed.bias" not in [parameter.name for parameter in cell.model.parameters]
+    return Shape(body, tuple(arguments), *cell.layout, table)
 
 
 @contextmanager
@@ -135,8 +153,8 @@ class CpuStack(Stack):
     def state(self, index: int) -> State:
         return self._state
 
-    def predict(self, index: int, inputs: Tensor) -> Tensor:
-        return self._kernel.predict(self._state.params, inputs.contiguous())
+    def _predict(self, index: int, inputs: Tensor, step: int | None) -> Tensor:
+        return self._kernel.predict(self._state.params, inputs.contiguous(), self._cell["seed"], step)
 
     def draw(self, cell: Cell, steps: range) -> Prompts:
         return (task_path(TASKS, cell) or super().draw)(cell, steps)

@@ -4,13 +4,14 @@ So a setting that a fast path has never heard of costs speed, never a wrong answ
 """
 
 from collections.abc import Iterable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from fasticl.grid.cell import Cell
 from fasticl.settings import catalog
 from fasticl.settings.setting import flag, show
 
 T = TypeVar("T")
+Settings = dict[str, Any]  # a model's own
 _OPTIMISER = [setting.name for setting in catalog.OPTIMISER]
 # What the loop around a step looks after, on every path. Any other training setting is the model's path's to declare.
 _LOOP = "seed steps batch optimiser lr warmup schedule decay test_prompts evals snapshots"

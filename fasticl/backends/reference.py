@@ -8,7 +8,7 @@ from torch import Tensor
 from fasticl.backends import capture
 from fasticl.backends.stack import Engine, Stack, optimiser_settings
 from fasticl.grid.cell import Cell
-from fasticl.models.base import Forward
+from fasticl.models.base import Counters, Forward
 from fasticl.optimisers.base import Optimiser, State
 from fasticl.optimisers.schedule import learning_rates
 from fasticl.tasks.base import FusedSampler
@@ -63,7 +63,7 @@ class ReferenceStack(Stack):
             mask = masks[0] if masks else None
         with torch.enable_grad():
             flat = buffers.state.params.detach().requires_grad_()
-            outputs = self._forward(self.model.views(flat), inputs, (buffers.seeds, buffers.step))
+            outputs = self._forward(self.model.views(flat), inputs, Counters(buffers.seeds, buffers.step))
             each = position_losses(outputs.float(), targets)
             loss = each.mean((1, 2)) if mask is None else (each * mask).sum((1, 2)) / mask.sum((1, 2)).clamp(min=1e-30)
             (grads,) = torch.autograd.grad(loss.sum(), flat)  # models share nothing, so each gets its own gradient
@@ -95,11 +95,13 @@ class ReferenceStack(Stack):
         return State(*(buffer[index].cpu() for buffer in self.buffers.state))
 
     @torch.no_grad()
-    def predict(self, index: int, inputs: Tensor) -> Tensor:
+    def _predict(self, index: int, inputs: Tensor, step: int | None) -> Tensor:
         weights = self.model.views(self.buffers.state.params[index : index + 1])
+        seeds = self.buffers.seeds[index : index + 1]
+        counters = None if step is None else Counters(seeds, seeds.new_tensor(step), training=False)
         # No more at once than a training step of this stack holds, unless that is very little.
         pieces = inputs.split(max(self.batch * self._size, (1 << 24) // self.model.activations))
-        return torch.cat([self._forward(weights, x[None], None)[0].float() for x in pieces])
+        return torch.cat([self._forward(weights, x[None], counters)[0].float() for x in pieces])
 
     def _prepare(self, block: range) -> None:
         rates = [learning_rates(cell.settings, block) for cell in self.cells]

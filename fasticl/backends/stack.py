@@ -19,6 +19,8 @@ from fasticl.tasks.prompts import Prompts
 from fasticl.tasks.random import Random
 from fasticl_kernels.philox import Stream
 
+_FIRST_TEST_STEP = 1 << 30  # past any training step
+
 
 @dataclasses.dataclass(frozen=True)
 class Engine:
@@ -101,7 +103,14 @@ class Stack:
         raise NotImplementedError
 
     def predict(self, index: int, inputs: Tensor) -> Tensor:
-        """One model's outputs [count, reads, outputs], without dropout."""
+        """One model's outputs [count, reads, outputs], as in a test."""
+        if not self.model.drops_in_tests:
+            return self._predict(index, inputs, None)
+        batches = enumerate(inputs.split(self.batch), _FIRST_TEST_STEP)
+        return torch.cat([self._predict(index, batch, step) for step, batch in batches])
+
+    def _predict(self, index: int, inputs: Tensor, step: int | None) -> Tensor:
+        """`step` counts the masks of any dropout that stays on in tests."""
         raise NotImplementedError
 
     def probe(self, index: int, prompts: int) -> Probe:

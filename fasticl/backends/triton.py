@@ -38,20 +38,26 @@ def _cap(cells: Sequence[Cell]) -> FusedSampler:
     return FusedSampler(tensors, lambda *arguments: (*cap.cap_batch(*arguments, batch, examples, dim), None))  # type: ignore[call-arg]
 
 
-def _hcg_sizes(cell: Cell) -> tuple[int, int, bool, int]:
+def _hcg_sizes(cell: Cell) -> tuple[int, int, bool, bool, int]:
     """With the layout, all that a stack's cells must share. The last is the room for classes in each one's tables."""
     task: Any = cell.task
-    return task.inputs, task.examples, task.prefix, max(sum(task.train_counts().values()), PAPER_TRAIN_CLASSES)
+    return (
+        task.inputs,
+        task.examples,
+        task.prefix,
+        task.named_blanks,
+        max(sum(task.train_counts().values()), PAPER_TRAIN_CLASSES),
+    )
 
 
 def _hcg(cells: Sequence[Cell]) -> FusedSampler:
-    batch, (_, examples, prefix, room) = cells[0]["batch"], _hcg_sizes(cells[0])
+    batch, (_, examples, prefix, named_blanks, room) = cells[0]["batch"], _hcg_sizes(cells[0])
 
     def padded(table: Tensor) -> Tensor:
         return torch.nn.functional.pad(table, (0, 0, 0, room - table.shape[1])) if table.ndim == 3 else table
 
     def draw(seeds: Tensor, step: Tensor, *tables: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return hcg.hcg_batch(seeds, step, hcg.HcgTables(*tables), batch, examples, prefix)
+        return hcg.hcg_batch(seeds, step, hcg.HcgTables(*tables), batch, examples, prefix, named_blanks=named_blanks)
 
     each = [training_tables(cell.task, cell["seed"]) for cell in cells]
     return FusedSampler(tuple(torch.cat([padded(table) for table in field]) for field in zip(*each)), draw)
@@ -68,12 +74,13 @@ class _FusedMuon(Muon, _FusedAdamW):
 
 
 TASKS: dict[str, FastPath[Callable[[Sequence[Cell]], FusedSampler]]] = {
-    "cap": FastPath(_cap, "phi n dim examples noise_var"),
+    "cap": FastPath(_cap, "phi n dim examples noise_var band_step"),
     "hcg": FastPath(
         _hcg,
-        "inputs examples class_size test_sizes rows id_pool ood_pool train_classes test_classes disparity prefix",
+        "inputs examples class_size test_sizes rows id_pool ood_pool "
+        "train_classes test_classes test_share named_blanks disparity prefix",
         sampling=("iid", "opt-t"),
-        loss_on=("all", "context", "labels", "index"),
+        loss_on=("all", "context", "labels", "index", "unindexed"),
     ),
 }
 OPTIMISERS: dict[str, FastPath[type[Optimiser]]] = {
@@ -121,7 +128,7 @@ class TritonStack(ReferenceStack):
 
     @staticmethod
     def no_fast_path(cell: Cell) -> str | None:
-        return no_model_path(triton_models.MODELS, cell) or triton_models.MODELS[cell["model"]].code(cell).too_large
+        return no_model_path(triton_models.MODELS, cell) or triton_models.fused(cell).too_large
 
     @classmethod
     def key(cls, cell: Cell) -> tuple[Any, ...]:
@@ -131,7 +138,7 @@ class TritonStack(ReferenceStack):
 
     @classmethod
     def check(cls, engine: Engine, cell: Cell) -> None:
-        fused = None if cls.no_fast_path(cell) else triton_models.MODELS[cell["model"]].code(cell)
+        fused = None if cls.no_fast_path(cell) else triton_models.fused(cell)
         self_check(engine, tuple(fused.ops) if fused else (), fused.sizes if fused else None)
 
     def _pick_forward(self, cell: Cell) -> Forward:

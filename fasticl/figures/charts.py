@@ -21,6 +21,7 @@ from fasticl.figures import style
 from fasticl.settings import catalog
 
 _DASHES: tuple[Any, ...] = ("--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)), (0, (1, 3)))
+_STAR: dict[str, Any] = {"marker": "*", "ms": 8, "mec": "black", "mew": 0.5, "clip_on": False, "label": "published"}
 _MOST_PANELS, _MOST_LINES = 6, 16
 _CONDITIONS = ("test", "step", "size", "position", *(question.name for question in catalog.QUESTIONS))
 
@@ -43,17 +44,28 @@ class Chart:
     colour: str = ""  # a heat map of this column over x and y, in place of lines
     minus: str = ""  # a column to take from the heat map's
     title: str = ""
+    least_over: str = ""  # the heat map shows each seed's least value across this column
+    published: list[dict[str, Any]] = field(default_factory=list)  # values of x, of y or of both, and where they belong
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[\w-]{1,100}", self.name) or not self.y:
             raise SettingsError(f"Figure '{self.name}' needs a name of letters, digits, - and _, and a column as y.")
+        for mark in self.published:
+            xs, ys = (np.ravel(mark.get(name, [])) for name in (self.x, self.y[0]))
+            if not len(xs) + len(ys) or ys.dtype.kind not in "if" or (len(xs) and len(ys) and len(xs) != len(ys)):
+                raise SettingsError(
+                    f"Figure '{self.name}': a published value needs '{self.x}', a number as '{self.y[0]}', "
+                    "or as many of one as of the other."
+                )
 
 
 def draw_chart(run: RunData, chart: Chart) -> Figure:
-    placed = [chart.x, *chart.y, *chart.lines, *chart.panels]
+    placed = [chart.x, *chart.y, *chart.lines, *chart.panels, *filter(None, [chart.least_over])]
     frame = select(
         run.table(chart.table), chart.where, [*placed, *chart.dashed, *filter(None, [chart.colour, chart.minus])]
     )
+    if "variant" in placed:  # it stands for these
+        placed += [name for settings in run.manifest.variants.values() for name in settings]
     free = [
         name for name in dict.fromkeys([*run.axes, *_CONDITIONS]) if name in frame and name not in (*placed, "seed")
     ]
@@ -70,16 +82,20 @@ def draw_chart(run: RunData, chart: Chart) -> Figure:
         if chart.colour:
             _heat_map(figure, ax, rows, chart)
         else:
-            _lines(ax, rows, chart, colours)
+            _published(ax, rows, chart, colours, _lines(ax, rows, chart, colours))
         ax.set_title(style.plain(style.label(place)), fontsize=9)
         ax.set_xlabel(style.title(chart.x))
         if ax.get_subplotspec().is_first_col():  # type: ignore[union-attr]
             ax.set_ylabel(style.title(chart.y[0]))
     if chart.log_y and not chart.colour:
-        _log_scale(axes[0], frame[chart.y[0]].dropna(), frame[[*chart.y, *chart.dashed]])
+        theirs = pd.Series([y for mark in chart.published for y in np.ravel(mark.get(chart.y[0], []))], dtype=float)
+        own = pd.concat([frame[chart.y[0]].dropna(), theirs])
+        _log_scale(axes[0], own, pd.concat([own, frame[[*chart.y, *chart.dashed]].stack().dropna()]))
     handles = [Line2D([], [], color=colour, label=style.plain(line)) for line, colour in colours.items() if line]
     others = [style.title(name.removeprefix("mse_")) for name in [*chart.y[1:], *chart.dashed]]
     handles += [Line2D([], [], color="0.3", linestyle=dash, lw=1, label=name) for name, dash in zip(others, _DASHES)]
+    if chart.published:
+        handles.append(Line2D([], [], ls="", color="white", **_STAR))
     if handles and not chart.colour:
         figure.legend(handles=handles, loc="outside right center", fontsize=8, frameon=False)
     shown = style.part_of(panels, every, "panels"), style.part_of(lines, every_line, "lines")
@@ -91,7 +107,8 @@ def draw_chart(run: RunData, chart: Chart) -> Figure:
     return figure
 
 
-def _lines(ax: Axes, rows: pd.DataFrame, chart: Chart, colours: dict[str, Any]) -> None:
+def _lines(ax: Axes, rows: pd.DataFrame, chart: Chart, colours: dict[str, Any]) -> dict[Any, int]:
+    """Returns where each value of x stands, if they are not to scale."""
     values = list(dict.fromkeys(rows[chart.x].dropna()))
     numeric = pd.api.types.is_numeric_dtype(rows[chart.x]) and not pd.api.types.is_bool_dtype(rows[chart.x])
     to_scale = numeric and np.isfinite(values).all()
@@ -122,20 +139,41 @@ def _lines(ax: Axes, rows: pd.DataFrame, chart: Chart, colours: dict[str, Any]) 
     ax.grid(color="0.92", lw=0.6)
     ax.set_axisbelow(True)
     ax.spines[["top", "right"]].set_visible(False)
+    return {} if to_scale else spots
 
 
-def _log_scale(ax: Axes, own: pd.Series, drawn: pd.DataFrame) -> None:
+def _published(ax: Axes, rows: pd.DataFrame, chart: Chart, colours: dict[str, Any], spots: dict[Any, int]) -> None:
+    """Stars where both x and y are given, and otherwise a rule with a star at each end."""
+    for mark in chart.published:
+        where = {name: value for name, value in mark.items() if name not in (chart.x, chart.y[0])}
+        own = select(rows, where)
+        if own.empty:
+            continue
+        lines = [style.label(place) for place, _ in groups(own, chart.lines)]
+        look: dict[str, Any] = _STAR | {"color": colours.get(lines[0], "black") if len(lines) == 1 else "black"}
+        xs, ys = (np.ravel(mark.get(name, [])).tolist() for name in (chart.x, chart.y[0]))
+        xs = [spots.get(x, np.nan) for x in xs] if spots else xs
+        if xs and ys:
+            ax.plot(xs, ys, ls="", **look)
+        else:
+            for value in xs or ys:
+                (ax.axvline if xs else ax.axhline)(value, ls=":", lw=1, **look)
+
+
+def _log_scale(ax: Axes, own: pd.Series, drawn: pd.Series) -> None:
     if own.empty or (own <= 0).any():
         return
     ax.set_yscale("log")
     # An exact baseline lies at rounding error, far below anything worth seeing.
-    ax.set_ylim(max(drawn.min().min(), own.min() / 30) / 1.5, 1.5 * min(drawn.max().max(), 100 * own.max()))
+    ax.set_ylim(max(drawn.min(), own.min() / 30) / 1.5, 1.5 * min(drawn.max(), 100 * own.max()))
     if own.max() / own.min() > 30:  # minor ticks take most of the time to draw
         ax.yaxis.set_minor_locator(NullLocator())
 
 
 def _heat_map(figure: Figure, ax: Axes, rows: pd.DataFrame, chart: Chart) -> None:
     shown = rows.assign(shown=rows[chart.colour] - (rows[chart.minus] if chart.minus else 0))
+    if chart.least_over:
+        shown = shown.groupby([chart.x, chart.y[0], "seed"], as_index=False)["shown"].min()
     table = shown.pivot_table(index=chart.y[0], columns=chart.x, values="shown")
     mesh = ax.pcolormesh(table.to_numpy(), cmap="RdBu", norm=CenteredNorm())
     figure.colorbar(mesh, ax=ax, label=" − ".join(map(style.title, filter(None, [chart.colour, chart.minus]))))

@@ -5,19 +5,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.collections import PatchCollection
 from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
+from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import NullLocator
 
-from fasticl.analysis.phases import DIVERGED, groups
+from fasticl.analysis.phases import groups
 from fasticl.analysis.run_data import RunData
 from fasticl.figures import style
 from fasticl.figures.charts import label_cells
 from fasticl.figures.layout import Plane, plane_of
 
 _MOST_PANELS = 12
+_HATCHED: dict[str, Any] = {"hatch": "/////", "facecolor": "none", "edgecolor": "0.2", "linewidth": 0}
 
 
 def draw_diagram(run: RunData, threshold: float | None) -> Figure:
@@ -52,6 +54,8 @@ def draw_diagram(run: RunData, threshold: float | None) -> Figure:
         ax.pcolormesh(codes, cmap=palette, vmin=-0.5, vmax=len(colours) - 0.5, **edges)
         row, column = np.nonzero(plane.matrix(rows, rows["agreeing"] < rows["seeds"]) == 1)
         ax.plot(column + 0.2, row + 0.78, "o", ms=3, mfc="white", mec="black", mew=0.5)
+        boxes = [Rectangle((x, y), 1, 1) for y, x in np.argwhere(plane.matrix(rows, style.marked(rows)) == 1)]
+        ax.add_collection(PatchCollection(boxes, rasterized=len(boxes) > 2000, **_HATCHED))
         if style.label(place) in by_facet:
             drawn |= _boundary(ax, by_facet[style.label(place)], plane, along)
         ax.set_title(style.plain(style.label(place)) or "phase", fontsize=10)
@@ -62,9 +66,11 @@ def draw_diagram(run: RunData, threshold: float | None) -> Figure:
             ax.set_ylabel(style.title(plane.y) if ax is axes[0] or not scores else "")
 
     seeds = table["seeds"].max() > 1
-    present = [phase for phase in colours if phase != DIVERGED or (table["phase"] == DIVERGED).any()]
+    present = style.phases_shown(task, table)
     handles: list[Any] = [Patch(color=colours[phase], label=style.plain(phase)) for phase in present]
     name = f"critical {'φ' if along == 'phi' else 'N'}" + (", 95% interval" if seeds else " (one seed: no interval)")
+    if style.marked(table).any():
+        handles.append(Patch(label="a model has not settled", **_HATCHED))
     if drawn:
         handles.append(Line2D([], [], color="black", marker="s", ms=3, lw=1, label=name))
     if seeds:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from fasticl.analysis.phases import DIVERGED, groups
+from fasticl.analysis.phases import groups
 from fasticl.analysis.run_data import RunData
 from fasticl.figures import style
 
@@ -50,17 +50,17 @@ def text_diagram(run: RunData, threshold: float | None, colour: bool, width: int
     """For a terminal. Letters carry the phase, so it reads without colour too."""
     table, colours = run.phases(threshold), style.phase_colours(run.task)
     plane, names = plane_of(run, table), list(colours)
-    letters = [name.split("-")[-1][0].upper() if name == "in-weights" else name[0].upper() for name in names[:-1]]
-    letters = [*(letters if len({*letters, "X"}) == len(names) else map(str, range(1, len(names)))), "X"]
+    letters = [name.split("-")[-1][0].upper() if name == "in-weights" else name[0].upper() for name in names[:-2]]
+    letters = [*(letters if len({*letters, *"UX"}) == len(names) else map(str, range(1, len(names) - 1))), *"UX"]
     size = max(len(style.tick(value)) for value in plane.xs) + 1
     size, margin = max(size, 4), max(len(style.tick(value)) for value in [*plane.ys, plane.y]) + 1
     columns = style.evenly(range(len(plane.xs)), max((width - margin - len(plane.x) - 3) // size, 2))
     shown_rows = style.evenly(range(len(plane.ys)), 40)[::-1]
 
-    def box(code: float, disputed: bool = False) -> str:
+    def box(code: float, sign: str = "") -> str:
         if np.isnan(code):
             return " " * size
-        text = (letters[int(code)] + ("?" if disputed else "")).ljust(2).rjust(size)
+        text = (letters[int(code)] + sign).ljust(2).rjust(size)
         red, green, blue = (int(colours[names[int(code)]][i : i + 2], 16) for i in (1, 3, 5))
         background = 16 + 36 * round(red / 51) + 6 * round(green / 51) + round(blue / 51)
         return f"\x1b[48;5;{background};38;5;{16 if green > 120 else 231}m{text}\x1b[0m" if colour else text
@@ -69,16 +69,19 @@ def text_diagram(run: RunData, threshold: float | None, colour: bool, width: int
     lines = [f"Phases ({run.preset} preset, threshold {run.threshold(threshold):g})"]
     for place, rows in facets[:6]:
         codes = plane.matrix(rows, rows["phase"].map(names.index))
-        disputed = plane.matrix(rows, rows["agreeing"] < rows["seeds"]) == 1
+        disputed, marked = (
+            plane.matrix(rows, own) == 1 for own in (rows["agreeing"] < rows["seeds"], style.marked(rows))
+        )
+        signs = np.select([marked, disputed], ["*", "?"], "")
         lines += [*filter(None, [style.label(place)]), plane.y.rjust(margin)]
         for i in shown_rows:
             lines.append(
-                style.tick(plane.ys[i]).rjust(margin) + " " + "".join(box(codes[i, j], disputed[i, j]) for j in columns)
+                style.tick(plane.ys[i]).rjust(margin) + " " + "".join(box(codes[i, j], signs[i, j]) for j in columns)
             )
         lines.append(" " * margin + "".join(style.tick(plane.xs[j]).rjust(size) for j in columns) + "  " + plane.x)
-    used = [name for name in names if name != DIVERGED or (table["phase"] == DIVERGED).any()]
-    key = [f"{box(names.index(name)).strip()} {name}" for name in used]
-    lines.append("   ".join([*key, "? seeds disagree"] if (table["agreeing"] < table["seeds"]).any() else key))
+    key = [f"{box(names.index(name)).strip()} {name}" for name in style.phases_shown(run.task, table)]
+    notes = {"* a model has not settled": style.marked(table), "? seeds disagree": table["agreeing"] < table["seeds"]}
+    lines.append("   ".join(key + [note for note, rows in notes.items() if rows.any()]))
     if len(facets) > 6 or len(columns) < len(plane.xs) or len(shown_rows) < len(plane.ys):
         lines.append("Only part of the grid fits here; phases.csv has all of it.")
     return "\n".join(line.rstrip() for line in lines)

@@ -11,13 +11,13 @@ from typing import Any
 
 import pandas as pd
 
-from fasticl.analysis.phases import DIVERGED, groups
+from fasticl.analysis.phases import groups
 from fasticl.analysis.run_data import RunData
 from fasticl.analysis.tables import thin_curve
 from fasticl.figures import draw_all, render, style
 from fasticl.figures.layout import plane_of
 from fasticl.settings.setting import describe, show
-from fasticl.store.cellfile import Record
+from fasticl.store.cellfile import MARKS, Record
 from fasticl.store.files import write_whole
 
 
@@ -61,9 +61,8 @@ def _grids(run: RunData) -> list[dict[str, Any]]:
             name = style.label({axis: row[axis] for axis in axes})
             x, y = (ticks.index(row[axis]) if axis else 0 for axis, ticks in ((plane.x, plane.xs), (plane.y, plane.ys)))
             disputed = bool(row.get("agreeing", 0) < row.get("seeds", 0))
-            boxes.append(
-                {"x": x, "y": y, "name": name, "phase": row.get("phase", ""), "disputed": disputed, **curves[name]}
-            )
+            signs = {"disputed": disputed, "unsettled": any(row.get(mark) for mark in MARKS)}
+            boxes.append({"x": x, "y": y, "name": name, "phase": row.get("phase", ""), **signs, **curves[name]})
         ticks = {"xs": list(map(style.tick, plane.xs)), "ys": list(map(style.tick, plane.ys))}
         panels.append(
             {"title": style.label(facet), "x": style.title(plane.x), "y": style.title(plane.y), **ticks, "boxes": boxes}
@@ -89,13 +88,13 @@ def write_report(run: RunData) -> Path:
     run.need_cells()
     task = run.task
     counts = {"models": len(run.manifest.cells), "of them unfinished": run.gathered.unfinished}
-    counts["diverged"] = len(run.gathered.diverged)
+    counts |= {"not settled": len(run.gathered.unsettled), "diverged": len(run.gathered.diverged)}
     summary = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
-    colours = style.phase_colours(task) if task.phases else {}
+    phases = style.phases_shown(task, run.phases()) if task.phases else []
     data = {
         "title": run.path.resolve().name,
         "summary": f"Task {task.name}, {run.preset} preset, {summary}",
-        "colours": [pair for pair in colours.items() if pair[0] != DIVERGED or run.gathered.diverged],
+        "colours": [(phase, style.phase_colours(task)[phase]) for phase in phases],
         "test": {
             "x": "step" if task.by_step else style.title(task.keys[0]),
             "y": style.title(task.value),

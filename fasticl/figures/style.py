@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fasticl.analysis.phases import DIVERGED
+from fasticl.analysis.phases import DIVERGED, UNSETTLED
 from fasticl.analysis.run_data import RunData
 from fasticl.settings.setting import counted, show
+from fasticl.store.cellfile import MARKS
 from fasticl.store.manifest import StoredTask
 
 T = TypeVar("T")
@@ -20,6 +22,7 @@ _TITLES = {
     "mse": "test loss (MSE)", "context": "examples seen", "position": "examples seen", "radius": "task radius R",
     "arc": "place between two pool tasks", "size": "class size", "spread": "spread over δ (std / mean)",
     "dmmse": "dMMSE", "mse_dmmse": "dMMSE's", "bayes": "Bayes-optimal", "in_cap_bound": "in-cap bound",
+    "excess_over_dmmse": "loss less dMMSE's, normalised", "critical": "critical φ (degrees)",
     "loss_id": "loss at δ = 0°, normalised", "loss_ood": "loss at δ = 175°, normalised",
 }  # fmt: skip
 _PHASE_COLOURS = ("#5b3a8e", "#f2cf3d", "#e07b39", "#4a7fd0", "#c44e72", "#7fb04a")
@@ -43,7 +46,7 @@ def label(place: dict[str, Any]) -> str:
     """Leaves out a setting that the cell's model lacks."""
     return ", ".join(
         tick(value)
-        if name in ("model", "test")
+        if name in ("model", "test", "variant")
         else f"{_SYMBOLS.get(name, name)} = {tick(value)}" + _UNITS.get(name, "")
         for name, value in place.items()
         if value == value and value is not None
@@ -53,7 +56,17 @@ def label(place: dict[str, Any]) -> str:
 def phase_colours(task: StoredTask) -> dict[str, str]:
     """The paper's purple, yellow and teal for its three phases."""
     colours = {phase: _PHASE_COLOURS[i % len(_PHASE_COLOURS)] for i, phase in enumerate(task.phases)}
-    return colours | {task.otherwise: "#2a9d96", DIVERGED: "#d9d9d9"}
+    return colours | {task.otherwise: "#2a9d96", UNSETTLED: "#f4f1ea", DIVERGED: "#d9d9d9"}
+
+
+def phases_shown(task: StoredTask, table: pd.DataFrame) -> list[str]:
+    """For a legend: the task's own phases, and the other two if the table has them."""
+    return [name for name in phase_colours(task) if name not in (UNSETTLED, DIVERGED) or (table["phase"] == name).any()]
+
+
+def marked(table: pd.DataFrame) -> pd.Series:
+    """The rows of the table of phases that have a model which has not settled."""
+    return table[list(MARKS)].any(axis=1)
 
 
 def evenly(items: Sequence[T], most: int) -> list[T]:
@@ -85,6 +98,7 @@ def caption(figure: Figure, run: RunData, *notes: str) -> None:
     seeds, models = scores["seed"].nunique(), ", ".join(run.manifest.models)
     head = f"{run.preset} preset · {run.task.name} · {models} · {counted(seeds, 'seed')}"
     unfinished = f"{run.gathered.unfinished} cells unfinished" if run.gathered.unfinished else ""
-    rest = " · ".join(filter(None, [*notes, unfinished]))
+    unsettled = f"{len(run.gathered.unsettled)} of {len(scores)} not settled" if len(run.gathered.unsettled) else ""
+    rest = " · ".join(filter(None, [*notes, unfinished, unsettled]))
     joint = "\n" if len(head + rest) > 13 * figure.get_figwidth() else " · "
     figure.suptitle(plain(head + joint + rest if rest else head), fontsize=9, color="0.25")

@@ -68,7 +68,9 @@ class Cell:
         return self.settings[name]
 
     def _built(self) -> "tuple[Task, Layout]":
-        return _task_and_layout(self.task_component, self.task_component.values(self.settings))
+        return _task_and_layout(
+            self.task_component, self.task_component.values(self.settings, self.model_component.settings)
+        )
 
     @property
     def task(self) -> "Task":
@@ -80,7 +82,9 @@ class Cell:
 
     @property
     def model(self) -> "Model":
-        return build_model(self.model_component, self.model_component.values(self.settings), self.layout)
+        return build_model(
+            self.model_component, self.model_component.values(self.settings, self.task_component.settings), self.layout
+        )
 
     @property
     def optimiser(self) -> "type[Optimiser]":

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import pkgutil
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,9 +31,10 @@ class Component:
     source: str = ""
     fingerprint: str = ""
 
-    def values(self, settings: dict[str, Any]) -> tuple[Any, ...]:
-        """Its own of a cell's settings."""
-        return tuple(settings[name] for name in self.settings)
+    def values(self, settings: dict[str, Any], taken: Container[str]) -> tuple[Any, ...]:
+        """Its own of a cell's settings. Those whose names a user's class has `taken` stay at their defaults."""
+        lost = () if self.fingerprint else taken
+        return tuple(own.default if name in lost else settings[name] for name, own in self.settings.items())
 
 
 def _own_setting(cls: type, parameter: inspect.Parameter) -> Setting:

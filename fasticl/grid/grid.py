@@ -98,13 +98,16 @@ class Grid:
         self.sweeps = _read(given, known)
         self.defaults = {name: self._preset_defaults(model) for name, model in self.models.items()}
         self.cells = _expand(self)
+        self.varied: list[str] = []  # settings in which the other grids of a recipe differ from this one
 
     def _settings_of(self, model: Component) -> dict[str, Setting]:
-        for name in self.task.settings.keys() & model.settings.keys():
+        both = self.task.settings.keys() & model.settings.keys()
+        for name in both if self.task.fingerprint and model.fingerprint else both - catalog.ADDED:
             raise SettingsError(
                 f"Task {self.task.name} and model {model.name} both have a setting '{name}'. Rename one."
             )
-        return self.task.settings | model.settings | {setting.name: setting for setting in catalog.TRAINING}
+        own = self.task.settings if self.task.fingerprint else {}
+        return self.task.settings | model.settings | own | {setting.name: setting for setting in catalog.TRAINING}
 
     def _preset_defaults(self, model: Component) -> dict[str, Value]:
         preset = preset_values(self.preset, self.task.name, model.name)
@@ -118,7 +121,7 @@ class Grid:
     def axes(self) -> list[str]:
         """The settings that tell cells apart, as the tables name them: the task's own axes, seed, and all swept."""
         swept = [name for name, values in {"model": self.models, **self.sweeps}.items() if len(values) > 1]
-        return list(dict.fromkeys([*self.task.cls.axes, "seed", *swept]))
+        return list(dict.fromkeys([*self.task.cls.axes, "seed", *swept, *self.varied]))
 
     def __len__(self) -> int:
         return len(self.cells)

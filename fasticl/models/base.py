@@ -16,8 +16,17 @@ from fasticl.tasks.random import Random
 from fasticl_kernels.philox import Stream
 
 Weights = dict[str, Tensor]  # views [M, ...] of the flat buffer
-# From weights and inputs [M, B, tokens, ...] to [M, B, reads, outputs]. Training adds the seeds [M] and the step [].
-Forward = Callable[[Weights, Tensor, tuple[Tensor, Tensor] | None], Tensor]
+
+
+class Counters(NamedTuple):
+    """What dropout's masks are counted from."""
+
+    seeds: Tensor  # [M]
+    step: Tensor  # []
+    training: bool = True  # in a test, only the dropout that is meant to stay on acts
+
+
+Forward = Callable[[Weights, Tensor, Counters | None], Tensor]  # inputs [M, B, tokens, ...] to [M, B, reads, outputs]
 
 
 class Parameter(NamedTuple):
@@ -78,19 +87,26 @@ class Model:
     def initial(self, seed: int) -> Tensor:
         """[P], the same on every back end."""
         numbers = self.views(Random(seed, Stream.INIT, range(1), 1).uniform(self.size)[0]).values()
-        return torch.cat([start.init(u).float().flatten() for start, u in zip(self._outline.starts(), numbers)])
+        flat = torch.cat([start.init(u).float().flatten() for start, u in zip(self._outline.starts(), numbers)])
+        self._outline.adjust_start(self.views(flat))
+        return flat
+
+    @property
+    def drops_in_tests(self) -> bool:
+        return any(part.p and part.in_tests for part in self._outline.modules() if isinstance(part, Dropout))
 
     def stacked(self, device: str) -> Forward:
         """The general path: the module under vmap."""
         module = self.module().to(device).eval()
-        sites = [f"{name}.counters" for name, part in module.named_modules() if isinstance(part, Dropout)]
+        drops = {f"{name}.counters": part for name, part in module.named_modules() if isinstance(part, Dropout)}
 
         def one(own: Weights, x: Tensor) -> Tensor:
             return torch.func.functional_call(module, own, (x,), tie_weights=False)[:, self.layout.read]
 
-        def forward(weights: Weights, inputs: Tensor, training: tuple[Tensor, Tensor] | None) -> Tensor:
-            if training:
-                weights = weights | dict.fromkeys(sites, torch.stack(torch.broadcast_tensors(*training), dim=1))
+        def forward(weights: Weights, inputs: Tensor, counters: Counters | None) -> Tensor:
+            if counters:
+                pairs = torch.stack(torch.broadcast_tensors(counters.seeds, counters.step), dim=1)
+                weights = weights | {name: pairs for name, part in drops.items() if counters.training or part.in_tests}
             return torch.vmap(one)(weights, inputs)
 
         return forward

@@ -60,8 +60,11 @@ class Block(nn.Module):
 
 
 class Mamba(SequenceModel):
-    def __init__(self, layout: Layout, layers: int, width: int, state: int, conv: int, expand: int, block: str) -> None:
+    def __init__(
+        self, layout: Layout, layers: int, width: int, state: int, conv: int, expand: int, block: str, read_in: str,
+        read_out: str,
+    ) -> None:  # fmt: skip
         residual = block == "residual"
         blocks = [Block(width, Mixer(width, expand * width, state, conv), residual) for _ in range(layers)]
-        super().__init__(layout, width, blocks, final_norm=residual)
+        super().__init__(layout, width, blocks, residual, read_in, read_out)
         self.activations = layers * layout.tokens * expand * width * (14 + 4 * state)

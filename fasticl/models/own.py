@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fasticl.errors import UserCodeError
-from fasticl.models.base import Forward, Model, Parameter, Weights
+from fasticl.models.base import Counters, Forward, Model, Parameter, Weights
 from fasticl.settings.catalog import LAYOUT_ARGUMENTS
 from fasticl.usercode import blaming, place
 
@@ -36,6 +36,8 @@ class _Trial(NamedTuple):
 
 
 class OwnModel(Model):
+    drops_in_tests = False
+
     def module(self, seed: int = 0) -> nn.Module:
         layout = self.layout
         known = dict(zip(LAYOUT_ARGUMENTS, (layout.features, layout.features, layout.outputs, layout.tokens)))
@@ -67,16 +69,16 @@ class OwnModel(Model):
         def one(own: Weights, x: Tensor) -> Tensor:
             return torch.func.functional_call(module, own, (x,))[:, self.layout.read]
 
-        def forward(weights: Weights, inputs: Tensor, training: tuple[Tensor, Tensor] | None) -> Tensor:
+        def forward(weights: Weights, inputs: Tensor, counters: Counters | None) -> Tensor:
             with blaming(self.cls, "forward"), _GLOBAL_GENERATOR, warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # vmap's and cuDNN's advice on speed, at every step
-                module.to(device).train(training is not None)
+                module.to(device).train(counters is not None)
                 if obstacle is None:
                     return torch.vmap(one)(weights, inputs)
                 outputs = []
                 for m in range(len(inputs)):
                     # PyTorch's CPU generator reads only the low 32 bits of a seed.
-                    with _seeded(int(training[0][m]) * 0x9E3779B1 + int(training[1]) if training else 0):
+                    with _seeded(int(counters.seeds[m]) * 0x9E3779B1 + int(counters.step) if counters else 0):
                         outputs.append(one({name: value[m] for name, value in weights.items()}, inputs[m]))
                 return torch.stack(outputs)
 

@@ -13,9 +13,9 @@ from fasticl.tasks.prompts import Layout
 class Block(nn.Module):
     """`rnn` holds the parameters. Its loop is written out here, since vmap cannot stack torch.nn's."""
 
-    def __init__(self, layer: Any, width: int) -> None:
+    def __init__(self, layer: Any, inputs: int, width: int) -> None:
         super().__init__()
-        self.rnn = layer(width, width, batch_first=True)
+        self.rnn = layer(inputs, width, batch_first=True)
 
     def starts(self) -> Iterator[Start]:
         for parameter in (self.rnn.weight_ih_l0, self.rnn.bias_ih_l0, self.rnn.weight_hh_l0, self.rnn.bias_hh_l0):
@@ -23,7 +23,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, maps: list[Tensor]) -> Tensor:
         rnn, states = self.rnn, []
-        state = memory = torch.zeros_like(x[:, 0])
+        state = memory = x.new_zeros(len(x), rnn.hidden_size)
         for from_input in (x @ rnn.weight_ih_l0.T + rnn.bias_ih_l0).unbind(1):
             from_state = state @ rnn.weight_hh_l0.T + rnn.bias_hh_l0
             if isinstance(rnn, nn.LSTM):
@@ -42,8 +42,12 @@ class Recurrent(SequenceModel):
     layer: ClassVar[type[nn.RNNBase]]
     compiles = False
 
-    def __init__(self, layout: Layout, layers: int, width: int) -> None:
-        super().__init__(layout, width, [Block(self.layer, width) for _ in range(layers)], final_norm=False)
+    def __init__(self, layout: Layout, layers: int, width: int, read_out: str, direct_input: bool) -> None:
+        inputs = [layout.features if direct_input else width, *[width] * (layers - 1)]
+        blocks = [Block(self.layer, size, width) for size in inputs]
+        super().__init__(layout, width, blocks, final_norm=False, read_out=read_out)
+        if direct_input:
+            self.embed = nn.Identity()
         self.activations = layers * layout.tokens * width * 20
 
 

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import one_hot
 
 from fasticl.tasks.prompts import Layout
 from fasticl_kernels import philox
@@ -44,14 +45,19 @@ def layer_starts(layer: nn.Module | None, init: Init = torch.ones_like, hidden: 
         yield Start(parameter, init, hidden) if name == "weight" else Start(parameter, torch.zeros_like)
 
 
+def torch_starts(layer: Any) -> Iterator[Start]:
+    """As nn.Linear starts by default."""
+    return (Start(parameter, uniform(layer.in_features)) for parameter in layer.parameters())
+
+
 class Dropout(nn.Dropout):
     """In a stack, its mask is counted from the cell's seed and step, and from `site`, its place in the model."""
 
     counters: Tensor | None  # the seed and the step
 
-    def __init__(self, rate: float, site: int) -> None:
+    def __init__(self, rate: float, site: int, in_tests: bool = False) -> None:
         super().__init__(rate)
-        self.site = site
+        self.site, self.in_tests = site, in_tests
         self.register_buffer("counters", None, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -68,7 +74,7 @@ class Embedding(nn.Embedding):
         nn.init.zeros_(self.weight)  # the default takes seconds to load on the meta device
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return nn.functional.one_hot(tokens.long(), self.num_embeddings).to(self.weight.dtype) @ self.weight
+        return one_hot(tokens.long(), self.num_embeddings).to(self.weight.dtype) @ self.weight
 
 
 class SequenceModel(nn.Module):
@@ -80,10 +86,14 @@ class SequenceModel(nn.Module):
     compiles = True  # False where a loop over tokens would make the graph too long to compile
     activations: int  # roughly how many numbers the backward pass keeps for one sequence
 
-    def __init__(self, layout: Layout, width: int, blocks: Sequence[nn.Module], final_norm: bool = True) -> None:
+    def __init__(
+        self, layout: Layout, width: int, blocks: Sequence[nn.Module], final_norm: bool = True,
+        read_in: str = "plain", read_out: str = "plain",
+    ) -> None:  # fmt: skip
         super().__init__()
-        self.layout, self.width = layout, width
-        self.embed = Embedding(layout.features, width) if layout.symbols else nn.Linear(layout.features, width)
+        self.layout, self.width, self.read_in, self.read_out = layout, width, read_in, read_out
+        table = layout.symbols and read_in == "plain"
+        self.embed: nn.Module = Embedding(layout.features, width) if table else nn.Linear(layout.features, width)
         self.position: Tensor | None = None
         self.dropout, self.blocks = Dropout(0, site=0), nn.ModuleList(blocks)
         self.norm = nn.LayerNorm(width) if final_norm else nn.Identity()
@@ -91,14 +101,25 @@ class SequenceModel(nn.Module):
 
     def starts(self) -> Iterator[Start]:
         """Every parameter, in the order of the flat buffer. Each block lists its own."""
-        yield from layer_starts(self.embed, normal(1) if self.layout.symbols else uniform(self.layout.features))
+        yield from self._embed_starts(normal(1) if self.layout.symbols else uniform(self.layout.features))
         for block in self.blocks:
             yield from block.starts()  # type: ignore[operator]
         yield from layer_starts(self.norm)
-        yield from layer_starts(self.readout, uniform(self.width))
+        yield from self._readout_starts(uniform(self.width))
+
+    def _embed_starts(self, plain: Init) -> Iterator[Start]:
+        return torch_starts(self.embed) if self.read_in == "torch" else layer_starts(self.embed, plain)
+
+    def _readout_starts(self, plain: Init) -> Iterator[Start]:
+        return torch_starts(self.readout) if self.read_out == "torch" else layer_starts(self.readout, plain)
+
+    def adjust_start(self, weights: dict[str, Tensor]) -> None:
+        """May change the initial weights, in place, once `starts` has drawn them."""
 
     def trace(self, inputs: Tensor) -> Trace:
         """The output, with the hidden states and attention maps behind it."""
+        if self.layout.symbols and not isinstance(self.embed, Embedding):
+            inputs = one_hot(inputs.long(), self.layout.features).to(self.readout.weight.dtype)
         x = self.embed(inputs)
         hidden = [self.dropout(x if self.position is None else x + self.position[: x.shape[1]])]
         maps: list[Tensor] = []

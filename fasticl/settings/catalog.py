@@ -31,7 +31,7 @@ OPTIMISERS = {
     "muon": "fasticl.optimisers.muon:Muon",
 }
 BOUNDARY_AXES = ("phi", "n")  # --refine searches along the first
-PRESETS = ("laptop", "paper")
+PRESETS = ("laptop", "small", "paper")
 BACKENDS = ("auto", "reference", "triton", "cpu")
 PRECISIONS = ("bf16", "fp32")
 EXECUTORS = ("local", "ray", "slurm")
@@ -42,6 +42,8 @@ REGRESSION = (
     Setting("dim", "count", 10, "Dimension of the inputs.", 2, 2048),
     Setting("examples", "count", 50, "Examples in a prompt (K, for hcg).", 1, 4096),
     Setting("noise_var", "real", 0.0, "Variance of the label noise.", 0, 1e6),
+    Setting("band_step", "count", 15, "cap tasks: degrees between the starts of the test bands.", 1, 175),
+    Setting("separate_y", "switch", False, "raventos, garg: give y a coordinate that x does not use."),
     Setting("pole_only", "switch", False, "cap: zero the inputs off the pole in training, labels unchanged."),
     Setting("spheres", "count", 1, "cap-mlp: all weights on 1 sphere, or the layers on 2.", 1, 2),
     Setting("function", "choice", "linear", "garg: the function class.", choices=("linear", "sparse", "relu", "tree")),
@@ -58,13 +60,15 @@ GUIDANCE = (
     Setting("id_pool", "count", 16, "Hypotheses in the in-distribution pool.", 1, 4096),
     Setting("ood_pool", "count", 16, "Hypotheses in the out-of-distribution pool; 0 for no such tests.", 0, 4096),
     Setting("train_classes", "pool", math.inf, "Training classes; inf for all that are left, up to 12,358.", 1, 10**6),
-    Setting(
-        "test_classes", "count", 512, "Most test classes of a size; at most a quarter of a trained size.", 1, 10**5
-    ),
+    Setting("test_classes", "count", 512, "Most test classes of a size.", 1, 10**5),
+    Setting("test_share", "real", 0.25, "Largest share of a trained size's classes that is held out.", 0, 0.9),
+    Setting("named_blanks", "switch", False, "A row with no hypothesis keeps its index token."),
     Setting("sampling", "choice", "iid", "Training examples: i.i.d., or teaching sets.", choices=("iid", "opt-t")),
     Setting("disparity", "real", 1.0, "Likeliest input over the least likely, in training.", 1, 1e6),
     Setting("prefix", "switch", True, "List the class before the examples."),
-    Setting("loss_on", "choice", "all", "Tokens in the loss.", choices=("all", "context", "labels", "index")),
+    Setting(
+        "loss_on", "choice", "all", "Tokens in the loss.", choices=("all", "context", "labels", "index", "unindexed")
+    ),
 )
 MODEL = (
     Setting("layers", "count", 10, "Layers.", 1, 256),
@@ -72,6 +76,9 @@ MODEL = (
     Setting("heads", "count", 8, "transformer: attention heads.", 1, 8192),
     Setting("mlp_ratio", "count", 4, "transformer: hidden units of the MLP, over the width.", 1, 64),
     Setting("dropout", "real", 0.0, "transformer: on embeddings, attention and both branches.", 0, 0.99),
+    Setting("embed_dropout", "switch", True, "transformer: dropout acts on the embeddings too."),
+    Setting("test_dropout", "switch", False, "transformer: attention's dropout stays on in tests."),
+    Setting("activation", "choice", "relu", "transformer: of the MLP.", choices=("relu", "gelu")),
     Setting("qkv_bias", "switch", True, "transformer: a bias on queries, keys and values."),
     Setting(
         "init", "choice", "fixed", "transformer: std is init-scale, or that over √fan-in.", choices=("fixed", "fan-in")
@@ -79,6 +86,19 @@ MODEL = (
     Setting("init_scale", "real", 0.02, "transformer: scale of the initial matrices.", 0, 1e3),
     Setting("embed_std", "real", 0.02, "transformer: initial std of position and token embeddings.", 0, 1e3),
     Setting("readout_std", "real", 0.02, "transformer: initial std of the read-out.", 0, 1e3),
+    Setting("scale_residuals", "switch", False, "transformer: branches' last matrices start 1/√(2·layers) smaller."),
+    Setting(
+        "first_head",
+        "choice",
+        "random",
+        "transformer: previous starts it looking one token back.",
+        choices=("random", "previous"),
+    ),
+    Setting(
+        "read_in", "choice", "plain", "transformer, mamba: torch is a default nn.Linear.", choices=("plain", "torch")
+    ),
+    Setting("read_out", "choice", "plain", "torch is a default nn.Linear.", choices=("plain", "torch")),
+    Setting("direct_input", "switch", False, "lstm, gru: the first layer reads the tokens, with no embedding."),
     Setting("state", "count", 16, "mamba: state size.", 1, 128),
     Setting("conv", "count", 4, "mamba: width of the convolution.", 1, 16),
     Setting("expand", "count", 2, "mamba: channels of the mixer, over the width.", 1, 16),
@@ -112,8 +132,12 @@ GROUPS = {"Regression tasks": REGRESSION, "Hypothesis-class guidance": GUIDANCE,
 SETTINGS = {setting.name: setting for group in GROUPS.values() for setting in group}
 SEEDS = Setting("seeds", "count", 1, "Train every cell with seeds 0 to K-1.", 1, 10**6)
 LAYOUT_ARGUMENTS = ("features", "vocabulary", "outputs", "tokens")  # of a user's model: filled in from the task
+# Newer than the first release. A user's own task or model may have a setting of such a name, and then keeps the name.
+ADDED = {"band_step", "separate_y", "test_share", "named_blanks", "embed_dropout", "test_dropout", "activation"}
+ADDED |= {"scale_residuals", "first_head", "read_in", "read_out", "direct_input"}
 ALIASES = {"num_tasks": "n", "optimizer": "optimiser"}
 QUESTION_ALIASES = {"noise_var": "test_noise_var", "pole_only": "test_pole_only"}
+BASELINES = ("least_squares", "ridge", "dmmse", "bayes", "in_cap_bound")
 
 # What `fasticl eval` can ask of a stored regression model.
 QUESTIONS = (

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from fasticl.store.files import write_whole
 
 Arrays = dict[str, NDArray[np.float32]]
+MARKS = ("no_context", "still_falling")  # the ways in which a finished model may not have settled
 _ALWAYS_CHECKED_BYTES = 1 << 20
 
 
@@ -31,7 +32,7 @@ class Record:
     step: int = 0
     state: str = "training"  # then "done" or "diverged"
     backend: str = ""
-    tests: list[dict[str, Any]] = field(default_factory=list)  # each has a step, and tables by name
+    tests: list[dict[str, Any]] = field(default_factory=list)  # each has a step and tables; the last has `MARKS`
     scores: dict[str, float] = field(default_factory=dict)  # of the last test
 
 

@@ -46,6 +46,7 @@ class StoredTask:
     otherwise: str
     threshold: float
     criteria: dict[str, tuple[str, float]]  # of boundaries: a score and its level
+    taken: list[str] | None = None  # those of catalog.ADDED that are settings of a user's task
 
 
 @dataclass
@@ -65,6 +66,9 @@ class Manifest:
     cells: dict[str, Settings] = field(default_factory=dict)  # by id: the model, and what differs from its base
     commands: list[str] = field(default_factory=list)
     figures: list[dict[str, Any]] = field(default_factory=list)  # a recipe's
+    variants: dict[str, Settings] = field(
+        default_factory=dict
+    )  # a recipe's: by name, the settings that tell them apart
     environment: dict[str, Any] = field(default_factory=dict)
     format: int = FORMAT
 
@@ -77,7 +81,11 @@ class Manifest:
                 raise FolderError(
                     f"{path} has format {stored['format']}, newer than this fasticl's {FORMAT}. Upgrade fasticl."
                 )
-            return msgspec.convert(_pools(stored, "inf", math.inf), cls)
+            manifest = msgspec.convert(_pools(stored, "inf", math.inf), cls)
+            if manifest.task.taken is None:  # the first release had no such settings of its own
+                built_in = [model for model in manifest.models.values() if not model.fingerprint]
+                manifest.task.taken = sorted(catalog.ADDED & {name for model in built_in for name in model.defaults})
+            return manifest
         except (FileNotFoundError, NotADirectoryError):
             raise FolderError(
                 f"{folder} is not a run folder: it has no run.json. Give train-grid's --out folder."
@@ -95,8 +103,9 @@ class Manifest:
         criteria = {"threshold": (next(iter(task.phases.values())), task.threshold)} if task.phases else {}
         criteria |= {score: (score, level) for score, level in form.criteria}
         columns = list(task.axes), [form.key], form.value, form.by_step
+        taken = sorted(catalog.ADDED & part.settings.keys()) if part.fingerprint else []
         rule = task.phases, task.otherwise, task.threshold, criteria
-        return cls(grid.preset, StoredTask(part.name, part.source, part.fingerprint, *columns, *rule))
+        return cls(grid.preset, StoredTask(part.name, part.source, part.fingerprint, *columns, *rule, taken))
 
     def write(self, folder: Path) -> None:
         write_whole(folder / "run.json", json.dumps(_pools(asdict(self), math.inf, "inf"), indent=1) + "\n")
@@ -133,14 +142,17 @@ class Manifest:
         adopt_defaults(grid, {name: model.defaults for name, model in self.models.items()})
 
         # A new axis must pass through the old cells. Otherwise a forgotten option would quietly train a second grid.
-        pairs = [("model", set(self.models), set(grid.models))] if self.models else []
+        pairs: list[tuple[str, set[Any], set[Any]]] = (
+            [("model", set(self.models), set(grid.models))] if self.models else []
+        )
         for model in self.models.keys() & grid.models.keys():
-            base, cells = self.models[model].base, [cell for cell in grid.cells if cell["model"] == model]
+            base = catalog.as_released(grid.defaults[model]) | self.models[model].base
+            cells = [cell for cell in grid.cells if cell["model"] == model]
             pairs += [
                 (name, {base[name]}, {cell[name] for cell in cells}) for name in cells[0].settings if name in base
             ]
         for name, old, new in pairs:
-            if name not in self.axes and not old & new:
+            if name not in (*self.axes, *grid.varied) and not old & new:
                 was, asked = (
                     ",".join(show(value) or "''" for value in sorted(values, key=str)) for values in (old, new)
                 )

@@ -62,6 +62,17 @@ def mean_and_error(values: Tensor) -> tuple[Any, Any]:
     return values.mean(-1).tolist(), (values.std(-1) / math.sqrt(values.shape[-1])).tolist()
 
 
+def first_and_last_quarter(losses: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Means over the positions that count in losses [count, reads], for the prompts that have two or more."""
+    counts = torch.ones_like(losses, dtype=torch.bool) if mask is None else mask > 0
+    rank, total = counts.cumsum(1), counts.sum(1, keepdim=True)
+    quarter, usable = (total // 4).clamp(min=1), total[:, 0] > 1
+    early, late = (
+        losses.where(counts & part, 0).sum(1) / quarter[:, 0] for part in (rank <= quarter, rank > total - quarter)
+    )
+    return early[usable], late[usable]
+
+
 @dataclass_transform(kw_only_default=True)
 class Task:
     """Subclass this and write `sample`. Each annotated field with a default becomes a setting that can be swept.
@@ -155,6 +166,12 @@ class Task:
         with blaming(type(self), "scores"):
             scores = self.scores(dict(zip(tests, results["loss"])))
             return Findings({"results": results}, {str(name): float(score) for name, score in scores.items()})
+
+    def early_and_late(self, probe: Probe) -> tuple[Tensor, Tensor]:
+        """For prompts like the training ones, each one's loss with little context and with much."""
+        prompts = self.draw(probe.random())
+        losses = position_losses(probe.predict(prompts.inputs), prompts.targets)
+        return first_and_last_quarter(losses, prompts.mask)
 
     def check_seed(self, seed: int) -> None:
         """Raises SettingsError if the task cannot be made with this seed."""

@@ -13,13 +13,12 @@ from fasticl.tasks.baselines import nearest_in_cap
 from fasticl.tasks.cap_posterior import cap_posterior_mean
 from fasticl.tasks.prompts import Layout, Prompts
 from fasticl.tasks.random import Random
-from fasticl.tasks.regression import AT_EVERY_X, Problem, Question, Regression
-
-DELTAS_DEG = (*map(float, range(0, 166, 15)), 175.0)
+from fasticl.tasks.regression import Problem, Question, Regression
 
 
 class OnCap(Regression):
     phi: float
+    band_step: int
 
     axes = ("phi", "n")
     table_form = TableForm("delta", "mse", criteria=(("spread", 0.5),))
@@ -34,7 +33,7 @@ class OnCap(Regression):
         return rng.band(self.dim, *self.band(question))
 
     def questions(self) -> list[Question]:
-        return [Question(delta=delta) for delta in DELTAS_DEG]
+        return [Question(delta=float(delta)) for delta in (*range(0, 175, self.band_step), 175)]
 
     def prior_var(self) -> float:
         return 1 / self.dim
@@ -56,9 +55,13 @@ class CapRegression(OnCap):
     phases: ClassVar = {"out-of-distribution": "loss_ood", "in-distribution": "loss_id"}
     otherwise = "in-weights"
 
+    @property
+    def widest(self) -> float:
+        """The largest squared distance between two tasks of the cap, which the paper divides its losses by."""
+        return max(4 * math.sin(math.radians(min(self.phi, 90))) ** 2, 1e-300)
+
     def scores(self, losses: dict[Any, float]) -> dict[str, float]:
-        widest = 4 * math.sin(math.radians(min(self.phi, 90))) ** 2  # squared distance between two tasks of the cap
-        return {"loss_id": losses[0.0] / max(widest, 1e-300), "loss_ood": losses[175.0] / 4, **super().scores(losses)}
+        return {"loss_id": losses[0.0] / self.widest, "loss_ood": losses[175.0] / 4, **super().scores(losses)}
 
     def baselines(self, problem: Problem, seen: int, seed: int) -> dict[str, Callable[[], Tensor]]:
         x, y = problem.x[:, :seen], problem.y[:, :seen]
@@ -67,9 +70,8 @@ class CapRegression(OnCap):
             "in_cap_bound": lambda: nearest_in_cap(problem.task, self.phi),
         }
 
-    def sample(self, rng: Random) -> Prompts:
-        problem = self.problem(rng, Question(test_pole_only=self.pole_only))
-        return Prompts(problem.tokens(), problem.y, AT_EVERY_X)
+    def as_in_training(self) -> Question:
+        return Question(test_pole_only=self.pole_only)
 
 
 class CapClassification(OnCap):

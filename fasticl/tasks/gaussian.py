@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fasticl.errors import SettingsError
 from fasticl.tasks.base import TableForm
-from fasticl.tasks.prompts import Prompts
+from fasticl.tasks.prompts import Layout, Prompts
 from fasticl.tasks.random import Random
 from fasticl.tasks.regression import Question, Regression
 
@@ -15,11 +15,16 @@ from fasticl.tasks.regression import Question, Regression
 class Raventos(Regression):
     """y = w . x + noise, with w from a pool of standard normal vectors."""
 
+    separate_y: bool
+
     axes = ("n",)
     table_form = TableForm("tasks", "mse")
 
     def draw_task(self, rng: Random, question: Question) -> Tensor:
         return rng.normal(self.dim)
+
+    def layout(self) -> Layout:
+        return super().layout()._replace(features=self.dim + 1 if self.separate_y else self.dim)
 
     def questions(self) -> list[Question]:
         return [Question(tasks="pool"), Question(tasks="fresh")]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fasticl.errors import SettingsError
 from fasticl.settings.setting import span_range
-from fasticl.tasks.base import Findings, Probe, Table, TableForm, Task
+from fasticl.tasks.base import Findings, Probe, Table, TableForm, Task, first_and_last_quarter
 from fasticl.tasks.hypotheses import (
     Integers,
     bayes_accuracy,
@@ -20,7 +20,7 @@ from fasticl.tasks.hypotheses import (
     stack_classes,
     teaching_sets,
 )
-from fasticl.tasks.prompts import Layout, Prompts
+from fasticl.tasks.prompts import Layout, Prompts, position_losses
 from fasticl.tasks.random import Random
 from fasticl_kernels import hcg_tokens
 from fasticl_kernels.hcg_tokens import HcgTables
@@ -48,6 +48,8 @@ class Guidance(Task):
     ood_pool: int
     train_classes: float
     test_classes: int
+    test_share: float
+    named_blanks: bool
     sampling: str
     disparity: float
     prefix: bool
@@ -99,7 +101,7 @@ class Guidance(Task):
 
     def _held_out(self, size: int) -> int:
         total = math.comb(self.id_pool, size)
-        return min(self.test_classes, max(total // 4, total > 1))
+        return min(self.test_classes, max(int(total * self.test_share), min(total - 1, 1)))
 
     def _left(self, size: int) -> int:
         return math.comb(self.id_pool, size) - self._held_out(size)
@@ -167,7 +169,9 @@ class Guidance(Task):
     def prompts(self, rng: Random, tables: HcgTables) -> Prompts:
         """The prompts that `rng` stands for, from any tables."""
         on_device = HcgTables(*(table.to(rng.device) for table in tables))
-        whole = hcg_tokens.whole_prompts(lambda count: rng.words(count)[None], on_device, self.examples, self.prefix)[0]
+        whole = hcg_tokens.whole_prompts(
+            lambda count: rng.words(count)[None], on_device, self.examples, self.prefix, self.named_blanks
+        )[0]
         mask = self.mask(rng.device).expand(rng.count, -1)
         return Prompts(whole[:, :-1], whole[:, 1:], mask=mask, vocabulary=self.layout().features)
 
@@ -180,10 +184,25 @@ class Guidance(Task):
         return self.prompts(rng, training_tables(self, rng.seed))
 
     def evaluate(self, probe: Probe) -> Findings:
+        tests = _test_tables(self, probe.seed)
+        trained = self._tested(probe, _trained_tables(self, probe.seed))
+        tables = self._tested(probe, tests)
+        return Findings(tables | {"train-sizes": trained["sizes"], "train-labels": trained["labels"]}, {})
+
+    def early_and_late(self, probe: Probe) -> tuple[Tensor, Tensor]:
+        """Of the index: a blind guess's loss, and the model's. Where no index is learned, of the labels."""
+        prompts = self.draw(probe.random())
+        losses = position_losses(probe.predict(prompts.inputs), prompts.targets)
+        if not self.mask(probe.device)[-1]:
+            return first_and_last_quarter(losses[:, -3 * self.examples :: 3])
+        blind = statistics.fmean([math.log(size) for size in self.train_counts()], self.train_counts().values())
+        return torch.full_like(losses[:, -1], blind), losses[:, -1]
+
+    def _tested(self, probe: Probe, tests: list["_Test"]) -> dict[str, Table]:
         """Identification from teaching sets; labels, and identification again, from uniform i.i.d. examples."""
         sizes: Table = {name: [] for name in ("test", "size", "accuracy", "bayes", "iid_accuracy", "iid_bayes")}
         by_position: dict[str, list[tuple[list[float], list[float]]]] = {}
-        for found, taught, independent, (iid_bayes, label_bayes) in _test_tables(self, probe.seed):
+        for found, taught, independent, (iid_bayes, label_bayes) in tests:
             hits = []
             for tables in (taught, independent):
                 prompts = self.prompts(probe.random(), tables)
@@ -207,7 +226,7 @@ class Guidance(Task):
             "accuracy": accuracy.tolist(),
             "bayes": bayes.tolist(),
         }
-        return Findings({"results": results, "sizes": sizes, "labels": labels}, {})
+        return {"results": results, "sizes": sizes, "labels": labels}
 
     def spell(self, prompts: Prompts, row: int) -> str:
         indices = [chr(ord("A") + i) if self.row_count <= 13 else f"h{i}" for i in range(self.row_count)]
@@ -223,14 +242,25 @@ def training_tables(task: Guidance, seed: int) -> HcgTables:
     return task.tables(seed, task.training_classes(seed), task.sampling == "opt-t", task.disparity)
 
 
+_Test = tuple[TestSet, HcgTables, HcgTables, tuple[float, list[float]]]
+
+
+def _test(task: Guidance, seed: int, found: TestSet) -> _Test:
+    """With its tables for teaching sets and for i.i.d. examples, and its Bayes-optimal accuracies."""
+    taught, independent = (task.tables(seed, found.classes, optimal) for optimal in (True, False))
+    return found, taught, independent, bayes_accuracy(found.classes, task.inputs, task.examples, task.prefix)
+
+
 @lru_cache(maxsize=256)
-def _test_tables(task: Guidance, seed: int) -> list[tuple[TestSet, HcgTables, HcgTables, tuple[float, list[float]]]]:
-    return [
-        (
-            found,
-            task.tables(seed, found.classes, optimal=True),
-            task.tables(seed, found.classes, optimal=False),
-            bayes_accuracy(found.classes, task.inputs, task.examples, task.prefix),
-        )
-        for found in task.test_sets(seed)
-    ]
+def _test_tables(task: Guidance, seed: int) -> list[_Test]:
+    return [_test(task, seed, found) for found in task.test_sets(seed)]
+
+
+@lru_cache(maxsize=256)
+def _trained_tables(task: Guidance, seed: int) -> list[_Test]:
+    """Of each size, as many training classes as a test may have. Any whose teaching sets do not fit are left out."""
+    classes = task.training_classes(seed)
+    longest = [max(int(subset).bit_count() for subset in row) for row in teaching_sets(seed, classes, task.inputs)]
+    classes = classes[np.array(longest) <= task.examples]
+    by_size = {size: classes[(classes >= 0).sum(1) == size][: task.test_classes] for size in task.train_sizes}
+    return [_test(task, seed, TestSet("train-class", size, own)) for size, own in by_size.items() if len(own)]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fasticl.tasks import baselines
-from fasticl.tasks.base import Findings, Probe, Table, Task, mean_and_error
+from fasticl.tasks.base import Findings, Probe, Table, Task, first_and_last_quarter, mean_and_error
 from fasticl.tasks.prompts import Layout, Prompts
 from fasticl.tasks.random import Random
 from fasticl_kernels.philox import Stream
@@ -37,13 +37,6 @@ class Problem(NamedTuple):
     x: Tensor  # [count, examples, dim], as the model sees them
     y: Tensor  # [count, examples], with noise
     clean: Tensor  # y without noise
-
-    def tokens(self) -> Tensor:
-        """x, then y padded with zeros, in turn. The last label is never a token."""
-        count, examples, dim = self.x.shape
-        tokens = self.x.new_zeros(count, 2 * examples - 1, dim)
-        tokens[:, 0::2], tokens[:, 1::2, 0] = self.x, self.y[:, :-1]
-        return tokens
 
 
 class Regression(Task):
@@ -80,6 +73,9 @@ class Regression(Task):
             found["dmmse"] = lambda: baselines.dmmse(x, y, _whole_pool(self, seed, x.device), self.noise_var)
         return found
 
+    def as_in_training(self) -> Question:
+        return Question()
+
     def prior_var(self) -> float:
         """Of one entry of w, for ridge."""
         return 1.0
@@ -114,6 +110,13 @@ class Regression(Task):
         """The labels with and without noise."""
         return clean + noise, clean
 
+    def tokens(self, problem: Problem) -> Tensor:
+        """x, then y padded with zeros, in turn. x fills a token's last coordinates. The last label is never a token."""
+        layout = self.layout()
+        tokens = problem.x.new_zeros(len(problem.x), layout.tokens, layout.features)
+        tokens[:, 0::2, -self.dim :], tokens[:, 1::2, 0] = problem.x, problem.y[:, :-1]
+        return tokens
+
     def guesses(self, outputs: Tensor) -> Tensor:
         """The labels [count, examples] that a model's outputs stand for."""
         return outputs[..., 0]
@@ -123,8 +126,8 @@ class Regression(Task):
         return Layout(tokens, range(tokens)[AT_EVERY_X], self.dim, False, 1, False)
 
     def sample(self, rng: Random) -> Prompts:
-        problem = self.problem(rng, Question())
-        return Prompts(problem.tokens(), problem.y, AT_EVERY_X)
+        problem = self.problem(rng, self.as_in_training())
+        return Prompts(self.tokens(problem), problem.y, AT_EVERY_X)
 
     def evaluate(self, probe: Probe) -> Findings:
         """Squared error at the last x, against the label without noise: the excess over the noise floor."""
@@ -135,11 +138,15 @@ class Regression(Task):
         results: Table = {key: names, "mse": mse, "mse_se": mse_se}
         return Findings({"results": results}, self.scores(dict(zip(names, mse))))
 
+    def early_and_late(self, probe: Probe) -> tuple[Tensor, Tensor]:
+        problem = self.problem(probe.random(), self.as_in_training())
+        return first_and_last_quarter((self.guesses(probe.predict(self.tokens(problem))) - problem.clean).square())
+
     def scores(self, losses: dict[Any, float]) -> dict[str, float]:
         return {}
 
     def spell(self, prompts: Prompts, row: int) -> str:
-        pairs = zip(prompts.inputs[row, AT_EVERY_X].tolist(), prompts.targets[row].tolist())
+        pairs = zip(prompts.inputs[row, AT_EVERY_X, -self.dim :].tolist(), prompts.targets[row].tolist())
         return "\n".join(f"  x = ({', '.join(f'{value:+.3f}' for value in x)})   y = {y:+.3f}" for x, y in pairs)
 
 
@@ -151,7 +158,7 @@ def _whole_pool(task: Regression, seed: int, device: torch.device) -> Tensor:
 @lru_cache(maxsize=2)
 def _test_prompts(task: Regression, probe: Probe) -> tuple[Tensor, Tensor]:
     problems = [task.problem(probe.random(), question) for question in task.questions()]
-    return torch.cat([problem.tokens() for problem in problems]), torch.cat([p.clean[:, -1] for p in problems])
+    return torch.cat([task.tokens(problem) for problem in problems]), torch.cat([p.clean[:, -1] for p in problems])
 
 
 def great_circle(start: Tensor, end: Tensor, share: float) -> Tensor:

@@ -20,6 +20,7 @@ from fasticl.optimisers.base import State
 from fasticl.settings.setting import describe
 from fasticl.store.cellfile import Record, write_cell
 from fasticl.store.folder import Folder
+from fasticl.training import settling
 
 BLOWN_UP = 1000  # a finite loss this many times the first one has diverged all the same
 
@@ -113,10 +114,14 @@ class _Progress:
             finite.append(math.isfinite(outputs.square().sum()))
             return outputs
 
-        probe = stack.probe(index, self.cell["test_prompts"])
-        tables, scores = self.cell.task.evaluate(probe._replace(predict=predict))
+        task, probe = self.cell.task, stack.probe(index, self.cell["test_prompts"])._replace(predict=predict)
+        tables, scores = task.evaluate(probe)
+        test = {"step": self.record.step, "tables": tables}
+        if not self.training:
+            prompts = max(probe.prompts, min(settling.LEAST_PROMPTS, 16 * self.cell["batch"]))
+            test["marks"] = settling.marks(self.losses, *task.early_and_late(probe._replace(prompts=prompts)))
         if all(finite):
-            self.record.tests.append({"step": self.record.step, "tables": tables})
+            self.record.tests.append(test)
             self.record.scores = scores
         else:
             self.record.state = "diverged"

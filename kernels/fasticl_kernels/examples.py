@@ -47,6 +47,7 @@ class Shape(NamedTuple):
     inputs: int = 4  # HCG's X and L
     rows: int = 6
     prefix: bool = True
+    activation: str = "relu"
 
 
 def example(name: str, shape: Shape, dtype: torch.dtype, device: torch.device | str) -> tuple[Any, ...]:
@@ -82,7 +83,7 @@ def example(name: str, shape: Shape, dtype: torch.dtype, device: torch.device | 
             return normal(M, B, T, D).to(dtype), matrix(D, D), bias(D), normal(M, B, T, D), dropout
         case "norm_mlp":
             x, gain, shift, up, up_bias = _clear_of_zero(*stream_and_norm(), matrix(F, D).float(), bias(F))
-            return x, gain, shift, up.to(dtype), up_bias, matrix(D, F), bias(D), dropout
+            return x, gain, shift, up.to(dtype), up_bias, matrix(D, F), bias(D), dropout, shape.activation
         case "dropout":
             return normal(M, B, T, D), dropout
         case "adamw":

@@ -12,7 +12,7 @@ from fasticl_kernels.validate import INT64, Arguments
 
 def hcg_batch_reference(
     seeds: Tensor, step: Tensor, tables: HcgTables, batch: int, examples: int, prefix: bool,
-    stream: int = Stream.TRAIN,
+    stream: int = Stream.TRAIN, named_blanks: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """The definition of `hcg_batch`: tokens and targets (int64) and mask (fp32), each [M, B, prompt length - 1].
 
@@ -23,14 +23,14 @@ def hcg_batch_reference(
     def draw(count: int) -> Tensor:
         return words(seeds[:, None], stream, next(number), index, step, count)
 
-    prompt = whole_prompts(draw, tables, examples, prefix)
+    prompt = whole_prompts(draw, tables, examples, prefix, named_blanks)
     mask = loss_masks(prompt.shape[-1], examples, prefix, seeds.device)[tables.loss_mask]
     return prompt[..., :-1], prompt[..., 1:], mask[:, None].repeat(1, batch, 1)
 
 
 def hcg_batch(
     seeds: Tensor, step: Tensor, tables: HcgTables, batch: int, examples: int, prefix: bool,
-    stream: int = Stream.TRAIN,
+    stream: int = Stream.TRAIN, named_blanks: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """`hcg_batch_reference` in one launch, token for token."""
     check = Arguments("hcg_batch")
@@ -45,4 +45,4 @@ def hcg_batch(
     check.number("stream", int(stream), 0)
     from fasticl_kernels.gpu import hcg as gpu
 
-    return gpu.hcg_batch(seeds, step, *tables, batch, examples, bool(prefix), int(stream))
+    return gpu.hcg_batch(seeds, step, *tables, batch, examples, bool(prefix), int(stream), bool(named_blanks))

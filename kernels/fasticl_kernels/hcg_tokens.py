@@ -5,7 +5,8 @@ With X inputs, L rows and K examples, a prompt is
     L x [ P P  x0 y , x1 y , ... >  index ]    P P P P    x y , x y , ... >  answer
 
 Tokens 0 to X - 1 are the inputs; then come the labels 0 and 1, `P`, `,`, `>`, `N`, and the L index tokens. A row
-that holds no hypothesis has `N` in place of its inputs, labels and index. Without the prefix there are no rows.
+that holds no hypothesis has `N` in place of its inputs, labels and (unless blanks are named) index. Without the
+prefix there are no rows.
 """
 
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from torch import Tensor
 from fasticl_kernels.philox import to_integer
 
 LABEL, PAD, COMMA, ARROW, BLANK, INDEX = 0, 2, 3, 4, 5, 6  # token numbers, counted from X
-LOSS_MASKS = ("all", "context", "labels", "index")
+LOSS_MASKS = ("all", "context", "labels", "index", "unindexed")
 
 
 class HcgTables(NamedTuple):
@@ -41,7 +42,9 @@ def _ranks(keys: Tensor) -> Tensor:
     return keys.argsort(dim=-1, stable=True).argsort(dim=-1)
 
 
-def whole_prompts(draw: Callable[[int], Tensor], tables: HcgTables, examples: int, prefix: bool) -> Tensor:
+def whole_prompts(
+    draw: Callable[[int], Tensor], tables: HcgTables, examples: int, prefix: bool, named_blanks: bool
+) -> Tensor:
     """[M, B, prompt length]. Each call of `draw(count)` gives the next draw's random words, [M, B, count]."""
     device, X, L = tables.classes.device, tables.thresholds.shape[1], tables.classes.shape[2]
 
@@ -79,8 +82,9 @@ def whole_prompts(draw: Callable[[int], Tensor], tables: HcgTables, examples: in
     if prefix:
         order = row_of.argsort(dim=-1)
         hypothesis, name = members.gather(2, order)[..., None], name_of.gather(2, order)[..., None]
-        fields = every_x, X + LABEL + ((hypothesis >> every_x) & 1), X + INDEX + name
-        rows = padded(pairs(*(torch.where(hypothesis < 0, X + BLANK, field) for field in fields)), 2)
+        blank, labels = hypothesis < 0, X + LABEL + ((hypothesis >> every_x) & 1)
+        index = X + INDEX + name if named_blanks else torch.where(blank, X + BLANK, X + INDEX + name)
+        rows = padded(pairs(torch.where(blank, X + BLANK, every_x), torch.where(blank, X + BLANK, labels), index), 2)
         prompt = torch.cat([rows.flatten(2), prompt], dim=-1)
     return prompt
 
@@ -89,5 +93,6 @@ def loss_masks(length: int, examples: int, prefix: bool, device: torch.device) -
     """[len(LOSS_MASKS), length - 1]: the targets that each mask counts. Without a prefix no answer can be known."""
     place = torch.arange(1, length, device=device) - (length - 3 * examples - 1)  # after the first example's x
     answer = place == 3 * examples
-    masks = torch.stack([torch.ones_like(answer), place >= 0, answer | ((place >= 0) & (place % 3 == 1)), answer])
+    labels = answer | ((place >= 0) & (place % 3 == 1))
+    masks = torch.stack([torch.ones_like(answer), place >= 0, labels, answer, place < 3 * examples - 1])
     return (masks if prefix else masks & ~answer).float()

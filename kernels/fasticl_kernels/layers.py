@@ -5,7 +5,7 @@ Matrices are [M, out, in], in the compute dtype. The residual stream, gains, shi
 
 import torch
 from torch import Tensor
-from torch.nn.functional import layer_norm
+from torch.nn.functional import gelu, layer_norm
 
 from fasticl_kernels.philox import Dropout
 from fasticl_kernels.philox import dropout_reference as dropout_reference
@@ -41,13 +41,15 @@ def linear_residual_reference(
 
 def norm_mlp_reference(
     x: Tensor, gain: Tensor, shift: Tensor, up: Tensor, up_bias: Tensor | None, down: Tensor,
-    down_bias: Tensor | None, dropout: Dropout | None = None,
+    down_bias: Tensor | None, dropout: Dropout | None = None, activation: str = "relu",
 ) -> Tensor:  # fmt: skip
-    """The definition of `norm_mlp`: x + dropout(relu(norm(x) up^T + up_bias) down^T + down_bias).
+    """The definition of `norm_mlp`: x + dropout(activation(norm(x) up^T + up_bias) down^T + down_bias).
 
     x [M, B, T, D]; gain, shift and down_bias [M, D]; up [M, F, D]; up_bias [M, F]; down [M, D, F].
+    `activation` is "relu", or "gelu" in its tanh form.
     """
-    hidden = norm_linear_reference(x, gain, shift, up, up_bias).relu()
+    hidden = norm_linear_reference(x, gain, shift, up, up_bias)
+    hidden = gelu(hidden, approximate="tanh") if _is_gelu(activation) else hidden.relu()
     return linear_residual_reference(hidden, down, down_bias, x, dropout)
 
 
@@ -78,7 +80,7 @@ def linear_residual(
 
 def norm_mlp(
     x: Tensor, gain: Tensor, shift: Tensor, up: Tensor, up_bias: Tensor | None, down: Tensor,
-    down_bias: Tensor | None, dropout: Dropout | None = None,
+    down_bias: Tensor | None, dropout: Dropout | None = None, activation: str = "relu",
 ) -> Tensor:  # fmt: skip
     """`norm_mlp_reference` in one launch. The hidden layer is never stored: the backward pass computes it again."""
     check = _check_norm("norm_mlp", x, gain, shift)
@@ -88,7 +90,8 @@ def norm_mlp(
     down_bias, drop = _checked_bias(check, "down_bias", down_bias, "M D", down), check.dropout(dropout)
     from fasticl_kernels.gpu import mlp as gpu
 
-    return gpu.norm_mlp(*(tensor.contiguous() for tensor in (x, gain, shift, up, up_bias, down, down_bias)), *drop)[0]
+    tensors = (tensor.contiguous() for tensor in (x, gain, shift, up, up_bias, down, down_bias))
+    return gpu.norm_mlp(*tensors, *drop, _is_gelu(activation))[0]
 
 
 def dropout(x: Tensor, dropout: Dropout | None) -> Tensor:
@@ -101,6 +104,12 @@ def dropout(x: Tensor, dropout: Dropout | None) -> Tensor:
     from fasticl_kernels.gpu import random as gpu
 
     return gpu.dropout(x, seeds, step, rate, site)
+
+
+def _is_gelu(activation: str) -> bool:
+    if activation not in ("relu", "gelu"):
+        raise ValueError(f"norm_mlp: activation must be 'relu' or 'gelu', not {activation!r}.")
+    return activation == "gelu"
 
 
 def _check_norm(op: str, x: Tensor, gain: Tensor, shift: Tensor) -> Arguments:

@@ -49,7 +49,9 @@ def test_radius_noise_and_zeroed_inputs(run):
 
 
 def test_dmmse_is_exact_at_the_ends_of_an_arc_and_not_between(tmp_path):
-    table = train(tiny(phi=90, n=4), tmp_path).evaluate(arc="0,0.5,1")
+    table = train(tiny(phi=90, n=4), tmp_path).evaluate(arc="0,0.5,1", baselines=["dmmse"])
+    assert list(table.filter(like="distance_")) == ["distance_dmmse"]
+    assert table["excess_over_dmmse"].tolist() == pytest.approx(((table["mse"] - table["mse_dmmse"]) / 4).tolist())
     assert (table["mse_dmmse"] > 1e-6).tolist() == [False, True, False]
 
 

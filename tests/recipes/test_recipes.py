@@ -2,17 +2,16 @@ import math
 import re
 import tomllib
 
-import pandas as pd
+import numpy as np
 import pytest
 import torch
 
 import fasticl
-from fasticl.analysis.claims import Claim, Measure
 from fasticl.backends.choose import by_shape, make_stack
 from fasticl.backends.stack import Engine, initial_state
 from fasticl.errors import SettingsError
 from fasticl.recipes.reading import read_toml
-from tests.helpers import ROOT, cli, options
+from tests.helpers import ROOT, TRAINING, cli, options
 
 NAMES = list(fasticl.Recipe.built_in())
 CLEAN = """# Angles in °
@@ -50,17 +49,27 @@ def test_every_recipes_claims_are_in_the_table_of_results(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
-def test_every_laptop_recipe_draws_its_figures_and_finds_data_for_its_claims(name, tmp_path):
-    steps = 120 if name == "cap-stages" else 2  # its claim is about steps from 100
+def test_after_one_step_every_recipe_draws_its_figures_and_no_claim_holds(name, tmp_path):
     recipe = fasticl.Recipe(
-        name, "laptop", seeds=1, steps=steps, batch=1, test_prompts=2, backend="reference", out=tmp_path
+        name, "laptop", seeds=3, steps=1, batch=4, test_prompts=16, backend="reference", out=tmp_path
     )
     for asked in recipe.evals:
         asked["prompts"] = 2
-    run = recipe.run(quiet=True)
+    for claim in recipe.claims:
+        claim.needs = {}  # as if this were the paper's task
+    verdicts = recipe.verdicts(recipe.run(quiet=True))
     for chart in recipe.charts:
         assert (tmp_path / f"{chart.name}.pdf").exists()
-    assert not [verdict for verdict in recipe.verdicts(run) if "no data" in verdict.ours]
+    assert {verdict.outcome for verdict in verdicts} == {"undecided"}
+    assert sum("no data" in verdict.ours for verdict in verdicts) == (name == "cap-stages")  # about steps from 100
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_recipe_takes_the_small_preset_and_has_the_papers_task_there(name):
+    small, paper = (fasticl.Recipe(name, preset, seeds=1) for preset in ("small", "paper"))
+    for setting in small.grid.task.settings.keys() - {"n", "curriculum", "examples" if "garg" in name else ""}:
+        assert {cell[setting] for cell in small.grid} == {cell[setting] for cell in paper.grid}
+    assert not any(claim.lacks(list(paper.grid)) for claim in paper.claims)
 
 
 def test_a_copied_recipe_runs_as_a_config_and_options_override_it(tmp_path):
@@ -69,7 +78,7 @@ def test_a_copied_recipe_runs_as_a_config_and_options_override_it(tmp_path):
     )
     result = cli("train-grid --config", tmp_path / "mine.toml", *options(phi="60,90", seed=5, out=tmp_path / "run"))
     assert result.exit_code == 0
-    assert re.search(r"Published: From φ = 45°.*\nOurs: .* against .*\n.*at the laptop preset", result.output)
+    assert re.search(r"Published: From φ = 45°.*\nOurs: .* against .*.*\nVerdict: +undecided", result.output)
     assert fasticl.Run(tmp_path / "run").results()[["phi", "seed"]].drop_duplicates().to_numpy().tolist() == [
         [60, 5],
         [90, 5],
@@ -128,6 +137,10 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(data, tmp_path):
         ('[[figure]]\nname = "../a"\nx = "phi"\ny = "mse"', "letters, digits"),
         ('[[figure]]\nname = "a"\nx = "phi"\ny = "mse"\nlogy = true', "Did you mean 'log_y'"),
         ('[[figure]]\nname = "a"\nx = "phi"\ny = "mse"\nwhere = 3', "must be a dict"),
+        ('[[figure]]\nname = "a"\nx = "phi"\ny = "mse"\npublished = [{ mes = 1 }]', "a published value needs"),
+        ("variants = 3", "named changes"),
+        ('[variants]\nmany = { lr = "1,2" }', "one value in each"),
+        ('[[eval]]\nbaselines = ["rigde"]', "Did you mean 'ridge'"),
         ("[[eval]]\ncontxt = 3", "Did you mean 'context'"),
         ("[[eval]]\ncontext = 99", "goes up to"),
     ],
@@ -151,17 +164,19 @@ def test_an_unknown_recipe_is_refused_with_the_nearest():
     assert "Did you mean 'hcg-generalisation'?" in cli("reproduce hcg-generalization").output
 
 
-def test_a_claim_is_judged_on_its_measure():
-    class Fixed:
-        def table(self, name):
-            return pd.DataFrame(dict(seed=[0, 0, 1, 1, 2, 2], step=[1, 3] * 3, accuracy=[0.5, 0.7, 0.5, 1.0, 0.5, 1.0]))
-
-    def judge(relation, against, margin=0, **measure):
-        return Claim("", Measure("accuracy", **measure), relation, against, margin).judge(Fixed())
-
-    last = dict(where={"step": "last"})
-    assert judge("above", 0.95, median=True, **last)[1:] == ("1 [0.7, 1]", True)
-    assert [judge(relation, 0.95, **last).holds for relation in ("above", "below")] == [False, True]
-    assert [judge("near", 0.95, margin, **last).holds for margin in (0.04, 0.06)] == [False, True]
-    assert judge("near", 2, 1e-9, along="step", level=0.7, rising=True).holds
-    assert judge("near", 2, 9, along="step", level=2, rising=True)[1:] == ("never", False)
+def test_variants_change_one_thing_at_a_time_and_published_values_are_drawn(tmp_path):
+    (tmp_path / "mine.toml").write_text(
+        'phi = "60,90"\n[variants]\nslow = { lr = 1e-4, clip = 0 }\nnoisy = { noise_var = 1 }\n'
+        '[[figure]]\nname = "mine"\nx = "phi"\ny = "mse"\nlines = "variant"\nwhere = { delta = 0 }\n'
+        'published = [{ phi = [60, 90], mse = [7, 8] }, { phi = 75 }, { variant = "absent", mse = 9 }]'
+    )
+    settings = {name: value for name, value in TRAINING.items() if name not in ("lr", "clip")}
+    fasticl.Recipe(tmp_path / "mine.toml", "laptop", out=tmp_path / "run", **settings).run(quiet=True)
+    run = fasticl.Run(tmp_path / "run")
+    found = run.results().groupby("variant")[["lr", "clip", "noise_var"]].agg(set).map(lambda own: own.pop())
+    assert found.T.to_dict("list") == {"preset": [5e-3, 1, 0], "slow": [1e-4, 0, 0], "noisy": [5e-3, 1, 1]}
+    assert len(run.phases()) == 6
+    (ax,) = run.figures()["mine"].axes
+    stars = [np.ravel(line.get_data()).tolist() for line in ax.lines if line.get_label() == "published"]
+    assert stars == [[60, 90, 7, 8], [75, 75, 0, 1]]
+    assert ax.get_ylim()[1] > 8

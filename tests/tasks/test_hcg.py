@@ -19,7 +19,7 @@ MIXED = dict(class_size="7-9", test_sizes="2-14", rows=16, train_classes=4096)
 
 
 def task_of(**settings):
-    return fasticl.Grid("hcg", preset="paper", **settings).cells[0].task
+    return fasticl.Grid("hcg", preset="paper", **dict(named_blanks=False) | settings).cells[0].task
 
 
 class Parsed(NamedTuple):
@@ -196,8 +196,29 @@ def test_a_perfect_learner_scores_the_bayes_values():
     tables = task.evaluate(Probe(predict, 0, 1000, NativeRandom, torch.device("cpu"))).tables
     assert sorted(tables["results"]["test"]) == ["id-class", "id-size", "ood-class", "ood-size"]
     assert tables["results"]["accuracy"] == tables["results"]["bayes"] == [1.0] * 4
+    assert (tables["train-sizes"]["test"], tables["train-sizes"]["accuracy"]) == (["train-class"], [1.0])
     assert tables["labels"]["accuracy"] == pytest.approx(tables["labels"]["bayes"], abs=0.05)  # three standard errors
     assert tables["sizes"]["iid_accuracy"] == pytest.approx(tables["sizes"]["iid_bayes"], abs=0.05)
+
+
+def test_a_named_blank_row_takes_one_of_the_index_tokens_that_are_left():
+    def rows(named):
+        inputs = task_of(class_size=3, rows=8, named_blanks=named).sample(fasticl.Random(0, 2, range(1), 50)).inputs
+        return inputs[:, : 8 * 18].unflatten(1, (8, 18))
+
+    named, plain = rows(True), rows(False)
+    assert named[..., -1].sort().values.tolist() == [list(range(11, 19))] * 50
+    assert (named != plain).sum((0, 1)).tolist() == [0] * 17 + [5 * 50]
+
+
+def test_the_papers_recipes_have_the_papers_numbers_of_classes():
+    def task(name):
+        return fasticl.Recipe(name, "paper", seeds=1).grid.cells[-1].task
+
+    assert task("hcg-class-size").train_counts() == {7: 4096, 8: 4096, 9: 4096}
+    assert task("hcg-class-count").train_counts() == task("hcg-diversity").train_counts() == {8: 12_358}
+    assert task("hcg-prefix").train_counts() == {4: 1308}
+    assert [len(found.classes) for found in task("hcg-prefix").test_sets(0) if found.test == "id-class"] == [512]
 
 
 def test_imbalanced_inputs():

@@ -61,6 +61,13 @@ def test_tests_use_unseen_tasks_from_their_band_whatever_the_training_cap():
     assert not torch.equal(a.x, problem(task_of("cap")).x)
 
 
+def test_raventos_can_keep_x_and_y_apart_and_caps_can_test_36_bands():
+    shared, apart = (task_of("raventos", separate_y=on).draw(Random(0, 2, range(1), 9)).inputs for on in (False, True))
+    assert torch.equal(apart[:, 0::2, 1:], shared[:, 0::2]) and torch.equal(apart[:, 1::2, 0], shared[:, 1::2, 0])
+    assert not apart[:, 0::2, 0].any() and not apart[:, 1::2, 1:].any()
+    assert [question.delta for question in task_of("cap", band_step=5).questions()] == list(range(0, 180, 5))
+
+
 def test_label_noise_has_the_variance_asked_for():
     drawn = problem(task_of("cap", noise_var=0.25), count=20_000)
     assert (drawn.y - drawn.clean).var().item() == pytest.approx(0.25, rel=0.02)

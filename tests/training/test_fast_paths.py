@@ -110,6 +110,11 @@ CHANGES = [
     (dict(), dict(seed=1, steps=30, batch=3, optimiser="muon", lr=0.1, warmup=3, schedule="constant", decay=0.1)),
     (dict(), dict(beta1=0.1, beta2=0.1, eps=0.1, weight_decay=10, clip=1e-4)),
     (dict(model="mamba"), dict(state=1, conv=2, expand=1, block="bare")),
+    (dict(), dict(activation="gelu", scale_residuals=True, first_head="random", read_in="torch", read_out="torch")),
+    (dict(dropout=0.4), dict(embed_dropout=False)),
+    (dict(model="gru"), dict(direct_input=True)),
+    (dict(task="raventos"), dict(separate_y=True)),
+    (dict(task="hcg"), dict(named_blanks=True, test_share=0.8, loss_on="unindexed", read_in="torch")),
     (dict(task="cap-mlp"), dict(spheres=2)),
     (dict(task="garg", curriculum=0), dict(function="relu", curriculum=1)),
     (dict(task="garg", curriculum=0, function="sparse"), dict(sparsity=1)),
@@ -118,7 +123,7 @@ CHANGES = [
     (dict(task="hcg", rows=0), dict(inputs=4, class_size=1, rows=3, test_sizes="1-3", id_pool=4, train_classes=1)),
     (dict(task="hcg", rows=0), dict(test_classes=1, sampling="opt-t", disparity=99, prefix=False, loss_on="index")),
 ]
-ONLY_IN_TESTS = {"ood_pool", "test_prompts", "evals", "snapshots"}
+ONLY_IN_TESTS = {"ood_pool", "band_step", "test_dropout", "test_prompts", "evals", "snapshots"}
 
 
 def test_no_setting_is_left_out_of_the_changes():

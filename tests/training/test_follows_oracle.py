@@ -1,10 +1,12 @@
 import math
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
+from fasticl.backends.choose import choose, fresh_stack
 from fasticl.optimisers.schedule import learning_rates
 from fasticl.tasks.random import Random
 from fasticl_kernels.philox import Stream
@@ -62,6 +64,7 @@ def assert_follows(grid, tmp_path, muon, loss_tolerance, weight_tolerance):
         ("cap", "transformer", dict(lr="1e-3,4e-3", clip="0,0.3", weight_decay=0.2, seed=7)),
         ("hcg", "transformer", dict(loss_on="all,labels")),
         ("hcg", "mamba", dict(seeds=2)),
+        ("hcg", "lstm", dict(direct_input=True, read_out="torch")),
         ("cap", "mamba", dict(block="bare", seeds=2)),
         ("cap-classify", "lstm", dict(seeds=2)),
         ("garg", "gru", dict(curriculum="0,10")),
@@ -83,6 +86,21 @@ def test_muon_follows_torchs_muon(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
     monkeypatch.setattr(sys.modules["torch.optim._muon"], "torch", FullPrecisionTorch())
     assert_follows(tiny(steps=STEPS, eps=1e-5, optimiser="muon", seeds=2), tmp_path, True, 1e-3, 1e-2)
+
+
+def test_attention_dropout_can_stay_on_in_tests_with_the_same_masks_on_every_back_end():
+    def predictions(backend, **settings):
+        (cell,) = tiny(dropout=0.3, layers=1, readout_std=1, **settings).cells
+        stack = fresh_stack(replace(choose(backend, "fp32", cell), compiled=False), [cell])
+        inputs = cell.task.draw(Random(0, Stream.TEST, range(1), 1)).inputs.repeat(7, 1, 1)  # over a batch of 5
+        return stack.predict(0, inputs.to(stack.engine.device)).cpu()
+
+    dropped, plain = predictions("reference", test_dropout=True), predictions("reference")
+    assert len(dropped.unique(dim=0)) == 7
+    torch.testing.assert_close(plain, plain[:1].expand_as(plain))
+    for backend in ("cpu", "triton"):
+        torch.testing.assert_close(predictions(backend, test_dropout=True), dropped, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(predictions(backend), plain, rtol=1e-4, atol=1e-4)
 
 
 def test_dropout_draws_the_same_masks_on_both_back_ends(tmp_path):

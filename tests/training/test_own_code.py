@@ -34,6 +34,14 @@ def test_its_settings_become_options_and_its_cells_are_independent(tmp_path):
     assert "Did you mean 'my_scale'?" in cli("train-grid --my-scal 2", *options(task=task)).output
 
 
+def test_a_users_setting_keeps_a_name_that_fasticl_took_later(tmp_path):
+    task = edited(tmp_path, "    dim: int = 3", "    dim: int = 3\n    activation: str = 'tanh'")
+    run = train(tiny(task, examples=4, activation="tanh,gelu"), tmp_path / "own")
+    plain = train(tiny(f"{MY_CAP}:MyCap", examples=4), tmp_path / "plain")
+    assert run.results()["loss"].tolist() == 2 * plain.results()["loss"].tolist()
+    assert isinstance(run.model(activation="gelu").blocks[0].activation, nn.ReLU)
+
+
 def test_a_changed_file_is_refused_but_a_changed_comment_is_not(tmp_path):
     train(tiny(edited(tmp_path), examples=4), tmp_path / "run")
     assert len(stored(train(tiny(edited(tmp_path, "# predict", "# guess"), examples=4), tmp_path / "run"))) == 1

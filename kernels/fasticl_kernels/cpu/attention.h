@@ -76,10 +76,10 @@ template <int T, int SIZE, class Queries, bool DROPS> struct AttentionHead {
             for (int key = 0; key < seen; key++) total += row[key] = power_of_two((row[key] - largest) * to_exponent);
             for (int key = seen; key < keys_seen(least(q / ROWS * ROWS + ROWS, Q) - 1); key++) row[key] = vec{};
             inverse_total[q] = 1.f / total;
-            if (DROPS && dropout.active)
+            if (DROPS && dropout.on_maps)
                 dropout.row(site, head * T + seen - 1, T, seen, [&](int key, ivec keep) ALWAYS { row[key] = keep ? row[key] : -row[key]; });
         }
-        float boost = DROPS && dropout.active ? dropout.scale : 1.f;
+        float boost = DROPS && dropout.on_maps ? dropout.scale : 1.f;
         over_keys<true>(weight, v, out, [&](int q) ALWAYS { return DROPS ? inverse_total[q] * boost : inverse_total[q]; });
     }
 

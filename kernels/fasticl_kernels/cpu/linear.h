@@ -8,7 +8,7 @@ template <int IN, int OUT, bool BIAS = true> struct Linear {
 };
 
 // What a product does with each finished sum.
-enum Finish { STORE, ADD, RELU, WHERE_POSITIVE };
+enum Finish { STORE, ADD, RELU, WHERE_POSITIVE, TIMES };
 
 // y[t][o] <- bias[o] + sum over i of x[t][i] * weight[o * OUT_STRIDE + i * IN_STRIDE]
 template <Finish FINISH, int T, int IN, int OUT, int OUT_STRIDE, int IN_STRIDE, bool BIAS, class X, class Y>
@@ -30,6 +30,7 @@ NOINLINE void product(const float* weight, const float* bias, X x, Y y) {
                 if constexpr (FINISH == ADD) out[r][c] += s;
                 if constexpr (FINISH == RELU) out[r][c] = relu(s);
                 if constexpr (FINISH == WHERE_POSITIVE) out[r][c] = out[r][c] > 0 ? s : vec{};
+                if constexpr (FINISH == TIMES) out[r][c] *= s;
             });
         });
     });

@@ -24,20 +24,25 @@ struct Steps {
     float drop_scale;
 };
 
+static Dropout dropout_of(const Steps& s, int64_t i, bool training) {
+    Random random = {uint32_t(s.seed), DROPOUT_STREAM, uvec{}, uvec{} + uint32_t(s.first + i)};
+    return {random, int32_t(s.drop_threshold), s.drop_scale, training, training || s.drop_threshold > 0};
+}
+
 static float gradient(Workspace& work, const Steps& s, int64_t i) {
-    Dropout dropout = {{uint32_t(s.seed), DROPOUT_STREAM, uvec{}, uvec{} + uint32_t(s.first + i)}, int32_t(s.drop_threshold), s.drop_scale, true};
     int64_t at = i * s.batch;
     return work.model.gradient(*(const Params*)s.params, work.grads, s.inputs + at * Model::INPUT_SIZE, s.targets + at * Model::TARGET_SIZE,
-                               s.mask ? s.mask + at * Model::R : nullptr, int(s.batch), dropout);
+                               s.mask ? s.mask + at * Model::R : nullptr, int(s.batch), dropout_of(s, i, true));
 }
 
 EXPORT int64_t parameter_count() { return PARAMETERS; }
 EXPORT int64_t workspace_bytes() { return sizeof(Workspace); }
 EXPORT int64_t muon_floats(int64_t rows, int64_t columns) { return Update::muon_floats(int(rows), int(columns)); }
 
-EXPORT void predict(Workspace* work, const Params* params, const Model::Input* inputs, int64_t sequences, float* outputs) {
+// With a threshold above 0, attention's dropout stays on.
+EXPORT void predict(Workspace* work, const Steps* steps, float* outputs) {
     [[maybe_unused]] FlushDenormals flush;
-    work->model.predict(*params, inputs, sequences, outputs);
+    work->model.predict(*(const Params*)steps->params, steps->inputs, steps->batch, outputs, dropout_of(*steps, 0, false));
 }
 
 EXPORT void gradients(Workspace* work, const Steps* steps, float* grads) {

@@ -23,11 +23,12 @@ class Shape:
     symbols: bool
     outputs: int
     classes: bool
+    table: bool  # whether the embedding is a table of the tokens, or a linear layer
 
     def source(self) -> str:
         """The C++ that instantiates this shape."""
         body = ", ".join(str(int(argument)) for argument in self.arguments)
-        ends = f"{self.features}, {int(self.symbols)}, {self.outputs}, {int(self.classes)}"
+        ends = f"{self.features}, {int(self.symbols)}, {self.outputs}, {int(self.classes)}, {int(self.table)}"
         return (
             f'#include "network.h"\n#include "{self.body.lower()}.h"\n'
             f"using Reads = Positions<{len(self.reads)}, {self.reads.start}, {self.reads.step}>;\n"
@@ -107,12 +108,18 @@ class Kernel:
             drop_scale=1 / (1 - self._dropout),
         )
 
-    def predict(self, params: Tensor, inputs: Tensor) -> Tensor:
-        """[sequences, reads, outputs], without dropout."""
-        _address("params", params, torch.float32, self.parameters)
-        self._inputs(inputs)
+    def predict(self, params: Tensor, inputs: Tensor, seed: int = 0, step: int | None = None) -> Tensor:
+        """[sequences, reads, outputs]. With a step, attention has that step's dropout; nothing else has any."""
+        steps = _Steps(
+            params=_address("params", params, torch.float32, self.parameters),
+            inputs=self._inputs(inputs),
+            batch=len(inputs),
+        )
+        if step is not None:
+            steps.seed, steps.first = seed, step
+            steps.drop_threshold, steps.drop_scale = drop_threshold(self._dropout), 1 / (1 - self._dropout)
         outputs = torch.empty(len(inputs), len(self.shape.reads), self.shape.outputs, dtype=torch.float32)
-        call(self._library.predict, self._work, params, inputs, len(inputs), outputs)
+        call(self._library.predict, self._work, ctypes.byref(steps), outputs)
         return outputs
 
     def gradients(

@@ -4,7 +4,8 @@
 #include "philox.h"
 
 // With SYMBOLS, inputs are tokens below FEATURES. With CLASSES, targets are classes below OUTPUTS.
-template <class Body, int T, class Reads, int FEATURES, bool SYMBOLS, int OUTPUTS, bool CLASSES> struct Network {
+// With TABLE, the embedding is a table of the tokens, and otherwise a linear layer.
+template <class Body, int T, class Reads, int FEATURES, bool SYMBOLS, int OUTPUTS, bool CLASSES, bool TABLE> struct Network {
     static constexpr int D = Body::WIDTH, R = Reads::COUNT;
     static constexpr int INPUT_SIZE = SYMBOLS ? T : T * FEATURES, TARGET_SIZE = CLASSES ? R : R * OUTPUTS;
     using Input = std::conditional_t<SYMBOLS, int64_t, float>;
@@ -12,7 +13,7 @@ template <class Body, int T, class Reads, int FEATURES, bool SYMBOLS, int OUTPUT
     using Readout = Projection<R, D, OUTPUTS, true, Body::FINAL_NORM>;
 
     struct Params {  // in the order of the flat buffer
-        std::conditional_t<SYMBOLS, Linear<D, FEATURES, false>, Linear<FEATURES, D>> embed;
+        std::conditional_t<TABLE, Linear<D, FEATURES, false>, Linear<FEATURES, D>> embed;
         typename Body::Params body;
         typename Readout::Params readout;
     };
@@ -49,7 +50,7 @@ template <class Body, int T, class Reads, int FEATURES, bool SYMBOLS, int OUTPUT
                 for (int f = 0; f < FEATURES; f++) input[t][f] = gather(inputs, INPUT_SIZE, t * FEATURES + f, count);
             }
         }
-        if constexpr (SYMBOLS) linear_input_grad<STORE, T>(p.embed, input.view(), stream.view());  // the table is [token][D]
+        if constexpr (TABLE) linear_input_grad<STORE, T>(p.embed, input.view(), stream.view());  // the table is [token][D]
         else linear<STORE, T>(p.embed, input.view(), stream.view());
         body.forward(p.body, stream.view(), dropout);
         readout.forward(p.readout, Reads::of(stream.view()), output.view());
@@ -86,7 +87,7 @@ template <class Body, int T, class Reads, int FEATURES, bool SYMBOLS, int OUTPUT
         stream.clear();
         readout.backward(p.readout, g.readout, output.view(), Reads::of(stream.view()), scratch.view());
         body.backward(p.body, g.body, stream.view(), dropout);
-        if constexpr (SYMBOLS) linear_weight_grad<T>(g.embed, input.view(), stream.view());
+        if constexpr (TABLE) linear_weight_grad<T>(g.embed, input.view(), stream.view());
         else linear_weight_grad<T>(g.embed, stream.view(), input.view());
     }
 
@@ -112,11 +113,12 @@ template <class Body, int T, class Reads, int FEATURES, bool SYMBOLS, int OUTPUT
     }
 
     // outputs is [sequences][R][OUTPUTS].
-    void predict(const Params& p, const Input* inputs, int64_t sequences, float* outputs) {
+    void predict(const Params& p, const Input* inputs, int64_t sequences, float* outputs, Dropout dropout) {
         prepare(p);
         for (int64_t first = 0; first < sequences; first += LANES) {
             int count = sequences - first < LANES ? int(sequences - first) : LANES;
-            forward(p, inputs + first * INPUT_SIZE, count, Dropout{});
+            for (int lane = 0; lane < LANES; lane++) dropout.random.index[lane] = uint32_t(first + lane);
+            forward(p, inputs + first * INPUT_SIZE, count, dropout);
             for (int lane = 0; lane < count; lane++)
                 for (int e = 0; e < R * OUTPUTS; e++) *outputs++ = output[e / OUTPUTS][e % OUTPUTS][lane];
         }

@@ -55,7 +55,8 @@ struct Dropout {
     Random random;
     int32_t threshold;
     float scale;
-    bool active;  // false in evaluation
+    bool active;   // false in evaluation
+    bool on_maps;  // of attention, where it may stay on in evaluation
 
     // Calls use(column, keep) for the first `count` of a row's `columns`.
     template <class Use> INLINE void row(int site, int row, int columns, int count, Use use) const {

@@ -93,7 +93,7 @@ static void draw_ranks(const Random& random, uint32_t draw, int count, ivec* ran
 // tokens and targets are [sequences][length - 1]. classes and teaching are [class_count][L].
 EXPORT void hcg_prompts(int64_t seed, int64_t stream, int64_t first_step, int64_t steps, int64_t batch, const int64_t* classes,
                         const int64_t* teaching, int64_t class_count, const int64_t* thresholds, int64_t optimal, int64_t X,
-                        int64_t L, int64_t K, int64_t prefix, int64_t* tokens, int64_t* targets) {
+                        int64_t L, int64_t K, int64_t prefix, int64_t named_blanks, int64_t* tokens, int64_t* targets) {
     const int64_t sequences = steps * batch, row_length = 3 * X + 3, length = prefix * L * row_length + 3 * K + 5;
     std::vector<int64_t> frame(length, X + COMMA), blank(row_length, X + COMMA);  // what all prompts share
     blank[0] = blank[1] = X + PAD, blank[3 * X + 1] = X + ARROW, blank[3 * X + 2] = X + BLANK;
@@ -130,8 +130,8 @@ EXPORT void hcg_prompts(int64_t seed, int64_t stream, int64_t first_step, int64_
                     for (int x = 0; x < X; x++) row[3 * x] = row[3 * x + 1] = X + BLANK;
                 } else {
                     for (int x = 0; x < X; x++) row[3 * x + 1] = X + LABEL + (members[j] >> x & 1);
-                    row[3 * X] = X + INDEX + name_of[j][lane];
                 }
+                if (members[j] >= 0 || named_blanks) row[3 * X] = X + INDEX + name_of[j][lane];
             }
 
             int lesson[64], lesson_size = 0;

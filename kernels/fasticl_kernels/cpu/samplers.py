@@ -51,7 +51,7 @@ def cap_steps(
 
 
 def hcg_steps(
-    seed: int, stream: int, steps: range, batch: int, tables: HcgTables, examples: int, prefix: bool
+    seed: int, stream: int, steps: range, batch: int, tables: HcgTables, examples: int, prefix: bool, named_blanks: bool
 ) -> tuple[Tensor, Tensor]:
     """Tokens and targets [steps x batch, length - 1] of `hcg_batch` for the first model of `tables`."""
     classes, teaching, count, thresholds, optimal, _ = (table[0].contiguous() for table in tables)
@@ -61,7 +61,7 @@ def hcg_steps(
     length = prompt_length(inputs, rows, examples, prefix) - 1
     tokens, targets = (torch.empty(len(steps) * batch, length, dtype=torch.int64) for _ in range(2))
     where = seed, stream, steps.start, len(steps), batch
-    shape = inputs, rows, examples, prefix
+    shape = inputs, rows, examples, prefix, named_blanks
     call(
         library().hcg_prompts, *where, classes, teaching, int(count), thresholds, int(optimal), *shape, tokens, targets
     )

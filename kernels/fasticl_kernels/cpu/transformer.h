@@ -1,9 +1,10 @@
-// A pre-norm GPT-2-style body with ReLU and learned positions. The last block runs only where the loss reads.
+// A pre-norm GPT-2-style body with learned positions. The last block runs only where the loss reads.
 #pragma once
 #include "attention.h"
 #include "norm.h"
 
-template <int T, class Reads, int D, int LAYERS, int HEADS, int F, bool QKV_BIAS, bool DROPS> struct Transformer {
+template <int T, class Reads, int D, int LAYERS, int HEADS, int F, bool QKV_BIAS, bool DROPS, bool DROPS_EMBEDDING, bool GELU>
+struct Transformer {
     static constexpr int WIDTH = D, SIZE = D / HEADS;
     static constexpr bool FINAL_NORM = true;
     using Stream = View<(D | 1)>;
@@ -42,6 +43,18 @@ template <int T, class Reads, int D, int LAYERS, int HEADS, int F, bool QKV_BIAS
         Buffer<Q, D> attended;
         Projection<Q, D, F, true, true> up;
         Buffer<Q, F> hidden;
+        Buffer<GELU ? Q : 1, F> slope;  // of GELU at each unit
+
+        // GPT-2's form, x * sigmoid(a x + b x^3), in place.
+        NOINLINE void gelu() {
+            constexpr float a = 1.59576912161f, b = a * 0.044715f;
+            for (int t = 0; t < Q; t++)
+                for (int i = 0; i < F; i++) {
+                    vec x = hidden[t][i], gate = sigmoid(x * (a + b * x * x));
+                    hidden[t][i] = x * gate;
+                    slope[t][i] = gate + x * gate * (1.f - gate) * (a + 3 * b * x * x);
+                }
+        }
 
         void prepare(const BlockParams& p) { project.fold(p.qkv), up.prepare(p.up); }
         void finish(const BlockParams& p, BlockParams& g) { project.unfold(p.qkv, g.qkv), up.finish(p.up, g.up); }
@@ -79,7 +92,8 @@ template <int T, class Reads, int D, int LAYERS, int HEADS, int F, bool QKV_BIAS
                 heads[h].forward(At::of(all).from_feature(i), all.from_feature(D + i), all.from_feature(2 * D + i),
                                  attended.view().from_feature(i), dropout, site, h);
             add_branch(p.mix, attended.view(), x, scratch, dropout, site + 1);
-            up.template forward<RELU>(p.up, At::of(x), hidden.view());
+            up.template forward<GELU ? STORE : RELU>(p.up, At::of(x), hidden.view());
+            if constexpr (GELU) gelu();
             add_branch(p.down, hidden.view(), x, scratch, dropout, site + 2);
         }
 
@@ -90,8 +104,9 @@ template <int T, class Reads, int D, int LAYERS, int HEADS, int F, bool QKV_BIAS
             auto grad = scratch.grad.view();
             auto dy = branch_grad(dx, scratch, dropout, site + 2);
             linear_weight_grad<Q>(g.down, dy, hidden.view());
-            linear_input_grad<WHERE_POSITIVE, Q>(p.down, dy, hidden.view());
-            up.backward(p.up, g.up, hidden.view(), At::of(dx), grad);
+            auto d_hidden = GELU ? slope.view() : hidden.view();
+            linear_input_grad<GELU ? TIMES : WHERE_POSITIVE, Q>(p.down, dy, d_hidden);
+            up.backward(p.up, g.up, d_hidden, At::of(dx), grad);
 
             dy = branch_grad(dx, scratch, dropout, site + 1);
             linear_weight_grad<Q>(g.mix, dy, attended.view());
@@ -134,7 +149,7 @@ template <int T, class Reads, int D, int LAYERS, int HEADS, int F, bool QKV_BIAS
     void forward(const Params& p, Stream x, const Dropout& dropout) {
         for (int t = 0; t < T; t++)
             for (int i = 0; i < D; i++) x[t][i] += p.position[t][i];
-        if (DROPS && dropout.active) drop<Everywhere, false>(x, x, dropout, 0);
+        if (DROPS && DROPS_EMBEDDING && dropout.active) drop<Everywhere, false>(x, x, dropout, 0);
         if constexpr (LAYERS > 1)
             for (int l = 0; l < LAYERS - 1; l++) early[l].forward(p.blocks[l], x, scratch, dropout, 1 + 3 * l);
         last.forward(p.blocks[LAYERS - 1], x, scratch, dropout, 3 * LAYERS - 2);
@@ -145,7 +160,7 @@ template <int T, class Reads, int D, int LAYERS, int HEADS, int F, bool QKV_BIAS
         if constexpr (LAYERS > 1)
             for (int l = LAYERS - 2; l >= 0; l--)
                 early[l].backward(p.blocks[l], g.blocks[l], dx, scratch, early_d_score, dropout, 1 + 3 * l);
-        if constexpr (DROPS) drop<Everywhere, false>(dx, dx, dropout, 0);
+        if constexpr (DROPS && DROPS_EMBEDDING) drop<Everywhere, false>(dx, dx, dropout, 0);
         for (int t = 0; t < T; t++) add_bias_grad<1, D>(g.position[t], dx.from_token(t));
     }
 };

@@ -17,7 +17,9 @@ from fasticl_kernels.gpu.tiles import split_program
 LABEL, PAD, COMMA, ARROW, BLANK, INDEX = map(
     tl.constexpr, (hcg.LABEL, hcg.PAD, hcg.COMMA, hcg.ARROW, hcg.BLANK, hcg.INDEX)
 )
-ALL, CONTEXT, LABELS = (tl.constexpr(hcg.LOSS_MASKS.index(name)) for name in ("all", "context", "labels"))
+ALL, CONTEXT, LABELS, UNINDEXED = (
+    tl.constexpr(hcg.LOSS_MASKS.index(name)) for name in ("all", "context", "labels", "unindexed")
+)
 
 
 @triton.jit
@@ -43,12 +45,12 @@ def _write(prompt: tl.tuple, place: tl.tensor, token: tl.tensor, live: tl.tensor
     tl.store(prompt[1] + place - 1, token, mask=live & (place > 0))
 
 
-@triton.jit(do_not_specialize=["batch", "classes", "X", "L", "K", "rows", "stream"])
+@triton.jit(do_not_specialize=["batch", "classes", "X", "L", "K", "rows", "stream", "named_blanks"])
 def _hcg_batch(
     seeds_ptr: tl.tensor, step_ptr: tl.tensor, classes_ptr: tl.tensor, teaching_ptr: tl.tensor, counts_ptr: tl.tensor,
     thresholds_ptr: tl.tensor, optimal_ptr: tl.tensor, loss_mask_ptr: tl.tensor, tokens_ptr: tl.tensor,
     targets_ptr: tl.tensor, mask_ptr: tl.tensor, batch: int, classes: int, X: int, L: int, K: int, rows: int,
-    stream: int,
+    stream: int, named_blanks: int,
     BLOCK_X: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """tokens, targets and mask, each [M, B, length]. One program owns one sequence. `rows` is L, or 0 for no prefix."""
@@ -73,7 +75,7 @@ def _hcg_batch(
     shown, blank = member < rows, members < 0
     _write(prompt, row, X + PAD, shown)
     _write(prompt, row + 1, X + PAD, shown)
-    _write(prompt, row + 3 * X + 2, tl.where(blank, X + BLANK, name), shown)
+    _write(prompt, row + 3 * X + 2, tl.where(blank & (named_blanks == 0), X + BLANK, name), shown)
     triple, live = row[:, None] + 2 + 3 * every_x[None, :], shown[:, None] & (every_x[None, :] < X)
     label = X + LABEL + ((members[:, None] >> every_x[None, :].to(tl.int64)) & 1).to(tl.int32)
     _write(prompt, triple, tl.where(blank[:, None], X + BLANK, every_x[None, :]), live)
@@ -104,20 +106,21 @@ def _hcg_batch(
         place = target + 1 - first_example
         chosen = (kind == ALL) | ((place >= 0) & ((kind == CONTEXT) | ((kind == LABELS) & (place % 3 == 1))))
         counted = tl.where(place == 3 * K, rows > 0, chosen)
+        counted = tl.where(kind == UNINDEXED, place < 3 * K - 1, counted)
         tl.store(mask_ptr + offset + target, tl.where(counted, 1.0, 0.0), mask=target < length)
 
 
 @operator
 def hcg_batch(
     seeds: Tensor, step: Tensor, classes: Tensor, teaching: Tensor, counts: Tensor, thresholds: Tensor,
-    optimal: Tensor, loss_mask: Tensor, batch: int, examples: int, prefix: bool, stream: int,
+    optimal: Tensor, loss_mask: Tensor, batch: int, examples: int, prefix: bool, stream: int, named_blanks: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     (models, class_count, rows), inputs = classes.shape, thresholds.shape[1]
     shape = models, batch, hcg.prompt_length(inputs, rows, examples, prefix) - 1
     outputs = seeds.new_empty(shape), seeds.new_empty(shape), seeds.new_empty(shape, dtype=torch.float32)
     launch(
         _hcg_batch, models * batch, (seeds, step, classes, teaching, counts, thresholds, optimal, loss_mask), outputs,
-        batch, class_count, inputs, rows, examples, rows * prefix, stream,
+        batch, class_count, inputs, rows, examples, rows if prefix else 0, stream, int(named_blanks),
         BLOCK_X=padded(inputs), BLOCK=padded(max(rows, examples)),
     )  # fmt: skip
     return outputs

@@ -4,7 +4,8 @@
     normed, dropped  [M, rows, D]  norm(x) and dropout(grad), in the matrices' dtype
     up, down         [M, F, D], [M, D, F]
 
-ReLU is a comparison and not a maximum, which on a GPU would turn a diverged model's NaN into 0.
+ReLU is a comparison and not a maximum, which on a GPU would turn a diverged model's NaN into 0. GELU is GPT-2's
+form, x sigmoid(a x + b x^3).
 """
 
 from typing import Any
@@ -20,6 +21,24 @@ from fasticl_kernels.gpu.sums import new_parts, sum_parts
 from fasticl_kernels.gpu.tiles import dot, inner, load, share, split_program, store
 from fasticl_kernels.gpu.tuning import layer_tiles, span_rows
 
+_A, _B = tl.constexpr(1.59576912161), tl.constexpr(1.59576912161 * 0.044715)
+
+
+@triton.jit
+def _activate(x: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
+    return x * tl.sigmoid(x * (_A + _B * x * x)) if GELU else tl.where(x <= 0, 0.0, x)
+
+
+@triton.jit
+def _back_through(grad: tl.tensor, x: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
+    """The gradient before the activation, from that after it."""
+    if GELU:
+        gate = tl.sigmoid(x * (_A + _B * x * x))
+        grad *= gate + x * gate * (1 - gate) * (_A + 3 * _B * x * x)
+    else:
+        grad = tl.where(x <= 0, 0.0, grad)
+    return grad
+
 
 @triton.jit(do_not_specialize=["rows", "length", "site", "threshold"])
 def _norm_mlp_forward(
@@ -27,8 +46,9 @@ def _norm_mlp_forward(
     down_ptr: tl.tensor, down_bias_ptr: tl.tensor, seeds_ptr: tl.tensor, step_ptr: tl.tensor, out_ptr: tl.tensor,
     normed_ptr: tl.tensor, rows: int, length: int, site: int, threshold: int, scale: float,
     D: tl.constexpr, F: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    GELU: tl.constexpr,
 ) -> None:  # fmt: skip
-    """out = x + dropout(relu(normed up^T + up_bias) down^T + down_bias), for BLOCK_ROWS rows of one model."""
+    """out = x + dropout(activation(normed up^T + up_bias) down^T + down_bias), for BLOCK_ROWS rows of one model."""
     model, tile = split_program(tl.cdiv(rows, BLOCK_ROWS))
     offset, left = (model * rows + tile * BLOCK_ROWS) * D, rows - tile * BLOCK_ROWS
     row, d = tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_D)
@@ -41,7 +61,7 @@ def _norm_mlp_forward(
         f = start + tl.arange(0, BLOCK_N)
         hidden = inner(normed, normed_rows, row, load(up, f, d), up, f)
         hidden += tl.load(up_bias_ptr + model * F + f, mask=f < F, other=0.0)[None, :]
-        out = dot(tl.where(hidden <= 0, 0.0, hidden).to(normed.dtype), load(down_t, f, d), out)
+        out = dot(_activate(hidden, GELU).to(normed.dtype), load(down_t, f, d), out)
     out += tl.load(down_bias_ptr + model * D + d, mask=d < D, other=0.0)[None, :]
     if seeds_ptr is not None:
         place, dropout = tile * BLOCK_ROWS + row, (seeds_ptr, step_ptr, site, threshold, scale)
@@ -56,6 +76,7 @@ def _norm_mlp_backward(
     up_bias_ptr: tl.tensor, down_ptr: tl.tensor, seeds_ptr: tl.tensor, step_ptr: tl.tensor, grad_x_ptr: tl.tensor,
     dropped_ptr: tl.tensor, parts_ptr: tl.tensor, rows: int, length: int, site: int, threshold: int, scale: float,
     D: tl.constexpr, F: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    GELU: tl.constexpr,
 ) -> None:  # fmt: skip
     """grad_x for BLOCK_ROWS rows. parts [M, tiles, 3, D] add up to the gradients of gain, shift and down_bias."""
     model, tile = split_program(tl.cdiv(rows, BLOCK_ROWS))
@@ -88,7 +109,7 @@ def _norm_mlp_backward(
         hidden = inner(normed, normed_rows, row, up_tile, up, f)
         hidden += tl.load(up_bias_ptr + model * F + f, mask=f < F, other=0.0)[None, :]
         grad_hidden = inner(dropped, dropped_rows, row, load(down_t, f, d), down_t, f)
-        grad_normed = dot(tl.where(hidden <= 0, 0.0, grad_hidden).to(normed.dtype), up_tile, grad_normed)
+        grad_normed = dot(_back_through(grad_hidden, hidden, GELU).to(normed.dtype), up_tile, grad_normed)
     x = load((x_ptr + offset, left, D, D, 1), row, d)
     grad_x = norm_backward(grad_normed, x, gain_ptr + model * D, parts_ptr, d, D)
     store((grad_x_ptr + offset, left, D, D, 1), row, d, grad_x + load(grad_rows, row, d))
@@ -99,6 +120,7 @@ def _norm_mlp_weights(
     dropped_ptr: tl.tensor, normed_ptr: tl.tensor, up_ptr: tl.tensor, up_bias_ptr: tl.tensor, down_ptr: tl.tensor,
     parts_ptr: tl.tensor, rows: int, span: int,
     D: tl.constexpr, F: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    GELU: tl.constexpr,
 ) -> None:  # fmt: skip
     """parts [M, spans, 2 * F * D + F] add up to the gradients of up, down and up_bias.
 
@@ -121,8 +143,8 @@ def _norm_mlp_weights(
         dropped_rows = (dropped_ptr + offset, rows - start, D, D, 1)
         normed, dropped = load(normed_rows, row, d), load(dropped_rows, row, d)
         hidden = inner(up_tile, up, f, normed, normed_rows, row) + bias[:, None]  # [units, rows]
-        grad_down_t = dot(tl.where(hidden <= 0, 0.0, hidden).to(normed.dtype), dropped, grad_down_t)
-        grad_hidden = tl.where(hidden <= 0, 0.0, inner(down_tile, down_t, f, dropped, dropped_rows, row))
+        grad_down_t = dot(_activate(hidden, GELU).to(normed.dtype), dropped, grad_down_t)
+        grad_hidden = _back_through(inner(down_tile, down_t, f, dropped, dropped_rows, row), hidden, GELU)
         grad_up = dot(grad_hidden.to(normed.dtype), normed, grad_up)
         grad_bias += tl.sum(grad_hidden, 1)
     parts_ptr += part * (2 * F * D + F)
@@ -134,7 +156,7 @@ def _norm_mlp_weights(
 @operator
 def norm_mlp(
     x: Tensor, gain: Tensor, shift: Tensor, up: Tensor, up_bias: Tensor, down: Tensor, down_bias: Tensor,
-    seeds: Tensor | None, step: Tensor | None, rate: float, site: int,
+    seeds: Tensor | None, step: Tensor | None, rate: float, site: int, gelu: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     models, batch, length, width = x.shape
     rows, tiles = batch * length, layer_tiles("mlp", width, up.dtype)
@@ -142,7 +164,7 @@ def norm_mlp(
     launch(
         _norm_mlp_forward, models * blocks(rows, tiles["BLOCK_ROWS"]),
         (x, gain, shift, up, up_bias, down, down_bias, seeds, step), (out, normed),
-        rows, length, *drop_scalars(rate, site), D=width, F=up.shape[1], **tiles,
+        rows, length, *drop_scalars(rate, site), D=width, F=up.shape[1], GELU=gelu, **tiles,
     )  # fmt: skip
     return out, normed
 
@@ -150,7 +172,7 @@ def norm_mlp(
 @operator
 def norm_mlp_backward(
     grad: Tensor, x: Tensor, normed: Tensor, gain: Tensor, up: Tensor, up_bias: Tensor, down: Tensor,
-    seeds: Tensor | None, step: Tensor | None, rate: float, site: int,
+    seeds: Tensor | None, step: Tensor | None, rate: float, site: int, gelu: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     (models, batch, length, width), hidden = x.shape, up.shape[1]
     rows, tiles = batch * length, layer_tiles("mlp_backward", width, up.dtype)
@@ -158,14 +180,16 @@ def norm_mlp_backward(
     vectors = new_parts(x, blocks(rows, tiles["BLOCK_ROWS"]), 3 * width)
     launch(
         _norm_mlp_backward, models * vectors.shape[1], (grad, x, normed, gain, up, up_bias, down, seeds, step),
-        (grad_x, dropped, vectors), rows, length, *drop_scalars(rate, site), D=width, F=hidden, **tiles,
+        (grad_x, dropped, vectors), rows, length, *drop_scalars(rate, site), D=width, F=hidden,
+        GELU=gelu, **tiles,
     )  # fmt: skip
 
     tiles = layer_tiles("mlp_weights", width, up.dtype)
     matrices = new_parts(x, blocks(rows, span_rows(rows)), 2 * hidden * width + hidden)
     launch(
         _norm_mlp_weights, models * matrices.shape[1] * blocks(hidden, tiles["BLOCK_N"]),
-        (dropped, normed, up, up_bias, down), (matrices,), rows, span_rows(rows), D=width, F=hidden, **tiles,
+        (dropped, normed, up, up_bias, down), (matrices,), rows, span_rows(rows), D=width, F=hidden,
+        GELU=gelu, **tiles,
     )  # fmt: skip
     return grad_x, sum_parts(vectors), sum_parts(matrices)
 
@@ -184,7 +208,7 @@ def _gradients(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
     hidden, width = up.shape[1:]
     grad_up, grad_down, grad_up_bias = matrices.split([hidden * width, hidden * width, hidden], dim=1)
     grad_up, grad_down = grad_up.view(up.shape).to(up.dtype), grad_down.view(down.shape).to(down.dtype)
-    return grad_x, grad_gain, grad_shift, grad_up, grad_up_bias, grad_down, grad_down_bias, None, None, None, None
+    return grad_x, grad_gain, grad_shift, grad_up, grad_up_bias, grad_down, grad_down_bias, *[None] * 5
 
 
 norm_mlp.register_autograd(_gradients, setup_context=_save)

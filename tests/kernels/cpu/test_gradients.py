@@ -25,6 +25,8 @@ CASES = {
     "odd": (dict(layers=3, width=15, heads=3, mlp_ratio=3, qkv_bias=False),
             13, range(1, 13, 3), 5, False, 2, False, 19),
     "wide": (dict(layers=1, width=66, heads=2, mlp_ratio=2), 53, range(53), 7, True, 9, True, 3),
+    "gelu": (dict(layers=2, width=10, heads=2, mlp_ratio=3, activation="gelu", read_in="torch"),
+             7, range(0, 7, 2), 5, True, 4, True, 11),
     "last-only": (dict(layers=2, width=4, heads=1, mlp_ratio=1), 10, range(9, 10), 2, False, 3, True, 33),
     "mamba": (dict(model="mamba", layers=2, width=17, state=5, conv=4, expand=1),
               19, range(0, 19, 2), 3, False, 1, False, 17),

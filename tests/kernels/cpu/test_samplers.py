@@ -59,6 +59,7 @@ def test_the_cap_task_its_native_sampler_and_the_kernels_definition_agree(n, noi
         {},
         dict(inputs=5, class_size="7-9", rows=16, id_pool=16, ood_pool=16, examples=5, sampling="opt-t"),
         dict(class_size="1-3", sampling="opt-t", examples=9, loss_on="labels"),
+        dict(named_blanks=True, loss_on="unindexed"),
         dict(disparity=9, prefix=False, loss_on="context"),
     ],
 )

@@ -30,10 +30,11 @@ GROUPS = {
     "smoke": [(name, Shape()) for name in OPS],
     "paper": [
         *transformer(CAP, HCG, HCG._replace(batch=256, length=31)),
+        ("norm_mlp", HCG._replace(activation="gelu", dropout=0)),
         *((name, HCG) for name in (*MAMBA, "hcg_batch")),
         *((name, CAP) for name in ("cap_batch", "random_words", "adamw")),
     ],
-    "garg": transformer(GARG),
+    "garg": transformer(GARG._replace(activation="gelu")),
     "laptop": [
         *transformer(*(Shape(batch=16, width=D, heads=H, hidden=2 * D) for D in (16, 32) for H in (2, 4))),
         *((name, Shape(channels=E, states=N)) for name in MAMBA for E in (32, 64) for N in (4, 8, 16)),

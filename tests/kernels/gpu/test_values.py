@@ -20,6 +20,7 @@ LAYERS = [
 ]
 CASES = [
     *((name, sizes) for name in ("norm_linear", "linear_residual", "norm_mlp") for sizes in LAYERS),
+    *(("norm_mlp", sizes | {"activation": "gelu"}) for sizes in LAYERS[:3]),
     ("linear_residual", {**ONE, "length": 3, "width": 300}),
     ("norm_mlp", {**ONE, "length": 17, "width": 512, "hidden": 17}),
     ("dropout", {"width": 300}),
@@ -108,7 +109,7 @@ def test_the_mlp_matches_on_arguments_that_lie_on_no_grid(device):
 
 
 def test_linear_residual_takes_an_input_wider_than_the_stream(device, dtype):
-    x, _, _, _, _, down, bias, dropout = example("norm_mlp", Shape(hidden=150), dtype, device)
+    x, _, _, _, _, down, bias, dropout, _ = example("norm_mlp", Shape(hidden=150), dtype, device)
     hidden = example("dropout", Shape(width=150), dtype, device)[0].to(dtype)
     assert_matches("linear_residual", (hidden, down, bias, x, dropout), dtype)
 
