@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from fasticl.analysis.crossing import Interval
 from fasticl.analysis.measures import Measure, difference
 from fasticl.analysis.run_data import RunData
-from fasticl.analysis.select import same, select
+from fasticl.analysis.select import same
 from fasticl.errors import SettingsError
 from fasticl.settings.setting import describe
 from fasticl.store.cellfile import MARKS
@@ -67,7 +67,7 @@ class Claim:
         outcome = self._outcome(gap)
         if lacking := self.lacks([run.manifest.settings(cell_id) for cell_id in run.manifest.cells]):
             outcome, numbers = NOT_TESTABLE, f"{numbers} (the claim is for {lacking})"
-        elif unsettled:
+        elif unsettled and not math.isnan(ours.value):
             outcome = UNDECIDED if 2 * unsettled >= cells else outcome
             numbers += f" ({unsettled} of {cells} {'control ' if self.control else ''}models have not settled)"
         elif math.isnan(ours.low) and not math.isnan(ours.value):
@@ -88,10 +88,9 @@ class Claim:
 
     def _unsettled(self, run: RunData) -> tuple[int, int]:
         """How many of the models that the claim rests on have not settled, and how many there are."""
-        cells, rows = run.table("scores"), self.measure.rows(run)
-        axes = [axis for axis in run.axes if axis in rows and rows[axis].notna().any()]
-        own = {axis: rows[axis].unique().tolist() for axis in axes}
-        cells = select(cells, self.control or own)
+        rows = self.measure.rows(run)
+        own = {axis: rows[axis].unique().tolist() for axis in run.axes if axis in rows and rows[axis].notna().any()}
+        cells = run.rows("scores", self.control or own)
         return int(cells[list(MARKS)].any(axis=1).sum()), len(cells)
 
 

@@ -10,7 +10,6 @@ import pandas as pd
 from fasticl.analysis.crossing import Floats, Interval, half_width, mean_interval, resampled_crossings
 from fasticl.analysis.phases import IN_LOGS, critical_along, score_matrix
 from fasticl.analysis.run_data import RunData
-from fasticl.analysis.select import select
 
 NOTHING = Interval(math.nan, math.nan, math.nan)
 
@@ -30,8 +29,7 @@ class Measure:
     range_over: str = ""  # take the column's highest less its lowest across this one
 
     def rows(self, run: RunData) -> pd.DataFrame:
-        needed = [self.column, self.over, self.along, self.range_over, "seed"]
-        return select(run.table(self.table), self.where, filter(None, needed))
+        return run.rows(self.table, self.where, [self.column, self.over, self.along, self.range_over, "seed"])
 
     def values(self, run: RunData) -> pd.Series:
         """By seed, and by place along any axis."""

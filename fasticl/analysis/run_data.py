@@ -1,9 +1,10 @@
 """A run folder as tables: what figures, claims and `fasticl.Run` read."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -80,6 +81,13 @@ class RunData:
             if settings.keys() <= set(frame):
                 frame.loc[select(frame, settings).index, "variant"] = variant
         return frame
+
+    def rows(self, name: str, where: dict[str, Any], needed: Iterable[str] = ()) -> pd.DataFrame:
+        """Those of a table that `where` picks. A setting that is not swept is there as a column too, if it is named."""
+        frame, needed = self.table(name), [column for column in needed if column]
+        fixed = {name: value for model in self.manifest.models.values() for name, value in model.base.items()}
+        asked = {column: fixed[column] for column in (*where, *needed) if column in fixed and column not in frame}
+        return select(frame.assign(**asked), where, needed)
 
     def _table(self, name: str) -> pd.DataFrame:
         known: dict[str, Callable[[], pd.DataFrame]] = {

@@ -61,9 +61,8 @@ class Chart:
 
 def draw_chart(run: RunData, chart: Chart) -> Figure:
     placed = [chart.x, *chart.y, *chart.lines, *chart.panels, *filter(None, [chart.least_over])]
-    frame = select(
-        run.table(chart.table), chart.where, [*placed, *chart.dashed, *filter(None, [chart.colour, chart.minus])]
-    )
+    marked = [name for mark in chart.published for name in mark]
+    frame = run.rows(chart.table, chart.where, [*placed, *chart.dashed, chart.colour, chart.minus, *marked])
     if "variant" in placed:  # it stands for these
         placed += [name for settings in run.manifest.variants.values() for name in settings]
     free = [

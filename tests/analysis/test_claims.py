@@ -5,6 +5,7 @@ from scipy import stats
 
 from fasticl.analysis.claims import Claim
 from fasticl.analysis.measures import Measure, difference
+from fasticl.analysis.select import select
 
 
 class Fixed:
@@ -21,8 +22,8 @@ class Fixed:
     def settings(self, cell_id):
         return {"dim": 3}
 
-    def table(self, name):
-        return getattr(self, name)
+    def rows(self, name, where, needed=()):
+        return select(getattr(self, name), where)
 
 
 LOSS = Measure("loss")

@@ -88,6 +88,13 @@ def test_a_copied_recipe_runs_as_a_config_and_options_override_it(tmp_path):
     assert "figure-3.png" in cli("plot", tmp_path / "run").output
 
 
+def test_a_recipe_still_draws_and_judges_when_an_option_fixes_one_of_its_axes(tmp_path):
+    result = cli("reproduce cap-transition", *options(phi="60,90", noise_var=0, seeds=1, out=tmp_path))
+    assert result.exit_code == 0, result.output
+    assert result.output.count("no data") == 1  # for the claim about noise
+    assert (tmp_path / "figure-13.png").exists()
+
+
 def cells_of(data, tmp_path):
     (tmp_path / "recipe.toml").write_bytes(data)
     return list(fasticl.Recipe(tmp_path / "recipe.toml", "laptop").grid)
