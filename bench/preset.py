@@ -1,25 +1,18 @@
-"""The laptop preset against plain AdamW settings for the same model: loss inside the cap, on fresh tasks.
+"""A preset's loss inside the cap, on fresh tasks: what its values are chosen by. Settings are given as NAME=VALUES.
 
-The preset was chosen on seeds 100 to 103, and is judged here on seeds 0 to 3.
+python -m bench.preset preset=small phi=15,120 seed=100,101 lr=3.5e-3,6e-3
 """
 
+import sys
 import tempfile
 from typing import Any
 
 import fasticl
-from bench.machine import markdown
-
-SETTINGS: dict[str, dict[str, Any]] = {
-    "laptop preset": {},
-    "AdamW": {"optimiser": "adamw", "lr": 2e-3, "steps": 8000, "embed_std": 0.3, "readout_std": 0.02},
-}
-ANGLES = [15, 30, 45, 90, 120, 180]
 
 if __name__ == "__main__":
-    rows = []
-    for name, settings in SETTINGS.items():
-        with tempfile.TemporaryDirectory() as folder:
-            run = fasticl.train(fasticl.Grid(phi=ANGLES, seeds=4, preset="laptop", **settings), folder, quiet=True)
-            losses = run.evaluate(tasks="fresh", prompts=4096, baselines=False).groupby("phi")["mse"].mean()
-        rows.append([name, *(f"{loss:.2g}" for loss in losses)])
-    print(markdown(["φ", *(f"{phi}°" for phi in ANGLES)], rows))
+    settings: dict[str, Any] = {"preset": "laptop", "phi": "15,45,120,180", "seed": "100:103:1"}
+    settings |= dict(word.split("=", 1) for word in sys.argv[1:])
+    with tempfile.TemporaryDirectory() as folder:
+        run = fasticl.train(fasticl.Grid(**settings), folder, draw=False)
+        losses = run.evaluate(tasks="fresh", prompts=2048, baselines=False)
+    print(losses.set_index(run.axes)["mse"].unstack("seed").to_string(float_format="{:.2g}".format))

@@ -8,7 +8,7 @@ from typing import Any
 
 from fasticl.errors import SettingsError
 from fasticl.grid import components
-from fasticl.grid.cell import Cell
+from fasticl.grid.cell import Cell, snapshot_steps
 from fasticl.grid.components import Component
 from fasticl.settings import catalog
 from fasticl.settings.presets import preset_values
@@ -87,7 +87,8 @@ class Grid:
         if not self.models:
             raise SettingsError("The list of models is empty. Name at least one.")
         self.preset: str = preset or default_preset()
-        known = {name: setting for model in self.models.values() for name, setting in self._settings_of(model).items()}
+        users_last = sorted(self.models.values(), key=lambda model: bool(model.fingerprint))  # so their names win
+        known = {name: setting for model in users_last for name, setting in self._settings_of(model).items()}
         for name in given.keys() - known.keys() - {"seeds"}:
             if name in catalog.SETTINGS:
                 raise SettingsError(
@@ -111,6 +112,11 @@ class Grid:
 
     def _preset_defaults(self, model: Component) -> dict[str, Value]:
         preset = preset_values(self.preset, self.task.name, model.name)
+        (snapshots,) = self.sweeps.get("snapshots", ("",))
+        if self.preset == "laptop" and snapshots and not str(snapshots).startswith("log:"):
+            last = snapshot_steps(str(snapshots), 10**8)[-1]
+            if int(preset["steps"]) < last <= 10_000:  # the first release trained this long, so programs may ask for it
+                preset["steps"] = 10_000
         own = {name for component in (self.task, model) if component.fingerprint for name in component.settings}
         return {
             name: setting.default if name in own else preset.get(name, setting.default)
@@ -136,9 +142,11 @@ class Grid:
 
 def _expand(grid: Grid) -> list[Cell]:
     cells = []
+    taken = catalog.ADDED & {name for model in grid.models.values() if model.fingerprint for name in model.settings}
     for name, model in grid.models.items():
+        swept = (grid.sweeps.keys() & grid.defaults[name].keys()) - (set() if model.fingerprint else taken)
         # Seeds go outermost: neighbouring cells then share test prompts, and each seed's diagram ends in turn.
-        names = sorted(grid.sweeps.keys() & grid.defaults[name].keys(), key=lambda name: (name != "seed", name))
+        names = sorted(swept, key=lambda name: (name != "seed", name))
         for values in itertools.product(*(grid.sweeps[name] for name in names)):
             cells.append(Cell(grid.task, model, grid.defaults[name] | dict(zip(names, values))))
             cells[-1].check()

@@ -94,4 +94,4 @@ class Transformer(SequenceModel):
         back = torch.cat([torch.cat([cos, sin], dim=1), torch.cat([-sin, cos], dim=1)])
         for rows, matrix in zip(weights["blocks.0.qkv.weight"].chunk(3), (back, torch.eye(used))):
             rows[:used] = 0
-            rows[:used, :used] = 4 * matrix  # sharp enough to put most of the attention on one token
+            rows[:used, :used] = 4 * matrix

@@ -59,7 +59,7 @@ _LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
         ("raventos", None): dict(_RAVENTOS, steps=12_000),
         ("hcg", None): dict(_GUIDANCE, batch=8, steps=70_000, lr=2e-3, weight_decay=5e-4, evals=20),
         ("hcg", "transformer"): dict(layers=3, heads=4),
-        ("hcg", "mamba"): dict(block="bare", conv=16),
+        ("hcg", "mamba"): dict(block="bare", conv=16, steps=160_000, decay=0.25),
     },
     "paper": {
         (None, None): dict(band_step=5),

@@ -41,8 +41,8 @@ def test_each_tensor_starts_with_the_same_spread(task):
         other = twin(theirs, name)
         assert ours.shape == other.shape
         if ours.numel() > 1:  # the ratio of two samples' spreads has a standard error of about 1/√n
-            assert ours.std() == pytest.approx(other.std(), rel=4 / math.sqrt(ours.numel())), name
-            assert ours.mean() == pytest.approx(other.mean(), abs=6 * other.std() / math.sqrt(ours.numel())), name
+            assert ours.std().item() == pytest.approx(other.std().item(), rel=4 / math.sqrt(ours.numel())), name
+            assert abs(ours.mean() - other.mean()) <= 6 * other.std() / math.sqrt(ours.numel()), name
         else:
             assert 0 < ours.abs() < cell["width"] ** -0.5
 

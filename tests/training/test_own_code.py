@@ -38,7 +38,7 @@ def test_a_users_setting_keeps_a_name_that_fasticl_took_later(tmp_path):
     task = edited(tmp_path, "    dim: int = 3", "    dim: int = 3\n    activation: str = 'tanh'")
     run = train(tiny(task, examples=4, activation="tanh,gelu"), tmp_path / "own")
     plain = train(tiny(f"{MY_CAP}:MyCap", examples=4), tmp_path / "plain")
-    assert run.results()["loss"].tolist() == 2 * plain.results()["loss"].tolist()
+    assert run.table("loss")["loss"].tolist() == 2 * plain.table("loss")["loss"].tolist()
     assert isinstance(run.model(activation="gelu").blocks[0].activation, nn.ReLU)
 
 
@@ -188,6 +188,20 @@ def test_a_cell_comes_out_as_a_module_that_gives_its_stored_losses(task, model, 
         torch.testing.assert_close(weights.tril().sum(-1), torch.ones(5, 2, 7))
     with pytest.raises(FolderError, match="There are: 0, 10"):
         run.model(step=5)
+
+
+def test_a_users_model_keeps_such_a_name_beside_a_built_in_one():
+    class Mine(Averager):
+        def __init__(self, features, outputs, activation: str = "tanh"):
+            super().__init__(features, outputs)
+
+    grid = fasticl.Grid(model=[Mine, "transformer"], activation="tanh,elu", preset="laptop")
+    assert [cell["activation"] for cell in grid] == ["tanh", "elu", "relu"]
+
+
+def test_snapshots_that_the_first_laptop_preset_reached_are_still_reached():
+    steps = [next(iter(fasticl.Grid(preset="laptop", snapshots=kept)))["steps"] for kept in ("100", "0:9000:1000")]
+    assert steps == [4500, 10_000]
 
 
 def test_log_spaced_snapshots():

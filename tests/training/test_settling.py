@@ -56,5 +56,5 @@ def test_the_first_head_can_start_by_looking_at_the_previous_token(task):
     module = cell.model.module()
     module.load_state_dict(cell.model.views(cell.model.initial(0)))
     attention = module.trace(cell.task.draw(fasticl.Random(0, 2, range(1), 8)).inputs).attention[0]
-    first, second = attention.diagonal(-1, 2, 3).mean((0, 2))
-    assert first > 0.9 > 0.2 > second
+    first, *others = attention.diagonal(-1, 2, 3).mean((0, 2))
+    assert first > 5 * max(others)

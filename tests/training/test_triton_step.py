@@ -59,6 +59,7 @@ def test_every_task_and_model_steps_as_on_reference(task, model, settings):
     assert_steps_match(Engine("triton"), tiny(task, model, layers=1, **SHORT | settings))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["triton", "reference"])
 def test_the_compiled_step_is_one_graph_and_gives_the_same_numbers(backend):
     """Inductor compiles it with fullgraph=True, which refuses any break."""

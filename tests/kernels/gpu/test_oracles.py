@@ -29,12 +29,14 @@ def test_attention_is_pytorchs():
     assert_same("attention", OPS["attention"][1], one_model, arguments)
 
 
-def test_the_mlp_and_so_both_linear_layers_are_pytorchs():
-    def one_model(x, gain, shift, up, up_bias, down, down_bias, _):
-        hidden = functional.linear(functional.layer_norm(x, gain.shape, gain, shift), up, up_bias).relu()
+@pytest.mark.parametrize(("name", "activate"), [("relu", torch.nn.ReLU()), ("gelu", torch.nn.GELU("tanh"))])
+def test_the_mlp_and_so_both_linear_layers_are_pytorchs(name, activate):
+    def one_model(x, gain, shift, up, up_bias, down, down_bias, *_):
+        hidden = activate(functional.linear(functional.layer_norm(x, gain.shape, gain, shift), up, up_bias))
         return x + functional.linear(hidden, down, down_bias)
 
-    assert_same("norm_mlp", OPS["norm_mlp"][1], one_model, example("norm_mlp", Shape(dropout=0), torch.float32, "cpu"))
+    arguments = example("norm_mlp", Shape(dropout=0, activation=name), torch.float32, "cpu")
+    assert_same("norm_mlp", OPS["norm_mlp"][1], one_model, arguments)
 
 
 @pytest.mark.parametrize("function", OPS["causal_conv"])
