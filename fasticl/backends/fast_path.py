@@ -3,7 +3,6 @@
 So a setting that a fast path has never heard of costs speed, never a wrong answer.
 """
 
-from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 
 from fasticl.grid.cell import Cell
@@ -11,7 +10,7 @@ from fasticl.settings import catalog
 from fasticl.settings.setting import flag, show
 
 T = TypeVar("T")
-Settings = dict[str, Any]  # a model's own
+Settings = dict[str, Any]
 _OPTIMISER = [setting.name for setting in catalog.OPTIMISER]
 # What the loop around a step looks after, on every path. Any other training setting is the model's path's to declare.
 _LOOP = "seed steps batch optimiser lr warmup schedule decay test_prompts evals snapshots"
@@ -24,10 +23,10 @@ class FastPath(Generic[T]):
     def __init__(self, code: T, settings: str, **choices: tuple[str, ...]) -> None:
         self.code, self.settings, self.choices = code, set(settings.split()), choices
 
-    def lacks(self, cell: Cell, names: Iterable[str]) -> str | None:
-        """The first of these settings of the cell that it does not implement, as an option."""
-        for name in names:
-            setting, value = catalog.SETTINGS[name], cell[name]
+    def lacks(self, settings: Settings) -> str | None:
+        """The first of these settings that it does not implement, as an option."""
+        for name, value in settings.items():
+            setting = catalog.SETTINGS[name]
             declared = value in self.choices.get(name, ()) if setting.kind == "choice" else name in self.settings
             if not declared and value != setting.default:
                 return f"{flag(name)} {show(value)}"
@@ -38,15 +37,15 @@ def no_model_path(paths: dict[str, FastPath[T]], cell: Cell) -> str | None:
     """Why the cell's model must take the general path, if it must."""
     if cell["model"] not in paths:
         return f"{'your own model' if cell.model_component.fingerprint else cell['model']} has no fused kernels"
-    lacking = paths[cell["model"]].lacks(cell, [*cell.model_component.settings, *_IN_THE_STEP])
+    lacking = paths[cell["model"]].lacks(dict(cell.model.settings) | {name: cell[name] for name in _IN_THE_STEP})
     return lacking and f"the fused kernels do not implement {lacking}"
 
 
 def task_path(paths: dict[str, FastPath[T]], cell: Cell) -> T | None:
     path = paths.get(cell.task_component.name)
-    return path.code if path and not path.lacks(cell, cell.task_component.settings) else None
+    return path.code if path and not path.lacks(vars(cell.task)) else None
 
 
 def optimiser_path(paths: dict[str, FastPath[T]], cell: Cell) -> T | None:
     path = paths.get(cell["optimiser"])
-    return path.code if path and not path.lacks(cell, _OPTIMISER) else None
+    return path.code if path and not path.lacks({name: cell[name] for name in _OPTIMISER}) else None

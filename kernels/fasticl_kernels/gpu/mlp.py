@@ -175,7 +175,7 @@ def norm_mlp_backward(
     seeds: Tensor | None, step: Tensor | None, rate: float, site: int, gelu: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     (models, batch, length, width), hidden = x.shape, up.shape[1]
-    rows, tiles = batch * length, layer_tiles("mlp_backward", width, up.dtype)
+    rows, tiles = batch * length, layer_tiles("mlp_backward", width, up.dtype, gelu)
     grad_x, dropped = x.new_empty(x.shape), up.new_empty(x.shape)
     vectors = new_parts(x, blocks(rows, tiles["BLOCK_ROWS"]), 3 * width)
     launch(
@@ -184,7 +184,7 @@ def norm_mlp_backward(
         GELU=gelu, **tiles,
     )  # fmt: skip
 
-    tiles = layer_tiles("mlp_weights", width, up.dtype)
+    tiles = layer_tiles("mlp_weights", width, up.dtype, gelu)
     matrices = new_parts(x, blocks(rows, span_rows(rows)), 2 * hidden * width + hidden)
     launch(
         _norm_mlp_weights, models * matrices.shape[1] * blocks(hidden, tiles["BLOCK_N"]),

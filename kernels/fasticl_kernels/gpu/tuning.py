@@ -23,10 +23,14 @@ _HALF: dict[str, _Table] = {
 _ALL_REGISTERS = {"maxnreg": 255}  # left alone, ptxas spills in some kernels to fit more programs on a multiprocessor
 
 
-def layer_tiles(kind: str, width: int, dtype: torch.dtype) -> dict[str, Any]:
+def layer_tiles(kind: str, width: int, dtype: torch.dtype, gelu: bool = False) -> dict[str, Any]:
     """Launch constants of a kernel whose tiles hold whole rows of the residual stream."""
     block_d = padded(width)
     rows, block_n, warps, stages = (_FP32 if dtype == torch.float32 else _HALF[kind])[max(block_d, 64)]
+    if (
+        gelu and block_d == 128 and dtype != torch.float32
+    ):  # its slope takes registers, so it gets the next width's tiles
+        rows, block_n, warps, stages = _HALF[kind][256]
     if dtype == torch.float32 and kind == "mlp_weights":
         rows = 16  # the summed axis of its two outer products
     tiles = {"BLOCK_ROWS": rows, "BLOCK_N": block_n, "BLOCK_D": block_d, "num_warps": warps, "num_stages": stages}
