@@ -111,7 +111,8 @@ class _Progress:
 
         def predict(inputs: Tensor) -> Tensor:
             outputs = stack.predict(index, inputs)
-            finite.append(math.isfinite(outputs.square().sum()))
+            # Logits may be enormous on prompts unlike the training ones, and still name a class.
+            finite.append(math.isfinite(outputs.sum() if self.cell.layout.classes else outputs.square().sum()))
             return outputs
 
         task, probe = self.cell.task, stack.probe(index, self.cell["test_prompts"])._replace(predict=predict)

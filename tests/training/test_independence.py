@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from fasticl.backends import memory
+from fasticl.backends.cpu import CpuStack
 from fasticl.backends.reference import ReferenceStack
 from fasticl.backends.stack import Engine
 from fasticl.training import local
@@ -37,6 +38,12 @@ def test_a_diverged_model_is_reported_and_the_rest_finish_unharmed(backend, tmp_
     np.testing.assert_allclose(run.results()["mse"], healthy.results()["mse"], rtol=1e-5)
     assert run.table("diverged")["lr"].tolist() == [1e12]
     assert "lr=1e+12" in str(run.status())
+
+
+def test_enormous_but_finite_logits_in_a_test_are_not_divergence(tmp_path, monkeypatch):
+    expected, predict = train(tiny("hcg", "gru"), tmp_path / "plain").results(), CpuStack.predict
+    monkeypatch.setattr(CpuStack, "predict", lambda *arguments: predict(*arguments) * 2.0**70)
+    assert train(tiny("hcg", "gru"), tmp_path / "enormous").results().equals(expected)
 
 
 def test_a_finite_blow_up_is_divergence_too(tmp_path):
