@@ -141,10 +141,9 @@ def _variants(base: Grid, settings: dict[str, Any], tables: Any) -> dict[str, Gr
     grids = {"preset": base} | grids if grids else {}
     for grid in grids.values():
         grid.varied = list(dict.fromkeys(name for own in changes.values() for name in own))
-        for name in (
-            name for name in grid.varied if len({cell.settings.get(name) for cell in grid.cells} - {None}) != 1
-        ):
-            raise SettingsError(f"variants change '{name}', so it must be a setting with one value in each of them.")
+        for name in grid.varied:
+            if len({cell.settings.get(name) for cell in grid.cells} - {None}) != 1:
+                raise SettingsError(f"variants change '{name}', so it must be a setting with one value in each.")
     return grids
 
 

@@ -16,6 +16,10 @@ from fasticl.grid.cell import Cell
 BACKENDS: dict[str, type[Stack]] = {"reference": ReferenceStack, "cpu": CpuStack, "triton": TritonStack}
 
 
+def _card_compiles() -> bool:
+    return importlib.util.find_spec("triton") is not None and torch.cuda.get_device_capability() >= (7, 0)
+
+
 def choose(backend: str, precision: str | None, cell: Cell | None = None) -> Engine:
     """The engine for a cell; with None, for the built-in models at their presets."""
     gpu = torch.cuda.is_available()
@@ -27,15 +31,11 @@ def choose(backend: str, precision: str | None, cell: Cell | None = None) -> Eng
     own = bool(cell and cell.model_component.fingerprint)  # it may read values on the host, so it is never captured
     device = "cuda" if gpu and wanted != "cpu" else "cpu"
     if obstacle or (general and wanted == "cpu"):  # the CPU's general path is `reference`
-        compiled = device == "cuda" and not own and (cell is None or cell.model.cls.compiles)
-        compiled = (
-            compiled and bool(importlib.util.find_spec("triton")) and torch.cuda.get_device_capability() >= (7, 0)
-        )
+        compiled = device == "cuda" and not own and (cell is None or cell.model.cls.compiles) and _card_compiles()
         return Engine("reference", device, "fp32", compiled, general or obstacle or why, fallback=True)
     if wanted == "triton" and not interpreting():
-        return Engine(
-            "triton", "cuda", precision or ("fp32" if own else "bf16"), not own, general or why, bool(general)
-        )
+        precision = precision or ("fp32" if own else "bf16")
+        return Engine("triton", "cuda", precision, compiled=not own, why=general or why, fallback=bool(general))
     if precision == "bf16":
         raise SettingsError("--precision bf16 needs the triton back end on a GPU. Leave it out, or use fp32.")
     return Engine(wanted, device if wanted == "reference" else "cpu", why=general or why, fallback=bool(general))

@@ -142,7 +142,7 @@ def _lines(ax: Axes, rows: pd.DataFrame, chart: Chart, colours: dict[str, Any]) 
 
 
 def _published(ax: Axes, rows: pd.DataFrame, chart: Chart, colours: dict[str, Any], spots: dict[Any, int]) -> None:
-    """Stars where both x and y are given, and otherwise a rule with a star at each end."""
+    """Stars where both x and y are given, and otherwise a dotted rule with a star at each end."""
     for mark in chart.published:
         where = {name: value for name, value in mark.items() if name not in (chart.x, chart.y[0])}
         own = select(rows, where)

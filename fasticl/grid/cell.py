@@ -92,7 +92,7 @@ class Cell:
 
     def check(self) -> None:
         """Raises if the settings do not fit together."""
-        _ = self.model.parameters
+        self.model.check()
         self.snapshot_steps()
         self.task.check_seed(self["seed"])
 

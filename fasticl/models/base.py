@@ -111,6 +111,10 @@ class Model:
 
         return forward
 
+    def check(self) -> None:
+        """Raises if the module cannot be made with these settings."""
+        _ = self.parameters
+
     def notes(self) -> list[str]:
         """What a user should be told before training."""
         return []
