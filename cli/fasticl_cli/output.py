@@ -33,7 +33,7 @@ def show_run(run: "Run", threshold: float | None = None) -> None:
         click.echo(text_diagram(run.data, threshold, colour, shutil.get_terminal_size((120, 40)).columns))
     elif not results.empty:
         if task.by_step:
-            results = results[results["step"] == results.groupby(run.axes, dropna=False)["step"].transform("max")]
+            results = run.data.rows("results", {"step": "last"})
         results = results[results["delta"].isin([0, 90, 175])] if "delta" in results else results
         axes, key = [axis for axis in run.axes if axis != "seed"], task.keys[0]
         means = results.groupby([*axes, key], dropna=False, sort=False)[task.value].mean()

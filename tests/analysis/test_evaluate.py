@@ -55,6 +55,11 @@ def test_dmmse_is_exact_at_the_ends_of_an_arc_and_not_between(tmp_path):
     assert (table["mse_dmmse"] > 1e-6).tolist() == [False, True, False]
 
 
+def test_the_last_step_is_each_models_own(tmp_path):
+    run = train(tiny(steps="20,30", evals=2), tmp_path)
+    assert run.data.rows("training", {"step": "last", "delta": 0})["step"].tolist() == [20, 30]
+
+
 def test_tests_during_training_get_their_own_table(tmp_path):
     run = train(tiny(evals=3), tmp_path, draw=True)
     curves = run.table("training")
