@@ -52,13 +52,14 @@ class RunData:
 
     def phases(self, threshold: float | None = None) -> pd.DataFrame:
         self._need_phases()
-        return phases.phase_table(self.gathered.scores, self.axes, self.task, self.threshold(threshold))
+        table = phases.phase_table(self.gathered.scores, self.axes, self.task, self.threshold(threshold))
+        return self._with_variants(table)
 
     def boundary(self, threshold: float | None = None) -> pd.DataFrame:
         criteria = dict(self.task.criteria)
         if "threshold" in criteria:
             criteria["threshold"] = criteria["threshold"][0], self.threshold(threshold)
-        return phases.boundary_table(self.gathered.scores, self.axes, criteria)
+        return self._with_variants(phases.boundary_table(self.gathered.scores, self.axes, criteria))
 
     def advice(self) -> str:
         """One line on the models that have not settled, if there are any."""
@@ -75,10 +76,21 @@ class RunData:
         )
 
     def table(self, name: str) -> pd.DataFrame:
+        return self._with_variants(self._table(name))
+
+    @property
+    def drawn_axes(self) -> list[str]:
+        """The axes, with 'variant' in place of those that a recipe's variants change."""
+        varied = {name for settings in self.manifest.variants.values() for name in settings}
+        named = self.table("scores").get("variant")
+        if named is None or named.isna().any():  # some cells are of no variant
+            return self.axes
+        return list(dict.fromkeys("variant" if axis in varied else axis for axis in self.axes))
+
+    def _with_variants(self, frame: pd.DataFrame) -> pd.DataFrame:
         """Where a recipe has variants, a last column names each row's."""
-        frame = self._table(name)
         for variant, settings in self.manifest.variants.items():
-            if settings.keys() <= set(frame):
+            if settings.keys() <= set(frame) and not frame.empty:
                 frame.loc[select(frame, settings).index, "variant"] = variant
         return frame
 

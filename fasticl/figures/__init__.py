@@ -17,7 +17,7 @@ def standard_charts(run: RunData) -> list[Chart]:
     """What every run of this kind of task gets."""
     task, results = run.task, run.table("results")
     key, value = task.keys[0], task.value
-    swept = [axis for axis in run.axes if axis != "seed" and results[axis].nunique(dropna=False) > 1]
+    swept = [axis for axis in run.drawn_axes if axis != "seed" and results[axis].nunique(dropna=False) > 1]
     if task.by_step:
         shared: dict[str, Any] = {"y": [value], "dashed": ["bayes"], "lines": swept, "log_y": False}
         return [

@@ -63,10 +63,10 @@ def draw_chart(run: RunData, chart: Chart) -> Figure:
     placed = [chart.x, *chart.y, *chart.lines, *chart.panels, *filter(None, [chart.least_over])]
     marked = [name for mark in chart.published for name in mark]
     frame = run.rows(chart.table, chart.where, [*placed, *chart.dashed, chart.colour, chart.minus, *marked])
-    if "variant" in placed:  # it stands for these
-        placed += [name for settings in run.manifest.variants.values() for name in settings]
     free = [
-        name for name in dict.fromkeys([*run.axes, *_CONDITIONS]) if name in frame and name not in (*placed, "seed")
+        name
+        for name in dict.fromkeys([*run.drawn_axes, *_CONDITIONS])
+        if name in frame and name not in (*placed, "seed")
     ]
     every = list(groups(frame, [*chart.panels, *(name for name in free if frame[name].nunique(dropna=False) > 1)]))
     panels = style.evenly(every, 4 if len(every) > _MOST_PANELS else _MOST_PANELS)

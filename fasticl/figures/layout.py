@@ -32,7 +32,7 @@ class Plane(NamedTuple):
 
 def plane_of(run: RunData, cells: pd.DataFrame) -> Plane:
     """Pool size goes across and the cap's angle up, as in the paper. Any third swept axis makes panels."""
-    axes = sorted((axis for axis in run.axes if axis != "seed"), key=lambda axis: (axis != "n", axis != "phi"))
+    axes = sorted((axis for axis in run.drawn_axes if axis != "seed"), key=lambda axis: (axis != "n", axis != "phi"))
     swept = [axis for axis in axes if cells[axis].nunique(dropna=False) > 1]
     whole = [axis for axis in swept if cells[axis].notna().all()]
     usable = [axis for axis in whole if axis != "model"] + [axis for axis in axes if axis not in swept]

@@ -51,7 +51,7 @@ def _curves(run: RunData) -> dict[str, dict[str, list[Any]]]:
 def _grids(run: RunData) -> list[dict[str, Any]]:
     """The diagram's panels, with a box for each place."""
     task, axes = run.task, [axis for axis in run.axes if axis != "seed"]
-    places = run.gathered.scores[axes].drop_duplicates() if axes else pd.DataFrame(index=[0])
+    places = run.table("scores").filter([*axes, "variant"]).drop_duplicates() if axes else pd.DataFrame(index=[0])
     table = run.phases() if task.phases else places
     plane, curves = plane_of(run, table), _curves(run)
     panels = []

@@ -183,6 +183,8 @@ def test_variants_change_one_thing_at_a_time_and_published_values_are_drawn(tmp_
     found = run.results().groupby("variant")[["lr", "clip", "noise_var"]].agg(set).map(lambda own: own.pop())
     assert found.T.to_dict("list") == {"preset": [5e-3, 1, 0], "slow": [1e-4, 0, 0], "noisy": [5e-3, 1, 1]}
     assert len(run.phases()) == 6
+    assert {ax.get_xlabel() for ax in run.figures()["phase-diagram"].axes} == {"variant", ""}
+    assert run.report().exists()
     (ax,) = run.figures()["mine"].axes
     stars = [np.ravel(line.get_data()).tolist() for line in ax.lines if line.get_label() == "published"]
     assert stars == [[60, 90, 7, 8], [75, 75, 0, 1]]
