@@ -99,9 +99,8 @@ class RunData:
         frame, needed = self.table(name), [column for column in needed if column]
         fixed = {name: value for model in self.manifest.models.values() for name, value in model.base.items()}
         asked = {column: fixed[column] for column in (*where, *needed) if column in fixed and column not in frame}
-        if (
-            where.get("step") == "last" and "step" in frame
-        ):  # each model's own, since they may train for different times
+        # Each model's own last step, since they may train for different times.
+        if where.get("step") == "last" and "step" in frame:
             frame = frame[frame["step"] == frame.groupby(self.axes, dropna=False)["step"].transform("max")]
             where = {column: value for column, value in where.items() if column != "step"}
         return select(frame.assign(**asked), where, needed)
