@@ -4,6 +4,7 @@ import ast
 import hashlib
 import inspect
 import sys
+import sysconfig
 import textwrap
 import traceback
 import types
@@ -32,6 +33,14 @@ def place(cls: type, method: str) -> str:
     code = getattr(getattr(cls, method, None), "__code__", None)
     name = f"{cls.__name__}.{method}"
     return f"{code.co_filename}:{code.co_firstlineno} ({name})" if code else name
+
+
+def users_line(frames: traceback.StackSummary) -> str:
+    """', at file:line' for the innermost frame of a model's own code, if there is one."""
+    libraries = [str(Path(__file__).parent), *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}]
+    calls = [i for i, frame in enumerate(frames) if frame.name == "forward"]
+    own = [frame for frame in frames[calls[0] :] if not frame.filename.startswith(tuple(libraries))] if calls else []
+    return f", at {own[-1].filename}:{own[-1].lineno}" if own else ""
 
 
 def _explain(error: BaseException, files: set[str], fallback: str) -> UserCodeError:

@@ -31,12 +31,12 @@ def trace(step: Callable[[Buffers], None], buffers: Buffers) -> torch.fx.GraphMo
     """
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    return make_fx(lambda tensors: step(tensors), tracing_mode="fake")(buffers)
+    return make_fx(lambda tensors: step(tensors), tracing_mode="fake", _allow_non_fake_inputs=True)(buffers)
 
 
 def prepare(step: Callable[[Buffers], None], buffers: Buffers, engine: Engine, model: Model) -> Callable[[], object]:
     """A call that takes one step on `buffers`. Making it may overwrite them."""
-    if engine.compiled and model.cls.compiles:
+    if engine.compiled and model.compiles:
         step = torch.compile(trace(step, buffers), fullgraph=True, dynamic=False)
     if not (engine.compiled and engine.device == "cuda"):
         return lambda: step(buffers)

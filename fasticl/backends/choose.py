@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 import torch
 
 from fasticl.backends.cpu import CpuStack
+from fasticl.backends.memory import check_memory
 from fasticl.backends.reference import ReferenceStack
 from fasticl.backends.stack import Engine, Stack, initial_state
 from fasticl.backends.triton import TritonStack, interpreting
@@ -28,14 +29,16 @@ def choose(backend: str, precision: str | None, cell: Cell | None = None) -> Eng
     obstacle, general = BACKENDS[wanted].obstacle(), cell and BACKENDS[wanted].no_fast_path(cell)
     if obstacle and backend != "auto":
         raise SettingsError(f"--backend {backend} cannot run: {obstacle}. Use --backend auto.")
-    own = bool(cell and cell.model_component.fingerprint)  # it may read values on the host, so it is never captured
     device = "cuda" if gpu and wanted != "cpu" else "cpu"
-    if obstacle or (general and wanted == "cpu"):  # the CPU's general path is `reference`
-        compiled = device == "cuda" and not own and (cell is None or cell.model.cls.compiles) and _card_compiles()
-        return Engine("reference", device, "fp32", compiled, general or obstacle or why, fallback=True)
+    captured = device == "cuda" and (cell is None or cell.model.captures)
+    if cell and general and wanted == "cpu" and not obstacle:
+        check_memory(Engine(wanted), cell)  # before the module is run
+        obstacle, general = BACKENDS[wanted].refusal(cell), None
+    if obstacle:
+        return Engine("reference", device, "fp32", captured and _card_compiles(), obstacle, fallback=True)
     if wanted == "triton" and not interpreting():
-        precision = precision or ("fp32" if own else "bf16")
-        return Engine("triton", "cuda", precision, compiled=not own, why=general or why, fallback=bool(general))
+        precision = precision or ("fp32" if cell and cell.model_component.fingerprint else "bf16")
+        return Engine("triton", "cuda", precision, captured, general or why, fallback=bool(general))
     if precision == "bf16":
         raise SettingsError("--precision bf16 needs the triton back end on a GPU. Leave it out, or use fp32.")
     return Engine(wanted, device if wanted == "reference" else "cpu", why=general or why, fallback=bool(general))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fasticl.backends.compiler.build import compiled
 from fasticl.backends.fast_path import FastPath, Settings, no_model_path, optimiser_path, task_path
 from fasticl.backends.stack import Engine, Stack, optimiser_settings
 from fasticl.errors import FasticlError
@@ -19,7 +20,7 @@ from fasticl.tasks.hcg import training_tables
 from fasticl.tasks.prompts import Prompts
 from fasticl.tasks.random import Random
 from fasticl_kernels.cpu import build, samplers
-from fasticl_kernels.cpu.model import Hyper, Kernel, Shape
+from fasticl_kernels.cpu.model import Hyper, Kernel, Shape, hand_written
 from fasticl_kernels.philox import Stream
 from fasticl_kernels.sphere import band_table
 
@@ -63,8 +64,9 @@ _ENDS = {"read_in": ("plain", "torch"), "read_out": ("plain", "torch")}
 MODELS: dict[str, FastPath[Callable[[Settings], tuple[Any, ...]]]] = {
     "transformer": FastPath(
         _transformer,
-        "layers width heads mlp_ratio dropout embed_dropout test_dropout qkv_bias "
+        "layers width heads dropout embed_dropout test_dropout qkv_bias "
         "init_scale embed_std readout_std scale_residuals",
+        mlp_ratio=range(1, 65),
         activation=("relu", "gelu"),
         init=("fixed", "fan-in"),
         first_head=("random", "previous"),
@@ -92,9 +94,14 @@ OPTIMISERS: dict[str, FastPath[Callable[[Model], Sequence[tuple[int, int, int]]]
 
 
 def shape_of(cell: Cell) -> Shape:
+    """A hand-written body where there is one, and otherwise the compiled module."""
+    if no_model_path(MODELS, cell):
+        shape = compiled(cell.model)
+        assert isinstance(shape, Shape), f"{shape}, so `choose` picks another back end"
+        return shape
     body, *arguments = MODELS[cell["model"]].code(dict(cell.model.settings))
     table = "embed.bias" not in [parameter.name for parameter in cell.model.parameters]
-    return Shape(body, tuple(arguments), *cell.layout, table)
+    return Shape(hand_written(body, arguments, table), *cell.layout)
 
 
 @contextmanager
@@ -134,6 +141,11 @@ class CpuStack(Stack):
         return no_model_path(MODELS, cell)
 
     @classmethod
+    def refusal(cls, cell: Cell) -> str | None:
+        found = cls.no_fast_path(cell) and compiled(cell.model)
+        return found if isinstance(found, str) else None
+
+    @classmethod
     def key(cls, cell: Cell) -> tuple[Any, ...]:
         return cls.no_fast_path(cell), optimiser_path(OPTIMISERS, cell)
 
@@ -141,8 +153,9 @@ class CpuStack(Stack):
         super().__init__(engine, cell, size)
         self._fused_optimiser = optimiser_path(OPTIMISERS, cell)
         muon = self._fused_optimiser(self.model) if self._fused_optimiser else []
+        dropout = 0.0 if self.no_fast_path(cell) else dict(self.model.settings).get("dropout", 0.0)
         with self.timing("compiling"), _explained():
-            self._kernel = Kernel(shape_of(cell), dict(self.model.settings).get("dropout", 0.0), muon)
+            self._kernel = Kernel(shape_of(cell), dropout, muon)
             build_samplers()
 
     def load(self, cells: Sequence[Cell], states: Sequence[State]) -> None:

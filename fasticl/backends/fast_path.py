@@ -3,6 +3,7 @@
 So a setting that a fast path has never heard of costs speed, never a wrong answer.
 """
 
+from collections.abc import Container
 from typing import Any, Generic, TypeVar
 
 from fasticl.grid.cell import Cell
@@ -18,16 +19,20 @@ _IN_THE_STEP = [setting.name for setting in catalog.TRAINING if setting.name not
 
 
 class FastPath(Generic[T]):
-    """`settings` are implemented at any value. A choice can gain values, so each one is listed with those that are."""
+    """`settings` are implemented at any value. A choice can gain values, so it is listed with those that are.
 
-    def __init__(self, code: T, settings: str, **choices: tuple[str, ...]) -> None:
+    So is a count of which only some values are.
+    """
+
+    def __init__(self, code: T, settings: str, **choices: Container[Any]) -> None:
         self.code, self.settings, self.choices = code, set(settings.split()), choices
 
     def lacks(self, settings: Settings) -> str | None:
         """The first of these settings that it does not implement, as an option."""
         for name, value in settings.items():
             setting = catalog.SETTINGS[name]
-            declared = value in self.choices.get(name, ()) if setting.kind == "choice" else name in self.settings
+            always = name in self.settings and setting.kind != "choice"
+            declared = always or value in self.choices.get(name, ())
             if not declared and value != setting.default:
                 return f"{flag(name)} {show(value)}"
         return None

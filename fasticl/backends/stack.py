@@ -77,6 +77,11 @@ class Stack:
         return None
 
     @classmethod
+    def refusal(cls, cell: Cell) -> str | None:
+        """Why not even the general path can take the cell's model. Finding out may take a build."""
+        return None
+
+    @classmethod
     def key(cls, cell: Cell) -> Hashable:
         """Cells of one shape share a stack only if this is equal too."""
         return cls.no_fast_path(cell)

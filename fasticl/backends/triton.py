@@ -17,15 +17,18 @@ from fasticl.backends.stack import Engine
 from fasticl.errors import FasticlError
 from fasticl.grid.cell import Cell
 from fasticl.models.base import Forward
+from fasticl.models.intercept import Intercept
 from fasticl.optimisers.adamw import AdamW
 from fasticl.optimisers.base import Optimiser, State
 from fasticl.optimisers.muon import Muon
 from fasticl.tasks.base import FusedSampler
 from fasticl.tasks.hcg import PAPER_TRAIN_CLASSES, training_tables
 from fasticl.tasks.random import Random
-from fasticl_kernels import adamw, cap, checks, hcg, random
+from fasticl_kernels import adamw, attention, cap, checks, hcg, random
 from fasticl_kernels.examples import Shape
+from fasticl_kernels.philox import Dropout
 from fasticl_kernels.sphere import band_table
+from fasticl_kernels.validate import FLOATS, MAX_HEAD_SIZE
 
 
 def _cap(cells: Sequence[Cell]) -> FusedSampler:
@@ -105,6 +108,32 @@ def self_check(engine: Engine, ops: tuple[str, ...], sizes: Shape | None) -> Non
             )
 
 
+class _OverModels(torch.autograd.Function):
+    """Lets the attention kernel, which takes a model axis of its own, be called under vmap."""
+
+    @staticmethod
+    def forward(*arguments: Any) -> Tensor:
+        raise AssertionError("only under vmap")
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, qkv: Tensor, seed: Any, step: Any, heads: int, rate: float, site: int) -> Any:  # type: ignore[override]
+        qkv = qkv.expand(info.batch_size, *qkv.shape) if axes[0] is None else qkv.movedim(axes[0], 0)
+        return attention.attention(qkv, heads, Dropout(rate, seed, step, site) if rate and seed is not None else None), 0
+
+
+class _FusedAttention(Intercept):
+    def attend_causally(self, q: Tensor, k: Tensor, v: Tensor, rate: float, site: int) -> Tensor | None:
+        if q.shape[-1] > MAX_HEAD_SIZE or v.dtype not in FLOATS:
+            return None
+        qkv = torch.cat([x.to(v.dtype).transpose(1, 2).flatten(2) for x in (q, k, v)], dim=-1)
+        attended = _OverModels.apply(qkv, self.seed, self.step, q.shape[1], rate, site)
+        return attended.unflatten(-1, (q.shape[1], -1)).transpose(1, 2)
+
+
 class TritonRandom(Random):
     _words = staticmethod(random.random_words)
 
@@ -139,13 +168,13 @@ class TritonStack(ReferenceStack):
     @classmethod
     def check(cls, engine: Engine, cell: Cell) -> None:
         fused = None if cls.no_fast_path(cell) else triton_models.fused(cell)
-        self_check(engine, tuple(fused.ops) if fused else (), fused.sizes if fused else None)
+        self_check(engine, tuple(fused.ops) if fused else ("attention",), fused.sizes if fused else None)
 
     def _pick_forward(self, cell: Cell) -> Forward:
         if not self.no_fast_path(cell):
             return partial(triton_models.forward, cell, self.engine.dtype)
         in_bf16 = self.engine.precision == "bf16"  # a CUDA graph cannot keep autocast's cache
-        return torch.autocast(self.engine.device, torch.bfloat16, in_bf16, False)(super()._pick_forward(cell))
+        return torch.autocast(self.engine.device, torch.bfloat16, in_bf16, False)(self.model.stacked(self.engine.device, _FusedAttention))
 
     def _pick_optimiser(self, cell: Cell) -> type[Optimiser]:
         return optimiser_path(OPTIMISERS, cell) or cell.optimiser

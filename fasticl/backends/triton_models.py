@@ -86,8 +86,9 @@ _ENDS = {"read_in": ("plain", "torch"), "read_out": ("plain", "torch")}
 MODELS = {
     "transformer": FastPath(
         _transformer,
-        "layers width heads mlp_ratio dropout embed_dropout test_dropout qkv_bias "
+        "layers width heads dropout embed_dropout test_dropout qkv_bias "
         "init_scale embed_std readout_std scale_residuals",
+        mlp_ratio=range(1, 65),
         activation=("relu", "gelu"),
         init=("fixed", "fan-in"),
         first_head=("random", "previous"),

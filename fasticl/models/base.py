@@ -1,15 +1,18 @@
 """A module class with its settings, as a stack sees it: one flat buffer, and a forward pass for many models."""
 
 import math
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fasticl.models.sequence import Dropout
+from fasticl.models.intercept import Intercept
+from fasticl.models.sequence import TestDropout
 from fasticl.optimisers.base import Matrix
 from fasticl.tasks.prompts import Layout
 from fasticl.tasks.random import Random
@@ -29,6 +32,35 @@ class Counters(NamedTuple):
 Forward = Callable[[Weights, Tensor, Counters | None], Tensor]  # inputs [M, B, tokens, ...] to [M, B, reads, outputs]
 
 
+GLOBAL_STATE = threading.RLock()  # held by the thread that is using PyTorch's generator or its switches
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """A module draws from PyTorch's global generator, so that is set from the cell, and put back."""
+    with GLOBAL_STATE, torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+        torch.manual_seed(seed)
+        yield
+
+
+class _OwnBackward(torch.autograd.Function):
+    """Joins a module's output, and the gradients that its parameters get, to the weights that they were copied from."""
+
+    @staticmethod
+    def forward(context: Any, graph: list[Tensor], *weights: Tensor) -> Tensor:
+        context.graph = graph
+        return graph[0].detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        output, *parameters = context.graph
+        for parameter in parameters:
+            parameter.grad = torch.zeros_like(parameter)
+        if output.requires_grad:
+            output.backward(gradient)
+        return None, *(parameter.grad for parameter in parameters)
+
+
 class Parameter(NamedTuple):
     name: str
     shape: tuple[int, ...]
@@ -45,7 +77,7 @@ class Model:
 
     def module(self) -> Any:
         """One such model as an ordinary module. Its weights mean nothing."""
-        with torch.random.fork_rng(devices=[]):
+        with GLOBAL_STATE, torch.random.fork_rng(devices=[]):
             return self.cls(self.layout, **dict(self.settings))
 
     @cached_property
@@ -93,21 +125,85 @@ class Model:
 
     @property
     def drops_in_tests(self) -> bool:
-        return any(part.p and part.in_tests for part in self._outline.modules() if isinstance(part, Dropout))
+        return any(part.p for part in self._outline.modules() if isinstance(part, TestDropout))
 
-    def stacked(self, device: str) -> Forward:
+    @property
+    def hidden_state(self) -> str | None:
+        """Why the module must really run at every step, and cannot be traced once."""
+        return None
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why vmap cannot stack it."""
+        return None
+
+    @property
+    def captures(self) -> bool:
+        """Whether a step can be a CUDA graph."""
+        return True
+
+    @property
+    def compiles(self) -> bool:
+        """Whether a step is short enough for torch.compile."""
+        return self.cls.compiles
+
+    @property
+    def untrained(self) -> tuple[dict[str, str], Weights]:
+        """The rest of the state dict: further names of shared parameters, and buffers and frozen parameters."""
+        return {}, {}
+
+    @contextmanager
+    def running(self, module: nn.Module, training: bool) -> Iterator[None]:
+        """Every run of the module is inside this."""
+        module.train(training)
+        for part in module.modules():
+            if isinstance(part, TestDropout):
+                part.train()
+        with GLOBAL_STATE:
+            yield
+
+    def stacked(self, device: str, intercept: type[Intercept] = Intercept) -> Forward:
         """The general path: the module under vmap."""
-        module = self.module().to(device).eval()
-        drops = {f"{name}.counters": part for name, part in module.named_modules() if isinstance(part, Dropout)}
-
-        def one(own: Weights, x: Tensor) -> Tensor:
-            return torch.func.functional_call(module, own, (x,), tie_weights=False)[:, self.layout.read]
+        module = self.module().to(device)
+        first = {parameter: name for name, parameter in module.named_parameters()}
+        # A module that is used twice is named once here, and a weight that two modules share is named in each.
+        slots = {
+            f"{path}.{name}".lstrip("."): first[parameter]
+            for path, part in module.named_modules()
+            for name, parameter in part.named_parameters(recurse=False, remove_duplicate=False)
+            if parameter.requires_grad
+        }
 
         def forward(weights: Weights, inputs: Tensor, counters: Counters | None) -> Tensor:
-            if counters:
-                pairs = torch.stack(torch.broadcast_tensors(counters.seeds, counters.step), dim=1)
-                weights = weights | {name: pairs for name, part in drops.items() if counters.training or part.in_tests}
-            return torch.vmap(one)(weights, inputs)
+            def one(own: Weights, x: Tensor, seed: Tensor | None = None) -> Tensor:
+                with intercept(len(x), seed, counters.step if counters else None):
+                    placed = {slot: own[name] for slot, name in slots.items()}
+                    return torch.func.functional_call(module, placed, (x,), tie_weights=False)[:, self.layout.read]
+
+            with self.running(module, bool(counters and counters.training)):
+                return torch.vmap(one)(weights, inputs, *([counters.seeds] if counters else []))
+
+        return forward
+
+    def one_by_one(self, device: str) -> Forward:
+        """Each model as a module of its own, with its own backward pass. This defines what the other paths do."""
+        modules: list[nn.Module] = []
+
+        def forward(weights: Weights, inputs: Tensor, counters: Counters | None) -> Tensor:
+            modules.extend(self.module().to(device) for _ in range(len(inputs) - len(modules)))
+            outputs = []
+            for m, (module, x) in enumerate(zip(modules, inputs)):
+                seed, step = (counters.seeds[m], counters.step) if counters else (None, None)
+                with torch.no_grad():
+                    for name, values in weights.items():
+                        module.get_parameter(name).copy_(values[m])
+                with self.running(module, bool(counters and counters.training)), Intercept(len(x), seed, step):
+                    # For randomness other than dropout's. PyTorch's CPU generator reads 32 bits of a seed.
+                    with seeded(int(counters.seeds[m]) * 0x9E3779B1 + int(counters.step) if counters else 0):
+                        output = module(x)[:, self.layout.read]
+                own = [module.get_parameter(name) for name in weights]
+                outputs.append(_OwnBackward.apply([output, *own], *(values[m] for values in weights.values())))
+            return torch.stack(outputs)
 
         return forward
 

@@ -2,13 +2,19 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu, softplus
 
-from fasticl.models.sequence import SequenceModel, Start, layer_starts, uniform
+from fasticl.models.sequence import CausalConvolution, SequenceModel, Start, layer_starts, uniform
 from fasticl.tasks.prompts import Layout
+
+
+def step_bias(u: Tensor) -> Tensor:
+    """So that the step, a softplus, starts log-uniform from 0.001 to 0.1."""
+    return torch.expm1(0.001 * 100 ** u.double()).log()
 
 
 class Mixer(nn.Module):
@@ -18,25 +24,25 @@ class Mixer(nn.Module):
         super().__init__()
         self.rank, self.state = math.ceil(width / 16), state
         self.in_proj, self.out_proj = nn.Linear(width, 2 * channels, False), nn.Linear(channels, width, False)
-        self.conv1d = nn.Conv1d(channels, channels, conv, groups=channels, padding=conv - 1)
+        self.conv1d = CausalConvolution(channels, conv)
         self.x_proj, self.dt_proj = nn.Linear(channels, self.rank + 2 * state, False), nn.Linear(self.rank, channels)
         self.A_log, self.D = nn.Parameter(torch.zeros(channels, state)), nn.Parameter(torch.ones(channels))
 
     def starts(self) -> Iterator[Start]:
-        """The step, a softplus, starts log-uniform from 0.001 to 0.1. State n starts by decaying at rate n + 1."""
+        """State n starts by decaying at rate n + 1."""
         width, channels = self.out_proj.weight.shape
         yield Start(self.in_proj.weight, uniform(width), hidden=True)
-        yield from (Start(parameter, uniform(self.conv1d.kernel_size[0])) for parameter in self.conv1d.parameters())
+        yield from self.conv1d.starts()
         yield Start(self.x_proj.weight, uniform(channels), hidden=True)
         yield Start(self.dt_proj.weight, uniform(self.rank))
-        yield Start(self.dt_proj.bias, lambda u: torch.expm1(0.001 * 100 ** u.double()).log())
+        yield Start(self.dt_proj.bias, step_bias)
         yield Start(self.A_log, lambda u: torch.arange(1, self.state + 1).log().expand_as(u))
         yield Start(self.D, torch.ones_like)
         yield Start(self.out_proj.weight, uniform(channels), hidden=True)
 
     def forward(self, x: Tensor) -> Tensor:
         x, z = self.in_proj(x).chunk(2, dim=-1)
-        u = silu(self.conv1d(x.mT)[..., : x.shape[1]].mT)
+        u = self.conv1d(x)
         low_rank, B, C = self.x_proj(u).split([self.rank, self.state, self.state], dim=-1)
         delta, A = softplus(self.dt_proj(low_rank)), -self.A_log.exp()
         state, read = u.new_zeros(()), []
@@ -47,7 +53,7 @@ class Mixer(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, mixer: Mixer, residual: bool) -> None:
+    def __init__(self, width: int, mixer: Any, residual: bool) -> None:
         super().__init__()
         self.norm, self.mixer = nn.LayerNorm(width) if residual else None, mixer
 
@@ -55,7 +61,7 @@ class Block(nn.Module):
         yield from layer_starts(self.norm)
         yield from self.mixer.starts()
 
-    def forward(self, x: Tensor, maps: list[Tensor]) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         return self.mixer(x) if self.norm is None else x + self.mixer(self.norm(x))
 
 
@@ -66,5 +72,5 @@ class Mamba(SequenceModel):
     ) -> None:  # fmt: skip
         residual = block == "residual"
         blocks = [Block(width, Mixer(width, expand * width, state, conv), residual) for _ in range(layers)]
-        super().__init__(layout, width, blocks, residual, read_in, read_out)
+        super().__init__(layout, width, blocks, "layer" if residual else "none", read_in, read_out)
         self.activations = layers * layout.tokens * expand * width * (14 + 4 * state)

@@ -1,29 +1,38 @@
-"""A user's own nn.Module, stacked with torch.func."""
+"""A user's own nn.Module: what it is made of, and which ways of running it are safe."""
 
 import inspect
-import threading
+import pickle
+import random
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+from unittest import mock
 
+import numpy as np
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from fasticl.errors import UserCodeError
-from fasticl.models.base import Counters, Forward, Model, Parameter, Weights
+from fasticl.models.base import Counters, Forward, Model, Parameter, Weights, seeded
+from fasticl.models.check import disagreement, outcome_of
+from fasticl.models.intercept import Intercept
 from fasticl.settings.catalog import LAYOUT_ARGUMENTS
 from fasticl.usercode import blaming, place
 
-_GLOBAL_GENERATOR = threading.RLock()
+_LONGEST_GRAPH = 3000  # ops in a forward pass. torch.compile would take many minutes over more
 
 
 @contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """A module draws from PyTorch's global generator, so that is set from the cell, and put back."""
-    with _GLOBAL_GENERATOR, torch.random.fork_rng(devices=range(torch.cuda.device_count())):
-        torch.manual_seed(seed)
+def _without_checkpoints() -> Iterator[None]:
+    """Checkpointing saves memory and changes no number, but it runs the module again after its weights have gone."""
+    home = torch.utils.checkpoint
+    with (
+        mock.patch.object(home.CheckpointFunction, "apply", lambda function, _, *arguments: function(*arguments)),
+        mock.patch.object(home, "_checkpoint_without_reentrant_generator", lambda *_, **__: iter([None]), create=True),
+    ):
         yield
 
 
@@ -31,18 +40,17 @@ class _Trial(NamedTuple):
     """What running the module once has shown."""
 
     module: nn.Module
-    obstacle: str | None  # why vmap cannot take it
     looks_ahead: bool
+    drops_in_tests: bool
+    hidden_state: str | None
 
 
 class OwnModel(Model):
-    drops_in_tests = False
-
     def module(self, seed: int = 0) -> nn.Module:
         layout = self.layout
         known = dict(zip(LAYOUT_ARGUMENTS, (layout.features, layout.features, layout.outputs, layout.tokens)))
         wanted = {name: known[name] for name in inspect.signature(self.cls).parameters if name in known}
-        with blaming(self.cls, "__init__"), _seeded(seed):
+        with blaming(self.cls, "__init__"), seeded(seed):
             return self.cls(**wanted, **dict(self.settings))
 
     @cached_property
@@ -63,34 +71,84 @@ class OwnModel(Model):
     def initial(self, seed: int) -> Tensor:
         return torch.cat([value.detach().float().flatten() for value in _learned(self.module(seed)).values()])
 
-    def stacked(self, device: str) -> Forward:
-        module, obstacle, _ = self._trial
+    @property
+    def drops_in_tests(self) -> bool:
+        return self._trial.drops_in_tests
 
-        def one(own: Weights, x: Tensor) -> Tensor:
-            return torch.func.functional_call(module, own, (x,))[:, self.layout.read]
+    @property
+    def hidden_state(self) -> str | None:
+        return self._trial.hidden_state
+
+    @cached_property
+    def obstacle(self) -> str | None:
+        try:
+            difference = disagreement(self, partial(outcome_of, self, super().stacked("cpu")))
+        except Exception as error:  # it ran without vmap, so whatever this is, vmap is the cause
+            return str(error).splitlines()[0].split(". ")[0].rstrip(".")
+        return difference and f"it gets {difference} wrong"
+
+    @cached_property
+    def _graph_length(self) -> int | None:
+        """Of a forward pass on tensors that have no values. None if it needs them."""
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        if self.obstacle or self.hidden_state:
+            return None
+        forward, inputs = self.stacked("cpu"), self.layout.random_inputs(2, torch.Generator())[None]
+        counters = Counters(torch.zeros(1, dtype=torch.int64), torch.tensor(0))
+        try:
+            tracer = make_fx(lambda *tensors: forward(*tensors), tracing_mode="fake", _allow_non_fake_inputs=True)
+            return len(tracer(self.views(self.initial(0)[None]), inputs, counters).graph.nodes)
+        except Exception:  # as above
+            return None
+
+    @property
+    def captures(self) -> bool:
+        return self._graph_length is not None
+
+    @property
+    def compiles(self) -> bool:
+        return self._graph_length is not None and self._graph_length <= _LONGEST_GRAPH
+
+    @cached_property
+    def untrained(self) -> tuple[dict[str, str], Weights]:
+        module = self._trial.module
+        first = {value: name for name, value in _learned(module).items()}
+        others = {n: value for n, value in module.state_dict(keep_vars=True).items() if first.get(value) != n}
+        shared = {name: first[value] for name, value in others.items() if value in first}
+        fixed = {name: value for name, value in others.items() if name not in shared and isinstance(value, Tensor)}
+        return shared, {name: value.detach() for name, value in fixed.items()}
+
+    @contextmanager
+    def running(self, module: nn.Module, training: bool) -> Iterator[None]:
+        with super().running(module, training), _without_checkpoints(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # vmap's and cuDNN's advice on speed, at every step
+            yield
+
+    def stacked(self, device: str, intercept: type[Intercept] = Intercept) -> Forward:
+        inner = self.one_by_one(device) if self.obstacle else super().stacked(device, intercept)
 
         def forward(weights: Weights, inputs: Tensor, counters: Counters | None) -> Tensor:
-            with blaming(self.cls, "forward"), _GLOBAL_GENERATOR, warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # vmap's and cuDNN's advice on speed, at every step
-                module.to(device).train(counters is not None)
-                if obstacle is None:
-                    return torch.vmap(one)(weights, inputs)
-                outputs = []
-                for m in range(len(inputs)):
-                    # PyTorch's CPU generator reads only the low 32 bits of a seed.
-                    with _seeded(int(counters.seeds[m]) * 0x9E3779B1 + int(counters.step) if counters else 0):
-                        outputs.append(one({name: value[m] for name, value in weights.items()}, inputs[m]))
-                return torch.stack(outputs)
+            with blaming(self.cls, "forward"), torch.device(device):
+                return inner(weights, inputs, counters)
 
         return forward
 
     def notes(self) -> list[str]:
-        name, notes = self.cls.__name__, []
-        if self._trial.obstacle:
-            notes.append(f"vmap cannot take {name} ({self._trial.obstacle}), so it trains one model at a time.")
-        if self._trial.looks_ahead:
-            notes.append(f"Warning: {name}'s predictions depend on later tokens, so it may see its own labels.")
-        return notes
+        if not self._trial.looks_ahead:
+            return []
+        return [f"Warning: {self.cls.__name__}'s predictions depend on later tokens, so it may see its own labels."]
+
+
+def _python_state(module: nn.Module) -> dict[str, Any]:
+    """What a forward pass may depend on that is no tensor, by how to say that it changed."""
+    numbers = {
+        f"it changes self.{name} as it runs": value
+        for part in module.modules()
+        for name, value in vars(part).items()
+        if isinstance(value, int | float)
+    }
+    return numbers | {"it draws random numbers outside PyTorch": pickle.dumps((random.getstate(), np.random.get_state()))}
 
 
 def _learned(module: nn.Module) -> dict[str, Tensor]:
@@ -101,17 +159,17 @@ def _try_out(model: OwnModel) -> _Trial:
     module, layout, where = model.module(), model.layout, place(model.cls, "forward")
     if not _learned(module):
         raise UserCodeError(f"{model.cls.__name__} has no parameters to train.")
-    with _seeded(0):
-        shape = 3, layout.tokens
-        x = torch.randint(layout.features, shape) if layout.symbols else torch.randn(*shape, layout.features)
+    shape, x = (3, layout.tokens), layout.random_inputs(3, torch.Generator().manual_seed(0))
     changed = x.clone()
     changed[:, -1] = (x[:, -1] + 1) % layout.features if layout.symbols else x[:, -1] + 1
 
     def fixed(of: nn.Module) -> list[Tensor]:
         return [*of.buffers(), *(value for value in of.parameters() if not value.requires_grad)]
 
-    with blaming(model.cls, "forward"), _seeded(0):
-        output = module.train()(x)
+    with blaming(model.cls, "forward"), seeded(0), model.running(module, training=True):
+        output, before = module(x), _python_state(module)
+        module(x)
+        changes = [change for change, value in _python_state(module).items() if value != before.get(change)]
         wanted = [*shape, layout.outputs]
         if not isinstance(output, Tensor) or list(output.shape) != wanted:
             got = f"shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
@@ -124,14 +182,6 @@ def _try_out(model: OwnModel) -> _Trial:
                 "BatchNorm's do). Only trained parameters are kept for each cell: make the others constant."
             )
         earlier = [t for t in layout.reads if t < layout.tokens - 1]
-        looks_ahead = not torch.allclose(module.eval()(x)[:, earlier], module(changed)[:, earlier], atol=1e-6)
-
-    stacked = {name: torch.stack([value.detach()] * 2).requires_grad_() for name, value in _learned(module).items()}
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            outputs = torch.vmap(lambda own: torch.func.functional_call(module.train(), own, (x,)))(stacked)
-            outputs.sum().backward()
-    except Exception as error:  # it ran without vmap, so whatever this is, vmap is the cause
-        return _Trial(model.module(), str(error).splitlines()[0].split(". ")[0].rstrip("."), looks_ahead)
-    return _Trial(module, None, looks_ahead)
+        with Intercept(len(x)) as calls:
+            looks_ahead = not torch.allclose(module.eval()(x)[:, earlier], module(changed)[:, earlier], atol=1e-6)
+    return _Trial(module, looks_ahead, calls.drops, next(iter(changes), None))

@@ -21,7 +21,7 @@ class Block(nn.Module):
         for parameter in (self.rnn.weight_ih_l0, self.rnn.bias_ih_l0, self.rnn.weight_hh_l0, self.rnn.bias_hh_l0):
             yield Start(parameter, uniform(self.rnn.hidden_size), hidden=parameter.ndim == 2)
 
-    def forward(self, x: Tensor, maps: list[Tensor]) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         rnn, states = self.rnn, []
         state = memory = x.new_zeros(len(x), rnn.hidden_size)
         for from_input in (x @ rnn.weight_ih_l0.T + rnn.bias_ih_l0).unbind(1):
@@ -45,7 +45,7 @@ class Recurrent(SequenceModel):
     def __init__(self, layout: Layout, layers: int, width: int, read_out: str, direct_input: bool) -> None:
         inputs = [layout.features if direct_input else width, *[width] * (layers - 1)]
         blocks = [Block(self.layer, size, width) for size in inputs]
-        super().__init__(layout, width, blocks, final_norm=False, read_out=read_out)
+        super().__init__(layout, width, blocks, norm="none", read_out=read_out)
         if direct_input:
             self.embed = nn.Identity()
         self.activations = layers * layout.tokens * width * 20

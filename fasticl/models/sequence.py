@@ -1,4 +1,4 @@
-"""What the built-in models share: the embedding, the read-out, dropout, and how initial weights are declared."""
+"""What the built-in models share: the embedding, the read-out, and how initial weights are declared."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import one_hot
+from torch.nn.functional import one_hot, silu
 
+from fasticl.errors import SettingsError
+from fasticl.models.intercept import Maps
 from fasticl.tasks.prompts import Layout
-from fasticl_kernels import philox
 
 Init = Callable[[Tensor], Tensor]  # from uniform numbers of the parameter's shape
 
@@ -50,21 +51,32 @@ def torch_starts(layer: Any) -> Iterator[Start]:
     return (Start(parameter, uniform(layer.in_features)) for parameter in layer.parameters())
 
 
-class Dropout(nn.Dropout):
-    """In a stack, its mask is counted from the cell's seed and step, and from `site`, its place in the model."""
+def head_size(width: int, heads: int, what: str = "Width") -> int:
+    if width % heads:
+        fits = ", ".join(str(count) for count in range(1, width + 1) if width % count == 0)
+        raise SettingsError(f"{what} {width} does not split into {heads} heads. Set heads to one of: {fits}.")
+    return width // heads
 
-    counters: Tensor | None  # the seed and the step
 
-    def __init__(self, rate: float, site: int, in_tests: bool = False) -> None:
-        super().__init__(rate)
-        self.site, self.in_tests = site, in_tests
-        self.register_buffer("counters", None, persistent=False)
+def make_norm(kind: str, width: int) -> nn.Module:
+    return {"layer": nn.LayerNorm, "rms": nn.RMSNorm, "none": nn.Identity}[kind](width, eps=1e-5)
+
+
+class TestDropout(nn.Dropout):
+    """Stays on when fasticl tests the model."""
+
+
+class CausalConvolution(nn.Conv1d):
+    """Of each channel of x [B, T, channels] by itself, then SiLU."""
+
+    def __init__(self, channels: int, taps: int, bias: bool = True) -> None:
+        super().__init__(channels, channels, taps, groups=channels, padding=taps - 1, bias=bias)
+
+    def starts(self) -> Iterator[Start]:
+        return (Start(parameter, uniform(self.kernel_size[0])) for parameter in self.parameters())
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.counters is None or not self.p:
-            return super().forward(x)
-        dropout = philox.Dropout(self.p, self.counters[:1], self.counters[1], self.site)
-        return philox.dropout_reference(x.flatten(1, -2)[None], dropout).view_as(x)
+        return silu(super().forward(x.mT)[..., : x.shape[1]].mT)
 
 
 class Embedding(nn.Embedding):
@@ -80,14 +92,14 @@ class Embedding(nn.Embedding):
 class SequenceModel(nn.Module):
     """Maps inputs [B, T, features], or tokens [B, T], to [B, T, outputs]. T may be shorter than in training.
 
-    A subclass takes the layout and then its settings. A block takes x and a list to put its attention map in.
+    A subclass takes the layout and then its settings.
     """
 
     compiles = True  # False where a loop over tokens would make the graph too long to compile
     activations: int  # roughly how many numbers the backward pass keeps for one sequence
 
     def __init__(
-        self, layout: Layout, width: int, blocks: Sequence[nn.Module], final_norm: bool = True,
+        self, layout: Layout, width: int, blocks: Sequence[nn.Module], norm: str = "layer",
         read_in: str = "plain", read_out: str = "plain",
     ) -> None:  # fmt: skip
         super().__init__()
@@ -95,8 +107,9 @@ class SequenceModel(nn.Module):
         table = layout.symbols and read_in == "plain"
         self.embed: nn.Module = Embedding(layout.features, width) if table else nn.Linear(layout.features, width)
         self.position: Tensor | None = None
-        self.dropout, self.blocks = Dropout(0, site=0), nn.ModuleList(blocks)
-        self.norm = nn.LayerNorm(width) if final_norm else nn.Identity()
+        self.dropout: nn.Module = nn.Dropout(0)
+        self.blocks = nn.ModuleList(blocks)
+        self.norm = make_norm(norm, width)
         self.readout = nn.Linear(width, layout.outputs)
 
     def starts(self) -> Iterator[Start]:
@@ -116,16 +129,20 @@ class SequenceModel(nn.Module):
     def adjust_start(self, weights: dict[str, Tensor]) -> None:
         """May change the initial weights, in place, once `starts` has drawn them."""
 
-    def trace(self, inputs: Tensor) -> Trace:
-        """The output, with the hidden states and attention maps behind it."""
+    def hidden_states(self, inputs: Tensor) -> list[Tensor]:
         if self.layout.symbols and not isinstance(self.embed, Embedding):
             inputs = one_hot(inputs.long(), self.layout.features).to(self.readout.weight.dtype)
         x = self.embed(inputs)
         hidden = [self.dropout(x if self.position is None else x + self.position[: x.shape[1]])]
-        maps: list[Tensor] = []
         for block in self.blocks:
-            hidden.append(block(hidden[-1], maps))
-        return Trace(self.readout(self.norm(hidden[-1])), hidden, maps)
+            hidden.append(block(hidden[-1]))
+        return hidden
+
+    def trace(self, inputs: Tensor) -> Trace:
+        """The output, with the hidden states and attention maps behind it."""
+        with Maps(len(inputs)) as attention:
+            hidden = self.hidden_states(inputs)
+        return Trace(self.readout(self.norm(hidden[-1])), hidden, attention.maps)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.trace(inputs).output
+        return self.readout(self.norm(self.hidden_states(inputs)[-1]))

@@ -1,63 +1,129 @@
-"""A GPT-2-style transformer: pre-norm, with learned positions."""
+"""A pre-norm transformer. With every switch at its default, it is GPT-2 with ReLU."""
 
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import elu, scaled_dot_product_attention, silu
 
 from fasticl.errors import SettingsError
-from fasticl.models.sequence import Dropout, SequenceModel, Start, layer_starts, normal
+from fasticl.models.sequence import SequenceModel, Start, TestDropout, head_size, layer_starts, make_norm, normal
 from fasticl.tasks.prompts import Layout
 
 
+def _angles(tokens: int, pairs: int, like: Tensor) -> Tensor:
+    """[tokens, pairs]: each pair of coordinates turns at its own rate, from 1 radian a token down to 1/10,000."""
+    places, ranks = (torch.arange(count, device=like.device, dtype=torch.float32) for count in (tokens, pairs))
+    return places[:, None] * 10_000 ** (-ranks / pairs)
+
+
+class Sinusoids(nn.Module):
+    """Vaswani et al. 2017, with the sines in the first half."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        angles = _angles(x.shape[1], (x.shape[2] + 1) // 2, x)
+        return x + torch.cat([angles.sin(), angles.cos()], dim=1)[:, : x.shape[2]]
+
+
+def _rotated(x: Tensor) -> Tensor:
+    """Su et al. 2021. Coordinate i of a head pairs with i + size / 2."""
+    first, second = x.chunk(2, dim=-1)
+    angles = _angles(*first.shape[-2:], x)
+    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+
+def _alibi(heads: int, tokens: int, like: Tensor) -> Tensor:
+    """Press et al. 2022: [heads, tokens, tokens], falling with distance at slopes from 2^(-8 / heads) to 2^-8."""
+    places = torch.arange(tokens, device=like.device)
+    slopes = 2 ** (-8 / heads * torch.arange(1, heads + 1, device=like.device))
+    ahead = places - places[:, None]
+    return (slopes[:, None, None] * ahead).masked_fill(ahead > 0, -math.inf).to(like.dtype)
+
+
+class SwiGlu(nn.Module):
+    """Shazeer 2020."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, value = x.chunk(2, dim=-1)
+        return silu(gate) * value
+
+
+class Switches(NamedTuple):
+    positions: str
+    attention: str
+    norm: str
+    activation: str
+    qkv_bias: bool
+    dropout: float
+    test_dropout: bool
+
+
 class Block(nn.Module):
-    def __init__(
-        self, layer: int, width: int, heads: int, hidden: int, qkv_bias: bool, activation: str, dropout: float,
-        test_dropout: bool,
-    ) -> None:  # fmt: skip
+    def __init__(self, width: int, heads: int, hidden: int, switches: Switches) -> None:
         super().__init__()
-        self.heads, self.activation = heads, {"relu": nn.ReLU(), "gelu": nn.GELU("tanh")}[activation]
-        self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.qkv, self.mix = nn.Linear(width, 3 * width, qkv_bias), nn.Linear(width, width)
-        self.up, self.down = nn.Linear(width, hidden), nn.Linear(hidden, width)
-        self.drop_map = Dropout(dropout, 3 * layer + 1, in_tests=test_dropout)
-        self.drop_mix, self.drop_mlp = Dropout(dropout, 3 * layer + 2), Dropout(dropout, 3 * layer + 3)
+        self.heads, self.hidden, self.switches = heads, hidden, switches
+        self.attention_norm = make_norm(switches.norm, width)
+        self.qkv, self.mix = nn.Linear(width, 3 * width, switches.qkv_bias), nn.Linear(width, width)
+        self.drop_map = (TestDropout if switches.test_dropout else nn.Dropout)(switches.dropout)
+        self.drop = nn.Dropout(switches.dropout)
+        if hidden:
+            self.activation = {"relu": nn.ReLU(), "gelu": nn.GELU("tanh"), "swiglu": SwiGlu()}[switches.activation]
+            self.mlp_norm = make_norm(switches.norm, width)
+            self.up = nn.Linear(width, 2 * hidden if switches.activation == "swiglu" else hidden)
+            self.down = nn.Linear(hidden, width)
 
     def starts(self, std: Callable[[int], float], branch_scale: float) -> Iterator[Start]:
-        for norm, inner, outer in ((self.attention_norm, self.qkv, self.mix), (self.mlp_norm, self.up, self.down)):
+        mlp = [(self.mlp_norm, self.up, self.down)] if self.hidden else []
+        for norm, inner, outer in [(self.attention_norm, self.qkv, self.mix), *mlp]:
             yield from layer_starts(norm)
             yield from layer_starts(inner, normal(std(inner.in_features)), hidden=True)
             yield from layer_starts(outer, normal(std(outer.in_features) * branch_scale), hidden=True)
 
-    def forward(self, x: Tensor, maps: list[Tensor]) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        turn = _rotated if self.switches.positions == "rope" else nn.Identity()
+        bias = _alibi(self.heads, q.shape[2], q) if self.switches.positions == "alibi" else None
+        if self.switches.attention == "softmax":
+            rate = self.drop_map.p if self.drop_map.training else 0
+            return scaled_dot_product_attention(turn(q), turn(k), v, bias, rate, is_causal=bias is None)
+        # Katharopoulos et al. 2020. Turned weights may be negative, so as in Su et al. the divisor is not turned.
+        q, k = elu(q) + 1, elu(k) + 1
+        decay = torch.ones(q.shape[2], q.shape[2], device=q.device).tril() if bias is None else bias.exp()
+        weights = q @ k.mT * decay
+        total = weights.sum(-1, keepdim=True) + 1e-6
+        if self.switches.positions == "rope":
+            weights = turn(q) @ turn(k).mT * decay
+        return self.drop_map(weights).to(v.dtype) @ v / total
+
+    def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        later = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).triu(1)
-        maps.append((q @ k.mT / math.sqrt(q.shape[-1])).masked_fill(later, -math.inf).softmax(-1))
-        x = x + self.drop_mix(self.mix((self.drop_map(maps[-1]) @ v).transpose(1, 2).flatten(2)))
-        return x + self.drop_mlp(self.down(self.activation(self.up(self.mlp_norm(x)))))
+        x = x + self.drop(self.mix(self.attend(q, k, v).transpose(1, 2).flatten(2)))
+        return x + self.drop(self.down(self.activation(self.up(self.mlp_norm(x))))) if self.hidden else x
 
 
 class Transformer(SequenceModel):
-    position: Tensor
-
     def __init__(
         self, layout: Layout, layers: int, width: int, heads: int, mlp_ratio: int, dropout: float, qkv_bias: bool,
         init: str, init_scale: float, embed_std: float, readout_std: float, embed_dropout: bool, test_dropout: bool,
         activation: str, scale_residuals: bool, first_head: str, read_in: str, read_out: str,
+        positions: str, attention: str, norm: str,
     ) -> None:  # fmt: skip
-        if width % heads:
-            fits = ", ".join(str(count) for count in range(1, width + 1) if width % count == 0)
-            raise SettingsError(f"Width {width} does not split into {heads} heads. Set heads to one of: {fits}.")
-        block = width, heads, width * mlp_ratio, qkv_bias, activation, dropout, test_dropout
-        super().__init__(layout, width, [Block(layer, *block) for layer in range(layers)], True, read_in, read_out)
-        self.position = nn.Parameter(torch.zeros(layout.tokens, width))
-        self.dropout = Dropout(dropout if embed_dropout else 0, site=0)
-        self.heads, self.first_head, self.branch_scale = (
-            heads,
-            first_head,
-            (2 * layers) ** -0.5 if scale_residuals else 1,
-        )
+        if head_size(width, heads) % 2 and positions == "rope":
+            raise SettingsError(
+                f"--positions rope turns pairs of coordinates, and a head has {width // heads}. Change --width or --heads."
+            )
+        switches = Switches(positions, attention, norm, activation, qkv_bias, dropout, test_dropout)
+        blocks = [Block(width, heads, width * mlp_ratio, switches) for _ in range(layers)]
+        super().__init__(layout, width, blocks, norm, read_in, read_out)
+        if positions == "learned":
+            self.position = nn.Parameter(torch.zeros(layout.tokens, width))
+        self.dropout = nn.Dropout(dropout if embed_dropout else 0)
+        if positions == "sinusoidal":
+            self.dropout = nn.Sequential(Sinusoids(), self.dropout)
+        self.heads, self.first_head = heads, first_head
+        self.branch_scale = (2 * layers) ** -0.5 if scale_residuals else 1
         self.init, self.init_scale, self.embed_std, self.readout_std = init, init_scale, embed_std, readout_std
         self.activations = layers * layout.tokens * (width * (12 + 2 * mlp_ratio) + 3 * heads * layout.tokens)
 
@@ -68,7 +134,8 @@ class Transformer(SequenceModel):
         yield from self._embed_starts(
             normal(self.embed_std if self.layout.symbols else self._std(self.layout.features))
         )
-        yield Start(self.position, normal(self.embed_std))
+        if self.position is not None:
+            yield Start(self.position, normal(self.embed_std))
         for block in self.blocks:
             yield from block.starts(self._std, self.branch_scale)  # type: ignore[operator]
         yield from layer_starts(self.norm)
@@ -81,7 +148,7 @@ class Transformer(SequenceModel):
         keys read them, and its queries read them turned back by one token. All else stays random.
         """
         pairs = min(self.width // self.heads, self.width // 4, 8) // 2
-        if self.first_head == "random" or not pairs:
+        if self.first_head == "random" or self.position is None or not pairs:
             return
         used, turn = 2 * pairs, 2 / 2.5 ** torch.arange(pairs, dtype=torch.float64)  # radians a token
         angles = torch.arange(self.layout.tokens)[:, None] * turn

@@ -23,6 +23,8 @@ TASKS = {
 MODELS = {
     "transformer": "fasticl.models.transformer:Transformer",
     "mamba": "fasticl.models.mamba:Mamba",
+    "mamba2": "fasticl.models.mamba2:Mamba2",
+    "deltanet": "fasticl.models.deltanet:DeltaNet",
     "lstm": "fasticl.models.recurrent:Lstm",
     "gru": "fasticl.models.recurrent:Gru",
 }
@@ -73,12 +75,21 @@ GUIDANCE = (
 MODEL = (
     Setting("layers", "count", 10, "Layers.", 1, 256),
     Setting("width", "count", 128, "Width of the residual stream.", 1, 8192),
-    Setting("heads", "count", 8, "transformer: attention heads.", 1, 8192),
-    Setting("mlp_ratio", "count", 4, "transformer: hidden units of the MLP, over the width.", 1, 64),
+    Setting("heads", "count", 8, "transformer, deltanet, mamba2: heads.", 1, 8192),
+    Setting("mlp_ratio", "count", 4, "transformer, deltanet: the MLP's units over the width; 0 for no MLP.", 0, 64),
     Setting("dropout", "real", 0.0, "transformer: on embeddings, attention and both branches.", 0, 0.99),
     Setting("embed_dropout", "switch", True, "transformer: dropout acts on the embeddings too."),
     Setting("test_dropout", "switch", False, "transformer: attention's dropout stays on in tests."),
-    Setting("activation", "choice", "relu", "transformer: of the MLP.", choices=("relu", "gelu")),
+    Setting("activation", "choice", "relu", "transformer: of the MLP.", choices=("relu", "gelu", "swiglu")),
+    Setting(
+        "positions",
+        "choice",
+        "learned",
+        "transformer: how it knows where a token is.",
+        choices=("learned", "sinusoidal", "rope", "alibi", "none"),
+    ),
+    Setting("norm", "choice", "layer", "transformer: before each branch.", choices=("layer", "rms", "none")),
+    Setting("attention", "choice", "softmax", "transformer: linear is by elu + 1.", choices=("softmax", "linear")),
     Setting("qkv_bias", "switch", True, "transformer: a bias on queries, keys and values."),
     Setting(
         "init", "choice", "fixed", "transformer: std is init-scale, or that over √fan-in.", choices=("fixed", "fan-in")
@@ -95,14 +106,14 @@ MODEL = (
         choices=("random", "previous"),
     ),
     Setting(
-        "read_in", "choice", "plain", "transformer, mamba: torch is a default nn.Linear.", choices=("plain", "torch")
+        "read_in", "choice", "plain", "Not lstm or gru: torch is a default nn.Linear.", choices=("plain", "torch")
     ),
     Setting("read_out", "choice", "plain", "torch is a default nn.Linear.", choices=("plain", "torch")),
     Setting("direct_input", "switch", False, "lstm, gru: the first layer reads the tokens, with no embedding."),
-    Setting("state", "count", 16, "mamba: state size.", 1, 128),
-    Setting("conv", "count", 4, "mamba: width of the convolution.", 1, 16),
-    Setting("expand", "count", 2, "mamba: channels of the mixer, over the width.", 1, 16),
-    Setting("block", "choice", "residual", "mamba: residual blocks, or bare mixers.", choices=("residual", "bare")),
+    Setting("state", "count", 16, "mamba, mamba2: state size.", 1, 128),
+    Setting("conv", "count", 4, "mamba, mamba2, deltanet: width of the convolution.", 1, 16),
+    Setting("expand", "count", 2, "mamba, mamba2: channels of the mixer, over the width.", 1, 16),
+    Setting("block", "choice", "residual", "mamba, mamba2: bare has only the mixers.", choices=("residual", "bare")),
 )
 OPTIMISER = (
     Setting("beta1", "real", 0.9, "AdamW's first beta, and Muon's momentum.", 0, 0.999999),
@@ -134,7 +145,7 @@ SEEDS = Setting("seeds", "count", 1, "Train every cell with seeds 0 to K-1.", 1,
 LAYOUT_ARGUMENTS = ("features", "vocabulary", "outputs", "tokens")  # of a user's model: filled in from the task
 # Newer than the first release. A user's own task or model may have a setting of such a name, and then keeps the name.
 ADDED = {"band_step", "separate_y", "test_share", "named_blanks", "embed_dropout", "test_dropout", "activation"}
-ADDED |= {"scale_residuals", "first_head", "read_in", "read_out", "direct_input"}
+ADDED |= {"scale_residuals", "first_head", "read_in", "read_out", "direct_input", "positions", "norm", "attention"}
 ALIASES = {"num_tasks": "n", "optimizer": "optimiser"}
 QUESTION_ALIASES = {"noise_var": "test_noise_var", "pole_only": "test_pole_only"}
 BASELINES = ("least_squares", "ridge", "dmmse", "bayes", "in_cap_bound")

@@ -33,6 +33,8 @@ _LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
         (None, None): dict(_MUON, dim=3, examples=12, batch=32, steps=4500, lr=5e-3, layers=2, width=32),
         (None, "transformer"): dict(_SMALL_TRANSFORMER, width=16),
         (None, "mamba"): dict(state=4),
+        (None, "mamba2"): dict(state=8, heads=4),
+        (None, "deltanet"): dict(width=16, heads=2, mlp_ratio=2),
         ("garg", None): dict(dim=4, sparsity=2, task_hidden=8, tree_depth=2, curriculum=250),
         ("raventos", None): dict(noise_var=0.25),
         ("hcg", None): dict(
@@ -54,6 +56,8 @@ _LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
         (None, None): dict(_MUON, band_step=5, batch=32, steps=4000, lr=3.5e-3, layers=2, width=32),
         (None, "transformer"): _SMALL_TRANSFORMER,
         (None, "mamba"): dict(state=4),
+        (None, "mamba2"): dict(state=16, heads=4),
+        (None, "deltanet"): dict(heads=2, mlp_ratio=2),
         ("cap-mlp", None): dict(dim=3),
         ("garg", None): dict(_GARG, curriculum=150, batch=16, steps=12_000, width=48),
         ("raventos", None): dict(_RAVENTOS, steps=12_000),
@@ -67,6 +71,8 @@ _LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
             dropout=0.1, embed_dropout=False, test_dropout=True, qkv_bias=False, read_in="torch"
         ),
         (None, "mamba"): dict(layers=2),
+        (None, "mamba2"): dict(layers=2),
+        (None, "deltanet"): dict(layers=2),
         (None, "lstm"): dict(layers=2),
         (None, "gru"): dict(layers=2),
         ("cap-mlp", None): dict(dim=3),

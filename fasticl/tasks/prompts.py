@@ -38,6 +38,12 @@ class Layout(NamedTuple):
     def read(self) -> slice:
         return slice(self.reads.start, self.reads.stop, self.reads.step)
 
+    def random_inputs(self, count: int, generator: torch.Generator) -> Tensor:
+        """For trying a model out."""
+        if self.symbols:
+            return torch.randint(self.features, (count, self.tokens), generator=generator)
+        return torch.randn(count, self.tokens, self.features, generator=generator)
+
 
 def position_losses(outputs: Tensor, targets: Tensor) -> Tensor:
     """[..., reads] from outputs [..., reads, outputs]: cross-entropy for integer targets, else squared error."""

@@ -11,9 +11,11 @@ template <int T, int SIZE, class Queries, bool DROPS> struct AttentionHead {
     Scores weight;
     vec inverse_total[Q];
 
-    // Keys are taken four at a time, so k and v need KEYS finite rows.
+    // Keys are taken four at a time, so KEYS rows of k and v are read. Those past the last do not count.
     static INLINE int keys_seen(int query) { return round_up(Queries::at(query) + 1, 4); }
     static INLINE vec kept(vec w) { return DROPS ? relu(w) : w; }
+
+    template <bool ADDS> static INLINE void put(vec& place, vec value) { place = ADDS ? place + value : value; }
 
     // use(query, key, a[query] . b[key]) on the tiles that touch the causal triangle
     template <class A, class B, class Use> static INLINE void pair_products(A a, B b, Use use) {
@@ -29,8 +31,9 @@ template <int T, int SIZE, class Queries, bool DROPS> struct AttentionHead {
         });
     }
 
-    // out[query] = factor(query) * sum over keys of w[query][key] * b[key]
-    template <bool KEPT, class B, class Out, class Factor> static INLINE void over_keys(Scores& w, B b, Out out, Factor factor) {
+    // out[query] (+)= factor(query) * sum over keys of w[query][key] * b[key]
+    template <bool KEPT, bool ADDS, class B, class Out, class Factor>
+    static INLINE void over_keys(Scores& w, B b, Out out, Factor factor) {
         for_tiles<Q, ROWS>([&](auto queries, int q) ALWAYS {
             for_tiles<SIZE, 4>([&](auto features, int i) ALWAYS {
                 vec sum[queries()][features()] = {};
@@ -40,13 +43,13 @@ template <int T, int SIZE, class Queries, bool DROPS> struct AttentionHead {
                          [&](int r, int key) ALWAYS { return KEPT ? kept(left[r][key]) : left[r][key]; },
                          [&](int c, int key) ALWAYS { return right[key][c]; });
                 Out to = out.from_token(q).from_feature(i);
-                for_each(sum, [&](int r, int c, vec& s) ALWAYS { to[r][c] = s * factor(q + r); });
+                for_each(sum, [&](int r, int c, vec& s) ALWAYS { put<ADDS>(to[r][c], s * factor(q + r)); });
             });
         });
     }
 
-    // out[key] = factor * sum over queries of w[query][key] * a[query]
-    template <bool KEPT, class A, class Out> static INLINE void over_queries(Scores& w, A a, Out out, float factor) {
+    // out[key] (+)= factor * sum over queries of w[query][key] * a[query]
+    template <bool KEPT, bool ADDS, class A, class Out> static INLINE void over_queries(Scores& w, A a, Out out, float factor) {
         for (int key = 0; key < KEYS; key += 4)
             for_tiles<SIZE, REGISTERS == 32 ? 4 : 2>([&](auto features, int i) ALWAYS {
                 vec sum[4][features()] = {};
@@ -56,12 +59,14 @@ template <int T, int SIZE, class Queries, bool DROPS> struct AttentionHead {
                          [&](int r, int q) ALWAYS { return KEPT ? kept(left[q][r]) : left[q][r]; },
                          [&](int c, int q) ALWAYS { return right[q][c]; });
                 Out to = out.from_token(key).from_feature(i);
-                for_each(sum, [&](int r, int c, vec& s) ALWAYS { to[r][c] = s * factor; });
+                for_each(sum, [&](int r, int c, vec& s) ALWAYS {
+                    if (T % 4 == 0 || r < T % 4 || key + 4 < T) put<ADDS>(to[r][c], s * factor);
+                });
             });
     }
 
-    template <class Query, class Key, class Out>
-    NOINLINE void forward(Query query, Key k, Key v, Out out, const Dropout& dropout, int site, int head) {
+    template <class Query, class Key, class Value, class Out>
+    NOINLINE void forward(Query query, Key k, Value v, Out out, const Dropout& dropout, int site, int head) {
         pair_products(query, k, [&](int q, int key, auto& sum) ALWAYS {
             auto to = weight.view().from_token(q).from_feature(key);
             for_each(sum, [&](int r, int c, vec& s) ALWAYS { to[r][c] = s; });
@@ -80,30 +85,30 @@ template <int T, int SIZE, class Queries, bool DROPS> struct AttentionHead {
                 dropout.row(site, head * T + seen - 1, T, seen, [&](int key, ivec keep) ALWAYS { row[key] = keep ? row[key] : -row[key]; });
         }
         float boost = DROPS && dropout.on_maps ? dropout.scale : 1.f;
-        over_keys<true>(weight, v, out, [&](int q) ALWAYS { return DROPS ? inverse_total[q] * boost : inverse_total[q]; });
+        over_keys<true, false>(weight, v, out, [&](int q) ALWAYS { return DROPS ? inverse_total[q] * boost : inverse_total[q]; });
     }
 
-    // Leaves the gradients of query, k and v in their places, and overwrites d_out.
-    template <class Query, class Key, class Out>
-    NOINLINE void backward(Query query, Key k, Key v, Out out, Out d_out, Scores& d_score, const Dropout& dropout) {
+    // Writes or adds dv, dq and dk, in that order. Each may take the place of what is no longer read, and `scaled` of d_out.
+    template <bool ADDS_V, bool ADDS_Q, bool ADDS_K, class Query, class Key, class Value, class Out, class DOut, class DV, class DQ,
+              class DK, class Scaled>
+    NOINLINE void backward(Query query, Key k, Value v, Out out, DOut d_out, DV dv, DQ dq, DK dk, Scaled scaled, Scores& d_score,
+                           const Dropout& dropout) {
         vec expected[Q];  // the softmax-weighted mean of each row's gradient
         for (int q = 0; q < Q; q++) {
             vec sum = {}, inverse = inverse_total[q];
-            for (int i = 0; i < SIZE; i++) sum += (d_out[q][i] *= inverse) * out[q][i];
+            for (int i = 0; i < SIZE; i++) sum += (scaled[q][i] = d_out[q][i] * inverse) * out[q][i];
             expected[q] = sum;
         }
         float boost = DROPS ? dropout.scale : 1.f, scale = 1 / std::sqrt(float(SIZE));
-        pair_products(d_out, v, [&](int q, int key, auto& sum) ALWAYS {
+        pair_products(scaled, v, [&](int q, int key, auto& sum) ALWAYS {
             auto from = weight.view().from_token(q).from_feature(key), to = d_score.view().from_token(q).from_feature(key);
             for_each(sum, [&](int r, int c, vec& s) ALWAYS {
                 vec w = from[r][c];
                 to[r][c] = DROPS ? w * (w > 0 ? s * boost - expected[q + r] : expected[q + r]) : w * (s - expected[q + r]);
             });
         });
-        over_queries<true>(weight, d_out, v, boost);
-        over_keys<false>(d_score, k, d_out, [&](int) ALWAYS { return scale; });
-        over_queries<false>(d_score, query, k, scale);
-        for (int q = 0; q < Q; q++)
-            for (int i = 0; i < SIZE; i++) query[q][i] = d_out[q][i];
+        over_queries<true, ADDS_V>(weight, scaled, dv, boost);
+        over_keys<false, ADDS_Q>(d_score, k, dq, [&](int) ALWAYS { return scale; });
+        over_queries<false, ADDS_K>(d_score, query, dk, scale);
     }
 };

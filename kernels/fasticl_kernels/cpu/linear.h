@@ -13,9 +13,7 @@ enum Finish { STORE, ADD, RELU, WHERE_POSITIVE, TIMES };
 // y[t][o] <- bias[o] + sum over i of x[t][i] * weight[o * OUT_STRIDE + i * IN_STRIDE]
 template <Finish FINISH, int T, int IN, int OUT, int OUT_STRIDE, int IN_STRIDE, bool BIAS, class X, class Y>
 NOINLINE void product(const float* weight, const float* bias, X x, Y y) {
-    // 24 + 5 of 32 registers or 12 + 4 of 16. Wide inputs take fewer tokens, so that theirs stay in the L1 cache.
-    constexpr bool ROOMY = REGISTERS == 32, WIDE = IN > 64;
-    constexpr int TOKENS = !ROOMY ? 3 : WIDE ? 4 : 6, OUTPUTS = T == 1 ? 8 : ROOMY && WIDE ? 6 : 4;
+    constexpr int TOKENS = weight_rows(IN), OUTPUTS = T == 1 ? 8 : weight_columns(IN);
     for_tiles<T, TOKENS>([&](auto tokens, int t) ALWAYS {
         for_tiles<OUT, OUTPUTS>([&](auto outputs, int o) ALWAYS {
             vec sum[tokens()][outputs()];

@@ -1,6 +1,7 @@
-// The entry points for one shape of model. The build puts a definition of `Model`, a Network, ahead of this file.
+// The entry points for one shape of model. The build puts a Layout, `Form`, and a `Core` ahead of this file.
 #include "optimiser.h"
 
+using Model = Batched<Form, Core>;
 using Params = Model::Params;
 constexpr int64_t PARAMETERS = sizeof(Params) / sizeof(float);
 

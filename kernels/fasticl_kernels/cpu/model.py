@@ -11,30 +11,31 @@ from fasticl_kernels.cpu.build import call, load
 from fasticl_kernels.philox import drop_threshold
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Shape:
     """All that a build depends on."""
 
-    body: str  # a class template, defined in the header of the same name in lower case
-    arguments: tuple[int, ...]  # its template arguments after the tokens and the read positions
+    code: str  # C++ that defines `Core`, for the layout `Form`
     tokens: int
     reads: range
     features: int  # of an input token, or the size of the vocabulary
     symbols: bool
     outputs: int
     classes: bool
-    table: bool  # whether the embedding is a table of the tokens, or a linear layer
+    constants: Tensor | None = None  # that the core starts with
 
     def source(self) -> str:
-        """The C++ that instantiates this shape."""
-        body = ", ".join(str(int(argument)) for argument in self.arguments)
-        ends = f"{self.features}, {int(self.symbols)}, {self.outputs}, {int(self.classes)}, {int(self.table)}"
-        return (
-            f'#include "network.h"\n#include "{self.body.lower()}.h"\n'
-            f"using Reads = Positions<{len(self.reads)}, {self.reads.start}, {self.reads.step}>;\n"
-            f"using Model = Network<{self.body}<{self.tokens}, Reads, {body}>, {self.tokens}, Reads, {ends}>;\n"
-            '#include "model.cpp"\n'
-        )
+        reads = f"Positions<{len(self.reads)}, {self.reads.start}, {self.reads.step}>"
+        ends = f"{self.features}, {int(self.symbols)}, {self.outputs}, {int(self.classes)}"
+        form = f"using Form = Layout<{self.tokens}, {reads}, {ends}>;"
+        return f'#include "batch.h"\n{form}\n{self.code}\n#include "model.cpp"\n'
+
+
+def hand_written(body: str, arguments: Sequence[int], table: bool) -> str:
+    """A shape's code. `body` is a class template, in the header of that name; `table` is as in network.h."""
+    numbers = ", ".join(str(int(argument)) for argument in arguments)
+    core = f"Network<Form, {body}<Form::T, Form::Reads, {numbers}>, {int(table)}>"
+    return f'#include "network.h"\n#include "{body.lower()}.h"\nusing Core = {core};'
 
 
 class Hyper(ctypes.Structure):
@@ -73,6 +74,8 @@ class Kernel:
         self.seconds = torch.zeros(3, dtype=torch.float64)  # spent going forward, going backward, and in the optimiser
         # PyTorch aligns its allocations to 64 bytes, as the widest vector needs.
         self._work = torch.zeros(call(self._library.workspace_bytes), dtype=torch.uint8)
+        if shape.constants is not None:
+            self._work.view(torch.float32)[: len(shape.constants)] = shape.constants
         self._matrices = torch.tensor(muon, dtype=torch.int64)
         floats = max((call(self._library.muon_floats, rows, columns) for _, rows, columns in muon), default=0)
         self._muon_work = torch.zeros(floats, dtype=torch.float32)

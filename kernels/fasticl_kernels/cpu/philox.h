@@ -58,6 +58,8 @@ struct Dropout {
     bool active;   // false in evaluation
     bool on_maps;  // of attention, where it may stay on in evaluation
 
+    Dropout at(int32_t own_threshold, float own_scale) const { return {random, own_threshold, own_scale, true, true}; }
+
     // Calls use(column, keep) for the first `count` of a row's `columns`.
     template <class Use> INLINE void row(int site, int row, int columns, int count, Use use) const {
         uvec four[4];

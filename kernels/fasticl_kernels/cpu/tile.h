@@ -65,6 +65,11 @@ template <int R, int C, class F> INLINE void for_each(vec (&sum)[R][C], F f) {
 // Tile height when both operands come from memory as vectors: 4 x 4 + 5 of 32 registers, 3 x 4 + 4 of 16.
 constexpr int SQUARE_ROWS = REGISTERS == 32 ? 4 : 3;
 
+// The tile when one operand is weights: 24 + 5 of 32 registers or 12 + 4 of 16. Long sums take fewer rows of the other,
+// so that those stay in the L1 cache.
+constexpr int weight_rows(int inner) { return REGISTERS == 16 ? 3 : inner > 64 ? 4 : 6; }
+constexpr int weight_columns(int inner) { return REGISTERS == 32 && inner > 64 ? 6 : 4; }
+
 // In each group of four lanes: (a0 + a1, a2 + a3, b0 + b1, b2 + b3).
 template <int... LANE> INLINE vec add_pairs(vec a, vec b, std::integer_sequence<int, LANE...>) {
 #define PICK(odd) ((LANE & ~3) + (LANE & 1) * 2 + (LANE & 2 ? LANES : 0) + odd)

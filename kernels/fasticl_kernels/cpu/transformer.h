@@ -111,9 +111,13 @@ struct Transformer {
             dy = branch_grad(dx, scratch, dropout, site + 1);
             linear_weight_grad<Q>(g.mix, dy, attended.view());
             linear_input_grad<STORE, Q>(p.mix, dy, grad);
-            for (int h = 0, i = 0; h < HEADS; h++, i += SIZE)
-                heads[h].backward(At::of(all).from_feature(i), all.from_feature(D + i), all.from_feature(2 * D + i),
-                                  attended.view().from_feature(i), grad.from_feature(i), d_score, dropout);
+            for (int h = 0, i = 0; h < HEADS; h++, i += SIZE) {
+                auto query = At::of(all).from_feature(i);
+                auto k = all.from_feature(D + i), v = all.from_feature(2 * D + i);
+                auto d = grad.from_feature(i);  // the gradient of the head's output, then of its queries
+                heads[h].template backward<false, false, false>(query, k, v, attended.view().from_feature(i), d, v, d, k, d, d_score, dropout);
+                for (int q = 0; q < Q; q++) std::memcpy(query[q], d[q], SIZE * sizeof(vec));
+            }
             if constexpr (Q == T) {
                 linear_weight_grad<T>(project.grad, all, normed.value.view());
                 linear_input_grad<STORE, T>(project.layer, all, grad);

@@ -1,0 +1,383 @@
+"""The table of ops, by their names in ATen. One that is not here is tried through PyTorch's decomposition of it."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fasticl.backends.compiler.recorder import Recorder, RefusedError
+from fasticl.backends.compiler.scalars import equal, exp, greater, log, sigmoid, sqrt, stop, where
+from fasticl.backends.compiler.values import View, apply
+
+Rule = Callable[..., None]  # takes the recorder, the op's real result, and its arguments
+Axes = int | Sequence[int] | None
+
+
+def _truncate(x: Any) -> Any:
+    return where(greater(0, x), -apply("floor", -x), apply("floor", x))
+
+
+def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
+    if rounding_mode is None:
+        return a / b if isinstance(a, View) else apply("divide", a, b)
+    return (partial(apply, "floor") if rounding_mode == "floor" else _truncate)(apply("divide", a, b))
+
+
+def _round(x: Any, decimals: int = 0) -> Any:
+    """Halves go to the even side."""
+    up = apply("floor", x * 10.0**decimals + 0.5)
+    tie = equal(up - x * 10.0**decimals, 0.5)
+    return where(tie, 2 * apply("floor", 0.5 * up), up) / 10.0**decimals
+
+
+def _power(x: Any, exponent: Any) -> Any:
+    if isinstance(exponent, View) or not isinstance(x, View):
+        return apply("power", x, exponent)
+    if exponent in (1, 2, 3, 4):
+        return reduce(lambda product, _: product * x, range(int(exponent) - 1), x)
+    roots = {0.5: sqrt(x), -0.5: apply("rsqrt", x), -1: 1 / x}
+    return roots.get(exponent, apply("power", x, exponent))
+
+
+def _clamp(x: Any, low: Any = None, high: Any = None) -> Any:
+    x = x if low is None else where(greater(low, x), low, x)
+    return x if high is None else where(greater(x, high), high, x)
+
+
+def _gelu(x: Any, approximate: str = "none") -> Any:
+    if approximate == "tanh":
+        return x * sigmoid(x * (math.sqrt(8 / math.pi) + math.sqrt(8 / math.pi) * 0.044715 * x * x))
+    return x * (0.5 + 0.5 * apply("erf", x * math.sqrt(0.5)))
+
+
+def _elu(x: Any, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
+    above = greater(x, 0)
+    return scale * where(above, x, alpha * apply("expm1", where(above, 0, x) * input_scale))
+
+
+def _root(x: Any) -> Any:
+    """With a slope of 0 at 0, as PyTorch's norms have."""
+    return where(equal(x, 0), 0, sqrt(where(equal(x, 0), 1, x)))
+
+
+_AS_THEY_ARE = "abs cos erf exp expm1 floor log log1p maximum relu rsqrt sigmoid sin sqrt tanh where"
+# Each takes the op's arguments as values. Truth is 1 or 0, and whole numbers are floats.
+ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    **{name: partial(apply, name) for name in _AS_THEY_ARE.split()},
+    "clone": lambda x, **_: x,
+    "add": lambda a, b, alpha=1: a + b * alpha,
+    "sub": lambda a, b, alpha=1: a - b * alpha,
+    "rsub": lambda a, b, alpha=1: b - a * alpha,
+    "mul": lambda a, b: a * b,
+    "div": _divide,
+    "floor_divide": partial(_divide, rounding_mode="floor"),
+    "remainder": lambda a, b: a - b * _divide(a, b, "floor"),
+    "neg": lambda x: -x,
+    "reciprocal": lambda x: 1 / x,
+    "pow": _power,
+    "addcmul": lambda x, a, b, value=1: x + a * b * value,
+    "lerp": lambda a, b, weight: a + weight * (b - a),
+    "log2": lambda x: log(x) / math.log(2),
+    "exp2": lambda x: exp(x * math.log(2)),
+    "ceil": lambda x: -apply("floor", -x),
+    "trunc": _truncate,
+    "round": _round,
+    "sign": lambda x: greater(x, 0) - greater(0, x),  # type: ignore[operator]
+    "minimum": lambda a, b: -apply("maximum", -a, -b),
+    "clamp": _clamp,
+    "clamp_min": _clamp,
+    "clamp_max": lambda x, high: _clamp(x, None, high),
+    "hardtanh": lambda x, low=-1, high=1: where(greater(x, low), where(greater(high, x), x, high), low),
+    "gelu": _gelu,
+    "silu": lambda x: x * sigmoid(x),
+    "mish": lambda x: x * apply("tanh", apply("softplus", x)),
+    "elu": _elu,
+    "leaky_relu": lambda x, slope=0.01: where(greater(x, 0), x, x * slope),
+    "softplus": lambda x, beta=1, limit=20: where(greater(x * beta, limit), x, apply("softplus", x * beta) / beta),
+    "log_sigmoid_forward": lambda x: -apply("softplus", -x),
+    "masked_fill": lambda x, mask, value: where(mask, value, x),
+    "gt": greater,
+    "lt": lambda a, b: greater(b, a),
+    "ge": partial(apply, "at_least"),
+    "le": lambda a, b: apply("at_least", b, a),
+    "eq": equal,
+    "ne": lambda a, b: 1 - equal(a, b),  # type: ignore[operator]
+    "isnan": lambda x: 1 - equal(x, x),  # type: ignore[operator]
+    "logical_not": lambda x: equal(x, 0),
+    "logical_and": lambda a, b: where(a, where(b, 1, 0), 0),
+    "logical_or": lambda a, b: where(a, 1, where(b, 1, 0)),
+}
+RULES: dict[str, Rule] = {}
+
+
+def _rule(*names: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def _elementwise(name: str, r: Recorder, out: Any, *arguments: Any, **named: Any) -> None:
+    out = out[0] if isinstance(out, tuple) else out
+    if name.startswith("bitwise_") and out.dtype != torch.bool:
+        raise RefusedError(f"{name} on integers")
+    function = ELEMENTWISE[name.replace("bitwise_", "logical_")]
+    value = function(*map(r.value, arguments), **{key: r.value(given) for key, given in named.items()})
+    r.write(out, where(value, 1, 0) if out.dtype == torch.bool and name in ("add", "maximum") else value)
+
+
+RULES.update({name: partial(_elementwise, name) for name in (*ELEMENTWISE, "bitwise_not", "bitwise_and", "bitwise_or")})
+
+
+@_rule("_to_copy")
+def _convert(r: Recorder, out: Tensor, x: Any, **_: Any) -> None:
+    value = r.value(x)
+    if out.dtype == torch.bool:
+        value = where(value, 1, 0)
+    elif isinstance(x, Tensor) and x.is_floating_point() and not out.is_floating_point():
+        value = _truncate(value)
+    r.write(out, value)
+
+
+@_rule("copy", "fill", "zero")
+def _replace(r: Recorder, out: Tensor, _: Tensor, source: Any = 0, non_blocking: bool = False) -> None:
+    _convert(r, out, source)
+
+
+def _triangle(r: Recorder, out: Tensor, x: Tensor, diagonal: int = 0, *, name: str) -> None:
+    r.write(out, where(r.value(getattr(torch.ones(x.shape[-2:]), name)(diagonal)), r.value(x), 0))
+
+
+RULES.update({name: partial(_triangle, name=name) for name in ("tril", "triu")})
+
+
+@_rule("mm", "bmm")
+def _product(r: Recorder, out: Tensor, a: Tensor, b: Tensor) -> None:
+    r.write(out[..., None], r.view(a[..., None, :]) * r.view(b.mT[..., None, :, :]))
+
+
+@_rule("addmm", "baddbmm")
+def _affine(r: Recorder, out: Tensor, bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> None:
+    _product(r, product := torch.zeros_like(out), a, b)
+    r.write(out, r.view(product) * alpha + (r.value(bias) * beta if beta else 0))
+
+
+@_rule("mv", "dot")
+def _with_vector(r: Recorder, out: Tensor, a: Tensor, b: Tensor) -> None:
+    r.write(out[..., None], r.view(a) * r.view(b))
+
+
+def _collapsed(x: Tensor, axes: Axes) -> list[int]:
+    """The shape of a reduction that keeps its axes. With none named, it is over all."""
+    axes = [axes] if isinstance(axes, int) else axes or range(x.ndim)
+    return [1 if axis in axes or axis - x.ndim in axes else size for axis, size in enumerate(x.shape)]
+
+
+def _reduce(r: Recorder, x: Tensor, axes: Axes, value: Any, largest: bool = False) -> Any:
+    return r.view(r.stored(_collapsed(x, axes), stop(value) if largest else value, x.shape, largest=largest))
+
+
+def _mean(r: Recorder, x: Tensor, axes: Axes, value: Any, correction: float = 0) -> Any:
+    kept = _collapsed(x, axes)
+    return r.view(r.stored(kept, _reduce(r, x, axes, value) / (x.numel() // math.prod(kept) - correction)))
+
+
+def _moments(r: Recorder, x: Tensor, axes: Axes, correction: float = 0) -> tuple[Any, Any]:
+    mean = _mean(r, x, axes, r.view(x))
+    centred = r.view(x) - stop(mean)  # the variance is least at the mean, so has no slope along it
+    return mean, _mean(r, x, axes, centred * centred, correction)
+
+
+def _winners(r: Recorder, x: Tensor, axes: Axes, sign: int) -> Any:
+    """Whether each element is the largest, or the least. Both sides of the comparison read the same stored number."""
+    signed = r.view(r.stored(x.shape, stop(r.view(x)) * sign))
+    signed.buffer.pinned = True
+    return equal(signed, _reduce(r, x, axes, signed, largest=True))
+
+
+def _extreme(r: Recorder, x: Tensor, axes: Axes, sign: int) -> Any:
+    """Ties share the gradient."""
+    wins = _winners(r, x, axes, sign)
+    return _reduce(r, x, axes, where(wins, r.view(x), 0)) / _reduce(r, x, axes, wins)
+
+
+def _first_extreme(r: Recorder, x: Tensor, axis: int | None, sign: int) -> Any:
+    along = [size if kept == 1 else 1 for size, kept in zip(x.shape, _collapsed(x, axis))]
+    places = r.value(-torch.arange(math.prod(along)).view(along))
+    return -_reduce(r, x, axis, where(_winners(r, x, axis, sign), places, -math.inf), largest=True)
+
+
+def _log_sum_exp(r: Recorder, x: Tensor, axes: Axes) -> Any:
+    largest = _reduce(r, x, axes, r.view(x), largest=True)
+    return largest + log(_reduce(r, x, axes, exp(r.view(x) - largest)))
+
+
+def _reduction(
+    function: Callable[..., Any], r: Recorder, out: Tensor, x: Tensor, dim: Axes = None, keepdim: bool = False,
+    dtype: Any = None, **named: Any,
+) -> None:  # fmt: skip
+    r.write(out.view(_collapsed(x, dim)), function(r, x, dim, **named))
+
+
+# Each gives the result as a value, with the reduced axes kept.
+for _name, _function in {
+    "sum": lambda r, x, axes: _reduce(r, x, axes, r.view(x)),
+    "mean": lambda r, x, axes: _mean(r, x, axes, r.view(x)),
+    "var": lambda r, x, axes, correction=1: _moments(r, x, axes, correction)[1],
+    "std": lambda r, x, axes, correction=1: _root(_moments(r, x, axes, correction)[1]),
+    "amax": partial(_extreme, sign=1),
+    "amin": partial(_extreme, sign=-1),
+    "argmax": partial(_first_extreme, sign=1),
+    "argmin": partial(_first_extreme, sign=-1),
+    "logsumexp": _log_sum_exp,
+    "any": lambda r, x, axes: _reduce(r, x, axes, where(r.view(x), 1, 0), largest=True),
+    "all": lambda r, x, axes: 1 - _reduce(r, x, axes, equal(r.view(x), 0), largest=True),
+}.items():
+    RULES[_name] = partial(_reduction, _function)
+
+
+def _max(r: Recorder, out: Any, x: Tensor, dim: int | None = None, keepdim: bool = False, *, sign: int) -> None:
+    if dim is None:
+        return r.write(out, _extreme(r, x, None, sign))
+    values, places = (tensor.view(_collapsed(x, dim)) for tensor in out)
+    r.write(places, _first_extreme(r, x, dim, sign))
+    _gather(r, values, x, dim, places)
+
+
+RULES.update(max=partial(_max, sign=1), min=partial(_max, sign=-1))
+
+
+@_rule("linalg_vector_norm")
+def _norm(r: Recorder, out: Tensor, x: Tensor, order: float = 2, dim: Axes = None, *_: Any, **named: Any) -> None:
+    if order not in (1, 2):
+        raise RefusedError(f"a norm of order {order}")
+    total = _reduce(r, x, dim, apply("abs", r.view(x)) if order == 1 else r.view(x) * r.view(x))
+    r.write(out.view(_collapsed(x, dim)), total if order == 1 else _root(total))
+
+
+def _softmax(r: Recorder, out: Tensor, x: Tensor, dim: int, *_: Any, safe: bool = False) -> None:
+    """The safe one, which attention uses, gives zeros for a row that is all masked."""
+    largest = _reduce(r, x, dim, _clamp(r.view(x), -3e38) if safe else r.view(x), largest=True)
+    weights = r.view(r.stored(x.shape, exp(r.view(x) - largest)))
+    total = _reduce(r, x, dim, weights)
+    r.write(out, weights * r.view(r.stored(_collapsed(x, dim), 1 / (total + equal(total, 0) if safe else total))))
+
+
+RULES.update(_softmax=_softmax, _safe_softmax=partial(_softmax, safe=True))
+
+
+@_rule("_log_softmax")
+def _log_softmax(r: Recorder, out: Tensor, x: Tensor, dim: int, *_: Any) -> None:
+    r.write(out, r.view(x) - r.view(r.stored(_collapsed(x, dim), _log_sum_exp(r, x, dim))))
+
+
+def _normed(r: Recorder, x: Tensor, axes: Axes, eps: float) -> Any:
+    mean, variance = _moments(r, x, axes)
+    return (r.view(x) - mean) * r.view(r.stored(_collapsed(x, axes), apply("rsqrt", variance + eps)))
+
+
+def _scaled(r: Recorder, value: Any, gain: Tensor | None, shift: Tensor | None) -> Any:
+    return value * (1 if gain is None else r.value(gain)) + (0 if shift is None else r.value(shift))
+
+
+@_rule("native_layer_norm")
+def _layer_norm(r: Recorder, out: Any, x: Tensor, shape: list[int], gain: Any, shift: Any, eps: float) -> None:
+    r.write(out[0], _scaled(r, _normed(r, x, range(-len(shape), 0), eps), gain, shift))
+
+
+@_rule("native_group_norm")
+def _group_norm(r: Recorder, out: Any, x: Tensor, gain: Any, shift: Any, *sizes: Any) -> None:
+    batch, channels, _, groups, eps = sizes
+    shape = batch, groups, channels // groups, -1
+    gain, shift = (None if tensor is None else tensor.view(groups, -1, 1) for tensor in (gain, shift))
+    r.write(out[0].view(shape), _scaled(r, _normed(r, x.view(shape), (2, 3), eps), gain, shift))
+
+
+def _running(r: Recorder, out: Tensor, x: Tensor, dim: int, dtype: Any = None, *, op: str) -> None:
+    totals, terms = out.unbind(dim), x.unbind(dim)
+    r.write(totals[0], r.view(terms[0]))
+    for before, total, term in zip(totals, totals[1:], terms[1:]):
+        r.write(total, apply(op, r.view(before), r.view(term)))
+
+
+RULES.update(cumsum=partial(_running, op="add"), cumprod=partial(_running, op="multiply"))
+
+
+@_rule("cat")
+def _join(r: Recorder, out: Tensor, tensors: list[Tensor], dim: int = 0) -> None:
+    tensors = [tensor for tensor in tensors if tensor.numel()]
+    for piece, tensor in zip(out.split([tensor.shape[dim] for tensor in tensors], dim), tensors):
+        r.write(piece, r.value(tensor))
+
+
+@_rule("stack")
+def _stack(r: Recorder, out: Tensor, tensors: list[Tensor], dim: int = 0) -> None:
+    for piece, tensor in zip(out.unbind(dim), tensors):
+        r.write(piece, r.value(tensor))
+
+
+@_rule("constant_pad_nd")
+def _pad(r: Recorder, out: Tensor, x: Tensor, pads: list[int], value: float = 0) -> None:
+    for axis, (before, after) in enumerate(zip(pads[::2], pads[1::2]), 1):
+        x = x.narrow(-axis, max(-before, 0), x.shape[-axis] + min(before, 0) + min(after, 0))
+        first, out, last = out.split([max(before, 0), x.shape[-axis], max(after, 0)], -axis)
+        r.write(first, value)
+        r.write(last, value)
+    r.write(out, r.value(x))
+
+
+@_rule("convolution")
+def _convolve(r: Recorder, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *how: Any) -> None:
+    stride, padding, dilation, transposed, _, groups = how
+    if x.ndim != 3 or transposed:
+        raise RefusedError("convolutions other than Conv1d")
+    padded = torch.zeros(*x.shape[:2], x.shape[2] + 2 * padding[0])
+    _pad(r, padded, x, [padding[0]] * 2)
+    windows = padded.unfold(2, (weight.shape[2] - 1) * dilation[0] + 1, stride[0])[..., :: dilation[0]]
+    windows = windows.unflatten(1, (groups, 1, -1)).transpose(3, 4)  # [batch, groups, 1, tokens, inputs, taps]
+    total = torch.zeros_like(out)
+    taps = r.view(weight.unflatten(0, (groups, -1, 1)))
+    r.write(total.unflatten(1, (groups, -1))[..., None, None], r.view(windows) * taps)
+    r.write(out, _scaled(r, r.view(total), None, None if bias is None else bias[:, None]))
+
+
+@_rule("embedding")
+def _embed(r: Recorder, out: Tensor, table: Tensor, tokens: Tensor, padding: int = -1, *how: bool) -> None:
+    if any(how):
+        raise RefusedError("an embedding with scale_grad_by_freq or sparse")
+    if padding >= 0:
+        fixed = r.view(torch.arange(len(table))[:, None] == padding)
+        table = r.stored(table.shape, where(fixed, stop(r.view(table)), r.view(table)))
+    r.pick(out, table, {0: tokens[..., None]}, {1: out.ndim - 1})
+
+
+@_rule("gather")
+def _gather(r: Recorder, out: Tensor, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> None:
+    r.pick(out, x, {dim % x.ndim: index}, {axis: axis for axis in range(x.ndim) if axis != dim % x.ndim})
+
+
+@_rule("index_select")
+def _select(r: Recorder, out: Tensor, x: Tensor, dim: int, index: Tensor) -> None:
+    _gather(r, out, x, dim, index.view(-1)[(..., *[None] * (x.ndim - 1 - dim % x.ndim))])
+
+
+@_rule("flip")
+def _flip(r: Recorder, out: Tensor, x: Tensor, dims: list[int]) -> None:
+    backwards = {d % x.ndim: torch.arange(x.shape[d]).flip(0)[(..., *[None] * (x.ndim - 1 - d % x.ndim))] for d in dims}
+    r.pick(out, x, backwards, {axis: axis for axis in range(x.ndim) if axis not in backwards})
+
+
+@_rule("index", "_unsafe_index")
+def _index(r: Recorder, out: Tensor, x: Tensor, given: list[Tensor | None]) -> None:
+    indices = {axis: index for axis, index in enumerate(given) if index is not None}
+    if any(index.dtype == torch.bool for index in indices.values()):
+        raise RefusedError("indexing by a mask")
+    others = [axis for axis in range(x.ndim) if axis not in indices]
+    before = min(indices) if max(indices) - min(indices) < len(indices) else 0  # axes ahead of the indices' own
+    places = {axis: place if place < before else place + out.ndim - len(others) for place, axis in enumerate(others)}
+    widened = (..., *[None] * (len(others) - before))
+    r.pick(out, x, {axis: index[widened] for axis, index in indices.items()}, places)

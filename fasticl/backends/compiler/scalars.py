@@ -1,0 +1,86 @@
+"""The functions of one number that all elementwise ops come down to: their C++, and their derivatives."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from fasticl.backends.compiler.values import Op, Value, View, apply, parts
+
+where, greater, equal, stop = (partial(apply, name) for name in ("where", "greater", "equal", "stop"))
+exp, log, sqrt, sigmoid = (partial(apply, name) for name in ("exp", "log", "sqrt", "sigmoid"))
+
+
+class Scalar(NamedTuple):
+    code: str
+    slopes: Callable[..., tuple[Any, ...]] | None = None  # (gradient, result, *arguments) to each argument's gradient
+    costly: bool = False
+
+
+def _larger(g: Any, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
+    tie = where(equal(a, b), 0.5 * g, 0)
+    return where(greater(a, b), g, tie), where(greater(b, a), g, tie)
+
+
+SCALARS = {
+    "total": Scalar("total"),
+    "stop": Scalar("{}"),
+    "add": Scalar("{} + {}", lambda g, y, a, b: (g, g)),
+    "subtract": Scalar("{} - {}", lambda g, y, a, b: (g, -g)),
+    "negate": Scalar("-{}", lambda g, y, x: (-g,)),
+    "multiply": Scalar("{} * {}", lambda g, y, a, b: (g * b, g * a)),
+    "divide": Scalar("{} / {}", lambda g, y, a, b: (g / b, -(g / b) * y), costly=True),
+    "greater": Scalar("truth({} > {})"),
+    "at_least": Scalar("truth({} >= {})"),
+    "equal": Scalar("truth({} == {})"),
+    "floor": Scalar("round_down({})"),
+    "where": Scalar("{} != 0 ? {} : {}", lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g))),
+    "relu": Scalar("relu({})", lambda g, y, x: (where(greater(y, 0), g, 0),)),
+    "maximum": Scalar("larger({}, {})", _larger),
+    "abs": Scalar("magnitude({})", lambda g, y, x: (g * (greater(x, 0) - greater(0, x)),)),
+    "sqrt": Scalar("square_root({})", lambda g, y, x: (0.5 * g / y,), costly=True),
+    "rsqrt": Scalar("1.f / square_root({})", lambda g, y, x: (-0.5 * g * y * y * y,), costly=True),
+    "exp": Scalar("exponential({})", lambda g, y, x: (g * y,), costly=True),
+    "expm1": Scalar("exponential_minus_one({})", lambda g, y, x: (g * (y + 1),), costly=True),
+    "log": Scalar("any_logarithm({})", lambda g, y, x: (g / x,), costly=True),
+    "log1p": Scalar("logarithm_of_one_plus({})", lambda g, y, x: (g / (x + 1),), costly=True),
+    "power": Scalar(
+        "power({}, {})",
+        lambda g, y, x, p: (g * p * apply("power", x, p - 1), where(equal(x, 0), 0, g * y * log(x))),
+        costly=True,
+    ),
+    "sigmoid": Scalar("sigmoid({})", lambda g, y, x: (g * y * (1 - y),), costly=True),
+    "softplus": Scalar("softplus({})", lambda g, y, x: (g * sigmoid(x),), costly=True),
+    "tanh": Scalar("exact_tangent({})", lambda g, y, x: (g * (1 - y * y),), costly=True),
+    "erf": Scalar("error_function({})", lambda g, y, x: (g * (2 / math.sqrt(math.pi)) * exp(-(x * x)),), costly=True),
+    "sin": Scalar("sine({})", lambda g, y, x: (g * apply("cos", x),), costly=True),
+    "cos": Scalar("cosine({})", lambda g, y, x: (-g * apply("sin", x),), costly=True),
+}
+
+
+def learns(value: Value) -> bool:
+    if isinstance(value, Op):
+        return SCALARS[value.name].slopes is not None and any(map(learns, value.arguments))
+    return isinstance(value, View) and value.buffer.learns
+
+
+def costly(value: Value) -> bool:
+    return any(isinstance(part, Op) and SCALARS[part.name].costly for part in parts(value))
+
+
+def derivatives(value: Value, gradient: Value, result: Value) -> dict[View, Value]:
+    """The chain rule: what each view in `value` gets of `gradient`. `result` stands for the value itself."""
+    owed: dict[Value, Any] = {value: gradient}
+    for part in reversed(list(dict.fromkeys(_inside_out(value)))):  # each after all that use it
+        if isinstance(part, Op) and part in owed and (slopes := SCALARS[part.name].slopes):
+            shares = slopes(owed[part], result if part == value else part, *part.arguments)
+            for argument, share in zip(part.arguments, shares):
+                if share is not None and learns(argument):
+                    owed[argument] = owed[argument] + share if argument in owed else share
+    return {part: share for part, share in owed.items() if isinstance(part, View) and part.buffer.learns}
+
+
+def _inside_out(value: Value) -> Iterator[Value]:
+    for argument in value.arguments if isinstance(value, Op) else ():
+        yield from _inside_out(argument)
+    yield value

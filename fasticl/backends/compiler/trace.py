@@ -1,0 +1,162 @@
+"""Runs a module once, on one sequence, and records what it does."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fasticl.backends.compiler.ops import RULES
+from fasticl.backends.compiler.recorder import Recorder, RefusedError
+from fasticl.backends.compiler.scalars import stop
+from fasticl.backends.compiler.statements import Attention, Dropout, Traced
+from fasticl.backends.compiler.values import View
+from fasticl.models.base import Model
+from fasticl.models.intercept import Intercept
+
+_ON_THE_HOST = "control flow or shapes that depend on data"
+_READS_VALUES = ("_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select")
+_READS_SHAPE = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
+_UNFILLED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+
+
+@cache
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    from torch._decomp import core_aten_decompositions
+
+    return dict(core_aten_decompositions())
+
+
+class _Ops(TorchDispatchMode):
+    """Sees each ATen op, below autograd."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder, self.paused, self._nested = recorder, False, False
+
+    def __torch_dispatch__(self, op: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
+        return op(*arguments, **named) if self.paused else self._run(op, arguments, named)
+
+    def _run(self, op: Any, arguments: Any, named: Any) -> Any:
+        name = op.overloadpacket.__name__
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            raise RefusedError(f"random numbers other than dropout's ({name})")
+        if name in _UNFILLED:
+            return op(*arguments, **named).zero_()
+        if name in _READS_SHAPE or not any(map(self.recorder.buffer_of, tree_leaves((arguments, named)))):
+            return op(*arguments, **named)
+        if name in _READS_VALUES:
+            raise RefusedError(_ON_THE_HOST)
+        if op.is_view or torch.Tag.inplace_view in op.tags or name.startswith(("_unsafe_view", "unsafe_split")):
+            if op is torch.ops.aten.view.dtype:
+                raise RefusedError("a view as another type")
+            return op(*arguments, **named)
+        if name.endswith("_") and hasattr(torch.ops.aten, name[:-1]):
+            return self._in_place(getattr(torch.ops.aten, name[:-1]), op, arguments, named)
+        return self._compute(op, arguments, named)
+
+    def _in_place(self, twin: Any, op: Any, arguments: Any, named: Any) -> Tensor:
+        target = arguments[0]
+        if target.requires_grad and not torch.is_grad_enabled():
+            raise RefusedError("a change in place under no_grad")
+        overload = op.name().partition(".")[2]
+        twin = getattr(twin, overload if overload in twin.overloads() else "default")
+        result = self._compute(twin, arguments, named)
+        self.recorder.overwrite(target, self.recorder.value(result))
+        return target.copy_(result)
+
+    def _detached(self, tensor: Tensor) -> Tensor:
+        """Autograd has marked each tensor that it would not follow, after `detach` or under `no_grad`."""
+        buffer = self.recorder.buffer_of(tensor)
+        if self._nested or not buffer or not buffer.learns or (tensor.requires_grad and torch.is_grad_enabled()):
+            return tensor
+        copy = tensor.clone()
+        self.recorder.write(copy, stop(self.recorder.view(tensor)))
+        return copy
+
+    def _compute(self, op: Any, arguments: Any, named: Any) -> Any:
+        arguments, named = tree_map_only(Tensor, self._detached, (arguments, named))
+        name = op.overloadpacket.__name__
+        if name in RULES and "out" not in named:
+            result = op(*arguments, **named)
+            RULES[name](self.recorder, result, *arguments, **named)
+            return result
+        nested, self._nested = self._nested, True
+        with self:
+            result = _decompositions().get(op, op.decompose)(*arguments, **named)
+        self._nested = nested
+        if result is NotImplemented:
+            raise RefusedError(name.strip("_"))
+        return result
+
+
+class _Calls(Intercept):
+    """Keeps dropout and causal attention whole, and sees what passes ATen by."""
+
+    def __init__(self, ops: _Ops) -> None:
+        super().__init__(batch=1)
+        self._ops, self._recorder = ops, ops.recorder
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
+        if function is Tensor.register_hook:
+            raise RefusedError("hooks on gradients")
+        if function in (Tensor.tolist, Tensor.numpy, Tensor.__array__) and self._recorder.buffer_of(arguments[0]):
+            raise RefusedError(_ON_THE_HOST)
+        return super().__torch_function__(function, types, arguments, named)
+
+    def drop(self, x: Tensor, rate: float, site: int) -> Tensor:
+        mask = torch.ones(x.shape[1:])
+        self._recorder.add(Dropout(self._recorder.bind(mask, lanes=True), rate, site))
+        return x * mask
+
+    def attend_causally(self, q: Tensor, k: Tensor, v: Tensor, rate: float, site: int) -> Tensor:
+        copies = [x[0].clone(memory_format=torch.contiguous_format) for x in (q, k, v)]
+        self._ops.paused = True
+        out = sum(x.transpose(0, 1) for x in copies).clone(memory_format=torch.contiguous_format).transpose(0, 1)
+        views = [self._in_lanes(x) for x in copies]
+        self._ops.paused = False
+        heads, tokens, _ = out.shape
+        written = self._recorder.bind(out, lanes=True, learns=any(view.buffer.learns for view in views))
+        self._recorder.add(Attention(*views, written, Attention.room(heads, tokens, tokens), range(tokens), rate, site))
+        return out[None]
+
+    def _in_lanes(self, x: Tensor) -> View:
+        copy = torch.zeros(x.shape)
+        view = self._recorder.bind(copy, lanes=True)
+        self._recorder.write(copy, self._recorder.value(x))
+        return view
+
+
+def _refuse_own_gradients(output: Tensor) -> None:
+    waiting, seen = [output.grad_fn], set()
+    for node in waiting:  # grows
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            raise RefusedError(f"a backward pass of your own ({type(node).__name__})")
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+
+
+def trace(model: Model, module: nn.Module, training: bool) -> Traced:
+    recorder, layout, start = Recorder(), model.layout, 0
+    for name, shape, _ in model.parameters:
+        parameter = module.get_parameter(name)
+        parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)  # a storage to itself
+        if parameter.numel():
+            recorder.bind(parameter, learns=True, home="params", start=start)
+        start += torch.Size(shape).numel()
+    inputs = layout.random_inputs(1, torch.Generator().manual_seed(0))
+    first = recorder.bind(inputs, lanes=True, pinned=True)
+    ops = _Ops(recorder)
+    with model.running(module, training), torch.enable_grad(), torch.backends.mkldnn.flags(False, allow_tf32=None):
+        with _Calls(ops), ops:
+            outputs = module(inputs)[0, layout.read].clone(memory_format=torch.contiguous_format)
+    _refuse_own_gradients(outputs)
+    kept = torch.zeros(outputs.shape)
+    last = recorder.bind(kept, lanes=True, pinned=True)
+    recorder.write(kept, recorder.value(outputs.detach()))
+    constants = [(buffer, data) for data, buffer in recorder.constants.items()]
+    return Traced(recorder.statements, first.buffer, last.buffer, constants)

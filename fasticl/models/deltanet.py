@@ -1,0 +1,63 @@
+"""DeltaNet (Schlag et al. 2021), in the form of Yang et al. 2024: short convolutions, unit keys, RMS norms and SwiGLU."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from fasticl.models.sequence import CausalConvolution, SequenceModel, Start, head_size, layer_starts, make_norm, uniform
+from fasticl.models.transformer import SwiGlu
+from fasticl.tasks.prompts import Layout
+
+
+def delta_rule(q: Tensor, k: Tensor, v: Tensor, beta: Tensor) -> Tensor:
+    """Each token moves the memory's answer for its key toward its value. All are [B, T, heads, size], but beta."""
+    memory, answers = q.new_zeros(*k[:, 0].shape, v.shape[-1]), []  # [B, heads, key, value]
+    for query, key, value, rate in zip(*(x.unbind(1) for x in (q * q.shape[-1] ** -0.5, k, v, beta))):
+        error = rate[..., None] * (value - (key[..., None] * memory).sum(-2))
+        memory = memory + key[..., None] * error[..., None, :]
+        answers.append((query[..., None] * memory).sum(-2))
+    return torch.stack(answers, dim=1)
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x * ((x * x).sum(-1, keepdim=True) + 1e-6).rsqrt()
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int, hidden: int, conv: int) -> None:
+        super().__init__()
+        self.heads, self.mixer_norm = heads, make_norm("rms", width)
+        self.qkv, self.beta = nn.Linear(width, 3 * width, False), nn.Linear(width, heads, False)
+        self.conv = CausalConvolution(3 * width, conv, bias=False)
+        self.head_norm, self.mix = make_norm("rms", head_size(width, heads)), nn.Linear(width, width, False)
+        self.mlp = nn.Sequential()
+        if hidden:
+            up, down = nn.Linear(width, 2 * hidden, False), nn.Linear(hidden, width, False)
+            self.mlp = nn.Sequential(make_norm("rms", width), up, SwiGlu(), down)
+
+    def starts(self) -> Iterator[Start]:
+        yield from self.conv.starts()
+        for layer in (self.mixer_norm, self.qkv, self.beta, self.head_norm, self.mix, *self.mlp):
+            if isinstance(layer, nn.Linear):
+                yield Start(layer.weight, uniform(layer.in_features), hidden=layer is not self.beta)
+            else:
+                yield from layer_starts(layer)
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed = self.mixer_norm(x)
+        q, k, v = self.conv(self.qkv(normed)).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        answers = delta_rule(_unit(q), _unit(k), v, self.beta(normed).sigmoid())
+        x = x + self.mix(self.head_norm(answers).flatten(2))
+        return x + self.mlp(x) if self.mlp else x
+
+
+class DeltaNet(SequenceModel):
+    compiles = False
+
+    def __init__(
+        self, layout: Layout, layers: int, width: int, heads: int, mlp_ratio: int, conv: int, read_in: str, read_out: str
+    ) -> None:
+        blocks = [Block(width, heads, width * mlp_ratio, conv) for _ in range(layers)]
+        super().__init__(layout, width, blocks, "rms", read_in, read_out)
+        self.activations = layers * layout.tokens * width * (24 + 4 * mlp_ratio + 2 * width // heads)

@@ -1,0 +1,118 @@
+"""Takes over a module's calls of dropout and attention, so that its code need not know how it is being run."""
+
+import math
+import types
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from fasticl_kernels import philox
+
+# nn.MultiheadAttention's function, but not itself intercepted, so that the calls inside it are.
+_WRAPPED = functional.multi_head_attention_forward
+_MULTI_HEAD = types.FunctionType(
+    _WRAPPED.__code__, _WRAPPED.__globals__ | {"has_torch_function": lambda _: False}, argdefs=_WRAPPED.__defaults__
+)
+
+
+class Intercept(TorchFunctionMode):
+    """A dropout mask is counted from the seed, the step and the site. With no seed, nothing is dropped.
+
+    Each call of dropout or attention is a site, whatever its rate, and sites are numbered in the order of the calls.
+    """
+
+    def __init__(self, batch: int, seed: Tensor | None = None, step: Tensor | None = None) -> None:
+        super().__init__()
+        self.batch, self.seed, self.step = batch, seed, step
+        self.sites, self.drops = 0, False
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
+        if function is _WRAPPED:
+            with self:
+                return _MULTI_HEAD(*arguments, **named or {})
+        ours = {
+            functional.dropout: self._dropout,
+            functional.scaled_dot_product_attention: self._attention,
+            functional.one_hot: _one_hot,
+        }
+        return ours.get(function, function)(*arguments, **named or {})
+
+    def drop(self, x: Tensor, rate: float, site: int) -> Tensor:
+        """On x [batch, rows, columns]."""
+        if self.seed is None or self.step is None:
+            return x
+        return philox.dropout_reference(x[None], philox.Dropout(rate, self.seed[None], self.step, site))[0]
+
+    def attend_causally(self, q: Tensor, k: Tensor, v: Tensor, rate: float, site: int) -> Tensor | None:
+        """A subclass may do this itself. All three are [batch, heads, tokens, size]."""
+        return None
+
+    def saw_attention(self, weights: Tensor) -> None:
+        """Called with each map of attention that is computed here."""
+
+    def _site(self, rate: float) -> int:
+        self.sites, self.drops = self.sites + 1, self.drops or rate > 0
+        return self.sites - 1
+
+    def _dropped(self, x: Tensor, rate: float, site: int) -> Tensor:
+        if rate in (0, 1):
+            return x * 0 if rate else x
+        axis = int(x.ndim > 2 and x.shape[0] != self.batch == x.shape[1])  # tokens may come before the batch
+        moved = x.movedim(axis, 0) if x.ndim > 1 else x.view(1, -1)
+        rows = moved.reshape(self.batch if len(moved) % self.batch == 0 else 1, -1, moved.shape[-1])
+        return self.drop(rows, rate, site).view(moved.shape).movedim(0, axis).view(x.shape)
+
+    def _dropout(self, x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+        rate = p if training else 0
+        dropped = self._dropped(x, rate, self._site(rate))
+        return x.copy_(dropped) if inplace and rate else dropped
+
+    def _attention(
+        self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
+        is_causal: bool = False, scale: float | None = None, enable_gqa: bool = False,
+    ) -> Tensor:  # fmt: skip
+        site, size = self._site(dropout_p), query.shape[-1]
+        if enable_gqa:
+            key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+        same = query.shape == key.shape == value.shape and query.ndim > 2 and len(query) % self.batch == 0
+        if is_causal and attn_mask is None and same and dropout_p < 1:
+            q = query if scale is None else query * (scale * math.sqrt(size))
+            q, k, v = (x.reshape(self.batch, -1, *x.shape[-2:]) for x in (q, key, value))
+            if (attended := self.attend_causally(q, k, v, dropout_p, site)) is not None:
+                return attended.reshape(query.shape)
+        scores = query @ key.mT * (1 / math.sqrt(size) if scale is None else scale)
+        if is_causal:
+            later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
+            scores = scores.masked_fill(later, -math.inf)
+        if attn_mask is None:
+            weights = scores.softmax(-1)
+        else:  # a row that is all masked gives zeros
+            scores = scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+            barred = ~attn_mask if attn_mask.dtype == torch.bool else attn_mask == -math.inf
+            empty = (barred | later if is_causal else barred).all(-1, keepdim=True)
+            weights = scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
+        self.saw_attention(weights)
+        return self._dropped(weights, dropout_p, site).to(value.dtype) @ value
+
+
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """PyTorch's own reads the values on the host, to check them."""
+    count = num_classes if num_classes > 0 else int(tensor.max()) + 1
+    return (tensor[..., None] == torch.arange(count, device=tensor.device)).long()
+
+
+class Maps(Intercept):
+    """Collects the maps of attention, and leaves dropout to PyTorch."""
+
+    def __init__(self, batch: int) -> None:
+        super().__init__(batch)
+        self.maps: list[Tensor] = []
+
+    def drop(self, x: Tensor, rate: float, site: int) -> Tensor:
+        return functional.dropout(x, rate)
+
+    def saw_attention(self, weights: Tensor) -> None:
+        self.maps.append(weights)

@@ -1,0 +1,98 @@
+// What every model shares: a batch is taken a vector of sequences at a time, through a Core and the loss.
+#pragma once
+#include "philox.h"
+#include "tile.h"
+
+// With SYMBOLS, inputs are tokens below FEATURES. With CLASSES, targets are classes below OUTPUTS.
+template <int T_, class Reads_, int FEATURES_, bool SYMBOLS_, int OUTPUTS_, bool CLASSES_> struct Layout {
+    using Reads = Reads_;
+    static constexpr int T = T_, R = Reads::COUNT, FEATURES = FEATURES_, OUTPUTS = OUTPUTS_;
+    static constexpr bool SYMBOLS = SYMBOLS_, CLASSES = CLASSES_;
+    static constexpr int INPUT_SIZE = SYMBOLS ? T : T * FEATURES, TARGET_SIZE = CLASSES ? R : R * OUTPUTS;
+    using Input = std::conditional_t<SYMBOLS, int64_t, float>;
+    using Target = std::conditional_t<CLASSES, int64_t, float>;
+};
+
+// Element e of each of `count` sequences; spare lanes repeat the last one.
+template <class Value> INLINE vec gather(const Value* values, int size, int e, int count) {
+    alignas(vec) float lanes[LANES];
+    if (count == LANES) {
+        UNROLL for (int lane = 0; lane < LANES; lane++) lanes[lane] = float(values[ptrdiff_t(lane) * size + e]);
+    } else {
+        for (int lane = 0; lane < LANES; lane++) lanes[lane] = float(values[ptrdiff_t(least(lane, count - 1)) * size + e]);
+    }
+    vec out;
+    std::memcpy(&out, lanes, sizeof out);
+    return out;
+}
+
+template <class Form, class Core> struct Batched {
+    static constexpr int R = Form::R, OUTPUTS = Form::OUTPUTS, INPUT_SIZE = Form::INPUT_SIZE, TARGET_SIZE = Form::TARGET_SIZE;
+    static constexpr bool CLASSES = Form::CLASSES;
+    using Input = typename Form::Input;
+    using Target = typename Form::Target;
+    using Params = typename Core::Params;
+
+    Core core;
+    double forward_seconds;  // of the last gradient
+
+    // The sum of each position's loss times its mask and `share`. The core's output is overwritten, and may be its own gradient.
+    NOINLINE float loss(const Target* targets, const float* mask, int count, float share) {
+        vec total = {}, present;
+        for (int lane = 0; lane < LANES; lane++) present[lane] = lane < count ? share : 0;
+        for (int r = 0; r < R; r++) {
+            vec *out = core.output()[r], *grad = core.d_output()[r], weight = mask ? present * gather(mask, R, r, count) : present;
+            if constexpr (CLASSES) {
+                vec target = gather(targets, TARGET_SIZE, r, count), largest = out[0], sum = {}, chosen = {};
+                for (int o = 1; o < OUTPUTS; o++) largest = at_least(out[o], largest);
+                for (int o = 0; o < OUTPUTS; o++) {
+                    chosen = target == float(o) ? out[o] - largest : chosen;
+                    sum += out[o] = power_of_two((out[o] - largest) * LOG2E);
+                }
+                total += weight * (logarithm(sum) - chosen + (sum - sum));  // sum - sum carries a NaN past the logarithm
+                vec factor = weight / sum;
+                for (int o = 0; o < OUTPUTS; o++) grad[o] = out[o] * factor - (target == float(o) ? weight : vec{});
+            } else {
+                for (int o = 0; o < OUTPUTS; o++) {
+                    vec error = out[o] - gather(targets, TARGET_SIZE, r * OUTPUTS + o, count);
+                    total += weight * error * error * (1.f / OUTPUTS);
+                    grad[o] = weight * error * (2.f / OUTPUTS);
+                }
+            }
+        }
+        return lane_sum(total);
+    }
+
+    // The masked mean loss of one batch, with its gradient in g.
+    float gradient(const Params& p, Params& g, const Input* inputs, const Target* targets, const float* mask, int batch,
+                   Dropout dropout) {
+        float counted = mask ? 0 : float(batch) * R, total = 0;
+        for (ptrdiff_t e = 0; mask && e < ptrdiff_t(batch) * R; e++) counted += mask[e];
+        std::memset(&g, 0, sizeof g);
+        core.prepare(p, true);
+        forward_seconds = 0;
+        for (ptrdiff_t first = 0; first < batch; first += LANES) {
+            int count = least(LANES, batch - int(first));
+            for (int lane = 0; lane < LANES; lane++) dropout.random.index[lane] = uint32_t(first + lane);
+            double began = now();
+            core.forward(p, inputs + first * INPUT_SIZE, count, dropout);
+            total += loss(targets + first * TARGET_SIZE, mask ? mask + first * R : nullptr, count, counted > 0 ? 1 / counted : 0);
+            forward_seconds += now() - began;
+            core.backward(p, g, dropout);
+        }
+        core.finish(p, g);
+        return total;
+    }
+
+    // outputs is [sequences][R][OUTPUTS].
+    void predict(const Params& p, const Input* inputs, int64_t sequences, float* outputs, Dropout dropout) {
+        core.prepare(p, false);
+        for (int64_t first = 0; first < sequences; first += LANES) {
+            int count = sequences - first < LANES ? int(sequences - first) : LANES;
+            for (int lane = 0; lane < LANES; lane++) dropout.random.index[lane] = uint32_t(first + lane);
+            core.forward(p, inputs + first * INPUT_SIZE, count, dropout);
+            for (int lane = 0; lane < count; lane++)
+                for (int e = 0; e < R * OUTPUTS; e++) *outputs++ = core.output()[e / OUTPUTS][e % OUTPUTS][lane];
+        }
+    }
+};

@@ -1,0 +1,70 @@
+// What the code generated from a module needs, and the Core that runs it. See fasticl/backends/compiler.
+#pragma once
+#include "attention.h"
+#include "batch.h"
+#include "functions.h"
+
+#define ONCE _Pragma("GCC unroll 1")
+
+// An index as PyTorch takes it, from the end if it is negative.
+INLINE ptrdiff_t place(float index, ptrdiff_t size, float& fault) {
+    if (index >= -size && index < size) return ptrdiff_t(index) + (index < 0 ? size : 0);
+    return fault = NAN, 0;
+}
+
+template <ptrdiff_t STRIDE, int C> INLINE void add_lane_sums_apart(float* out, const vec (&sums)[C]) {
+    if constexpr (STRIDE == 1) return add_lane_sums(out, sums);
+    float totals[C] = {};
+    add_lane_sums(totals, sums);
+    UNROLL for (int c = 0; c < C; c++) out[c * STRIDE] += totals[c];
+}
+
+template <int ROWS, int COLUMNS, ptrdiff_t ACROSS, ptrdiff_t ALONG> void fill_mask(vec* out, const Dropout& dropout, int site) {
+    for (int row = 0; row < ROWS; row++)
+        dropout.row(site, row, COLUMNS, COLUMNS, [&](int column, ivec keep) ALWAYS {
+            out[row * ACROSS + column * ALONG] = keep ? splat(dropout.scale) : vec{};
+        });
+}
+
+struct Homes {
+    vec* lanes;
+    float *shared, *constants, *params, *grads;
+};
+
+struct Program {
+    const int64_t *prepare, *forward, *backward, *finish;  // tables of calls
+    int64_t input, output, d_output;                       // among the lanes
+};
+
+template <class Form, int64_t PARAMETERS, int64_t VECTORS, int64_t FLOATS, int64_t CONSTANTS,
+          void RUN(const int64_t*, const Homes&, const Dropout&), const Program& TRAINING, const Program& TESTING>
+struct Compiled {
+    struct Params {
+        float values[PARAMETERS];
+    };
+
+    float constants[CONSTANTS + 1];  // first in the workspace, where the caller puts them
+    float shared[FLOATS + 1];
+    const Program* program;
+    vec lanes[VECTORS];
+
+    void run(const int64_t* calls, const Params& p, Params* g, const Dropout& dropout) {
+        RUN(calls, {lanes, shared, constants, (float*)&p, (float*)g}, dropout);
+    }
+
+    View<Form::OUTPUTS> output() { return {lanes + program->output}; }
+    View<Form::OUTPUTS> d_output() { return {lanes + program->d_output}; }
+
+    void prepare(const Params& p, bool training) {
+        program = training ? &TRAINING : &TESTING;
+        run(program->prepare, p, nullptr, Dropout{});
+    }
+
+    NOINLINE void forward(const Params& p, const typename Form::Input* inputs, int count, const Dropout& dropout) {
+        for (int e = 0; e < Form::INPUT_SIZE; e++) lanes[program->input + e] = gather(inputs, Form::INPUT_SIZE, e, count);
+        run(program->forward, p, nullptr, dropout);
+    }
+
+    void backward(const Params& p, Params& g, const Dropout& dropout) { run(program->backward, p, &g, dropout); }
+    void finish(const Params& p, Params& g) { run(program->finish, p, &g, Dropout{}); }
+};
