@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fasticl.grid.cell import Cell
 from fasticl.tasks.prompts import Prompts, position_losses
@@ -104,15 +106,15 @@ def _batch(cell: Cell, device: str) -> Prompts:
     return prompts._replace(inputs=prompts.inputs.to(device), targets=prompts.targets.to(device))
 
 
-def plain_loop(cell: Cell, device: str) -> Callable[[], int]:
-    """A call that takes one step of one model, and returns the model-steps taken."""
-    network, (inputs, targets, *_) = Network(cell, stacked=False).to(device), _batch(cell, device)
+def plain_loop(cell: Cell, device: str, make: Callable[[], nn.Module] | None = None) -> Callable[[], int]:
+    """A call that takes one step of one model, and returns the model-steps taken. `make` gives another module."""
+    network, (inputs, targets, *_) = (make() if make else Network(cell, stacked=False)).to(device), _batch(cell, device)
     parameters = list(network.parameters())
     optimiser = torch.optim.AdamW(parameters, 1e-4, fused=True)
 
     def step() -> int:
         with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
-            outputs = network(inputs).float()
+            outputs = network(inputs)[:, cell.layout.read if make else slice(None)].float()
         if cell.layout.classes:
             loss = functional.cross_entropy(outputs.flatten(0, 1), targets.flatten())
         else:
@@ -127,9 +129,11 @@ def plain_loop(cell: Cell, device: str) -> Callable[[], int]:
     return step
 
 
-def compiled_vmap(cell: Cell, device: str, models: int) -> Callable[[], int]:
+def compiled_vmap(
+    cell: Cell, device: str, models: int, make: Callable[[], nn.Module] | None = None
+) -> Callable[[], int]:
     """Likewise for a stack: vmap of grad with per-model clipping, compiled as one graph, then fused AdamW."""
-    networks = [Network(cell, stacked=True).to(device) for _ in range(models)]
+    networks = [(make() if make else Network(cell, stacked=True)).to(device) for _ in range(models)]
     weights = {name: value.detach() for name, value in torch.func.stack_module_state(networks)[0].items()}  # type: ignore[arg-type]
     inputs, targets = (tensor.expand(models, *tensor.shape).contiguous() for tensor in _batch(cell, device)[:2])
     optimiser, clip = torch.optim.AdamW(weights.values(), 1e-4, fused=True), cell["clip"]
@@ -138,7 +142,8 @@ def compiled_vmap(cell: Cell, device: str, models: int) -> Callable[[], int]:
         if device == "cuda":
             own = {name: value.bfloat16() for name, value in own.items()}
             x = x.bfloat16() if x.is_floating_point() else x
-        outputs = torch.func.functional_call(networks[0], own, (x,))
+        with sdpa_kernel(SDPBackend.MATH) if make else nullcontext():  # vmap has no rule for the CPU's fused attention
+            outputs = torch.func.functional_call(networks[0], own, (x,))[:, cell.layout.read if make else slice(None)]
         return position_losses(outputs.float(), y).mean()
 
     def gradients(own: dict[str, Tensor], x: Tensor, y: Tensor) -> list[Tensor]:

@@ -5,10 +5,12 @@ baselines get one single-threaded process for each core. Rounds of the methods a
 machine's speed touches all alike.
 """
 
+import ctypes
 import json
 import math
 import multiprocessing
 import os
+import platform
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -133,8 +135,16 @@ def _products(device: str) -> list[Step]:
 _prepared: dict[str, list[Step]] = {}  # in a worker
 
 
+def keep_freed_memory() -> None:
+    """It spares the baselines a page fault for each large tensor."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((-4, 0), (-1, 2**31 - 1)):  # M_MMAP_MAX and M_TRIM_THRESHOLD
+            ctypes.CDLL(None).mallopt(option, value)
+
+
 def _prepare(method: str, workload: str, device: str) -> float:
     """Returns the seconds of warm-up."""
+    keep_freed_memory()
     began, cell = time.perf_counter(), cell_of(workload)
     _prepared.pop(method, None)
     if method == "product":
@@ -157,8 +167,6 @@ def _time(method: str, seconds: float) -> float:
 @contextmanager
 def _workers(count: int) -> Iterator[list[ProcessPoolExecutor]]:
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
-    # Freed memory stays with the process, which spares the baselines a page fault for each large tensor.
-    os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(1 << 34))
     with ExitStack() as stack:
         yield [stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))) for _ in range(count)]
 

@@ -8,6 +8,7 @@ from importlib import import_module
 from importlib.util import find_spec, module_from_spec
 from types import ModuleType
 from typing import NamedTuple
+from unittest.mock import Mock
 
 import pytest
 
@@ -19,13 +20,19 @@ class MambaOracle(NamedTuple):
     selective_scan_ref: Callable
     causal_conv1d_ref: Callable
     Mamba: type
+    Mamba2: type
+
+
+def need(*packages):
+    """Skips if they are missing; in CI, fails."""
+    if missing := [name for name in packages if find_spec(name) is None]:
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop(f"{' and '.join(missing)} not installed: run .ci/install-mamba {sys.executable}")
 
 
 def load_mamba():
-    """The two reference functions, and `Mamba` wired to use no CUDA kernel. Skips if they are missing; in CI, fails."""
-    if missing := [name for name in _PACKAGES if find_spec(name) is None]:
-        stop = pytest.fail if os.environ.get("CI") else pytest.skip
-        stop(f"{' and '.join(missing)} not installed: run .ci/install-mamba {sys.executable}")
+    """The two reference functions, and the mixers wired to use no CUDA kernel."""
+    need(*_PACKAGES)
     return _private_copy()
 
 
@@ -44,9 +51,15 @@ def _private_copy():
         scan = import_module("mamba_ssm.ops.selective_scan_interface")
         conv = import_module("causal_conv1d.causal_conv1d_interface")
         mixer = import_module("mamba_ssm.modules.mamba_simple")
+        gated = import_module("mamba_ssm.ops.triton.layernorm_gated")
+        for name in ("distributed.tensor_parallel", "distributed.distributed_utils", "ops.triton.ssd_combined"):
+            sys.modules[f"mamba_ssm.{name}"] = Mock()
+        second = import_module("mamba_ssm.modules.mamba2")
     finally:
         take_out()
         sys.modules.update(before)
     mixer.selective_scan_fn = scan.selective_scan_ref
     mixer.causal_conv1d_fn = None  # which makes it use its own nn.Conv1d
-    return MambaOracle(scan.selective_scan_ref, conv.causal_conv1d_ref, mixer.Mamba)
+    second.causal_conv1d_update = second.selective_state_update = None  # which makes `step` plain PyTorch
+    gated.rmsnorm_fn = gated.rms_norm_ref
+    return MambaOracle(scan.selective_scan_ref, conv.causal_conv1d_ref, mixer.Mamba, second.Mamba2)

@@ -13,6 +13,8 @@ from fasticl.settings.setting import show, suggest
 def same(value: Any, wanted: Any) -> bool:
     """Equal as a user means it: 90 is 90.0, '90' and 'on' are 90 and True."""
     value = value.item() if hasattr(value, "item") else value
+    if wanted is None:  # a setting that the row's model lacks
+        return bool(pd.isna(value))
     if isinstance(value, float) and isinstance(wanted, float):  # a table's file keeps ten digits
         return math.isclose(value, wanted, rel_tol=1e-9) or (math.isnan(value) and math.isnan(wanted))
     return value == wanted or show(value) == show(wanted)

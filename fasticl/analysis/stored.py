@@ -15,7 +15,7 @@ from fasticl.grid import components
 from fasticl.grid.cell import build_model
 from fasticl.settings import catalog
 from fasticl.settings.setting import describe, flag, show, suggest
-from fasticl.store.cellfile import Arrays, DamagedFileError, Record, read_cell
+from fasticl.store.cellfile import FIXED, Arrays, DamagedFileError, Record, read_cell
 from fasticl.store.files import write_whole
 
 if TYPE_CHECKING:
@@ -68,7 +68,9 @@ def _weights(run: RunData, step: int | None, where: dict[str, Any]) -> tuple[dic
         raise FolderError(f"The cell {describe(run.manifest.place(cell_id))} {state}.")
     record, arrays = stored
     pieces = np.split(arrays["params"], np.cumsum([math.prod(shape) for _, shape in record.parameters])[:-1])
-    return settings, record, {name: piece.reshape(shape) for (name, shape), piece in zip(record.parameters, pieces)}
+    weights = {name: piece.reshape(shape) for (name, shape), piece in zip(record.parameters, pieces)}
+    weights |= {name: weights[first] for name, first in record.shared.items()}
+    return settings, record, weights | {n.removeprefix(FIXED): a for n, a in arrays.items() if n.startswith(FIXED)}
 
 
 def load_module(run: RunData, step: int | None, where: dict[str, Any]) -> "nn.Module":
@@ -81,9 +83,7 @@ def load_module(run: RunData, step: int | None, where: dict[str, Any]) -> "nn.Mo
     model = component_of(run, "model", settings["model"])
     own = model.values(catalog.as_released(model.settings) | settings, run.task.taken or ())
     module = build_model(model, own, Layout(tokens, range(*reads), *rest)).module()
-    with torch.no_grad():
-        for name, array in weights.items():
-            module.get_parameter(name).copy_(torch.from_numpy(array))
+    module.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()}, strict=False)
     return module.eval()
 
 

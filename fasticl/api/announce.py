@@ -9,7 +9,7 @@ import torch
 from joblib import cpu_count
 
 from fasticl.api.options import Options
-from fasticl.backends.choose import by_shape, choose
+from fasticl.backends.choose import by_shape, choose_each
 from fasticl.backends.memory import check_memory
 from fasticl.grid.grid import Grid
 from fasticl.settings import presets
@@ -25,12 +25,15 @@ def announce(grid: Grid, options: Options, say: Callable[[str], None]) -> dict[s
     """Says what will run, refuses what cannot, and describes this machine for run.json."""
     shapes, here = [group[0] for group in by_shape(grid.cells)], options.executor == "local"
     notes, used = [note for cell in shapes for note in cell.model.notes()], set()
-    for cell in shapes if here else ():  # a cluster's workers choose for themselves
-        engine = choose(options.backend, options.precision, cell)
+    shapes = shapes if here else []  # a cluster's workers choose for themselves
+    for cell, engine in zip(shapes, choose_each(options.backend, options.precision, shapes)):
         check_memory(engine, cell)
         used.add(f"{engine.backend} {engine.precision}")
         if engine.fallback:
             notes.append(f"Using {engine.path}: {engine.why}.")
+        if engine.backend != "cpu" and cell.model.obstacle:
+            one_by_one = f"vmap cannot take it ({cell.model.obstacle})"
+            notes.append(f"{cell['model']} trains one model at a time: {one_by_one}.")
     gpu = options.backend != "cpu" and torch.cuda.is_available()
     device = options.executor if not here else torch.cuda.get_device_name() if gpu else f"{cpu_count()} cores"
     backends = ", ".join(sorted(used)) or options.backend

@@ -120,7 +120,8 @@ class Recipe:
             before = dataclasses.replace(manifest)
             manifest.figures = [dataclasses.asdict(chart) for chart in self.charts]
             manifest.variants = manifest.variants | {
-                name: {axis: grid.cells[0][axis] for axis in grid.varied} for name, grid in self.variants.items()
+                name: {axis: grid.cells[0].settings.get(axis) for axis in grid.varied}
+                for name, grid in self.variants.items()
             }
             save_all(run.data)  # first, so that a figure that cannot be drawn is not stored
             if before != manifest:
@@ -142,9 +143,14 @@ def _variants(base: Grid, settings: dict[str, Any], tables: Any) -> dict[str, Gr
     for grid in grids.values():
         grid.varied = list(dict.fromkeys(name for own in changes.values() for name in own))
         for name in grid.varied:
-            if len({cell.settings.get(name) for cell in grid.cells} - {None}) != 1:
+            if len({cell.settings.get(name) for cell in grid.cells} - {None}) > 1 or name not in _known(grids):
                 raise SettingsError(f"variants change '{name}', so it must be a setting with one value in each.")
     return grids
+
+
+def _known(grids: dict[str, Grid]) -> set[str]:
+    """A variant with another model may lack some of these settings."""
+    return {name for grid in grids.values() for name in grid.cells[0].settings}
 
 
 def _beside(recipe: Path, given: Any) -> Any:

@@ -3,8 +3,11 @@
 import importlib.util
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
+from joblib import cpu_count
 
 from fasticl.backends.cpu import CpuStack
 from fasticl.backends.memory import check_memory
@@ -42,6 +45,12 @@ def choose(backend: str, precision: str | None, cell: Cell | None = None) -> Eng
     if precision == "bf16":
         raise SettingsError("--precision bf16 needs the triton back end on a GPU. Leave it out, or use fp32.")
     return Engine(wanted, device if wanted == "reference" else "cpu", why=general or why, fallback=bool(general))
+
+
+def choose_each(backend: str, precision: str | None, cells: Sequence[Cell]) -> list[Engine]:
+    """Choosing may take a build, so each core takes a cell."""
+    with ThreadPoolExecutor(cpu_count(), "fasticl") as pool:
+        return list(pool.map(partial(choose, backend, precision), cells))
 
 
 def stack_key(cell: Cell) -> Hashable:

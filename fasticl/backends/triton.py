@@ -122,7 +122,9 @@ class _OverModels(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, axes: Any, qkv: Tensor, seed: Any, step: Any, heads: int, rate: float, site: int) -> Any:  # type: ignore[override]
         qkv = qkv.expand(info.batch_size, *qkv.shape) if axes[0] is None else qkv.movedim(axes[0], 0)
-        return attention.attention(qkv, heads, Dropout(rate, seed, step, site) if rate and seed is not None else None), 0
+        return attention.attention(
+            qkv, heads, Dropout(rate, seed, step, site) if rate and seed is not None else None
+        ), 0
 
 
 class _FusedAttention(Intercept):
@@ -174,7 +176,9 @@ class TritonStack(ReferenceStack):
         if not self.no_fast_path(cell):
             return partial(triton_models.forward, cell, self.engine.dtype)
         in_bf16 = self.engine.precision == "bf16"  # a CUDA graph cannot keep autocast's cache
-        return torch.autocast(self.engine.device, torch.bfloat16, in_bf16, False)(self.model.stacked(self.engine.device, _FusedAttention))
+        return torch.autocast(self.engine.device, torch.bfloat16, in_bf16, False)(
+            self.model.stacked(self.engine.device, _FusedAttention)
+        )
 
     def _pick_optimiser(self, cell: Cell) -> type[Optimiser]:
         return optimiser_path(OPTIMISERS, cell) or cell.optimiser

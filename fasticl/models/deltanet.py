@@ -56,7 +56,15 @@ class DeltaNet(SequenceModel):
     compiles = False
 
     def __init__(
-        self, layout: Layout, layers: int, width: int, heads: int, mlp_ratio: int, conv: int, read_in: str, read_out: str
+        self,
+        layout: Layout,
+        layers: int,
+        width: int,
+        heads: int,
+        mlp_ratio: int,
+        conv: int,
+        read_in: str,
+        read_out: str,
     ) -> None:
         blocks = [Block(width, heads, width * mlp_ratio, conv) for _ in range(layers)]
         super().__init__(layout, width, blocks, "rms", read_in, read_out)

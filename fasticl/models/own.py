@@ -117,7 +117,10 @@ class OwnModel(Model):
         others = {n: value for n, value in module.state_dict(keep_vars=True).items() if first.get(value) != n}
         shared = {name: first[value] for name, value in others.items() if value in first}
         fixed = {name: value for name, value in others.items() if name not in shared and isinstance(value, Tensor)}
-        return shared, {name: value.detach() for name, value in fixed.items()}
+        return shared, {
+            name: value.detach().to(torch.float32 if value.dtype == torch.bfloat16 else value.dtype)
+            for name, value in fixed.items()
+        }
 
     @contextmanager
     def running(self, module: nn.Module, training: bool) -> Iterator[None]:
@@ -148,7 +151,9 @@ def _python_state(module: nn.Module) -> dict[str, Any]:
         for name, value in vars(part).items()
         if isinstance(value, int | float)
     }
-    return numbers | {"it draws random numbers outside PyTorch": pickle.dumps((random.getstate(), np.random.get_state()))}
+    return numbers | {
+        "it draws random numbers outside PyTorch": pickle.dumps((random.getstate(), np.random.get_state()))
+    }
 
 
 def _learned(module: nn.Module) -> dict[str, Tensor]:

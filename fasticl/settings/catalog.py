@@ -105,9 +105,7 @@ MODEL = (
         "transformer: previous starts it looking one token back.",
         choices=("random", "previous"),
     ),
-    Setting(
-        "read_in", "choice", "plain", "Not lstm or gru: torch is a default nn.Linear.", choices=("plain", "torch")
-    ),
+    Setting("read_in", "choice", "plain", "Not lstm or gru: torch is a default nn.Linear.", choices=("plain", "torch")),
     Setting("read_out", "choice", "plain", "torch is a default nn.Linear.", choices=("plain", "torch")),
     Setting("direct_input", "switch", False, "lstm, gru: the first layer reads the tokens, with no embedding."),
     Setting("state", "count", 16, "mamba, mamba2: state size.", 1, 128),

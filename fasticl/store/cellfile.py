@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from fasticl.store.files import write_whole
 
-Arrays = dict[str, NDArray[np.float32]]
+Arrays = dict[str, NDArray[Any]]
+FIXED = "fixed."  # begins the name of each array that is a buffer or a frozen parameter of a user's model
 MARKS = ("no_context", "still_falling")  # the ways in which a finished model may not have settled
 _ALWAYS_CHECKED_BYTES = 1 << 20
 
@@ -34,6 +35,7 @@ class Record:
     backend: str = ""
     tests: list[dict[str, Any]] = field(default_factory=list)  # each has a step and tables; the last has `MARKS`
     scores: dict[str, float] = field(default_factory=dict)  # of the last test
+    shared: dict[str, str] = field(default_factory=dict)  # further names of parameters
 
 
 def _checksum(arrays: Arrays) -> int:
@@ -44,7 +46,7 @@ def _checksum(arrays: Arrays) -> int:
 
 
 def write_cell(path: Path, record: Record, arrays: Arrays) -> None:
-    arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     text = json.dumps({**asdict(record), "checksum": _checksum(arrays)}, separators=(",", ":"))
     write_whole(path, safetensors.numpy.save(arrays, {"fasticl": f"{zlib.crc32(text.encode()):08x}{text}"}))
 

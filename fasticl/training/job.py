@@ -18,7 +18,7 @@ from fasticl.backends.stack import Stack, initial_state
 from fasticl.grid.cell import Cell
 from fasticl.optimisers.base import State
 from fasticl.settings.setting import describe
-from fasticl.store.cellfile import Record, write_cell
+from fasticl.store.cellfile import FIXED, Record, write_cell
 from fasticl.store.folder import Folder
 from fasticl.training import settling
 
@@ -87,6 +87,8 @@ class _Progress:
             shapes = [(parameter.name, list(parameter.shape)) for parameter in cell.model.parameters]
             self.record = Record(cell.id, [tokens, [reads.start, reads.stop, reads.step], *rest], shapes)
             self.state = initial_state(cell.model, cell["seed"])
+        self.record.shared, fixed = cell.model.untrained
+        self.fixed = {FIXED + name: tensor.numpy() for name, tensor in fixed.items()}
         self.saved_step = self.record.step
         self.tests, self.snapshots = cell.test_steps(), set(cell.snapshot_steps())
 
@@ -132,7 +134,8 @@ class _Progress:
         state = stack.state(index)._asdict()
         # A finished cell is never trained further, so it keeps no optimiser state.
         arrays = {name: buffer.numpy() for name, buffer in state.items() if self.training or name == "params"}
-        write_cell(orders.folder.cell(self.cell.id), self.record, arrays | {"losses": self.losses[: self.record.step]})
+        arrays |= self.fixed | {"losses": self.losses[: self.record.step]}
+        write_cell(orders.folder.cell(self.cell.id), self.record, arrays)
         if orders.tensorboard_axes is not None:
             from fasticl.training.tensorboard import log_curves
 
@@ -142,9 +145,8 @@ class _Progress:
 
     def snapshot(self, orders: Orders, stack: Stack, index: int) -> None:
         record = dataclasses.replace(self.record, tests=[], scores={})
-        write_cell(
-            orders.folder.snapshot(self.cell.id, record.step), record, {"params": stack.state(index).params.numpy()}
-        )
+        arrays = self.fixed | {"params": stack.state(index).params.numpy()}
+        write_cell(orders.folder.snapshot(self.cell.id, record.step), record, arrays)
 
 
 def train_stack(stack: Stack, cells: Sequence[Cell], orders: Orders, watch: Watch) -> None:

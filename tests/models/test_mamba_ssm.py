@@ -24,3 +24,17 @@ def test_weights_move_both_ways_and_every_back_end_then_agrees_with_mamba_ssm():
     signal = (expected - module.readout.bias).norm()
     for ours in (module(x)[:, ::2], stacked, Kernel(shape_of(cell)).predict(flat, x)):
         assert (ours - expected).norm() < 1e-4 * signal
+
+
+def test_mamba2_takes_its_authors_weights_and_agrees_with_their_recurrence():
+    (cell,) = tiny("cap", "mamba2", width=6, state=3, conv=3, heads=4).cells
+    ours = cell.model.module().blocks[0].mixer
+    torch.manual_seed(0)
+    theirs = load_mamba().Mamba2(6, d_state=3, d_conv=3, headdim=3, dt_min=0.1, dt_max=1, A_init_range=(0.1, 2))
+    theirs.norm.weight.data.normal_(), theirs.D.data.normal_()
+    ours.load_state_dict(theirs.state_dict(), strict=True)
+
+    x, states = 3 * torch.randn(5, 7, 6), theirs.allocate_inference_cache(5, 7)
+    with torch.no_grad():
+        expected = torch.cat([theirs.step(token, *states)[0] for token in x.split(1, dim=1)], dim=1)
+    assert (ours(x) - expected).norm() < 1e-5 * expected.norm()

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from fasticl.backends import cpu, fast_path, triton, triton_models
-from fasticl.backends.choose import by_shape, choose, fresh_stack
+from fasticl.backends.choose import BACKENDS, by_shape, choose, fresh_stack
 from fasticl.optimisers.base import Optimiser
 from fasticl.settings import catalog
-from tests.helpers import ROOT, tiny, train
+from tests.helpers import ROOT, tiny
 
 FAST = ["cpu", "triton"]
 SHORT = dict(layers=1, steps=3, batch=2, warmup=0, lr=0.02, eps=1e-5, decay=1, clip=0)
@@ -55,13 +55,13 @@ def test_a_setting_that_a_fast_path_does_not_declare_takes_the_general_path(back
     monkeypatch.setattr(path, "settings", path.settings - {setting})
     monkeypatch.setitem(path.choices, setting, ())
     torch.testing.assert_close(losses(backend, cell), losses("reference", cell), rtol=2e-4, atol=0)
-    assert (f"--{setting}" in choose(backend, None, cell).why) == (role == "model")
+    assert (f"--{setting}" in (BACKENDS[backend].no_fast_path(cell) or "")) == (role == "model")
 
 
 @pytest.mark.parametrize("backend", FAST)
 def test_a_new_training_setting_keeps_a_cell_off_the_fused_model(backend, monkeypatch):
     monkeypatch.setattr(fast_path, "_IN_THE_STEP", ["batch"])
-    assert "do not implement --batch 2" in choose(backend, None, cell_of()).why
+    assert "do not implement --batch 2" in BACKENDS[backend].no_fast_path(cell_of())
 
 
 def test_cells_on_different_paths_never_share_a_stack():
@@ -70,7 +70,7 @@ def test_cells_on_different_paths_never_share_a_stack():
 
 def test_triton_does_not_ask_for_a_cpp_body(monkeypatch):
     monkeypatch.delitem(cpu.MODELS, "transformer")
-    assert choose("cpu", None, cell_of()).backend == "reference"
+    assert BACKENDS["cpu"].no_fast_path(cell_of())
     assert not choose("triton", None, cell_of()).fallback
 
 
@@ -93,13 +93,8 @@ def test_a_new_optimiser_is_never_taken_for_adamw(monkeypatch):
         torch.testing.assert_close(losses(backend, cell_of(optimiser="sign")), expected, rtol=2e-4, atol=0)
 
 
-def test_a_general_path_is_announced_in_one_line(tmp_path, monkeypatch, capsys):
-    import fasticl
-
-    monkeypatch.setattr(cpu.MODELS["transformer"], "settings", cpu.MODELS["transformer"].settings - {"dropout"})
-    run = fasticl.train(tiny(dropout=0.3), tmp_path / "general", backend="cpu", draw=False)
-    assert "reference back end: the fused kernels do not implement --dropout 0.3" in capsys.readouterr().err
-    assert run.results().equals(train(tiny(dropout=0.3), tmp_path / "plain", "reference").results())
+def test_a_count_that_a_fast_path_has_only_in_part_takes_the_general_path():
+    assert all("--mlp-ratio 0" in BACKENDS[backend].no_fast_path(cell_of(mlp_ratio=0)) for backend in FAST)
 
 
 # For every setting: a base in which it matters, and another value.
@@ -111,6 +106,7 @@ CHANGES = [
     (dict(), dict(beta1=0.1, beta2=0.1, eps=0.1, weight_decay=10, clip=1e-4)),
     (dict(model="mamba"), dict(state=1, conv=2, expand=1, block="bare")),
     (dict(), dict(activation="gelu", scale_residuals=True, first_head="random", read_in="torch", read_out="torch")),
+    (dict(), dict(positions="rope", norm="rms", attention="linear")),
     (dict(dropout=0.4), dict(embed_dropout=False)),
     (dict(model="gru"), dict(direct_input=True)),
     (dict(task="raventos"), dict(separate_y=True)),

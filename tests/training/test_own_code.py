@@ -151,7 +151,7 @@ def test_a_users_model_is_stacked_and_follows_plain_training(tmp_path):
 
 
 def test_a_model_that_vmap_cannot_take_trains_one_at_a_time_and_says_so(tmp_path, capsys):
-    both = fasticl.train(tiny(model=Recurrent, seeds=2), tmp_path / "both", draw=False)
+    both = fasticl.train(tiny(model=Recurrent, seeds=2), tmp_path / "both", backend="reference", draw=False)
     assert "trains one model at a time" in capsys.readouterr().err
     alone = train(tiny(model=Recurrent, seed=1), tmp_path / "alone", "auto")
     assert both.results().query("seed == 1")["mse"].tolist() == pytest.approx(alone.results()["mse"].tolist(), rel=1e-5)

@@ -21,7 +21,7 @@ from fasticl_kernels.cpu.model import Kernel, Shape
 def generate(model: Model) -> Shape:
     """The model's C++, neither built nor checked."""
     module = model.module()
-    training, testing = trace(model, module, training=True), trace(model, module, training=False)
+    training, testing = (trace(model, module, training=mode) for mode in (True, False))
     return emit(plan(training), plan(testing), training.constants + testing.constants, model.layout, model.size)
 
 

@@ -71,14 +71,20 @@ class _Library:
         for (body, homes, apart), number in self._numbers.items():
             pointers = [f"{'vec' if home == 'lanes' else 'float'}*{' __restrict' if apart else ''}" for home in homes]
             parameters = ", ".join(f"{pointer} p{i}" for i, pointer in enumerate(pointers))
-            functions.append(f"static NOINLINE void f{number}({parameters}, const Dropout& dropout, int site) {{\n{body}\n}}")
+            functions.append(
+                f"static NOINLINE void f{number}({parameters}, const Dropout& dropout, int site) {{\n{body}\n}}"
+            )
             places = ", ".join(f"at.{home} + call[{i}]" for i, home in enumerate(homes, 2))
             cases.append(f"case {number}: f{number}({places}, dropout, call[1]); call += {len(homes) + 2}; break;")
-        run = "static void run(const int64_t* call, const Homes& at, const Dropout& dropout) {\nfor (;;) switch (*call) {"
+        run = (
+            "static void run(const int64_t* call, const Homes& at, const Dropout& dropout) {\nfor (;;) switch (*call) {"
+        )
         return "\n".join([*functions, run, *cases, "default: return;\n}\n}"])
 
 
-def emit(training: Program, testing: Program, constants: list[tuple[Buffer, bytes]], layout: Layout, size: int) -> Shape:
+def emit(
+    training: Program, testing: Program, constants: list[tuple[Buffer, bytes]], layout: Layout, size: int
+) -> Shape:
     """`size` counts the parameters."""
     testing = testing._replace(backward=[], finish=[])
     parts = {"training": training, "testing": testing}

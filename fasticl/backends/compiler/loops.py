@@ -75,7 +75,9 @@ class LoopCode:
             return self._element(view, {}, pointer) + ("[lane]" if view.buffer.lanes else "")
 
         outer = [axis for axis in self.axes if any(index.strides[axis] for _, index in loop.picks)]
-        places = " ".join(f"ptrdiff_t i{a} = place({scalar(index)}, {self.sizes[a]}, fault);" for a, index in loop.picks)
+        places = " ".join(
+            f"ptrdiff_t i{a} = place({scalar(index)}, {self.sizes[a]}, fault);" for a, index in loop.picks
+        )
         move = f"{scalar(loop.out, 0)} {'+=' if loop.adds else '='} {scalar(loop.value)} + fault;"
         lanes = "LANES" if any(view.buffer.lanes for view in self.operands) else 1
         inner = self._over([axis for axis in self.axes if axis not in outer], move)
@@ -139,7 +141,12 @@ class LoopCode:
             code += f" for_each(sum, [&](int r, int c, vec& total) ALWAYS {{ {self._store(loop.finish, shifts)} }});"
 
         nest = [("C", columns, tile[1]), ("R", rows, tile[0])]  # from the inside out
-        if loop.sums_lanes and rows is not None and columns is not None and self.sizes[columns] > max(self.sizes[rows], 64):
+        if (
+            loop.sums_lanes
+            and rows is not None
+            and columns is not None
+            and self.sizes[columns] > max(self.sizes[rows], 64)
+        ):
             nest.reverse()  # the narrower operand is the one that is read again
         for name, axis, size in nest:
             extent, place = (1, "") if axis is None else (self.sizes[axis], f" i{axis}")

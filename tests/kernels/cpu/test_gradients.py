@@ -118,8 +118,12 @@ def test_a_buffer_of_the_wrong_size_never_reaches_the_kernel():
         Kernel(shape_of(cell)).predict(params[1:], prompts.inputs)
 
 
-def rerun(**environment):
-    tests = [__file__, str(ROOT / "tests/kernels/cpu/test_samplers.py"), "-k", "not kolmogorov"]
+EDGES = "functions_keep_their_precision_and_their_edges", "an_index_out_of_range_gives_nan_and_reads_nothing"
+
+
+def rerun(compiled=("every_kind_of_op_matches_eager[0]", *EDGES), **environment):
+    compiled = [f"tests/compiler/test_modules.py::test_{name}" for name in compiled]
+    tests = [__file__, "tests/kernels/cpu/test_samplers.py", *compiled, "-k", "not kolmogorov"]
     command = [sys.executable, "-m", "pytest", "-q", "-x", "-s", "-p", "no:cacheprovider", *tests]
     result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, cwd=ROOT)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]

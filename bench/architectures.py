@@ -1,0 +1,82 @@
+"""Compiled modules against a plain PyTorch loop and against vmap under torch.compile, on one core.
+
+All three run the same module, at the laptop preset's batch, with AdamW and clipping. The baselines get a finished batch.
+"""
+
+import os
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+import torch
+
+import fasticl
+from bench import baselines
+from bench.machine import describe_machine, figure, markdown
+from bench.speed import Step, keep_freed_memory, ours, rate
+from fasticl.backends.choose import choose
+from fasticl.grid.cell import Cell
+
+_OWN = Path(__file__).parents[1] / "docs/examples/my_models.py"
+_WIDE = dict(width=64, examples=50)
+# The settings of each row, and of the built-in model whose hand-written kernel it is set beside.
+ROWS: dict[str, tuple[dict[str, Any], dict[str, Any] | None]] = {
+    "copy": (dict(model=f"{_OWN}:Transformer"), {}),
+    "looped": (dict(model=f"{_OWN}:Looped"), None),
+    **{f"positions={kind}": (dict(positions=kind), None) for kind in ("sinusoidal", "rope", "alibi", "none")},
+    "activation=swiglu": (dict(activation="swiglu"), None),
+    **{f"norm={kind}": (dict(norm=kind), None) for kind in ("rms", "none")},
+    "mlp_ratio=0": (dict(mlp_ratio=0), None),
+    "attention=linear": (dict(attention="linear"), None),
+    "deltanet": (dict(model="deltanet"), None),
+    "mamba2": (dict(model="mamba2"), None),
+    "wide-copy": (dict(model=f"{_OWN}:Transformer", **_WIDE), _WIDE),
+}
+
+
+def _cell(settings: dict[str, Any]) -> Cell:
+    return fasticl.Grid(preset="laptop", optimiser="adamw", lr=1e-4, **settings).cells[0]
+
+
+def measure(name: str, rounds: int, seconds: float, with_vmap: bool) -> list[str]:
+    settings, twin = ROWS[name]
+    cell, began = _cell(settings), time.perf_counter()
+    engine = choose("cpu", None, cell)
+    built = time.perf_counter() - began
+    assert engine.backend == "cpu", engine.why
+    steps: dict[str, Step] = {"ours": ours(cell, "cpu"), "plain": baselines.plain_loop(cell, "cpu", cell.model.module)}
+    if with_vmap:
+        steps["vmap"] = baselines.compiled_vmap(cell, "cpu", 1 if "width" in settings else 8, cell.model.module)
+    if twin is not None:
+        steps["hand"] = ours(_cell(twin), "cpu")
+    for step in [*steps.values()] * 2:
+        step()
+    rates = [{method: rate(step, seconds) for method, step in steps.items()} for _ in range(rounds)]
+
+    def over(method: str, form: str) -> str:
+        return form.format(statistics.median(own["ours"] / own[method] for own in rates)) if method in steps else ""
+
+    speed = figure(statistics.median(own["ours"] for own in rates))
+    return [name, speed, over("plain", "{:.1f}x"), over("vmap", "{:.1f}x"), over("hand", "{:.0%}"), f"{built:.0f}"]
+
+
+@click.command(help=__doc__)
+@click.argument("names", nargs=-1, type=click.Choice(list(ROWS)))
+@click.option("--rounds", default=5, type=click.IntRange(1), show_default=True)
+@click.option("--seconds", default=0.5, type=click.FloatRange(0), show_default=True, help="Of each method in a round.")
+@click.option("--vmap/--no-vmap", default=True, help="Its compiling takes most of the time.")
+def main(names: tuple[str, ...], rounds: int, seconds: float, vmap: bool) -> None:
+    torch.set_num_threads(1)
+    keep_freed_memory()
+    head = ["Module", "Model-steps a second", "Over loop", "Over vmap", "Of hand-written", "Build, s"]
+    click.echo(f"{describe_machine()}\n\n{markdown(head, [])}")
+    with tempfile.TemporaryDirectory() as os.environ["FASTICL_CACHE"]:
+        for name in names or ROWS:
+            click.echo(markdown(measure(name, rounds, seconds, vmap), []).splitlines()[0])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,218 @@
+"""A user's module in training: compiled where that is right, and elsewhere with the reason."""
+
+import random
+import re
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import fasticl
+from fasticl.backends import capture
+from fasticl.backends.choose import choose, fresh_stack
+from fasticl.backends.compiler import build, scalars
+from fasticl.backends.stack import Engine
+from fasticl.backends.triton import TritonStack
+from fasticl.training import job
+from tests.helpers import assert_same_cells, stored, tiny, train
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.drop = nn.Linear(4, 12), nn.Dropout(0.2)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(-1, (3, 2, 2)).permute(2, 0, 3, 1, 4)
+        attended = functional.scaled_dot_product_attention(q, k, v, None, 0.3 * self.training, is_causal=True)
+        return x + self.drop(attended.transpose(1, 2).flatten(2))
+
+
+class Plain(nn.Module):
+    def __init__(self, features, outputs):
+        super().__init__()
+        self.embed, self.out = nn.Linear(features, 4), nn.Linear(4, outputs)
+        self.blocks = nn.ModuleList([Block(), Block()])
+
+    def run(self, block, x):
+        return block(x)
+
+    def forward(self, x):
+        x = self.embed(x)
+        for block in self.blocks:
+            x = self.run(block, x)
+        return self.out(x)
+
+
+class Checkpointed(Plain):
+    def run(self, block, x):
+        return checkpoint(block, x, use_reentrant=False)
+
+
+class Reentrant(Plain):
+    def run(self, block, x):
+        return checkpoint(block, x, use_reentrant=True)
+
+
+class Looped(Plain):
+    def __init__(self, features, outputs):
+        super().__init__(features, outputs)
+        self.blocks = nn.ModuleList([Block()] * 2)
+
+
+class Tied(Looped):
+    def __init__(self, vocabulary, outputs):
+        super().__init__(vocabulary, outputs)
+        self.embed = nn.Embedding(vocabulary, 4)
+        self.out.weight = self.embed.weight
+        self.register_buffer("count", torch.tensor(3))
+        self.frozen = nn.Parameter(torch.ones(2), requires_grad=False)
+
+
+def losses(backend, model, **settings):
+    cells = tiny(model=model, steps=4, warmup=0, lr=0.05, **settings).cells
+    engine = choose(backend, "fp32", cells[0])
+    assert engine.backend == backend, engine.why
+    return fresh_stack(engine, cells).advance(0, 4)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("model", [Checkpointed, Reentrant])
+def test_checkpointing_changes_no_number(backend, model):
+    assert torch.equal(losses(backend, model), losses(backend, Plain))
+
+
+@pytest.mark.parametrize(("model", "task"), [(Plain, "cap"), (Tied, "hcg")])
+def test_every_back_end_draws_the_same_dropout_and_follows_shared_weights(model, task):
+    (cell,) = tiny(task, model).cells
+    assert cell.model.obstacle is None
+    for backend in ("cpu", "triton"):
+        torch.testing.assert_close(
+            losses(backend, model, task=task), losses("reference", model, task=task), rtol=1e-4, atol=0
+        )
+
+
+def test_an_export_has_the_whole_state_dict(tmp_path):
+    run = train(tiny("hcg", Tied, snapshots="10"), tmp_path)
+    for step in (None, 10):
+        weights = safetensors.torch.load_file(run.export(tmp_path / "cell.safetensors", step))
+        torch.testing.assert_close(weights, dict(run.model(step).state_dict()), rtol=0, atol=0)
+
+
+def test_a_compiled_module_has_the_same_bits_alone_in_a_grid_and_across_a_resume(tmp_path, monkeypatch):
+    settings = dict(model=Plain, batch=19, steps=40, evals=2)
+    whole = train(tiny(phi="30,90", seeds=2, **settings), tmp_path / "grid")
+    assert {record.backend for record, _ in stored(whole).values()} == {"cpu fp32"}
+    alone = tiny(phi=90, seed=1, **settings)
+    with monkeypatch.context() as patch:
+        save = job._Progress.save
+        patch.setattr(job._Progress, "save", lambda self, *rest: (save(self, *rest), self.record.step < 20 or 1 / 0))
+        with pytest.raises(ZeroDivisionError):
+            train(alone, tmp_path / "alone", checkpoint_every=0)
+    assert [record.step for record, _ in stored(fasticl.Run(tmp_path / "alone")).values()] == [20]
+    assert_same_cells(train(alone, tmp_path / "alone"), whole)
+
+
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient.clamp(-100, 100)
+
+
+class Odd(nn.Module):
+    def __init__(self, features, outputs, kind: str = ""):
+        super().__init__()
+        self.first, self.last, self.kind, self.calls = nn.Linear(features, 4), nn.Linear(4, outputs), kind, 0
+
+    def forward(self, x):
+        x = self.first(x)
+        if self.kind == "sorts":
+            x = x.sort(-1).values
+        if self.kind == "mixes":
+            x = x - x.mean(0)
+        if self.kind == "branches":
+            x = x if x.mean() > 0 else -x
+        if self.kind == "lists":
+            x = x * len(set(x[0, 0].tolist()))
+        if self.kind == "noisy":
+            x = x + torch.randn_like(x)
+        if self.kind == "own-gradient":
+            x = Clipped.apply(x)
+        if self.kind == "counts":
+            self.calls += 1
+        if self.kind == "skips":
+            x = x * (random.random() < 2)
+        if self.kind == "by-batch":
+            x = x / len(x)
+        return self.last(x)
+
+
+@pytest.mark.parametrize(
+    ("kind", "why", "code"),
+    [
+        ("sorts", "does not cover sort", "x.sort"),
+        ("mixes", "the sequences of a batch meet in mean", "x.mean(0)"),
+        ("branches", "depend on data", "x.mean() > 0"),
+        ("lists", "depend on data", "tolist"),
+        ("noisy", "random numbers other than dropout's", "randn_like"),
+        ("own-gradient", "a backward pass of your own (ClippedBackward)", None),
+        ("counts", "it changes self.calls", None),
+        ("skips", "random numbers outside PyTorch", None),
+        ("by-batch", "differs from PyTorch in the loss", None),
+    ],
+)
+def test_what_cannot_be_compiled_trains_on_reference_with_the_op_and_the_line(kind, why, code, tmp_path, capsys):
+    run = fasticl.train(tiny(model=Odd, kind=kind, steps=2), tmp_path, draw=False, backend="cpu")
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Using the reference")]
+    assert why in line
+    if code:
+        file, number = re.search(r"at (.*):(\d+)", line).groups()
+        with open(file) as source:
+            assert code in source.readlines()[int(number) - 1]
+    assert [record.state for record, _ in stored(run).values()] == ["done"]
+
+
+def test_a_fault_in_the_compiler_is_caught_before_training(monkeypatch):
+    monkeypatch.setitem(
+        scalars.SCALARS, "multiply", scalars.Scalar("{} * {}", lambda g, y, a, b: (g * b, 1.01 * g * a))
+    )
+    assert "the gradient of first.weight" in build.compiled.__wrapped__(tiny(model=Odd).cells[0].model)
+
+
+class Aliased(nn.Module):
+    """It keeps its own reference to a weight, which swapping the module's parameters does not reach."""
+
+    def __init__(self, features, outputs):
+        super().__init__()
+        self.layer = nn.Linear(features, outputs)
+        self.kept = [self.layer.weight]
+
+    def forward(self, x):
+        return self.layer(x) + (x * x) @ self.kept[0].T
+
+
+def test_stacking_that_would_be_wrong_is_caught_and_the_models_train_one_at_a_time():
+    assert "wrong" in tiny(model=Aliased).cells[0].model.obstacle
+    together = losses("reference", Aliased, seeds=2)
+    torch.testing.assert_close(together[1:], losses("cpu", Aliased, seed=1), rtol=1e-4, atol=0)
+
+
+def test_on_a_gpu_a_users_module_is_one_graph_that_calls_the_attention_kernel(monkeypatch):
+    (cell,) = tiny(model=Checkpointed).cells
+    stack = TritonStack(Engine("triton"), cell, 2)
+    ops = [str(node.target) for node in capture.trace(stack.step, stack.buffers).graph.nodes]
+    assert sum(op == "fasticl.attention.default" for op in ops) == 2
+    assert not any("softmax" in op for op in ops)
+
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(TritonStack, "obstacle", staticmethod(lambda: None))
+    assert choose("auto", None, cell).compiled
+    assert not choose("auto", None, tiny(model=Odd, kind="branches").cells[0]).compiled
