@@ -25,15 +25,27 @@ from fasticl.usercode import blaming, place
 _LONGEST_GRAPH = 3000  # ops in a forward pass. torch.compile would take many minutes over more
 
 
+def _just_call(function: Any = None, *arguments: Any, **named: Any) -> Any:
+    if function is None:  # as a decorator
+        return lambda decorated: decorated
+    options = "use_reentrant preserve_rng_state context_fn determinism_check debug early_stop respect_saved_tensors_hooks"
+    return function(*arguments, **{name: value for name, value in named.items() if name not in options.split()})
+
+
 @contextmanager
 def _without_checkpoints() -> Iterator[None]:
-    """Checkpointing saves memory and changes no number, but it runs the module again after its weights have gone."""
-    home = torch.utils.checkpoint
-    with (
-        mock.patch.object(home.CheckpointFunction, "apply", lambda function, _, *arguments: function(*arguments)),
-        mock.patch.object(home, "_checkpoint_without_reentrant_generator", lambda *_, **__: iter([None]), create=True),
-    ):
-        yield
+    """Checkpointing changes no number, but it runs the module again once its weights and dropout sites have gone.
+
+    The function's code is swapped, since a user's file has imported the function itself. What it has
+    decorated calls `_checkpoint_impl`.
+    """
+    checkpoint = inspect.unwrap(torch.utils.checkpoint.checkpoint)
+    code, checkpoint.__code__ = checkpoint.__code__, _just_call.__code__
+    try:
+        with mock.patch("torch.utils.checkpoint._checkpoint_impl", lambda f, a, k, **_: f(*a, **k), create=True):
+            yield
+    finally:
+        checkpoint.__code__ = code
 
 
 class _Trial(NamedTuple):

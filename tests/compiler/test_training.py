@@ -173,7 +173,7 @@ def test_what_cannot_be_compiled_trains_on_reference_with_the_op_and_the_line(ki
     (line,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Using the reference")]
     assert why in line
     if code:
-        file, number = re.search(r"at (.*):(\d+)", line).groups()
+        file, number = re.search(r", at (.*):(\d+)", line).groups()
         with open(file) as source:
             assert code in source.readlines()[int(number) - 1]
     assert [record.state for record, _ in stored(run).values()] == ["done"]

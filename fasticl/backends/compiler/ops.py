@@ -320,6 +320,13 @@ def _stack(r: Recorder, out: Tensor, tensors: list[Tensor], dim: int = 0) -> Non
         r.write(piece, r.value(tensor))
 
 
+@_rule("repeat")
+def _repeat(r: Recorder, out: Tensor, x: Tensor, counts: list[int]) -> None:
+    sizes = [*[1] * (len(counts) - x.ndim), *x.shape]
+    spaced = x.view([size for own in sizes for size in (1, own)])
+    r.write(out.view([size for pair in zip(counts, sizes) for size in pair]), r.view(spaced))
+
+
 @_rule("constant_pad_nd")
 def _pad(r: Recorder, out: Tensor, x: Tensor, pads: list[int], value: float = 0) -> None:
     for axis, (before, after) in enumerate(zip(pads[::2], pads[1::2]), 1):
