@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import click
 import torch
@@ -17,6 +18,7 @@ import fasticl
 from bench import baselines
 from bench.machine import describe_machine, figure, markdown
 from bench.speed import Step, keep_freed_memory, ours, rate
+from fasticl.backends import cpu
 from fasticl.backends.choose import choose
 from fasticl.grid.cell import Cell
 
@@ -33,6 +35,7 @@ ROWS: dict[str, tuple[dict[str, Any], dict[str, Any] | None]] = {
     "attention=linear": (dict(attention="linear"), None),
     "deltanet": (dict(model="deltanet"), None),
     "mamba2": (dict(model="mamba2"), None),
+    **{name: (dict(model=name), dict(model=name)) for name in ("mamba", "lstm", "gru")},
     "wide-copy": (dict(model=f"{_OWN}:Transformer", **_WIDE), _WIDE),
 }
 
@@ -44,11 +47,13 @@ def _cell(settings: dict[str, Any]) -> Cell:
 def measure(name: str, rounds: int, seconds: float, with_vmap: bool) -> list[str]:
     settings, twin = ROWS[name]
     cell, began = _cell(settings), time.perf_counter()
-    engine = choose("cpu", None, cell)
-    built = time.perf_counter() - began
-    assert engine.backend == "cpu", engine.why
-    steps: dict[str, Step] = {"ours": ours(cell, "cpu"), "plain": baselines.plain_loop(cell, "cpu", cell.model.module)}
-    if with_vmap:
+    with mock.patch.dict(cpu.MODELS, clear=True):  # no hand-written kernel
+        engine = choose("cpu", None, cell)
+        built = time.perf_counter() - began
+        assert engine.backend == "cpu", engine.why
+        steps: dict[str, Step] = {"ours": ours(cell, "cpu")}
+    steps["plain"] = baselines.plain_loop(cell, "cpu", cell.model.module)
+    if with_vmap and name not in cpu.MODELS:  # bench.speed has those
         steps["vmap"] = baselines.compiled_vmap(cell, "cpu", 1 if "width" in settings else 8, cell.model.module)
     if twin is not None:
         steps["hand"] = ours(_cell(twin), "cpu")
