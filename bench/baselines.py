@@ -28,7 +28,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         if self.stacked:  # vmap has no rule for the CPU's fused attention, and the compiler fuses this well
-            later = torch.full((x.shape[1],) * 2, -math.inf, device=x.device).triu(1)
+            later = torch.full((x.shape[1],) * 2, -math.inf, dtype=q.dtype, device=x.device).triu(1)
             mixed = functional.dropout((q @ k.mT / math.sqrt(q.shape[-1]) + later).softmax(-1), self.rate) @ v
         else:
             mixed = functional.scaled_dot_product_attention(q, k, v, dropout_p=self.rate, is_causal=True)
@@ -106,14 +106,37 @@ def _batch(cell: Cell, device: str) -> Prompts:
     return prompts._replace(inputs=prompts.inputs.to(device), targets=prompts.targets.to(device))
 
 
+def _in_bf16(device: str) -> bool:
+    return device == "cuda"
+
+
+def _captured(step: Callable[[], int], device: str) -> Callable[[], int]:
+    """On a card, the step as a CUDA graph."""
+    if device != "cuda":
+        return step
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(3):
+            models = step()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+
+    def replay(keep: object = step) -> int:  # the graph holds the addresses of the step's tensors
+        graph.replay()
+        return models
+
+    return replay
+
+
 def plain_loop(cell: Cell, device: str, make: Callable[[], nn.Module] | None = None) -> Callable[[], int]:
     """A call that takes one step of one model, and returns the model-steps taken. `make` gives another module."""
     network, (inputs, targets, *_) = (make() if make else Network(cell, stacked=False)).to(device), _batch(cell, device)
     parameters = list(network.parameters())
-    optimiser = torch.optim.AdamW(parameters, 1e-4, fused=True)
+    optimiser = torch.optim.AdamW(parameters, 1e-4, fused=True, capturable=device == "cuda")
 
     def step() -> int:
-        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+        with torch.autocast(device, torch.bfloat16, enabled=_in_bf16(device), cache_enabled=False):
             outputs = network(inputs)[:, cell.layout.read if make else slice(None)].float()
         if cell.layout.classes:
             loss = functional.cross_entropy(outputs.flatten(0, 1), targets.flatten())
@@ -126,7 +149,7 @@ def plain_loop(cell: Cell, device: str, make: Callable[[], nn.Module] | None = N
         optimiser.step()
         return 1
 
-    return step
+    return _captured(step, device)
 
 
 def compiled_vmap(
@@ -136,10 +159,10 @@ def compiled_vmap(
     networks = [(make() if make else Network(cell, stacked=True)).to(device) for _ in range(models)]
     weights = {name: value.detach() for name, value in torch.func.stack_module_state(networks)[0].items()}  # type: ignore[arg-type]
     inputs, targets = (tensor.expand(models, *tensor.shape).contiguous() for tensor in _batch(cell, device)[:2])
-    optimiser, clip = torch.optim.AdamW(weights.values(), 1e-4, fused=True), cell["clip"]
+    optimiser, clip = torch.optim.AdamW(weights.values(), 1e-4, fused=True, capturable=device == "cuda"), cell["clip"]
 
     def loss(own: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
-        if device == "cuda":
+        if _in_bf16(device):
             own = {name: value.bfloat16() for name, value in own.items()}
             x = x.bfloat16() if x.is_floating_point() else x
         with sdpa_kernel(SDPBackend.MATH) if make else nullcontext():  # vmap has no rule for the CPU's fused attention
@@ -164,4 +187,4 @@ def compiled_vmap(
         optimiser.step()
         return models
 
-    return step
+    return _captured(step, device)

@@ -18,6 +18,8 @@ from bench.machine import describe_machine
 PARTS = {
     "Tests": "-m pytest -q -n 8 tests/kernels/gpu/test_values.py tests/training/test_gpu.py",
     "Whole step": "-m bench.speed cap-paper --rounds 3 --seconds 1",
+    "Laptop step": "-m bench.speed cap-laptop --rounds 3 --seconds 1",
+    "Laptop diagram": "-m bench.main_job",
     "Kernels": "-m bench.kernels",
 }
 LIMIT_SECONDS = 580

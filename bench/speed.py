@@ -100,8 +100,8 @@ def rate(step: Step, seconds: float) -> float:
     began, count = time.perf_counter(), 0
     while not count or time.perf_counter() - began < seconds:
         count += step()
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
+        if torch.cuda.is_available():  # or a second of queueing would be minutes of work
+            torch.cuda.synchronize()
     return count / (time.perf_counter() - began)
 
 

@@ -76,7 +76,7 @@ def grid_options(hidden: bool = False) -> Decorator:
             callback=_once,
             help=f"{', '.join(catalog.MODELS)}, or file.py:Name; it can be swept.  [default: transformer]",
         ),
-        click.option("--preset", type=click.Choice(catalog.PRESETS), help="[default: paper on a GPU, else laptop]"),
+        click.option("--preset", type=click.Choice(catalog.PRESETS), help="[default: by the GPU; without one, laptop]"),
         setting_option(Setting("seeds", "count", 1, catalog.SEEDS.help), "Options"),
         *(
             setting_option(setting, group, hidden=hidden)

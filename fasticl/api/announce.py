@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from joblib import cpu_count
 
 from fasticl.api.options import Options
 from fasticl.backends.choose import by_shape, choose_each
 from fasticl.backends.memory import check_memory
 from fasticl.grid.grid import Grid
+from fasticl.grid.machine import card_obstacle, cores
 from fasticl.settings import presets
 
 
@@ -34,8 +34,10 @@ def announce(grid: Grid, options: Options, say: Callable[[str], None]) -> dict[s
         if engine.backend != "cpu" and cell.model.obstacle:
             one_by_one = f"vmap cannot take it ({cell.model.obstacle})"
             notes.append(f"{cell['model']} trains one model at a time: {one_by_one}.")
-    gpu = options.backend != "cpu" and torch.cuda.is_available()
-    device = options.executor if not here else torch.cuda.get_device_name() if gpu else f"{cpu_count()} cores"
+    gpu = options.backend != "cpu" and not card_obstacle()
+    if here and gpu and (cards := torch.cuda.device_count()) > 1:
+        notes.append(f"Using one of this machine's {cards} GPUs. --executor ray uses them all.")
+    device = options.executor if not here else torch.cuda.get_device_name() if gpu else f"{cores()} cores"
     backends = ", ".join(sorted(used)) or options.backend
     scale = presets.SCALES[grid.preset]
     say(f"Preset {grid.preset} ({scale}), task {grid.task.name}, back end {backends}, on {device}.")

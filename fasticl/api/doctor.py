@@ -4,7 +4,6 @@ import platform
 from collections.abc import Iterator
 
 import torch
-from joblib import cpu_count
 
 from fasticl.api.announce import versions
 from fasticl.backends import cpu
@@ -12,6 +11,7 @@ from fasticl.backends.choose import BACKENDS, choose, fresh_stack
 from fasticl.backends.stack import Engine
 from fasticl.errors import FasticlError
 from fasticl.grid.grid import Grid
+from fasticl.grid.machine import cores
 from fasticl_kernels.checks import check_kernels
 
 _PACKAGES = ("fasticl", "torch", "triton", "numpy", "mamba-ssm", "causal-conv1d", "ray", "submitit", "tensorboard")
@@ -40,7 +40,7 @@ def examine() -> Iterator[tuple[str, bool]]:
     installed = versions(*_PACKAGES)
     yield "Installed:     " + ", ".join(f"{name} {version}" for name, version in installed.items()), True
     yield "Not installed: " + (", ".join(name for name in _PACKAGES if name not in installed) or "nothing"), True
-    yield f"Processor:     {platform.machine()}, {cpu_count()} cores", True
+    yield f"Processor:     {platform.machine()}, {cores()} cores", True
     yield f"GPU:           {torch.cuda.get_device_name() if torch.cuda.is_available() else 'none'}", True
     auto = choose("auto", None)
     yield f"auto picks {auto.path} in {auto.precision}: {auto.why}.", True

@@ -1,46 +1,61 @@
-"""What a grid will cost, from timing a few real steps. Nothing is written."""
+"""What a grid will cost, from timing a few real steps and a small test. Nothing is written."""
 
 import os
 import time
+from collections import defaultdict
 from typing import NamedTuple
 
+import numpy as np
 import psutil
-from joblib import cpu_count
 
-from fasticl.api.options import Options
-from fasticl.api.train import folder_for
+from fasticl.api.options import Options, path_for
 from fasticl.backends.choose import by_shape, choose, fresh_stack
-from fasticl.backends.memory import check_memory, model_bytes, stack_size
+from fasticl.backends.memory import check_memory, model_bytes, stack_size, test_bytes
 from fasticl.backends.stack import Engine
 from fasticl.grid.cell import Cell
 from fasticl.grid.grid import Grid
+from fasticl.grid.machine import cores
 from fasticl.store.cellfile import Record
+from fasticl.store.folder import Folder
 from fasticl.store.manifest import Manifest
 from fasticl.training import local
 from fasticl.training.progress import step_cost
 
+_TIMED_SHAPES = 5  # of each model; the others lie between these
+_TIMED_BATCH, _TIMED_PROMPTS = 256, 64
+
 
 class Estimate(NamedTuple):
     cells: int  # still to train
-    seconds: float  # of training steps on this machine
+    seconds: float  # of training and testing on this machine
     memory_bytes: int
 
 
-def _seconds_per_model_step(engine: Engine, cell: Cell, size: int) -> float:
-    stack = fresh_stack(engine, [cell] * size)
-    stack.advance(0, 1)
-    began, step = time.perf_counter(), 1
-    while time.perf_counter() - began < 0.5:
-        step += stack.advance(step, 2 * step).shape[1]
-    return (time.perf_counter() - began) / ((step - 1) * size)
+def _seconds(engine: Engine, cell: Cell, size: int) -> tuple[float, float]:
+    """For one model: of a step, and of a test prompt."""
+    batch = min(cell["batch"], _TIMED_BATCH)
+    with local.torch_threads(1 if engine.backend == "cpu" else cores()):
+        stack = fresh_stack(engine, [cell.replace(batch=batch, lr=1e-20)] * size)  # a diverged model takes no steps
+        stack.advance(0, 1)
+        began, step = time.perf_counter(), 1
+        while time.perf_counter() - began < 0.4:
+            step += stack.advance(step, 2 * step).shape[1]
+        stepping = (time.perf_counter() - began) / ((step - 1) * size)
+        began = time.perf_counter()
+        if engine.backend == "cpu":  # the first test builds tables that the others share
+            cell.task.evaluate(stack.probe(0, 2))
+            began = time.perf_counter()
+        prompts = min(cell["test_prompts"], _TIMED_PROMPTS if stepping > 0.02 else 8 * _TIMED_PROMPTS)
+        cell.task.evaluate(stack.probe(0, prompts))
+    return stepping * cell["batch"] / batch, (time.perf_counter() - began) / prompts
 
 
 def estimate(
     grid: Grid, out: str | os.PathLike[str] | None = None, *,
     backend: str = "auto", precision: str | None = None, workers: int | None = None,
 ) -> Estimate:  # fmt: skip
-    """The time and memory that `train` would need here. One shape of each model is timed, and the others scaled."""
-    options, folder = Options(out, backend, precision, workers=workers), folder_for(grid, out)
+    """The time and memory that `train` would need here."""
+    options, folder = Options(out, backend, precision, workers=workers), Folder(path_for(grid, out))
     if folder.is_run():
         Manifest.read(folder.path).admit(grid, folder.path)
     left = {}
@@ -48,17 +63,23 @@ def estimate(
         if isinstance(record, Record):
             left[cell.id] = cell["steps"] - record.step if record.state == "training" else 0
     waiting = [cell for cell in grid.cells if left.get(cell.id, 1)]
+    by_model = defaultdict(list)
+    for group in sorted(by_shape(waiting), key=lambda group: step_cost(group[0])):
+        by_model[group[0]["model"]].append(group)
+
     seconds, memory, own = 0.0, 0, psutil.Process().memory_info().rss
-    rates: dict[str, float] = {}
-    for group in by_shape(waiting):
-        cell = group[0]
-        engine = choose(options.backend, options.precision, cell)
-        check_memory(engine, cell)
-        size = stack_size(engine, cell, len(group))
-        threads = local.thread_count(engine, cell, len(waiting), options.workers) if engine.backend == "cpu" else 1
-        if cell["model"] not in rates:
-            with local.torch_threads(1 if engine.backend == "cpu" else cpu_count()):
-                rates[cell["model"]] = _seconds_per_model_step(engine, cell, size) / step_cost(cell)
-        seconds += rates[cell["model"]] * step_cost(cell) * sum(left.get(c.id, c["steps"]) for c in group) / threads
-        memory = max(memory, size * threads * model_bytes(engine, cell))
-    return Estimate(len(waiting), seconds, own + memory)
+    for groups in by_model.values():
+        costs, timings = [], []
+        for group in (groups[i] for i in sorted({round(x) for x in np.linspace(0, len(groups) - 1, _TIMED_SHAPES)})):
+            cell = group[0]
+            engine = choose(options.backend, options.precision, cell)
+            check_memory(engine, cell)
+            size = stack_size(engine, cell, len(group))
+            threads = local.thread_count(engine, cell, len(waiting), options.workers) if engine.backend == "cpu" else 1
+            costs.append(step_cost(cell))
+            timings.append(np.array(_seconds(engine, cell, size)) / threads)
+            memory = max(memory, threads * (size * model_bytes(engine, cell) + test_bytes(cell)))
+        for cell in (cell for group in groups for cell in group):
+            stepping, testing = (np.interp(step_cost(cell), costs, column) for column in zip(*timings))
+            seconds += stepping * left.get(cell.id, cell["steps"]) + testing * cell["test_prompts"] * cell["evals"]
+    return Estimate(len(waiting), float(seconds), own + memory)

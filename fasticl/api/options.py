@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fasticl.errors import SettingsError
+from fasticl.grid.grid import Grid
 from fasticl.settings import catalog
 from fasticl.settings.setting import Setting
 
@@ -46,6 +47,11 @@ class Options:
             raise SettingsError("'out' must be a path in quotes.")
         if not isinstance(self.slurm, dict | None):
             raise SettingsError("'slurm' must be a table.")
+
+
+def path_for(grid: Grid, out: str | os.PathLike[str] | None) -> str | os.PathLike[str]:
+    """By default the same for the same task and preset, so that a command that is run again carries on."""
+    return os.path.join("runs", f"{grid.task.name}-{grid.preset}") if out is None else out
 
 
 def baseline_names(given: Any) -> tuple[Any, ...]:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from fasticl.api.options import RUN_OPTIONS, Options, baseline_names
 from fasticl.errors import SettingsError
 from fasticl.grid import components
-from fasticl.grid.grid import Grid, canonical, default_preset, listed
+from fasticl.grid.grid import Grid, canonical, listed
+from fasticl.grid.machine import default_preset
 from fasticl.recipes.reading import build, read_toml, tidy
 from fasticl.settings import catalog
 from fasticl.settings.setting import choice, suggest

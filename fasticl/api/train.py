@@ -12,27 +12,26 @@ from typing import TYPE_CHECKING, Any
 
 from fasticl.analysis import refine as refining
 from fasticl.api.announce import announce
-from fasticl.api.options import Options
+from fasticl.api.estimate import estimate
+from fasticl.api.options import Options, path_for
 from fasticl.errors import SettingsError
 from fasticl.grid.cell import Cell
 from fasticl.grid.grid import Grid, options_of
 from fasticl.settings import catalog
-from fasticl.settings.setting import describe
+from fasticl.settings.setting import describe, duration
 from fasticl.store.cellfile import Record
 from fasticl.store.folder import Folder
 from fasticl.store.manifest import Manifest
 from fasticl.training import local
 from fasticl.training.complete import Executor, complete
 from fasticl.training.job import Orders
-from fasticl.training.progress import Progress
+from fasticl.training.progress import Progress, step_cost
 
 if TYPE_CHECKING:
     from fasticl.api.run import Run
 
 
-def folder_for(grid: Grid, out: str | os.PathLike[str] | None) -> Folder:
-    """By default the same for the same task and preset, so that a command that is run again carries on."""
-    return Folder(os.path.join("runs", f"{grid.task.name}-{grid.preset}") if out is None else out)
+_LONG_RUN = 2e13  # in step_cost: about ten minutes of a laptop
 
 
 def train(
@@ -59,7 +58,7 @@ def train(
     options = Options(
         out, backend, precision, executor, workers, slurm, refine, resolution, budget, checkpoint_every, tensorboard
     )
-    execute, folder = _executor(options), folder_for(grid, out)
+    execute, folder = _executor(options), Folder(path_for(grid, out))
     if options.tensorboard:
         _need("tensorboard")
     if options.refine:
@@ -68,6 +67,11 @@ def train(
         raise SettingsError("--budget needs --refine.")
     progress = Progress(folder, quiet, meanwhile=_load_tables_and_figures)
     environment = announce(grid, options, progress.say)
+    long = sum(step_cost(cell) * cell["steps"] for cell in grid.cells) > _LONG_RUN
+    if long and options.executor == "local" and not quiet:
+        cost = estimate(grid, out, backend=options.backend, precision=options.precision, workers=options.workers)
+        if cost.cells:
+            progress.say(f"This will take about {duration(cost.seconds)}. Ctrl-C loses nothing.")
     with folder.writing():
         manifest = Manifest.read(folder.path) if folder.is_run() else Manifest.start(grid)
         manifest.admit(grid, folder.path)

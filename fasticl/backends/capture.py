@@ -1,6 +1,9 @@
 """Turns a step into one compiled graph, and that into a CUDA graph."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -35,23 +38,39 @@ def trace(step: Callable[[Buffers], None], buffers: Buffers) -> torch.fx.GraphMo
 
 
 def prepare(step: Callable[[Buffers], None], buffers: Buffers, engine: Engine, model: Model) -> Callable[[], object]:
-    """A call that takes one step on `buffers`. Making it may overwrite them."""
-    if engine.compiled and model.compiles:
-        step = torch.compile(trace(step, buffers), fullgraph=True, dynamic=False)
-    if not (engine.compiled and engine.device == "cuda"):
-        return lambda: step(buffers)
+    """A call that takes one step on `buffers`. Making it may overwrite them.
+
+    It does not keep `step`, which would put a CUDA graph in a reference cycle with its stack.
+    """
+    compiled = torch.compile(trace(step, buffers), fullgraph=True, dynamic=False) if model.compiles else None
+    if engine.device != "cuda":
+        return partial(compiled or trace(step, buffers), buffers)
 
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):  # compiling, tuning and first allocations cannot happen under capture
         for _ in range(3):
-            step(buffers)
+            (compiled or step)(buffers)
     torch.cuda.current_stream().wait_stream(side)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        step(buffers)
+    with _no_collection(), torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        (compiled or step)(buffers)
+    return partial(_replay, graph, compiled)
 
-    def replay(keep: object = step) -> None:  # the graph holds addresses in the compiled step's kernels
-        graph.replay()
 
-    return replay
+def _replay(graph: torch.cuda.CUDAGraph, compiled: object) -> None:
+    """The graph holds addresses in the compiled step's kernels, so those are kept alive with it."""
+    graph.replay()
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing an older graph during a capture aborts it (pytorch/pytorch#161037)."""
+    enabled = gc.isenabled()
+    gc.collect()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -1,13 +1,11 @@
 """Picks the back end for a cell, and makes its stack."""
 
-import importlib.util
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
-from joblib import cpu_count
 
 from fasticl.backends.cpu import CpuStack
 from fasticl.backends.memory import check_memory
@@ -15,20 +13,18 @@ from fasticl.backends.reference import ReferenceStack
 from fasticl.backends.stack import Engine, Stack, initial_state
 from fasticl.backends.triton import TritonStack, interpreting
 from fasticl.errors import SettingsError
+from fasticl.grid import machine
 from fasticl.grid.cell import Cell
 
 BACKENDS: dict[str, type[Stack]] = {"reference": ReferenceStack, "cpu": CpuStack, "triton": TritonStack}
 
 
-def _card_compiles() -> bool:
-    return importlib.util.find_spec("triton") is not None and torch.cuda.get_device_capability() >= (7, 0)
-
-
 def choose(backend: str, precision: str | None, cell: Cell | None = None) -> Engine:
     """The engine for a cell; with None, for the built-in models at their presets."""
-    gpu = torch.cuda.is_available()
+    no_card = machine.card_obstacle()
+    gpu = no_card is None
     wanted = ("triton" if gpu else "cpu") if backend == "auto" else backend
-    why = "as asked" if backend != "auto" else "there is a CUDA GPU" if gpu else "there is no CUDA GPU"
+    why = "as asked" if backend != "auto" else no_card or "there is a CUDA GPU"
     obstacle, general = BACKENDS[wanted].obstacle(), cell and BACKENDS[wanted].no_fast_path(cell)
     if obstacle and backend != "auto":
         raise SettingsError(f"--backend {backend} cannot run: {obstacle}. Use --backend auto.")
@@ -38,18 +34,22 @@ def choose(backend: str, precision: str | None, cell: Cell | None = None) -> Eng
         check_memory(Engine(wanted), cell)  # before the module is run
         obstacle, general = BACKENDS[wanted].refusal(cell), None
     if obstacle:
-        return Engine("reference", device, "fp32", captured and _card_compiles(), obstacle, fallback=True)
+        return Engine(
+            "reference", device, "fp32", captured and not machine.compiler_obstacle(), obstacle, fallback=True
+        )
     if wanted == "triton" and not interpreting():
         precision = precision or ("fp32" if cell and cell.model_component.fingerprint else "bf16")
         return Engine("triton", "cuda", precision, captured, general or why, fallback=bool(general))
     if precision == "bf16":
         raise SettingsError("--precision bf16 needs the triton back end on a GPU. Leave it out, or use fp32.")
-    return Engine(wanted, device if wanted == "reference" else "cpu", why=general or why, fallback=bool(general))
+    idle_card = backend == "auto" and not gpu and torch.cuda.is_available()
+    device = device if wanted == "reference" else "cpu"
+    return Engine(wanted, device, why=general or why, fallback=bool(general) or idle_card)
 
 
 def choose_each(backend: str, precision: str | None, cells: Sequence[Cell]) -> list[Engine]:
     """Choosing may take a build, so each core takes a cell."""
-    with ThreadPoolExecutor(cpu_count(), "fasticl") as pool:
+    with ThreadPoolExecutor(machine.cores(), "fasticl") as pool:
         return list(pool.map(partial(choose, backend, precision), cells))
 
 

@@ -3,7 +3,7 @@
 import psutil
 import torch
 
-from fasticl.backends.stack import Engine
+from fasticl.backends.stack import Engine, block_steps, step_numbers
 from fasticl.errors import SettingsError
 from fasticl.grid.cell import Cell
 
@@ -18,8 +18,14 @@ def model_bytes(engine: Engine, cell: Cell) -> int:
     kept = cell.model.activations + 3 * cell.layout.tokens * (cell.layout.features + cell.layout.outputs)
     # The CPU kernel works on 16 sequences at a time. Fused kernels keep under half of what plain PyTorch does.
     sequences = {"cpu": 8.0, "triton": cell["batch"] / 2}.get(engine.backend, cell["batch"])
-    batch = 3 * cell["batch"] * cell.layout.tokens * (2 if cell.layout.symbols else cell.layout.features)
-    return int(4 * (kept * sequences + batch + 10 * cell.model.size + 2 * cell["steps"]))
+    data = (block_steps(engine, cell) + 2) * step_numbers(cell)  # the prompts that are drawn ahead, and their making
+    return int(4 * (kept * sequences + data + 10 * cell.model.size + 2 * cell["steps"]))
+
+
+def test_bytes(cell: Cell) -> int:
+    """A test holds one chunk of prompts at a time, and a few numbers for each prompt."""
+    chunk = min(cell["test_prompts"], cell.layout.test_chunk)
+    return 32 * chunk * cell.layout.numbers + 48 * cell["test_prompts"]
 
 
 def free_bytes(engine: Engine) -> int:

@@ -1,14 +1,18 @@
 """The `reference` back end: the whole stack in each PyTorch call. It is the general path, and runs any cell."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from fasticl.backends import capture
+from fasticl.backends.fused_calls import FusedDropout
 from fasticl.backends.stack import Engine, Stack, optimiser_settings
+from fasticl.backends.traced_sampler import form_of, traced_sampler
 from fasticl.grid.cell import Cell
 from fasticl.models.base import Counters, Forward
+from fasticl.models.intercept import Intercept
 from fasticl.optimisers.base import Optimiser, State
 from fasticl.optimisers.schedule import learning_rates
 from fasticl.tasks.base import FusedSampler
@@ -42,16 +46,29 @@ class ReferenceStack(Stack):
                 losses=torch.zeros(self.block, size),
                 data=[tensor.to(engine.device).clone(memory_format=torch.contiguous_format) for tensor in data],
             )
-        self._take_step: Callable[[], object] | None = None
+        self._take_step: Callable[[], object] | None = None  # a compiled or captured step
 
     def _pick_forward(self, cell: Cell) -> Forward:
-        return self.model.stacked(self.engine.device)
+        return self.model.stacked(self.engine.device, FusedDropout if self.engine.compiled else Intercept)
 
     def _pick_optimiser(self, cell: Cell) -> type[Optimiser]:
         return cell.optimiser
 
     def _pick_sampler(self, cells: Sequence[Cell]) -> FusedSampler | None:
+        return self.fused_sampler(cells) or (traced_sampler(cells) if self.engine.compiled else None)
+
+    @classmethod
+    def fused_sampler(cls, cells: Sequence[Cell]) -> FusedSampler | None:
         return None
+
+    @classmethod
+    def divide(cls, engine: Engine, cells: list[Cell]) -> list[list[Cell]]:
+        if not engine.compiled or cls.fused_sampler(cells[:1]):
+            return [cells]
+        groups = defaultdict(list)
+        for cell in cells:
+            groups[form_of(cell)].append(cell)
+        return list(groups.values())
 
     def step(self, buffers: capture.Buffers) -> None:
         """One training step of every model, in place. Nothing in it reads a tensor's value on the host."""
@@ -78,7 +95,7 @@ class ReferenceStack(Stack):
 
     def load(self, cells: Sequence[Cell], states: Sequence[State]) -> None:
         super().load(cells, states)
-        if self._take_step is None:  # first, because warming up overwrites the buffers
+        if self.engine.compiled and self._take_step is None:  # first, because warming up overwrites the buffers
             with self.timing("compiling"):
                 self._take_step = capture.prepare(self.step, self.buffers, self.engine, self.model)
         for index, state in enumerate(self._filled(states)):
@@ -112,10 +129,10 @@ class ReferenceStack(Stack):
                 buffer[:, index] = values.unflatten(0, (self.block, self.batch))  # type: ignore[union-attr]
 
     def _run(self, steps: range) -> Tensor:
-        assert self._take_step is not None, "`load` comes first"
+        take_step = self._take_step or (lambda: self.step(self.buffers))
         with self.timing("steps"):
             self.buffers.step.fill_(steps.start)
             for _ in steps:
-                self._take_step()
+                take_step()
             first = steps.start % self.block
             return self.buffers.losses[first : first + len(steps), : len(self.cells)].T.to("cpu", copy=True)

@@ -38,7 +38,8 @@ class Engine:
         """What runs the model, in words."""
         if self.backend == "reference":
             return "the compiled reference back end" if self.compiled else "the reference back end"
-        return "plain PyTorch for the model" if self.fallback else f"the {self.backend} back end"
+        general = self.backend == "triton" and self.fallback
+        return "plain PyTorch for the model" if general else f"the {self.backend} back end"
 
     @property
     def dtype(self) -> torch.dtype:
@@ -49,6 +50,15 @@ class Engine:
 def initial_state(model: Model, seed: int) -> State:
     params = model.initial(seed)
     return State(params, torch.zeros_like(params), torch.zeros_like(params))
+
+
+def step_numbers(cell: Cell) -> int:
+    """About how many floats one step's prompts take."""
+    return cell["batch"] * cell.layout.tokens * (3 if cell.layout.symbols else cell.layout.features)
+
+
+def block_steps(engine: Engine, cell: Cell) -> int:
+    return max(1, min((1 << 20 if engine.device == "cuda" else 1 << 18) // step_numbers(cell), 256, cell["steps"]))
 
 
 def optimiser_settings(cells: Sequence[Cell]) -> dict[str, Tensor]:
@@ -90,11 +100,15 @@ class Stack:
     def check(cls, engine: Engine, cell: Cell) -> None:
         """Raises if the kernels that the cell needs are wrong on this card."""
 
+    @classmethod
+    def divide(cls, engine: Engine, cells: list[Cell]) -> list[list[Cell]]:
+        """Cells with equal keys, in the groups that can share a stack on this engine. It may take a while."""
+        return [cells]
+
     def __init__(self, engine: Engine, cell: Cell, size: int) -> None:
         """An empty stack for up to `size` models like this cell."""
         self.engine, self.model, self.layout, self.batch = engine, cell.model, cell.layout, cell["batch"]
-        per_step = self.batch * self.layout.tokens * (3 if self.layout.symbols else self.layout.features)
-        self.block = max(1, min((1 << 22 if engine.device == "cuda" else 1 << 18) // per_step, 256, cell["steps"]))
+        self.block = block_steps(engine, cell)
         self.cells: Sequence[Cell] = ()
         self.seconds: dict[str, float] = defaultdict(float)
         self._drawn: range | None = None

@@ -12,23 +12,22 @@ from torch import Tensor
 
 from fasticl.backends import triton_models
 from fasticl.backends.fast_path import FastPath, no_model_path, optimiser_path, task_path
+from fasticl.backends.fused_calls import FusedAttention
 from fasticl.backends.reference import ReferenceStack
 from fasticl.backends.stack import Engine
 from fasticl.errors import FasticlError
+from fasticl.grid import machine
 from fasticl.grid.cell import Cell
 from fasticl.models.base import Forward
-from fasticl.models.intercept import Intercept
 from fasticl.optimisers.adamw import AdamW
 from fasticl.optimisers.base import Optimiser, State
 from fasticl.optimisers.muon import Muon
 from fasticl.tasks.base import FusedSampler
 from fasticl.tasks.hcg import PAPER_TRAIN_CLASSES, training_tables
 from fasticl.tasks.random import Random
-from fasticl_kernels import adamw, attention, cap, checks, hcg, random
+from fasticl_kernels import adamw, cap, checks, hcg, random
 from fasticl_kernels.examples import Shape
-from fasticl_kernels.philox import Dropout
 from fasticl_kernels.sphere import band_table
-from fasticl_kernels.validate import FLOATS, MAX_HEAD_SIZE
 
 
 def _cap(cells: Sequence[Cell]) -> FusedSampler:
@@ -108,34 +107,6 @@ def self_check(engine: Engine, ops: tuple[str, ...], sizes: Shape | None) -> Non
             )
 
 
-class _OverModels(torch.autograd.Function):
-    """Lets the attention kernel, which takes a model axis of its own, be called under vmap."""
-
-    @staticmethod
-    def forward(*arguments: Any) -> Tensor:
-        raise AssertionError("only under vmap")
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        pass
-
-    @staticmethod
-    def vmap(info: Any, axes: Any, qkv: Tensor, seed: Any, step: Any, heads: int, rate: float, site: int) -> Any:  # type: ignore[override]
-        qkv = qkv.expand(info.batch_size, *qkv.shape) if axes[0] is None else qkv.movedim(axes[0], 0)
-        return attention.attention(
-            qkv, heads, Dropout(rate, seed, step, site) if rate and seed is not None else None
-        ), 0
-
-
-class _FusedAttention(Intercept):
-    def attend_causally(self, q: Tensor, k: Tensor, v: Tensor, rate: float, site: int) -> Tensor | None:
-        if q.shape[-1] > MAX_HEAD_SIZE or v.dtype not in FLOATS:
-            return None
-        qkv = torch.cat([x.to(v.dtype).transpose(1, 2).flatten(2) for x in (q, k, v)], dim=-1)
-        attended = _OverModels.apply(qkv, self.seed, self.step, q.shape[1], rate, site)
-        return attended.unflatten(-1, (q.shape[1], -1)).transpose(1, 2)
-
-
 class TritonRandom(Random):
     _words = staticmethod(random.random_words)
 
@@ -151,11 +122,7 @@ class TritonStack(ReferenceStack):
             return None
         if not torch.cuda.is_available():
             return "there is no CUDA GPU (TRITON_INTERPRET=1 runs the kernels, slowly, without one)"
-        if torch.version.hip:
-            return "the Triton kernels are checked only for NVIDIA cards"
-        if torch.cuda.get_device_capability() < (8, 0):
-            return f"the {torch.cuda.get_device_name()} is too old for the Triton kernels, which need sm_80 or later"
-        return None
+        return machine.kernel_obstacle()
 
     @staticmethod
     def no_fast_path(cell: Cell) -> str | None:
@@ -170,20 +137,22 @@ class TritonStack(ReferenceStack):
     @classmethod
     def check(cls, engine: Engine, cell: Cell) -> None:
         fused = None if cls.no_fast_path(cell) else triton_models.fused(cell)
-        self_check(engine, tuple(fused.ops) if fused else ("attention",), fused.sizes if fused else None)
+        self_check(engine, tuple(fused.ops) if fused else ("attention", "dropout"), fused.sizes if fused else None)
 
     def _pick_forward(self, cell: Cell) -> Forward:
         if not self.no_fast_path(cell):
             return partial(triton_models.forward, cell, self.engine.dtype)
         in_bf16 = self.engine.precision == "bf16"  # a CUDA graph cannot keep autocast's cache
         return torch.autocast(self.engine.device, torch.bfloat16, in_bf16, False)(
-            self.model.stacked(self.engine.device, _FusedAttention)
+            self.model.stacked(self.engine.device, FusedAttention)
         )
 
     def _pick_optimiser(self, cell: Cell) -> type[Optimiser]:
         return optimiser_path(OPTIMISERS, cell) or cell.optimiser
 
-    def _pick_sampler(self, cells: Sequence[Cell]) -> FusedSampler | None:
+    @classmethod
+    def fused_sampler(cls, cells: Sequence[Cell]) -> FusedSampler | None:
         if fused := task_path(TASKS, cells[0]):
             return fused(cells)
-        return cells[0].task.fused_sampler([cell.task for cell in cells], [cell["seed"] for cell in cells], self.batch)
+        tasks, seeds = [cell.task for cell in cells], [cell["seed"] for cell in cells]
+        return cells[0].task.fused_sampler(tasks, seeds, cells[0]["batch"])

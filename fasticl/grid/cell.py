@@ -67,6 +67,9 @@ class Cell:
     def __getitem__(self, name: str) -> Any:
         return self.settings[name]
 
+    def replace(self, **settings: Any) -> "Cell":
+        return Cell(self.task_component, self.model_component, self.settings | settings)
+
     def _built(self) -> "tuple[Task, Layout]":
         return _task_and_layout(
             self.task_component, self.task_component.values(self.settings, self.model_component.settings)

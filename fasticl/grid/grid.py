@@ -10,6 +10,7 @@ from fasticl.errors import SettingsError
 from fasticl.grid import components
 from fasticl.grid.cell import Cell, snapshot_steps
 from fasticl.grid.components import Component
+from fasticl.grid.machine import default_preset
 from fasticl.settings import catalog
 from fasticl.settings.presets import preset_values
 from fasticl.settings.setting import MOST_CELLS, Setting, Value, choice, flag, show, suggest
@@ -53,13 +54,6 @@ def listed(given: Any) -> list[Any]:
     if isinstance(given, str):
         return given.split(",")
     return list(given) if isinstance(given, list | tuple) else [given]
-
-
-def default_preset(backend: str = "auto") -> str:
-    """`paper` when training will run on a GPU, and `laptop` otherwise."""
-    import torch
-
-    return "paper" if backend != "cpu" and torch.cuda.is_available() else "laptop"
 
 
 class Grid:

@@ -28,7 +28,9 @@ _LONGEST_GRAPH = 3000  # ops in a forward pass. torch.compile would take many mi
 def _just_call(function: Any = None, *arguments: Any, **named: Any) -> Any:
     if function is None:  # as a decorator
         return lambda decorated: decorated
-    options = "use_reentrant preserve_rng_state context_fn determinism_check debug early_stop respect_saved_tensors_hooks"
+    options = (
+        "use_reentrant preserve_rng_state context_fn determinism_check debug early_stop respect_saved_tensors_hooks"
+    )
     return function(*arguments, **{name: value for name, value in named.items() if name not in options.split()})
 
 

@@ -24,15 +24,19 @@ class Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         rnn, states = self.rnn, []
         state = memory = x.new_zeros(len(x), rnn.hidden_size)
-        for from_input in (x @ rnn.weight_ih_l0.T + rnn.bias_ih_l0).unbind(1):
-            from_state = state @ rnn.weight_hh_l0.T + rnn.bias_hh_l0
-            if isinstance(rnn, nn.LSTM):
-                admit, forget, fresh, emit = (from_input + from_state).chunk(4, dim=-1)
+        lstm, width = isinstance(rnn, nn.LSTM), rnn.hidden_size
+        # A stack's step is bound by its launches, so as little as can be is left inside the loop.
+        inputs, recurrent = x @ rnn.weight_ih_l0.T + rnn.bias_ih_l0, rnn.weight_hh_l0.T
+        for from_input in (inputs + rnn.bias_hh_l0 if lstm else inputs).unbind(1):
+            if lstm:
+                admit, forget, fresh, emit = (from_input + state @ recurrent).chunk(4, dim=-1)
                 memory = forget.sigmoid() * memory + admit.sigmoid() * fresh.tanh()
                 state = emit.sigmoid() * memory.tanh()
             else:
-                reset, update, _ = (from_input + from_state).sigmoid().chunk(3, dim=-1)
-                fresh = (from_input.chunk(3, dim=-1)[2] + reset * from_state.chunk(3, dim=-1)[2]).tanh()
+                from_state = state @ recurrent + rnn.bias_hh_l0
+                (gates, fresh), (more, kept) = (own.split([2 * width, width], -1) for own in (from_input, from_state))
+                reset, update = (gates + more).sigmoid().chunk(2, dim=-1)
+                fresh = (fresh + reset * kept).tanh()
                 state = fresh + update * (state - fresh)
             states.append(state)
         return torch.stack(states, dim=1)

@@ -13,7 +13,8 @@ def least_squares(x: Tensor, y: Tensor) -> Tensor:
     """The shortest w of least squared error."""
     if not x.shape[1]:
         return x.new_zeros(len(x), x.shape[2], dtype=torch.float64)
-    return (torch.linalg.pinv(x.double()) @ y.double()[..., None])[..., 0]
+    inverse = torch.linalg.pinv(x.double().cpu()).to(x.device)  # CUDA takes a batch of SVDs one at a time
+    return (inverse @ y.double()[..., None])[..., 0]
 
 
 def ridge(x: Tensor, y: Tensor, penalty: float) -> Tensor:

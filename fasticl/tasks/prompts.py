@@ -38,6 +38,16 @@ class Layout(NamedTuple):
     def read(self) -> slice:
         return slice(self.reads.start, self.reads.stop, self.reads.step)
 
+    @property
+    def numbers(self) -> int:
+        """In one prompt and its outputs."""
+        return self.tokens * (1 if self.symbols else self.features) + len(self.reads) * self.outputs
+
+    @property
+    def test_chunk(self) -> int:
+        """How many prompts a test makes at a time."""
+        return max(min((1 << 23) // self.numbers, 4096), 16)
+
     def random_inputs(self, count: int, generator: torch.Generator) -> Tensor:
         """For trying a model out."""
         if self.symbols:

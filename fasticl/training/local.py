@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import torch
-from joblib import cpu_count
 
 from fasticl.backends import cpu, memory
 from fasticl.backends.choose import BACKENDS, by_shape, choose, make_stack, stack_key
 from fasticl.backends.stack import Engine, Stack
 from fasticl.errors import FasticlError
 from fasticl.grid.cell import Cell
+from fasticl.grid.machine import cores
 from fasticl.training.job import Orders, Watch, train_stack
 
 _TIMINGS = threading.Lock()
@@ -27,8 +27,9 @@ def train_cells(cells: Sequence[Cell], orders: Orders, watch: Watch, threads: in
         if engine.backend == "cpu":
             native.extend((engine, cell) for cell in group)
         elif not watch.stop.is_set():
-            with torch_threads(threads or cpu_count()):
-                _train_in_stacks(engine, group, orders, watch)
+            with torch_threads(threads or cores()):
+                for part in BACKENDS[engine.backend].divide(engine, group):
+                    _train_in_stacks(engine, part, orders, watch)
     if native:
         count = thread_count(*max(native, key=lambda pair: memory.model_bytes(*pair)), len(native), threads)
         # Each thread has a core to itself, so PyTorch must not spread a task's sampling over them all.
@@ -46,7 +47,7 @@ def train_cells(cells: Sequence[Cell], orders: Orders, watch: Watch, threads: in
 
 def thread_count(engine: Engine, largest: Cell, cells: int, threads: int | None = None) -> int:
     fit = memory.free_bytes(engine) // memory.model_bytes(engine, largest)
-    return max(1, min(threads or cpu_count(), cells, fit))
+    return max(1, min(threads or cores(), cells, fit))
 
 
 @contextmanager
