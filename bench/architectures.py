@@ -45,6 +45,7 @@ def _cell(settings: dict[str, Any]) -> Cell:
 
 
 def measure(name: str, rounds: int, seconds: float, with_vmap: bool) -> list[str]:
+    torch.compiler.reset()  # it would refuse a ninth version of the baseline
     settings, twin = ROWS[name]
     cell, began = _cell(settings), time.perf_counter()
     with mock.patch.dict(cpu.MODELS, clear=True):  # no hand-written kernel

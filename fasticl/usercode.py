@@ -3,12 +3,13 @@
 import ast
 import hashlib
 import inspect
+import re
 import sys
 import sysconfig
 import textwrap
 import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -20,10 +21,11 @@ def _digest(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]
 
 
-def _methods(cls: type) -> list[types.FunctionType]:
-    """The functions that the user wrote in this class and its bases."""
+def _methods(cls: type, static: bool = False) -> list[types.FunctionType]:
+    """The functions that the user wrote in this class and its bases. A cell's name rests on those that are not static."""
     own = [base for base in cls.__mro__ if base.__module__.split(".")[0] not in ("fasticl", "torch", "builtins", "abc")]
     members = [getattr(member, "fget", member) for base in own for member in vars(base).values()]
+    members = [getattr(member, "__func__", member) for member in members] if static else members
     functions = [inspect.unwrap(member) for member in members if isinstance(member, types.FunctionType)]
     return [function for function in functions if function.__code__.co_filename != "<string>"]
 
@@ -93,6 +95,38 @@ def load_class(spec: str) -> tuple[type, str, str]:
     if name not in classes:
         raise UserCodeError(f"{path} has no class '{name}'. {suggest(name, classes) if classes else 'Define it.'}")
     return classes[name], f"{path}:{name}", fingerprint
+
+
+def _constant(value: object) -> str:
+    return repr(sorted(map(repr, value))) if isinstance(value, set | frozenset) else repr(value)
+
+
+def training_digest(cls: type, starts: Sequence[str] | None) -> str:
+    """Of the code that the named methods reach; with None, that all of them do. It varies with the version of Python.
+
+    So a test, a metric or a helper for one can be added to a task's file, and leave this as it was.
+    """
+    methods = _methods(cls, static=True)
+    waiting = [function for function in methods if starts is None or function.__name__ in starts]
+    parts = [repr([(name, own.default) for name, own in inspect.signature(cls).parameters.items()])]
+    for function in waiting:  # grows as helpers are found
+        codes = [function.__code__]
+        parts.append(repr((function.__defaults__, function.__kwdefaults__)))
+        for code in codes:  # grows too
+            codes += [value for value in code.co_consts if isinstance(value, types.CodeType)]
+            constants = [_constant(value) for value in code.co_consts if not isinstance(value, types.CodeType)]
+            parts.append(repr((code.co_code, code.co_names, constants)))
+            for name in code.co_names:
+                found = [method for method in methods if method.__name__ == name]
+                for value in (function.__globals__.get(name), getattr(cls, name, None)):
+                    if isinstance(value, types.FunctionType | type) and value.__module__ == function.__module__:
+                        found += _methods(value, static=True) if isinstance(value, type) else [value]
+                    elif (
+                        value is not None and not callable(value) and not isinstance(value, types.ModuleType | property)
+                    ):
+                        parts.append(re.sub(r" at 0x\w+|_user_\w+", "", f"{name}={_constant(value)}"))
+                waiting += [helper for helper in found if helper not in waiting]
+    return _digest(*parts)
 
 
 def fingerprint_class(cls: type) -> str:

@@ -1,6 +1,7 @@
 """Options made from the catalog of settings, and help that lists them by group."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import click
@@ -86,20 +87,48 @@ def grid_options(hidden: bool = False) -> Decorator:
     )
 
 
-backend_option = click.option("--backend", type=click.Choice(catalog.BACKENDS), help="[default: auto]")
-run_options = together(
+def grouped(group: str) -> Callable[..., Decorator]:
+    return partial(click.option, cls=GroupedOption, group=group)
+
+
+_where, _boundaries = grouped("Where and how to train"), grouped("Boundaries and tables")
+backend_option = _where("--backend", type=click.Choice(catalog.BACKENDS), help="[default: auto]")
+view_options = together(
+    _boundaries("--along", metavar="AXIS", help="Find boundaries along this numeric setting, or along step."),
+    _boundaries("--criterion", metavar="SCORE=LEVEL", help="What makes a boundary, like train_error=0.1."),
+    _boundaries(
+        "--best-of", metavar="AXIS", help="Show only the best value of this setting, such as lr, for each cell."
+    ),
+)
+refine_options = together(
+    _boundaries("--refine", is_flag=True, help="Start from a coarse axis, then add cells only near the boundary."),
+    _boundaries("--resolution", metavar="X", help="Where --refine stops; a ratio on a geometric axis.  [default: 5°]"),
+    _boundaries("--budget", metavar="N", help="The most cells that --refine may use."),
+    _boundaries("--baselines", is_flag=True, help="Then run `fasticl eval` on the same tests, for the baselines."),
+)
+out_options = together(
     click.option("--out", metavar="DIR", help="The run folder.  [default: runs/TASK-PRESET, or runs/RECIPE-PRESET]"),
     click.option("--dry-run", is_flag=True, help="Print the cells and the expected time and memory; train nothing."),
-    backend_option,
-    click.option("--precision", type=click.Choice(catalog.PRECISIONS), help="Of the triton back end.  [default: bf16]"),
-    click.option("--executor", type=click.Choice(catalog.EXECUTORS), help="Where to train.  [default: local]"),
-    click.option("--workers", metavar="N", help="Threads, Ray workers or Slurm jobs.  [default: all; 4 jobs]"),
-    click.option(
-        "--slurm", metavar="KEY=VALUE", multiple=True, help="For --executor slurm: partition=gpu, timeout_min=240, ..."
-    ),
-    click.option("--checkpoint-every", metavar="SECONDS", help="At most 60.  [default: 40]"),
-    click.option("--tensorboard", is_flag=True, help="Write curves to DIR/tensorboard."),
 )
+run_options = together(
+    backend_option,
+    _where("--precision", type=click.Choice(catalog.PRECISIONS), help="Of the triton back end.  [default: bf16]"),
+    _where("--executor", type=click.Choice(catalog.EXECUTORS), help="Where to train.  [default: local]"),
+    _where("--workers", metavar="N", help="Threads, Ray workers or Slurm jobs.  [default: all; 4 jobs]"),
+    _where("--slurm", metavar="KEY=VALUE", multiple=True, help="For --executor slurm: partition=gpu, detach=on, ..."),
+    _where("--checkpoint-every", metavar="SECONDS", help="At most 60.  [default: 40]"),
+    _where("--tensorboard", is_flag=True, help="Write curves to DIR/tensorboard."),
+)
+
+
+def pairs(option: str, example: str, words: Sequence[str]) -> dict[str, str]:
+    """From an option that is given as KEY=VALUE, any number of times."""
+    if not all("=" in word for word in words):
+        raise click.UsageError(f"{option} takes KEY=VALUE, as in {option} {example}.")
+    found = {key.strip(): value for key, _, value in (word.partition("=") for word in words)}
+    if len(found) < len(words):
+        raise click.UsageError(f"{option} has a key twice. List its values with commas.")
+    return found
 
 
 def given(options: dict[str, Any], extra: Sequence[str] = ()) -> dict[str, Any]:
@@ -118,7 +147,5 @@ def given(options: dict[str, Any], extra: Sequence[str] = ()) -> dict[str, Any]:
             raise click.UsageError(f"{flag(name)} is given twice. To sweep it, list its values with commas.")
         found[name] = value if equals else next(words, "")
     if "slurm" in found:
-        if not all("=" in pair for pair in found["slurm"]):
-            raise click.UsageError("--slurm takes KEY=VALUE, as in --slurm partition=gpu.")
-        found["slurm"] = dict(pair.split("=", 1) for pair in found["slurm"])
+        found["slurm"] = pairs("--slurm", "partition=gpu", found["slurm"])
     return found

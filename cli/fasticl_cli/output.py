@@ -35,13 +35,13 @@ def show_run(run: "Run", threshold: float | None = None) -> None:
         if task.by_step:
             results = run.data.rows("results", {"step": "last"})
         results = results[results["delta"].isin([0, 90, 175])] if "delta" in results else results
-        axes, key = [axis for axis in run.axes if axis != "seed"], task.keys[0]
+        axes, key = [axis for axis in run.data.axes if axis != "seed"], task.keys[0]
         means = results.groupby([*axes, key], dropna=False, sort=False)[task.value].mean()
         click.echo(f"Mean {task.value} by {key} ({run.preset} preset)")
         show_table(
             means.unstack(key, sort=False).reset_index().rename_axis(columns=None) if axes else means.reset_index()
         )
-    if task.criteria and results["seed"].nunique() == 1 and not run.boundary(threshold).empty:
+    if run.data.criteria() and results["seed"].nunique() == 1 and not run.boundary(threshold).empty:
         click.echo("One seed gives boundary.csv no intervals; --seeds 4 adds them.")
     files = sorted(path.name for path in run.path.iterdir() if path.suffix in (".csv", ".png"))
     click.echo(

@@ -10,12 +10,25 @@ from fasticl.api.options import RUN_OPTIONS, Options
 from fasticl.api.recipe import Recipe
 from fasticl.recipes.reading import read_toml
 from fasticl_cli import output
-from fasticl_cli.options import OPEN_ENDED, GroupedCommand, given, grid_options, run_options
+from fasticl_cli.options import (
+    OPEN_ENDED,
+    GroupedCommand,
+    given,
+    grid_options,
+    grouped,
+    out_options,
+    pairs,
+    refine_options,
+    run_options,
+    view_options,
+)
+
+_going_on = grouped("Going on from stored models")
 
 
 def _finish(run: "fasticl.Run") -> None:
-    if len(run.data.gathered.diverged) == len(run.data.manifest.cells):
-        raise fasticl.FasticlError("Every model diverged. Try a lower --lr, or --clip 1, in another --out folder.")
+    if len(run.data.gathered.diverged) == len(run.data.cell_ids):
+        raise fasticl.FasticlError(f"Every model diverged. {run.data.divergence_advice()} Use another --out folder.")
 
 
 def _run_recipe(recipe: Recipe, dry_run: bool) -> None:
@@ -31,14 +44,19 @@ def _run_recipe(recipe: Recipe, dry_run: bool) -> None:
 
 @click.command("train-grid", cls=GroupedCommand, context_settings=OPEN_ENDED)
 @click.option("--config", metavar="FILE", help="A TOML file of settings, such as a recipe. Options override it.")
+@out_options
 @grid_options()
+@view_options
+@refine_options
+@_going_on("--from", "source", metavar="DIR", help="Start each cell from a stored one. Its settings are the defaults.")
+@_going_on("--from-where", metavar="KEY=VALUE", multiple=True, help="Go on from only these cells.")
+@_going_on("--keep-optimiser", is_flag=True, help="Store the optimiser's state; with --from, also start from it.")
 @run_options
-@click.option("--refine", is_flag=True, help="Start from --phi, then add cells and seeds only near the boundary.")
-@click.option("--resolution", metavar="DEGREES", help="Where --refine stops.  [default: 5]")
-@click.option("--budget", metavar="N", help="The most cells that --refine may use.")
-@click.option("--baselines", is_flag=True, help="Then run `fasticl eval` on the same tests, for the baselines.")
 @click.pass_context
-def train_grid(ctx: click.Context, config: str | None, dry_run: bool, baselines: bool, **options: Any) -> None:
+def train_grid(
+    ctx: click.Context, config: str | None, dry_run: bool, baselines: bool, source: str | None, from_where: Any,
+    **options: Any,
+) -> None:  # fmt: skip
     """Train a model for every cell of a grid, and draw the phase diagram.
 
     \b
@@ -49,11 +67,15 @@ def train_grid(ctx: click.Context, config: str | None, dry_run: bool, baselines:
         15:180:15   from 15 to 180 in steps of 15
         4:2048      doubling, for counts
         30,60,120   a list
+        1e-4:1:x3   multiplying by 3
+        width/16    following another setting
 
     The preset fills in the rest; --dry-run shows its values. Run the same command again to carry on after an
     interruption, or a wider one to add cells.
     """
     settings = given(options, ctx.args)
+    if (source is None and from_where) or (source is not None and config is not None):
+        raise click.UsageError("--from-where needs --from, and --from cannot go with --config.")
     if config is not None:
         recipe = Recipe(Path(config), **settings)
         if baselines:
@@ -61,13 +83,12 @@ def train_grid(ctx: click.Context, config: str | None, dry_run: bool, baselines:
         _run_recipe(recipe, dry_run)
         return
     how = Options(**{name: settings.pop(name) for name in RUN_OPTIONS if name in settings})
-    if how.backend == "cpu":
-        settings.setdefault("preset", "laptop")
-    grid = fasticl.Grid(**settings)
-    if baselines:
-        from fasticl.analysis.evaluate import read_questions
-
-        read_questions({}, grid.cells)
+    if source is not None:
+        grid = fasticl.Run(source).continued(
+            pairs("--from-where", "lr=0.01", from_where), how.keep_optimiser, **settings
+        )
+    else:
+        grid = fasticl.Grid(**({"preset": "laptop"} if how.backend == "cpu" else {}) | settings)
     if dry_run:
         output.show_plan(grid, how)
         return
@@ -82,6 +103,7 @@ def train_grid(ctx: click.Context, config: str | None, dry_run: bool, baselines:
 @click.argument("name", required=False)
 @click.option("--list", "listing", is_flag=True, help="List the recipes.")
 @click.option("--show", is_flag=True, help="Print the recipe's TOML, to copy and edit.")
+@out_options
 @grid_options(hidden=True)
 @run_options
 @click.pass_context

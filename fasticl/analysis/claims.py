@@ -65,7 +65,9 @@ class Claim:
             numbers, gap = _text(ours), Interval(*(end - self.against for end in ours))
         unsettled, cells = self._unsettled(run)
         outcome = self._outcome(gap)
-        if lacking := self.lacks([run.manifest.settings(cell_id) for cell_id in run.manifest.cells]):
+        for count, what in ((run.gathered.unfinished, "are not finished"), (len(run.gathered.diverged), "diverged")):
+            numbers += f" ({count} of the recipe's {len(run.cell_ids)} models {what})" if count else ""
+        if lacking := self.lacks([run.manifest.settings(cell_id) for cell_id in run.cell_ids]):
             outcome, numbers = NOT_TESTABLE, f"{numbers} (the claim is for {lacking})"
         elif unsettled and not math.isnan(ours.value):
             outcome = UNDECIDED if 2 * unsettled >= cells else outcome

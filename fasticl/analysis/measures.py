@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fasticl.analysis.crossing import Floats, Interval, half_width, mean_interval, resampled_crossings
-from fasticl.analysis.phases import IN_LOGS, critical_along, score_matrix
+from fasticl.analysis.phases import critical_along, in_logs, score_matrix
 from fasticl.analysis.run_data import RunData
 
 NOTHING = Interval(math.nan, math.nan, math.nan)
@@ -58,7 +58,7 @@ class Measure:
         """The crossing in each resample of the seeds."""
         rows, level = self._falling(values)
         places, scores = score_matrix(rows, self.along, "score")
-        if self.along in IN_LOGS:
+        if in_logs(self.along, places):
             return np.exp2(resampled_crossings(np.log2(places), scores, level))
         return resampled_crossings(places, scores, level)
 

@@ -34,21 +34,24 @@ def _classify(scores: pd.DataFrame, task: StoredTask, threshold: float) -> Any:
 def phase_table(scores: pd.DataFrame, axes: Sequence[str], task: StoredTask, threshold: float) -> pd.DataFrame:
     """As in the paper, the rule is applied to the mean over seeds. `agreeing` seeds get that phase on their own.
 
+    A place where most seeds diverged has no phase.
     The phase for a place that meets no criterion is given only if all its models have settled.
     """
     names = list(reversed(dict.fromkeys(task.phases.values())))
     others = [axis for axis in axes if axis != "seed"]
     if scores.empty:
-        return pd.DataFrame(columns=[*others, "phase", *names, "seeds", "agreeing", *MARKS])
+        return pd.DataFrame(columns=[*others, "phase", *names, "seeds", "agreeing", *MARKS, DIVERGED])
     cell = scores.groupby(others, dropna=False, sort=False).ngroup() if others else pd.Series(0, scores.index)
     table = scores.loc[~cell.duplicated(), others].reset_index(drop=True)
     means = scores[names].groupby(cell).mean().reset_index(drop=True)
     marks = scores.reindex(columns=MARKS, fill_value=False).groupby(cell).sum().reset_index(drop=True)
     table["phase"] = _classify(pd.concat([means, marks], axis=1), task, threshold)
     own = pd.Series(_classify(scores, task, threshold), scores.index)
-    agrees = (own == table["phase"].to_numpy()[cell]) & (own != DIVERGED)
-    counts = pd.DataFrame({"seeds": own != DIVERGED, "agreeing": agrees}).groupby(cell).sum().reset_index(drop=True)
-    return pd.concat([table, means, counts, marks], axis=1)
+    diverged, seeds = ((own == DIVERGED).groupby(cell).agg(how).to_numpy() for how in ("sum", "size"))
+    table.loc[2 * diverged > seeds, "phase"] = DIVERGED
+    agreeing = (own == table["phase"].to_numpy()[cell]).groupby(cell).sum().to_numpy()
+    counts = pd.DataFrame({"seeds": seeds, "agreeing": agreeing})
+    return pd.concat([table, means, counts, marks], axis=1).assign(**{DIVERGED: diverged})
 
 
 def score_matrix(rows: pd.DataFrame, along: str, score: str) -> tuple[Floats, Floats]:
@@ -62,24 +65,48 @@ def score_matrix(rows: pd.DataFrame, along: str, score: str) -> tuple[Floats, Fl
     return places, np.where(counts > 0, totals / np.maximum(counts, 1), np.nan)
 
 
-def critical_along(rows: pd.DataFrame, along: str, score: str, level: float) -> Interval | None:
-    """Pool sizes are interpolated in their logarithm, and an endless pool is left out. None with under two points."""
+def in_logs(along: str, places: Any) -> bool:
+    """Pool sizes are, and so is any axis but the angle whose values are spread more like a geometric range."""
+    low, middle, high = np.quantile(places, [0, 0.5, 1])
+    geometric = along != "phi" and low > 0 and middle < (np.sqrt(low * high) + (low + high) / 2) / 2
+    return bool(along in IN_LOGS or geometric)
+
+
+def rises(along: str, scores: Any) -> bool:
+    """From a line's scores, in the order of the axis."""
+    return along not in catalog.BOUNDARY_AXES and bool(scores[-1] > scores[0])
+
+
+def critical_along(rows: pd.DataFrame, along: str, score: str, level: float, rising: bool = False) -> Interval | None:
+    """An endless pool is left out. None with under two points."""
     places, scores = score_matrix(rows, along, score)
     if len(places) < 2:
         return None
-    if along not in IN_LOGS:
-        return critical_point(places, scores, level)
-    return Interval(*(2**end if np.isfinite(end) else end for end in critical_point(np.log2(places), scores, level)))
+    logs = in_logs(along, places)
+    places = np.log2(places) if logs else places
+    if rising:  # the same as a fall, seen from the other end
+        value, low, high = critical_point(-places[::-1], scores[:, ::-1], level)
+        found = Interval(-value, -high, -low)
+    else:
+        found = critical_point(places, scores, level)
+    return Interval(*(2**end if logs and np.isfinite(end) else end for end in found))
 
 
-def boundary_table(scores: pd.DataFrame, axes: Sequence[str], criteria: dict[str, tuple[str, float]]) -> pd.DataFrame:
-    """The critical phi for each n, and the critical n for each phi, by each criterion."""
+def boundary_table(
+    scores: pd.DataFrame, axes: Sequence[str], criteria: dict[str, tuple[str, float]],
+    along: Sequence[str] = catalog.BOUNDARY_AXES, history: pd.DataFrame | None = None,
+) -> pd.DataFrame:  # fmt: skip
+    """The critical value along each axis, for each place on the others, by each criterion."""
     columns = [axis for axis in axes if axis != "seed"]
     found = []
-    for along in (axis for axis in catalog.BOUNDARY_AXES if axis in axes):
-        for place, rows in groups(scores, [axis for axis in columns if axis != along]):
-            for criterion, (score, level) in criteria.items():
-                if interval := critical_along(rows, along, score, level):
+    for axis in along:
+        source = history if axis == "step" and history is not None else scores
+        usable = {name: pair for name, pair in criteria.items() if axis in source and pair[0] in source}
+        trend = {score: source.groupby(axis)[score].mean().dropna().to_numpy() for score, _ in usable.values()}
+        for place, rows in groups(source, [other for other in columns if other != axis]) if usable else ():
+            for criterion, (score, level) in usable.items():
+                rising = len(trend[score]) > 1 and rises(axis, trend[score])
+                if interval := critical_along(rows, axis, score, level, rising):
                     ends = dict(zip(("critical", "low", "high"), interval))
-                    found.append({"along": along, **place, "criterion": criterion, **ends})
+                    found.append({"along": axis, **place, "criterion": criterion, **ends})
     return pd.DataFrame(found, columns=["along", *columns, "criterion", "critical", "low", "high"])

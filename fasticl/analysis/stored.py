@@ -2,6 +2,8 @@
 
 import json
 import math
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,14 +14,17 @@ from fasticl.analysis.run_data import RunData
 from fasticl.analysis.select import same
 from fasticl.errors import FolderError, SettingsError
 from fasticl.grid import components
-from fasticl.grid.cell import build_model
+from fasticl.grid.cell import Cell, build_model
+from fasticl.grid.grid import canonical, listed
 from fasticl.settings import catalog
-from fasticl.settings.setting import describe, flag, show, suggest
+from fasticl.settings.setting import Setting, describe, flag, show, suggest
 from fasticl.store.cellfile import FIXED, Arrays, DamagedFileError, Record, read_cell
 from fasticl.store.files import write_whole
 
 if TYPE_CHECKING:
     from torch import nn
+
+_DERIVED = (".json", ".csv", ".png", ".pdf", ".html")
 
 
 def component_of(run: RunData, role: str, name: str) -> components.Component:
@@ -28,30 +33,62 @@ def component_of(run: RunData, role: str, name: str) -> components.Component:
     if stored.fingerprint and not stored.source and name not in run.classes:
         raise FolderError(f"{name} was passed in from Python, so pass it again: fasticl.Run(path, {role}={name}).")
     found = components.find(role, stored.source or run.classes.get(name, name))
-    if found.fingerprint != stored.fingerprint:
+    known = run.manifest.recognise(found, role == "task")
+    if known is None:
         raise FolderError(f"{stored.source or name} has changed since {run.path} was trained. Undo the change.")
-    return found
+    return known
 
 
-def _pick(run: RunData, where: dict[str, Any]) -> str:
-    manifest = run.manifest
-    matches = {cell_id: manifest.settings(cell_id) for cell_id in manifest.cells}
-    for name, wanted in where.items():
+def stored_cells(run: RunData, cell_ids: Iterable[str]) -> dict[str, Cell]:
+    """With their code, which must still do what it did."""
+    manifest, cell_ids = run.manifest, list(cell_ids)
+    task = component_of(run, "task", manifest.task.name)
+    models = {name: component_of(run, "model", name) for name in {manifest.cells[i]["model"] for i in cell_ids}}
+    for part in sorted(manifest.changed_behaviour(task, models) - {"tests"}):
+        name = task.name if part == "task" else part
+        raise FolderError(f"{name} gives other numbers than when {run.path} was trained. Undo the change.")
+    return {i: manifest.cell(i, task, models[manifest.cells[i]["model"]]) for i in cell_ids}
+
+
+def matching(run: RunData, where: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The settings of the cells with these values, by id. A value may be a list, or a sweep as on the command line."""
+    manifest, where = run.manifest, canonical(where)
+    among = manifest.cells if run.view.best_of in where else run.cell_ids
+    matches = {cell_id: manifest.settings(cell_id) for cell_id in among}
+    for name, given in where.items():
         known = {name for settings in matches.values() for name in settings}
         if name not in known:
             raise SettingsError(f"The cells have no setting '{name}'. {suggest(name, known)}")
-        values = dict.fromkeys(show(settings[name]) for settings in matches.values() if name in settings)
-        matches = {i: settings for i, settings in matches.items() if name in settings and same(settings[name], wanted)}
+        values = dict.fromkeys(settings[name] for settings in matches.values() if name in settings)
+        wanted = {value for value in values if any(same(value, one) for one in _alternatives(name, given))}
+        matches = {i: settings for i, settings in matches.items() if name in settings and settings[name] in wanted}
         if not matches:
-            raise SettingsError(f"No cell has {describe(where)}. Choose {name} from: {', '.join(list(values)[:30])}.")
+            choices = ", ".join(map(show, list(values)[:30]))
+            raise SettingsError(f"No cell has {describe(where)}. Choose {name} from: {choices}.")
+    return matches
+
+
+def _alternatives(name: str, given: Any) -> list[Any]:
+    found = [given, *listed(given)]
+    for setting in (catalog.SETTINGS.get(name), Setting(name, "real", 0)):
+        with suppress(SettingsError):
+            found += setting.values(given) if setting else ()
+    return found
+
+
+def pick(run: RunData, where: dict[str, Any]) -> str:
+    """The id of the one cell with these values."""
+    matches = matching(run, where)
     if len(matches) != 1:
-        open_axes = [axis for axis in run.axes if len({settings.get(axis) for settings in matches.values()}) > 1]
+        open_axes = [
+            axis for axis in run.manifest.axes if len({settings.get(axis) for settings in matches.values()}) > 1
+        ]
         raise SettingsError(f"{len(matches)} cells match. Pick one by giving {' and '.join(open_axes)}.")
     return next(iter(matches))
 
 
 def _weights(run: RunData, step: int | None, where: dict[str, Any]) -> tuple[dict[str, Any], Record, Arrays]:
-    cell_id, folder = _pick(run, where), run.folder
+    cell_id, folder = pick(run, where), run.folder
     settings = run.manifest.settings(cell_id)
     final = step is None or step == settings["steps"]
     try:
@@ -88,6 +125,10 @@ def load_module(run: RunData, step: int | None, where: dict[str, Any]) -> "nn.Mo
 
 
 def export_weights(run: RunData, file: Path, step: int | None, where: dict[str, Any]) -> Path:
+    target = file.expanduser().resolve()
+    in_a_run = (target.parent / "run.json").exists() and (target.suffix in _DERIVED or target.name == ".lock")
+    if in_a_run or (target.parent.name in ("cells", "snapshots") and (target.parents[1] / "run.json").exists()):
+        raise FolderError(f"{file} is among a run folder's own files. Export to another, like model.safetensors.")
     settings, record, weights = _weights(run, step, where)
     described = {name: show(value) if value == math.inf else value for name, value in settings.items()}
     metadata = {"task": run.task.name, "step": str(record.step), "settings": json.dumps(described)}

@@ -19,6 +19,7 @@ from fasticl.store.manifest import Manifest
 class Gathered:
     tables: dict[str, pd.DataFrame]
     scores: pd.DataFrame  # a row for each finished cell, with NaN where it diverged; then its marks
+    history: pd.DataFrame  # the scores of every test, with its step
     diverged: list[dict[str, Any]]
     damaged: list[str]
     unfinished: int
@@ -39,48 +40,98 @@ def in_order(manifest: Manifest) -> list[str]:
     return sorted(manifest.cells, key=lambda i: [key(value) for value in map(manifest.settings(i).get, manifest.axes)])
 
 
-def gather(folder: Folder, manifest: Manifest) -> Gathered:
+def _scores(test: dict[str, Any], key: str) -> dict[str, float]:
+    """The task's own scores, and each result of a named test as TEST_COLUMN."""
+    results, found = test["tables"]["results"], {}
+    for row, name in enumerate(results[key]):
+        for column in (column for column in results if isinstance(name, str) and column != key):
+            found[f"{name}_{column}"] = results[column][row]
+        if f"{name}_accuracy" in found:
+            found[f"{name}_error"] = 1 - found[f"{name}_accuracy"]
+    return test.get("scores", {}) | {name: value for name, value in found.items() if not name.endswith("_se")}
+
+
+def final_scores(record: Record, key: str) -> dict[str, float]:
+    return record.scores | _scores(record.tests[-1], key)
+
+
+class _Rows:
+    """A table that grows by a cell at a time. Cells that were tested by other code may lack some columns."""
+
+    def __init__(self) -> None:
+        self.owners: list[int] = []
+        self.columns: dict[str, list[Any]] = {}
+
+    def add(self, owner: int, table: dict[str, list[Any]]) -> None:
+        before, rows = len(self.owners), len(next(iter(table.values())))
+        self.owners += [owner] * rows
+        for column in [*self.columns, *(column for column in table if column not in self.columns)]:
+            if column not in self.columns:
+                self.columns[column] = [np.nan] * before
+            self.columns[column] += table.get(column, [np.nan] * rows)
+
+    def frame(self, cells: pd.DataFrame) -> pd.DataFrame:
+        return pd.concat([cells.take(self.owners).reset_index(drop=True), pd.DataFrame(self.columns)], axis=1)
+
+
+def gather(folder: Folder, manifest: Manifest, cell_ids: list[str]) -> Gathered:
     """Reads only finished cells, so a table never mixes in a model that is still training."""
-    columns: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
-    owners: dict[str, list[int]] = defaultdict(list)  # each row's cell
+    growing: dict[str, _Rows] = defaultdict(_Rows)
     places, scores, marks, diverged, damaged, unfinished = [], [], [], [], [], 0
-    by_step = manifest.task.by_step
-    for cell_id, record, _ in folder.survey(in_order(manifest)):
+    task, history = manifest.task, _Rows()
+    for cell_id, record, _ in folder.survey(cell_ids):
         if not isinstance(record, Record) or record.state == "training":
             damaged += [record] if isinstance(record, str) else []
             unfinished += 1
             continue
         places.append(manifest.place(cell_id))
-        scores.append(record.scores if record.state == "done" else {})
-        marked = record.tests[-1].get("marks", {}) if record.state == "done" else {}
+        done = record.state == "done"
+        scores.append(final_scores(record, task.keys[0]) if done else {})
+        marked = record.tests[-1].get("marks", {}) if done else {}
         marks.append([marked.get(mark, False) for mark in MARKS])
-        if record.state == "diverged":
+        if not done:
             diverged.append({**places[-1], "step": record.step})
-            continue
-        for test in record.tests:
+        for test in record.tests if done else ():
+            if len(record.tests) > 1:
+                own = {"step": test["step"], **_scores(test, task.keys[0])}
+                history.add(len(places) - 1, {name: [value] for name, value in own.items()})
             for name, table in test["tables"].items():
-                rows = len(next(iter(table.values())))
-                stepped = {"step": [test["step"]] * rows, **table}
-                found = {name: stepped} if by_step else {name: table} if test is record.tests[-1] else {}
-                if not by_step and len(record.tests) > 1:
-                    found["training"] = stepped
-                for target, values in found.items():
-                    owners[target] += [len(places) - 1] * rows
-                    for column, entries in values.items():
-                        columns[target][column] += entries
+                stepped = {"step": [test["step"]] * len(next(iter(table.values()))), **table}
+                if task.by_step or test is record.tests[-1]:
+                    growing[name].add(len(places) - 1, stepped if task.by_step else table)
+                if not task.by_step and name == "results" and len(record.tests) > 1:
+                    growing["training"].add(len(places) - 1, stepped)
 
     cells = pd.DataFrame(places, columns=manifest.axes)
-    tables = {
-        name: pd.concat([cells.take(owners[name]).reset_index(drop=True), pd.DataFrame(columns.pop(name))], axis=1)
-        for name in owners
-    }
-    task = manifest.task
+    tables = {name: rows.frame(cells) for name, rows in growing.items()}
     tables.setdefault("results", pd.DataFrame(columns=[*manifest.row_names, task.value]))
     needed = [*task.phases.values(), *(score for score, _ in task.criteria.values())]
     names = list(dict.fromkeys([*(name for own in scores for name in own), *needed]))
+    names = [name for name in names if name not in manifest.axes]
     table = pd.concat([cells, pd.DataFrame(scores, columns=names, dtype=float)], axis=1)
     table[list(MARKS)] = np.array(marks, dtype=bool).reshape(-1, len(MARKS))
-    return Gathered(tables, table, diverged, damaged, unfinished)
+    return Gathered(tables, table, history.frame(cells), diverged, damaged, unfinished)
+
+
+def tried_table(folder: Folder, manifest: Manifest, cell_ids: list[str], setting: str) -> pd.DataFrame:
+    """Each finished cell's loss on its last training prompts, which it had not seen and which no test uses.
+
+    At each place, the value of `setting` with the least mean over seeds is `chosen`. A diverged seed rules one out.
+    """
+    rows = {}
+    for cell_id, record, arrays in folder.survey(cell_ids, whole=True):
+        if isinstance(record, Record) and record.state != "training":
+            last = arrays["losses"][-max(record.step // 50, 20) :]
+            loss = float(last.mean(dtype=float)) if record.state == "done" else np.inf
+            rows[cell_id] = manifest.place(cell_id) | {"loss": loss}
+    table = pd.DataFrame(list(rows.values()), list(rows), [*manifest.axes, "loss"]).assign(place=0)
+    others = ["place", *(axis for axis in manifest.axes if axis not in (setting, "seed"))]
+    table["mean"] = table.groupby([*others, setting], dropna=False)["loss"].transform("mean")
+    places = table.sort_values("mean", kind="stable").groupby(others, dropna=False)
+    table["chosen"] = table[setting].isna() | (
+        table[setting] == places[setting].transform("first").reindex(table.index)
+    )
+    return table.drop(columns=["place", "mean"])
 
 
 def thin_curve(losses: NDArray[np.float32], points: int) -> tuple[list[int], list[float]]:
@@ -92,11 +143,11 @@ def thin_curve(losses: NDArray[np.float32], points: int) -> tuple[list[int], lis
     return ends.tolist(), (np.add.reduceat(losses.astype(float), starts) / (ends - starts)).tolist()
 
 
-def loss_table(folder: Folder, manifest: Manifest, points: int = 60) -> pd.DataFrame:
+def loss_table(folder: Folder, manifest: Manifest, cell_ids: list[str], points: int = 60) -> pd.DataFrame:
     """Each cell's training loss, as far as it has come."""
     rows = [
         {**manifest.place(cell_id), "step": step, "loss": loss}
-        for cell_id, record, arrays in folder.survey(in_order(manifest), whole=True)
+        for cell_id, record, arrays in folder.survey(cell_ids, whole=True)
         if isinstance(record, Record)
         for step, loss in zip(*thin_curve(arrays["losses"], points))
     ]

@@ -6,14 +6,14 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fasticl.api.options import RUN_OPTIONS, Options, baseline_names
+from fasticl.api.options import RUN_OPTIONS, Options, baseline_names, eval_options
 from fasticl.errors import SettingsError
 from fasticl.grid import components
 from fasticl.grid.grid import Grid, canonical, listed
 from fasticl.grid.machine import default_preset
 from fasticl.recipes.reading import build, read_toml, tidy
 from fasticl.settings import catalog
-from fasticl.settings.setting import choice, suggest
+from fasticl.settings.setting import choice, show, suggest
 
 if TYPE_CHECKING:
     from fasticl.analysis.claims import Verdict
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _FOLDER = Path(__file__).parents[1] / "recipes"
 _SECTIONS = ("description", "eval", "figure", "claim", "variants", *catalog.PRESETS)
-_EVAL_OPTIONS = ("name", "prompts", "baselines")
+_EVAL_OPTIONS = ("name", "prompts", "baselines", "set", "step")
 _EVAL_KEYS = (*_EVAL_OPTIONS, *catalog.QUESTION_ALIASES, *(setting.name for setting in catalog.QUESTIONS))
 
 
@@ -86,9 +86,11 @@ class Recipe:
         self.grid = Grid(preset=chosen, **settings)
         self.variants = _variants(self.grid, settings, merged.get("variants", {}))
         if self.evals:
-            from fasticl.analysis.evaluate import read_questions
+            from fasticl.analysis.evaluate import read_changes
+            from fasticl.analysis.questions import read_questions
 
             for asked in self.evals:
+                read_changes(asked.get("set", {}), self.grid.cells)
                 read_questions({k: v for k, v in asked.items() if k not in _EVAL_OPTIONS}, self.grid.cells)
 
     def _read_sections(self, *sections: Any) -> None:
@@ -106,16 +108,29 @@ class Recipe:
         self.charts = [build(Chart, table, "[[figure]]") for table in figures]
         self.claims = [build(Claim, table, "[[claim]]") for table in claims]
 
+    @property
+    def _grids(self) -> list[Grid]:
+        return list(self.variants.values()) or [self.grid]
+
     def run(self, quiet: bool = False) -> "Run":
         """Trains what is missing, asks the recipe's questions, and draws its figures."""
+        from fasticl.analysis.evaluate import table_names
         from fasticl.api.train import train
         from fasticl.figures import save_all
         from fasticl.store.manifest import Manifest
+        from fasticl.store.view import Asked
 
-        for grid in self.variants.values() or [self.grid]:
+        if self.path.parent != _FOLDER:
+            from fasticl.api.rehearsal import check_columns
+
+            check_columns(self._grids, self.evals, self.charts, self.claims)
+        for grid in self._grids:
             run = train(grid, **vars(self.options), draw=False, quiet=quiet)
         for asked in self.evals:
-            run.evaluate(**asked, backend=self.options.backend)
+            name, _ = table_names(asked.get("name", "eval"))
+            answered = run.data.view.evals.get(name) == Asked(eval_options(**asked), run.data.digest)
+            if not (answered and all((run.path / f"{name}.{kind}").exists() for kind in ("csv", "png", "pdf"))):
+                run.evaluate(**asked, backend=self.options.backend)
         with run.data.folder.writing():
             manifest = run.data.manifest = Manifest.read(run.path)
             before = dataclasses.replace(manifest)
@@ -130,8 +145,23 @@ class Recipe:
         return run
 
     def verdicts(self, run: "Run") -> "list[Verdict]":
-        """For each claim: its text, our result with its interval, whether it holds, and its `outcome`."""
-        return [claim.judge(run.data) for claim in self.claims]
+        """For each claim: its text, our result with its interval, whether it holds, and its `outcome`.
+
+        They rest on the recipe's own cells, whatever else the folder holds.
+        """
+        from fasticl.analysis.run_data import RunData
+
+        data = run.data
+        free = {*self.grid.follows, *(data.along[:1] if self.options.refine else ())}  # --refine picks its own values
+
+        def place(settings: dict[str, Any]) -> frozenset[tuple[str, str]]:
+            return frozenset((axis, show(settings[axis])) for axis in run.axes if axis in settings and axis not in free)
+
+        places = {place(cell.settings) for grid in self._grids for cell in grid.cells}
+        own = {cell_id for cell_id in data.manifest.cells if place(data.manifest.settings(cell_id)) in places}
+        if len(own) < len(data.manifest.cells):
+            data = RunData(data.folder, data.classes, data.view, own)
+        return [claim.judge(data) for claim in self.claims]
 
 
 def _variants(base: Grid, settings: dict[str, Any], tables: Any) -> dict[str, Grid]:

@@ -55,7 +55,7 @@ def choose_each(backend: str, precision: str | None, cells: Sequence[Cell]) -> l
 
 def stack_key(cell: Cell) -> Hashable:
     """Cells with equal keys can be trained in one stack, on any back end."""
-    shape = cell.model, cell["batch"], cell["steps"], cell["optimiser"]
+    shape = cell.model, cell["batch"], cell["steps"], cell["optimiser"], cell.steps_before, cell.first_step
     return shape, *(backend.key(cell) for backend in BACKENDS.values())
 
 

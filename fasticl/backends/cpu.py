@@ -15,7 +15,6 @@ from fasticl.errors import FasticlError
 from fasticl.grid.cell import Cell
 from fasticl.models.base import Model
 from fasticl.optimisers.base import State
-from fasticl.optimisers.schedule import learning_rates
 from fasticl.tasks.hcg import training_tables
 from fasticl.tasks.prompts import Prompts
 from fasticl.tasks.random import Random
@@ -101,7 +100,7 @@ def shape_of(cell: Cell) -> Shape:
         return shape
     body, *arguments = MODELS[cell["model"]].code(dict(cell.model.settings))
     table = "embed.bias" not in [parameter.name for parameter in cell.model.parameters]
-    return Shape(hand_written(body, arguments, table), *cell.layout)
+    return Shape(hand_written(body, arguments, table), *cell.layout.packed)
 
 
 @contextmanager
@@ -173,7 +172,7 @@ class CpuStack(Stack):
         return (task_path(TASKS, cell) or super().draw)(cell, steps)
 
     def _prepare(self, block: range) -> None:
-        self._prompts, self._rates = self.draw(self._cell, block), learning_rates(self._cell.settings, block)
+        self._prompts, self._rates = self.draw(self._cell, self.data_steps(block)), self.rates(self._cell, block)
 
     def _batches(self, steps: range) -> tuple[Tensor, Tensor, Tensor | None]:
         first = steps.start % self.block

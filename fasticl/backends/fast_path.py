@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 from fasticl.grid.cell import Cell
 from fasticl.settings import catalog
 from fasticl.settings.setting import flag, show
+from fasticl.tasks.prompts import LARGEST_ONE_HOT
 
 T = TypeVar("T")
 Settings = dict[str, Any]
@@ -42,6 +43,8 @@ def no_model_path(paths: dict[str, FastPath[T]], cell: Cell) -> str | None:
     """Why the cell's model must take the general path, if it must."""
     if cell["model"] not in paths:
         return f"{'your own model' if cell.model_component.fingerprint else cell['model']} has no fused kernels"
+    if cell.layout.picks or (cell.layout.symbols and cell.layout.features > LARGEST_ONE_HOT):
+        return "the fused kernels take small vocabularies, and the same positions to read in every prompt"
     lacking = paths[cell["model"]].lacks(dict(cell.model.settings) | {name: cell[name] for name in _IN_THE_STEP})
     return lacking and f"the fused kernels do not implement {lacking}"
 

@@ -6,6 +6,7 @@ import torch
 from fasticl.backends.stack import Engine, block_steps, step_numbers
 from fasticl.errors import SettingsError
 from fasticl.grid.cell import Cell
+from fasticl.tasks.prompts import LARGEST_ONE_HOT
 
 SMALLER = "Lower --width, --layers, --examples or --batch."
 # A stack whose residual stream has this many numbers keeps a GPU busy. A larger one only slows its checkpoints.
@@ -13,9 +14,16 @@ _GPU_STREAM = 1 << 25
 _CPU_STACK_BYTES = 1 << 28
 
 
+def _ends(engine: Engine, cell: Cell) -> int:
+    """The numbers at a model's two ends, for one sequence."""
+    layout = cell.layout
+    features = layout.features if not layout.symbols or layout.features <= LARGEST_ONE_HOT else 1
+    return layout.tokens * features + (len(layout.reads) if engine.backend == "cpu" else layout.tokens) * layout.outputs
+
+
 def model_bytes(engine: Engine, cell: Cell) -> int:
     """An estimate, on the high side, of one model's memory in training."""
-    kept = cell.model.activations + 3 * cell.layout.tokens * (cell.layout.features + cell.layout.outputs)
+    kept = cell.model.activations + 3 * _ends(engine, cell)
     # The CPU kernel works on 16 sequences at a time. Fused kernels keep under half of what plain PyTorch does.
     sequences = {"cpu": 8.0, "triton": cell["batch"] / 2}.get(engine.backend, cell["batch"])
     data = (block_steps(engine, cell) + 2) * step_numbers(cell)  # the prompts that are drawn ahead, and their making

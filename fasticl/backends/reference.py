@@ -14,7 +14,6 @@ from fasticl.grid.cell import Cell
 from fasticl.models.base import Counters, Forward
 from fasticl.models.intercept import Intercept
 from fasticl.optimisers.base import Optimiser, State
-from fasticl.optimisers.schedule import learning_rates
 from fasticl.tasks.base import FusedSampler
 from fasticl.tasks.prompts import position_losses
 
@@ -74,7 +73,8 @@ class ReferenceStack(Stack):
         """One training step of every model, in place. Nothing in it reads a tensor's value on the host."""
         slot = (buffers.step % self.block)[None]
         if self._sample is not None:
-            inputs, targets, mask = self._sample(buffers.seeds, buffers.step, *buffers.data)
+            step = buffers.step + self.skipped if self.skipped else buffers.step
+            inputs, targets, mask = self._sample(buffers.seeds, step, *buffers.data)
         else:
             inputs, targets, *masks = (tensor.index_select(0, slot)[0] for tensor in buffers.data)
             mask = masks[0] if masks else None
@@ -121,10 +121,10 @@ class ReferenceStack(Stack):
         return torch.cat([self._forward(weights, x[None], counters)[0].float() for x in pieces])
 
     def _prepare(self, block: range) -> None:
-        rates = [learning_rates(cell.settings, block) for cell in self.cells]
+        rates = [self.rates(cell, block) for cell in self.cells]
         self.buffers.rates.copy_(torch.stack(self._filled(rates), dim=1))
         for index, cell in enumerate(self.cells if self._sample is None else ()):
-            prompts = self.draw(cell, block)
+            prompts = self.draw(cell, self.data_steps(block))
             for buffer, values in zip(self.buffers.data, (*prompts[:2], prompts.mask)):
                 buffer[:, index] = values.unflatten(0, (self.block, self.batch))  # type: ignore[union-attr]
 

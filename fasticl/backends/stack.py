@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import ClassVar
@@ -14,12 +14,14 @@ from torch import Tensor
 from fasticl.grid.cell import Cell
 from fasticl.models.base import Model
 from fasticl.optimisers.base import State
+from fasticl.optimisers.schedule import learning_rates
 from fasticl.tasks.base import Probe
 from fasticl.tasks.prompts import Prompts
 from fasticl.tasks.random import Random
 from fasticl_kernels.philox import Stream
 
-_FIRST_TEST_STEP = 1 << 30  # past any training step
+FIRST_TEST_STEP = 1 << 30  # past any training step
+_PIECE_COST = 1 << 32  # multiply-adds: about a fifth of a second of a core
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,6 +111,8 @@ class Stack:
         """An empty stack for up to `size` models like this cell."""
         self.engine, self.model, self.layout, self.batch = engine, cell.model, cell.layout, cell["batch"]
         self.block = block_steps(engine, cell)
+        self.skipped = cell.steps_before - cell.first_step  # steps of data that the optimiser's count leaves out
+        self.between_pieces: Callable[[], None] = lambda: None  # of a test; it may raise to end the test
         self.cells: Sequence[Cell] = ()
         self.seconds: dict[str, float] = defaultdict(float)
         self._drawn: range | None = None
@@ -123,10 +127,15 @@ class Stack:
 
     def predict(self, index: int, inputs: Tensor) -> Tensor:
         """One model's outputs [count, reads, outputs], as in a test."""
-        if not self.model.drops_in_tests:
-            return self._predict(index, inputs, None)
-        batches = enumerate(inputs.split(self.batch), _FIRST_TEST_STEP)
-        return torch.cat([self._predict(index, batch, step) for step, batch in batches])
+        drops = self.model.drops_in_tests
+        size = self.batch if drops else 16 * max(_PIECE_COST // (16 * self.layout.tokens * self.model.size), 1)
+        outputs = []
+        for step, piece in enumerate(
+            inputs.split(size if drops or self.engine.device == "cpu" else len(inputs)), FIRST_TEST_STEP
+        ):
+            self.between_pieces()
+            outputs.append(self._predict(index, piece, step if drops else None))
+        return torch.cat(outputs)
 
     def _predict(self, index: int, inputs: Tensor, step: int | None) -> Tensor:
         """`step` counts the masks of any dropout that stays on in tests."""
@@ -153,10 +162,18 @@ class Stack:
             self._drawn = block
         return self._run(range(start, min(stop, block.stop)))
 
+    def data_steps(self, steps: range) -> range:
+        """A model that goes on from another sees new prompts, even if its optimiser starts again."""
+        return range(steps.start + self.skipped, steps.stop + self.skipped)
+
+    def rates(self, cell: Cell, steps: range) -> Tensor:
+        return learning_rates(cell.settings, steps, cell.first_step)
+
     def draw(self, cell: Cell, steps: range) -> Prompts:
         """The general path for data: the task's own PyTorch code."""
         rng = self.source(cell["seed"], Stream.TRAIN, steps, self.batch, device=self.engine.device)
-        return cell.task.draw(rng, self.layout)
+        prompts = cell.task.draw(rng, self.layout)
+        return prompts._replace(inputs=prompts.packed)
 
     @contextmanager
     def timing(self, part: str) -> Iterator[None]:

@@ -6,16 +6,18 @@ differ in their settings share one graph under vmap.
 
 import warnings
 from collections.abc import Hashable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from fasticl.grid.cell import Cell
+from fasticl.grid.components import Component
 from fasticl.tasks.base import FusedSampler, Task
 from fasticl.tasks.prompts import layout_of
 from fasticl.tasks.random import Random
+from fasticl_kernels import philox
 from fasticl_kernels.philox import Stream
 
 _TAKE_TENSORS = set("add sub rsub mul div floor_divide remainder clamp gt ge lt le eq ne".split())  # noqa: SIM905
@@ -28,14 +30,33 @@ class _Traced(NamedTuple):
     tensors: tuple[Tensor, ...]  # its whole numbers, its other numbers, then its tables
 
 
+@torch.library.custom_op("fasticl::philox_draw", mutates_args=())
+def _draw(normal: bool, seed: Tensor, stream: int, draw: int, index: Tensor, step: Tensor, count: int) -> Tensor:
+    """One node, where Philox is over a hundred. That keeps a trace quick, and the replay writes it out."""
+    return _philox(normal, seed, stream, draw, index, step, count).contiguous()
+
+
+@_draw.register_fake
+def _(normal: bool, seed: Tensor, stream: int, draw: int, index: Tensor, step: Tensor, count: int) -> Tensor:
+    return index.new_empty(len(index), count, dtype=torch.float32 if normal else torch.int64)
+
+
+def _philox(normal: bool, *counters: Any) -> Tensor:
+    return (philox.normals if normal else philox.words)(*counters)
+
+
+class _Marked(Random):
+    _words, _normals = staticmethod(partial(_draw, False)), staticmethod(partial(_draw, True))
+
+
 def _sample(task: Task, batch: int, seed: Any, step: Tensor) -> tuple[Tensor, ...]:
-    rng = Random(seed, Stream.TRAIN, range(1), batch)
+    rng = (_Marked if isinstance(seed, Tensor) else Random)(seed, Stream.TRAIN, range(1), batch)
     rng.step = step.expand(batch)
     prompts = task.sample(rng)
-    layout, tensors = layout_of(prompts), prompts[:2]
+    layout, tensors = layout_of(prompts), (prompts.packed, prompts.targets)
     inputs, targets = (tensor.float() if tensor.is_floating_point() else tensor.long() for tensor in tensors)
     mask = torch.ones(targets.shape[:2]) if prompts.mask is None else prompts.mask.float()
-    for tokens, limit in ((inputs, layout.features), (targets, layout.outputs)):
+    for tokens, limit in ((inputs[:, : layout.tokens], layout.features), (targets, layout.outputs)):
         if not tokens.is_floating_point():  # the host cannot look, so a token out of range ends the run as NaN
             mask = mask.where(((tokens >= 0) & (tokens < limit)).flatten(1).all(1, keepdim=True), torch.nan)
     return inputs, targets, mask
@@ -80,6 +101,11 @@ def _replay(graph: fx.GraphModule, seed: Tensor, step: Tensor, *tensors: Tensor)
             values[node] = next(given)
         elif function is torch.ops.aten.lift_fresh_copy.default:
             values[node] = arguments[0]
+        elif function is torch.ops.fasticl.philox_draw.default:
+            values[node] = _philox(*arguments).contiguous()
+        elif function is torch.ops.aten.slice_scatter.default:  # vmap's rule needs its ends inside the tensor
+            whole, part, axis, *ends = [*arguments, *(0, None, None, 1)[len(arguments) - 2 :]]
+            values[node] = function(whole, part, axis, *slice(*ends).indices(whole.shape[axis]))
         elif function is torch.ops.aten.copy.default:  # vmap has no rule for it
             values[node] = arguments[1].to(arguments[0].dtype).expand(arguments[0].shape)
         else:
@@ -87,8 +113,11 @@ def _replay(graph: fx.GraphModule, seed: Tensor, step: Tensor, *tensors: Tensor)
 
 
 @lru_cache(maxsize=1024)
-def _trace(task: Task, batch: int) -> _Traced | None:
-    """None if `sample` needs its values on the host, or if the graph does not give the same prompts."""
+def _trace(task: Task, batch: int, origin: Component) -> _Traced | None:
+    """None if `sample` needs its values on the host, or if the graph does not give the same prompts.
+
+    `origin` is part of the cache's key, since a class's globals may have changed between two grids.
+    """
     from torch.fx.experimental.proxy_tensor import make_fx
 
     seed, step = torch.tensor(3), torch.tensor(7)
@@ -114,10 +143,10 @@ def _sampler(each: Sequence[_Traced]) -> FusedSampler:
 
 def form_of(cell: Cell) -> Hashable:
     """Cells of one form can share a sampler. None if the cell's task cannot have one."""
-    traced = _trace(cell.task, cell["batch"])
+    traced = _trace(cell.task, cell["batch"], cell.task_component)
     return traced and traced.form
 
 
 def traced_sampler(cells: Sequence[Cell]) -> FusedSampler | None:
-    each = [_trace(cell.task, cell["batch"]) for cell in cells]
+    each = [_trace(cell.task, cell["batch"], cell.task_component) for cell in cells]
     return None if each[0] is None else _sampler([traced for traced in each if traced])

@@ -8,7 +8,7 @@ import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.colors import CenteredNorm
+from matplotlib.colors import CenteredNorm, LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator
@@ -18,7 +18,10 @@ from fasticl.analysis.run_data import RunData
 from fasticl.analysis.select import select
 from fasticl.errors import SettingsError
 from fasticl.figures import style
+from fasticl.figures.boundary import draw_boundary
+from fasticl.figures.layout import Plane
 from fasticl.settings import catalog
+from fasticl.settings.setting import describe
 
 _DASHES: tuple[Any, ...] = ("--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)), (0, (1, 3)))
 _STAR: dict[str, Any] = {"marker": "*", "ms": 8, "mec": "black", "mew": 0.5, "clip_on": False, "label": "published"}
@@ -59,13 +62,25 @@ class Chart:
                 )
 
 
+def no_rows(chart: Chart) -> str:
+    return f"Figure '{chart.name}': no row of {chart.table} has {describe(chart.where) or 'any data'}"
+
+
 def draw_chart(run: RunData, chart: Chart) -> Figure:
     placed = [chart.x, *chart.y, *chart.lines, *chart.panels, *filter(None, [chart.least_over])]
     marked = [name for mark in chart.published for name in mark]
     frame = run.rows(chart.table, chart.where, [*placed, *chart.dashed, chart.colour, chart.minus, *marked])
+    if frame.empty:
+        raise SettingsError(f"{no_rows(chart)}. Check its 'where'.")
+    for column in [*([chart.colour] if chart.colour else chart.y), *chart.dashed]:
+        if not pd.api.types.is_numeric_dtype(frame[column]):
+            raise SettingsError(
+                f"Figure '{chart.name}' would average '{column}', which holds no numbers. Choose another."
+            )
+    conditions = [*_CONDITIONS, *(column for column in frame if column.startswith("set_"))]
     free = [
         name
-        for name in dict.fromkeys([*run.drawn_axes, *_CONDITIONS])
+        for name in dict.fromkeys([*run.drawn_axes, *conditions])
         if name in frame and name not in (*placed, "seed")
     ]
     every = list(groups(frame, [*chart.panels, *(name for name in free if frame[name].nunique(dropna=False) > 1)]))
@@ -79,7 +94,7 @@ def draw_chart(run: RunData, chart: Chart) -> Figure:
 
     for ax, (place, rows) in zip(axes, panels):
         if chart.colour:
-            _heat_map(figure, ax, rows, chart)
+            _heat_map(figure, ax, rows, chart, _own_boundary(run, chart, place))
         else:
             _published(ax, rows, chart, colours, _lines(ax, rows, chart, colours))
         ax.set_title(style.plain(style.label(place)), fontsize=9)
@@ -91,7 +106,7 @@ def draw_chart(run: RunData, chart: Chart) -> Figure:
         own = pd.concat([frame[chart.y[0]].dropna(), theirs])
         _log_scale(axes[0], own, pd.concat([own, frame[[*chart.y, *chart.dashed]].stack().dropna()]))
     handles = [Line2D([], [], color=colour, label=style.plain(line)) for line, colour in colours.items() if line]
-    others = [style.title(name.removeprefix("mse_")) for name in [*chart.y[1:], *chart.dashed]]
+    others = [style.title(name.removeprefix(f"{chart.y[0]}_")) for name in [*chart.y[1:], *chart.dashed]]
     handles += [Line2D([], [], color="0.3", linestyle=dash, lw=1, label=name) for name, dash in zip(others, _DASHES)]
     if chart.published:
         handles.append(Line2D([], [], ls="", color="white", **_STAR))
@@ -169,12 +184,37 @@ def _log_scale(ax: Axes, own: pd.Series, drawn: pd.Series) -> None:
         ax.yaxis.set_minor_locator(NullLocator())
 
 
-def _heat_map(figure: Figure, ax: Axes, rows: pd.DataFrame, chart: Chart) -> None:
+def _own_boundary(run: RunData, chart: Chart, place: dict[str, Any]) -> pd.DataFrame | None:
+    """The rows of boundary.csv that belong on a heat map's panel, if --along asked for one of its axes."""
+    along = [axis for axis in run.view.along if axis in (chart.x, chart.y[0])]
+    if not along or not {chart.x, chart.y[0]} <= set(run.axes):
+        return None
+    where = {name: value for name, value in (chart.where | place).items() if name in run.axes and name != "seed"}
+    first = {"along": along[0], "criterion": next(iter(run.criteria(run.view.threshold)))}
+    return select(run.boundary(run.view.threshold), where | first)
+
+
+def _colours(column: str, values: Any, signed: bool) -> dict[str, Any]:
+    """Diverging about zero for a difference; 0 to 1 for a share; in logs for a loss."""
+    values = values[np.isfinite(values)]
+    if signed or not len(values) or values.min() < 0:
+        return {"cmap": "RdBu", "norm": CenteredNorm()}
+    if column.endswith(("accuracy", "error", "bayes")) and values.max() <= 1:
+        return {"cmap": "viridis", "norm": Normalize(0, 1)}
+    return {"cmap": "magma_r", "norm": LogNorm() if values.min() > 0 else Normalize()}
+
+
+def _heat_map(figure: Figure, ax: Axes, rows: pd.DataFrame, chart: Chart, boundary: pd.DataFrame | None) -> None:
     shown = rows.assign(shown=rows[chart.colour] - (rows[chart.minus] if chart.minus else 0))
     if chart.least_over:
         shown = shown.groupby([chart.x, chart.y[0], "seed"], as_index=False)["shown"].min()
     table = shown.pivot_table(index=chart.y[0], columns=chart.x, values="shown")
-    mesh = ax.pcolormesh(table.to_numpy(), cmap="RdBu", norm=CenteredNorm())
+    mesh = ax.pcolormesh(table.to_numpy(), **_colours(chart.colour, table.to_numpy(), bool(chart.minus)))
+    ax.set_facecolor(style.NO_VALUE)
+    if boundary is not None and not boundary.empty:
+        plane = Plane(chart.x, chart.y[0], [], list(table.columns), list(table.index))
+        draw_boundary(ax, boundary, plane, boundary["along"].iloc[0])
+        ax.set(xlim=(0, len(plane.xs)), ylim=(0, len(plane.ys)))
     figure.colorbar(mesh, ax=ax, label=" − ".join(map(style.title, filter(None, [chart.colour, chart.minus]))))
     label_cells(ax, list(table.columns), list(table.index))
 

@@ -3,8 +3,6 @@
 from typing import Any
 
 import numpy as np
-import pandas as pd
-from matplotlib.axes import Axes
 from matplotlib.collections import PatchCollection
 from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.figure import Figure
@@ -12,11 +10,12 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import NullLocator
 
-from fasticl.analysis.phases import groups
+from fasticl.analysis.phases import DIVERGED, groups
 from fasticl.analysis.run_data import RunData
 from fasticl.figures import style
+from fasticl.figures.boundary import draw_boundary
 from fasticl.figures.charts import label_cells
-from fasticl.figures.layout import Plane, plane_of
+from fasticl.figures.layout import plane_of
 
 _MOST_PANELS = 12
 _HATCHED: dict[str, Any] = {"hatch": "/////", "facecolor": "none", "edgecolor": "0.2", "linewidth": 0}
@@ -30,7 +29,8 @@ def draw_diagram(run: RunData, threshold: float | None) -> Figure:
     scores = list(reversed(dict.fromkeys(task.phases.values())))[:2] if len(facets) == 1 else []
     figure, axes = style.panel_grid(len(scores) + len(facets), (3.6, 3.4), 0, shared=False)
     for ax, score in zip(axes, scores):
-        values = plane.matrix(table, table[score]).clip(level / 100)
+        values = plane.matrix(table, table[score].where(table["phase"] != DIVERGED)).clip(level / 100)
+        ax.set_facecolor(style.NO_VALUE)
         mesh = ax.pcolormesh(
             values, cmap="magma_r", norm=LogNorm(level / 100, level * 100), rasterized=values.size > 2000
         )
@@ -40,9 +40,10 @@ def draw_diagram(run: RunData, threshold: float | None) -> Figure:
         bar.ax.tick_params(labelsize=8)
         ax.set_title(style.title(score), fontsize=10)
 
-    boundary = run.boundary(threshold).query("criterion == 'threshold'")
+    boundary = run.boundary(threshold)
+    boundary = boundary[boundary["criterion"] == next(iter(run.criteria(threshold)))]
     along = next(
-        (axis for axis, ticks in ((plane.y, plane.ys), (plane.x, plane.xs)) if axis in ("phi", "n") and len(ticks) > 1),
+        (axis for axis, ticks in ((plane.y, plane.ys), (plane.x, plane.xs)) if axis in run.along and len(ticks) > 1),
         "",
     )
     by_facet = {style.label(place): rows for place, rows in groups(boundary[boundary["along"] == along], plane.facets)}
@@ -57,7 +58,7 @@ def draw_diagram(run: RunData, threshold: float | None) -> Figure:
         boxes = [Rectangle((x, y), 1, 1) for y, x in np.argwhere(plane.matrix(rows, style.marked(rows)) == 1)]
         ax.add_collection(PatchCollection(boxes, rasterized=len(boxes) > 2000, **_HATCHED))
         if style.label(place) in by_facet:
-            drawn |= _boundary(ax, by_facet[style.label(place)], plane, along)
+            drawn |= draw_boundary(ax, by_facet[style.label(place)], plane, along)
         ax.set_title(style.plain(style.label(place)) or "phase", fontsize=10)
     for ax in axes:
         label_cells(ax, plane.xs, plane.ys)
@@ -68,7 +69,7 @@ def draw_diagram(run: RunData, threshold: float | None) -> Figure:
     seeds = table["seeds"].max() > 1
     present = style.phases_shown(task, table)
     handles: list[Any] = [Patch(color=colours[phase], label=style.plain(phase)) for phase in present]
-    name = f"critical {'φ' if along == 'phi' else 'N'}" + (", 95% interval" if seeds else " (one seed: no interval)")
+    name = f"critical {style.symbol(along)}" + (", 95% interval" if seeds else " (one seed: no interval)")
     if style.marked(table).any():
         handles.append(Patch(label="a model has not settled", **_HATCHED))
     if drawn:
@@ -80,21 +81,3 @@ def draw_diagram(run: RunData, threshold: float | None) -> Figure:
     )
     style.caption(figure, run, f"threshold {level:g}", style.part_of(facets, every, "panels"))
     return figure
-
-
-def _boundary(ax: Axes, rows: pd.DataFrame, plane: Plane, along: str) -> bool:
-    """Draws each line's critical value and interval; False if none lies inside the grid."""
-    rows = rows[np.isfinite(rows["critical"].to_numpy(float))]
-    upright = along == plane.y
-    ticks, other, others = (plane.ys, plane.x, plane.xs) if upright else (plane.xs, plane.y, plane.ys)
-    scale = (lambda values: np.log2(np.clip(values, 1e-9, None))) if along == "n" else np.asarray
-    finite = [value for value in ticks if np.isfinite(value)]
-    critical, low, high = (
-        np.interp(scale(rows[name].to_numpy(float)), scale(finite), np.arange(len(finite)) + 0.5, 0, len(finite))
-        for name in ("critical", "low", "high")
-    )
-    across = (pd.Index(others).get_indexer(rows[other]) if other else np.zeros(len(rows))) + 0.5
-    errors: dict[str, Any] = {"yerr" if upright else "xerr": np.nan_to_num([critical - low, high - critical]).clip(0)}
-    x, y = (across, critical) if upright else (critical, across)
-    ax.errorbar(x, y, **errors, fmt="s", ms=3, color="black", mec="white", mew=0.5, elinewidth=1, capsize=0)
-    return not rows.empty

@@ -31,10 +31,10 @@ def _curves(run: RunData) -> dict[str, dict[str, list[Any]]]:
     manifest, task = run.manifest, run.task
     key, value, points = task.keys[0], task.value, 60 if len(manifest.cells) <= 2000 else 15
     found: dict[str, dict[str, list[Any]]] = defaultdict(lambda: {"test": [], "train": []})
-    for cell_id, record, arrays in run.folder.survey(manifest.cells, whole=True):
+    for cell_id, record, arrays in run.folder.survey(run.cell_ids, whole=True):
         if not isinstance(record, Record):
             continue
-        place = manifest.place(cell_id)
+        place = {axis: value for axis, value in manifest.place(cell_id).items() if axis in run.axes}
         seed = f"seed {place.pop('seed')}"
         curves, tables = found[style.label(place)], [test["tables"]["results"] for test in record.tests]
         steps, losses = thin_curve(arrays["losses"], points)
@@ -52,7 +52,7 @@ def _grids(run: RunData) -> list[dict[str, Any]]:
     """The diagram's panels, with a box for each place."""
     task, axes = run.task, [axis for axis in run.axes if axis != "seed"]
     places = run.table("scores").filter([*axes, "variant"]).drop_duplicates() if axes else pd.DataFrame(index=[0])
-    table = run.phases() if task.phases else places
+    table = run.phases(run.view.threshold) if task.phases else places
     plane, curves = plane_of(run, table), _curves(run)
     panels = []
     for facet, rows in groups(table.assign(_row=0), plane.facets):
@@ -85,12 +85,11 @@ def _settings(run: RunData) -> list[tuple[str, str]]:
 
 
 def write_report(run: RunData) -> Path:
-    run.need_cells()
     task = run.task
-    counts = {"models": len(run.manifest.cells), "of them unfinished": run.gathered.unfinished}
+    counts = {"models": len(run.cell_ids), "of them unfinished": run.gathered.unfinished}
     counts |= {"not settled": len(run.gathered.unsettled), "diverged": len(run.gathered.diverged)}
     summary = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
-    phases = style.phases_shown(task, run.phases()) if task.phases else []
+    phases = style.phases_shown(task, run.phases(run.view.threshold)) if task.phases else []
     data = {
         "title": run.path.resolve().name,
         "summary": f"Task {task.name}, {run.preset} preset, {summary}",
@@ -102,7 +101,8 @@ def write_report(run: RunData) -> Path:
         },
         "grids": _grids(run),
         "figures": [
-            [name, base64.b64encode(render(figure, "png", 130)).decode()] for name, figure in draw_all(run).items()
+            [name, base64.b64encode(render(figure, "png", 130)).decode()]
+            for name, figure in draw_all(run, run.view.threshold).items()
         ],
         "settings": _settings(run),
         "commands": run.manifest.commands,

@@ -19,17 +19,22 @@ _SYMBOLS = {"phi": "φ", "n": "N", "delta": "δ", "noise_var": "σ²", "dim": "d
 _UNITS = {"phi": "°", "delta": "°"}
 _TITLES = {
     "phi": "training cap φ (degrees)", "n": "training tasks N", "delta": "test angle δ (degrees)",
-    "mse": "test loss (MSE)", "context": "examples seen", "position": "examples seen", "radius": "task radius R",
+    "mse": "test loss (MSE)", "context": "examples seen", "position": "position in the prompt", "radius": "task radius R",
     "arc": "place between two pool tasks", "size": "class size", "spread": "spread over δ (std / mean)",
     "dmmse": "dMMSE", "mse_dmmse": "dMMSE's", "bayes": "Bayes-optimal", "in_cap_bound": "in-cap bound",
     "excess_over_dmmse": "loss less dMMSE's, normalised", "critical": "critical φ (degrees)",
     "loss_id": "loss at δ = 0°, normalised", "loss_ood": "loss at δ = 175°, normalised",
 }  # fmt: skip
+NO_VALUE = "#b0b8c0"  # a diverged or missing cell; no colour map has it
 _PHASE_COLOURS = ("#5b3a8e", "#f2cf3d", "#e07b39", "#4a7fd0", "#c44e72", "#7fb04a")
 
 
 def title(column: str) -> str:
     return _TITLES.get(column, plain(column.replace("_", " ")))
+
+
+def symbol(column: str) -> str:
+    return _SYMBOLS.get(column, plain(column))
 
 
 def plain(text: str) -> str:
@@ -56,7 +61,7 @@ def label(place: dict[str, Any]) -> str:
 def phase_colours(task: StoredTask) -> dict[str, str]:
     """The paper's purple, yellow and teal for its three phases."""
     colours = {phase: _PHASE_COLOURS[i % len(_PHASE_COLOURS)] for i, phase in enumerate(task.phases)}
-    return colours | {task.otherwise: "#2a9d96", UNSETTLED: "#f4f1ea", DIVERGED: "#d9d9d9"}
+    return colours | {task.otherwise: "#2a9d96", UNSETTLED: "#f4f1ea", DIVERGED: NO_VALUE}
 
 
 def phases_shown(task: StoredTask, table: pd.DataFrame) -> list[str]:
@@ -99,6 +104,8 @@ def caption(figure: Figure, run: RunData, *notes: str) -> None:
     head = f"{run.preset} preset · {run.task.name} · {models} · {counted(seeds, 'seed')}"
     unfinished = f"{run.gathered.unfinished} cells unfinished" if run.gathered.unfinished else ""
     unsettled = f"{len(run.gathered.unsettled)} of {len(scores)} not settled" if len(run.gathered.unsettled) else ""
-    rest = " · ".join(filter(None, [*notes, unfinished, unsettled]))
+    diverged = f"{len(run.gathered.diverged)} diverged" if run.gathered.diverged else ""
+    best = f"best {run.view.best_of}" if run.view.best_of else ""
+    rest = " · ".join(filter(None, [*notes, best, unfinished, unsettled, diverged]))
     joint = "\n" if len(head + rest) > 13 * figure.get_figwidth() else " · "
     figure.suptitle(plain(head + joint + rest if rest else head), fontsize=9, color="0.25")

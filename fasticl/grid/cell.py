@@ -4,7 +4,7 @@ import hashlib
 import json
 import pkgutil
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fasticl.errors import SettingsError
 from fasticl.grid.components import Component
@@ -31,7 +31,12 @@ def build_model(component: Component, values: tuple[Value, ...], layout: "Layout
     from fasticl.models.base import Model
     from fasticl.models.own import OwnModel
 
-    return (OwnModel if component.fingerprint else Model)(component.cls, tuple(zip(component.settings, values)), layout)
+    settings = tuple(zip(component.settings, values))
+    return (
+        OwnModel(component.cls, settings, layout, component)
+        if component.fingerprint
+        else Model(component.cls, settings, layout)
+    )
 
 
 def snapshot_steps(spec: str, steps: int) -> list[int]:
@@ -47,13 +52,24 @@ def snapshot_steps(spec: str, steps: int) -> list[int]:
     return chosen
 
 
+class Origin(NamedTuple):
+    """The stored cell that another goes on from."""
+
+    id: str
+    steps: int  # that it has trained for, with those of its own origins
+    optimiser_steps: int  # that the optimiser's state stands for; 0 if it starts again
+    folder: str
+
+
 class Cell:
-    """All the resolved settings of one model. Its `id` depends on nothing else."""
+    """All the resolved settings of one model. Its `id` depends on those, and on where it starts from."""
 
-    __slots__ = ("id", "model_component", "settings", "task_component")
+    __slots__ = ("id", "model_component", "origin", "settings", "task_component")
 
-    def __init__(self, task: Component, model: Component, settings: dict[str, Any]) -> None:
-        self.task_component, self.model_component = task, model
+    def __init__(
+        self, task: Component, model: Component, settings: dict[str, Any], origin: Origin | None = None
+    ) -> None:
+        self.task_component, self.model_component, self.origin = task, model, origin
         self.settings: dict[str, Any] = {"model": model.name, **settings}
         own = {name for part in (task, model) if part.fingerprint for name in part.settings}
         named = {
@@ -61,14 +77,25 @@ class Cell:
             for name, value in self.settings.items()
             if name in own or name not in catalog.SETTINGS or value != catalog.SETTINGS[name].default
         }
-        identity = json.dumps([task.name, task.fingerprint, model.fingerprint, named], sort_keys=True)
+        identity = json.dumps(
+            [task.name, task.fingerprint, model.fingerprint, named, *(origin[:3] if origin else ())], sort_keys=True
+        )
         self.id = hashlib.sha256(identity.encode()).hexdigest()[:16]
 
     def __getitem__(self, name: str) -> Any:
         return self.settings[name]
 
     def replace(self, **settings: Any) -> "Cell":
-        return Cell(self.task_component, self.model_component, self.settings | settings)
+        return Cell(self.task_component, self.model_component, self.settings | settings, self.origin)
+
+    @property
+    def steps_before(self) -> int:
+        return self.origin.steps if self.origin else 0
+
+    @property
+    def first_step(self) -> int:
+        """As its optimiser counts."""
+        return self.origin.optimiser_steps if self.origin else 0
 
     def _built(self) -> "tuple[Task, Layout]":
         return _task_and_layout(

@@ -29,7 +29,8 @@ class Component:
     cls: Any
     settings: dict[str, Setting]
     source: str = ""
-    fingerprint: str = ""
+    fingerprint: str = ""  # part of its cells' names
+    text: str = ""  # the fingerprint of its text, where a folder knows the same code by an earlier one
 
     def values(self, settings: dict[str, Any], taken: Container[str]) -> tuple[Any, ...]:
         """Its own of a cell's settings. Those whose names a user's class has `taken` stay at their defaults."""

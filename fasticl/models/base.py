@@ -5,11 +5,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from fasticl.models.intercept import Intercept
 from fasticl.models.sequence import TestDropout
@@ -74,6 +75,7 @@ class Model:
     cls: Any
     settings: tuple[tuple[str, Any], ...]
     layout: Layout
+    origin: object = None  # of a user's class, whose globals may have changed between two grids
 
     def module(self) -> Any:
         """One such model as an ordinary module. Its weights mean nothing."""
@@ -176,17 +178,20 @@ class Model:
 
         def forward(weights: Weights, inputs: Tensor, counters: Counters | None) -> Tensor:
             def one(own: Weights, x: Tensor, seed: Tensor | None = None) -> Tensor:
-                with intercept(len(x), seed, counters.step if counters else None):
+                with intercept(len(x), seed, counters.step if counters else None) as calls:
                     placed = {slot: own[name] for slot, name in slots.items()}
-                    return torch.func.functional_call(module, placed, (x,), tie_weights=False)[:, self.layout.read]
+                    return calls.read(partial(functional_call, module, placed, tie_weights=False), x, self.layout)
 
             with self.running(module, bool(counters and counters.training)):
                 return torch.vmap(one)(weights, inputs, *([counters.seeds] if counters else []))
 
         return forward
 
-    def one_by_one(self, device: str) -> Forward:
-        """Each model as a module of its own, with its own backward pass. This defines what the other paths do."""
+    def one_by_one(self, device: str, layout: Layout | None = None) -> Forward:
+        """Each model as a module of its own, with its own backward pass. This defines what the other paths do.
+
+        `layout` is that of the prompts, if it is not the one that the model was made for.
+        """
         modules: list[nn.Module] = []
 
         def forward(weights: Weights, inputs: Tensor, counters: Counters | None) -> Tensor:
@@ -197,15 +202,25 @@ class Model:
                 with torch.no_grad():
                     for name, values in weights.items():
                         module.get_parameter(name).copy_(values[m])
-                with self.running(module, bool(counters and counters.training)), Intercept(len(x), seed, step):
-                    # For randomness other than dropout's. PyTorch's CPU generator reads 32 bits of a seed.
-                    with seeded(int(counters.seeds[m]) * 0x9E3779B1 + int(counters.step) if counters else 0):
-                        output = module(x)[:, self.layout.read]
+                # For randomness other than dropout's. PyTorch's CPU generator reads 32 bits of a seed.
+                other = seeded(int(counters.seeds[m]) * 0x9E3779B1 + int(counters.step) if counters else 0)
+                running = self.running(module, bool(counters and counters.training))
+                with running, other, Intercept(len(x), seed, step) as calls:
+                    output = calls.read(module, x, layout or self.layout, lazily=False)
                 own = [module.get_parameter(name) for name in weights]
                 outputs.append(_OwnBackward.apply([output, *own], *(values[m] for values in weights.values())))
             return torch.stack(outputs)
 
         return forward
+
+    def takes(self, layout: Layout) -> bool:
+        """Whether it runs on prompts of another length."""
+        try:
+            with torch.no_grad():
+                self.module().eval()(layout._replace(picks=False).random_inputs(1, torch.Generator()))
+        except (RuntimeError, IndexError, AssertionError, ValueError):
+            return False
+        return True
 
     def check(self) -> None:
         """Raises if the module cannot be made with these settings."""

@@ -2,6 +2,7 @@
 
 import math
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fasticl.tasks.prompts import Layout
 from fasticl_kernels import philox
 
 # nn.MultiheadAttention's function, but not itself intercepted, so that the calls inside it are.
@@ -28,6 +30,7 @@ class Intercept(TorchFunctionMode):
         super().__init__()
         self.batch, self.seed, self.step = batch, seed, step
         self.sites, self.drops = 0, False
+        self._linear: tuple[Any, ...] = (None,)  # the last linear layer's result, and its arguments
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
         if function is _WRAPPED:
@@ -37,8 +40,27 @@ class Intercept(TorchFunctionMode):
             functional.dropout: self._dropout,
             functional.scaled_dot_product_attention: self._attention,
             functional.one_hot: _one_hot,
+            functional.linear: self._remembered_linear,
         }
         return ours.get(function, function)(*arguments, **named or {})
+
+    def read(self, module: Callable[[Tensor], Tensor], packed: Tensor, layout: Layout, lazily: bool = True) -> Tensor:
+        """A module's outputs at the positions that are read.
+
+        Where it ends in a linear layer, that is done again on those alone, and a compiler drops the first.
+        """
+        if not layout.picks:
+            return module(packed)[:, layout.read]
+        inputs, positions = layout.unpack(packed)
+        outputs = module(inputs)
+        result, *arguments = self._linear
+        last = arguments[0] if lazily and result is outputs else outputs
+        picked = last.gather(1, positions[..., None].expand(-1, -1, last.shape[2]))
+        return picked if last is outputs else functional.linear(picked, *arguments[1:])
+
+    def _remembered_linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        self._linear = functional.linear(input, weight, bias), input, weight, bias
+        return self._linear[0]
 
     def drop(self, x: Tensor, rate: float, site: int) -> Tensor:
         """On x [batch, rows, columns]."""
@@ -111,8 +133,15 @@ class Maps(Intercept):
         super().__init__(batch)
         self.maps: list[Tensor] = []
 
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
+        result = super().__torch_function__(function, types, arguments, named)
+        softmax = function in (functional.softmax, torch.softmax, Tensor.softmax)
+        if softmax and result.ndim > 2 and result.shape[-1] == result.shape[-2]:  # attention that is written out
+            self.saw_attention(result)
+        return result
+
     def drop(self, x: Tensor, rate: float, site: int) -> Tensor:
         return functional.dropout(x, rate)
 
     def saw_attention(self, weights: Tensor) -> None:
-        self.maps.append(weights)
+        self.maps.append(weights.reshape(self.batch, -1, *weights.shape[-2:]))

@@ -178,7 +178,7 @@ def _try_out(model: OwnModel) -> _Trial:
     module, layout, where = model.module(), model.layout, place(model.cls, "forward")
     if not _learned(module):
         raise UserCodeError(f"{model.cls.__name__} has no parameters to train.")
-    shape, x = (3, layout.tokens), layout.random_inputs(3, torch.Generator().manual_seed(0))
+    shape, x = (3, layout.tokens), layout._replace(picks=False).random_inputs(3, torch.Generator().manual_seed(0))
     changed = x.clone()
     changed[:, -1] = (x[:, -1] + 1) % layout.features if layout.symbols else x[:, -1] + 1
 
@@ -200,7 +200,7 @@ def _try_out(model: OwnModel) -> _Trial:
                 f"{model.cls.__name__} has buffers or frozen parameters that are random or change in training (as "
                 "BatchNorm's do). Only trained parameters are kept for each cell: make the others constant."
             )
-        earlier = [t for t in layout.reads if t < layout.tokens - 1]
+        earlier = [t for t in (range(layout.tokens) if layout.picks else layout.reads) if t < layout.tokens - 1]
         with Intercept(len(x)) as calls:
             looks_ahead = not torch.allclose(module.eval()(x)[:, earlier], module(changed)[:, earlier], atol=1e-6)
     return _Trial(module, looks_ahead, calls.drops, next(iter(changes), None))

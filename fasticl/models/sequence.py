@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch.nn.functional import one_hot, silu
 
 from fasticl.errors import SettingsError
 from fasticl.models.intercept import Maps
-from fasticl.tasks.prompts import Layout
+from fasticl.tasks.prompts import LARGEST_ONE_HOT, Layout
 
 Init = Callable[[Tensor], Tensor]  # from uniform numbers of the parameter's shape
 
@@ -29,6 +30,25 @@ class Trace(NamedTuple):
     output: Tensor  # [B, T, outputs]
     hidden: list[Tensor]  # [B, T, width]: the embedding, then each block's output
     attention: list[Tensor]  # [B, heads, T, T] for each block that attends
+
+
+def trace_module(module: nn.Module, inputs: Tensor) -> Trace:
+    """Of any module. Its hidden states are the outputs [B, T, ...] of its children, or of the items of those that are lists."""
+    if isinstance(module, SequenceModel):
+        return module.trace(inputs)
+    hidden = []
+
+    def keep(part: nn.Module, arguments: Any, output: Any) -> None:
+        output = output[0] if isinstance(output, tuple) else output
+        if isinstance(output, Tensor) and output.shape[:2] == inputs.shape[:2]:
+            hidden.append(output)
+
+    with ExitStack() as hooks, Maps(len(inputs)) as attention:
+        for child in module.children():
+            for part in child.children() if isinstance(child, nn.ModuleList | nn.Sequential) else [child]:
+                hooks.enter_context(part.register_forward_hook(keep))
+        output = module(inputs)
+    return Trace(output, [state for state in hidden if state is not output], attention.maps)
 
 
 def normal(std: float) -> Init:
@@ -80,12 +100,14 @@ class CausalConvolution(nn.Conv1d):
 
 
 class Embedding(nn.Embedding):
-    """As a product, since the gradient of a look-up needs atomics."""
+    """As a product unless the vocabulary is large, since on a GPU the gradient of a look-up needs atomics."""
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.weight)  # the default takes seconds to load on the meta device
 
     def forward(self, tokens: Tensor) -> Tensor:
+        if self.num_embeddings > LARGEST_ONE_HOT:
+            return super().forward(tokens.long())
         return one_hot(tokens.long(), self.num_embeddings).to(self.weight.dtype) @ self.weight
 
 

@@ -5,7 +5,8 @@ without renaming stored cells. Never change one of these defaults: change a pres
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from fasticl.settings.setting import Setting, Value
 
@@ -19,6 +20,9 @@ TASKS = {
     "garg": "fasticl.tasks.gaussian:Garg",
     "raventos": "fasticl.tasks.gaussian:Raventos",
     "hcg": "fasticl.tasks.hcg:Guidance",
+    "mqar": "fasticl.tasks.recall:Recall",
+    "bursty": "fasticl.tasks.bursty:Bursty",
+    "markov": "fasticl.tasks.markov:Markov",
 }
 MODELS = {
     "transformer": "fasticl.models.transformer:Transformer",
@@ -32,7 +36,7 @@ OPTIMISERS = {
     "adamw": "fasticl.optimisers.adamw:AdamW",
     "muon": "fasticl.optimisers.muon:Muon",
 }
-BOUNDARY_AXES = ("phi", "n")  # --refine searches along the first
+BOUNDARY_AXES = ("phi", "n")  # without --along. Scores fall along them, and --refine takes the first
 PRESETS = ("laptop", "small", "paper")
 BACKENDS = ("auto", "reference", "triton", "cpu")
 PRECISIONS = ("bf16", "fp32")
@@ -71,6 +75,16 @@ GUIDANCE = (
     Setting(
         "loss_on", "choice", "all", "Tokens in the loss.", choices=("all", "context", "labels", "index", "unindexed")
     ),
+)
+SEQUENCES = (
+    Setting("vocab", "count", 8192, "mqar: size of the vocabulary.", 4, 2**20),
+    Setting("pairs", "count", 4, "mqar: keys with their values.", 1, 1024),
+    Setting("length", "count", 64, "mqar, markov: tokens in a prompt.", 2, 8192),
+    Setting("states", "count", 3, "markov: states of a chain.", 2, 256),
+    Setting("labels", "count", 32, "bursty: labels, which its n classes share.", 2, 4096),
+    Setting("burst", "count", 2, "bursty: items of each class in a prompt; 0 for independent items.", 0, 4096),
+    Setting("scatter", "real", 0.1, "bursty: spread within a class.", 0, 1e3),
+    Setting("zipf", "real", 0.0, "bursty: the class of rank r has a weight of r to minus this.", 0, 10),
 )
 MODEL = (
     Setting("layers", "count", 10, "Layers.", 1, 256),
@@ -137,13 +151,31 @@ TRAINING = (
     Setting("snapshots", "text", "", "Keep the weights at these steps (100,1000), or at K log-spaced ones (log:K)."),
 )
 
-GROUPS = {"Regression tasks": REGRESSION, "Hypothesis-class guidance": GUIDANCE, "Model": MODEL, "Training": TRAINING}
+GROUPS = {
+    "Regression tasks": REGRESSION,
+    "Hypothesis-class guidance": GUIDANCE,
+    "Recall, bursts and chains": SEQUENCES,
+    "Model": MODEL,
+    "Training": TRAINING,
+}
 SETTINGS = {setting.name: setting for group in GROUPS.values() for setting in group}
 SEEDS = Setting("seeds", "count", 1, "Train every cell with seeds 0 to K-1.", 1, 10**6)
 LAYOUT_ARGUMENTS = ("features", "vocabulary", "outputs", "tokens")  # of a user's model: filled in from the task
 # Newer than the first release. A user's own task or model may have a setting of such a name, and then keeps the name.
 ADDED = {"band_step", "separate_y", "test_share", "named_blanks", "embed_dropout", "test_dropout", "activation"}
 ADDED |= {"scale_residuals", "first_head", "read_in", "read_out", "direct_input", "positions", "norm", "attention"}
+ADDED |= {setting.name for setting in SEQUENCES}
+# Settings that act only when another has certain values: the other, a test of its value, and those values in words.
+NEEDS: dict[str, tuple[str, Callable[[Any], bool], str]] = {
+    "decay": ("schedule", lambda value: value in ("linear", "cosine"), "linear or cosine"),
+    "sparsity": ("function", lambda value: value == "sparse", "sparse"),
+    "task_hidden": ("function", lambda value: value == "relu", "relu"),
+    "tree_depth": ("function", lambda value: value == "tree", "tree"),
+    "embed_dropout": ("dropout", bool, "above 0"),
+    "test_dropout": ("dropout", bool, "above 0"),
+    "activation": ("mlp_ratio", bool, "above 0"),
+    "first_head": ("positions", lambda value: value == "learned", "learned"),
+}
 ALIASES = {"num_tasks": "n", "optimizer": "optimiser"}
 QUESTION_ALIASES = {"noise_var": "test_noise_var", "pole_only": "test_pole_only"}
 BASELINES = ("least_squares", "ridge", "dmmse", "bayes", "in_cap_bound")

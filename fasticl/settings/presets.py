@@ -27,6 +27,9 @@ _GARG: _Layer = dict(dim=20, examples=41)
 _RAVENTOS: _Layer = dict(dim=8, examples=16, noise_var=0.25, separate_y=True)
 _GUIDANCE: _Layer = dict(examples=5, named_blanks=True)
 
+_BURSTY: _Layer = dict(dim=63, examples=8)
+_SEQUENCES: _Layer = dict(layers=2)
+
 # Keyed by (task, model), where None stands for any. Later entries win; under them all lie the catalog's defaults.
 _LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
     "laptop": {
@@ -37,6 +40,11 @@ _LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
         (None, "deltanet"): dict(width=16, heads=2, mlp_ratio=2),
         ("garg", None): dict(dim=4, sparsity=2, task_hidden=8, tree_depth=2, curriculum=250),
         ("raventos", None): dict(noise_var=0.25),
+        ("mqar", None): dict(_SEQUENCES, vocab=64, length=16, width=32, steps=2000),
+        ("mqar", "transformer"): dict(embed_std=0.5),
+        ("bursty", None): dict(_SEQUENCES, dim=16, examples=4, labels=8, width=32),
+        ("markov", None): dict(_SEQUENCES, length=32, width=16),
+        ("markov", "transformer"): dict(embed_std=0.5),
         ("hcg", None): dict(
             inputs=4,
             examples=4,
@@ -61,6 +69,11 @@ _LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
         ("cap-mlp", None): dict(dim=3),
         ("garg", None): dict(_GARG, curriculum=150, batch=16, steps=12_000, width=48),
         ("raventos", None): dict(_RAVENTOS, steps=12_000),
+        ("mqar", None): dict(_SEQUENCES, width=64, steps=8000),
+        ("mqar", "transformer"): dict(embed_std=0.5),
+        ("bursty", None): dict(_BURSTY, **_SEQUENCES, width=64, steps=12_000),
+        ("markov", None): dict(_SEQUENCES, length=100, width=16),
+        ("markov", "transformer"): dict(embed_std=0.5),
         ("hcg", None): dict(_GUIDANCE, batch=8, steps=70_000, lr=2e-3, weight_decay=5e-4, evals=20),
         ("hcg", "transformer"): dict(layers=3, heads=4),
         ("hcg", "mamba"): dict(block="bare", conv=16, steps=160_000, decay=0.25),
@@ -97,6 +110,10 @@ _LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
         ),
         ("hcg", "transformer"): dict(_GPT2, layers=8, heads=2, lr=2e-4),
         ("hcg", "mamba"): dict(lr=5e-4, block="bare"),
+        ("mqar", None): dict(_SEQUENCES, heads=1, lr=1e-3, weight_decay=0.1, steps=50_000),
+        ("bursty", None): dict(_BURSTY, **_SEQUENCES, heads=1),
+        ("markov", None): dict(_SEQUENCES, length=100, width=16, heads=1, batch=64, lr=1e-3),
+        **{(task, "transformer"): _GPT2 for task in ("mqar", "bursty", "markov")},
     },
 }
 

@@ -76,9 +76,10 @@ class Setting:
     choices: tuple[str, ...] = ()
 
     def values(self, given: Any) -> tuple[Value, ...]:
-        """The distinct values in a number, a sequence, or text like '30,60', '15:180:15' or '4:2048'."""
+        """The distinct values in a number, a sequence, or text like '30,60', '15:180:15', '4:2048' or '1e-4:1e-2:x3'."""
         if hasattr(given, "tolist"):
-            given = given.tolist()
+            single = str(getattr(given, "dtype", "")).endswith("float32")
+            given = [float(f"{x:.7g}") for x in given.reshape(-1).tolist()] if single else given.tolist()
         if isinstance(given, range) and given[MOST_CELLS:]:
             raise self._refuse(given, f"that is more than {MOST_CELLS:,} values. Use a larger step")
         if isinstance(given, str):
@@ -137,13 +138,15 @@ class Setting:
         return number
 
     def _range(self, text: str) -> list[Decimal]:
-        parts = [self._number(part) for part in text.split(":")]
+        ends = text.split(":")
+        factor = len(ends) == 3 and keyword(ends[2]).startswith(("x", "×", "*"))
+        parts = [self._number(part) for part in ([*ends[:2], ends[2].strip()[1:]] if factor else ends)]
         if len(parts) > 3:
             raise self._refuse(text, "a range is start:stop:step")
         start, stop = parts[:2]
         if start > stop:
-            ends = text.split(":")
-            raise self._refuse(text, f"the range runs backwards. Write {':'.join([ends[1], ends[0], *ends[2:]])}")
+            steps = [f"x{max(step, 1 / step):.6g}" if factor and step > 0 else f"{abs(step)}" for step in parts[2:]]
+            raise self._refuse(text, f"the range runs backwards. Write {':'.join([ends[1], ends[0], *steps])}")
         self._checked(start)
         if len(parts) == 2:
             if self.kind == "real":
@@ -152,6 +155,13 @@ class Setting:
                 raise self._refuse(text, f"doubling must start from 1 or more. Give a step, as in {text}:1")
             return [start * 2**power for power in range(int(stop / start).bit_length())]
         step = parts[2]
+        if factor:
+            if start <= 0 or step <= 1:
+                raise self._refuse(text, "a geometric range must start above 0, with a factor above 1")
+            count = int((stop / start).ln() / step.ln() + Decimal("1e-9")) + 1
+            if count > MOST_CELLS:
+                raise self._refuse(text, f"that is more than {MOST_CELLS:,} values. Use a larger factor")
+            return [start * step**power for power in range(count)]
         if float(step) <= 0:
             raise self._refuse(text, "the step must be above 0")
         if (stop - start) / step >= MOST_CELLS:
@@ -159,7 +169,7 @@ class Setting:
         return [start + step * i for i in range(int((stop - start) / step) + 1)]
 
     def _checked(self, exact: Decimal) -> int | float:
-        number: int | float = float(exact) + 0.0  # no negative zero
+        number: int | float = float(show(float(exact))) + 0.0  # 0.1 + 0.2 is 0.3, and no zero is negative
         if self.kind != "real":
             if exact != exact.to_integral_value():
                 raise self._refuse(number, "give a whole number")

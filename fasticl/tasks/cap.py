@@ -88,6 +88,9 @@ class CapClassification(OnCap):
     def guesses(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(-1)[..., 1]
 
+    def metrics(self, outputs: Tensor, clean: Tensor) -> dict[str, Tensor]:
+        return super().metrics(outputs, clean) | {"accuracy": (outputs.argmax(-1) == clean).float()}
+
     def layout(self) -> Layout:
         return super().layout()._replace(outputs=2, classes=True)
 

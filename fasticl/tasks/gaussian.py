@@ -1,6 +1,7 @@
 """The two settings that the field starts from: Garg et al. 2022 and Raventós et al. 2023."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ class Raventos(Regression):
     separate_y: bool
 
     axes = ("n",)
-    table_form = TableForm("tasks", "mse")
+    table_form = TableForm("tasks", "mse", criteria=(("gap", 0.5),))
 
     def draw_task(self, rng: Random, question: Question) -> Tensor:
         return rng.normal(self.dim)
@@ -28,6 +29,10 @@ class Raventos(Regression):
 
     def questions(self) -> list[Question]:
         return [Question(tasks="pool"), Question(tasks="fresh")]
+
+    def scores(self, losses: dict[Any, float]) -> dict[str, float]:
+        """The share of the loss on fresh tasks that the pool's tasks are spared. It falls as a model stops memorising."""
+        return {"gap": 1 - losses["pool"] / losses["fresh"] if losses["fresh"] else 0.0}
 
 
 class Garg(Raventos):

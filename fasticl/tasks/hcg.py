@@ -56,7 +56,7 @@ class Guidance(Task):
     loss_on: str
 
     axes = ("model",)
-    table_form = TableForm("test", "accuracy", by_step=True)
+    table_form = TableForm("test", "accuracy", by_step=True, criteria=(("id_error", 0.25),))
 
     def __post_init__(self) -> None:
         largest, asked = self.train_sizes[-1], span_range(self.test_sizes)[-1]
@@ -205,9 +205,9 @@ class Guidance(Task):
         for found, taught, independent, (iid_bayes, label_bayes) in tests:
             hits = []
             for tables in (taught, independent):
-                prompts = self.prompts(probe.random(), tables)
-                right = probe.predict(prompts.inputs).argmax(-1) == prompts.targets
-                hits.append(right.double().mean(0).tolist())
+                chunks = (self.prompts(rng, tables) for rng in probe.chunks(self.layout()))
+                right = sum((probe.predict(own.inputs).argmax(-1) == own.targets).double().sum(0) for own in chunks)
+                hits.append((right / probe.prompts).tolist())  # type: ignore[attr-defined]
             row = found.test, found.size, hits[0][-1], 1.0 if self.prefix else iid_bayes, hits[1][-1], iid_bayes
             for column, value in zip(sizes.values(), row):
                 column.append(value)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+LARGEST_ONE_HOT = 256  # up to here a token is a row of zeros and a one, and past it an index
+
 
 class Prompts(NamedTuple):
     """A batch of prompts, and what the model should say at the positions that `read` picks.
@@ -13,15 +15,26 @@ class Prompts(NamedTuple):
     inputs      float [count, tokens, features], or integer [count, tokens] below `vocabulary`
     targets     float [count, reads] or [count, reads, outputs], for squared error;
                 or integer [count, reads] below `classes` (by default `vocabulary`), for cross-entropy
+    read        a slice; or integer [count, reads], where the positions differ between prompts
     mask        [count, reads]: each position's weight in the loss
     """
 
     inputs: Tensor
     targets: Tensor
-    read: slice = slice(None)
+    read: slice | Tensor = slice(None)
     mask: Tensor | None = None
     vocabulary: int | None = None
     classes: int | None = None
+
+    @property
+    def packed(self) -> Tensor:
+        """The inputs as a back end takes them. Positions that differ between prompts follow as further tokens."""
+        if isinstance(self.read, slice):
+            return self.inputs
+        positions = self.read.to(self.inputs.dtype)
+        if self.inputs.is_floating_point():
+            positions = positions[..., None].expand(-1, -1, self.inputs.shape[2])
+        return torch.cat([self.inputs, positions], dim=1)
 
 
 class Layout(NamedTuple):
@@ -33,6 +46,17 @@ class Layout(NamedTuple):
     symbols: bool
     outputs: int
     classes: bool
+    picks: bool = False  # each prompt has its own positions to read, and `reads` only counts them
+
+    @property
+    def packed(self) -> tuple[int, range, int, bool, int, bool]:
+        """As the kernels see it."""
+        return self.tokens + len(self.reads) if self.picks else self.tokens, *self[1:6]  # type: ignore[return-value]
+
+    def unpack(self, packed: Tensor) -> tuple[Tensor, Tensor]:
+        """The inputs and the positions, if it `picks`."""
+        positions = packed[:, self.tokens :]
+        return packed[:, : self.tokens], positions if self.symbols else positions[..., 0].long()
 
     @property
     def read(self) -> slice:
@@ -49,16 +73,21 @@ class Layout(NamedTuple):
         return max(min((1 << 23) // self.numbers, 4096), 16)
 
     def random_inputs(self, count: int, generator: torch.Generator) -> Tensor:
-        """For trying a model out."""
+        """Packed, for trying a model out."""
         if self.symbols:
-            return torch.randint(self.features, (count, self.tokens), generator=generator)
-        return torch.randn(count, self.tokens, self.features, generator=generator)
+            inputs = torch.randint(self.features, (count, self.tokens), generator=generator)
+        else:
+            inputs = torch.randn(count, self.tokens, self.features, generator=generator)
+        read = torch.randint(self.tokens, (count, len(self.reads)), generator=generator) if self.picks else self.read
+        return Prompts(inputs, inputs, read).packed
 
 
 def position_losses(outputs: Tensor, targets: Tensor) -> Tensor:
     """[..., reads] from outputs [..., reads, outputs]: cross-entropy for integer targets, else squared error."""
     if targets.is_floating_point():
         return (outputs - targets.view_as(outputs)).square().mean(-1)
+    if outputs.shape[-1] > LARGEST_ONE_HOT:
+        return -outputs.log_softmax(-1).gather(-1, targets[..., None])[..., 0]
     chosen = targets[..., None] == torch.arange(outputs.shape[-1], device=outputs.device)
     return -torch.where(chosen, outputs.log_softmax(-1), 0).sum(-1)  # no gather: its gradient needs atomics
 
@@ -68,9 +97,10 @@ def layout_of(prompts: Prompts) -> Layout:
     symbols, classes = not inputs.is_floating_point(), not targets.is_floating_point()
     outputs = (prompts.classes or prompts.vocabulary) if classes else math.prod(targets.shape[2:])
     features = prompts.vocabulary if symbols else inputs.shape[2]
-    return Layout(
-        inputs.shape[1], range(inputs.shape[1])[prompts.read], int(features or 0), symbols, int(outputs or 0), classes
-    )
+    read = prompts.read
+    reads = range(inputs.shape[1])[read] if isinstance(read, slice) else range(read.shape[1])
+    sizes = int(features or 0), symbols, int(outputs or 0), classes
+    return Layout(inputs.shape[1], reads, *sizes, picks=isinstance(read, Tensor))
 
 
 def fault_in_shapes(prompts: Any, count: int) -> str | None:
@@ -84,7 +114,10 @@ def fault_in_shapes(prompts: Any, count: int) -> str | None:
         return (
             f"gave {inputs.dtype} inputs of shape {list(inputs.shape)}, but rng.count is {count}: they must be {wanted}"
         )
-    if not isinstance(read, slice) or (read.step is not None and read.step < 1) or not range(inputs.shape[1])[read]:
+    if isinstance(read, Tensor):
+        if read.dtype not in (torch.int32, torch.int64) or read.ndim != 2 or len(read) != count or not read.numel():
+            return f"gave {read.dtype} positions of shape {list(read.shape)}: they must be integer [{count}, reads]"
+    elif not isinstance(read, slice) or (read.step is not None and read.step < 1) or not range(inputs.shape[1])[read]:
         return f"gave read={read}, which must be a rising slice that picks some of the {inputs.shape[1]} tokens"
     layout = layout_of(prompts)
     wanted_shape = (count, len(layout.reads))
@@ -99,7 +132,9 @@ def fault_in_shapes(prompts: Any, count: int) -> str | None:
 
 
 def fault_in_values(prompts: Prompts) -> str | None:
-    layout = layout_of(prompts)
+    layout, read = layout_of(prompts), prompts.read
+    if isinstance(read, Tensor) and (read.min() < 0 or read.max() >= layout.tokens):
+        return f"gave positions from {int(read.min())} to {int(read.max())}, outside 0 to {layout.tokens - 1}"
     for name, tensor, limit, field in (
         ("inputs", prompts.inputs, layout.features, "vocabulary"),
         ("targets", prompts.targets, layout.outputs, "classes"),

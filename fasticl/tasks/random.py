@@ -12,6 +12,8 @@ from fasticl_kernels import philox
 from fasticl_kernels.philox import Stream
 from fasticl_kernels.sphere import band_points, band_table
 
+_FIRST_SHARED_DRAW = 0x7F00_0000  # past those of `pool`
+
 
 class Random:
     """Random numbers for `count` prompts at once: every result has that many rows.
@@ -32,10 +34,13 @@ class Random:
         batch: int,
         backend: str = "reference",
         device: torch.device | str = "cpu",
+        first: int = 0,
     ) -> None:
         self.seed, self.count, self.device = seed, len(steps) * batch, torch.device(device)
         self.training = stream == Stream.TRAIN
         self._stream, self._steps, self._batch, self._draws = int(stream), steps, batch, 0
+        self._first = first  # the first prompt's place in the batch
+        self._rows: tuple[int, ...] = (self.count,)  # a result's leading axes
 
     @cached_property
     def step(self) -> Tensor:
@@ -44,12 +49,12 @@ class Random:
 
     @cached_property
     def _index(self) -> Tensor:
-        return torch.arange(self._batch, device=self.device).repeat(len(self._steps))
+        return torch.arange(self._first, self._first + self._batch, device=self.device).repeat(len(self._steps))
 
     def _next(self, source: Callable[..., Tensor], shape: tuple[int, ...]) -> Tensor:
         self._draws += 1
         values = source(self.seed, self._stream, self._draws - 1, self._index, self.step, math.prod(shape))
-        return values.reshape(self.count, *shape)
+        return values.reshape(*self._rows, *shape)
 
     def words(self, *shape: int) -> Tensor:
         """[count, *shape], 32 random bits in each int64."""
@@ -73,13 +78,13 @@ class Random:
         """[count, *shape, dim]: uniform unit vectors between two angles from the first axis. A cap starts at 0."""
         table = band_table(dim, low_deg, high_deg).to(self.device)
         points = band_points(table, self.uniform(*shape).flatten(), self.normal(*shape, dim - 1).reshape(-1, dim - 1))
-        return points.view(self.count, *shape, dim)
+        return points.view(*self._rows, *shape, dim)
 
     def pool(self, n: float, members: Tensor | None = None) -> "Random":
         """A Random for drawing each prompt's task from a fixed pool of n; with `inf`, a fresh task each time.
 
         The pool is the same at every step and in tests, and a smaller pool is the start of a larger one.
-        `members` names the tasks to draw, in place of a random one for each prompt.
+        Each call is another pool. `members` names the tasks to draw, in place of a random one for each prompt.
         """
         picked = self.integers(1 if n == math.inf else int(n))
         child: Random = copy.copy(self)
@@ -87,4 +92,18 @@ class Random:
         if n != math.inf:
             child._stream, child._index = Stream.POOL, picked if members is None else members
             child.count, child.step = len(child._index), torch.zeros_like(child._index)
+            child._rows = (child.count,)
+        return child
+
+    def shared(self, members: Tensor, pool: int = 0) -> "Random":
+        """A Random for these members of a pool, with results [*members.shape, *shape]. A member is below 2^31.
+
+        Every call with the same `pool` sees the same members, so a prompt may use many of them, in many places.
+        """
+        if not 0 <= pool < 256:
+            raise ValueError(f"pool must be from 0 to 255, not {pool}")
+        child: Random = copy.copy(self)
+        child._stream, child._draws = Stream.POOL, _FIRST_SHARED_DRAW + (pool << 16)
+        child._index, child._rows = members.long().flatten(), tuple(members.shape)
+        child.count, child.step = len(child._index), torch.zeros_like(child._index)
         return child

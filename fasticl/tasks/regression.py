@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from fasticl.tasks import baselines
-from fasticl.tasks.base import Findings, Probe, Table, Task, first_and_last_quarter, mean_and_error
+from fasticl.tasks.base import Findings, Probe, Table, Task, first_and_last_quarter, weights
 from fasticl.tasks.prompts import Layout, Prompts
 from fasticl.tasks.random import Random
+from fasticl.tasks.scoring import Tally, mean_and_error
 from fasticl_kernels.philox import Stream
 
 AT_EVERY_X = slice(0, None, 2)
@@ -131,12 +132,32 @@ class Regression(Task):
 
     def evaluate(self, probe: Probe) -> Findings:
         """Squared error at the last x, against the label without noise: the excess over the noise floor."""
-        tokens, clean = _test_prompts(self.for_tests(), probe._replace(predict=None))  # type: ignore[arg-type]
-        errors = (self.guesses(probe.predict(tokens))[:, -1] - clean).square().view(-1, probe.prompts)
-        key, (mse, mse_se) = self.table_form.key, mean_and_error(errors)
-        names = [getattr(question, key) for question in self.questions()]
-        results: Table = {key: names, "mse": mse, "mse_se": mse_se}
-        return Findings({"results": results}, self.scores(dict(zip(names, mse))))
+        questions, layout = self.questions(), self.layout()
+        if probe.prompts * len(questions) <= 8 * layout.test_chunk:  # small enough for cells to share
+            tokens, clean = _test_prompts(self.for_tests(), probe._replace(predict=None))  # type: ignore[arg-type]
+            last = self.metrics(probe.predict(tokens)[:, -1:], clean[:, None])
+            found = {name: mean_and_error(values.view(-1, probe.prompts)) for name, values in last.items()}
+            results: Table = {"mse": found["mse"][0], "mse_se": found.pop("mse")[1]}
+            results |= {name: means for name, (means, _) in found.items()}
+        else:
+            rows = [self.answer(probe, question).result() for question in questions]
+            results = {column: [row[column] for row in rows] for column in rows[0]}
+        names = [getattr(question, self.table_form.key) for question in questions]
+        some = probe._replace(prompts=min(probe.prompts, layout.test_chunk))
+        tables = {"results": {self.table_form.key: names, **results}}
+        tables["positions"] = self.answer(some, self.as_in_training()).by_position()
+        return Findings(tables, self.scores(dict(zip(names, results["mse"]))))
+
+    def metrics(self, outputs: Tensor, clean: Tensor) -> dict[str, Tensor]:
+        """Each [count, examples]."""
+        return {"mse": (self.guesses(outputs) - clean).square()}
+
+    def answer(self, probe: Probe, question: Question) -> Tally:
+        tally = Tally("last")
+        for rng in probe.chunks(self.layout()):
+            problem = self.problem(rng, question)
+            tally.add(self.metrics(probe.predict(self.tokens(problem)), problem.clean), None)
+        return tally
 
     def early_and_late(self, probe: Probe) -> tuple[Tensor, Tensor]:
         problem = self.problem(probe.random(), self.as_in_training())
@@ -146,8 +167,12 @@ class Regression(Task):
         return {}
 
     def spell(self, prompts: Prompts, row: int) -> str:
-        pairs = zip(prompts.inputs[row, AT_EVERY_X, -self.dim :].tolist(), prompts.targets[row].tolist())
-        return "\n".join(f"  x = ({', '.join(f'{value:+.3f}' for value in x)})   y = {y:+.3f}" for x, y in pairs)
+        pairs = zip(
+            prompts.inputs[row, AT_EVERY_X, -self.dim :].tolist(), prompts.targets[row].tolist(), weights(prompts, row)
+        )
+        return "\n".join(
+            f"  x = ({', '.join(f'{value:+.3f}' for value in x)})   y = {y:+.3f}{note}" for x, y, note in pairs
+        )
 
 
 @lru_cache(maxsize=1)

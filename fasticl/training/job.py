@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from fasticl.backends.stack import Stack, initial_state
-from fasticl.grid.cell import Cell
+from fasticl.errors import FolderError
+from fasticl.grid.cell import Cell, Origin
 from fasticl.optimisers.base import State
 from fasticl.settings.setting import describe
 from fasticl.store.cellfile import FIXED, Record, write_cell
@@ -34,6 +35,11 @@ class Orders:
     precision: str | None = None
     checkpoint_seconds: float = 40.0
     tensorboard_axes: tuple[str, ...] | None = None
+    keep_optimiser: bool = False
+
+
+class _StoppedError(Exception):
+    """Ends a test early."""
 
 
 class Watch:
@@ -46,7 +52,7 @@ class Watch:
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
-        """Ctrl-C and SIGTERM set `stop`, so that checkpoints are written. A second Ctrl-C does not wait."""
+        """Ctrl-C, SIGTERM and a closed terminal set `stop`, so that checkpoints are written. A second Ctrl-C does not wait."""
 
         def handle(number: int, frame: object) -> None:
             if self.interrupted and number == signal.SIGINT:
@@ -55,7 +61,8 @@ class Watch:
             self.stop.set()
 
         main = threading.current_thread() is threading.main_thread()
-        before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM) if main}
+        hang_up = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []  # nohup ignores it
+        before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM, *hang_up) if main}
         try:
             yield
         finally:
@@ -72,6 +79,14 @@ class Watch:
         """One line for the user."""
 
 
+def _inherited(origin: Origin) -> State:
+    _, record, arrays = next(Folder(origin.folder).survey([origin.id], whole=True))
+    if not isinstance(record, Record) or record.state != "done":
+        raise FolderError(f"{Folder(origin.folder).cell(origin.id)} is gone or damaged. Train that folder again first.")
+    kept = State._fields if origin.optimiser_steps else ("params",)
+    return State(*(torch.from_numpy(arrays[name] if name in kept else 0 * arrays["params"]) for name in State._fields))
+
+
 class _Progress:
     """One cell between its checkpoints."""
 
@@ -83,10 +98,10 @@ class _Progress:
             self.losses[: record.step] = arrays["losses"]
             self.state = State(*(torch.from_numpy(arrays.get(name, arrays["params"])) for name in State._fields))
         else:
-            tokens, reads, *rest = cell.layout
+            tokens, reads, *rest = cell.layout if cell.layout.picks else cell.layout[:-1]
             shapes = [(parameter.name, list(parameter.shape)) for parameter in cell.model.parameters]
             self.record = Record(cell.id, [tokens, [reads.start, reads.stop, reads.step], *rest], shapes)
-            self.state = initial_state(cell.model, cell["seed"])
+            self.state = _inherited(cell.origin) if cell.origin else initial_state(cell.model, cell["seed"])
         self.record.shared, fixed = cell.model.untrained
         self.fixed = {FIXED + name: tensor.numpy() for name, tensor in fixed.items()}
         self.saved_step = self.record.step
@@ -96,6 +111,12 @@ class _Progress:
     def training(self) -> bool:
         return self.record.state == "training"
 
+    @property
+    def untested(self) -> bool:
+        """Whether a test is due at this step. One that was interrupted is still due when the run carries on."""
+        tested = any(test["step"] == self.record.step for test in self.record.tests)
+        return self.record.step in self.tests and not tested and self.record.state != "diverged"
+
     def took(self, losses: Tensor) -> None:
         record, new = self.record, losses.numpy()
         bad = np.flatnonzero(~np.isfinite(new))
@@ -104,7 +125,10 @@ class _Progress:
         record.step += len(new)
         if len(bad):
             record.state = "diverged"
-        elif record.step == self.cell["steps"]:
+
+    def conclude(self) -> None:
+        record = self.record
+        if self.training and record.step == self.cell["steps"]:
             end = self.losses[-max(record.step // 20, 1) :].mean(dtype=np.float64)
             record.state = "diverged" if end > BLOWN_UP * float(self.losses[0]) > 0 else "done"
 
@@ -119,9 +143,10 @@ class _Progress:
 
         task, probe = self.cell.task, stack.probe(index, self.cell["test_prompts"])._replace(predict=predict)
         tables, scores = task.evaluate(probe)
-        test = {"step": self.record.step, "tables": tables}
+        test = {"step": self.record.step, "tables": tables, "scores": scores}
         if not self.training:
             prompts = max(probe.prompts, min(settling.LEAST_PROMPTS, 16 * self.cell["batch"]))
+            prompts = min(prompts, max(self.cell.layout.test_chunk, settling.LEAST_PROMPTS))
             test["marks"] = settling.marks(self.losses, *task.early_and_late(probe._replace(prompts=prompts)))
         if all(finite):
             self.record.tests.append(test)
@@ -132,8 +157,8 @@ class _Progress:
     def save(self, orders: Orders, stack: Stack, index: int) -> None:
         self.record.backend = f"{stack.engine.backend} {stack.engine.precision}"
         state = stack.state(index)._asdict()
-        # A finished cell is never trained further, so it keeps no optimiser state.
-        arrays = {name: buffer.numpy() for name, buffer in state.items() if self.training or name == "params"}
+        whole = self.training or orders.keep_optimiser
+        arrays = {name: buffer.numpy() for name, buffer in state.items() if whole or name == "params"}
         arrays |= self.fixed | {"losses": self.losses[: self.record.step]}
         write_cell(orders.folder.cell(self.cell.id), self.record, arrays)
         if orders.tensorboard_axes is not None:
@@ -149,6 +174,17 @@ class _Progress:
         write_cell(orders.folder.snapshot(self.cell.id, record.step), record, arrays)
 
 
+def test_again(stack: Stack, cell: Cell, orders: Orders) -> None:
+    """Replaces a finished cell's last test, when its task's tests have changed."""
+    _, record, arrays = next(orders.folder.survey([cell.id], whole=True))
+    if isinstance(record, Record) and record.state == "done":
+        progress = _Progress(cell, orders.folder)
+        stack.load([cell], [progress.state])
+        progress.record.tests.pop()
+        progress.test(stack, 0)
+        write_cell(orders.folder.cell(cell.id), progress.record, arrays)
+
+
 def train_stack(stack: Stack, cells: Sequence[Cell], orders: Orders, watch: Watch) -> None:
     """Returns when every cell is finished, or soon after `watch.stop` is set, with checkpoints written."""
     with stack.timing("files"):
@@ -158,24 +194,31 @@ def train_stack(stack: Stack, cells: Sequence[Cell], orders: Orders, watch: Watc
         steps = sorted({progress.record.step for progress in waiting} | {cells[0]["steps"]})
         group = [progress for progress in waiting if progress.record.step == steps[0]]
         stack.load([progress.cell for progress in group], [progress.state for progress in group])
-        _train_group(stack, group, steps[1], orders, watch)
+        _train_group(stack, group, steps[min(1, len(steps) - 1)], orders, watch)
         for index, progress in enumerate(group):
             if progress.training:
                 progress.state = State(*(buffer.clone() for buffer in stack.state(index)))
 
 
 def _train_group(stack: Stack, group: list[_Progress], stop: int, orders: Orders, watch: Watch) -> None:
-    step, saved_at, stride = group[0].record.step, time.monotonic(), 1
+    def check_stop() -> None:
+        if watch.stop.is_set():
+            raise _StoppedError
+
+    stack.between_pieces = check_stop
+    step, first, saved_at, stride = group[0].record.step, group[0].cell.first_step, time.monotonic(), 1
     halts = iter(sorted({stop}.union(*(progress.tests | progress.snapshots for progress in group))))
     halt = step
     for index, progress in enumerate(group):
         if step == 0 and 0 in progress.snapshots:
             progress.snapshot(orders, stack, index)
-    while step < stop and any(progress.training for progress in group):
+        if progress.untested:
+            _arrive(stack, index, progress, True, orders, watch)
+    while step < stop and any(progress.training for progress in group) and not any(p.untested for p in group):
         while halt <= step:
             halt = next(halts)
         began = time.monotonic()
-        losses = stack.advance(step, min(halt, step + stride))
+        losses = stack.advance(first + step, first + min(halt, step + stride))
         step += losses.shape[1]
         # Aim at a quarter of a second a call, so that Ctrl-C and checkpoints never wait long.
         stride = max(1, int(0.25 * losses.shape[1] / max(time.monotonic() - began, 1e-6)))
@@ -183,17 +226,26 @@ def _train_group(stack: Stack, group: list[_Progress], stop: int, orders: Orders
         due = stopping or step == stop or time.monotonic() - saved_at >= orders.checkpoint_seconds
         saved_at = time.monotonic() if due else saved_at
         for index, progress in enumerate(group):
-            if not progress.training:
-                continue
-            progress.took(losses[index])
-            if step in progress.tests and progress.record.state != "diverged":
-                with stack.timing("evaluation"):
-                    progress.test(stack, index)
-            with stack.timing("files"):
-                if step in progress.snapshots and progress.record.state != "diverged":
-                    progress.snapshot(orders, stack, index)
-                if due or not progress.training:
-                    progress.save(orders, stack, index)
-            watch.reached(progress.cell, step, not progress.training)
+            if progress.training:
+                progress.took(losses[index])
+                _arrive(stack, index, progress, due, orders, watch)
         if stopping:
             return
+
+
+def _arrive(stack: Stack, index: int, progress: _Progress, save: bool, orders: Orders, watch: Watch) -> None:
+    """Does what is due at the step that a cell has reached."""
+    progress.conclude()
+    record = progress.record
+    if progress.untested:
+        try:
+            with stack.timing("evaluation"):
+                progress.test(stack, index)
+        except _StoppedError:
+            record.state, save = "training", True
+    with stack.timing("files"):
+        if record.step in progress.snapshots and record.state != "diverged":
+            progress.snapshot(orders, stack, index)
+        if save or not progress.training:
+            progress.save(orders, stack, index)
+    watch.reached(progress.cell, record.step, not progress.training)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fasticl.tasks.base import mean_and_error
+from fasticl.tasks.scoring import mean_and_error
 
 LEAST_PROMPTS = 256  # enough to see a loss fall by half
 _SOLVED = 1e-3  # of the first step's loss. Below it, there is nothing left to learn from context or from more steps

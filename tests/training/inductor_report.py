@@ -111,8 +111,9 @@ def compile_kernels(code):
     kernels = re.findall(r"async_compile\.triton\('(\w+)', '''(.*?)'''", code, re.DOTALL)
     for name, source in kernels:
         kernel = getattr(PyCodeCache.load(source), name)
-        kernel.configs = kernel.configs[:1]
-        kernel.precompile(warm_cache_only=True)
+        if not kernel.compile_results:  # an earlier case may have had the same
+            kernel.configs = kernel.configs[:1]
+            kernel.precompile(warm_cache_only=True)
         assert kernel.compile_results, name
     return len(kernels)
 

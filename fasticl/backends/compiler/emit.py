@@ -88,7 +88,10 @@ def emit(
     """`size` counts the parameters."""
     testing = testing._replace(backward=[], finish=[])
     parts = {"training": training, "testing": testing}
-    used = {view.buffer for part in parts.values() for step in sum(part[:4], []) for view in step.reads}  # type: ignore[arg-type,var-annotated]
+    statements = [
+        own for part in parts.values() for own in (*part.prepare, *part.forward, *part.backward, *part.finish)
+    ]
+    used = {view.buffer for statement in statements for view in statement.reads}
     starts: dict[bytes, int] = {}
     count = 0
     for buffer, data in constants:
@@ -108,4 +111,4 @@ def emit(
     core = f"Compiled<Form, {size}, {vectors}, {floats}, {count}, run, training, testing>"
     code = "\n".join(['#include "compiled.h"', library.code(), *tables, f"using Core = {core};"])
     values = torch.from_numpy(np.frombuffer(b"".join(starts), np.float32).copy())
-    return Shape(code, *layout, values)
+    return Shape(code, *layout.packed, values)

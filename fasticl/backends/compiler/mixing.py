@@ -28,7 +28,11 @@ class _Results(TorchDispatchMode):
 @torch.no_grad()
 def where_sequences_meet(model: Model) -> str | None:
     """Runs a batch of two, and again with each sequence changed. One number that follows both changes shows it."""
-    module, inputs, runs = model.module(), model.layout.random_inputs(3, torch.Generator().manual_seed(0)), []
+    module, inputs, runs = (
+        model.module(),
+        model.layout._replace(picks=False).random_inputs(3, torch.Generator().manual_seed(0)),
+        [],
+    )
     for pair in ([0, 1], [2, 1], [0, 2]):
         batch = inputs[pair]
         with model.running(module, training=True), Intercept(batch=2), _Results() as results:

@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from fasticl.backends.compiler.statements import Attention, Loop, Statement
-from fasticl.backends.compiler.values import Buffer, Mask
+from fasticl.backends.compiler.values import Buffer, Mask, View
 
 
 class Masks(defaultdict[Buffer, Mask]):
@@ -27,7 +28,7 @@ def _narrowed(statement: Statement, live: Mask) -> Statement:
         return replace(statement, q=q, out=out, queries=queries, kept=Attention.room(heads, len(queries), tokens))
     if isinstance(statement, Loop):
         for axis in (axis for axis, size in enumerate(live.shape) if size > 1):
-            statement = statement.mapped(lambda view, axis=axis, kept=_hull(live, axis): view.sliced(axis, kept))  # type: ignore[misc]
+            statement = statement.mapped(partial(View.sliced, axis=axis, kept=_hull(live, axis)))
     return statement
 
 

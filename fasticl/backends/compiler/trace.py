@@ -151,9 +151,9 @@ def trace(model: Model, module: nn.Module, training: bool) -> Traced:
     inputs = layout.random_inputs(1, torch.Generator().manual_seed(0))
     first = recorder.bind(inputs, lanes=True, pinned=True)
     ops = _Ops(recorder)
-    with model.running(module, training), torch.enable_grad(), torch.backends.mkldnn.flags(False, allow_tf32=None):
-        with _Calls(ops), ops:
-            outputs = module(inputs)[0, layout.read].clone(memory_format=torch.contiguous_format)
+    plain_recurrence = torch.backends.mkldnn.flags(False, allow_tf32=None)  # oneDNN's LSTM is one opaque op
+    with model.running(module, training), torch.enable_grad(), plain_recurrence, _Calls(ops) as calls, ops:
+        outputs = calls.read(module, inputs, layout)[0].clone(memory_format=torch.contiguous_format)
     _refuse_own_gradients(outputs)
     kept = torch.zeros(outputs.shape)
     last = recorder.bind(kept, lanes=True, pinned=True)

@@ -1,0 +1,64 @@
+"""Bursty classification (Chan et al. 2022), with Gaussian classes as in Reddy 2023."""
+
+import math
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from fasticl.errors import SettingsError
+from fasticl.tasks.base import Task
+from fasticl.tasks.prompts import Prompts
+from fasticl.tasks.random import Random
+
+_ENDLESS, _LARGEST_RANKED = 1 << 31, 1 << 20
+
+
+class Bursty(Task):
+    """Items with their labels, then an item to label. Its class may be known from training, from the prompt, or both.
+
+    There are n classes, and class c has label c mod `labels`. Each class in a prompt comes `burst` times, and the
+    query's is one of them. With a burst of 0, every item's class is drawn on its own.
+    """
+
+    n: float
+    dim: int
+    examples: int
+    labels: int
+    burst: int
+    scatter: float
+    zipf: float
+
+    axes = ("n", "burst")
+    phases: ClassVar = {"in-context": "novel_error", "in-weights": "absent_error"}
+    threshold = 0.25
+
+    def __post_init__(self) -> None:
+        if self.burst and self.examples % self.burst:
+            raise SettingsError(f"{self.examples} examples do not split into bursts of {self.burst}. Change --burst.")
+        if self.zipf and self.n > _LARGEST_RANKED:
+            raise SettingsError(f"--zipf ranks the classes, so it needs an --n of {_LARGEST_RANKED} or fewer.")
+
+    def _classes(self, rng: Random, count: int) -> Tensor:
+        if not self.zipf:
+            return rng.integers(int(min(self.n, _ENDLESS)), count)
+        mass = (torch.arange(1, int(self.n) + 1, dtype=torch.float64) ** -self.zipf).cumsum(0)
+        return torch.searchsorted(mass, rng.uniform(count) * mass[-1])
+
+    def sample(self, rng: Random) -> Prompts:
+        if self.burst:
+            shown = self._classes(rng, self.examples // self.burst)
+            order = rng.uniform(self.examples).argsort(dim=1, stable=True)
+            classes = torch.cat([shown.gather(1, order // self.burst), shown[:, :1]], dim=1)
+        else:
+            classes = self._classes(rng, self.examples + 1)
+        labels = classes % self.labels
+        items = rng.shared(classes).normal(self.dim) + self.scatter * rng.normal(self.examples + 1, self.dim)
+        pairs = items / math.sqrt(1 + self.scatter**2), rng.shared(labels, pool=1).normal(self.dim)
+        tokens = torch.stack(pairs, dim=2).flatten(1, 2)[:, :-1] / math.sqrt(self.dim)
+        return Prompts(tokens, labels[:, -1:], read=slice(-1, None), classes=self.labels)
+
+    def tests(self) -> dict[str, Task]:
+        """Classes that were never trained on need the prompt. One that is absent from the prompt needs the weights."""
+        novel = self.replace(n=math.inf, zipf=0.0, burst=self.burst or 1)
+        return {"train": self, "novel": novel, "absent": self.replace(burst=0)}
