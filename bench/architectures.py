@@ -1,6 +1,6 @@
 """Compiled modules against a plain PyTorch loop and against vmap under torch.compile, on one core.
 
-All three run the same module, at the laptop preset's batch, with AdamW and clipping. The baselines get a finished batch.
+All three run the same module, at the laptop preset's batch, with AdamW and clipping. The baselines get free data.
 """
 
 import os

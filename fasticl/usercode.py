@@ -22,7 +22,7 @@ def _digest(*parts: str) -> str:
 
 
 def _methods(cls: type, static: bool = False) -> list[types.FunctionType]:
-    """The functions that the user wrote in this class and its bases. A cell's name rests on those that are not static."""
+    """The functions that the user wrote in this class and its bases. Fingerprints leave out the static ones."""
     own = [base for base in cls.__mro__ if base.__module__.split(".")[0] not in ("fasticl", "torch", "builtins", "abc")]
     members = [getattr(member, "fget", member) for base in own for member in vars(base).values()]
     members = [getattr(member, "__func__", member) for member in members] if static else members

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import torch
 from click.testing import CliRunner
 
 import fasticl
@@ -31,7 +32,9 @@ GUIDANCE = dict(inputs=3, examples=3, class_size=2, rows=3, id_pool=5, ood_pool=
 
 
 def tiny(task="cap", model="transformer", **settings):
-    shape = GUIDANCE if task == "hcg" else REGRESSION if task in catalog.TASKS else {}
+    shape = (
+        GUIDANCE if task == "hcg" else REGRESSION if task in catalog.TASKS and task not in ("mqar", "markov") else {}
+    )
     sizes = MODELS.get(model, {}) if isinstance(model, str) else {}
     return fasticl.Grid(task, model=model, preset="laptop", **TRAINING | sizes | shape | settings)
 
@@ -96,3 +99,11 @@ def checkpoints(folder):
         return []
     records = [record for record, _ in stored(fasticl.Run(folder)).values()]
     return [record.step for record in records if isinstance(record, Record) and record.state == "training"]
+
+
+def pretend_gpu(monkeypatch, capability):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Tesla T4")
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80", "sm_90"])

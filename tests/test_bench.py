@@ -1,10 +1,15 @@
 """That the benchmarks compare like with like. Nothing here is timed."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from bench import baselines, gpu, speed, tokens
+from bench import baselines, gpu, main_job, speed, tokens
 from tests.tasks.test_hcg import as_sets, parse
 
 
@@ -44,6 +49,32 @@ def test_the_python_loader_makes_the_same_kind_of_prompt():
     prompt = parse(next(iter(tokens.PythonPrompts(task))).tolist(), task.inputs)
     assert prompt.members in as_sets(task.training_classes(0))
     assert prompt.answer in prompt.consistent
+
+
+def test_both_baselines_take_steps_in_bf16_as_on_a_card(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(baselines, "_in_bf16", lambda _: True)
+    cell = speed.cell_of("cap-paper", layers=1, width=8, batch=2, examples=3)
+    assert [baselines.plain_loop(cell, "cpu")(), baselines.compiled_vmap(cell, "cpu", 3)()] == [1, 3]
+
+
+@pytest.mark.slow
+def test_the_gpu_commands_benchmarks_run_at_a_toy_size(monkeypatch, capsys):
+    """tests/kernels/gpu/test_bench.py has the kernels'."""
+    assert {part.split()[1] for part in gpu.PARTS.values()} == {
+        "pytest",
+        "bench.speed",
+        "bench.main_job",
+        "bench.kernels",
+    }
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(speed, "cell_of", partial(speed.cell_of, layers=1, width=8, batch=2, examples=3))
+    monkeypatch.setattr(speed, "_workers", lambda _: nullcontext([ThreadPoolExecutor(1)]))
+    monkeypatch.setattr(speed, "keep_freed_memory", lambda: None)
+    assert speed.table(list(speed.measure(["cap-paper", "cap-laptop"], 1, 0))).count("| cap-") == 2
+    monkeypatch.setenv("FASTICL_CACHE", os.environ.get("FASTICL_CACHE", ""))
+    main_job.main(phi="60,120", n=4, steps=5, layers=1)
+    assert "s in all" in capsys.readouterr().out
 
 
 def test_a_part_of_the_gpu_command_reports_its_output_its_failure_or_its_lateness():

@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 
@@ -39,6 +40,16 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+def test_the_notebook_runs_on_a_cpu(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cells, names = json.loads((ROOT / "docs/first-diagram.ipynb").read_text())["cells"], {}
+    for cell in (cell for cell in cells if cell["cell_type"] == "code"):
+        exec("".join(line for line in cell["source"] if not line.startswith("%")), names)
+        names.get("settings", {}).update(phi="60,120", n="4,8", steps=20)
+    assert len(names["run"].phases()) == 4
+    assert (tmp_path / "first-diagram/report.html").exists()
 
 
 def test_the_public_names_are_documented():

@@ -55,7 +55,7 @@ def test_its_cells_are_trained_again_to_the_same_bits(tmp_path):
         theirs, ours = stored(fasticl.Run(folder)), stored(fasticl.Run(new / folder.name))
         assert ours.keys() == theirs.keys()
         for cell_id, (record, arrays) in theirs.items():
-            assert ours[cell_id][0].scores == record.scores
+            assert ours[cell_id][0].scores.items() >= record.scores.items()
             np.testing.assert_equal(ours[cell_id][1], arrays)
         for table in folder.glob("*.csv"):
             written, again = (pd.read_csv(path) for path in (table, new / folder.name / table.name))

@@ -31,6 +31,16 @@ def _stale(run: RunData) -> list[str]:
     ]
 
 
+def _unrecorded_and_stale(run: RunData) -> list[str]:
+    """Of an answer whose questions are not in the view, only the number of its cells can be checked."""
+    names = {path.stem for pattern in ("eval.csv", "eval-*.csv") for path in run.path.glob(pattern)}
+    finished = len(run.gathered.scores) - len(run.gathered.diverged)
+    tables = {name: run.table(name) for name in sorted(names - run.view.evals.keys())}
+    return [
+        name for name, table in tables.items() if len(table.filter(run.manifest.axes).drop_duplicates()) != finished
+    ]
+
+
 def answer_again(run: RunData, backend: str, say: Any) -> None:
     """The questions whose answers are about other cells than the folder now has."""
     for name in _stale(run) if not run.table("results").empty else ():
@@ -53,6 +63,6 @@ def write_outputs(run: RunData, draw: bool = True) -> list[Path]:
         from fasticl.figures.report import write_report
 
         written.append(write_report(run))
-    for name in _stale(run):
+    for name in [*_stale(run), *_unrecorded_and_stale(run)]:
         warnings.warn(f"{name}.csv is about other cells than these. Run fasticl eval again.", stacklevel=2)
     return written

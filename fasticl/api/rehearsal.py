@@ -41,7 +41,8 @@ def check_columns(grids: list[Grid], evals: list[dict[str, Any]], charts: list[C
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         run = train(small, folder, backend="reference", draw=False, quiet=True)
         for asked in evals:
-            run.evaluate(**asked | {"prompts": 2, "baselines": ["ridge"], "step": 2}, backend="reference")
+            quick: dict[str, Any] = {"prompts": 2, "baselines": ["ridge"], "step": 2}
+            run.evaluate(**asked | quick, backend="reference")
         for table, columns in _named(charts, claims):
             try:
                 known = {*run.table(table), *settings, *_SOMETIMES}

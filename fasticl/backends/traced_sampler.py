@@ -104,7 +104,8 @@ def _replay(graph: fx.GraphModule, seed: Tensor, step: Tensor, *tensors: Tensor)
         elif function is torch.ops.fasticl.philox_draw.default:
             values[node] = _philox(*arguments).contiguous()
         elif function is torch.ops.aten.slice_scatter.default:  # vmap's rule needs its ends inside the tensor
-            whole, part, axis, *ends = [*arguments, *(0, None, None, 1)[len(arguments) - 2 :]]
+            arguments += [0, None, None, 1][len(arguments) - 2 :]
+            whole, part, axis, *ends = arguments
             values[node] = function(whole, part, axis, *slice(*ends).indices(whole.shape[axis]))
         elif function is torch.ops.aten.copy.default:  # vmap has no rule for it
             values[node] = arguments[1].to(arguments[0].dtype).expand(arguments[0].shape)

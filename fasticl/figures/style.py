@@ -19,7 +19,7 @@ _SYMBOLS = {"phi": "φ", "n": "N", "delta": "δ", "noise_var": "σ²", "dim": "d
 _UNITS = {"phi": "°", "delta": "°"}
 _TITLES = {
     "phi": "training cap φ (degrees)", "n": "training tasks N", "delta": "test angle δ (degrees)",
-    "mse": "test loss (MSE)", "context": "examples seen", "position": "position in the prompt", "radius": "task radius R",
+    "mse": "test loss (MSE)", "context": "examples seen", "position": "position", "radius": "task radius R",
     "arc": "place between two pool tasks", "size": "class size", "spread": "spread over δ (std / mean)",
     "dmmse": "dMMSE", "mse_dmmse": "dMMSE's", "bayes": "Bayes-optimal", "in_cap_bound": "in-cap bound",
     "excess_over_dmmse": "loss less dMMSE's, normalised", "critical": "critical φ (degrees)",

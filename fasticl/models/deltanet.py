@@ -1,4 +1,4 @@
-"""DeltaNet (Schlag et al. 2021), in the form of Yang et al. 2024: short convolutions, unit keys, RMS norms and SwiGLU."""
+"""DeltaNet (Schlag et al. 2021), in the form of Yang et al. 2024: short convolutions, unit keys and SwiGLU."""
 
 from collections.abc import Iterator
 

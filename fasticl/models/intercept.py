@@ -36,7 +36,7 @@ class Intercept(TorchFunctionMode):
         if function is _WRAPPED:
             with self:
                 return _MULTI_HEAD(*arguments, **named or {})
-        ours = {
+        ours: dict[Any, Any] = {
             functional.dropout: self._dropout,
             functional.scaled_dot_product_attention: self._attention,
             functional.one_hot: _one_hot,

@@ -33,7 +33,7 @@ class Trace(NamedTuple):
 
 
 def trace_module(module: nn.Module, inputs: Tensor) -> Trace:
-    """Of any module. Its hidden states are the outputs [B, T, ...] of its children, or of the items of those that are lists."""
+    """Of any module. Its hidden states are the outputs [B, T, ...] of its children, with lists opened up."""
     if isinstance(module, SequenceModel):
         return module.trace(inputs)
     hidden = []

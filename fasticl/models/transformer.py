@@ -30,7 +30,7 @@ class Sinusoids(nn.Module):
 def _rotated(x: Tensor) -> Tensor:
     """Su et al. 2021. Coordinate i of a head pairs with i + size / 2."""
     first, second = x.chunk(2, dim=-1)
-    angles = _angles(*first.shape[-2:], x)
+    angles = _angles(first.shape[-2], first.shape[-1], x)
     cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
@@ -112,7 +112,8 @@ class Transformer(SequenceModel):
     ) -> None:  # fmt: skip
         if head_size(width, heads) % 2 and positions == "rope":
             raise SettingsError(
-                f"--positions rope turns pairs of coordinates, and a head has {width // heads}. Change --width or --heads."
+                f"--positions rope turns pairs of coordinates, and a head has {width // heads}. "
+                "Change --width or --heads."
             )
         switches = Switches(positions, attention, norm, activation, qkv_bias, dropout, test_dropout)
         blocks = [Block(width, heads, width * mlp_ratio, switches) for _ in range(layers)]

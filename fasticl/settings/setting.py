@@ -76,7 +76,7 @@ class Setting:
     choices: tuple[str, ...] = ()
 
     def values(self, given: Any) -> tuple[Value, ...]:
-        """The distinct values in a number, a sequence, or text like '30,60', '15:180:15', '4:2048' or '1e-4:1e-2:x3'."""
+        """The values in a number, a sequence, or text like '30,60', '15:180:15', '4:2048' or '1e-4:1e-2:x3'."""
         if hasattr(given, "tolist"):
             single = str(getattr(given, "dtype", "")).endswith("float32")
             given = [float(f"{x:.7g}") for x in given.reshape(-1).tolist()] if single else given.tolist()

@@ -31,7 +31,7 @@ class Raventos(Regression):
         return [Question(tasks="pool"), Question(tasks="fresh")]
 
     def scores(self, losses: dict[Any, float]) -> dict[str, float]:
-        """The share of the loss on fresh tasks that the pool's tasks are spared. It falls as a model stops memorising."""
+        """The share of the loss on fresh tasks that the pool's tasks are spared. Memorising makes it large."""
         return {"gap": 1 - losses["pool"] / losses["fresh"] if losses["fresh"] else 0.0}
 
 

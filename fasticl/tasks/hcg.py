@@ -206,8 +206,10 @@ class Guidance(Task):
             hits = []
             for tables in (taught, independent):
                 chunks = (self.prompts(rng, tables) for rng in probe.chunks(self.layout()))
-                right = sum((probe.predict(own.inputs).argmax(-1) == own.targets).double().sum(0) for own in chunks)
-                hits.append((right / probe.prompts).tolist())  # type: ignore[attr-defined]
+                right: Any = sum(
+                    (probe.predict(own.inputs).argmax(-1) == own.targets).double().sum(0) for own in chunks
+                )
+                hits.append((right / probe.prompts).tolist())
             row = found.test, found.size, hits[0][-1], 1.0 if self.prefix else iid_bayes, hits[1][-1], iid_bayes
             for column, value in zip(sizes.values(), row):
                 column.append(value)

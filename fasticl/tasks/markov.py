@@ -44,6 +44,6 @@ class Markov(Task):
         return {"unigram": (1 + seen.cumsum(1)).log(), "bigram": (1 + same.float() @ seen[:, 1:]).log()}
 
     def test_metrics(self, prompts: Prompts, outputs: Tensor) -> dict[str, Tensor]:
-        """Kullback-Leibler, from the bigram's prediction: on fresh chains, the excess loss without its sampling noise."""
+        """Kullback-Leibler, from the bigram's prediction: on fresh chains, the excess loss, free of noise."""
         best = self.test_baselines(prompts)["bigram"].log_softmax(-1)
         return {"divergence": (best.exp() * (best - outputs.log_softmax(-1))).sum(-1)}

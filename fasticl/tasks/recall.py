@@ -14,7 +14,7 @@ _POWER = 0.01  # a query comes after a gap g with a weight of g^(_POWER - 1), as
 
 
 def _distinct(rng: Random, choices: int, count: int) -> Tensor:
-    """[prompts, count] different numbers below `choices`, in random order. Floyd's way, so many choices cost nothing."""
+    """[prompts, count] different numbers below `choices`, in random order. By Floyd's way, choices are free."""
     chosen = rng.integers(choices - count + 1, 1)
     for highest in range(choices - count + 1, choices):
         drawn = rng.integers(highest + 1, 1)

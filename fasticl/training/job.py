@@ -52,7 +52,7 @@ class Watch:
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
-        """Ctrl-C, SIGTERM and a closed terminal set `stop`, so that checkpoints are written. A second Ctrl-C does not wait."""
+        """Ctrl-C, SIGTERM and SIGHUP set `stop`, so that checkpoints are written. A second Ctrl-C does not wait."""
 
         def handle(number: int, frame: object) -> None:
             if self.interrupted and number == signal.SIGINT:

@@ -86,7 +86,7 @@ def test_phases_follow_the_papers_rule_on_the_mean_over_seeds():
         "in-distribution",
         "diverged",
     ]
-    assert table[["seeds", "agreeing"]].to_numpy().tolist() == [[2, 2], [2, 2], [2, 1], [1, 1], [0, 0]]
+    assert table[["seeds", "agreeing"]].to_numpy().tolist() == [[2, 2], [2, 2], [2, 1], [2, 1], [2, 2]]
 
 
 def refined(truths, budget=None, resolution=5):

@@ -17,7 +17,7 @@ from fasticl.backends.compiler import build, scalars
 from fasticl.backends.stack import Engine
 from fasticl.backends.triton import TritonStack
 from fasticl.training import job
-from tests.helpers import assert_same_cells, stored, tiny, train
+from tests.helpers import assert_same_cells, pretend_gpu, stored, tiny, train
 
 
 class Block(nn.Module):
@@ -204,6 +204,7 @@ def test_stacking_that_would_be_wrong_is_caught_and_the_models_train_one_at_a_ti
     torch.testing.assert_close(together[1:], losses("cpu", Aliased, seed=1), rtol=1e-4, atol=0)
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="pretends to have a card")
 def test_on_a_gpu_a_users_module_is_one_graph_that_calls_the_attention_kernel(monkeypatch):
     (cell,) = tiny(model=Checkpointed).cells
     stack = TritonStack(Engine("triton"), cell, 2)
@@ -211,8 +212,6 @@ def test_on_a_gpu_a_users_module_is_one_graph_that_calls_the_attention_kernel(mo
     assert sum(op == "fasticl.attention.default" for op in ops) == 2
     assert not any("softmax" in op for op in ops)
 
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(TritonStack, "obstacle", staticmethod(lambda: None))
+    pretend_gpu(monkeypatch, (9, 0))
     assert choose("auto", None, cell).compiled
     assert not choose("auto", None, tiny(model=Odd, kind="branches").cells[0]).compiled

@@ -42,7 +42,8 @@ def pretend(capability):
     card = SimpleNamespace(
         name="a card", major=capability // 10, minor=capability % 10, multi_processor_count=40, total_memory=1 << 34,
         regs_per_multiprocessor=65536, max_threads_per_multi_processor=1024, max_threads_per_block=1024, warp_size=32,
-        shared_memory_per_multiprocessor=65536, shared_memory_per_block_optin=65536, L2_cache_size=1 << 22, gcnArchName="",
+        shared_memory_per_multiprocessor=65536, shared_memory_per_block_optin=65536, L2_cache_size=1 << 22,
+        gcnArchName="",
     )  # fmt: skip
     from torch._dynamo.device_interface import CudaInterface
     from torch._inductor.graph import GraphLowering

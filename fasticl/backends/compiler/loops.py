@@ -44,7 +44,7 @@ class LoopCode:
     def _compute(self, value: Value, shifts: dict[int, str]) -> tuple[str, str]:
         """Lines that compute each distinct part of a value once, and the name of the result."""
         names: dict[Value, str] = {}
-        lines = []
+        lines: list[str] = []
 
         def name(part: Value) -> str:
             if part not in names:
@@ -155,7 +155,8 @@ class LoopCode:
         if not loop.sums_lanes or length <= _RUN:
             return f"constexpr int begin = 0, end = {length}; {code}"
         run = math.ceil(length / math.ceil(length / _RUN))
-        return f"for (int begin = 0; begin < {length}; begin += {run}) {{ const int end = least(begin + {run}, {length}); {code} }}"
+        end = f"const int end = least(begin + {run}, {length});"
+        return f"for (int begin = 0; begin < {length}; begin += {run}) {{ {end} {code} }}"
 
 
 def _has_lanes(value: Value) -> bool:

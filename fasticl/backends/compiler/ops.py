@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,7 +37,7 @@ def _power(x: Any, exponent: Any) -> Any:
     if isinstance(exponent, View) or not isinstance(x, View):
         return apply("power", x, exponent)
     if exponent in (1, 2, 3, 4):
-        return reduce(lambda product, _: product * x, range(int(exponent) - 1), x)
+        return math.prod([x] * int(exponent))  # type: ignore[type-var]
     roots = {0.5: sqrt(x), -0.5: apply("rsqrt", x), -1: 1 / x}
     return roots.get(exponent, apply("power", x, exponent))
 
@@ -224,7 +224,7 @@ def _reduction(
 
 
 # Each gives the result as a value, with the reduced axes kept.
-for _name, _function in {
+_REDUCTIONS: dict[str, Callable[..., Any]] = {
     "sum": lambda r, x, axes: _reduce(r, x, axes, r.view(x)),
     "mean": lambda r, x, axes: _mean(r, x, axes, r.view(x)),
     "var": lambda r, x, axes, correction=1: _moments(r, x, axes, correction)[1],
@@ -236,8 +236,8 @@ for _name, _function in {
     "logsumexp": _log_sum_exp,
     "any": lambda r, x, axes: _reduce(r, x, axes, where(r.view(x), 1, 0), largest=True),
     "all": lambda r, x, axes: 1 - _reduce(r, x, axes, equal(r.view(x), 0), largest=True),
-}.items():
-    RULES[_name] = partial(_reduction, _function)
+}
+RULES.update({name: partial(_reduction, function) for name, function in _REDUCTIONS.items()})
 
 
 def _max(r: Recorder, out: Any, x: Tensor, dim: int | None = None, keepdim: bool = False, *, sign: int) -> None:

@@ -113,14 +113,18 @@ class _Calls(Intercept):
         return x * mask
 
     def attend_causally(self, q: Tensor, k: Tensor, v: Tensor, rate: float, site: int) -> Tensor:
-        copies = [x[0].clone(memory_format=torch.contiguous_format) for x in (q, k, v)]
+        q, k, v = (x[0].clone(memory_format=torch.contiguous_format) for x in (q, k, v))
         self._ops.paused = True
-        out = sum(x.transpose(0, 1) for x in copies).clone(memory_format=torch.contiguous_format).transpose(0, 1)
-        views = [self._in_lanes(x) for x in copies]
+        # A stand-in for the result, laid out so that joining the heads is a view.
+        out = (q + k + v).transpose(0, 1).clone(memory_format=torch.contiguous_format).transpose(0, 1)
+        queries, keys, values = map(self._in_lanes, (q, k, v))
         self._ops.paused = False
         heads, tokens, _ = out.shape
-        written = self._recorder.bind(out, lanes=True, learns=any(view.buffer.learns for view in views))
-        self._recorder.add(Attention(*views, written, Attention.room(heads, tokens, tokens), range(tokens), rate, site))
+        written = self._recorder.bind(
+            out, lanes=True, learns=any(view.buffer.learns for view in (queries, keys, values))
+        )
+        kept = Attention.room(heads, tokens, tokens)
+        self._recorder.add(Attention(queries, keys, values, written, kept, range(tokens), rate, site))
         return out[None]
 
     def _in_lanes(self, x: Tensor) -> View:

@@ -1,0 +1,77 @@
+"""What --dry-run expects against what a run then takes, at ten times the laptop preset's size in each direction."""
+
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from bench.machine import describe_machine, markdown
+
+_OWN = f"{Path(__file__).parents[1]}/docs/examples/my_models.py:Transformer"
+# Each has as many steps as take a few seconds.
+CASES: dict[str, dict[str, Any]] = {
+    "usual": {},
+    "cells": dict(seeds=20, steps=900),
+    "steps": dict(steps=45_000),
+    "batch": dict(batch=320, steps=1500),
+    "width": dict(width=160, steps=200),
+    "layers": dict(layers=40, steps=1500),
+    "examples": dict(examples=120, steps=400),
+    "dim": dict(dim=30),
+    "test_prompts": dict(test_prompts=5120),
+    "evals": dict(evals=10),
+    "test_prompts, 200 times": dict(test_prompts=102_400, steps=100),
+    "own model": dict(model=_OWN, width="8,16,32", steps=3000),
+    "own model on reference": dict(model=_OWN, width="8,16,32", steps=100, backend="reference"),
+}
+
+
+def one(name: str, what: str) -> None:
+    """In a process of its own, so that its peak memory is its own. The dry run has built the kernels."""
+    import fasticl
+
+    settings = {"seeds": 2} | CASES[name]
+    backend = settings.pop("backend", "cpu")
+    grid = fasticl.Grid(preset="laptop", **settings)
+    with tempfile.TemporaryDirectory() as folder:
+        if what == "expected":
+            print(json.dumps(fasticl.estimate(grid, folder, backend=backend)[1:]))
+            return
+        from fasticl.api.announce import announce
+        from fasticl.api.options import Options
+
+        announce(grid, Options(backend=backend), lambda _: None)  # traces and checks a user's model
+        began = time.perf_counter()
+        run = fasticl.train(grid, folder, backend=backend, draw=False, quiet=True)
+        seconds = time.perf_counter() - began - run.seconds["tables and figures"]
+    print(
+        json.dumps(
+            [seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)]
+        )
+    )
+
+
+@click.command(help=__doc__)
+@click.argument("names", nargs=-1, type=click.Choice(list(CASES)))
+def main(names: tuple[str, ...]) -> None:
+    rows = []
+    for name in names or CASES:
+        commands = [f"from bench.dry_run import one; one({name!r}, {what!r})" for what in ("expected", "measured")]
+        expected, measured = (json.loads(subprocess.check_output([sys.executable, "-c", code])) for code in commands)
+        seconds, gigabytes = (
+            f"{expected[0]:.1f} / {measured[0]:.1f}",
+            f"{expected[1] / 1e9:.2f} / {measured[1] / 1e9:.2f}",
+        )
+        rows.append([name, seconds, f"{expected[0] / measured[0]:.2f}", gigabytes, f"{expected[1] / measured[1]:.2f}"])
+    head = ["Ten times the", "Seconds, expected / measured", "Ratio", "GB, expected / measured", "Ratio"]
+    click.echo(f"{describe_machine()}\n\n{markdown(head, rows)}")
+
+
+if __name__ == "__main__":
+    main()
