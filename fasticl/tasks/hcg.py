@@ -3,7 +3,7 @@
 import math
 import statistics
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch

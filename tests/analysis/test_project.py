@@ -226,7 +226,7 @@ def test_a_losss_heat_map_is_sequential_and_in_logs(small_run, tmp_path, monkeyp
 def test_sample_shows_the_mask_and_train_takes_one_grid(tmp_path):
     assert fasticl.sample_prompts(signs(tmp_path), 1).count("not in the loss") == 1
     assert "not in the loss" in fasticl.sample_prompts(tiny("garg", curriculum=5), 1)
-    with pytest.raises(SettingsError, match="one fasticl.Grid, not a list"):
+    with pytest.raises(SettingsError, match=r"one fasticl.Grid, not a list"):
         fasticl.train([tiny(), tiny()], tmp_path)
 
 

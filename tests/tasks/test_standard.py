@@ -1,5 +1,6 @@
 """mqar, bursty and markov, and what they needed: positions that differ between prompts, and shared pools."""
 
+import itertools
 import math
 
 import pytest
@@ -58,7 +59,7 @@ def test_the_bigram_is_counted_from_the_past_and_is_calibrated_on_fresh_chains()
     task, prompts = drawn("markov", 4000, length=12)
     guesses = task.test_baselines(prompts)["bigram"].softmax(-1)
     for t, walk in enumerate(prompts.inputs[:12].tolist()):
-        followers = [after for before, after in zip(walk[:t], walk[1 : t + 1]) if before == walk[t]]
+        followers = [after for before, after in itertools.pairwise(walk[: t + 1]) if before == walk[t]]
         assert guesses[t, t].tolist() == pytest.approx(
             [(1 + followers.count(s)) / (3 + len(followers)) for s in range(3)]
         )
