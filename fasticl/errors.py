@@ -13,5 +13,13 @@ class FolderError(FasticlError):
     """A run folder that cannot be read, written or shared."""
 
 
+class QueueError(FolderError):
+    """Whether a folder's Slurm jobs are alive cannot be found out."""
+
+
+class Detached(FasticlError):
+    """No fault: the jobs are submitted, and the caller asked not to wait for them. The command line exits with 0."""
+
+
 class UserCodeError(FasticlError):
     """A fault in a user's own task or model. The original exception, if any, is its `__cause__`."""

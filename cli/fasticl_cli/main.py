@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 import fasticl
+from fasticl.errors import Detached
 from fasticl_cli import folders, training
 
 
@@ -18,6 +19,8 @@ class _Commands(click.Group):
             with warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
                 return super().invoke(ctx)
+        except Detached as news:
+            click.echo(news)
         except fasticl.FasticlError as error:
             raise click.ClickException(str(error)) from None
         except MemoryError:

@@ -1,17 +1,18 @@
 """One cell's file: its weights, optimiser state, loss curve and test results, under checksums."""
 
 import json
+import os
 import zlib
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from fasticl.store.files import write_whole
+from fasticl.store.files import read_whole, write_whole
 
 Arrays = dict[str, NDArray[Any]]
 FIXED = "fixed."  # begins the name of each array that is a buffer or a frozen parameter of a user's model
@@ -51,23 +52,40 @@ def write_cell(path: Path, record: Record, arrays: Arrays) -> None:
     write_whole(path, safetensors.numpy.save(arrays, {"fasticl": f"{zlib.crc32(text.encode()):08x}{text}"}))
 
 
+def _header_end(data: bytes) -> int:
+    """A safetensors file is the length of its header in 8 bytes, the header in JSON, and the arrays."""
+    return 8 + int.from_bytes(data[:8], "little")
+
+
 def read_cell(path: Path, cell_id: str, whole: bool = True) -> tuple[Record, Arrays] | None:
     """None if there is no such file. Unless `whole`, the arrays of a large file are neither read nor checked."""
+    size = 0
+
+    def read(file: BinaryIO) -> bytes:
+        nonlocal size
+        size = os.fstat(file.fileno()).st_size
+        if whole or size <= _ALWAYS_CHECKED_BYTES:
+            return file.read()
+        start = file.read(8)
+        return start + file.read(min(_header_end(start), size) - 8)
+
     try:
-        whole = path.stat().st_size <= _ALWAYS_CHECKED_BYTES or whole
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    try:
-        with safetensors.safe_open(path, "np") as file:
-            sealed = file.metadata()["fasticl"]
-            arrays = {name: file.get_tensor(name) for name in (file.keys() if whole else ())}
+        data = read_whole(path, read)  # never mapped: on NFS, a mapped file that is replaced ends in SIGBUS
+        checked = whole or size <= _ALWAYS_CHECKED_BYTES
+        arrays = safetensors.numpy.load(data) if checked else {}
+        header = json.loads(data[8 : _header_end(data)])
+        sealed = header.pop("__metadata__")["fasticl"]
+        if size != _header_end(data) + max((array["data_offsets"][1] for array in header.values()), default=0):
+            raise ValueError("it is not as long as its header says")
         if int(sealed[:8], 16) != zlib.crc32(sealed[8:].encode()):
             raise ValueError("its record fails its checksum")
         fields = json.loads(sealed[8:])
-        if fields.pop("checksum") != _checksum(arrays) and whole:
+        if fields.pop("checksum") != _checksum(arrays) and checked:
             raise ValueError("its weights fail their checksum")
         if fields["id"] != cell_id:
             raise ValueError("it holds another cell")
         return Record(**fields), arrays
-    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, OSError) as error:
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (safetensors.SafetensorError, ValueError, LookupError, TypeError, AttributeError, OSError) as error:
         raise DamagedFileError(f"{path} is damaged ({error})") from error

@@ -1,18 +1,21 @@
-"""Writes that either happen whole or not at all."""
+"""Writes that either happen whole or not at all, and reads that bear with them."""
 
 import errno
 import os
-import uuid
+import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import BinaryIO
 
 from fasticl.errors import FolderError
+from fasticl_kernels import scratch
 
-PARTIAL = ".partial"
+_STALE_PAUSES_SECONDS = (0, 0.01, 0.1, 0.5, 2)
 
 
 def write_whole(path: Path, data: bytes | str) -> None:
     """Writes under a temporary name, then renames, so that a kill or a full disk leaves the old file as it was."""
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+    temporary = scratch.beside(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -25,6 +28,20 @@ def write_whole(path: Path, data: bytes | str) -> None:
             temporary.unlink(missing_ok=True)
     except OSError as error:
         raise cannot_write(path, error) from error
+
+
+def read_whole(path: Path, read: Callable[[BinaryIO], bytes] = lambda file: file.read()) -> bytes:
+    """On NFS, an open file goes stale when another machine replaces it. Then the new one is read from its start."""
+    for pause in _STALE_PAUSES_SECONDS:
+        if pause:
+            time.sleep(pause)
+        try:
+            with path.open("rb") as file:
+                return read(file)
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+    raise FolderError(f"Cannot read {path}: its handle stays stale. Check the mount, and run the same command.")
 
 
 def cannot_write(path: Path, error: OSError) -> FolderError:

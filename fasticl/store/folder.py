@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from fasticl.errors import FolderError
+from fasticl.errors import FolderError, QueueError
+from fasticl.store import lock
 from fasticl.store.cellfile import Arrays, DamagedFileError, Record, read_cell
-from fasticl.store.files import PARTIAL, cannot_write
+from fasticl.store.files import cannot_write
+from fasticl.store.jobs import Jobs
+from fasticl_kernels import scratch
 
 _OUTPUTS = ("results.csv", "phases.csv", "boundary.csv", "phase-diagram.png", "phase-diagram.pdf", "report.html")
 
@@ -37,9 +38,11 @@ class Folder:
                 yield cell_id, str(error), {}
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
-        """Makes the folder, and holds it against other writers. The system lets go if the process dies."""
-        lock = FileLock(self.path / ".lock")
+    def writing(self, join_jobs: bool = False) -> Iterator[None]:
+        """Makes the folder, and holds it against other writers.
+
+        Live Slurm jobs count as writers, except for a caller that will `join_jobs` and leave their cells to them.
+        """
         try:
             if self.path.is_file():
                 raise FolderError(f"{self.path} is a file. Give a folder as --out.")
@@ -49,26 +52,39 @@ class Folder:
                         f"{self.path} is not a run folder, and its {name} would be overwritten. Choose another --out."
                     )
             (self.path / "cells").mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=0.5)  # `status` holds it for an instant
-        except Timeout:
-            raise FolderError(
-                f"Another fasticl process is training in {self.path}. Wait for it, stop it, or choose another --out."
-            ) from None
+            held = lock.acquire(self.path, seconds=0.5)  # `status` holds it for an instant
         except OSError as error:
             raise cannot_write(self.path, error) from None
         try:
-            for folder in ("cells", "snapshots"):
-                for leftover in (self.path / folder).glob(f".*{PARTIAL}"):
-                    leftover.unlink(missing_ok=True)
+            jobs = Jobs.read(self.path)
+            if jobs and (alive := jobs.alive()):
+                if not join_jobs:
+                    raise jobs.busy(alive)
+            else:
+                if jobs:
+                    jobs.forget()
+                for folder in ("cells", "snapshots"):  # only trainers write here, and there is none on any machine
+                    for leftover in (self.path / folder).glob(scratch.PATTERN):
+                        leftover.unlink(missing_ok=True)
+            everything = (Path(parent, name) for parent, _, names in os.walk(self.path) for name in names)
+            scratch.remove_abandoned(everything)  # commands that take no lock may be writing
             yield
         finally:
-            lock.release()
+            held.release()
 
-    def in_use(self) -> bool:
+    def locked(self) -> bool:
+        """Whether a command is training here."""
         try:
-            with FileLock(self.path / ".lock", timeout=0):
-                return False
-        except Timeout:
+            lock.acquire(self.path, seconds=0).release()
+        except lock.LockedError:
             return True
         except OSError:  # a read-only copy
-            return False
+            pass
+        return False
+
+    def in_use(self) -> bool:
+        """Whether a command or a Slurm job may write here."""
+        try:
+            return self.locked() or bool((jobs := Jobs.read(self.path)) and jobs.alive())
+        except QueueError:
+            return True

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 
-from fasticl.errors import FasticlError
+from fasticl.errors import Detached, FasticlError
 from fasticl.grid.cell import Cell
 from fasticl.settings.setting import counted, duration
 from fasticl.store.cellfile import Record
@@ -34,6 +34,8 @@ def complete(cells: Sequence[Cell], orders: Orders, progress: Progress, execute:
     try:
         with progress.catching_signals():
             execute(waiting, orders, progress)
+    except Detached:
+        raise
     except Exception as failure:
         if progress.interrupted:  # Ctrl-C reaches a running compiler too
             raise KeyboardInterrupt from failure

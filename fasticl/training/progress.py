@@ -37,7 +37,7 @@ class Progress(Watch):
 
     def say(self, message: str) -> None:
         if not self._quiet:
-            with suppress(BrokenPipeError):  # a closed pipe must not end a run
+            with suppress(OSError):  # a closed pipe or terminal must not end a run
                 tqdm.write(message, file=sys.stderr)
 
     def meanwhile(self) -> None:
@@ -75,6 +75,9 @@ class Progress(Watch):
                 if isinstance(record, Record):
                     self.reached(unfinished[cell_id], record.step, record.state != "training")
             self._looked_at = self._looked_at if force else time.monotonic()
+
+    def unfinished(self, cells: Sequence[Cell]) -> list[Cell]:
+        return [cell for cell in cells if cell.id in self._steps]
 
     def _show(self, now: float) -> None:
         self._first = self._first or (now, self._done)  # the clock starts after compiling

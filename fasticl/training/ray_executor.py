@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from joblib import cpu_count
@@ -16,6 +16,7 @@ from fasticl.training.local import train_cells
 from fasticl.training.progress import Progress, step_cost
 
 _RETRIES = 10
+_CLUSTER_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _CPU_JOB_COST = 2e10  # about a second of a core: short cells travel together
 
 
@@ -33,12 +34,29 @@ def _work(cells: Sequence[Cell], orders: Orders) -> str | None:
 
 
 @contextmanager
+def _on_loopback() -> Iterator[None]:
+    """Turns Ray's switch for one node on 127.0.0.1. Its daemons read the variable; this process did so on import."""
+    from ray._private import ray_constants
+
+    if not hasattr(ray_constants, "ENABLE_RAY_CLUSTER"):
+        raise FasticlError("This version of Ray cannot be kept to loopback. Start Ray yourself, and set RAY_ADDRESS.")
+    variable, constant = os.environ.get(_CLUSTER_SWITCH), ray_constants.ENABLE_RAY_CLUSTER
+    os.environ[_CLUSTER_SWITCH], ray_constants.ENABLE_RAY_CLUSTER = "0", False
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = constant
+        if variable is None:
+            del os.environ[_CLUSTER_SWITCH]
+        else:
+            os.environ[_CLUSTER_SWITCH] = variable
+
+
+@contextmanager
 def _cluster(workers: int | None) -> Iterator[Any]:
     """The running Ray, or the one at RAY_ADDRESS, or else a private one that listens on loopback only."""
     address = os.environ.get("RAY_ADDRESS")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    if not address:
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Ray's switch for one node on 127.0.0.1
     import ray
 
     if ray.is_initialized():
@@ -46,16 +64,19 @@ def _cluster(workers: int | None) -> Iterator[Any]:
         return
     private: dict[str, Any] = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
     private["num_cpus"] = workers or cpu_count()
-    try:
-        ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **({} if address else private))
-    except (ConnectionError, ValueError) as error:
-        raise FasticlError(
-            f"Cannot start or reach Ray ({error}). Check RAY_ADDRESS, or unset it to run here."
-        ) from None
-    try:
-        yield ray
-    finally:
-        ray.shutdown()
+    with nullcontext() if address else _on_loopback():
+        try:
+            ray.init(
+                address or "local", logging_level=logging.ERROR, log_to_driver=False, **({} if address else private)
+            )
+        except (ConnectionError, ValueError) as error:
+            raise FasticlError(
+                f"Cannot start or reach Ray ({error}). Check RAY_ADDRESS, or unset it to run here."
+            ) from None
+        try:
+            yield ray
+        finally:
+            ray.shutdown()
 
 
 def train_on_ray(cells: Sequence[Cell], orders: Orders, watch: Progress, workers: int | None) -> None:
@@ -71,7 +92,8 @@ def train_on_ray(cells: Sequence[Cell], orders: Orders, watch: Progress, workers
                 size = max(1, min(size, int(_CPU_JOB_COST / (step_cost(group[0]) * group[0]["steps"]))))
             jobs += [group[first : first + size] for first in range(0, len(group), size)]
         # Ray runs a lost worker's job again, and the job starts from its cells' checkpoints.
-        remote = ray.remote(num_cpus=1, num_gpus=min(gpus, 1), max_retries=_RETRIES, max_calls=0)(_work)
+        # A process keeps the first GPU that it used, whichever Ray gives it next, so a GPU's worker serves one job.
+        remote = ray.remote(num_cpus=1, num_gpus=min(gpus, 1), max_retries=_RETRIES, max_calls=1 if gpus else 0)(_work)
         running: dict[Any, Sequence[Cell]] = {}
         try:
             while (jobs or running) and not watch.stop.is_set():

@@ -1,79 +1,196 @@
-"""Submits cells to Slurm through submitit. A job that is pre-empted or times out is queued again."""
+"""Trains cells in Slurm jobs, and follows them to their end. One job's fate never stops the others."""
 
+import os
 import shutil
-from collections.abc import Sequence
+import signal
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
-import submitit
-
 from fasticl.backends.choose import by_shape
-from fasticl.errors import FasticlError, SettingsError
+from fasticl.errors import Detached, FasticlError, QueueError, SettingsError
 from fasticl.grid.cell import Cell
-from fasticl.settings.setting import suggest
-from fasticl.training.job import Orders, Watch
-from fasticl.training.local import train_cells
+from fasticl.settings.setting import counted, duration, suggest
+from fasticl.store.jobs import Jobs, State, Submission, listed
+from fasticl.training.job import Orders
 from fasticl.training.progress import Progress
+from fasticl.training.slurm_submit import NUMBERS, submit
 
-_OPTIONS = (
-    "cluster", "partition", "account", "qos", "constraint", "gres", "exclude", "comment",
-    "timeout_min", "mem_gb", "cpus_per_task", "gpus_per_node",
-)  # fmt: skip
-_GENERIC = ("timeout_min", "mem_gb", "cpus_per_task", "gpus_per_node")
-_REQUEUES = 1000
-
-
-class _Job(submitit.helpers.Checkpointable):
-    """Queued again with the same arguments: all its state is in the cells' files."""
-
-    def __call__(self, cells: Sequence[Cell], orders: Orders) -> str | None:
-        try:
-            train_cells(cells, orders, Watch())
-        except FasticlError as error:
-            return str(error)
-        return None
+_OPTIONS = ("cluster", "detach", "partition", "account", "qos", "constraint", "gres", "exclude", "comment", *NUMBERS)
+_SWITCH = {"on": True, "true": True, "off": False, "false": False}
+_BAD_LUCK = ("PREEMPTED", "NODE_FAIL", "BOOT_FAIL", "TIMEOUT")  # ends that another try may escape
+_RESUBMISSIONS = 10
+_POLL_SECONDS = (1.0, 30.0)  # at first and at most: squeue burdens a controller that everyone shares
+_SILENCE_SECONDS = 600.0
+_CANCEL_SECONDS = 45.0  # Slurm kills a cancelled job after 30, by default
 
 
 def check_options(options: dict[str, Any]) -> dict[str, Any]:
     """The options, with their numbers read."""
     for name in options.keys() - set(_OPTIONS):
         raise SettingsError(f"--slurm has no option '{name}'. {suggest(name, _OPTIONS)}")
-    for name in options.keys() & set(_GENERIC):
+    for name in options.keys() & set(NUMBERS):
         if not str(options[name]).isdecimal():
             raise SettingsError(f"--slurm {name}={options[name]}: give a whole number.")
     if options.get("cluster", "slurm") not in ("slurm", "local"):
         raise SettingsError(f"--slurm cluster={options['cluster']}: give slurm or local.")
-    if options.get("cluster") != "local" and not shutil.which("sbatch"):
-        raise SettingsError(
-            "--executor slurm needs sbatch, which is not on this machine. To try it here, add --slurm cluster=local."
-        )
-    return {name: int(value) if name in _GENERIC else value for name, value in options.items()}
+    if (detach := _SWITCH.get(str(options.get("detach", "off")).lower())) is None:
+        raise SettingsError(f"--slurm detach={options['detach']}: give on or off.")
+    for program in ("sbatch", "srun", "squeue", "scancel"):
+        if options.get("cluster") != "local" and not shutil.which(program):
+            raise SettingsError(
+                f"--executor slurm needs {program}, which is not on this machine. "
+                "To try it here, add --slurm cluster=local."
+            )
+    return {name: int(value) if name in NUMBERS else value for name, value in options.items()} | {"detach": detach}
 
 
 def train_on_slurm(
     cells: Sequence[Cell], orders: Orders, watch: Progress, workers: int | None, options: dict[str, Any]
 ) -> None:
     options = {"timeout_min": 240} | options
-    logs, cluster = orders.folder.path / "slurm", options.pop("cluster", "slurm")
-    executor = submitit.AutoExecutor(logs, cluster, slurm_max_num_timeout=_REQUEUES, local_max_num_timeout=_REQUEUES)
-    executor.update_parameters(name="fasticl", **{n if n in _GENERIC else f"slurm_{n}": v for n, v in options.items()})
-    ordered, count = [cell for group in by_shape(cells) for cell in group], min(workers or 4, len(cells))
-    shares = [ordered[i * len(cells) // count : (i + 1) * len(cells) // count] for i in range(count)]
+    cluster, detach = options.pop("cluster", "slurm"), options.pop("detach", False)
+    clusters = os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS")
+    earlier = Jobs.read(orders.folder.path)
+    jobs = earlier or Jobs(orders.folder.path, Submission(cluster, clusters=clusters))
+    run = _Run(cells, orders, watch, jobs, options)
+    with _hanging_up_leaves_the_jobs():
+        if earlier:
+            run.join(cluster)
+        run.submit_the_rest(workers or 4)
+        if detach and not watch.stop.is_set():
+            raise Detached(
+                f"The jobs go on without this command. 'fasticl status {orders.folder.path}' shows how far they are. "
+                "When they have ended, the same command writes the results."
+            )
+        run.follow()
+
+
+@contextmanager
+def _hanging_up_leaves_the_jobs() -> Iterator[None]:
+    """A closed terminal ends this command at once, and is not taken for Ctrl-C."""
+    handler = signal.getsignal(signal.SIGHUP)
+    caught = callable(handler) and threading.current_thread() is threading.main_thread()
+    if caught:
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
     try:
-        running = dict(zip(executor.map_array(_Job(), shares, [orders] * count), shares))
-    except submitit.core.utils.FailedJobError as error:
-        raise FasticlError(f"Slurm refused the jobs: {str(error).strip()} Check the --slurm options.") from None
-    watch.say(f"Submitted {', '.join(job.job_id for job in running)}; their logs are in {logs}.")
-    try:
-        while running and not watch.stop.wait(0.5):
-            for job in [job for job in running if job.done()]:
-                try:
-                    message = job.result()
-                except submitit.core.utils.UncompletedJobError:
-                    message = f"Slurm job {job.job_id} failed: see {job.paths.stderr}. The same command carries on."
-                if message:
-                    raise FasticlError(message)
-                watch.look(orders.folder, running.pop(job), force=True)
-            watch.look(orders.folder, [cell for share in running.values() for cell in share])
+        yield
     finally:
-        for job in running:
-            job.cancel(check=False)
+        if caught:
+            signal.signal(signal.SIGHUP, handler)
+
+
+class _Run:
+    def __init__(
+        self, cells: Sequence[Cell], orders: Orders, watch: Progress, jobs: Jobs, options: dict[str, Any]
+    ) -> None:
+        self.cells = {cell.id: cell for group in by_shape(cells) for cell in group}
+        self.orders, self.watch, self.jobs, self.options = orders, watch, jobs, options
+        self.alive: dict[str, State] = {}
+        self.faults: list[str] = []
+        self.resubmissions: Counter[str] = Counter()  # by cell
+
+    def join(self, cluster: str) -> None:
+        """Takes over the jobs that an earlier command left."""
+        record, self.alive = self.jobs.submission, self.jobs.alive()
+        if self.alive and (record.cluster != cluster or self.alive.keys() - record.cells.keys()):
+            raise self.jobs.busy(self.alive)
+        if self.alive:
+            self.watch.say(f"Slurm already has jobs for this folder: {listed(self.alive)}.")
+        record.cluster = cluster
+        record.cells = {job_id: record.cells[job_id] for job_id in self.alive}
+
+    def submit_the_rest(self, workers: int) -> None:
+        taken = {cell.id for job_id in self.alive for cell in self._share(job_id)}
+        rest = self._unfinished([cell for cell in self.cells.values() if cell.id not in taken])
+        if count := min(workers, len(rest)):
+            self._submit([rest[i * len(rest) // count : (i + 1) * len(rest) // count] for i in range(count)])
+
+    def follow(self) -> None:
+        began = asked = answered = time.monotonic()
+        while self.alive and not self.watch.stop.wait(_POLL_SECONDS[0] / 2):
+            self.watch.look(self.orders.folder, [cell for job_id in self.alive for cell in self._share(job_id)])
+            now, (least, most) = time.monotonic(), _POLL_SECONDS
+            if now - asked < min(max((now - began) / 20, least), most) and not self.jobs.all_reported():
+                continue
+            try:
+                states = self.jobs.states()
+            except QueueError as error:
+                if now - answered > _SILENCE_SECONDS:
+                    raise QueueError(f"Slurm has not answered for {duration(now - answered)}. {error}") from None
+                if asked == answered and not self.watch.stop.is_set():
+                    self.watch.say("Slurm does not answer; trying again.")
+                asked = time.monotonic()
+            else:
+                asked = answered = time.monotonic()
+                self._hear(states)
+        if self.watch.stop.is_set():
+            self._cancel()
+            return
+        self.jobs.forget()
+        if left := self._unfinished(list(self.cells.values())):
+            raise FasticlError(
+                f"{' '.join(dict.fromkeys(self.faults))} Slurm left {counted(len(left), 'cell')} unfinished. "
+                "The same command carries on from the checkpoints.".strip()
+            )
+
+    def _share(self, job_id: str) -> list[Cell]:
+        return [self.cells[cell_id] for cell_id in self.jobs.submission.cells[job_id] if cell_id in self.cells]
+
+    def _unfinished(self, cells: list[Cell]) -> list[Cell]:
+        with suppress(OSError):
+            os.listdir(self.orders.folder.path / "cells")  # makes NFS drop what it remembers of the folder
+        self.watch.look(self.orders.folder, cells, force=True)
+        return self.watch.unfinished(cells)
+
+    def _submit(self, shares: list[list[Cell]]) -> None:
+        ids = submit(shares, self.orders, self.jobs, self.options)
+        self.alive |= dict.fromkeys(ids, State("PENDING"))
+        self.watch.say(f"Submitted {', '.join(ids)}; their logs are in {self.jobs.logs}.")
+
+    def _hear(self, states: dict[str, State]) -> None:
+        before, now = self.alive, {job_id: states[job_id] for job_id in self.alive}
+        self.alive = {job_id: state for job_id, state in now.items() if state.alive}
+        if news := {job_id: state for job_id, state in self.alive.items() if str(state) != str(before[job_id])}:
+            self.watch.say(f"Slurm: {listed(news)}.")
+        for job_id, state in now.items():
+            if not state.alive and (left := self._unfinished(self._share(job_id))):
+                self._lost(job_id, state, left)
+        if self.alive and all(state.stuck for state in self.alive.values()):
+            raise FasticlError(
+                f"Slurm will not start the jobs that are left: {listed(self.alive)}. Release them with scontrol, or "
+                f"run '{self.jobs.how_to_cancel(self.alive)}' and mend the --slurm options. "
+                "Then the same command carries on."
+            )
+
+    def _lost(self, job_id: str, state: State, left: list[Cell]) -> None:
+        ended = f"Slurm job {job_id} ended early ({state})"
+        if state.name in _BAD_LUCK and self.resubmissions[left[0].id] < _RESUBMISSIONS:
+            self.resubmissions.update(cell.id for cell in left)
+            self.watch.say(f"{ended}; submitting its cells again.")
+            del self.jobs.submission.cells[job_id]
+            try:
+                self._submit([left])
+            except FasticlError as error:
+                self.faults.append(f"{ended}. {error}")
+            return
+        self.faults.append(self.jobs.report(job_id) or f"{ended}: see {self.jobs.logs / f'{job_id}_0_log.err'}.")
+        if self.alive:
+            self.watch.say(f"{self.faults[-1]} The other jobs go on.")
+
+    def _cancel(self) -> None:
+        """Waits for the jobs to write their checkpoints and go, so that the folder is free when the command ends."""
+        self.watch.say("Cancelling the jobs.")
+        deadline = time.monotonic() + _CANCEL_SECONDS
+        try:
+            self.jobs.cancel()
+            while alive := self.jobs.alive():
+                if time.monotonic() > deadline:
+                    raise self.jobs.busy(alive)
+                time.sleep(_POLL_SECONDS[0])
+            self.jobs.forget()
+        except FasticlError as error:
+            self.watch.say(str(error))

@@ -1,5 +1,8 @@
 import os
 import signal
+import subprocess
+import sys
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -7,6 +10,7 @@ import pytest
 import fasticl
 from tests.helpers import ROOT, assert_same_cells, checkpoints, cli, options, spawn, tiny, train, wait_for
 
+LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 LONG = dict(phi="40,80,120,160", steps=150_000)
 
 
@@ -46,10 +50,82 @@ def test_ray_survives_a_killed_worker_and_listens_only_on_loopback(tmp_path, sin
         family = {process.pid, *(child.pid for child in psutil.Process(process.pid).children(recursive=True))}
         listening = {c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN" and c.pid in family}
         assert listening
-        assert listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+        assert listening <= LOOPBACK
         assert_finishes_like(process, tmp_path, single)
     finally:
         process.terminate()
+
+
+RAY_IMPORTED_FIRST = """
+import psutil, ray
+from fasticl.training import ray_executor
+
+with ray_executor._cluster(1):
+    family = {process.pid for process in [psutil.Process(), *psutil.Process().children(recursive=True)]}
+    print(*{c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN" and c.pid in family})
+"""
+RAY_WITH_A_GPU = """
+import os, sys
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+import ray
+from fasticl.store.folder import Folder
+from fasticl.training import ray_executor
+from fasticl.training.job import Orders
+from fasticl.training.progress import Progress
+from tests.helpers import tiny
+
+folder, cells = Folder(sys.argv[1]), tiny(width="8,16").cells
+ray.init("local", num_cpus=1, num_gpus=1, include_dashboard=False)  # Ray only counts GPUs: none need exist
+ray_executor._work = lambda cells, orders: (orders.folder.path / f"worker-{os.getpid()}").touch()
+progress = Progress(folder, True, print)
+progress.begin(cells, {cell.id: 0 for cell in cells}, 0)
+ray_executor.train_on_ray(cells, Orders(folder), progress, None)
+ray.shutdown()
+"""
+
+
+def run_python(code, *words):
+    env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    done = subprocess.run([sys.executable, "-c", code, *words], cwd=ROOT, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.slow
+def test_the_private_ray_keeps_to_loopback_though_ray_was_imported_first():
+    pytest.importorskip("ray")
+    listening = set(run_python(RAY_IMPORTED_FIRST).splitlines()[-1].split())
+    assert listening
+    assert listening <= LOOPBACK
+
+
+@pytest.mark.slow
+def test_a_ray_worker_that_had_a_gpu_is_not_used_again(tmp_path):
+    pytest.importorskip("ray")
+    run_python(RAY_WITH_A_GPU, tmp_path)
+    assert len(list(tmp_path.glob("worker-*"))) == 2
+
+
+@pytest.mark.slow
+def test_local_jobs_keep_the_folder_after_their_command_is_killed(tmp_path):
+    pytest.importorskip("submitit")
+    grid = dict(steps=10_000_000, out=tmp_path)
+    process = spawn("train-grid", *options(**grid, executor="slurm", slurm="cluster=local", checkpoint_every=0.2))
+    wait_for(lambda: checkpoints(tmp_path))
+    jobs = workers(process, "submitit.")
+    try:
+        process.kill()
+        process.wait()
+        assert "Running" in cli("status", tmp_path).output
+        second = cli("train-grid", *options(**grid))
+        assert "still at work" in second.output
+
+        os.kill(int(second.output.split("kill ")[-1]), signal.SIGTERM)
+        wait_for(lambda: "Not running" in cli("status", tmp_path).output, 30)
+    finally:
+        for job in jobs:
+            with suppress(psutil.Error):
+                job.kill()
 
 
 def test_slurm_jobs_survive_a_pre_emption(tmp_path, single):

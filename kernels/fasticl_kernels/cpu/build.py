@@ -1,6 +1,7 @@
 """Builds C++ at first use, and caches it by source, shape, compiler and CPU features."""
 
 import ctypes
+import errno
 import hashlib
 import os
 import platform
@@ -8,24 +9,31 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 
 from filelock import FileLock
 from platformdirs import user_cache_dir
 
+from fasticl_kernels import scratch
+
 SOURCES = Path(__file__).parent
 # No -ffast-math: it deletes the NaN checks that find a diverged model.
 _FLAGS = ("-std=gnu++17", "-O2", "-fPIC", "-shared", "-fvisibility=hidden", "-fno-math-errno", "-fno-trapping-math",
           "-ffp-contract=fast", "-fopenmp-simd", "-fno-strict-aliasing", "-w")  # fmt: skip
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_FULL_WORDS = ("No space left on device", "quota exceeded", "File too large", "File size limit exceeded")
+_LOCK_SECONDS = 120  # longer than a build: the holder may be a suspended job
 
 
 class BuildError(RuntimeError):
-    """The CPU kernels cannot be built here. The message is one line."""
+    """The CPU kernels cannot be built here. The message is one line, with the fix and no full stop."""
 
 
-def _run(command: list[str], source: str) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(command, input=source, capture_output=True, text=True, errors="replace")
+def _run(command: list[str], source: str, **variables: str) -> subprocess.CompletedProcess[str]:
+    env = os.environ | {"LC_ALL": "C"} | variables  # its messages are searched for English words
+    return subprocess.run(command, input=source, env=env, capture_output=True, text=True, errors="replace")
 
 
 def _first_error(result: subprocess.CompletedProcess[str]) -> str:
@@ -48,7 +56,7 @@ def _toolchain(chosen: str, flags: str | None) -> tuple[list[str], str]:
         probe = _run([*command, "-dM", "-E", "-x", "c++", "-"], "#include <cstdint>\n")
         if probe.returncode == 0:
             return command, "\n".join(sorted(probe.stdout.splitlines()))
-    raise BuildError(f"the C++ compiler '{compiler[0]}' does not work ({_first_error(probe)})")
+    raise BuildError(f"the C++ compiler '{compiler[0]}' does not work ({_first_error(probe)}); set CXX to another")
 
 
 def toolchain() -> tuple[list[str], str]:
@@ -84,24 +92,51 @@ def _whole(library: Path) -> bool:
     return hashlib.sha256(data[:-32]).digest() == data[-32:]
 
 
+def _no_room(folder: Path) -> BuildError:
+    return BuildError(
+        f"no room on the disk to build the CPU kernels in {folder}; free some space, or set FASTICL_CACHE to a folder "
+        "on another disk"
+    )
+
+
+def _build(source: str, command: tuple[str, ...], library: Path) -> None:
+    workshop = scratch.beside(library)
+    workshop.mkdir()
+    try:
+        built = workshop / library.name
+        # The compiler's own temporary files go there too, where they are found after a kill.
+        result = _run([*command, "-I", str(SOURCES), "-x", "c++", "-", "-o", str(built)], source, TMPDIR=str(workshop))
+        if result.returncode and any(words in result.stderr for words in _FULL_WORDS):
+            raise _no_room(library.parent)
+        if result.returncode:
+            raise BuildError(
+                f"'{command[0]}' could not build the CPU kernels ({_first_error(result)}); "
+                "set CXX to another compiler, or use --backend reference"
+            )
+        code = built.read_bytes()
+        built.write_bytes(code + hashlib.sha256(code).digest())
+        built.replace(library)
+    finally:
+        shutil.rmtree(workshop, ignore_errors=True)
+
+
 @cache
 def _load(source: str, command: tuple[str, ...], fingerprint: str) -> ctypes.CDLL:
     key = hashlib.sha256("\0".join([source, *command, fingerprint, _sources_digest()]).encode()).hexdigest()[:24]
     folder = cache_folder()
     library = folder / f"{key}.so"
     try:
-        with FileLock(folder / f"{key}.lock"):  # of several processes that start at once, one builds
+        scratch.remove_abandoned(folder.glob(scratch.PATTERN))
+        with ExitStack() as held:
+            # Of several processes that start at once, one builds. With no lock each does, which is slower but safe.
+            with suppress(OSError):
+                held.enter_context(FileLock(folder / f"{key}.lock", timeout=_LOCK_SECONDS, fallback_to_soft=False))
             if not _whole(library):
-                with tempfile.TemporaryDirectory(dir=folder) as scratch:
-                    built = Path(scratch) / library.name
-                    result = _run([*command, "-I", str(SOURCES), "-x", "c++", "-", "-o", str(built)], source)
-                    if result.returncode:
-                        raise BuildError(f"'{command[0]}' could not build the CPU kernels ({_first_error(result)})")
-                    code = built.read_bytes()
-                    built.write_bytes(code + hashlib.sha256(code).digest())
-                    built.replace(library)
+                _build(source, command, library)
         return ctypes.CDLL(str(library))
     except OSError as error:
+        if error.errno in _FULL:
+            raise _no_room(folder) from error
         raise BuildError(f"the kernel cache {folder} cannot be used ({error}); set FASTICL_CACHE") from error
 
 

@@ -1,0 +1,186 @@
+"""The Slurm jobs that train in a folder. They outlive the command that submitted them, so jobs.json records them."""
+
+import os
+import platform
+import re
+import subprocess
+import uuid
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import psutil
+
+from fasticl.errors import FolderError, QueueError
+from fasticl.store.files import read_whole, write_whole
+
+# GONE, and the states that squeue(1) describes as terminated. In any other, known or not, a job may write again.
+_ENDED = re.compile("GONE|BOOT_FAIL|CANCELLED|COMPLETED|DEADLINE|FAILED|NODE_FAIL|OUT_OF_MEMORY|PREEMPTED|TIMEOUT")
+_NEEDS_A_PERSON = re.compile("held|hold|PartitionTimeLimit|BadConstraints|PerJob|NeverSatisfied", re.IGNORECASE)
+_ANSWER_SECONDS = 60
+
+
+class State(NamedTuple):
+    """One job, as squeue tells it. It is GONE once Slurm has forgotten it."""
+
+    name: str
+    reason: str = ""
+
+    @property
+    def alive(self) -> bool:
+        return not _ENDED.fullmatch(self.name)
+
+    @property
+    def stuck(self) -> bool:
+        """Whether it is held, or asks for what it can never have."""
+        return self.alive and bool(_NEEDS_A_PERSON.search(self.reason) or self.name == "SPECIAL_EXIT")
+
+    def __str__(self) -> str:
+        waiting = self.reason not in ("", "None") and (self.name == "PENDING" or self.stuck)
+        return self.name.lower().replace("_", " ") + (f" ({self.reason})" if waiting else "")
+
+
+@dataclass
+class Submission:
+    """What jobs.json holds."""
+
+    cluster: str  # "slurm", or "local" for processes on `host`
+    host: str = field(default_factory=platform.node)
+    # Recorded before anything is submitted, so jobs are found even if the command dies before it hears their ids.
+    name: str = field(default_factory=lambda: f"fasticl-{uuid.uuid4().hex[:8]}")
+    clusters: str | None = None  # sbatch's --clusters, where the environment sets it
+    cells: dict[str, list[str]] = field(default_factory=dict)  # ids, by job
+
+
+class Jobs:
+    def __init__(self, folder: Path, submission: Submission) -> None:
+        self.folder, self.submission = folder, submission
+        self.logs = folder / "slurm"
+
+    @classmethod
+    def read(cls, folder: Path) -> "Jobs | None":
+        try:
+            return cls(folder, msgspec.json.decode(read_whole(folder / "jobs.json"), type=Submission))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, ValueError, msgspec.DecodeError) as error:
+            raise QueueError(
+                f"Cannot read {folder / 'jobs.json'} ({error}). Delete it once squeue shows no job of this run."
+            ) from None
+
+    def write(self) -> None:
+        write_whole(self.folder / "jobs.json", msgspec.json.format(msgspec.json.encode(self.submission)) + b"\n")
+
+    def forget(self) -> None:
+        """For when none is alive."""
+        with suppress(OSError):
+            (self.folder / "jobs.json").unlink()
+            for pattern in ("*.save_tmp", "[0-9a-f]" * 32 + ".pkl", ".submission_file_*"):  # submitit's temporaries
+                for leftover in self.logs.glob(pattern):
+                    leftover.unlink()
+
+    def _report_file(self, job_id: str) -> Path:
+        return self.logs / f"{self.submission.name}-{job_id}.txt"
+
+    def leave_report(self, job_id: str, fault: str) -> None:
+        """A job's last act. `fault` is empty if it has finished its cells."""
+        write_whole(self._report_file(job_id), fault)
+
+    def report(self, job_id: str) -> str | None:
+        try:
+            return read_whole(self._report_file(job_id)).decode(errors="replace")
+        except OSError:
+            return None
+
+    def all_reported(self) -> bool:
+        return bool(self.submission.cells) and all(self.report(job) is not None for job in self.submission.cells)
+
+    def states(self) -> dict[str, State]:
+        """Of every job. Where all have reported, Slurm is not asked, so a finished folder can go to any machine."""
+        states = dict.fromkeys(self.submission.cells, State("GONE"))
+        if not self.all_reported():
+            local = self.submission.cluster == "local"
+            states |= dict.fromkeys(self._processes(), State("RUNNING")) if local else self._queue()
+        for job_id in states:
+            if (fault := self.report(job_id)) is not None:
+                states[job_id] = State("FAILED" if fault else "COMPLETED")
+        return states
+
+    def alive(self) -> dict[str, State]:
+        return {job_id: state for job_id, state in self.states().items() if state.alive}
+
+    def cancel(self) -> None:
+        if self.submission.cluster != "local":
+            self._ask("scancel")
+            return
+        for process in (process for family in self._processes().values() for process in family):
+            with suppress(psutil.Error):
+                process.terminate()
+
+    def how_to_cancel(self, alive: dict[str, State]) -> str:
+        if self.submission.cluster == "local":
+            return f"kill {' '.join(alive)}"
+        return " ".join(["scancel", *self._selection()])
+
+    def busy(self, alive: dict[str, State]) -> FolderError:
+        return FolderError(
+            f"Slurm jobs are still at work in {self.folder}: {listed(alive)}. 'fasticl status' shows how far they are. "
+            f"Run the same command when they have ended, or stop them with: {self.how_to_cancel(alive)}"
+        )
+
+    def _selection(self) -> list[str]:
+        clusters = [f"--clusters={self.submission.clusters}"] if self.submission.clusters else []
+        return [f"--name={self.submission.name}", *clusters]
+
+    def _queue(self) -> dict[str, State]:
+        """From squeue, since many clusters have no sacct."""
+        lines = self._ask("squeue", "--all", "--array", "--states=all", "--noheader", "--format=%i|%T|%r").splitlines()
+        rows = [line.strip().split("|", 2) for line in lines if line.count("|") >= 2]
+        return {job_id: State(name, reason) for job_id, name, reason in rows}
+
+    def _ask(self, program: str, *words: str) -> str:
+        # A user's defaults, such as SQUEUE_PARTITION, would hide jobs.
+        env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
+        command = [program, *self._selection(), *words]
+        try:
+            result = subprocess.run(
+                command, env=env, capture_output=True, text=True, errors="replace", timeout=_ANSWER_SECONDS
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise self._unknown(str(error)) from None
+        if result.returncode:
+            raise self._unknown(" ".join(result.stderr.split()) or f"{program} failed")
+        return result.stdout
+
+    def _processes(self) -> dict[str, list[psutil.Process]]:
+        """Each local job is a controller, whose process id is the job's, and a worker that may outlive it."""
+        if self.submission.host != platform.node():
+            raise self._unknown("they are processes on another machine")
+        found = defaultdict(list)
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if not any(word.startswith("submitit.") for word in process.cmdline()):
+                    continue
+                if (env := process.environ()).get("FASTICL_JOB_NAME") == self.submission.name:
+                    found[env.get("SUBMITIT_LOCAL_JOB_ID", str(process.pid))].append(process)
+        return found
+
+    def _unknown(self, cause: str) -> QueueError:
+        return QueueError(
+            f"Cannot tell whether the jobs named {self.submission.name} are still at work ({cause}). "
+            f"Try again on {self.submission.host}, or delete {self.folder / 'jobs.json'} if they have ended."
+        )
+
+
+def listed(states: dict[str, State]) -> str:
+    """As in '7_0, 7_1 running; 7_2 pending (Resources)'."""
+    groups = defaultdict(list)
+    for job_id, state in states.items():
+        groups[str(state)].append(job_id)
+    return "; ".join(
+        f"{', '.join(ids) if len(ids) <= 4 else f'{ids[0]} and {len(ids) - 1} more'} {state}"
+        for state, ids in groups.items()
+    )

@@ -1,0 +1,75 @@
+"""Submits shares of cells through submitit, and is what each job runs."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import submitit
+
+from fasticl.errors import FasticlError, QueueError
+from fasticl.grid.cell import Cell
+from fasticl.store.files import cannot_write
+from fasticl.store.jobs import Jobs
+from fasticl.training.job import Orders, Watch
+from fasticl.training.local import train_cells
+
+NUMBERS = ("timeout_min", "mem_gb", "cpus_per_task", "gpus_per_node")  # submitit takes these with no slurm_ prefix
+_REQUEUES = 1000
+_REQUEUE_SIGNAL_SECONDS = 2
+# These say where Slurm is, or are the user's own defaults. The others describe the allocation that we may be in.
+_KEPT = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SBATCH_", "SUBMITIT_PREEMPT_SIGNAL")
+_OURS = ("SBATCH_JOB_NAME", "SBATCH_ARRAY_INX", "SBATCH_WAIT")  # would override the script
+
+
+class _Job(submitit.helpers.Checkpointable):
+    """Queued again with the same arguments: all its state is in the cells' files."""
+
+    def __call__(self, cells: Sequence[Cell], orders: Orders, jobs: Jobs) -> None:
+        watch, fault = Watch(), ""
+        with watch.catching_signals():  # submitit would ignore the SIGTERM by which Slurm ends a job
+            try:
+                train_cells(cells, orders, watch)
+            except FasticlError as error:
+                fault = str(error)
+            if watch.interrupted:
+                time.sleep(_REQUEUE_SIGNAL_SECONDS)  # in a pre-emption, the signal on which submitit requeues follows
+                sys.exit("Stopped by a signal, with checkpoints written.")
+        jobs.leave_report(submitit.JobEnvironment().job_id, fault)
+
+
+@contextmanager
+def _job_environment(name: str) -> Iterator[None]:
+    kept = {key: value for key, value in os.environ.items() if key.startswith(_KEPT) and key not in _OURS}
+    with submitit.helpers.clean_env():
+        os.environ.update(kept, FASTICL_JOB_NAME=name)
+        try:
+            yield
+        finally:
+            del os.environ["FASTICL_JOB_NAME"]
+
+
+def submit(shares: Sequence[Sequence[Cell]], orders: Orders, jobs: Jobs, options: dict[str, Any]) -> list[str]:
+    """Starts a job for each share, records them in the folder, and returns their ids."""
+    record, count = jobs.submission, len(shares)
+    parameters = {name if name in NUMBERS else f"slurm_{name}": value for name, value in options.items()}
+    jobs.write()
+    try:
+        executor = submitit.AutoExecutor(
+            jobs.logs, record.cluster, slurm_max_num_timeout=_REQUEUES, local_max_num_timeout=_REQUEUES
+        )
+        executor.update_parameters(name=record.name, **parameters)
+        with _job_environment(record.name):
+            submitted = executor.map_array(_Job(), shares, [orders] * count, [jobs] * count)
+    except RuntimeError as error:  # submitit's own errors, which quote sbatch
+        with suppress(QueueError):
+            if not jobs.alive():  # an sbatch that timed out may have submitted all the same
+                jobs.forget()
+        raise FasticlError(f"Slurm refused the jobs: {str(error).strip()} Check the --slurm options.") from None
+    except OSError as error:
+        raise cannot_write(jobs.logs, error) from None
+    record.cells |= {job.job_id: [cell.id for cell in share] for job, share in zip(submitted, shares)}
+    jobs.write()
+    return [job.job_id for job in submitted]

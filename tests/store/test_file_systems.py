@@ -1,0 +1,196 @@
+"""Run folders and the kernel cache on file systems with no flock, with stale handles, full, or after a kill."""
+
+import errno
+import fcntl
+import io
+import os
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fasticl.errors import FolderError
+from fasticl.store.cellfile import DamagedFileError, Record, read_cell, write_cell
+from fasticl.store.files import write_whole
+from fasticl.store.folder import Folder
+from fasticl_kernels.cpu import build
+from tests.helpers import wait_for
+
+
+def python(code, *words, **how):
+    return subprocess.Popen([sys.executable, "-c", code, *map(str, words)], **how)
+
+
+def source():
+    """One that no process has loaded yet."""
+    return f'extern "C" __attribute__((visibility("default"))) long seven() {{ return 7; }} // {uuid.uuid4()}'
+
+
+def compiler_that(script, tmp_path, monkeypatch):
+    """Answers questions about itself as the real one does, and runs `script` in place of a build."""
+    path = tmp_path / "compiler"
+    path.write_text(f'#!/bin/sh\ncase "$*" in *-dM*) exec {build.toolchain()[0][0]} "$@";; esac\n{script}\n')
+    path.chmod(0o755)
+    monkeypatch.setenv("CXX", str(path))
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FASTICL_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(params=["ENOSYS", "ENOLCK", "EOPNOTSUPP"])
+def no_flock(request, monkeypatch):
+    def flock(*arguments):
+        raise OSError(getattr(errno, request.param), "no flock")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    return request.param
+
+
+KILLED_HOLDER = """
+import errno, fcntl, os, sys
+from fasticl.store.folder import Folder
+def flock(*arguments):
+    raise OSError(getattr(errno, sys.argv[2]), "no flock")
+fcntl.flock = flock
+with Folder(sys.argv[1]).writing():
+    os._exit(9)
+"""
+
+
+def test_without_flock_a_folder_has_one_writer_and_a_killed_one_lets_go(no_flock, tmp_path):
+    (tmp_path / ".lock").touch()  # as in a folder that was copied here
+    assert python(KILLED_HOLDER, tmp_path, no_flock).wait() == 9
+    with Folder(tmp_path).writing():
+        assert Folder(tmp_path).in_use()
+        with pytest.raises(FolderError, match=r"no flock.*delete"), Folder(tmp_path).writing():
+            pass
+    assert not Folder(tmp_path).in_use()
+
+
+def test_without_flock_kernels_are_built(no_flock, cache):
+    assert build.load(source()).seven() == 7
+
+
+@pytest.fixture
+def cell(tmp_path):
+    """Large enough for its arrays to be skipped when only its record is wanted."""
+    path = tmp_path / "cell.safetensors"
+    write_cell(path, Record("id", [], [], step=3), {"params": np.arange(300_000, dtype=np.float32)})
+    return path
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_cell_is_never_mapped(cell):
+    mapped = []
+    sys.setprofile(lambda *event: mapped.append(str(cell) in Path("/proc/self/maps").read_text()))
+    try:
+        _, arrays = read_cell(cell, "id")
+    finally:
+        sys.setprofile(None)
+    assert not any(mapped)
+    assert arrays["params"][-1] == 299_999
+    assert arrays["params"].flags.writeable  # training goes on in them
+
+
+@pytest.mark.parametrize("keep", [0, 5, 40, -1])
+def test_a_large_cell_that_is_cut_off_is_damaged_though_its_arrays_are_not_read(keep, cell):
+    assert read_cell(cell, "id", whole=False)[1] == {}
+    cell.write_bytes(cell.read_bytes()[:keep])
+    with pytest.raises(DamagedFileError):
+        read_cell(cell, "id", whole=False)
+
+
+def go_stale(times, monkeypatch):
+    failures, real = [], Path.open
+
+    class Stale(io.FileIO):
+        def read(self, *arguments):
+            failures.append(self.name)
+            raise OSError(errno.ESTALE, "Stale file handle")
+
+    monkeypatch.setattr(Path, "open", lambda path, mode: Stale(path) if len(failures) < times else real(path, mode))
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    return failures
+
+
+def test_a_stale_handle_is_tried_again(cell, monkeypatch):
+    with monkeypatch.context() as patch:
+        failures = go_stale(2, patch)
+        record, _ = read_cell(cell, "id")
+    assert (record.step, len(failures)) == (3, 2)
+
+
+def test_a_handle_that_stays_stale_is_not_taken_for_damage_and_trained_over(cell, monkeypatch):
+    with pytest.raises(FolderError, match="Check the mount"), monkeypatch.context() as patch:
+        go_stale(1000, patch)
+        read_cell(cell, "id")
+
+
+KILLED_WRITER = """
+import os, pathlib, sys
+from fasticl.store.files import write_whole
+os.fsync = lambda file: os._exit(9)
+write_whole(pathlib.Path(sys.argv[1]), "half")
+"""
+
+
+def test_a_killed_commands_temporary_files_are_removed_and_a_live_ones_are_not(tmp_path, monkeypatch):
+    for name in ("results.csv", "figures/loss.png"):
+        assert python(KILLED_WRITER, tmp_path / name).wait() == 9
+    assert len(list(tmp_path.rglob("*.partial"))) == 2
+    old, elsewhere = tmp_path / ".run.json.0123abcd.partial", tmp_path / ".eval.csv.00000000-999999999-0123abcd.partial"
+    users = tmp_path / ".notes.partial"
+    for path in (old, elsewhere, users):
+        path.touch()
+    for path in (old, users):
+        os.utime(path, (0, 0))
+
+    def train_meanwhile(file):
+        with Folder(tmp_path).writing():
+            pass
+
+    monkeypatch.setattr(os, "fsync", train_meanwhile)
+    write_whole(tmp_path / "eval.csv", "whole")
+
+    assert (tmp_path / "eval.csv").read_text() == "whole"
+    assert set(tmp_path.rglob("*.partial")) == {elsewhere, users}
+
+
+def test_a_killed_builds_files_are_removed_and_a_live_ones_are_not(cache, tmp_path, monkeypatch):
+    def workshops():
+        return [path for path in cache.iterdir() if path.is_dir()]
+
+    with monkeypatch.context() as patch:
+        compiler_that(f"touch '{tmp_path}/began'; sleep 60", tmp_path, patch)
+        builder = python("from fasticl_kernels.cpu import build; build.load('')", start_new_session=True)
+    try:
+        wait_for((tmp_path / "began").exists, 30)
+        build.load(source())
+        assert len(workshops()) == 1
+    finally:
+        os.killpg(builder.pid, signal.SIGKILL)
+        builder.wait()
+    build.load(source())
+    assert not workshops()
+
+
+@pytest.mark.parametrize("cause", ["No space left on device", "Disk quota exceeded"])
+def test_a_full_disk_in_a_build_is_named_and_the_compiler_is_not_blamed(cause, cache, tmp_path, monkeypatch):
+    said = f"/usr/bin/ld: final link failed: {cause}\ncollect2: error: ld returned 1 exit status"
+    compiler_that(f"echo '{said}' >&2; exit 1", tmp_path, monkeypatch)
+    with pytest.raises(build.BuildError, match="free some space, or set FASTICL_CACHE") as raised:
+        build.load(source())
+    assert "CXX" not in str(raised.value)
+
+
+def test_a_compiler_that_fails_otherwise_is_blamed(cache):
+    with pytest.raises(build.BuildError, match="set CXX to another compiler"):
+        build.load("not C++")
