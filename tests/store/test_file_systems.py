@@ -192,5 +192,5 @@ def test_a_full_disk_in_a_build_is_named_and_the_compiler_is_not_blamed(cause, c
 
 
 def test_a_compiler_that_fails_otherwise_is_blamed(cache):
-    with pytest.raises(build.BuildError, match="set CXX to another compiler"):
+    with pytest.raises(build.BuildError, match="Set CXX to another compiler"):
         build.load("not C++")

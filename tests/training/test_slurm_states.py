@@ -12,7 +12,7 @@ import fasticl
 from fasticl.store.folder import Folder
 from tests.helpers import assert_same_cells, cli, options, tiny, train, wait_for
 
-slurm_executor = pytest.importorskip("fasticl.training.slurm_executor", exc_type=ModuleNotFoundError)
+slurm_executor = pytest.importorskip("fasticl.training.slurm_executor")
 
 GRID = dict(phi="40,120")
 SCRIPTS = dict(

@@ -110,8 +110,8 @@ def _build(source: str, command: tuple[str, ...], library: Path) -> None:
             raise _no_room(library.parent)
         if result.returncode:
             raise BuildError(
-                f"'{command[0]}' could not build the CPU kernels ({_first_error(result)}); "
-                "set CXX to another compiler, or use --backend reference"
+                f"'{command[0]}' could not build the CPU kernels ({_first_error(result)}). "
+                "Set CXX to another compiler, or use --backend reference"
             )
         code = built.read_bytes()
         built.write_bytes(code + hashlib.sha256(code).digest())
