@@ -60,6 +60,7 @@ RAY_IMPORTED_FIRST = """
 import psutil, ray
 from fasticl.training import ray_executor
 
+ray._private.services.node_ip_address_from_perspective = lambda *_: "127.0.0.2"  # stands for the outward address
 with ray_executor._cluster(1):
     family = {process.pid for process in [psutil.Process(), *psutil.Process().children(recursive=True)]}
     print(*{c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN" and c.pid in family})
