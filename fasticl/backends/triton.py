@@ -14,17 +14,16 @@ from fasticl.backends import triton_models
 from fasticl.backends.fast_path import FastPath, no_model_path, optimiser_path, task_path
 from fasticl.backends.reference import ReferenceStack
 from fasticl.backends.stack import Engine
+from fasticl.backends.triton_optimisers import OPTIMISERS
 from fasticl.errors import FasticlError
 from fasticl.grid.cell import Cell
 from fasticl.models.base import Forward
 from fasticl.models.intercept import Intercept
-from fasticl.optimisers.adamw import AdamW
-from fasticl.optimisers.base import Optimiser, State
-from fasticl.optimisers.muon import Muon
+from fasticl.optimisers.base import Optimiser
 from fasticl.tasks.base import FusedSampler
 from fasticl.tasks.hcg import PAPER_TRAIN_CLASSES, training_tables
 from fasticl.tasks.random import Random
-from fasticl_kernels import adamw, attention, cap, checks, hcg, random
+from fasticl_kernels import attention, cap, checks, hcg, random
 from fasticl_kernels.examples import Shape
 from fasticl_kernels.philox import Dropout
 from fasticl_kernels.sphere import band_table
@@ -66,16 +65,6 @@ def _hcg(cells: Sequence[Cell]) -> FusedSampler:
     return FusedSampler(tuple(torch.cat([padded(table) for table in field]) for field in zip(*each)), draw)
 
 
-class _FusedAdamW(AdamW):
-    def update(self, state: State, grads: Tensor, lr: Tensor, step: Tensor) -> Tensor:
-        hyper = torch.cat([1 - self.beta1, 1 - self.beta2, self.eps, self.weight_decay, self.clip], dim=1).float()
-        return adamw.adamw(state.params, grads, state.mean, state.square, hyper, lr[:, 0], step)[:, None]
-
-
-class _FusedMuon(Muon, _FusedAdamW):
-    """Muon's own step, on top of the fused AdamW."""
-
-
 TASKS: dict[str, FastPath[Callable[[Sequence[Cell]], FusedSampler]]] = {
     "cap": FastPath(_cap, "phi n dim examples noise_var band_step"),
     "hcg": FastPath(
@@ -86,10 +75,6 @@ TASKS: dict[str, FastPath[Callable[[Sequence[Cell]], FusedSampler]]] = {
         loss_on=("all", "context", "labels", "index", "unindexed"),
     ),
 }
-OPTIMISERS: dict[str, FastPath[type[Optimiser]]] = {
-    "adamw": FastPath(_FusedAdamW, "beta1 beta2 eps weight_decay clip"),
-    "muon": FastPath(_FusedMuon, "beta1 beta2 eps weight_decay clip"),
-}
 
 
 def interpreting() -> bool:
@@ -99,7 +84,7 @@ def interpreting() -> bool:
 @cache
 def self_check(engine: Engine, ops: tuple[str, ...], sizes: Shape | None) -> None:
     """Holds each kernel to its definition on this very card, before the first step."""
-    names = [*ops, "adamw", "cap_batch", "hcg_batch", "random_words"]
+    names = [*ops, "adamw", "orthogonalise", "cap_batch", "hcg_batch", "random_words"]
     for check in checks.check_kernels(engine.device, engine.dtype, names, sizes):
         if not check.ok:
             raise FasticlError(

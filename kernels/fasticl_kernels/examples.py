@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fasticl_kernels import adamw, attention, cap, hcg, layers, random, ssm
+from fasticl_kernels import adamw, attention, blocks, cap, hcg, layers, muon, random, ssm
 from fasticl_kernels.philox import Dropout, Stream
 from fasticl_kernels.sphere import band_table
 
@@ -17,6 +17,8 @@ OPS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {  # the op, and
     "linear_residual": (layers.linear_residual, layers.linear_residual_reference),
     "norm_mlp": (layers.norm_mlp, layers.norm_mlp_reference),
     "dropout": (layers.dropout, layers.dropout_reference),
+    "blocks": (blocks.blocks, blocks.blocks_reference),
+    "orthogonalise": (muon.orthogonalise, muon.orthogonalise_reference),
     "adamw": (adamw.adamw, adamw.adamw_reference),
     "causal_conv": (ssm.causal_conv, ssm.causal_conv_reference),
     "selective_scan": (ssm.selective_scan, ssm.selective_scan_reference),
@@ -24,7 +26,7 @@ OPS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {  # the op, and
     "hcg_batch": (hcg.hcg_batch, hcg.hcg_batch_reference),
     "random_words": (random.random_words, random.random_words_reference),
 }
-DIFFERENTIABLE = ("attention", "norm_linear", "linear_residual", "norm_mlp", "dropout", "causal_conv", "selective_scan")
+DIFFERENTIABLE = ("attention", "norm_linear", "linear_residual", "norm_mlp", "dropout", "blocks", "causal_conv", "selective_scan")
 
 
 class Shape(NamedTuple):
@@ -48,6 +50,7 @@ class Shape(NamedTuple):
     rows: int = 6
     prefix: bool = True
     activation: str = "relu"
+    layers: int = 1
 
 
 def example(name: str, shape: Shape, dtype: torch.dtype, device: torch.device | str) -> tuple[Any, ...]:
@@ -86,6 +89,13 @@ def example(name: str, shape: Shape, dtype: torch.dtype, device: torch.device | 
             return x, gain, shift, up.to(dtype), up_bias, matrix(D, F), bias(D), dropout, shape.activation
         case "dropout":
             return normal(M, B, T, D), dropout
+        case "blocks":
+            shape = _within_blocks(shape, dtype)
+            weights = [_block_weights(shape, normal) for _ in range(shape.layers)]
+            x, branches = normal(M, B, shape.length, shape.width, mean=0.5, std=2), dropout and dropout._replace(site=2)
+            return x, shape.heads, F, shape.activation, dtype, dropout, branches, *weights
+        case "orthogonalise":
+            return (normal(M, 2, F, min(D, muon.MAX_SHORT_SIDE)),)
         case "adamw":
             params, grads, mean, root = (normal(M, shape.parameters) for _ in range(4))
             hyper = in_turn((0.1, 0.001, 1e-8, 0.01, 1.0), (0.2, 0.05, 1e-3, 0.3, 0.0), (0.1, 0.01, 1e-8, 0.0, 1e6))
@@ -105,6 +115,24 @@ def example(name: str, shape: Shape, dtype: torch.dtype, device: torch.device | 
             index = torch.arange(M * B, device=device)
             return 2**31 - 1, Stream.TEST, 1, index * 1_000_003 % 2**32, index // 2, T
     raise ValueError(f"There is no op called {name!r}. The ops are: {', '.join(OPS)}.")
+
+
+def _within_blocks(shape: Shape, dtype: torch.dtype) -> Shape:
+    """The shape itself if `blocks` takes it in this dtype, and otherwise the default one's sizes."""
+    if blocks.takes(shape.length, shape.width, shape.heads, dtype):
+        return shape
+    return shape._replace(length=Shape().length, width=Shape().width, heads=Shape().heads)
+
+
+def _block_weights(shape: Shape, normal: Callable[..., Tensor]) -> Tensor:
+    """[M, S]. With ReLU, each hidden unit is always on or always off, for the reason that `_clear_of_zero` gives."""
+    pieces = {}
+    for name, size in blocks.shapes(shape.width, shape.hidden).items():
+        mean, std = float(name.endswith("norm.weight")), size[1] ** -0.5 if len(size) == 2 else 0.2
+        pieces[name] = normal(shape.models, math.prod(size), mean=mean, std=std)
+    if shape.activation == "relu":
+        pieces["up.weight"], pieces["up.bias"] = pieces["up.weight"] / 4, 2 * pieces["up.bias"].sign()
+    return torch.cat(list(pieces.values()), dim=1)
 
 
 def _clear_of_zero(

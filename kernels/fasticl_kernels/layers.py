@@ -49,7 +49,7 @@ def norm_mlp_reference(
     `activation` is "relu", or "gelu" in its tanh form.
     """
     hidden = norm_linear_reference(x, gain, shift, up, up_bias)
-    hidden = gelu(hidden, approximate="tanh") if _is_gelu(activation) else hidden.relu()
+    hidden = gelu(hidden, approximate="tanh") if is_gelu(activation, "norm_mlp") else hidden.relu()
     return linear_residual_reference(hidden, down, down_bias, x, dropout)
 
 
@@ -91,7 +91,7 @@ def norm_mlp(
     from fasticl_kernels.gpu import mlp as gpu
 
     tensors = (tensor.contiguous() for tensor in (x, gain, shift, up, up_bias, down, down_bias))
-    return gpu.norm_mlp(*tensors, *drop, _is_gelu(activation))[0]
+    return gpu.norm_mlp(*tensors, *drop, is_gelu(activation, "norm_mlp"))[0]
 
 
 def dropout(x: Tensor, dropout: Dropout | None) -> Tensor:
@@ -106,9 +106,9 @@ def dropout(x: Tensor, dropout: Dropout | None) -> Tensor:
     return gpu.dropout(x, seeds, step, rate, site)
 
 
-def _is_gelu(activation: str) -> bool:
+def is_gelu(activation: str, op: str) -> bool:
     if activation not in ("relu", "gelu"):
-        raise ValueError(f"norm_mlp: activation must be 'relu' or 'gelu', not {activation!r}.")
+        raise ValueError(f"{op}: activation must be 'relu' or 'gelu', not {activation!r}.")
     return activation == "gelu"
 
 

@@ -27,13 +27,17 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit(do_not_specialize=["batch", "length", "site", "threshold"])
 def _attention_mask(
-    seeds_ptr: tl.tensor, step_ptr: tl.tensor, kept_ptr: tl.tensor, batch: int, length: int, site: int, threshold: int,
+    seeds_ptr: tl.tensor, step_ptr: tl.tensor, behind_ptr: tl.tensor, kept_ptr: tl.tensor, batch: int, length: int,
+    site: int, threshold: int,
     H: tl.constexpr,
 ) -> None:  # fmt: skip
     """`kept` for 32 queries, one to a thread. Words that hold only future keys are zero."""
     groups = tl.cdiv(length, 32)
     stacked_head, tile = split_program(groups)
     sequence, head = stacked_head // H, (stacked_head % H).to(tl.int32)
+    if behind_ptr is not None:  # noqa: SIM102  (the first is settled when compiling)
+        if tl.load(behind_ptr + sequence // batch) > 0:
+            return
     seed, step = tl.load(seeds_ptr + sequence // batch), tl.load(step_ptr)
     query = tile * 32 + tl.arange(0, 32)
     first_block = (head * length + query) * tl.cdiv(length, 8)
@@ -159,15 +163,23 @@ def _launch(
     launch(kernel, programs, reads, writes, length, 1 / (1 - rate), H=heads, HEAD=width // heads, **tiles)
 
 
-@operator
-def attention_mask(seeds: Tensor, step: Tensor, rate: float, site: int, batch: int, heads: int, length: int) -> Tensor:
+def draw_mask(
+    seeds: Tensor, step: Tensor | None, behind: Tensor | None, rate: float, site: int, batch: int, heads: int,
+    length: int,
+) -> Tensor:  # fmt: skip
+    """`kept`, left unwritten for each model that `behind` [M] sends to an earlier one with the same seed."""
     models, groups = seeds.shape[0], blocks(length, 32)
     kept = seeds.new_empty(models, batch, heads, groups, length, dtype=torch.int32)
     launch(
-        _attention_mask, models * batch * heads * groups, (seeds, step), (kept,),
+        _attention_mask, models * batch * heads * groups, (seeds, step, behind), (kept,),
         batch, length, site, drop_threshold(rate), H=heads, num_warps=1,
     )  # fmt: skip
     return kept
+
+
+@operator
+def attention_mask(seeds: Tensor, step: Tensor, rate: float, site: int, batch: int, heads: int, length: int) -> Tensor:
+    return draw_mask(seeds, step, None, rate, site, batch, heads, length)
 
 
 @operator

@@ -135,14 +135,14 @@ def _linear_weights(
     tl.store(parts_ptr + N * K + n, tl.sum(grad_bias, 1), mask=n < tl.where(tile % tiles_k == 0, N, 0))
 
 
-def _weight_gradients(grad: Tensor, x: Tensor) -> Tensor:
-    """The gradients of a weight and its bias, packed as [M, N * K + N]."""
+def weight_parts(grad: Tensor, x: Tensor) -> Tensor:
+    """Partial sums of the gradients of a weight and its bias, packed as [M, spans, N * K + N]."""
     (models, batch, length, outputs), inputs = grad.shape, x.shape[3]
     rows, tiles = batch * length, weight_tiles(outputs, inputs, x.dtype)
     parts = new_parts(x, blocks(rows, span_rows(rows)), outputs * inputs + outputs)
     programs = models * parts.shape[1] * blocks(outputs, tiles["BLOCK_N"]) * blocks(inputs, tiles["BLOCK_K"])
     launch(_linear_weights, programs, (grad, x), (parts,), rows, span_rows(rows), N=outputs, K=inputs, **tiles)
-    return sum_parts(parts)
+    return parts
 
 
 def _unpack(packed: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -173,7 +173,7 @@ def norm_linear_backward(
         _norm_linear_backward, models * parts.shape[1], (grad, x, gain, weight), (grad_x, parts),
         rows, D=width, N=weight.shape[1], **tiles,
     )  # fmt: skip
-    return grad_x, sum_parts(parts), _weight_gradients(grad, normed)
+    return grad_x, sum_parts(parts), sum_parts(weight_parts(grad, normed))
 
 
 def _save_norm_linear(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -218,7 +218,7 @@ def linear_residual_backward(
         _linear_residual_backward, models * blocks(rows, tiles["BLOCK_ROWS"]), (grad, weight, seeds, step),
         (grad_x, dropped), rows, length, *drop_scalars(rate, site), D=width, N=x.shape[3], **tiles,
     )  # fmt: skip
-    return grad_x, _weight_gradients(dropped, x)
+    return grad_x, sum_parts(weight_parts(dropped, x))
 
 
 def _save_linear_residual(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -19,7 +19,7 @@ from fasticl_kernels.gpu.norm import norm, norm_backward
 from fasticl_kernels.gpu.random import drop_factors, drop_scalars
 from fasticl_kernels.gpu.sums import new_parts, sum_parts
 from fasticl_kernels.gpu.tiles import dot, inner, load, share, split_program, store
-from fasticl_kernels.gpu.tuning import layer_tiles, span_rows
+from fasticl_kernels.gpu.tuning import SPANS, layer_tiles, span_rows
 
 _A, _B = tl.constexpr(1.59576912161), tl.constexpr(1.59576912161 * 0.044715)
 
@@ -40,6 +40,67 @@ def _back_through(grad: tl.tensor, x: tl.tensor, GELU: tl.constexpr) -> tl.tenso
     return grad
 
 
+@triton.jit
+def through_mlp(
+    normed: tl.tensor, normed_rows: tl.tuple, up_ptr: tl.tensor, up_bias_ptr: tl.tensor, down_ptr: tl.tensor,
+    model: tl.tensor, D: tl.constexpr, F: tl.constexpr, BLOCK_N: tl.constexpr, GELU: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """activation(normed up^T + up_bias) down^T, BLOCK_N hidden units at a time. `normed` is its matrix's first rows."""
+    row, d = tl.arange(0, normed.shape[0]), tl.arange(0, normed.shape[1])
+    up, down_t = (up_ptr + model * F * D, F, D, D, 1), (down_ptr + model * F * D, F, D, 1, F)
+    out = tl.zeros(normed.shape, tl.float32)
+    for start in range(0, F, BLOCK_N):
+        f = start + tl.arange(0, BLOCK_N)
+        hidden = inner(normed, normed_rows, row, load(up, f, d), up, f)
+        hidden += tl.load(up_bias_ptr + model * F + f, mask=f < F, other=0.0)[None, :]
+        out = dot(_activate(hidden, GELU).to(normed.dtype), load(down_t, f, d), out)
+    return out
+
+
+@triton.jit
+def back_through_dropout(
+    grad_rows: tl.tuple, dropped_rows: tl.tuple, sums_ptr: tl.tensor, seeds_ptr: tl.tensor, dropout: tl.tuple,
+    model: tl.tensor, tile: tl.tensor, length: tl.tensor,
+    D: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    """Store dropout(grad) for one tile, and its column sums. `dropout` is (step_ptr, site, threshold, scale).
+
+    In slices: a whole tile of gradients and one of random bits would not fit in registers together.
+    """
+    SLICE: tl.constexpr = BLOCK_ROWS // 2
+    sums, d = tl.zeros((SLICE, BLOCK_D), tl.float32), tl.arange(0, BLOCK_D)
+    for start in tl.range(0, BLOCK_ROWS, SLICE, num_stages=1):
+        some = start + tl.arange(0, SLICE)
+        grad = load(grad_rows, some, d).to(tl.float32)
+        if seeds_ptr is not None:
+            place, use = tile * BLOCK_ROWS + some, (seeds_ptr, dropout[0], dropout[1], dropout[2], dropout[3])
+            grad *= drop_factors(use, model, place[:, None] // length, place % length, 0, D, BLOCK_D)
+        store(dropped_rows, some, d, grad)
+        sums += grad
+    tl.store(sums_ptr + d, tl.sum(sums, 0), mask=d < D)
+    tl.debug_barrier()  # each thread now reads what others have stored
+
+
+@triton.jit
+def back_through_mlp(
+    grad: tl.tensor, grad_rows: tl.tuple, normed: tl.tensor, normed_rows: tl.tuple, up_ptr: tl.tensor,
+    up_bias_ptr: tl.tensor, down_ptr: tl.tensor, model: tl.tensor,
+    D: tl.constexpr, F: tl.constexpr, BLOCK_N: tl.constexpr, GELU: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The gradient of `through_mlp`'s `normed`, from that of its result."""
+    row, d = tl.arange(0, normed.shape[0]), tl.arange(0, normed.shape[1])
+    up, down_t = (up_ptr + model * F * D, F, D, D, 1), (down_ptr + model * F * D, F, D, 1, F)
+    grad_normed = tl.zeros(normed.shape, tl.float32)
+    for start in range(0, F, BLOCK_N):
+        f = start + tl.arange(0, BLOCK_N)
+        up_tile = load(up, f, d)
+        hidden = inner(normed, normed_rows, row, up_tile, up, f)
+        hidden += tl.load(up_bias_ptr + model * F + f, mask=f < F, other=0.0)[None, :]
+        grad_hidden = inner(grad, grad_rows, row, load(down_t, f, d), down_t, f)
+        grad_normed = dot(_back_through(grad_hidden, hidden, GELU).to(normed.dtype), up_tile, grad_normed)
+    return grad_normed
+
+
 @triton.jit(do_not_specialize=["rows", "length", "site", "threshold"])
 def _norm_mlp_forward(
     x_ptr: tl.tensor, gain_ptr: tl.tensor, shift_ptr: tl.tensor, up_ptr: tl.tensor, up_bias_ptr: tl.tensor,
@@ -53,15 +114,9 @@ def _norm_mlp_forward(
     offset, left = (model * rows + tile * BLOCK_ROWS) * D, rows - tile * BLOCK_ROWS
     row, d = tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_D)
     x_rows, normed_rows = (x_ptr + offset, left, D, D, 1), (normed_ptr + offset, left, D, D, 1)
-    up, down_t = (up_ptr + model * F * D, F, D, D, 1), (down_ptr + model * F * D, F, D, 1, F)
 
     normed = share(normed_rows, row, d, norm(load(x_rows, row, d), gain_ptr + model * D, shift_ptr + model * D, d, D))
-    out = tl.zeros((BLOCK_ROWS, BLOCK_D), tl.float32)
-    for start in range(0, F, BLOCK_N):
-        f = start + tl.arange(0, BLOCK_N)
-        hidden = inner(normed, normed_rows, row, load(up, f, d), up, f)
-        hidden += tl.load(up_bias_ptr + model * F + f, mask=f < F, other=0.0)[None, :]
-        out = dot(_activate(hidden, GELU).to(normed.dtype), load(down_t, f, d), out)
+    out = through_mlp(normed, normed_rows, up_ptr, up_bias_ptr, down_ptr, model, D, F, BLOCK_N, GELU)
     out += tl.load(down_bias_ptr + model * D + d, mask=d < D, other=0.0)[None, :]
     if seeds_ptr is not None:
         place, dropout = tile * BLOCK_ROWS + row, (seeds_ptr, step_ptr, site, threshold, scale)
@@ -84,32 +139,17 @@ def _norm_mlp_backward(
     row, d = tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_D)
     grad_rows, dropped_rows = (grad_ptr + offset, left, D, D, 1), (dropped_ptr + offset, left, D, D, 1)
     normed_rows = (normed_ptr + offset, left, D, D, 1)
-    up, down_t = (up_ptr + model * F * D, F, D, D, 1), (down_ptr + model * F * D, F, D, 1, F)
     parts_ptr += tl.program_id(0).to(tl.int64) * 3 * D
 
-    # In slices: a whole tile of gradients and one of random bits would not fit in registers together.
-    SLICE: tl.constexpr = BLOCK_ROWS // 2
-    grad_bias = tl.zeros((SLICE, BLOCK_D), tl.float32)
-    for start in tl.range(0, BLOCK_ROWS, SLICE, num_stages=1):
-        some = start + tl.arange(0, SLICE)
-        grad = load(grad_rows, some, d)
-        if seeds_ptr is not None:
-            place, dropout = tile * BLOCK_ROWS + some, (seeds_ptr, step_ptr, site, threshold, scale)
-            grad *= drop_factors(dropout, model, place[:, None] // length, place % length, 0, D, BLOCK_D)
-        store(dropped_rows, some, d, grad)
-        grad_bias += grad
-    tl.store(parts_ptr + 2 * D + d, tl.sum(grad_bias, 0), mask=d < D)
-    tl.debug_barrier()  # each thread now reads what others have stored
+    dropout = (step_ptr, site, threshold, scale)
+    back_through_dropout(
+        grad_rows, dropped_rows, parts_ptr + 2 * D, seeds_ptr, dropout, model, tile, length, D, BLOCK_ROWS, BLOCK_D
+    )
     dropped, normed = load(dropped_rows, row, d), load(normed_rows, row, d)
 
-    grad_normed = tl.zeros((BLOCK_ROWS, BLOCK_D), tl.float32)
-    for start in range(0, F, BLOCK_N):
-        f = start + tl.arange(0, BLOCK_N)
-        up_tile = load(up, f, d)
-        hidden = inner(normed, normed_rows, row, up_tile, up, f)
-        hidden += tl.load(up_bias_ptr + model * F + f, mask=f < F, other=0.0)[None, :]
-        grad_hidden = inner(dropped, dropped_rows, row, load(down_t, f, d), down_t, f)
-        grad_normed = dot(_back_through(grad_hidden, hidden, GELU).to(normed.dtype), up_tile, grad_normed)
+    grad_normed = back_through_mlp(
+        dropped, dropped_rows, normed, normed_rows, up_ptr, up_bias_ptr, down_ptr, model, D, F, BLOCK_N, GELU
+    )
     x = load((x_ptr + offset, left, D, D, 1), row, d)
     grad_x = norm_backward(grad_normed, x, gain_ptr + model * D, parts_ptr, d, D)
     store((grad_x_ptr + offset, left, D, D, 1), row, d, grad_x + load(grad_rows, row, d))
@@ -153,6 +193,21 @@ def _norm_mlp_weights(
     tl.store(parts_ptr + 2 * F * D + f, grad_bias, mask=f < F)
 
 
+def mlp_weight_parts(
+    dropped: Tensor, normed: Tensor, up: Tensor, up_bias: Tensor, down: Tensor, gelu: bool, spans: int = SPANS
+) -> Tensor:
+    """Partial sums of the gradients of up, down and up_bias, packed as [M, at most `spans`, 2 * F * D + F]."""
+    (models, batch, length, width), hidden = normed.shape, up.shape[1]
+    rows, tiles = batch * length, layer_tiles("mlp_weights", width, up.dtype, gelu)
+    span = span_rows(rows, spans)
+    parts = new_parts(normed, blocks(rows, span), 2 * hidden * width + hidden)
+    launch(
+        _norm_mlp_weights, models * parts.shape[1] * blocks(hidden, tiles["BLOCK_N"]),
+        (dropped, normed, up, up_bias, down), (parts,), rows, span, D=width, F=hidden, GELU=gelu, **tiles,
+    )  # fmt: skip
+    return parts
+
+
 @operator
 def norm_mlp(
     x: Tensor, gain: Tensor, shift: Tensor, up: Tensor, up_bias: Tensor, down: Tensor, down_bias: Tensor,
@@ -183,15 +238,7 @@ def norm_mlp_backward(
         (grad_x, dropped, vectors), rows, length, *drop_scalars(rate, site), D=width, F=hidden,
         GELU=gelu, **tiles,
     )  # fmt: skip
-
-    tiles = layer_tiles("mlp_weights", width, up.dtype, gelu)
-    matrices = new_parts(x, blocks(rows, span_rows(rows)), 2 * hidden * width + hidden)
-    launch(
-        _norm_mlp_weights, models * matrices.shape[1] * blocks(hidden, tiles["BLOCK_N"]),
-        (dropped, normed, up, up_bias, down), (matrices,), rows, span_rows(rows), D=width, F=hidden,
-        GELU=gelu, **tiles,
-    )  # fmt: skip
-    return grad_x, sum_parts(vectors), sum_parts(matrices)
+    return grad_x, sum_parts(vectors), sum_parts(mlp_weight_parts(dropped, normed, up, up_bias, down, gelu))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

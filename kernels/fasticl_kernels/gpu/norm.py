@@ -9,17 +9,23 @@ EPS = tl.constexpr(NORM_EPS)
 
 
 @triton.jit
-def _standardise(x: tl.tensor, column: tl.tensor, D: tl.constexpr) -> tl.tuple:
+def standardise(x: tl.tensor, column: tl.tensor, D: tl.constexpr) -> tl.tuple:
     centred = tl.where(column[None, :] < D, x - tl.sum(x, 1)[:, None] / D, 0.0)
     inverse_std = tl.rsqrt(tl.sum(centred * centred, 1) / D + EPS)[:, None]
     return centred * inverse_std, inverse_std
 
 
 @triton.jit
+def standardise_backward(grad: tl.tensor, standard: tl.tensor, inverse_std: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    along_ones, along_x = tl.sum(grad, 1)[:, None] / D, tl.sum(grad * standard, 1)[:, None] / D
+    return (grad - along_ones - standard * along_x) * inverse_std
+
+
+@triton.jit
 def norm(x: tl.tensor, gain_ptr: tl.tensor, shift_ptr: tl.tensor, column: tl.tensor, D: tl.constexpr) -> tl.tensor:
     gain = tl.load(gain_ptr + column, mask=column < D, other=0.0)
     shift = tl.load(shift_ptr + column, mask=column < D, other=0.0)
-    standard, _ = _standardise(x, column, D)
+    standard, _ = standardise(x, column, D)
     return standard * gain[None, :] + shift[None, :]
 
 
@@ -28,9 +34,8 @@ def norm_backward(
     grad: tl.tensor, x: tl.tensor, gain_ptr: tl.tensor, parts_ptr: tl.tensor, column: tl.tensor, D: tl.constexpr
 ) -> tl.tensor:
     """The gradient of x. This tile's share of the gain's and the shift's gradients goes to `parts_ptr` [2, D]."""
-    standard, inverse_std = _standardise(x, column, D)
+    standard, inverse_std = standardise(x, column, D)
     tl.store(parts_ptr + column, tl.sum(grad * standard, 0), mask=column < D)
     tl.store(parts_ptr + D + column, tl.sum(grad, 0), mask=column < D)
     grad *= tl.load(gain_ptr + column, mask=column < D, other=0.0)[None, :]
-    along_ones, along_x = tl.sum(grad, 1)[:, None] / D, tl.sum(grad * standard, 1)[:, None] / D
-    return (grad - along_ones - standard * along_x) * inverse_std
+    return standardise_backward(grad, standard, inverse_std, D)

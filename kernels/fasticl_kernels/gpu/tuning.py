@@ -1,15 +1,22 @@
-"""Tile sizes. They follow one model's shape and dtype, never the stack's size or the card, and so does every sum.
+"""Tile sizes. They follow one model's shape and dtype, never the stack's size, and so does every sum.
 
-They are chosen from the compiler's report: the largest tiles that fit sm_89's 99 KB of shared memory and spill no
-register at width 128. An fp32 product runs without tensor cores and keeps its operands in registers, so it gets
-smaller tiles. After a change, run `python -m tests.kernels.gpu.compile_report`.
+The defaults are chosen from the compiler's report: the largest tiles that fit sm_89's 99 KB of shared memory and spill
+no register at width 128. An fp32 product runs without tensor cores and keeps its operands in registers, so it gets
+smaller tiles. After a change, run `python -m tests.kernels.gpu.compile_report`. `autotune` may replace them on a card.
 """
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
 from typing import Any
 
 import torch
 
 from fasticl_kernels.gpu.launch import blocks, padded
+
+Tiles = dict[str, Any]
+tuned: dict[str, Tiles] = {}  # by the name of a choice
+_notes: dict[int, dict[str, Tiles]] = {}
 
 # By padded width, 64 standing for anything narrower: (BLOCK_ROWS, BLOCK_N, warps, stages).
 _Table = dict[int, tuple[int, int, int, int]]
@@ -18,12 +25,38 @@ _HALF: dict[str, _Table] = {
     "linear": {64: (64, 32, 4, 2), 128: (64, 64, 8, 3), 256: (64, 32, 8, 3), 512: (16, 32, 8, 2)},
     "mlp": {64: (64, 32, 4, 2), 128: (128, 32, 8, 3), 256: (64, 32, 8, 2), 512: (16, 16, 8, 2)},
     "mlp_backward": {64: (64, 32, 4, 2), 128: (128, 32, 8, 3), 256: (64, 32, 8, 2), 512: (16, 16, 8, 1)},
+    "block_mlp": {64: (64, 32, 4, 2), 128: (128, 32, 8, 3)},
+    "block_mlp_backward": {64: (64, 32, 4, 2), 128: (128, 32, 8, 3), 256: (64, 32, 8, 2)},
     "mlp_weights": {64: (32, 64, 4, 2), 128: (32, 64, 4, 3), 256: (32, 32, 8, 2), 512: (16, 16, 8, 1)},
 }
+SPANS = 8
 _ALL_REGISTERS = {"maxnreg": 255}  # left alone, ptxas spills in some kernels to fit more programs on a multiprocessor
 
 
-def layer_tiles(kind: str, width: int, dtype: torch.dtype, gelu: bool = False) -> dict[str, Any]:
+@contextmanager
+def noting() -> Iterator[dict[str, Tiles]]:
+    """Collect the choices made inside the block, each with its default."""
+    defaults: dict[str, Tiles] = {}
+    _notes[id(defaults)] = defaults
+    try:
+        yield defaults
+    finally:
+        del _notes[id(defaults)]
+
+
+def _tunable(default: Callable[..., Tiles]) -> Callable[..., Tiles]:
+    @wraps(default)
+    def choose(*sizes: Any) -> Tiles:
+        choice, tiles = f"{default.__name__}{sizes}", default(*sizes)
+        for defaults in _notes.values():
+            defaults[choice] = tiles
+        return tuned.get(choice, tiles)
+
+    return choose
+
+
+@_tunable
+def layer_tiles(kind: str, width: int, dtype: torch.dtype, gelu: bool = False) -> Tiles:
     """Launch constants of a kernel whose tiles hold whole rows of the residual stream."""
     block_d = padded(width)
     rows, block_n, warps, stages = (_FP32 if dtype == torch.float32 else _HALF[kind])[max(block_d, 64)]
@@ -37,7 +70,8 @@ def layer_tiles(kind: str, width: int, dtype: torch.dtype, gelu: bool = False) -
     return tiles | _ALL_REGISTERS if block_d > 128 else tiles
 
 
-def weight_tiles(outputs: int, inputs: int, dtype: torch.dtype) -> dict[str, Any]:
+@_tunable
+def weight_tiles(outputs: int, inputs: int, dtype: torch.dtype) -> Tiles:
     """Launch constants of the kernel that sums a weight's gradient over rows."""
     rows, most = (16, 64) if dtype == torch.float32 else (32, 128)
     block_n, block_k = min(padded(outputs), most), min(padded(inputs), most)
@@ -45,12 +79,23 @@ def weight_tiles(outputs: int, inputs: int, dtype: torch.dtype) -> dict[str, Any
     return {"BLOCK_ROWS": rows, "BLOCK_N": block_n, "BLOCK_K": block_k, "num_warps": warps, "num_stages": 3}
 
 
-def span_rows(rows: int) -> int:
-    """Rows over which one program sums a weight's gradient: up to 8 spans, since each leaves a whole fp32 matrix."""
-    return max(256, blocks(rows, 8 * 64) * 64)
+def span_rows(rows: int, spans: int = SPANS) -> int:
+    """Rows over which one program sums a weight's gradient. Spans are few, since each leaves a whole fp32 matrix."""
+    return max(256, blocks(rows, spans * 64) * 64)
 
 
-def attention_tiles(head_size: int, dtype: torch.dtype) -> dict[str, Any]:
+@_tunable
+def sequence_tiles(direction: str, length: int, width: int, head_size: int, dtype: torch.dtype) -> Tiles:
+    """Launch constants of the kernels that own a whole sequence. 64 tokens on 4 warps is an H100's smallest product."""
+    block, warps = (32, 4) if dtype == torch.float32 else (32, 2) if length <= 32 else (64, 4)
+    stages = 1 if direction == "backward" else 2  # fetching the next head's weights early takes registers
+    tiles = {"BLOCK": block, "BLOCK_ROWS": 32, "BLOCK_N": min(padded(width), 32)}
+    sizes = {"BLOCK_HEAD": padded(head_size), "BLOCK_D": padded(width)}
+    return tiles | sizes | {"num_warps": warps, "num_stages": stages}
+
+
+@_tunable
+def attention_tiles(head_size: int, dtype: torch.dtype) -> Tiles:
     """Launch constants of attention. Small heads are bound by the softmax, so small tiles save work at the diagonal."""
     block_head = padded(head_size)  # BLOCK must divide 32, the keys in one word of the dropout mask
     if dtype == torch.float32:

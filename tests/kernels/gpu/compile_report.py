@@ -11,6 +11,7 @@ import re
 
 import torch
 
+from fasticl_kernels import blocks
 from fasticl_kernels.checks import results
 from fasticl_kernels.examples import OPS, Shape, example
 
@@ -31,6 +32,7 @@ GROUPS = {
     "paper": [
         *transformer(CAP, HCG, HCG._replace(batch=256, length=31)),
         ("norm_mlp", HCG._replace(activation="gelu", dropout=0)),
+        *(("blocks", CAP._replace(dropout=rate)) for rate in (0.1, 0)),
         *((name, HCG) for name in (*MAMBA, "hcg_batch")),
         *((name, CAP) for name in ("cap_batch", "random_words", "adamw")),
     ],
@@ -39,6 +41,8 @@ GROUPS = {
         *transformer(*(Shape(batch=16, width=D, heads=H, hidden=2 * D) for D in (16, 32) for H in (2, 4))),
         *((name, Shape(channels=E, states=N)) for name in MAMBA for E in (32, 64) for N in (4, 8, 16)),
         ("adamw", Shape(parameters=9001)),
+        *(("blocks", Shape(length=T, width=D, hidden=2 * D, dropout=0)) for T, D in ((23, 16), (99, 32))),
+        *(("orthogonalise", Shape(width=D, hidden=3 * D)) for D in (16, 32, 48)),
     ],
     "samplers": [
         *(("cap_batch", Shape(dim=dim)) for dim in range(2, 21)),
@@ -50,6 +54,10 @@ GROUPS = {
         *((name, Shape(width=64, heads=2, hidden=256)) for name in TRANSFORMER),
         *((name, Shape(width=3, heads=1, hidden=1, channels=1, states=1, taps=1)) for name in TRANSFORMER + MAMBA),
         *((name, Shape(channels=33, states=256, taps=8)) for name in MAMBA),
+        ("blocks", Shape(length=128, width=128, heads=4, hidden=512, activation="gelu")),
+        ("blocks", Shape(length=64, width=32, heads=1)),
+        ("blocks", Shape(length=1, width=3, heads=1, hidden=1)),
+        ("orthogonalise", Shape(width=64, hidden=4096)),
         ("cap_batch", Shape(dim=2048)),
         ("hcg_batch", Shape(inputs=32, rows=512, examples=512)),
     ],
@@ -62,6 +70,8 @@ def launches(group, dtype):
 
     with record() as found:
         for name, shape in GROUPS[group]:
+            if name == "blocks" and not blocks.takes(shape.length, shape.width, shape.heads, dtype):
+                continue
             results(name, OPS[name][0], example(name, shape, dtype, "meta"))
 
     def variant(launch):

@@ -13,11 +13,11 @@ from fasticl_kernels.checks import results
 from fasticl_kernels.examples import OPS, example
 from tests.kernels.gpu.compile_report import CAP
 
-triton = pytest.importorskip("triton")
-from fasticl_kernels.gpu.ahead import SHARED_BYTES  # noqa: E402
-from fasticl_kernels.gpu.launch import record  # noqa: E402
+pytest.importorskip("triton")
+from fasticl_kernels.gpu.ahead import SHARED_BYTES
+from fasticl_kernels.gpu.launch import record
 
-PRODUCTS = ("attention_forward", "attention_backward", "norm_", "linear_")
+PRODUCTS = ("attention_forward", "attention_backward", "norm_", "linear_", "block_attention", "block_mlp")
 
 
 def compiled(group, card, *dtypes):
@@ -38,15 +38,13 @@ def compiled(group, card, *dtypes):
 
 
 def test_every_kernel_compiles_for_the_h100():
-    assert len({row["kernel"] for row in compiled("smoke", 90, "bfloat16")}) == 23
+    assert len({row["kernel"] for row in compiled("smoke", 90, "bfloat16")}) == 30
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("card", SHARED_BYTES)
 def test_the_paper_shapes_compile_and_spill_no_register(card):
     rows = compiled("paper", card, "bfloat16", "float32")
-    if triton.__version__.startswith(("3.6.", "3.7.", "3.8.")):
-        pytest.skip("they compile, but the tiles are fitted to the registers that Triton 3.9 allocates")
     assert [row for row in rows if row["spilled_bytes"]] == []
 
 

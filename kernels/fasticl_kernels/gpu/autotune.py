@@ -1,0 +1,108 @@
+"""Timing tile sizes on the card, once. The winners are kept on disk for each card and version of Triton.
+
+A choice is named by its function in `tuning` and that function's arguments, which are one model's sizes and dtype. So
+it never depends on the stack, and a choice that is on disk is never timed again.
+"""
+
+import hashlib
+import json
+import math
+import os
+import statistics
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+import triton
+from torch._guards import detect_fake_mode
+
+from fasticl_kernels.gpu import tuning
+from fasticl_kernels.gpu.tuning import Tiles
+
+Work = Callable[[], object]
+_WORTH_A_CHANGE = 0.99  # of the time of the whole work; less of a gain may be noise
+_TILE_RANGE = {"BLOCK_ROWS": (16, 128), "BLOCK_N": (16, 128)}
+
+
+def card() -> str | None:
+    """The card's name, or None where nothing can be timed."""
+    if triton.knobs.runtime.interpret or not torch.cuda.is_available() or detect_fake_mode() is not None:
+        return None
+    return None if torch.cuda.is_current_stream_capturing() else torch.cuda.get_device_name()
+
+
+def milliseconds(work: Work) -> float:
+    """The card's time for one call: the median of five, after one that compiles."""
+    work()
+    times = []
+    for _ in range(5):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(20_000_000)  # noqa: SLF001  (cycles, in which the host queues the launches)
+        start.record()
+        work()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return statistics.median(times)
+
+
+def tune(make_work: Callable[[], Work], folder: Path, timer: Callable[[Work], float] = milliseconds) -> None:
+    """Settle each choice of tiles that the work makes, for the rest of the process. FASTICL_AUTOTUNE=0 turns it off."""
+    name = None if os.environ.get("FASTICL_AUTOTUNE") == "0" else card()
+    if name is None:
+        return
+    work = make_work()
+    with tuning.noting() as defaults:
+        work()
+    for choice, default in defaults.items():
+        identity = json.dumps([name, triton.__version__, choice, default])  # new defaults void the old winner
+        path = folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.json"
+        if choice not in tuning.tuned:
+            tuning.tuned[choice] = _read(path) or _keep(path, _fastest(choice, default, work, timer))
+
+
+def _neighbours(tiles: Tiles) -> Iterator[Tiles]:
+    """One change at a time: a tile halved or doubled, the warps too, and a stage more or fewer."""
+    for name, (least, most) in (_TILE_RANGE | {"num_warps": (2, 8)}).items():
+        if name in tiles:
+            yield from ({name: size} for size in (tiles[name] // 2, tiles[name] * 2) if least <= size <= most)
+    yield from ({"num_stages": stages} for stages in (tiles["num_stages"] - 1, tiles["num_stages"] + 1) if stages)
+
+
+def _fastest(choice: str, default: Tiles, work: Work, timer: Callable[[Work], float]) -> Tiles:
+    def timed(tiles: Tiles) -> float:
+        tuning.tuned[choice] = tiles
+        try:
+            return timer(work)
+        except triton.TritonError:  # more shared memory or registers than the card has
+            return math.inf
+        finally:
+            del tuning.tuned[choice]
+
+    best, least = default, timed(default)
+    for change in _neighbours(default):
+        if (took := timed(best | change)) < _WORTH_A_CHANGE * least:
+            best, least = best | change, took
+    return best
+
+
+def _read(path: Path) -> Tiles | None:
+    try:
+        return json.loads(path.read_text())
+    except (OSError, ValueError):
+        return None
+
+
+def _keep(path: Path, tiles: Tiles) -> Tiles:
+    """The tiles to use. Of processes that tune at once, all take the first one's, so that their bits agree."""
+    with suppress(OSError):  # FileExistsError for all but the first
+        path.parent.mkdir(exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+            json.dump(tiles, draft)
+            draft.flush()
+            if path.exists() and _read(path) is None:
+                path.unlink()
+            os.link(draft.name, path)
+    return _read(path) or tiles

@@ -1,0 +1,169 @@
+"""The launches of a transformer's blocks, forward and backward.
+
+All the blocks are one op because autograd would widen the stream's gradient to fp32 between two ops.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fasticl_kernels.blocks import SITES
+from fasticl_kernels.gpu.attention import draw_mask
+from fasticl_kernels.gpu.block_attention import block_attention_backward, block_attention_forward
+from fasticl_kernels.gpu.block_mlp import block_mlp_backward, block_mlp_forward
+from fasticl_kernels.gpu.block_weights import block_fold, block_unfold
+from fasticl_kernels.gpu.launch import blocks, launch, operator, padded
+from fasticl_kernels.gpu.linear import weight_parts
+from fasticl_kernels.gpu.mlp import mlp_weight_parts
+from fasticl_kernels.gpu.random import drop_scalars
+from fasticl_kernels.gpu.sums import new_parts
+from fasticl_kernels.gpu.tuning import layer_tiles, sequence_tiles
+
+_MLP_SPANS = 4  # each leaves both matrices in fp32, and the hidden units already give a model several programs
+
+
+class _Saved(NamedTuple):
+    """What one block keeps for its backward pass."""
+
+    qkv: Tensor
+    qkv_bias: Tensor
+    mix: Tensor
+    up: Tensor
+    up_bias: Tensor
+    down: Tensor
+    standard: Tensor
+    inverse_std: Tensor
+    attended: Tensor
+    log_sum: Tensor
+    mlp_standard: Tensor
+    mlp_inverse_std: Tensor
+    kept: Tensor  # empty with no dropout on the map
+
+
+def _fold(packed: Tensor, width: int, hidden: int, dtype: torch.dtype) -> list[Tensor]:
+    """The matrix and then the bias of qkv, mix, up and down."""
+    models, folded = packed.shape[0], []
+    for outputs, inputs in ((3 * width, width), (width, width), (hidden, width), (width, hidden)):
+        folded += [packed.new_empty(models, outputs, inputs, dtype=dtype), packed.new_empty(models, outputs)]
+    block_n = 2048 // padded(width)
+    tiles = blocks(max(3 * width, hidden), block_n)
+    launch(
+        block_fold, models * tiles, (packed,), folded,
+        D=width, F=hidden, TILES=tiles, BLOCK_N=block_n, BLOCK_D=padded(width),
+    )  # fmt: skip
+    return folded
+
+
+def _places_behind(seeds: Tensor) -> Tensor:
+    """[M]: how far back the first model with each one's seed is. Only that one draws the attention maps' masks."""
+    return torch.arange(seeds.shape[0], device=seeds.device) - (seeds[:, None] == seeds).byte().argmax(1)
+
+
+@operator
+def transformer_blocks(
+    x: Tensor, weights: Sequence[Tensor], heads: int, hidden: int, gelu: bool, dtype: torch.dtype,
+    map_seeds: Tensor | None, map_step: Tensor | None, map_rate: float, map_site: int,
+    seeds: Tensor | None, step: Tensor | None, rate: float, site: int,
+) -> list[Tensor]:  # fmt: skip
+    """The output, and then each block's `_Saved`."""
+    models, batch, length, width = x.shape
+    behind = None if map_seeds is None else _places_behind(map_seeds)
+    saved: list[Tensor] = []
+    for layer, packed in enumerate(weights):
+        qkv, qkv_bias, mix, mix_bias, up, up_bias, down, down_bias = _fold(packed, width, hidden, dtype)
+        kept = None
+        if map_seeds is not None:
+            kept = draw_mask(map_seeds, map_step, behind, map_rate, map_site + SITES * layer, batch, heads, length)
+
+        middle, standard, attended = x.new_empty(x.shape), qkv.new_empty(x.shape), qkv.new_empty(x.shape)
+        inverse_std, log_sum = x.new_empty(models, batch, length), x.new_empty(models, batch, heads, length)
+        launch(
+            block_attention_forward, models * batch, (x, qkv, qkv_bias, mix, mix_bias, kept, behind, seeds, step),
+            (middle, standard, inverse_std, attended, log_sum),
+            batch, length, 1 / (1 - map_rate), *drop_scalars(rate, site + SITES * layer),
+            **_attention_constants("forward", x, heads, dtype),
+        )  # fmt: skip
+
+        x, mlp_standard, mlp_inverse_std = x.new_empty(x.shape), up.new_empty(x.shape), x.new_empty(x.shape[:3])
+        tiles = layer_tiles("block_mlp", width, dtype)
+        launch(
+            block_mlp_forward, models * blocks(batch * length, tiles["BLOCK_ROWS"]),
+            (middle, up, up_bias, down, down_bias, seeds, step), (x, mlp_standard, mlp_inverse_std),
+            batch * length, length, *drop_scalars(rate, site + SITES * layer + 1),
+            D=width, F=hidden, GELU=gelu, **tiles,
+        )  # fmt: skip
+        saved += _Saved(
+            qkv, qkv_bias, mix, up, up_bias, down, standard, inverse_std, attended, log_sum, mlp_standard,
+            mlp_inverse_std, x.new_empty(0, dtype=torch.int32) if kept is None else kept,
+        )  # fmt: skip
+    return [x, *saved]
+
+
+def _attention_constants(direction: str, x: Tensor, heads: int, dtype: torch.dtype) -> dict[str, Any]:
+    length, width = int(x.shape[2]), int(x.shape[3])
+    tiles = sequence_tiles(direction, padded(length, 32), width, width // heads, dtype)
+    return {"D": width, "HEAD": width // heads, "TILES": blocks(length, tiles["BLOCK"]), **tiles}
+
+
+@operator
+def transformer_blocks_backward(
+    grad: Tensor, weights: Sequence[Tensor], saved: Sequence[Tensor], heads: int, gelu: bool,
+    map_seeds: Tensor | None, map_rate: float, seeds: Tensor | None, step: Tensor | None, rate: float, site: int,
+) -> list[Tensor]:  # fmt: skip
+    """The gradient of x, in the matrices' dtype, and then of each block's weights."""
+    (models, batch, length, width), each = grad.shape, len(_Saved._fields)
+    behind = None if map_seeds is None else _places_behind(map_seeds)
+    grad, grad_weights = grad.to(saved[0].dtype), []
+    for layer in reversed(range(len(weights))):
+        own = _Saved(*saved[layer * each : (layer + 1) * each])
+        hidden, tiles = own.up.shape[1], layer_tiles("block_mlp_backward", width, grad.dtype, gelu)
+        grad_middle, dropped = grad.new_empty(grad.shape), grad.new_empty(grad.shape)
+        down_bias = new_parts(grad, blocks(batch * length, tiles["BLOCK_ROWS"]), width)
+        launch(
+            block_mlp_backward, models * down_bias.shape[1],
+            (grad, own.mlp_standard, own.mlp_inverse_std, own.up, own.up_bias, own.down, seeds, step),
+            (grad_middle, dropped, down_bias), batch * length, length, *drop_scalars(rate, site + SITES * layer + 1),
+            D=width, F=hidden, GELU=gelu, **tiles,
+        )  # fmt: skip
+        mlp = mlp_weight_parts(dropped, own.mlp_standard, own.up, own.up_bias, own.down, gelu, _MLP_SPANS)
+
+        grad, grad_qkv = grad.new_empty(grad.shape), grad.new_empty(models, batch, length, 3 * width)
+        kept = None if behind is None else own.kept
+        launch(
+            block_attention_backward, models * batch,
+            (grad_middle, own.standard, own.inverse_std, own.attended, own.log_sum, own.qkv, own.qkv_bias, own.mix,
+             kept, behind, seeds, step),
+            (grad, dropped, grad_qkv), batch, length, 1 / (1 - map_rate), *drop_scalars(rate, site + SITES * layer),
+            **_attention_constants("backward", grad, heads, grad.dtype),
+        )  # fmt: skip
+        qkv, mix = weight_parts(grad_qkv, own.standard), weight_parts(dropped, own.attended)
+
+        grad_weights.append(weights[layer].new_empty(weights[layer].shape))
+        launch(
+            block_unfold, models * 4 * blocks(width, 16), (weights[layer], qkv, mix, mlp, down_bias),
+            grad_weights[-1:], qkv.shape[1], mlp.shape[1], down_bias.shape[1], D=width, F=hidden,
+            BLOCK_N=min(padded(max(3 * width, hidden)), 128), BLOCK_D=16,
+        )  # fmt: skip
+    return [grad, *reversed(grad_weights)]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    _, weights, ctx.heads, _, ctx.gelu, _, map_seeds, _, ctx.map_rate, _, seeds, step, ctx.rate, ctx.site = inputs
+    ctx.layers = len(weights)
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)  # or autograd fills a tensor with zeros for each that is saved
+    ctx.save_for_backward(map_seeds, seeds, step, *weights, *output[1:])
+
+
+def _gradients(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+    map_seeds, seeds, step, *rest = ctx.saved_tensors
+    weights, saved = rest[: ctx.layers], rest[ctx.layers :]
+    grad_x, *grad_weights = transformer_blocks_backward(
+        grads[0], weights, saved, ctx.heads, ctx.gelu, map_seeds, ctx.map_rate, seeds, step, ctx.rate, ctx.site
+    )
+    return grad_x.float(), grad_weights, *[None] * 12
+
+
+transformer_blocks.register_autograd(_gradients, setup_context=_save)
