@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
 
-from fasticl_kernels import layers
+from fasticl_kernels import blocks, layers
 from fasticl_kernels.examples import DIFFERENTIABLE, OPS, Shape, example
 from fasticl_kernels.philox import Dropout
 from fasticl_kernels.sphere import band_points
@@ -27,6 +27,7 @@ CAP = Shape(
 HCG = CAP._replace(batch=16, length=307, heads=2, dropout=0, channels=256, states=16, inputs=5, rows=16, examples=5)
 CASES = [
     *((name, CAP) for name in ("cap_batch", "attention", "norm_linear", "linear_residual", "norm_mlp", "adamw")),
+    ("blocks", CAP._replace(layers=2)),
     *((name, HCG) for name in ("hcg_batch", "attention", "causal_conv", "selective_scan")),
 ]
 LOADER = "scipy behind a DataLoader"
@@ -102,9 +103,60 @@ def _installed(module: str, name: str) -> Function | None:
         return None
 
 
-def _each_model(function: Function) -> Function:
-    """mamba-ssm's kernels take one model's weights, and tokens as the last axis."""
-    return lambda *stacked: torch.stack([function(*own).mT for own in zip(*(tensor.unbind() for tensor in stacked))])
+def _as_channels(x: Tensor) -> Tensor:
+    """[B, M * E, T] from [M, B, T, E]. Mamba's own kernels take one model, so the stack becomes one wide model."""
+    return x.permute(1, 0, 3, 2).flatten(1, 2)
+
+
+def _as_stack(x: Tensor, models: int) -> Tensor:
+    return x.unflatten(1, (models, -1)).permute(1, 0, 3, 2)
+
+
+def _mamba_conv(conv: Function, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return _as_stack(conv(_as_channels(x), weight.flatten(0, 1), bias.flatten(), activation="silu"), len(x))
+
+
+def _mamba_scan(
+    scan: Function, u: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, z: Tensor, dt_bias: Tensor
+) -> Tensor:
+    """One launch for the stack: each model is a group of channels with its own B and C."""
+    B, C = (x.permute(1, 0, 3, 2) for x in (B, C))
+    wide = _as_channels(u), _as_channels(dt), A.flatten(0, 1), B, C, D.flatten(), _as_channels(z), dt_bias.flatten()
+    return _as_stack(scan(*wide, True), len(u))
+
+
+def _parallel_scan(
+    u: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, z: Tensor, dt_bias: Tensor
+) -> Tensor:
+    """The scan with no loop over tokens, for where mamba-ssm is not installed."""
+    dt = functional.softplus(dt + dt_bias[:, None, None])
+    states = _linear_recurrence((dt[..., None] * A[:, None, None]).exp(), (dt * u)[..., None] * B[:, :, :, None])
+    return (((states * C[:, :, :, None]).sum(-1) + D[:, None, None] * u) * functional.silu(z)).to(u.dtype)
+
+
+def _linear_recurrence(decay: Tensor, added: Tensor) -> Tensor:
+    """state[t] = decay[t] state[t - 1] + added[t] on [M, B, T, E, N], by halving T: linear work in log T rounds."""
+    length = decay.shape[2]
+    if length == 1:
+        return added
+    pairs = (functional.pad(x, (0, 0, 0, 0, 0, length % 2)).unflatten(2, (-1, 2)).unbind(3) for x in (decay, added))
+    (even_decay, odd_decay), (even_added, odd_added) = pairs
+    odd = _linear_recurrence(odd_decay * even_decay, odd_decay * even_added + odd_added)
+    even = even_decay * functional.pad(odd[:, :, :-1], (0, 0, 0, 0, 1, 0)) + even_added
+    return torch.stack([even, odd], dim=3).flatten(2, 3)[:, :, :length]
+
+
+def _blocks(
+    x: Tensor, heads: int, hidden: int, activation: str, dtype: torch.dtype, map_dropout: Dropout | None,
+    dropout: Dropout | None, *weights: Tensor,
+) -> Tensor:  # fmt: skip
+    for packed in weights:
+        own = (piece.to(dtype) if piece.ndim == 3 else piece for piece in blocks.unpack(packed, x.shape[3], hidden))
+        gain, shift, qkv, qkv_bias, mix, mix_bias, mlp_gain, mlp_shift, up, up_bias, down, down_bias = own
+        attended = _attention(layers.norm_linear_reference(x, gain, shift, qkv, qkv_bias), heads, map_dropout)
+        x = _linear_residual(attended, mix, mix_bias, x, dropout)
+        x = _norm_mlp(x, mlp_gain, mlp_shift, up, up_bias, down, down_bias, dropout, activation)
+    return x
 
 
 def peers(name: str, shape: Shape, compiler: Function) -> Iterator[tuple[str, Function]]:
@@ -113,23 +165,19 @@ def peers(name: str, shape: Shape, compiler: Function) -> Iterator[tuple[str, Fu
         yield "scaled_dot_product_attention", _attention
     elif name == "cap_batch":
         yield LOADER, _cap_from_loader(shape)
-        yield "torch on the device", _cap_on_device
+        yield "torch.compile, on the device", compiler(_cap_on_device)
     elif name == "hcg_batch":
-        yield "torch on the device", OPS[name][1]
+        yield "torch.compile, on the device", compiler(OPS[name][1])
     elif name == "causal_conv":
         yield "torch.compile", compiler(OPS[name][1])
         if conv := _installed("causal_conv1d", "causal_conv1d_fn"):
-            yield "causal-conv1d", _each_model(lambda x, weight, bias: conv(x.mT, weight, bias, activation="silu"))
+            yield "causal-conv1d", partial(_mamba_conv, conv)
     elif name == "selective_scan":
+        yield "torch.compile of a parallel scan", compiler(_parallel_scan)
         if scan := _installed("mamba_ssm.ops.selective_scan_interface", "selective_scan_fn"):
-            yield (
-                "mamba-ssm",
-                _each_model(lambda u, dt, A, B, C, D, z, b: scan(u.mT, dt.mT, A, B.mT, C.mT, D, z.mT, b, True)),
-            )
-        else:
-            yield "a PyTorch loop over tokens", OPS[name][1]
+            yield "mamba-ssm", partial(_mamba_scan, scan)
     else:
-        plain: dict[str, Function] = {"linear_residual": _linear_residual, "norm_mlp": _norm_mlp}
+        plain: dict[str, Function] = {"linear_residual": _linear_residual, "norm_mlp": _norm_mlp, "blocks": _blocks}
         yield "torch.compile", compiler(plain.get(name, OPS[name][1]))
 
 

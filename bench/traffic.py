@@ -1,11 +1,12 @@
-"""The FLOPs, bytes and launches of one paper-shape GPU step, fused against unfused. Calculated, not measured.
+"""The FLOPs, bytes, launches and H100 time of one GPU step, fused against unfused. Calculated, not measured.
 
 The real step is run on tensors that hold no data. A launch is charged for each of its tensors once, however often
 it reads them from cache. Plain PyTorch's remaining ops count one launch each on both sides, though torch.compile
-merges many.
+merges many. `milliseconds` says how the time is estimated; it compiles the kernels, which needs no GPU.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 from unittest import mock
@@ -15,22 +16,75 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import fasticl
 from bench.machine import markdown
 from bench.speed import cell_of
 from fasticl.backends.stack import Engine
 from fasticl.backends.triton import TritonStack
 from fasticl.grid.cell import Cell
-from fasticl_kernels import attention, layers
+from fasticl_kernels import attention, blocks, layers
 from fasticl_kernels.examples import OPS
-from fasticl_kernels.gpu.launch import record
+from fasticl_kernels.gpu.ahead import Compiled, compile_launch
+from fasticl_kernels.gpu.launch import Launch, record
 
 MODELS = 16
 ALL_BUT_ATTENTION = ("norm_linear", "linear_residual", "norm_mlp", "dropout", "adamw")
 
+# An H100 SXM, each second. Memory and the tensor cores are taken at 85% and 60% of the data sheet's rates.
+PROCESSORS = 132
+BYTES, INSTRUCTIONS = 0.85 * 3.35e12, PROCESSORS * 128 * 1.755e9
+WGMMA_FLOPS, MMA_FLOPS = 0.6 * 989e12, 0.4 * 989e12  # the older instruction reaches two thirds of the newer's rate
+LAUNCH_SECONDS = 2e-6  # inside a CUDA graph
+BUSY_WARPS = 16  # that a multiprocessor needs to issue in every cycle
+
+
+class Work(NamedTuple):
+    """What a kernel does for each of a model's scores, numbers in the stream, and hidden units, padding included.
+
+    Instructions are a thread's, counted from the loops of the sm_90 build at the paper's shape with dropout on.
+    """
+
+    score_instructions: float = 0
+    stream_instructions: float = 0
+    hidden_instructions: float = 0
+    score_products: int = 0  # each sums over a head
+    stream_products: int = 0  # each sums over the width
+    hidden_products: int = 0  # likewise
+
+
+WORK = {
+    "attention_mask": Work(score_instructions=15),
+    "attention_forward": Work(score_instructions=27, score_products=2),
+    "attention_backward": Work(score_instructions=46, score_products=7),
+    "norm_linear_forward": Work(stream_instructions=36, stream_products=3),
+    "norm_linear_backward": Work(stream_instructions=45, stream_products=3),
+    "linear_residual_forward": Work(stream_instructions=35, stream_products=1),
+    "linear_residual_backward": Work(stream_instructions=29, stream_products=1),
+    "linear_weights": Work(stream_instructions=8, stream_products=1),
+    "norm_mlp_forward": Work(stream_instructions=38, hidden_instructions=8, hidden_products=2),
+    "norm_mlp_backward": Work(stream_instructions=59, hidden_instructions=11, hidden_products=3),
+    "norm_mlp_weights": Work(hidden_instructions=19, hidden_products=4),
+    "block_attention_forward": Work(18, 37, score_products=2, stream_products=4),
+    "block_attention_backward": Work(17, 44, score_products=5, stream_products=7),
+    "block_mlp_forward": Work(stream_instructions=37, hidden_instructions=8, hidden_products=2),
+    "block_mlp_backward": Work(stream_instructions=39, hidden_instructions=11, hidden_products=3),
+}
+
 
 class Count(NamedTuple):
-    bytes_each: float  # for one model
-    launches: int  # for the whole stack
+    """For the whole stack."""
+
+    kernels: list[Launch]
+    plain_bytes: int
+    plain_launches: int
+
+    @property
+    def bytes_each(self) -> float:
+        return (self.plain_bytes + sum(launch.bytes_read + launch.bytes_written for launch in self.kernels)) / MODELS
+
+    @property
+    def launches(self) -> int:
+        return self.plain_launches + len(self.kernels)
 
 
 class _Traffic(TorchDispatchMode):
@@ -54,10 +108,12 @@ def _one_op_dropout(x: Tensor, dropout: Any) -> Tensor:
     return x if dropout is None else torch.native_dropout(x, dropout.rate, True)[0]
 
 
-def count(cell: Cell, unfused: Sequence[str] = ()) -> Count:
-    """With the ops in `unfused` replaced by their definitions."""
+def count(cell: Cell, unfused: Sequence[str] = (), whole_blocks: bool = True) -> Count:
+    """With the ops in `unfused` replaced by their definitions, which also takes the blocks layer by layer."""
     stack = TritonStack(Engine("triton", "meta", "bf16"), cell, MODELS)
     with ExitStack() as patches:
+        if unfused or not whole_blocks:
+            patches.enter_context(mock.patch.object(blocks, "takes", return_value=False))
         for module in (attention, layers):
             patches.enter_context(mock.patch.object(module, "dropout_reference", _one_op_dropout))
         for name in unfused:
@@ -65,34 +121,106 @@ def count(cell: Cell, unfused: Sequence[str] = ()) -> Count:
             patches.enter_context(mock.patch(f"{OPS[name][0].__module__}.{name}", definition))
         with record() as launches, _Traffic() as plain:
             stack.step(stack.buffers)
-    moved = plain.bytes + sum(launch.bytes_read + launch.bytes_written for launch in launches)
-    return Count(moved / MODELS, plain.launches + len(launches))
+    return Count(launches, plain.bytes, plain.launches)
 
 
-def gflops(cell: Cell, fused: bool) -> float:
-    """Matrix products only. Fused attention skips the upper triangle; both fused backward passes recompute."""
+def gflops(cell: Cell, fused: bool, whole_blocks: bool = True) -> float:
+    """Matrix products only. Fused attention skips the upper triangle; the fused backward passes recompute."""
     T, D, hidden = cell.layout.tokens, cell["width"], cell["width"] * cell["mlp_ratio"]
-    dense = T * (
-        3 * (4 * D * D + 2 * D * hidden) + (3 * D * hidden if fused else 0)
-    )  # up twice more, down's gradient once
-    attending = 9 * D * T * (T + 1) / 2 if fused else 6 * D * T * T
+    dense, attending = 3 * T * (4 * D * D + 2 * D * hidden), 6.0 * D * T * T
+    if fused:
+        dense += 3 * T * D * hidden  # up twice more, and down's gradient once
+        dense += 3 * T * D * D if whole_blocks else 0  # qkv once more
+        attending = (7 if whole_blocks else 9) * D * T * (T + 1) / 2
     return 2 * cell["batch"] * cell["layers"] * (dense + attending) / 1e9
+
+
+def _arithmetic(cell: Cell, launch: Launch) -> tuple[float, float]:
+    """The launch's instructions and tensor-core FLOPs, for the stack."""
+    work, constants, D, T = WORK.get(launch.name, Work()), launch.constants, cell["width"], cell.layout.tokens
+    block, sequences = constants.get("BLOCK", 32), MODELS * cell["batch"]
+    tiles = math.ceil(T / block)
+    scores = sequences * cell["heads"] * tiles * (tiles + 1) / 2 * block**2
+    rows = sequences * (tiles * block if "TILES" in constants else T)
+    stream, hidden = rows * (constants["N"] if launch.name == "linear_weights" else D), rows * D * cell["mlp_ratio"]
+    instructions = (
+        scores * work.score_instructions + stream * work.stream_instructions + hidden * work.hidden_instructions
+    )
+    products = scores * work.score_products * constants.get("BLOCK_HEAD", 0)
+    return instructions, 2 * (products + D * (stream * work.stream_products + hidden * work.hidden_products))
+
+
+def _seconds(cell: Cell, launch: Launch, compiled: Compiled) -> float:
+    warps = launch.constants.get("num_warps", 4)
+    by_registers = 65_536 // (32 * warps * math.ceil(compiled.registers / 8) * 8)
+    resident = min(by_registers, 228 * 1024 // (compiled.shared_bytes + 1024), 64 // warps, 32)
+    each = math.ceil(launch.grid[0] / PROCESSORS)  # programs on the busiest multiprocessor
+    resident = min(resident, each)
+    instructions, flops = _arithmetic(cell, launch)
+    times = (
+        (launch.bytes_read + launch.bytes_written) / BYTES,
+        flops / (WGMMA_FLOPS if "wgmma" in compiled.ptx else MMA_FLOPS),
+        instructions / INSTRUCTIONS / min(1, resident * warps / BUSY_WARPS),
+    )
+    return (max(times) + (sum(times) - max(times)) / resident) * each * PROCESSORS / launch.grid[0]
+
+
+def milliseconds(
+    cell: Cell, counted: Count, compiler: Callable[[Launch, int], Compiled] = compile_launch
+) -> dict[str, float]:
+    """An estimate of one model's share of a step on an H100, by kernel. It is for comparing designs.
+
+    A kernel takes the longest of its times for memory, tensor cores and other instructions (exp among them). The two
+    shorter ones are hidden only by other programs on the same multiprocessor, so they are added, divided by how many
+    programs its registers and shared memory hold. Few warps slow the instructions, and idle multiprocessors the whole.
+    Plain PyTorch's ops cost their bytes. Every model is taken to have its own seed, and so its own masks.
+    """
+    seconds = {"plain PyTorch": counted.plain_bytes / BYTES, "launches": counted.launches * LAUNCH_SECONDS}
+    builds: dict[str, Compiled] = {}
+    for launch in counted.kernels:
+        variant = f"{launch.name}{launch.constants}"
+        if variant not in builds:
+            builds[variant] = compiler(launch, 90)
+        seconds[launch.name] = seconds.get(launch.name, 0) + _seconds(cell, launch, builds[variant])
+    return {name: 1000 * time / MODELS for name, time in seconds.items()}
 
 
 def main() -> None:
     cell = cell_of("cap-paper")
-    fused = count(cell)
+    whole, by_layer = count(cell), count(cell, whole_blocks=False)
+    times = [milliseconds(cell, counted) for counted in (whole, by_layer)]
+    steps = [
+        ("Fused, whole blocks", gflops(cell, True), whole, f"{sum(times[0].values()):.2f}"),
+        ("Fused, layer by layer", gflops(cell, True, False), by_layer, f"{sum(times[1].values()):.2f}"),
+        ("Unfused", gflops(cell, False), count(cell, ["attention", *ALL_BUT_ATTENTION]), ""),
+        ("Unfused but for attention", gflops(cell, False), count(cell, ALL_BUT_ATTENTION), ""),
+    ]
     rows = [
-        [name, f"{gflops(cell, is_fused):.0f}", f"{c.bytes_each / 1e6:,.0f}", f"{c.launches:,}",
-         f"{c.bytes_each / fused.bytes_each:.1f}x"]
-        for name, is_fused, c in (
-            ("Fused", True, fused),
-            ("Unfused", False, count(cell, ["attention", *ALL_BUT_ATTENTION])),
-            ("Unfused but for attention", False, count(cell, ALL_BUT_ATTENTION)),
-        )
-    ]  # fmt: skip
+        [
+            name,
+            f"{flops:.0f}",
+            f"{c.bytes_each / 1e6:,.0f}",
+            f"{c.launches:,}",
+            f"{c.bytes_each / whole.bytes_each:.1f}x",
+            ms,
+        ]
+        for name, flops, c, ms in steps
+    ]
+    head = ["Step", "GFLOP a model", "MB moved a model", "Launches a stack", "Bytes over fused", "H100 ms a model"]
     print(f"Calculated, not measured: the paper's cap transformer in bf16, in a stack of {MODELS}\n")
-    print(markdown(["Step", "GFLOP a model", "MB moved a model", "Launches a stack", "Bytes over fused"], rows))
+    print(markdown(head, rows), end="\n\n")
+
+    names = sorted({name for each in times for name, ms in each.items() if ms >= 0.005})
+    rows = [[name, *(f"{each[name]:.3f}" if name in each else "" for each in times)] for name in names]
+    print(markdown(["Calculated H100 ms a model", "Whole blocks", "Layer by layer"], rows), end="\n\n")
+
+    rows = []
+    for preset in ("laptop", "small"):
+        counted = count(fasticl.Grid(preset=preset).cells[0])
+        even = counted.launches * LAUNCH_SECONDS / (counted.bytes_each / BYTES)
+        rows.append([preset, f"{counted.bytes_each / 1e6:.1f}", str(counted.launches), str(math.ceil(even))])
+    head = ["Preset, with Muon", "MB moved a model", "Launches a stack", "Models at which bytes outlast launches"]
+    print(markdown(head, rows))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from torch.nn.functional import layer_norm
 from fasticl.backends.fast_path import FastPath, Settings
 from fasticl.backends.stack import Engine
 from fasticl.grid.cell import Cell
-from fasticl.models.base import Counters, Weights
+from fasticl.models.base import Counters, Weights, seeded
 from fasticl.tasks.prompts import Layout
 from fasticl_kernels import attention, blocks, checks, layers, ssm
 from fasticl_kernels.cpu.build import cache_folder
@@ -181,14 +181,15 @@ def tune(cell: Cell, engine: Engine) -> None:
         return
     from fasticl_kernels.gpu import autotune
 
-    autotune.tune(partial(one_layer_step, cell, engine), cache_folder() / "tiles")
+    with seeded(0):
+        autotune.tune(partial(one_layer_step, cell, engine), cache_folder() / "tiles")
 
 
 def one_layer_step(cell: Cell, engine: Engine) -> Callable[[], object]:
     """A call that takes random rows forward and back through the first layer of a stack that fills a card."""
     rows = cell["batch"], cell.layout.tokens, cell["width"]
-    models, generator = max(1, _TUNED_STREAM // math.prod(rows)), torch.Generator(engine.device).manual_seed(0)
-    normal = partial(torch.randn, device=engine.device, generator=generator)
+    models = max(1, _TUNED_STREAM // math.prod(rows))
+    normal = partial(torch.randn, device=engine.device)
     first = [parameter for parameter in cell.model.parameters if parameter.name.startswith("blocks.0.")]
     weights = {name: (normal(models, *shape) / 10).requires_grad_() for name, shape, _ in first}
     x, seeds = normal(models, *rows).requires_grad_(), torch.arange(models, device=engine.device)

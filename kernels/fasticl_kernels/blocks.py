@@ -93,10 +93,9 @@ def blocks(
     check.number("the number of tokens", length, 1, largest(dtype)[0])
     check.number("the width", width, 1, largest(dtype)[1])
     check.number("the head size", width // heads, 1, MAX_HEAD_SIZE)
+    size = sum([math.prod(shape) for shape in shapes(int(width), int(hidden)).values()])
     for packed in weights:
-        check.tensor("each of weights", packed, "M S", FP32)
-    size = sum([math.prod(shape) for shape in shapes(width, hidden).values()])
-    check.number("the size of a block's weights", weights[0].shape[1], size, size)
+        check.tensor("each of weights", packed, f"M {size}", FP32)
     uses = check.dropout(map_dropout), check.dropout(dropout)
     from fasticl_kernels.gpu import blocks as gpu
 

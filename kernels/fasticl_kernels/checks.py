@@ -55,7 +55,11 @@ def tolerance(name: str, dtype: torch.dtype) -> float:
     """
     if name in ("hcg_batch", "random_words"):
         return 0.0
-    return 1e-5 if dtype == torch.float32 or name in ("dropout", "adamw", "cap_batch", "orthogonalise") else 2 * torch.finfo(dtype).eps
+    return (
+        1e-5
+        if dtype == torch.float32 or name in ("dropout", "adamw", "cap_batch", "orthogonalise")
+        else 2 * torch.finfo(dtype).eps
+    )
 
 
 def errors(name: str, arguments: Sequence[Any]) -> list[float]:

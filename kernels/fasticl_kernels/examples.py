@@ -26,7 +26,16 @@ OPS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {  # the op, and
     "hcg_batch": (hcg.hcg_batch, hcg.hcg_batch_reference),
     "random_words": (random.random_words, random.random_words_reference),
 }
-DIFFERENTIABLE = ("attention", "norm_linear", "linear_residual", "norm_mlp", "dropout", "blocks", "causal_conv", "selective_scan")
+DIFFERENTIABLE = (
+    "attention",
+    "norm_linear",
+    "linear_residual",
+    "norm_mlp",
+    "dropout",
+    "blocks",
+    "causal_conv",
+    "selective_scan",
+)
 
 
 class Shape(NamedTuple):

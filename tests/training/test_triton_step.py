@@ -1,12 +1,17 @@
 """The GPU's training step, as far as it can be checked without a GPU."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from torch.utils._pytree import tree_map
 
 import fasticl
-from fasticl.backends import capture, triton
+from fasticl.backends import capture, triton, triton_models
 from fasticl.backends.choose import choose, make_stack
 from fasticl.backends.stack import Engine, initial_state
 from fasticl.backends.triton import TritonStack
@@ -57,6 +62,14 @@ def assert_steps_match(engine, grid):
 )
 def test_every_task_and_model_steps_as_on_reference(task, model, settings):
     assert_steps_match(Engine("triton"), tiny(task, model, layers=1, **SHORT | settings))
+
+
+@pytest.mark.parametrize("sizes", [dict(width=8, heads=2), dict(width=40, heads=1)], ids=["whole", "layer-by-layer"])
+def test_a_transformer_of_two_layers_drops_at_the_sites_that_reference_does(sizes):
+    grid = tiny(layers=2, dropout=0.2, qkv_bias=False, **SHORT | sizes | dict(batch=1))
+    torch.testing.assert_close(
+        *(stepped(Engine(backend), grid, steps=1) for backend in ("triton", "reference")), rtol=TOLERANCE, atol=1e-7
+    )
 
 
 @pytest.mark.slow
@@ -126,26 +139,61 @@ def test_a_wrong_kernel_stops_a_run_and_fails_doctor(monkeypatch):
     from fasticl_kernels import checks
 
     triton.self_check.cache_clear()
-    monkeypatch.setattr(checks, "errors", lambda name, arguments: [0.5 * (name == "attention")])
-    with pytest.raises(fasticl.FasticlError, match="attention kernel is wrong"):
+    monkeypatch.setattr(checks, "errors", lambda name, arguments: [0.5 * (name == "blocks")])
+    with pytest.raises(fasticl.FasticlError, match="blocks kernel is wrong"):
         TritonStack.check(Engine("triton"), tiny().cells[0])
     monkeypatch.setenv("CXX", "no-such-compiler")
     result = cli("doctor")
     assert result.exit_code == 1
-    assert "WRONG attention" in result.output
+    assert "WRONG blocks" in result.output
 
 
-def test_fusion_cuts_the_calculated_bytes_of_a_paper_step():
+def test_a_paper_step_moves_at_most_1400_calculated_megabytes():
     from bench import traffic
 
     cell = traffic.cell_of("cap-paper")
-    assert traffic.count(cell, traffic.ALL_BUT_ATTENTION).bytes_each > 3 * traffic.count(cell).bytes_each
+    assert traffic.count(cell).bytes_each <= 1400e6
+    assert traffic.count(cell, traffic.ALL_BUT_ATTENTION).bytes_each > 6 * 1400e6
     assert traffic.gflops(cell, fused=False) == pytest.approx(169, abs=1)
 
 
-@pytest.mark.parametrize(
-    ("model", "op", "width"), [("transformer", "attention", 3 * 8), ("mamba", "selective_scan", 2 * 6)]
-)
+@pytest.mark.parametrize("preset", ["laptop", "small"])
+def test_a_step_with_muon_is_at_most_150_launches(preset):
+    from bench import traffic
+
+    cell = fasticl.Grid(preset=preset).cells[0]
+    assert (cell["optimiser"], cell["layers"]) == ("muon", 4)
+    assert traffic.count(cell).launches <= 150
+
+
+@pytest.mark.slow
+def test_whole_blocks_are_calculated_to_be_faster_than_layer_by_layer():
+    code = (
+        "from bench import traffic as t; cell = t.cell_of('cap-paper')\n"
+        "for whole in True, False: print(sum(t.milliseconds(cell, t.count(cell, whole_blocks=whole)).values()))"
+    )
+    ran = subprocess.run(
+        [sys.executable, "-c", code], cwd=Path(__file__).parents[2], env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True, text=True, check=True,
+    )  # fmt: skip
+    whole, by_layer = map(float, ran.stdout.split())
+    assert 1400e6 / 3.35e12 * 1000 < whole < 0.9 * by_layer  # no faster than its bytes allow
+
+
+def test_tuning_times_the_very_tiles_that_a_step_uses():
+    from fasticl_kernels.gpu import tuning
+
+    (cell,) = fasticl.Grid("cap", preset="paper", layers=2, phi=90, n=4).cells
+    engine = Engine("triton", "meta", "bf16")
+    stack = TritonStack(engine, cell, 3)
+    with tuning.noting() as used:
+        stack.step(stack.buffers)
+    with tuning.noting() as timed:
+        triton_models.one_layer_step(cell, engine)()
+    assert timed == used != {}
+
+
+@pytest.mark.parametrize(("model", "op", "width"), [("transformer", "blocks", 8), ("mamba", "selective_scan", 2 * 6)])
 def test_the_self_check_runs_a_models_own_kernels_at_its_own_width(model, op, width, monkeypatch):
     from fasticl_kernels import checks
 
@@ -159,7 +207,7 @@ def test_the_self_check_runs_a_models_own_kernels_at_its_own_width(model, op, wi
     monkeypatch.setattr(checks, "errors", noting)
     TritonStack.check(Engine("triton"), tiny(model=model).cells[0])
     assert widths[op] == width
-    assert {"adamw", "cap_batch"} < widths.keys()
+    assert {"adamw", "orthogonalise", "cap_batch"} < widths.keys()
 
 
 def test_the_gpu_benchmark_times_nothing_without_a_gpu(tmp_path):

@@ -174,8 +174,12 @@ def block_attention_backward(
         queries = _project(rows, qkv_ptr, qkv_bias_ptr, head * HEAD, d, e, D, HEAD)
         keys = _project(rows, qkv_ptr, qkv_bias_ptr, D + head * HEAD, d, e, D, HEAD)
         values = _project(rows, qkv_ptr, qkv_bias_ptr, 2 * D + head * HEAD, d, e, D, HEAD)
+        zeros = tl.zeros((BLOCK, BLOCK_HEAD), tl.float32)
         grad_keys, grad_values = (), ()
-        for i in tl.static_range(TILES):
+        for _ in tl.static_range(TILES):
+            grad_keys += (zeros,)
+            grad_values += (zeros,)
+        for i in tl.static_range(TILES - 1, -1, -1):  # the last first, so that each turn finishes a tile of keys
             query, q = i * BLOCK + place, queries[i]
             grad = load((grad_x_ptr + offset + head * HEAD, length, HEAD, D, 1), query, e)
             attended = load((attended_ptr + offset + head * HEAD, length, HEAD, D, 1), query, e)
@@ -183,10 +187,9 @@ def block_attention_backward(
             log_sum_row = log_sum_ptr + (sequence * H + head) * length + query
             log_sum = tl.load(log_sum_row, mask=query < length, other=float("inf"))  # no weights past the end
 
-            grad_q = tl.zeros((BLOCK, BLOCK_HEAD), tl.float32)
-            earlier_keys, earlier_values = grad_keys + (grad_q,), grad_values + (grad_q,)  # noqa: RUF005
+            grad_q, keys_so_far, values_so_far = zeros, grad_keys, grad_values
             grad_keys, grad_values = (), ()
-            for j in tl.static_range(i + 1):
+            for j in tl.static_range(i, -1, -1):
                 score = _times(q, tl.trans(keys[j])) * (SCALE * LOG2_E) - log_sum[:, None]
                 if j == i:
                     score = tl.where(place[None, :] <= place[:, None], score, float("-inf"))
@@ -196,15 +199,15 @@ def block_attention_backward(
                     kept = _kept(kept_ptr + head * tl.cdiv(length, 32) * length, query, length, j * BLOCK)
                     survivors = tl.where(kept, weight, 0.0)
                 grad_score = (survivors * grad_weight - weight * mean_grad[:, None]).to(q.dtype)
-                survivors = survivors.to(q.dtype)
-                grad_values += (dot(tl.trans(survivors), grad, earlier_values[j]),)
-                grad_keys += (dot(tl.trans(grad_score), q, earlier_keys[j]),)
+                grad_v = dot(tl.trans(survivors.to(q.dtype)), grad, values_so_far[j])
+                grad_k = dot(tl.trans(grad_score), q, keys_so_far[j])
                 grad_q = dot(grad_score, keys[j], grad_q)
+                if j == i:
+                    store((grad_qkv_ptr + D + head * HEAD, length, HEAD, 3 * D, 1), query, e, grad_k * SCALE)
+                    store((grad_qkv_ptr + 2 * D + head * HEAD, length, HEAD, 3 * D, 1), query, e, grad_v)
+                else:
+                    grad_keys, grad_values = (grad_k,) + grad_keys, (grad_v,) + grad_values  # noqa: RUF005
             store((grad_qkv_ptr + head * HEAD, length, HEAD, 3 * D, 1), query, e, grad_q * SCALE)
-        for j in tl.static_range(TILES):
-            key = j * BLOCK + place
-            store((grad_qkv_ptr + D + head * HEAD, length, HEAD, 3 * D, 1), key, e, grad_keys[j] * SCALE)
-            store((grad_qkv_ptr + 2 * D + head * HEAD, length, HEAD, 3 * D, 1), key, e, grad_values[j])
     tl.debug_barrier()
 
     # 3. Back through qkv and the norm, and the residual's own gradient.

@@ -88,8 +88,9 @@ def span_rows(rows: int, spans: int = SPANS) -> int:
 def sequence_tiles(direction: str, length: int, width: int, head_size: int, dtype: torch.dtype) -> Tiles:
     """Launch constants of the kernels that own a whole sequence. 64 tokens on 4 warps is an H100's smallest product."""
     block, warps = (32, 4) if dtype == torch.float32 else (32, 2) if length <= 32 else (64, 4)
-    stages = 1 if direction == "backward" else 2  # fetching the next head's weights early takes registers
-    tiles = {"BLOCK": block, "BLOCK_ROWS": 32, "BLOCK_N": min(padded(width), 32)}
+    # The backward pass has no registers to spare for fetching the next head's weights early.
+    block_n, stages = (64, 1) if direction == "backward" else (32, 2)
+    tiles = {"BLOCK": block, "BLOCK_ROWS": 32, "BLOCK_N": min(padded(width), block_n)}
     sizes = {"BLOCK_HEAD": padded(head_size), "BLOCK_D": padded(width)}
     return tiles | sizes | {"num_warps": warps, "num_stages": stages}
 

@@ -26,7 +26,14 @@ def test_a_model_gets_the_same_bits_alone_as_in_a_stack(device, name):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, on NaN
 @pytest.mark.parametrize(
-    ("name", "place"), [*((name, 0) for name in DIFFERENTIABLE), ("norm_mlp", 3), ("selective_scan", 1), ("adamw", 1)]
+    ("name", "place"),
+    [
+        *((name, 0) for name in DIFFERENTIABLE),
+        ("norm_mlp", 3),
+        ("selective_scan", 1),
+        ("adamw", 1),
+        ("orthogonalise", 0),
+    ],
 )
 def test_a_diverged_model_stays_nan_and_leaves_its_neighbours_untouched(device, name, place):
     arguments = example(name, Shape(models=3, batch=1, length=6), torch.float32, device)

@@ -178,6 +178,16 @@ def test_adamw_matches_at_any_size(device, size):
     assert_matches("adamw", example("adamw", Shape(models=3, parameters=size), torch.float32, device), torch.float32)
 
 
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (16, 33), (70, 64)])
+def test_orthogonalise_matches_on_wide_and_tall_matrices(device, rows, columns):
+    arguments = example("orthogonalise", Shape(models=1, hidden=rows, width=columns), torch.float32, device)
+    assert_matches("orthogonalise", arguments, torch.float32)
+
+
+def test_orthogonalise_leaves_a_zero_gradient_zero(device):
+    assert not OPS["orthogonalise"][0](torch.zeros(1, 1, 3, 5, device=device)).any()
+
+
 @pytest.mark.parametrize(("dim", "examples"), [(2, 1), (3, 70), (10, 50), (20, 41), (300, 2)])
 def test_cap_batches_match_for_fresh_tasks_and_pools(device, dim, examples):
     arguments = example("cap_batch", Shape(models=3, dim=dim, examples=examples), torch.float32, device)

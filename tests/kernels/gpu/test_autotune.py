@@ -1,0 +1,122 @@
+"""Tuning tiles, with a made-up card and a timer that reads the recorded launches."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+from fasticl_kernels.checks import errors, results, tolerance
+from fasticl_kernels.examples import OPS, Shape, example
+
+triton = pytest.importorskip("triton")
+from fasticl_kernels.gpu import autotune, tuning  # noqa: E402
+from fasticl_kernels.gpu.launch import record  # noqa: E402
+
+SHAPE = Shape(length=99, width=128, heads=8, hidden=512)
+REAL_CARD = autotune.card
+
+
+@pytest.fixture(autouse=True)
+def made_up_card(monkeypatch):
+    monkeypatch.setattr(tuning, "tuned", {})
+    monkeypatch.setattr(autotune, "card", lambda: "Card A")
+    monkeypatch.delenv("FASTICL_AUTOTUNE", raising=False)
+
+
+def work(shape=SHAPE, name="norm_linear", dtype=torch.bfloat16):
+    return partial(results, name, OPS[name][0], example(name, shape, dtype, "meta"))
+
+
+def constants(call):
+    with record() as launches:
+        call()
+    return {launch.name: launch.constants for launch in launches}
+
+
+def likes_small_tiles(call):
+    return sum(each.get("BLOCK_ROWS", 0) + each.get("BLOCK_N", 0) for each in constants(call).values())
+
+
+def never(*_):
+    raise AssertionError("nothing should be run")
+
+
+def test_the_faster_tiles_are_used_and_a_tie_keeps_the_default(tmp_path):
+    default = constants(work())["norm_linear_forward"]
+    autotune.tune(work, tmp_path, likes_small_tiles)
+    assert constants(work())["norm_linear_forward"] == default | {"BLOCK_ROWS": 32, "BLOCK_N": 32}
+
+
+def test_another_process_with_another_stack_reads_the_same_tiles_and_times_nothing(tmp_path):
+    autotune.tune(work, tmp_path, likes_small_tiles)
+    first = constants(work())
+    tuning.tuned.clear()
+    assert constants(work()) != first
+
+    larger = partial(work, SHAPE._replace(models=50))
+    autotune.tune(larger, tmp_path, never)
+    assert constants(larger()) == first
+
+
+@pytest.mark.parametrize("change", ["card", "triton", "dtype", "width", "damaged"])
+def test_it_times_again_when_the_result_on_disk_does_not_apply(tmp_path, monkeypatch, change):
+    autotune.tune(work, tmp_path, likes_small_tiles)
+    tuning.tuned.clear()
+    if change == "card":
+        monkeypatch.setattr(autotune, "card", lambda: "Card B")
+    if change == "triton":
+        monkeypatch.setattr(triton, "__version__", "99.0")
+    for path in tmp_path.iterdir() if change == "damaged" else ():
+        path.write_text("{")
+    other = {"dtype": partial(work, dtype=torch.float16), "width": partial(work, SHAPE._replace(width=120))}
+    make = other.get(change, work)
+    default = constants(make())
+
+    autotune.tune(make, tmp_path, lambda _: 1.0)
+    assert constants(make()) == default
+    tuning.tuned.clear()
+    autotune.tune(make, tmp_path, never)
+
+
+def test_tiles_that_do_not_fit_the_card_are_passed_over(tmp_path):
+    def likes_large_tiles(call):
+        if constants(call)["norm_linear_forward"]["BLOCK_ROWS"] > 64:
+            raise triton.OutOfResources(200_000, 100_000, "shared memory")
+        return 1 / likes_small_tiles(call)
+
+    autotune.tune(work, tmp_path, likes_large_tiles)
+    found = constants(work())["norm_linear_forward"]
+    assert (found["BLOCK_ROWS"], found["BLOCK_N"]) == (64, 128)
+
+
+def test_of_two_processes_that_tune_at_once_both_take_the_first_result(tmp_path):
+    assert autotune._keep(tmp_path / "choice.json", {"BLOCK_N": 16}) == {"BLOCK_N": 16}
+    assert autotune._keep(tmp_path / "choice.json", {"BLOCK_N": 32}) == {"BLOCK_N": 16}
+
+
+@pytest.mark.parametrize("obstacle", ["interpreter", "capture", "fake", "off"])
+def test_nothing_is_tuned_where_nothing_can_be_timed(tmp_path, monkeypatch, obstacle):
+    monkeypatch.setattr(autotune, "card", REAL_CARD)
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    with FakeTensorMode() if obstacle == "fake" else torch.no_grad():
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Card A")
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: obstacle == "capture")
+        monkeypatch.setenv("TRITON_INTERPRET", str(int(obstacle == "interpreter")))
+        monkeypatch.setenv("FASTICL_AUTOTUNE", str(int(obstacle != "off")))
+        autotune.tune(never, tmp_path, never)
+        assert (autotune.card() == "Card A") == (obstacle == "off")
+    assert tuning.tuned == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("name", ["blocks", "norm_linear", "linear_residual", "norm_mlp"])
+def test_the_smallest_and_largest_tiles_that_it_can_pick_give_the_right_values(device, tmp_path, name, sign):
+    shape = Shape(models=1, batch=1, length=70, width=40, hidden=72)
+    make = partial(work, shape, name, torch.float16)
+    default = constants(make())
+    autotune.tune(make, tmp_path, lambda call: likes_small_tiles(call) ** sign)
+    assert constants(make()) != default
+    assert max(errors(name, example(name, shape, torch.float16, device))) <= tolerance(name, torch.float16)
