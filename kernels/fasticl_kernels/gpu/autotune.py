@@ -23,7 +23,7 @@ from fasticl_kernels.gpu.tuning import Tiles
 
 Work = Callable[[], object]
 _WORTH_A_CHANGE = 0.99  # of the time of the whole work; less of a gain may be noise
-_TILE_RANGE = {"BLOCK_ROWS": (16, 128), "BLOCK_N": (16, 128)}
+_SIZES = {"BLOCK_ROWS": (16, 32, 64, 128), "BLOCK_N": (16, 32, 64, 128), "num_warps": (2, 4, 8)}
 
 
 def card() -> str | None:
@@ -64,10 +64,12 @@ def tune(make_work: Callable[[], Work], folder: Path, timer: Callable[[Work], fl
 
 
 def _neighbours(tiles: Tiles) -> Iterator[Tiles]:
-    """One change at a time: a tile halved or doubled, the warps too, and a stage more or fewer."""
-    for name, (least, most) in (_TILE_RANGE | {"num_warps": (2, 8)}).items():
-        if name in tiles:
-            yield from ({name: size} for size in (tiles[name] // 2, tiles[name] * 2) if least <= size <= most)
+    """Small changes: a tile or the warps halved or doubled, rows and warps together, and a stage more or fewer."""
+    for names in (["BLOCK_ROWS"], ["BLOCK_N"], ["num_warps"], ["BLOCK_ROWS", "num_warps"]):
+        for factor in (0.5, 2):
+            change = {name: int(tiles.get(name, 0) * factor) for name in names}
+            if all(size in _SIZES[name] for name, size in change.items()):
+                yield change
     yield from ({"num_stages": stages} for stages in (tiles["num_stages"] - 1, tiles["num_stages"] + 1) if stages)
 
 

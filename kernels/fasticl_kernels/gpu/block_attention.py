@@ -42,7 +42,7 @@ def _project(
 def _tiles(matrix: tl.tuple, place: tl.tensor, d: tl.tensor, TILES: tl.constexpr) -> tl.tuple:
     tiles = ()
     for i in tl.static_range(TILES):
-        tiles += (load(matrix, i * place.shape[0] + place, d),)
+        tiles += (load(matrix, place + i * place.shape[0], d),)
     return tiles
 
 
@@ -53,7 +53,7 @@ def _kept(kept_ptr: tl.tensor, query: tl.tensor, length: tl.tensor, FIRST_KEY: t
     kept_ptr += FIRST_KEY // 32 * length + query
     word = tl.load(kept_ptr, mask=query < length, other=0)[:, None]
     if query.shape[0] > 32:
-        second = tl.load(kept_ptr + length, mask=(query < length) & (length > FIRST_KEY + 32), other=0)
+        second = tl.load(kept_ptr + length, mask=query < tl.where(length > FIRST_KEY + 32, length, 0), other=0)
         word = tl.where(key < 32, word, second[:, None])
     return (word & (1 << (key % 32))) != 0
 

@@ -77,7 +77,7 @@ def _unfold_inner(
         grad_gain += folded * weight
         grad_shift += bias[:, None] * weight
         store((grad_ptr + 2 * D, N, D, D, 1), n, d, folded * gain[None, :] + bias[:, None] * shift[None, :])
-        tl.store(grad_ptr + 2 * D + N * D + n, bias, mask=(n < N) & with_bias)
+        tl.store(grad_ptr + 2 * D + N * D + n, bias, mask=n < tl.where(with_bias, N, 0))
     tl.store(grad_ptr + d, tl.sum(grad_gain, 0), mask=d < D)
     tl.store(grad_ptr + D + d, tl.sum(grad_shift, 0), mask=d < D)
 

@@ -58,7 +58,8 @@ def _fold(packed: Tensor, width: int, hidden: int, dtype: torch.dtype) -> list[T
 
 def _places_behind(seeds: Tensor) -> Tensor:
     """[M]: how far back the first model with each one's seed is. Only that one draws the attention maps' masks."""
-    return torch.arange(seeds.shape[0], device=seeds.device) - (seeds[:, None] == seeds).byte().argmax(1)
+    ordered, places = seeds.sort(stable=True)
+    return torch.arange(seeds.shape[0], device=seeds.device) - places[torch.searchsorted(ordered, seeds.contiguous())]
 
 
 @operator
