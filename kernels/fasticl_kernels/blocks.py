@@ -12,6 +12,7 @@ from fasticl_kernels.validate import FLOATS, FP32, Arguments
 
 SITES = 3  # of dropout in a block: the attention map, then each of the two branches
 MAX_HEAD_SIZE = 32
+MIN_WIDTH = 4  # the gradient of a norm of fewer numbers is lost when the standardised rows are rounded
 
 
 def largest(dtype: torch.dtype) -> tuple[int, int]:
@@ -21,7 +22,7 @@ def largest(dtype: torch.dtype) -> tuple[int, int]:
 
 def takes(length: int, width: int, heads: int, dtype: torch.dtype) -> bool:
     most_tokens, widest = largest(dtype)
-    return length <= most_tokens and width <= widest and width // heads <= MAX_HEAD_SIZE
+    return length <= most_tokens and MIN_WIDTH <= width <= widest and width // heads <= MAX_HEAD_SIZE
 
 
 def shapes(width: int, hidden: int) -> dict[str, tuple[int, ...]]:
@@ -91,7 +92,7 @@ def blocks(
     if width % heads:
         raise ValueError(f"blocks: width {width} does not split into {heads} heads.")
     check.number("the number of tokens", length, 1, largest(dtype)[0])
-    check.number("the width", width, 1, largest(dtype)[1])
+    check.number("the width", width, MIN_WIDTH, largest(dtype)[1])
     check.number("the head size", width // heads, 1, MAX_HEAD_SIZE)
     size = sum([math.prod(shape) for shape in shapes(int(width), int(hidden)).values()])
     for packed in weights:

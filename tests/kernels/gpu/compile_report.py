@@ -56,7 +56,7 @@ GROUPS = {
         *((name, Shape(channels=33, states=256, taps=8)) for name in MAMBA),
         ("blocks", Shape(length=128, width=128, heads=4, hidden=512, activation="gelu")),
         ("blocks", Shape(length=64, width=32, heads=1)),
-        ("blocks", Shape(length=1, width=3, heads=1, hidden=1)),
+        ("blocks", Shape(length=1, width=5, heads=1, hidden=1)),
         ("orthogonalise", Shape(width=64, hidden=4096)),
         ("cap_batch", Shape(dim=2048)),
         ("hcg_batch", Shape(inputs=32, rows=512, examples=512)),
