@@ -63,5 +63,8 @@ for command in (
     folders.evaluate,
     folders.report,
     folders.export,
+    folders.attention,
+    folders.remove,
+    folders.merge,
 ):
     main.add_command(command)
