@@ -108,7 +108,7 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except build.BuildError as error:
-        raise FasticlError(f"{error}. Set CXX to another compiler, or use --backend reference.") from error
+        raise FasticlError(f"{error}.") from error
 
 
 @_explained()

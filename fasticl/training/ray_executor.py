@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from joblib import cpu_count
 
 from fasticl.backends.choose import by_shape
 from fasticl.errors import FasticlError
 from fasticl.grid.cell import Cell
+from fasticl.grid.machine import cores
 from fasticl.training.job import Orders, Watch
 from fasticl.training.local import train_cells
 from fasticl.training.progress import Progress, step_cost
@@ -63,7 +63,7 @@ def _cluster(workers: int | None) -> Iterator[Any]:
         yield ray
         return
     private: dict[str, Any] = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
-    private["num_cpus"] = workers or cpu_count()
+    private["num_cpus"] = workers or cores()
     with nullcontext() if address else _on_loopback():
         try:
             ray.init(
