@@ -21,8 +21,9 @@ class Attention(nn.Module):
         self.heads, self.rate, self.stacked = cell["heads"], cell["dropout"], stacked
         self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width, cell["qkv_bias"]))
         self.mix = nn.Sequential(nn.Linear(width, width), nn.Dropout(self.rate))
+        activation = nn.GELU("tanh") if cell["activation"] == "gelu" else nn.ReLU()
         self.mlp = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, width), nn.Dropout(self.rate)
+            nn.LayerNorm(width), nn.Linear(width, hidden), activation, nn.Linear(hidden, width), nn.Dropout(self.rate)
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -101,7 +102,7 @@ class Network(nn.Module):
         return self.out(self.blocks(self.embed(inputs) + self.position)[:, self.read])
 
 
-def _batch(cell: Cell, device: str) -> Prompts:
+def batch_of(cell: Cell, device: str) -> Prompts:
     prompts = cell.task.draw(Random(0, 2, range(1), cell["batch"]))
     return prompts._replace(inputs=prompts.inputs.to(device), targets=prompts.targets.to(device))
 
@@ -131,7 +132,10 @@ def _captured(step: Callable[[], int], device: str) -> Callable[[], int]:
 
 def plain_loop(cell: Cell, device: str, make: Callable[[], nn.Module] | None = None) -> Callable[[], int]:
     """A call that takes one step of one model, and returns the model-steps taken. `make` gives another module."""
-    network, (inputs, targets, *_) = (make() if make else Network(cell, stacked=False)).to(device), _batch(cell, device)
+    network, (inputs, targets, *_) = (
+        (make() if make else Network(cell, stacked=False)).to(device),
+        batch_of(cell, device),
+    )
     parameters = list(network.parameters())
     optimiser = torch.optim.AdamW(parameters, 1e-4, fused=True, capturable=device == "cuda")
 
@@ -158,7 +162,7 @@ def compiled_vmap(
     """Likewise for a stack: vmap of grad with per-model clipping, compiled as one graph, then fused AdamW."""
     networks = [(make() if make else Network(cell, stacked=True)).to(device) for _ in range(models)]
     weights = {name: value.detach() for name, value in torch.func.stack_module_state(networks)[0].items()}  # type: ignore[arg-type]
-    inputs, targets = (tensor.expand(models, *tensor.shape).contiguous() for tensor in _batch(cell, device)[:2])
+    inputs, targets = (tensor.expand(models, *tensor.shape).contiguous() for tensor in batch_of(cell, device)[:2])
     optimiser, clip = torch.optim.AdamW(weights.values(), 1e-4, fused=True, capturable=device == "cuda"), cell["clip"]
 
     def loss(own: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:

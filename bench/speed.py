@@ -1,11 +1,12 @@
-"""Model-steps per second: fasticl, a plain PyTorch loop, and vmap under torch.compile, on the same cores or card.
+"""Model-steps per second: fasticl, a plain PyTorch loop, vmap under torch.compile, and JAX, on the same cores or card.
 
-All three use AdamW. fasticl makes its data as it goes; the baselines are handed a finished batch. On a CPU the
-baselines get one single-threaded process for each core. Rounds of the methods alternate, so that a drift in the
-machine's speed touches all alike.
+All use AdamW, and fasticl is timed with the preset's own optimiser too. fasticl makes its data as it goes; the
+baselines are handed a finished batch. On a CPU they get one process on each core. Rounds of the methods alternate, so
+that a drift in the machine's speed touches all alike. JAX is timed on a CPU, if it is installed.
 """
 
 import ctypes
+import importlib.util
 import json
 import math
 import multiprocessing
@@ -13,6 +14,7 @@ import os
 import platform
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -21,7 +23,6 @@ from typing import Any
 
 import click
 import torch
-from joblib import cpu_count
 
 import fasticl
 from bench import baselines
@@ -29,10 +30,13 @@ from bench.machine import describe_machine, figure, markdown, with_spread
 from fasticl.backends.choose import choose, fresh_stack
 from fasticl.backends.memory import stack_size
 from fasticl.grid.cell import Cell
+from fasticl.grid.machine import cores
 
 WORKLOADS = {
     "cap-laptop": ("cap", "transformer", "laptop"),
     "hcg-laptop": ("hcg", "transformer", "laptop"),
+    "cap-small": ("cap", "transformer", "small"),
+    "hcg-small": ("hcg", "transformer", "small"),
     "cap-paper": ("cap", "transformer", "paper"),
     "hcg-paper": ("hcg", "transformer", "paper"),
     "mamba-laptop": ("hcg", "mamba", "laptop"),
@@ -43,17 +47,9 @@ Step = Callable[[], int]
 
 def cell_of(workload: str, **settings: Any) -> Cell:
     task, model, preset = WORKLOADS[workload]
-    plain: dict[str, Any] = {
-        "optimiser": "adamw",
-        "lr": 1e-4,
-        "read_in": "plain",
-        "activation": "relu",
-        "embed_dropout": True,
-    }
-    if preset == "laptop":
-        plain["batch"] = 16
+    plain: dict[str, Any] = {"optimiser": "adamw", "lr": 1e-4, "read_in": "plain", "embed_dropout": True}
     (like,) = fasticl.Grid(task, model=model, preset=preset)
-    plain = {name: value for name, value in plain.items() if name in like}  # the models that the baselines are
+    plain = {name: value for name, value in plain.items() if like.get(name, value) != value}  # as the baselines are
     return fasticl.Grid(task, model=model, preset=preset, **plain | settings).cells[0]
 
 
@@ -78,10 +74,11 @@ def flops(cell: Cell) -> float:
     return 2.0 * cell["batch"] * (3 * (body + R * D * layout.outputs) + embedding)
 
 
-def ours(cell: Cell, backend: str = "auto") -> Step:
+def ours(cell: Cell, backend: str = "auto", threads: int = 1) -> Step:
     """The stack that `train-grid` would use, with its data and optimiser."""
     engine = choose(backend, None, cell)
     stack = fresh_stack(engine, [cell] * stack_size(engine, cell, 120))
+    stack.threads = lambda: threads
     step, stride = 0, 1
 
     def advance() -> int:
@@ -145,15 +142,18 @@ def keep_freed_memory() -> None:
 def _prepare(method: str, workload: str, device: str) -> float:
     """Returns the seconds of warm-up."""
     keep_freed_memory()
-    began, cell = time.perf_counter(), cell_of(workload)
+    began, cell, laptop = time.perf_counter(), cell_of(workload), WORKLOADS[workload][2] == "laptop"
     _prepared.pop(method, None)
     if method == "product":
         _prepared[method] = _products(device)
     elif method == "plain":
         _prepared[method] = [baselines.plain_loop(cell, device)]
+    elif method == "jax":
+        from bench.jax_baseline import scanned_vmap
+
+        _prepared[method] = [scanned_vmap(cell, models, 4 if laptop else 1) for models in ((1, 8) if laptop else (1,))]
     else:  # on a CPU, stacks past these sizes only fall out of the cache
-        small = WORKLOADS[workload][2] == "laptop"
-        models = (64 if small else 8) if device == "cuda" else 8 if small else 1
+        models = (64 if laptop else 8) if device == "cuda" else 8 if laptop else 1
         _prepared[method] = [baselines.compiled_vmap(cell, device, models)]
     for step in _prepared[method] * 2:
         step()
@@ -164,16 +164,39 @@ def _time(method: str, seconds: float) -> float:
     return max(rate(step, seconds / len(_prepared[method])) for step in _prepared[method])
 
 
+def _keep_to_one_core(number: int) -> None:
+    """XLA has no setting for its threads: it starts one for each core that it may use."""
+    if hasattr(os, "sched_setaffinity") and not torch.cuda.is_available():
+        os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[number]])
+
+
 @contextmanager
 def _workers(count: int) -> Iterator[list[ProcessPoolExecutor]]:
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
+    spawn = multiprocessing.get_context("spawn")
     with ExitStack() as stack:
-        yield [stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))) for _ in range(count)]
+        yield [stack.enter_context(ProcessPoolExecutor(1, spawn, _keep_to_one_core, (i,))) for i in range(count)]
+
+
+def _our_ways(workload: str, count: int, gpu: bool) -> dict[str, list[Step]]:
+    """Each is a step for every thread that it starts."""
+    (task, model, preset), cell = WORKLOADS[workload], cell_of(workload)
+    (like,) = fasticl.Grid(task, model=model, preset=preset)
+    ways = {"fasticl": [ours(cell) for _ in range(count)]}
+    if like["optimiser"] != "adamw":
+        ways["own_optimiser"] = [ours(cell_of(workload, optimiser=like["optimiser"])) for _ in range(count)]
+    if not gpu:
+        own = cell_of(workload, optimiser=like["optimiser"])
+        ways |= {"one_core": [ours(own)], "one_model": [ours(own, threads=count)]}
+    for steps in ways.values():
+        rate_on_threads(steps, 0)
+    return ways
 
 
 def measure(workloads: list[str], rounds: int, seconds: float) -> Iterator[dict[str, Any]]:
     gpu = torch.cuda.is_available()
-    device, count = ("cuda", 1) if gpu else ("cpu", cpu_count())
+    device, count = ("cuda", 1) if gpu else ("cpu", cores())
+    others = ["plain", *(["jax"] if importlib.util.find_spec("jax") and not gpu else [])]
     torch.set_num_threads(1)
     with _workers(count) as workers:
 
@@ -184,21 +207,19 @@ def measure(workloads: list[str], rounds: int, seconds: float) -> Iterator[dict[
         for workload in workloads:
             # The first worker compiles, and the others find its work in the cache.
             compiling = workers[0].submit(_prepare, "vmap", workload, device)
-            began, cell = time.perf_counter(), cell_of(workload)
-            steps = [ours(cell) for _ in range(count)]
-            rate_on_threads(steps, 0)
+            began, ways = time.perf_counter(), _our_ways(workload, count, gpu)
             warm_up = {"fasticl": time.perf_counter() - began, "vmap": compiling.result()}
             for job in [worker.submit(_prepare, "vmap", workload, device) for worker in workers[1:]]:
                 job.result()
-            warm_up["plain"] = max(everywhere(_prepare, "plain", workload, device))
-            rates: dict[str, list[float]] = {name: [] for name in ("fasticl", "one_core", "plain", "vmap", "product")}
+            warm_up |= {method: max(everywhere(_prepare, method, workload, device)) for method in others}
+            rates = defaultdict(list)
             for _ in range(rounds):
-                rates["fasticl"].append(rate_on_threads(steps, seconds))
-                rates["one_core"].append(rate_on_threads(steps[:1], seconds / 2))
-                for method in ("plain", "vmap", "product"):
+                for name, steps in ways.items():
+                    rates[name].append(rate_on_threads(steps, seconds))
+                for method in ("product", "vmap", *others):
                     rates[method].append(sum(everywhere(_time, method, seconds)))
-            del steps
-            yield {"workload": workload, "flops": flops(cell), "rates": rates, "warm_up_seconds": warm_up}
+            del ways, steps
+            yield {"workload": workload, "flops": flops(cell_of(workload)), "rates": rates, "warm_up_seconds": warm_up}
 
 
 def table(results: list[dict[str, Any]]) -> str:
@@ -206,19 +227,21 @@ def table(results: list[dict[str, Any]]) -> str:
     rows = []
     for result in results:
         rates = result["rates"]
-        median = {name: statistics.median(values) for name, values in rates.items()}
-        speed, warm = median["fasticl"], result["warm_up_seconds"]
+
+        def ratio(first: str, second: str, form: str, less: int = 0, rates: Any = rates) -> str:
+            pairs = list(zip(rates.get(first, ()), rates.get(second, ())))
+            return form.format(statistics.median(a / b for a, b in pairs) - less) if pairs else ""
+
+        arithmetic = statistics.median(rates["fasticl"]) * result["flops"]
         rows.append([
-            result["workload"], *(with_spread(rates[name]) for name in ("fasticl", "plain", "vmap")),
-            f"{speed / median['plain']:.1f}x", f"{speed / median['vmap']:.1f}x",
-            f"{figure(speed * result['flops'] / 1e9)} ({speed * result['flops'] / best:.0%})",
-            f"{speed / median['one_core']:.2f}x",
-            " / ".join(f"{warm[name]:.0f}" for name in ("fasticl", "plain", "vmap")),
+            result["workload"], with_spread(rates["fasticl"]),
+            *(ratio("fasticl", baseline, "{:.1f}x") for baseline in ("plain", "vmap", "jax")),
+            f"{figure(arithmetic / 1e9)} ({arithmetic / best:.0%})",
+            ratio("fasticl", "own_optimiser", "{:.0%}", less=1), ratio("one_model", "one_core", "{:.2f}x"),
         ])  # fmt: skip
-    head = ["Workload", "fasticl", "Plain loop", "vmap + compile", "Over loop", "Over vmap", "GFLOP/s (of product)"]
-    lines = markdown([*head, "All cores over one", "Warm-up, s"], rows)
-    key = "Model-steps per second: median ± half the range."
-    return f"{lines}\n\n{key} Best large matrix product: {figure(best / 1e9)} GFLOP/s."
+    head = ["Workload", "Model-steps a second", "Over loop", "Over vmap", "Over JAX", "GFLOP/s (of product)"]
+    lines = markdown([*head, "Muon adds", "One model on all cores"], rows)
+    return f"{lines}\n\nBest large matrix product: {figure(best / 1e9)} GFLOP/s."
 
 
 @click.command(help=__doc__)
@@ -226,7 +249,7 @@ def table(results: list[dict[str, Any]]) -> str:
 @click.option("--rounds", default=5, type=click.IntRange(1), show_default=True)
 @click.option("--seconds", default=1.5, type=click.FloatRange(0), show_default=True, help="Of each method in a round.")
 @click.option(
-    "--json", "file", type=click.Path(dir_okay=False, writable=True, path_type=Path), help="Write the same here."
+    "--json", "file", type=click.Path(dir_okay=False, writable=True, path_type=Path), help="Write every round here."
 )
 def main(workloads: tuple[str, ...], rounds: int, seconds: float, file: Path | None) -> None:
     machine, results = describe_machine(torch.cuda.is_available()), []

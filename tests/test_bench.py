@@ -40,7 +40,7 @@ def test_both_baselines_take_steps(workload, monkeypatch):
 def test_we_count_no_more_arithmetic_than_pytorch_does(workload):
     cell = speed.cell_of(workload)
     with FlopCounterMode(display=False) as counter:
-        baselines.Network(cell, stacked=True)(baselines._batch(cell, "cpu").inputs).sum().backward()
+        baselines.Network(cell, stacked=True)(baselines.batch_of(cell, "cpu").inputs).sum().backward()
     assert 0.7 < speed.flops(cell) / counter.get_total_flops() < 1.01  # an LSTM's first state needs no gradient
 
 

@@ -31,11 +31,12 @@ class Estimate(NamedTuple):
     memory_bytes: int
 
 
-def _seconds(engine: Engine, cell: Cell, size: int) -> tuple[float, float]:
+def _seconds(engine: Engine, cell: Cell, size: int, threads: int) -> tuple[float, float]:
     """For one model: of a step, and of a test prompt."""
     batch = min(cell["batch"], _TIMED_BATCH)
     with local.torch_threads(1 if engine.backend == "cpu" else cores()):
         stack = fresh_stack(engine, [cell.replace(batch=batch, lr=1e-20)] * size)  # a diverged model takes no steps
+        stack.threads = lambda: threads
         stack.advance(0, 1)
         began, step = time.perf_counter(), 1
         while time.perf_counter() - began < 0.4:
@@ -75,10 +76,11 @@ def estimate(
             engine = choose(options.backend, options.precision, cell)
             check_memory(engine, cell)
             size = stack_size(engine, cell, len(group))
-            threads = local.thread_count(engine, cell, len(waiting), options.workers) if engine.backend == "cpu" else 1
+            threads = local.thread_count(engine, cell, options.workers) if engine.backend == "cpu" else 1
+            at_once = min(threads, len(waiting))
             costs.append(step_cost(cell))
-            timings.append(np.array(_seconds(engine, cell, size)) / threads)
-            memory = max(memory, threads * (size * model_bytes(engine, cell) + test_bytes(cell)))
+            timings.append(np.array(_seconds(engine, cell, size, threads // at_once)) / at_once)
+            memory = max(memory, threads * size * model_bytes(engine, cell) + at_once * test_bytes(cell))
         for cell in (cell for group in groups for cell in group):
             stepping, testing = (np.interp(step_cost(cell), costs, column) for column in zip(*timings))
             seconds += stepping * left.get(cell.id, cell["steps"]) + testing * cell["test_prompts"] * cell["evals"]

@@ -1,4 +1,4 @@
-"""The `cpu` back end: one model at a time on one thread, whole blocks of steps in a call."""
+"""The `cpu` back end: one model at a time, whole blocks of steps in a call."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -189,7 +189,8 @@ class CpuStack(Stack):
             square_rate=1 - cell["beta2"],
             **{name: cell[name] for name in ("eps", "weight_decay", "clip")},
         )
-        losses = self._kernel.train(*self._state, hyper, rates, cell["seed"], steps.start, *self._batches(steps))
+        batches = self._batches(steps)
+        losses = self._kernel.train(*self._state, hyper, rates, cell["seed"], steps.start, *batches, self.threads())
         for part, seconds in zip(("forward", "backward", "optimiser"), self._kernel.seconds.tolist()):
             self.seconds[part] += seconds
         self._kernel.seconds.zero_()

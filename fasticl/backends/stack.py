@@ -113,6 +113,7 @@ class Stack:
         self.block = block_steps(engine, cell)
         self.skipped = cell.steps_before - cell.first_step  # steps of data that the optimiser's count leaves out
         self.between_pieces: Callable[[], None] = lambda: None  # of a test; it may raise to end the test
+        self.threads: Callable[[], int] = lambda: 1  # that `cpu` may use just now
         self.cells: Sequence[Cell] = ()
         self.seconds: dict[str, float] = defaultdict(float)
         self._drawn: range | None = None

@@ -1,4 +1,4 @@
-"""Trains cells on this machine: a thread for each core on `cpu`, and one stack at a time otherwise."""
+"""Trains cells on this machine: on `cpu` a model for each core, and otherwise one stack at a time."""
 
 import gc
 import threading
@@ -31,10 +31,11 @@ def train_cells(cells: Sequence[Cell], orders: Orders, watch: Watch, threads: in
                 for part in BACKENDS[engine.backend].divide(engine, group):
                     _train_in_stacks(engine, part, orders, watch)
     if native:
-        count = thread_count(*max(native, key=lambda pair: memory.model_bytes(*pair)), len(native), threads)
+        usable = thread_count(*max(native, key=lambda pair: memory.model_bytes(*pair)), threads)
+        count, busy = min(usable, len(native)), set[int]()
         # Each thread has a core to itself, so PyTorch must not spread a task's sampling over them all.
         with torch_threads(1), ThreadPoolExecutor(count, "fasticl", torch.set_num_threads, (1,)) as pool:
-            workers = [pool.submit(_work_through, native, orders, watch) for _ in range(count)]
+            workers = [pool.submit(_work_through, native, usable, busy, orders, watch) for _ in range(count)]
             try:
                 cpu.build_samplers()  # beside the model's kernels
                 watch.meanwhile()
@@ -45,9 +46,9 @@ def train_cells(cells: Sequence[Cell], orders: Orders, watch: Watch, threads: in
                 raise
 
 
-def thread_count(engine: Engine, largest: Cell, cells: int, threads: int | None = None) -> int:
+def thread_count(engine: Engine, largest: Cell, threads: int | None = None) -> int:
     fit = memory.free_bytes(engine) // memory.model_bytes(engine, largest)
-    return max(1, min(threads or cores(), cells, fit))
+    return max(1, min(threads or cores(), fit))
 
 
 @contextmanager
@@ -68,8 +69,10 @@ def _run(stack: Stack, cells: Sequence[Cell], orders: Orders, watch: Watch) -> N
     stack.seconds.clear()
 
 
-def _work_through(queue: deque[tuple[Engine, Cell]], orders: Orders, watch: Watch) -> None:
+def _work_through(queue: deque[tuple[Engine, Cell]], usable: int, busy: set[int], orders: Orders, watch: Watch) -> None:
+    """The cores of workers that have run out of cells are shared among those that are still `busy`."""
     key, stack = None, None
+    busy.add(threading.get_ident())
     try:
         while not watch.stop.is_set():
             try:
@@ -78,10 +81,13 @@ def _work_through(queue: deque[tuple[Engine, Cell]], orders: Orders, watch: Watc
                 return
             if stack is None or stack_key(cell) != key:
                 key, stack = stack_key(cell), make_stack(engine, cell, 1)
+                stack.threads = lambda: usable // len(busy)
             _run(stack, [cell], orders, watch)
     except BaseException:
         watch.stop.set()  # the other threads write their checkpoints and end
         raise
+    finally:
+        busy.remove(threading.get_ident())
 
 
 def _train_in_stacks(engine: Engine, cells: list[Cell], orders: Orders, watch: Watch) -> None:

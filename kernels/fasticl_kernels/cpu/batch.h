@@ -34,7 +34,7 @@ template <class Form, class Core> struct Batched {
     using Params = typename Core::Params;
 
     Core core;
-    double forward_seconds;  // of the last gradient
+    double forward_seconds;  // since it was last cleared
 
     // The sum of each position's loss times its mask and `share`. The core's output is overwritten, and may be its own gradient.
     NOINLINE float loss(const Target* targets, const float* mask, int count, float share) {
@@ -63,16 +63,15 @@ template <class Form, class Core> struct Batched {
         return lane_sum(total);
     }
 
-    // The masked mean loss of one batch, with its gradient in g.
+    // What sequences [begin, end) add to the masked mean loss of their batch, with its gradient in g.
     float gradient(const Params& p, Params& g, const Input* inputs, const Target* targets, const float* mask, int batch,
-                   Dropout dropout) {
+                   int begin, int end, Dropout dropout) {
         float counted = mask ? 0 : float(batch) * R, total = 0;
         for (ptrdiff_t e = 0; mask && e < ptrdiff_t(batch) * R; e++) counted += mask[e];
         std::memset(&g, 0, sizeof g);
         core.prepare(p, true);
-        forward_seconds = 0;
-        for (ptrdiff_t first = 0; first < batch; first += LANES) {
-            int count = least(LANES, batch - int(first));
+        for (ptrdiff_t first = begin; first < end; first += LANES) {
+            int count = least(LANES, end - int(first));
             for (int lane = 0; lane < LANES; lane++) dropout.random.index[lane] = uint32_t(first + lane);
             double began = now();
             core.forward(p, inputs + first * INPUT_SIZE, count, dropout);

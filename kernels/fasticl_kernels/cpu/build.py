@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import hashlib
+import importlib.util
 import os
 import platform
 import shlex
@@ -10,7 +11,7 @@ import shutil
 import subprocess
 import tempfile
 from contextlib import ExitStack, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from filelock import FileLock
@@ -21,7 +22,7 @@ from fasticl_kernels import scratch
 SOURCES = Path(__file__).parent
 # No -ffast-math: it deletes the NaN checks that find a diverged model.
 _FLAGS = ("-std=gnu++17", "-O2", "-fPIC", "-shared", "-fvisibility=hidden", "-fno-math-errno", "-fno-trapping-math",
-          "-ffp-contract=fast", "-fopenmp-simd", "-fno-strict-aliasing", "-w")  # fmt: skip
+          "-ffp-contract=fast", "-fopenmp-simd", "-fno-strict-aliasing", "-fno-exceptions", "-w")  # fmt: skip
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _FULL_WORDS = ("No space left on device", "quota exceeded", "File too large", "File size limit exceeded")
 _LOCK_SECONDS = 120  # longer than a build: the holder may be a suspended job
@@ -32,7 +33,8 @@ class BuildError(RuntimeError):
 
 
 def _run(command: list[str], source: str, **variables: str) -> subprocess.CompletedProcess[str]:
-    env = os.environ | {"LC_ALL": "C"} | variables  # its messages are searched for English words
+    english = {"LC_ALL": "C"}  # its messages are searched for words
+    env = os.environ | english | {"ZIG_GLOBAL_CACHE_DIR": str(cache_folder() / "zig")} | variables
     return subprocess.run(command, input=source, env=env, capture_output=True, text=True, errors="replace")
 
 
@@ -41,22 +43,31 @@ def _first_error(result: subprocess.CompletedProcess[str]) -> str:
     return next((line for line in lines if "error" in line), lines[0]).strip()
 
 
+def _usual_compilers() -> list[list[str]]:
+    zig = importlib.util.find_spec("ziglang")
+    last = [[str(Path(zig.origin).with_name("zig")), "c++"]] if zig and zig.origin else []
+    return [["c++"], ["g++"], ["clang++"], *last]
+
+
 @cache
 def _toolchain(chosen: str, flags: str | None) -> tuple[list[str], str]:
-    candidates = [shlex.split(chosen)] if chosen.strip() else [["c++"], ["g++"], ["clang++"]]
-    compiler = next((words for words in candidates if shutil.which(words[0])), None)
-    if compiler is None:
-        cause = f"CXX is '{chosen}', which was not found" if chosen else "install g++ or clang++, or set CXX"
-        raise BuildError(f"no C++ compiler ({cause})")
+    """The first that works: macOS has a `c++` even where no compiler is installed."""
+    cause = f"CXX is '{chosen}', which was not found" if chosen else "pip install ziglang, or install g++ or clang++"
+    failure = f"no C++ compiler ({cause})"
     x86 = platform.machine().lower() in ("x86_64", "amd64")
     native = ["-march=native -mprefer-vector-width=512"] if x86 else ["-mcpu=native", ""]
-    for target in native if flags is None else [flags]:
-        command = [*compiler, *_FLAGS, *shlex.split(target)]
-        # The predefined macros name the compiler's version and every CPU feature that it will use.
-        probe = _run([*command, "-dM", "-E", "-x", "c++", "-"], "#include <cstdint>\n")
-        if probe.returncode == 0:
-            return command, "\n".join(sorted(probe.stdout.splitlines()))
-    raise BuildError(f"the C++ compiler '{compiler[0]}' does not work ({_first_error(probe)}); set CXX to another")
+    for compiler in [shlex.split(chosen)] if chosen.strip() else _usual_compilers():
+        for target in (native if flags is None else [flags]) if shutil.which(compiler[0]) else ():
+            command = [*compiler, *_FLAGS, *shlex.split(target)]
+            # The predefined macros name the compiler's version and every CPU feature that it will use.
+            probe = _run([*command, "-dM", "-E", "-x", "c++", "-"], "#include <cstdint>\n")
+            if probe.returncode == 0:
+                return command, "\n".join(sorted(probe.stdout.splitlines()))
+            failure = (
+                f"the C++ compiler '{compiler[0]}' does not work ({_first_error(probe)}); set CXX to another, "
+                "or pip install ziglang"
+            )
+    raise BuildError(failure)
 
 
 def toolchain() -> tuple[list[str], str]:
@@ -86,10 +97,14 @@ def _sources_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
+def _checksum(library: Path) -> bytes:
+    return hashlib.sha256(library.read_bytes()).digest()
+
+
 def _whole(library: Path) -> bool:
-    """Whether a library still has the checksum that ends it. Loading a cut-off one would crash the process."""
-    data = library.read_bytes() if library.exists() else b""
-    return hashlib.sha256(data[:-32]).digest() == data[-32:]
+    """Loading a cut-off library would crash the process. Its checksum lies beside it, since macOS signs the file."""
+    recorded = library.with_suffix(".sha256")
+    return library.exists() and recorded.exists() and recorded.read_bytes() == _checksum(library)
 
 
 def _no_room(folder: Path) -> BuildError:
@@ -99,13 +114,23 @@ def _no_room(folder: Path) -> BuildError:
     )
 
 
+def _compile(source: str, command: tuple[str, ...], built: Path) -> subprocess.CompletedProcess[str]:
+    """The compiler's own temporary files go beside the result, where they are found after a kill."""
+    run, reading = partial(_run, source=source, TMPDIR=str(built.parent)), ["-I", str(SOURCES), "-x", "c++", "-"]
+    if Path(command[0]).name != "zig":
+        return run([*command, *reading, "-o", str(built)])
+    # To link as C++, zig would first spend a minute building a library that the kernels do not use.
+    code = str(built.with_suffix(".o"))
+    result = run([*command, "-g0", "-c", *reading, "-o", code])
+    return result if result.returncode else run([command[0], "cc", *command[2:], code, "-o", str(built)])
+
+
 def _build(source: str, command: tuple[str, ...], library: Path) -> None:
     workshop = scratch.beside(library)
     workshop.mkdir()
     try:
         built = workshop / library.name
-        # The compiler's own temporary files go there too, where they are found after a kill.
-        result = _run([*command, "-I", str(SOURCES), "-x", "c++", "-", "-o", str(built)], source, TMPDIR=str(workshop))
+        result = _compile(source, command, built)
         if result.returncode and any(words in result.stderr for words in _FULL_WORDS):
             raise _no_room(library.parent)
         if result.returncode:
@@ -113,8 +138,7 @@ def _build(source: str, command: tuple[str, ...], library: Path) -> None:
                 f"'{command[0]}' could not build the CPU kernels ({_first_error(result)}). "
                 "Set CXX to another compiler, or use --backend reference"
             )
-        code = built.read_bytes()
-        built.write_bytes(code + hashlib.sha256(code).digest())
+        library.with_suffix(".sha256").write_bytes(_checksum(built))
         built.replace(library)
     finally:
         shutil.rmtree(workshop, ignore_errors=True)

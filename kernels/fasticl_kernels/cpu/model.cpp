@@ -1,5 +1,6 @@
 // The entry points for one shape of model. The build puts a Layout, `Form`, and a `Core` ahead of this file.
 #include "optimiser.h"
+#include "team.h"
 
 using Model = Batched<Form, Core>;
 using Params = Model::Params;
@@ -7,7 +8,7 @@ constexpr int64_t PARAMETERS = sizeof(Params) / sizeof(float);
 
 struct Workspace {  // zeroed by the caller
     Model model;
-    Params grads;
+    Params grads, part_grads;
 };
 
 // Mirrored by `_Steps` in model.py.
@@ -20,9 +21,10 @@ struct Steps {
     const int64_t* matrices;       // [matrix_count][offset, rows, columns], rising: Muon's share
     float* muon_work;
     double* seconds;               // adds the time in [forward, backward, optimiser]
-    int64_t first, count, batch, matrix_count, seed, drop_threshold;
+    int64_t first, count, batch, parts, matrix_count, seed, drop_threshold;
     Hyper hyper;
     float drop_scale;
+    Team team;
 };
 
 static Dropout dropout_of(const Steps& s, int64_t i, bool training) {
@@ -30,12 +32,32 @@ static Dropout dropout_of(const Steps& s, int64_t i, bool training) {
     return {random, int32_t(s.drop_threshold), s.drop_scale, training, training || s.drop_threshold > 0};
 }
 
-static float gradient(Workspace& work, const Steps& s, int64_t i) {
-    int64_t at = i * s.batch;
-    return work.model.gradient(*(const Params*)s.params, work.grads, s.inputs + at * Model::INPUT_SIZE, s.targets + at * Model::TARGET_SIZE,
-                               s.mask ? s.mask + at * Model::R : nullptr, int(s.batch), dropout_of(s, i, true));
+// Takes parts until none is on offer, and adds them to the step's loss and to `total`.
+static void take_parts(Workspace& work, Params& total, Steps& s) {
+    const int64_t vectors = (s.batch + LANES - 1) / LANES;
+    for (int64_t number; (number = s.team.take()) >= 0; s.team.summed++) {
+        const int64_t i = number / s.parts, part = number % s.parts, at = i * s.batch;
+        const int batch = int(s.batch), begin = int(vectors * part / s.parts) * LANES, end = least(int(vectors * (part + 1) / s.parts) * LANES, batch);
+        float loss = work.model.gradient(*(const Params*)s.params, part ? work.part_grads : total, s.inputs + at * Model::INPUT_SIZE,
+                                         s.targets + at * Model::TARGET_SIZE, s.mask ? s.mask + at * Model::R : nullptr, batch, begin, end,
+                                         dropout_of(s, i, true));
+        s.team.wait_until_summed(number);
+        s.losses[i] = part ? s.losses[i] + loss : loss;
+        if (!part) continue;
+#pragma omp simd
+        for (int64_t e = 0; e < PARAMETERS; e++) ((float*)&total)[e] += ((const float*)&work.part_grads)[e];
+    }
 }
 
+// Sets losses[i] and work.grads.
+static void gradient(Workspace& work, Steps& s, int64_t i) {
+    work.model.forward_seconds = 0;
+    s.team.offered = (i + 1) * s.parts;
+    take_parts(work, work.grads, s);
+    s.team.wait_until_summed((i + 1) * s.parts);
+}
+
+EXPORT int64_t lanes() { return LANES; }
 EXPORT int64_t parameter_count() { return PARAMETERS; }
 EXPORT int64_t workspace_bytes() { return sizeof(Workspace); }
 EXPORT int64_t muon_floats(int64_t rows, int64_t columns) { return Update::muon_floats(int(rows), int(columns)); }
@@ -46,25 +68,35 @@ EXPORT void predict(Workspace* work, const Steps* steps, float* outputs) {
     work->model.predict(*(const Params*)steps->params, steps->inputs, steps->batch, outputs, dropout_of(*steps, 0, false));
 }
 
-EXPORT void gradients(Workspace* work, const Steps* steps, float* grads) {
+EXPORT void gradients(Workspace* work, Steps* steps, float* grads) {
     [[maybe_unused]] FlushDenormals flush;
-    steps->losses[0] = gradient(*work, *steps, 0);
+    gradient(*work, *steps, 0);
     std::memcpy(grads, &work->grads, sizeof(Params));
 }
 
-// A step whose gradient is not finite has a loss of NaN, and is the last one taken.
-EXPORT void train(Workspace* work, const Steps* steps) {
+// On another thread, with a workspace of its own, until `finish`.
+EXPORT void help(Workspace* work, Workspace* trainer, Steps* steps) {
     [[maybe_unused]] FlushDenormals flush;
-    const Steps& s = *steps;
+    for (; !steps->team.finished; sched_yield()) take_parts(*work, trainer->grads, *steps);
+}
+
+EXPORT void finish(Steps* steps) { steps->team.finished = 1; }
+
+// A step whose gradient is not finite has a loss of NaN, and is the last one taken.
+EXPORT void train(Workspace* work, Steps* steps) {
+    [[maybe_unused]] FlushDenormals flush;
+    Steps& s = *steps;
     const float* grads = (const float*)&work->grads;
     for (int64_t i = 0; i < s.count; i++) s.losses[i] = NAN;
     for (int64_t i = 0; i < s.count; i++) {
         double began = now();
-        float loss = gradient(*work, s, i);
+        gradient(*work, s, i);
         double between = now();
         float norm = norm_of(grads, PARAMETERS);
-        if (!std::isfinite(loss + norm)) return;
-        s.losses[i] = loss;
+        if (!std::isfinite(s.losses[i] + norm)) {
+            s.losses[i] = NAN;
+            return;
+        }
         float scale = s.hyper.clip > 0 ? std::fmin(1.f, s.hyper.clip / (norm + 1e-6f)) : 1.f;
         Update update = {s.params, s.mean, s.square, grads, s.hyper, s.lr[i], scale, s.first + i};
         int64_t done = 0;

@@ -1,6 +1,7 @@
 """Bindings of the fused model kernels: one model's forward pass, backward pass and optimiser, many steps a call."""
 
 import ctypes
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,10 @@ from torch import Tensor
 
 from fasticl_kernels.cpu.build import call, load
 from fasticl_kernels.philox import drop_threshold
+
+# A part costs a few more passes over the weights, which this many uses of each weight make negligible.
+_PART_TOKENS, _MOST_PARTS = 512, 16
+_WIDE_READ_OUT = 256  # outputs, past which most weights are used only at the reads
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,9 +53,11 @@ class _Steps(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("params", "mean", "square", "inputs", "targets", "mask", "lr")),
         *((name, ctypes.c_void_p) for name in ("losses", "matrices", "muon_work", "seconds")),
-        *((name, ctypes.c_int64) for name in ("first", "count", "batch", "matrix_count", "seed", "drop_threshold")),
+        *((name, ctypes.c_int64) for name in ("first", "count", "batch", "parts", "matrix_count", "seed")),
+        ("drop_threshold", ctypes.c_int64),
         ("hyper", Hyper),
         ("drop_scale", ctypes.c_float),
+        ("team", ctypes.c_int64 * 4),
     )
 
 
@@ -64,7 +71,7 @@ def _address(name: str, tensor: Tensor, dtype: torch.dtype, elements: int) -> in
 
 
 class Kernel:
-    """The kernels of one shape, with the working memory of one thread."""
+    """The kernels of one shape, with the working memory of one model."""
 
     def __init__(self, shape: Shape, dropout: float = 0.0, muon: Sequence[tuple[int, int, int]] = ()) -> None:
         """`muon` lists the (offset, rows, columns) of the matrices that Muon updates in place of AdamW."""
@@ -72,13 +79,25 @@ class Kernel:
         self._library = load(shape.source())
         self.parameters = call(self._library.parameter_count)
         self.seconds = torch.zeros(3, dtype=torch.float64)  # spent going forward, going backward, and in the optimiser
-        # PyTorch aligns its allocations to 64 bytes, as the widest vector needs.
-        self._work = torch.zeros(call(self._library.workspace_bytes), dtype=torch.uint8)
-        if shape.constants is not None:
-            self._work.view(torch.float32)[: len(shape.constants)] = shape.constants
+        self._work = self._workspace()
+        self._helpers_work: list[Tensor] = []
         self._matrices = torch.tensor(muon, dtype=torch.int64)
         floats = max((call(self._library.muon_floats, rows, columns) for _, rows, columns in muon), default=0)
         self._muon_work = torch.zeros(floats, dtype=torch.float32)
+
+    def _workspace(self) -> Tensor:
+        """PyTorch aligns its allocations to 64 bytes, as the widest vector needs."""
+        work = torch.zeros(call(self._library.workspace_bytes), dtype=torch.uint8)
+        if self.shape.constants is not None:
+            work.view(torch.float32)[: len(self.shape.constants)] = self.shape.constants
+        return work
+
+    def parts(self, batch: int) -> int:
+        """A batch's gradient is the sum of this many, however many threads share them."""
+        uses = len(self.shape.reads) if self.shape.outputs > _WIDE_READ_OUT else self.shape.tokens
+        vectors = -(-batch // call(self._library.lanes))
+        most = max(1, min(batch * uses // _PART_TOKENS, vectors, _MOST_PARTS))
+        return 1 << (most.bit_length() - 1)  # a power of two shares out evenly
 
     def _inputs(self, inputs: Tensor) -> int:
         if self.shape.symbols:
@@ -106,6 +125,7 @@ class Kernel:
             first=first,
             count=len(losses),
             batch=len(inputs) // len(losses),
+            parts=self.parts(len(inputs) // len(losses)),
             seed=seed,
             drop_threshold=drop_threshold(self._dropout),
             drop_scale=1 / (1 - self._dropout),
@@ -136,11 +156,11 @@ class Kernel:
 
     def train(
         self, params: Tensor, mean: Tensor, square: Tensor, hyper: Hyper, lr: Tensor, seed: int, first: int,
-        inputs: Tensor, targets: Tensor, mask: Tensor | None,
+        inputs: Tensor, targets: Tensor, mask: Tensor | None, threads: int = 1,
     ) -> Tensor:  # fmt: skip
         """Takes len(lr) steps in place, on that many batches laid end to end, and returns their losses.
 
-        From a step whose gradient is not finite onwards, the losses are NaN.
+        From a step whose gradient is not finite onwards, the losses are NaN. `threads` changes no number.
         """
         losses = params.new_empty(len(lr))
         steps = self._steps(params, inputs, targets, mask, seed, first, losses)
@@ -150,5 +170,18 @@ class Kernel:
         steps.hyper = hyper
         steps.matrices, steps.matrix_count = self._matrices.data_ptr(), len(self._matrices)
         steps.muon_work, steps.seconds = self._muon_work.data_ptr(), self.seconds.data_ptr()
-        call(self._library.train, self._work, ctypes.byref(steps))
+        count = min(threads, steps.parts) - 1
+        self._helpers_work += [self._workspace() for _ in range(len(self._helpers_work), count)]
+        helpers = [
+            threading.Thread(target=call, args=(self._library.help, work, self._work, ctypes.byref(steps)))
+            for work in self._helpers_work[:count]
+        ]
+        try:
+            for helper in helpers:
+                helper.start()
+            call(self._library.train, self._work, ctypes.byref(steps))
+        finally:
+            call(self._library.finish, ctypes.byref(steps))
+        for helper in helpers:
+            helper.join()
         return losses

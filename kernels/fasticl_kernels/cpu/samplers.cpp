@@ -1,6 +1,4 @@
 // Native twins of philox.py, cap.py and hcg.py. Sequence s of a call is index s % batch of step first + s / batch.
-#include <vector>
-
 #include "philox.h"
 
 constexpr uint32_t TASK_DRAW = 1 << 16;
@@ -38,8 +36,7 @@ EXPORT void random_fill(int64_t normal, int64_t seed, int64_t stream, int64_t dr
 EXPORT void cap_batch(int64_t seed, int64_t stream, int64_t first_step, int64_t steps, int64_t batch, const float* table,
                       int64_t pool, double noise_std, int64_t examples, int64_t dim, float* tokens, float* labels) {
     const int64_t sequences = steps * batch, size = (2 * examples - 1) * dim;
-    struct Lanes { vec value; };  // std::vector would drop a bare vector type's alignment
-    std::vector<Lanes> w(dim), y(examples);
+    vec room[dim + examples], *w = room, *y = room + dim;
     std::memset(tokens, 0, sequences * size * sizeof(float));
     for (int64_t first = 0; first < sequences; first += LANES) {
         const int lanes = lanes_left(first, sequences);
@@ -55,23 +52,23 @@ EXPORT void cap_batch(int64_t seed, int64_t stream, int64_t first_step, int64_t 
                 angle[lane] = table[knot] + (place[lane] - float(knot)) * (table[knot + 1] - table[knot]);
             }
         });
-        sine_cosine(angle * (0.5f / PI), sine, w[0].value);
-        task.normals(TASK_DRAW + 1, int(dim - 1), [&](int e, vec value) { w[e + 1].value = value, length += value * value; });
-        for (int i = 1; i < dim; i++) w[i].value *= sine / square_root(length);
+        sine_cosine(angle * (0.5f / PI), sine, w[0]);
+        task.normals(TASK_DRAW + 1, int(dim - 1), [&](int e, vec value) { w[e + 1] = value, length += value * value; });
+        for (int i = 1; i < dim; i++) w[i] *= sine / square_root(length);
 
-        for (Lanes& label : y) label.value = vec{};
+        std::memset(y, 0, examples * sizeof(vec));
         float* out = tokens + first * size;
         int64_t k = 0, i = 0;
         random.normals(1, int(examples * dim), [&](int, vec x) {
-            y[k].value += x * w[i].value;
+            y[k] += x * w[i];
             for (int lane = 0; lane < lanes; lane++) out[lane * size + 2 * k * dim + i] = x[lane];
             if (++i == dim) i = 0, k++;
         });
-        if (noise_std > 0) random.normals(2, int(examples), [&](int e, vec noise) { y[e].value += float(noise_std) * noise; });
+        if (noise_std > 0) random.normals(2, int(examples), [&](int e, vec noise) { y[e] += float(noise_std) * noise; });
         for (k = 0; k < examples; k++)
             for (int lane = 0; lane < lanes; lane++) {
-                labels[(first + lane) * examples + k] = y[k].value[lane];
-                if (k + 1 < examples) out[lane * size + (2 * k + 1) * dim] = y[k].value[lane];
+                labels[(first + lane) * examples + k] = y[k][lane];
+                if (k + 1 < examples) out[lane * size + (2 * k + 1) * dim] = y[k][lane];
             }
     }
 }
@@ -95,7 +92,9 @@ EXPORT void hcg_prompts(int64_t seed, int64_t stream, int64_t first_step, int64_
                         const int64_t* teaching, int64_t class_count, const int64_t* thresholds, int64_t optimal, int64_t X,
                         int64_t L, int64_t K, int64_t prefix, int64_t named_blanks, int64_t* tokens, int64_t* targets) {
     const int64_t sequences = steps * batch, row_length = 3 * X + 3, length = prefix * L * row_length + 3 * K + 5;
-    std::vector<int64_t> frame(length, X + COMMA), blank(row_length, X + COMMA);  // what all prompts share
+    int64_t frame[length], blank[row_length];  // what all prompts share
+    for (int64_t& token : frame) token = X + COMMA;
+    for (int64_t& token : blank) token = X + COMMA;
     blank[0] = blank[1] = X + PAD, blank[3 * X + 1] = X + ARROW, blank[3 * X + 2] = X + BLANK;
     for (int x = 0; x < X; x++) blank[2 + 3 * x] = x;
     for (int64_t e = 0; e < prefix * L * row_length; e++) frame[e] = blank[e % row_length];
@@ -122,7 +121,7 @@ EXPORT void hcg_prompts(int64_t seed, int64_t stream, int64_t first_step, int64_
             for (int j = 0; j < L; j++) size += members[j] >= 0;
             const int truth = to_integer(choice[1][lane], size);
             int64_t *prompt = tokens + (first + lane) * (length - 1), *shifted = targets + (first + lane) * (length - 1);
-            std::memcpy(prompt, frame.data(), (length - 1) * sizeof(int64_t));
+            std::memcpy(prompt, frame, (length - 1) * sizeof(int64_t));
 
             for (int j = 0; prefix && j < L; j++) {
                 int64_t* row = prompt + row_of[j][lane] * row_length + 2;

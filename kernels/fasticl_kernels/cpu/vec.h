@@ -1,7 +1,9 @@
 // The vector type and its arithmetic. Each lane holds a different sequence of the batch, so layer code reads as
 // scalar code and needs no shuffles. Only GCC/Clang vector extensions are used, no vendor's intrinsics.
+// Of the C++ library, only what lies wholly in its headers is used: build.py does not always link it.
 #pragma once
-#include <chrono>
+#include <time.h>
+
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -97,7 +99,11 @@ INLINE void sine_cosine(vec turns, vec& sine, vec& cosine) {
     sine = (quarter & 2) != 0 ? -sine : sine, cosine = (quarter & 2) != 0 ? -cosine : cosine;
 }
 
-inline double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+inline double now() {
+    timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return double(time.tv_sec) + 1e-9 * double(time.tv_nsec);
+}
 
 // Denormals cost some processors a hundred cycles each, and attention weights underflow all the time.
 struct FlushDenormals {

@@ -1,11 +1,5 @@
 """The CPU kernels against autograd in fp64, on shapes that leave a tail in every tile."""
 
-import os
-import platform
-import shutil
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -14,9 +8,7 @@ from fasticl.backends.choose import fresh_stack
 from fasticl.backends.cpu import shape_of
 from fasticl.backends.stack import Engine, initial_state
 from fasticl.tasks.prompts import Layout, Prompts
-from fasticl_kernels.cpu import build
 from fasticl_kernels.cpu.model import Kernel
-from tests.helpers import ROOT
 from tests.oracle import oracle_loss, oracle_with
 
 # (model settings, tokens, reads, features, symbols, outputs, classes), then the batch
@@ -28,6 +20,7 @@ CASES = {
     "gelu": (dict(layers=2, width=10, heads=2, mlp_ratio=3, activation="gelu", read_in="torch"),
              7, range(0, 7, 2), 5, True, 4, True, 11),
     "last-only": (dict(layers=2, width=4, heads=1, mlp_ratio=1), 10, range(9, 10), 2, False, 3, True, 33),
+    "in-parts": (dict(layers=1, width=4, heads=1, mlp_ratio=1), 30, range(30), 2, False, 1, False, 71),
     "mamba": (dict(model="mamba", layers=2, width=17, state=5, conv=4, expand=1),
               19, range(0, 19, 2), 3, False, 1, False, 17),
     "bare-mamba": (dict(model="mamba", layers=2, width=3, state=1, conv=5, block="bare"),
@@ -118,56 +111,15 @@ def test_a_buffer_of_the_wrong_size_never_reaches_the_kernel():
         Kernel(shape_of(cell)).predict(params[1:], prompts.inputs)
 
 
-EDGES = "functions_keep_their_precision_and_their_edges", "an_index_out_of_range_gives_nan_and_reads_nothing"
-
-
-def rerun(compiled=("every_kind_of_op_matches_eager[0]", *EDGES), **environment):
-    compiled = [f"tests/compiler/test_modules.py::test_{name}" for name in compiled]
-    tests = [__file__, "tests/kernels/cpu/test_samplers.py", *compiled, "-k", "not kolmogorov"]
-    command = [sys.executable, "-m", "pytest", "-q", "-x", "-s", "-p", "no:cacheprovider", *tests]
-    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, cwd=ROOT)
-    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 instruction sets")
-@pytest.mark.parametrize("flags", ["-mavx2 -mfma", "-march=x86-64"], ids=["avx2", "sse2"])
-def test_other_instruction_sets(flags):
-    rerun(FASTICL_CXXFLAGS=flags)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang++")
-def test_clang():
-    rerun(CXX="clang++")
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's runtime")
-def test_address_and_undefined_behaviour_sanitizers():
-    runtimes = [
-        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
-    ]
-    flags = "-march=native -O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
-    rerun(CXX="g++", FASTICL_CXXFLAGS=flags, LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS="detect_leaks=0")
-
-
-def test_processes_that_start_at_once_share_one_build_and_a_cut_off_one_is_rebuilt(tmp_path):
-    source = '#include "vec.h"\nEXPORT int f() { return 7; }'
-    code = f"from fasticl_kernels.cpu import build; print(build.load({source!r}).f())"
-
-    def start():
-        environment = os.environ | {"FASTICL_CACHE": str(tmp_path)}
-        return subprocess.Popen([sys.executable, "-c", code], env=environment, stdout=subprocess.PIPE, text=True)
-
-    assert [process.communicate()[0] for process in [start() for _ in range(4)]] == ["7\n"] * 4
-    (library,) = tmp_path.glob("*.so")
-    library.write_bytes(library.read_bytes()[:1000])
-    assert start().communicate()[0] == "7\n"
-
-
-def test_the_cache_tells_cpu_features_apart(monkeypatch):
-    before = build.toolchain()[1]
-    monkeypatch.setenv("FASTICL_CXXFLAGS", "-DANOTHER_FEATURE")
-    assert build.toolchain()[1] != before
+def test_threads_that_share_a_batch_change_no_bit():
+    settings = dict(layers=1, width=4, heads=1, examples=15, batch=71, dropout=0.25, steps=20)
+    (cell,) = fasticl.Grid(preset="laptop", **settings).cells
+    found = []
+    for threads in (1, 2, 3, 64):
+        stack = fresh_stack(Engine("cpu"), [cell])
+        stack.threads = lambda threads=threads: threads
+        found.append(torch.cat([stack.advance(0, 20)[0], *stack.state(0)]))
+        assert len(stack._kernel._helpers_work) == min(threads, 4) - 1
+    assert all(torch.equal(found[0], other) for other in found)
+    expected = fresh_stack(Engine("reference"), [cell]).advance(0, 5)[0]
+    torch.testing.assert_close(found[0][:5], expected, rtol=1e-4, atol=0)

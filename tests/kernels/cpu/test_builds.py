@@ -1,0 +1,94 @@
+"""The CPU kernels' tests again, under other compilers and on other processors; and the cache of builds."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from fasticl.backends.cpu import shape_of
+from fasticl_kernels.cpu import build
+from tests.helpers import ROOT, spawn, tiny
+from tests.kernels.cpu import emulated_arm
+
+EDGES = "functions_keep_their_precision_and_their_edges", "an_index_out_of_range_gives_nan_and_reads_nothing"
+
+
+def rerun(*options, leave_out="kolmogorov", **environment):
+    compiled = [
+        f"tests/compiler/test_modules.py::test_{name}" for name in ("every_kind_of_op_matches_eager[0]", *EDGES)
+    ]
+    tests = ["tests/kernels/cpu/test_gradients.py", "tests/kernels/cpu/test_samplers.py", *compiled]
+    tests += [*options, "-k", f"not ({leave_out})"]
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-s", "-p", "no:cacheprovider", *tests]
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, cwd=ROOT)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 instruction sets")
+@pytest.mark.parametrize("flags", ["-mavx2 -mfma", "-march=x86-64"], ids=["avx2", "sse2"])
+def test_other_instruction_sets(flags):
+    rerun(FASTICL_CXXFLAGS=flags)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang++")
+def test_clang():
+    rerun(CXX="clang++")
+
+
+@pytest.mark.slow
+def test_zig_is_used_when_there_is_no_other_compiler(tmp_path):
+    bare = dict(PATH=str(tmp_path), CXX="")
+    assert "ziglang/zig" in spawn("doctor", env=bare).communicate()[0]
+    rerun(**bare)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("qemu-aarch64") and "CI" not in os.environ, reason="needs qemu-user")
+def test_arm_under_emulation():
+    arm = dict(CXX=emulated_arm.COMPILER, FASTICL_CXXFLAGS="-march=armv8-a")
+    rerun("-p", emulated_arm.__name__, leave_out="kolmogorov or threads or later_token", **arm)
+
+
+@pytest.mark.slow
+def test_the_kernels_build_against_the_headers_and_the_system_library_of_macos(tmp_path):
+    """zig carries both. A missing function is an error at the link."""
+    command = (*build._usual_compilers()[-1], *build._FLAGS, "-target", "aarch64-macos", "-mcpu=apple_m1")
+    for source in ('#include "samplers.cpp"', shape_of(tiny().cells[0]).source()):
+        build._build(source, command, tmp_path / "library.so")
+        assert (tmp_path / "library.so").read_bytes().startswith(bytes.fromhex("cffaedfe0c000001"))  # Mach-O, arm64
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's runtime")
+def test_address_and_undefined_behaviour_sanitizers():
+    runtimes = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    flags = "-march=native -O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+    rerun(CXX="g++", FASTICL_CXXFLAGS=flags, LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS="detect_leaks=0")
+
+
+def test_processes_that_start_at_once_share_one_build_and_a_cut_off_one_is_rebuilt(tmp_path):
+    source = '#include "vec.h"\nEXPORT int f() { return 7; }'
+    code = f"from fasticl_kernels.cpu import build; print(build.load({source!r}).f())"
+
+    def start():
+        environment = os.environ | {"FASTICL_CACHE": str(tmp_path)}
+        return subprocess.Popen([sys.executable, "-c", code], env=environment, stdout=subprocess.PIPE, text=True)
+
+    assert [process.communicate()[0] for process in [start() for _ in range(4)]] == ["7\n"] * 4
+    (library,) = tmp_path.glob("*.so")
+    library.write_bytes(library.read_bytes()[:1000])
+    assert start().communicate()[0] == "7\n"
+
+
+def test_the_cache_tells_cpu_features_apart(monkeypatch):
+    before = build.toolchain()[1]
+    monkeypatch.setenv("FASTICL_CXXFLAGS", "-DANOTHER_FEATURE")
+    assert build.toolchain()[1] != before
