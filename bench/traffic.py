@@ -8,6 +8,7 @@ merges many. `milliseconds` says how the time is estimated; it compiles the kern
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -108,9 +109,9 @@ def _one_op_dropout(x: Tensor, dropout: Any) -> Tensor:
     return x if dropout is None else torch.native_dropout(x, dropout.rate, True)[0]
 
 
-def count(cell: Cell, unfused: Sequence[str] = (), whole_blocks: bool = True) -> Count:
+def count(cell: Cell, unfused: Sequence[str] = (), whole_blocks: bool = True, models: int = MODELS) -> Count:
     """With the ops in `unfused` replaced by their definitions, which also takes the blocks layer by layer."""
-    stack = TritonStack(Engine("triton", "meta", "bf16"), cell, MODELS)
+    stack = TritonStack(Engine("triton", "meta", "bf16", compiled=True), cell, models)
     with ExitStack() as patches:
         if unfused or not whole_blocks:
             patches.enter_context(mock.patch.object(blocks, "takes", return_value=False))
@@ -220,7 +221,11 @@ def main() -> None:
         even = counted.launches * LAUNCH_SECONDS / (counted.bytes_each / BYTES)
         rows.append([preset, f"{counted.bytes_each / 1e6:.1f}", str(counted.launches), str(math.ceil(even))])
     head = ["Preset, with Muon", "MB moved a model", "Launches a stack", "Models at which bytes outlast launches"]
-    print(markdown(head, rows))
+    print(markdown(head, rows), end="\n\n")
+
+    (own,) = fasticl.Grid(f"{Path(__file__).parents[1]}/docs/examples/my_cap.py:MyCap", preset="laptop").cells
+    rows = [[str(models), str(count(own, models=models).launches)] for models in (2, 120, 2000)]
+    print(markdown(["Cells of a user's task", "Launches a stack"], rows))
 
 
 if __name__ == "__main__":

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -17,7 +19,7 @@ class Fixed:
         self.results = pd.DataFrame(dict(phi=90) | columns)
         cells = self.results[self.axes].drop_duplicates()
         self.scores = cells.assign(no_context=cells["phi"].isin(no_context), still_falling=False)
-        self.manifest, self.cells = self, ["one"]
+        self.manifest, self.cell_ids, self.gathered = self, ["one"], SimpleNamespace(unfinished=0, diverged=[])
 
     def settings(self, cell_id):
         return {"dim": 3}

@@ -112,7 +112,6 @@ def test_it_trains_without_triton_or_any_extra(tmp_path):
         ("--workers 0", "at least 1"),
         ("--refine", "coarse angles"),
         ("--budget 10", "needs --refine"),
-        ("--task hcg --baselines", "regression tasks"),
         ("--config missing.toml", "Cannot read missing.toml"),
     ],
 )
@@ -185,7 +184,7 @@ def test_a_run_in_which_every_model_diverges_fails(tmp_path):
 def test_sample_prints_every_task(task):
     output = cli("sample --preset laptop --count 3 --task", task).output
     assert output.count("prompt") == 3
-    assert ("P P P P x" if task == "hcg" else " y = ") in output
+    assert ({"hcg": "P P P P x"} | dict.fromkeys(["mqar", "bursty", "markov"], " -> ")).get(task, " y = ") in output
 
 
 def test_export_names_what_is_missing_and_then_writes_the_cell(small_run, tmp_path):

@@ -51,7 +51,7 @@ def recipe(tmp_path, text, **settings):
 
 def test_a_claim_rests_on_its_recipes_own_cells(tmp_path):
     first, wider, last = (
-        recipe(tmp_path, CLAIM, lr=lr).output.split("Published")[1] for lr in (2e-3, "2e-3,0.3", 2e-3)
+        recipe(tmp_path, CLAIM, lr=lr).stdout.split("Published")[1] for lr in (2e-3, "2e-3,0.3", 2e-3)
     )
     assert first == last != wider
 

@@ -46,7 +46,8 @@ def test_the_page_stands_alone_and_a_click_shows_a_cells_curves(small_run, tmp_p
     assert f"seed 1: 175, {mse:.4g}" in page.locator("#cell circle title").all_text_contents()
     assert "fasticl train-grid --task cap --preset laptop" in page.locator("#commands").inner_text()
     assert "30, 90, 180" in page.locator("#settings").inner_text()
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True, True]
+    decoded = "[...document.images].map(image => image.decode().then(() => image.naturalWidth > 0))"
+    assert page.evaluate(f"Promise.all({decoded})") == [True, True]
 
 
 def test_users_text_stays_text(tmp_path, visit):

@@ -36,6 +36,7 @@ def assert_finishes_like(process, folder, single):
     assert_same_cells(single, fasticl.Run(folder))
 
 
+@pytest.mark.slow
 def test_ray_survives_a_killed_worker_and_listens_only_on_loopback(tmp_path, single):
     pytest.importorskip("ray")
     process = spawn("train-grid", *options(**LONG, executor="ray", workers=2, checkpoint_every=0.2, out=tmp_path))

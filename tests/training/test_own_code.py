@@ -85,7 +85,7 @@ def test_a_fault_in_a_task_is_found_before_training_and_points_at_the_code(old, 
 
 
 def test_an_exception_late_in_training_keeps_the_checkpoints_and_shows_in_status(tmp_path):
-    task = edited(tmp_path, "        x = rng", "        assert rng.step.max() < 600, 'late'\n        x = rng")
+    task = edited(tmp_path, "        x = rng", "        assert 600 not in rng.step, 'late'\n        x = rng")
     result = cli("train-grid", *options(task=task, steps=1000, checkpoint_every=0, out=tmp_path / "run"))
     assert result.exit_code == 1
     assert "mine.py:18, in sample: AssertionError: late" in result.output

@@ -15,7 +15,7 @@ from fasticl.backends import capture, triton, triton_models
 from fasticl.backends.choose import choose, make_stack
 from fasticl.backends.stack import Engine, initial_state
 from fasticl.backends.triton import TritonStack
-from tests.helpers import cli, options, spawn, tiny, train
+from tests.helpers import cli, options, pretend_gpu, spawn, tiny, train
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py covers this on a card")
@@ -111,13 +111,6 @@ def test_a_model_with_no_kernels_takes_the_general_path_in_bf16_too():
     grid = tiny(model="lstm", **SHORT)
     rounded, exact = (stepped(Engine("triton", precision=precision), grid)[0] for precision in ("bf16", "fp32"))
     assert 0 < (rounded / exact - 1).abs().max() < 0.02
-
-
-def pretend_gpu(monkeypatch, capability):
-    monkeypatch.delenv("TRITON_INTERPRET")
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Tesla T4")
 
 
 def test_auto_picks_triton_in_bf16_and_the_paper_preset_on_a_gpu(monkeypatch):

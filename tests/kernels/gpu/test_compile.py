@@ -37,6 +37,7 @@ def compiled(group, card, *dtypes):
     return rows
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_for_the_h100():
     assert len({row["kernel"] for row in compiled("smoke", 90, "bfloat16")}) == 30
 
