@@ -136,7 +136,8 @@ class LoopCode:
         if loop.sums_lanes:
             first = self._element(loop.out, {} if rows is None else {rows: " + r"}, 0)
             stride = 1 if columns is None else loop.out.strides[columns]
-            code += f" UNROLL for (int r = 0; r < R(); r++) add_lane_sums_apart<{stride}>(&{first}, sum[r]);"
+            code += " constexpr int ROWS = R(); UNROLL for (int r = 0; r < ROWS; r++) "
+            code += f"add_lane_sums_apart<{stride}>(&{first}, sum[r]);"
         else:
             code += f" for_each(sum, [&](int r, int c, vec& total) ALWAYS {{ {self._store(loop.finish, shifts)} }});"
 

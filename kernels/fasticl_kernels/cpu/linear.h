@@ -34,14 +34,21 @@ NOINLINE void product(const float* weight, const float* bias, X x, Y y) {
     });
 }
 
-// bias_grad[o] += sum over tokens and lanes of dy[t][o]
-template <int T, int OUT, class DY> NOINLINE void add_bias_grad(float* bias_grad, DY dy) {
-    for_tiles<OUT, 4>([&](auto outputs, int o) ALWAYS {
-        vec sum[outputs()] = {};
-#pragma GCC unroll 1
-        for (int t = 0; t < T; t++) UNROLL for (int c = 0; c < outputs(); c++) sum[c] += dy[t][o + c];
-        add_lane_sums(bias_grad + o, sum);
+// out[c] += sum over tokens and lanes of dy[t][c]
+template <int T, int C, class DY> INLINE void add_token_sums(float* out, DY dy) {
+    vec sum[C] = {};
+#pragma GCC unroll 2
+    for (int t = 0; t < T; t++) UNROLL for (int c = 0; c < C; c++) sum[c] += dy[t][c];
+    for_tiles<C, 4>([&](auto count, int first) ALWAYS {
+        constexpr int COUNT = count();
+        vec some[COUNT];
+        UNROLL for (int c = 0; c < COUNT; c++) some[c] = sum[first + c];
+        add_lane_sums(out + first, some);
     });
+}
+
+template <int T, int OUT, class DY> NOINLINE void add_bias_grad(float* bias_grad, DY dy) {
+    for_tiles<OUT, 8>([&](auto outputs, int o) ALWAYS { add_token_sums<T, outputs()>(bias_grad + o, dy.from_feature(o)); });
 }
 
 // weight_grad[o][i] += sum over tokens and lanes of dy[t][o] * x[t][i]; bias_grad[o] likewise, of dy alone.
@@ -49,9 +56,12 @@ template <int T, int IN, int OUT, bool BIAS, class DY, class X>
 NOINLINE void add_weight_grad(float* weight_grad, float* bias_grad, DY dy, X x) {
     // Long runs of tokens spread the cost of summing lanes; the narrower operand is reread and must stay in L2.
     constexpr int RUNS = (T + 47) / 48, RUN = (T + RUNS - 1) / RUNS, FIRST = BIAS && REGISTERS == 32 ? least(IN, 4) : 0;
+    // With no registers to spare for the bias, it is summed beside the tiles, while their rows are in the L1 cache.
+    constexpr bool BESIDE = BIAS && !FIRST && RUNS == 1 && (IN <= OUT || IN <= 64);
     for (int begin = 0; begin < T; begin += RUN) {
         auto tile = [&](auto outputs, int o, auto inputs, int i, auto with_bias) ALWAYS {
-            vec sum[outputs()][inputs()] = {}, bias_sum[outputs()] = {};
+            constexpr int R = outputs();
+            vec sum[R][inputs()] = {}, bias_sum[R] = {};
             DY left = dy.from_token(begin).from_feature(o);
             X right = x.from_token(begin).from_feature(i);
             auto load_left = [&](int r, int t) ALWAYS {  // called once for each (r, t), so the bias can ride along
@@ -59,11 +69,12 @@ NOINLINE void add_weight_grad(float* weight_grad, float* bias_grad, DY dy, X x) 
                 return left[t][r];
             };
             multiply(sum, 0, RUNS == 1 ? T : least(RUN, T - begin), load_left, [&](int c, int t) ALWAYS { return right[t][c]; });
-            UNROLL for (int r = 0; r < outputs(); r++) add_lane_sums(weight_grad + ptrdiff_t(o + r) * IN + i, sum[r]);
+            UNROLL for (int r = 0; r < R; r++) add_lane_sums(weight_grad + ptrdiff_t(o + r) * IN + i, sum[r]);
             if constexpr (with_bias()) add_lane_sums(bias_grad + o, bias_sum);
         };
         auto first_tile = [&](auto outputs, int o) ALWAYS {
-            if constexpr (FIRST > 0) tile(outputs, o, std::integral_constant<int, FIRST>{}, 0, std::true_type{});
+            if constexpr (FIRST > 0) tile(outputs, o, Number<FIRST>{}, 0, std::true_type{});
+            if constexpr (BESIDE) add_token_sums<T, outputs()>(bias_grad + o, dy.from_feature(o));
         };
         if constexpr (IN <= OUT || IN <= 64) {
             for_tiles<OUT, SQUARE_ROWS>([&](auto outputs, int o) ALWAYS {
@@ -77,7 +88,7 @@ NOINLINE void add_weight_grad(float* weight_grad, float* bias_grad, DY dy, X x) 
             });
         }
     }
-    if constexpr (BIAS && !FIRST) add_bias_grad<T, OUT>(bias_grad, dy);  // no registers to spare for it above
+    if constexpr (BIAS && !FIRST && !BESIDE) add_bias_grad<T, OUT>(bias_grad, dy);
 }
 
 // The next three act on outputs [FIRST, FIRST + COUNT) of a layer, by default all; y and dy start at FIRST.

@@ -40,16 +40,24 @@ struct Update {
     // out = own_factor * own + factor * left @ right, all `width` wide; left[r][k] is at r * row_stride + k * k_stride.
     static NOINLINE void small_product(float* out, float own_factor, const float* own, float factor, const float* left,
                                        int row_stride, int k_stride, const float* right, int rows, int inner, int width) {
-        for (ptrdiff_t r0 = 0; r0 < rows; r0 += 8)
-            for (int c = 0; c < width; c += LANES) {
-                vec sum[8][1] = {};
+        auto band = [&](auto height, auto vectors, ptrdiff_t r0) ALWAYS {
+            for (int c0 = 0; c0 < width; c0 += vectors() * LANES) {
+                vec sum[height()][vectors()] = {};
                 const float* from = left + r0 * row_stride;
                 multiply(sum, 0, inner, [&](int r, ptrdiff_t k) ALWAYS { return splat(from[r * row_stride + k * k_stride]); },
-                         [&](int, ptrdiff_t k) ALWAYS { return *(const vec*)(right + k * width + c); });
-                for_each(sum, [&](int r, int, vec& s) ALWAYS {
-                    *(vec*)(out + (r0 + r) * width + c) = own_factor * *(const vec*)(own + (r0 + r) * width + c) + factor * s;
+                         [&](int c, ptrdiff_t k) ALWAYS { return ((const vec*)(right + k * width + c0))[c]; });
+                for_each(sum, [&](int r, int c, vec& s) ALWAYS {
+                    ptrdiff_t at = (r0 + r) * width + c0 + c * LANES;
+                    *(vec*)(out + at) = own_factor * *(const vec*)(own + at) + factor * s;
                 });
             }
+            return height();
+        };
+        for (int r0 = 0; r0 < rows;) {  // rows is a multiple of 8
+            if (width % (2 * LANES)) r0 += band(Number<8>{}, Number<1>{}, r0);
+            else if (rows - r0 == 4 || rows - r0 == 8) r0 += band(Number<4>{}, Number<2>{}, r0);
+            else r0 += band(Number<6>{}, Number<2>{}, r0);
+        }
     }
 
     // fasticl/optimisers/muon.py defines this step. `work` holds muon_floats(rows, columns); the matrix goes into it upright, zero-padded.

@@ -26,13 +26,15 @@ template <int COUNT_, int START = 0, int STEP = 1> struct Positions {
     template <int STRIDE> static INLINE View<STRIDE * STEP> of(View<STRIDE> all) { return {all[START]}; }
 };
 
+template <int N> using Number = std::integral_constant<int, N>;
+
 // Calls f(size, first) over [0, N) in tiles of TILE, then once for the rest; `size` is a compile-time constant.
 template <int N, int TILE, class F> INLINE void for_tiles(F f) {
     if constexpr (N >= TILE) {
 #pragma GCC unroll 1
-        for (int first = 0; first + TILE <= N; first += TILE) f(std::integral_constant<int, TILE>{}, first);
+        for (int first = 0; first + TILE <= N; first += TILE) f(Number<TILE>{}, first);
     }
-    if constexpr (N % TILE) f(std::integral_constant<int, N % TILE>{}, N - N % TILE);
+    if constexpr (N % TILE) f(Number<N % TILE>{}, N - N % TILE);
 }
 
 // sum[r][c] += left(r, k) * right(c, k) for k in [begin, end). Takes R * C + min(R, C) + 1 registers.
@@ -94,7 +96,7 @@ template <int C> INLINE void add_lane_sums(float* out, const vec (&sums)[C]) {
     static_assert(C <= 4);
     constexpr auto lanes = std::make_integer_sequence<int, LANES>{};
     vec mixed = add_pairs(add_pairs(sums[0], sums[1 % C], lanes), add_pairs(sums[2 % C], sums[3 % C], lanes), lanes);
-    quad total, before = {};
+    quad total, before;
 #if defined(__AVX512F__)
     octet half;
     add_halves(half, mixed), add_halves(total, half);
@@ -103,7 +105,11 @@ template <int C> INLINE void add_lane_sums(float* out, const vec (&sums)[C]) {
 #else
     total = mixed;
 #endif
-    std::memcpy(&before, out, C * sizeof(float));
-    total += before;
-    std::memcpy(out, &total, C * sizeof(float));
+    if constexpr (C == 4) {
+        std::memcpy(&before, out, sizeof before);
+        total += before;
+        std::memcpy(out, &total, sizeof total);
+    } else {
+        UNROLL for (int c = 0; c < C; c++) out[c] += total[c];
+    }
 }

@@ -24,7 +24,7 @@ constexpr int LANES = 4, REGISTERS = 16;
 #define ALWAYS __attribute__((always_inline))
 #define INLINE inline ALWAYS
 #define NOINLINE __attribute__((noinline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 16")  // GCC ignores it if the loop's condition has a call
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
