@@ -44,17 +44,17 @@ def prepare(step: Callable[[Buffers], None], buffers: Buffers, engine: Engine, m
     """
     compiled = torch.compile(trace(step, buffers), fullgraph=True, dynamic=False) if model.compiles else None
     if engine.device != "cuda":
-        return partial(compiled or trace(step, buffers), buffers)
+        return partial(trace(step, buffers) if compiled is None else compiled, buffers)
 
-    side = torch.cuda.Stream()
+    take, side = step if compiled is None else compiled, torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):  # compiling, tuning and first allocations cannot happen under capture
         for _ in range(3):
-            (compiled or step)(buffers)
+            take(buffers)
     torch.cuda.current_stream().wait_stream(side)
     graph = torch.cuda.CUDAGraph()
     with _no_collection(), torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        (compiled or step)(buffers)
+        take(buffers)
     return partial(_replay, graph, compiled)
 
 

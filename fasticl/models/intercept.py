@@ -40,6 +40,7 @@ class Intercept(TorchFunctionMode):
             functional.dropout: self._dropout,
             functional.scaled_dot_product_attention: self._attention,
             functional.one_hot: _one_hot,
+            functional.conv1d: _conv1d,
             functional.linear: self._remembered_linear,
         }
         return ours.get(function, function)(*arguments, **named or {})
@@ -118,6 +119,11 @@ class Intercept(TorchFunctionMode):
             weights = scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
         self.saw_attention(weights)
         return self._dropped(weights, dropout_p, site).to(value.dtype) @ value
+
+
+def _conv1d(input: Tensor, weight: Tensor, *arguments: Any, **named: Any) -> Tensor:
+    """vmap checks the types before autocast has made them agree."""
+    return functional.conv1d(input.to(weight.dtype), weight, *arguments, **named)
 
 
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:

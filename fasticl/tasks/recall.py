@@ -1,5 +1,6 @@
 """Multi-query associative recall (Arora et al. 2023, "Zoology")."""
 
+import math
 from typing import ClassVar
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from fasticl.errors import SettingsError
 from fasticl.tasks.base import Probe, Task
-from fasticl.tasks.prompts import Prompts
+from fasticl.tasks.prompts import Prompts, position_losses
 from fasticl.tasks.random import Random
 
 _POWER = 0.01  # a query comes after a gap g with a weight of g^(_POWER - 1), as in that paper
@@ -55,5 +56,7 @@ class Recall(Task):
         return Prompts(tokens, values.gather(1, asked), read=positions, vocabulary=self.vocab)
 
     def early_and_late(self, probe: Probe) -> tuple[Tensor, Tensor]:
-        """Every query has all the pairs behind it, so the loss need not fall along the prompt."""
-        return torch.empty(0), torch.empty(0)
+        """Every query has all the pairs behind it, so the loss is held against a blind guess's."""
+        prompts = self.draw(probe.random())
+        losses = position_losses(probe.predict(prompts.packed), prompts.targets).mean(1)
+        return torch.full_like(losses, math.log(self.vocab - self.vocab // 2)), losses

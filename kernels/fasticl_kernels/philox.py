@@ -37,6 +37,8 @@ def _multiply(word: Tensor, factor: int) -> tuple[Tensor, Tensor]:
 
 def philox(c0: Tensor, c1: Tensor | int, c2: Tensor, c3: Tensor, k0: Tensor | int, k1: Tensor | int) -> Tensor:
     """The four words [..., 4] of counter (c0, c1, c2, c3) under key (k0, k1). Arguments broadcast."""
+    # Inductor would multiply an arange as an index, in int32 (pytorch/pytorch#175966). Masked, it is a value in int64.
+    c0, c2 = c0 & _LOW, c2 & _LOW
     for _ in range(10):
         high0, low0 = _multiply(c0, 0xD2511F53)
         high2, low2 = _multiply(c2, 0xCD9E8D57)

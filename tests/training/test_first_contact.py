@@ -7,6 +7,7 @@ import subprocess
 import sys
 import weakref
 from contextlib import nullcontext
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -83,8 +84,10 @@ def test_a_long_run_says_how_long_before_it_starts(monkeypatch, tmp_path, capsys
     assert 0 < said.index("This will take about") < said.index("Training 1 cell")
 
 
-def test_a_captured_step_dies_with_its_stack_and_nothing_is_collected_under_capture(monkeypatch):
-    (cell,), collecting = tiny(model="lstm").cells, []
+@pytest.mark.parametrize("model", ["lstm", "transformer"])
+def test_a_captured_step_dies_with_its_stack_and_nothing_is_collected_under_capture(model, monkeypatch):
+    (cell,), collecting = tiny(model=model, layers=1).cells, []
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
     stack = ReferenceStack(Engine("reference"), cell, 1)
     for name in ("Stream", "current_stream", "CUDAGraph"):
         monkeypatch.setattr(torch.cuda, name, mock.Mock)
@@ -92,6 +95,7 @@ def test_a_captured_step_dies_with_its_stack_and_nothing_is_collected_under_capt
     monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: nullcontext(collecting.append(gc.isenabled())))
     stack._take_step = capture.prepare(stack.step, stack.buffers, Engine("triton", "cuda", compiled=True), cell.model)
     assert (collecting, gc.isenabled()) == ([False], True)
+    assert stack.buffers.step == 4  # three to warm up, and the one that is captured
     alive = weakref.ref(stack)
     del stack
     assert alive() is None

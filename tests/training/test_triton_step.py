@@ -107,8 +107,9 @@ def test_the_paper_step_traces_whole_with_no_host_sync(task, model, monkeypatch)
     assert len(graphs) == 1
 
 
-def test_a_model_with_no_kernels_takes_the_general_path_in_bf16_too():
-    grid = tiny(model="lstm", **SHORT)
+@pytest.mark.parametrize("model", ["lstm", "gru", "deltanet", "mamba2"])
+def test_a_model_with_no_kernels_takes_the_general_path_in_bf16_too(model):
+    grid = tiny(model=model, layers=1, **SHORT)
     rounded, exact = (stepped(Engine("triton", precision=precision), grid)[0] for precision in ("bf16", "fp32"))
     assert 0 < (rounded / exact - 1).abs().max() < 0.02
 

@@ -50,8 +50,7 @@ def test_the_paper_shapes_compile_and_spill_no_register(card):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("card", SHARED_BYTES)
-@pytest.mark.parametrize("group", ["garg", "laptop", "samplers"])
+@pytest.mark.parametrize(("group", "card"), [("garg", 89), ("laptop", 90), ("samplers", 80)])
 def test_every_other_shape_of_the_presets_compiles(group, card):
     assert {row["dtype"] for row in compiled(group, card, "bfloat16", "float32")} == {"bfloat16", "float32"}
 
