@@ -38,6 +38,7 @@ _LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
         (None, "mamba"): dict(state=4),
         (None, "mamba2"): dict(state=8, heads=4),
         (None, "deltanet"): dict(width=16, heads=2, mlp_ratio=2),
+        ("cap", "transformer"): dict(steps=3400, lr=1e-2, warmup=200, decay=0.4),
         ("garg", None): dict(dim=4, sparsity=2, task_hidden=8, tree_depth=2, curriculum=250),
         ("raventos", None): dict(noise_var=0.25),
         ("mqar", None): dict(_SEQUENCES, vocab=64, length=16, width=32, steps=2000),
