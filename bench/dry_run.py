@@ -36,7 +36,7 @@ def one(name: str, what: str) -> None:
     """In a process of its own, so that its peak memory is its own. The dry run has built the kernels."""
     import fasticl
 
-    settings = {"seeds": 2} | CASES[name]
+    settings: dict[str, Any] = {"seeds": 2} | CASES[name]
     backend = settings.pop("backend", "cpu")
     grid = fasticl.Grid(preset="laptop", **settings)
     with tempfile.TemporaryDirectory() as folder:

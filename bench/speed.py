@@ -18,6 +18,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -222,32 +223,32 @@ def measure(workloads: list[str], rounds: int, seconds: float) -> Iterator[dict[
             yield {"workload": workload, "flops": flops(cell_of(workload)), "rates": rates, "warm_up_seconds": warm_up}
 
 
+def _ratio(rates: dict[str, list[float]], first: str, second: str, form: str, times: float = 1, less: int = 0) -> str:
+    """The median over the rounds, each of which has both methods side by side."""
+    pairs = list(zip(rates.get(first, ()), rates.get(second, ())))
+    return form.format(times * statistics.median(a / b for a, b in pairs) - less) if pairs else ""
+
+
 def table(results: list[dict[str, Any]]) -> str:
-    best = max(statistics.median(result["rates"]["product"]) for result in results)
+    product = statistics.median(rate for result in results for rate in result["rates"]["product"])
     rows = []
     for result in results:
-        rates = result["rates"]
-
-        def ratio(first: str, second: str, form: str, less: int = 0, rates: Any = rates) -> str:
-            pairs = list(zip(rates.get(first, ()), rates.get(second, ())))
-            return form.format(statistics.median(a / b for a, b in pairs) - less) if pairs else ""
-
-        arithmetic = statistics.median(rates["fasticl"]) * result["flops"]
+        ratio = partial(_ratio, result["rates"])
         rows.append([
-            result["workload"], with_spread(rates["fasticl"]),
+            result["workload"], with_spread(result["rates"]["fasticl"]),
             *(ratio("fasticl", baseline, "{:.1f}x") for baseline in ("plain", "vmap", "jax")),
-            f"{figure(arithmetic / 1e9)} ({arithmetic / best:.0%})",
+            ratio("fasticl", "product", "{:.0%}", times=result["flops"]),
             ratio("fasticl", "own_optimiser", "{:.0%}", less=1), ratio("one_model", "one_core", "{:.2f}x"),
         ])  # fmt: skip
-    head = ["Workload", "Model-steps a second", "Over loop", "Over vmap", "Over JAX", "GFLOP/s (of product)"]
+    head = ["Workload", "Model-steps a second", "Over loop", "Over vmap", "Over JAX", "Of the product's rate"]
     lines = markdown([*head, "Muon adds", "One model on all cores"], rows)
-    return f"{lines}\n\nBest large matrix product: {figure(best / 1e9)} GFLOP/s."
+    return f"{lines}\n\nThe best large matrix product: {figure(product / 1e9)} GFLOP/s."
 
 
 @click.command(help=__doc__)
 @click.argument("workloads", nargs=-1, type=click.Choice(list(WORKLOADS)))
-@click.option("--rounds", default=5, type=click.IntRange(1), show_default=True)
-@click.option("--seconds", default=1.5, type=click.FloatRange(0), show_default=True, help="Of each method in a round.")
+@click.option("--rounds", default=9, type=click.IntRange(1), show_default=True)
+@click.option("--seconds", default=0.6, type=click.FloatRange(0), show_default=True, help="Of each method in a round.")
 @click.option(
     "--json", "file", type=click.Path(dir_okay=False, writable=True, path_type=Path), help="Write every round here."
 )

@@ -1,6 +1,8 @@
 """That the benchmarks compare like with like. Nothing here is timed."""
 
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
@@ -10,6 +12,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from bench import baselines, gpu, main_job, speed, tokens
+from fasticl.tasks.prompts import position_losses
+from tests.helpers import ROOT
 from tests.tasks.test_hcg import as_sets, parse
 
 
@@ -34,6 +38,29 @@ def test_both_baselines_take_steps(workload, monkeypatch):
         assert step() * cell.model.size == len(before)
         moved = (torch.cat([weight.detach().flatten() for weight in weights]) - before).abs()
         assert (moved > 5e-5).float().mean() > 0.8  # AdamW's first step is its rate, 1e-4, wherever there is a gradient
+
+
+@pytest.mark.slow
+def test_the_jax_baseline_is_the_same_model_and_takes_steps():
+    """In a process of its own, since JAX's threads do not survive the forks of other tests."""
+    workloads = ["hcg-paper", "cap-laptop", "mamba-laptop", "lstm-laptop"]
+    code = f"from tests.test_bench import compare_with_jax; list(map(compare_with_jax, {workloads}))"
+    ran = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+
+
+def compare_with_jax(workload):
+    import jax
+
+    from bench import jax_baseline
+
+    cell = speed.cell_of(workload, layers=1, width=8, batch=2)
+    network, prompts = baselines.Network(cell, stacked=True), baselines.batch_of(cell, "cpu")
+    weights, batch = jax_baseline.weights_of(network), [tensor.numpy() for tensor in prompts[:2]]
+    ours = jax.jit(partial(jax_baseline.loss, cell))(weights, *batch, jax.random.key(0))
+    assert ours == pytest.approx(position_losses(network(prompts.inputs), prompts.targets).mean().item(), rel=1e-5)
+    if workload == "lstm-laptop":
+        assert jax_baseline.scanned_vmap(cell, 2, 3)() == 6
 
 
 @pytest.mark.parametrize("workload", ["cap-laptop", "hcg-laptop", "lstm-laptop"])
@@ -71,6 +98,7 @@ def test_the_gpu_commands_benchmarks_run_at_a_toy_size(monkeypatch, capsys):
     monkeypatch.setattr(speed, "cell_of", partial(speed.cell_of, layers=1, width=8, batch=2, examples=3))
     monkeypatch.setattr(speed, "_workers", lambda _: nullcontext([ThreadPoolExecutor(1)]))
     monkeypatch.setattr(speed, "keep_freed_memory", lambda: None)
+    monkeypatch.setitem(sys.modules, "jax", None)  # as on a card, it is left out
     assert speed.table(list(speed.measure(["cap-paper", "cap-laptop"], 1, 0))).count("| cap-") == 2
     monkeypatch.setenv("FASTICL_CACHE", os.environ.get("FASTICL_CACHE", ""))
     main_job.main(phi="60,120", n=4, steps=5, layers=1)

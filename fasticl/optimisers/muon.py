@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fasticl.optimisers.adamw import AdamW
 from fasticl.optimisers.base import State
-from fasticl_kernels.muon import orthogonalise_reference
+from fasticl_kernels.newton_schulz import orthogonalise_reference
 
 
 class Muon(AdamW):

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-
 from fasticl.backends.choose import by_shape
 from fasticl.errors import FasticlError
 from fasticl.grid.cell import Cell

@@ -1,25 +1,11 @@
-"""Muon's Newton-Schulz iteration (Jordan et al. 2024), for many small matrices."""
+"""Muon's Newton-Schulz iteration, for many small matrices."""
 
-import torch
 from torch import Tensor
 
+from fasticl_kernels.newton_schulz import orthogonalise_reference as orthogonalise_reference
 from fasticl_kernels.validate import FP32, Arguments
 
-STEPS = 5
-LINEAR, CUBIC, QUINTIC = 3.4445, -4.775, 2.0315
-LEAST_NORM = 1e-7
 MAX_SHORT_SIDE = 64
-
-
-def orthogonalise_reference(x: Tensor) -> Tensor:
-    """The definition of `orthogonalise`: each matrix of x [M, K, rows, columns], its singular values taken near 1."""
-    if x.shape[2] < x.shape[3]:
-        return orthogonalise_reference(x.mT).mT
-    tall = (x / x.norm(dim=(2, 3), keepdim=True).clamp(min=LEAST_NORM)).flatten(0, 1)
-    for _ in range(STEPS):
-        gram = tall.mT @ tall
-        tall = torch.baddbmm(tall, tall, torch.baddbmm(gram, gram, gram, beta=CUBIC, alpha=QUINTIC), beta=LINEAR)
-    return tall.unflatten(0, x.shape[:2])
 
 
 def orthogonalise(x: Tensor) -> Tensor:

@@ -25,7 +25,8 @@ class Signs(fasticl.Task):
     def sample(self, rng):
         x = rng.normal(self.length, 3)
         mask = (torch.arange(self.length) > 0).expand(rng.count, -1)
-        return fasticl.Prompts(x, ((x[..., 0] > 0) ^ (rng.uniform(self.length) < self.flip)).long(), mask=mask, classes=2)
+        labels = (x[..., 0] > 0) ^ (rng.uniform(self.length) < self.flip)
+        return fasticl.Prompts(x, labels.long(), mask=mask, classes=2)
 """
 MORE = """
     def tests(self):

@@ -10,6 +10,9 @@ A head's q, k and v are made from `standard` and live in registers, as tuples of
 tiles above the diagonal are skipped. Between its stages a program reads back what it has stored, which is in cache.
 """
 
+# Triton has no lists, so tuples of tiles grow here.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 

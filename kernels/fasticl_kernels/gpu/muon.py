@@ -4,12 +4,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fasticl_kernels import muon
+from fasticl_kernels import newton_schulz
 from fasticl_kernels.gpu.launch import launch, operator, padded
 from fasticl_kernels.gpu.tiles import dot, load, store
 
-STEPS, LEAST_NORM = tl.constexpr(muon.STEPS), tl.constexpr(muon.LEAST_NORM)
-LINEAR, CUBIC, QUINTIC = tl.constexpr(muon.LINEAR), tl.constexpr(muon.CUBIC), tl.constexpr(muon.QUINTIC)
+STEPS, LEAST_NORM = tl.constexpr(newton_schulz.STEPS), tl.constexpr(newton_schulz.LEAST_NORM)
+LINEAR, CUBIC, QUINTIC = (
+    tl.constexpr(newton_schulz.LINEAR),
+    tl.constexpr(newton_schulz.CUBIC),
+    tl.constexpr(newton_schulz.QUINTIC),
+)
 
 
 @triton.jit

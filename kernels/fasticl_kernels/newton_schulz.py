@@ -1,0 +1,19 @@
+"""Muon's Newton-Schulz iteration (Jordan et al. 2024), in plain PyTorch. The optimiser uses it, so it imports no kernel."""
+
+import torch
+from torch import Tensor
+
+STEPS = 5
+LINEAR, CUBIC, QUINTIC = 3.4445, -4.775, 2.0315
+LEAST_NORM = 1e-7
+
+
+def orthogonalise_reference(x: Tensor) -> Tensor:
+    """The definition of `orthogonalise`: each matrix of x [M, K, rows, columns], its singular values taken near 1."""
+    if x.shape[2] < x.shape[3]:
+        return orthogonalise_reference(x.mT).mT
+    tall = (x / x.norm(dim=(2, 3), keepdim=True).clamp(min=LEAST_NORM)).flatten(0, 1)
+    for _ in range(STEPS):
+        gram = tall.mT @ tall
+        tall = torch.baddbmm(tall, tall, torch.baddbmm(gram, gram, gram, beta=CUBIC, alpha=QUINTIC), beta=LINEAR)
+    return tall.unflatten(0, x.shape[:2])
