@@ -7,10 +7,9 @@ from torch import Tensor
 
 from fasticl_kernels.attention import attention_reference
 from fasticl_kernels.layers import is_gelu, linear_residual_reference, norm_linear_reference, norm_mlp_reference
-from fasticl_kernels.philox import Dropout
+from fasticl_kernels.philox import SITES, Dropout
 from fasticl_kernels.validate import FLOATS, FP32, Arguments
 
-SITES = 3  # of dropout in a block: the attention map, then each of the two branches
 MAX_HEAD_SIZE = 32
 MIN_WIDTH = 4  # the gradient of a norm of fewer numbers is lost when the standardised rows are rounded
 

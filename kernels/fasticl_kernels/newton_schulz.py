@@ -1,4 +1,4 @@
-"""Muon's Newton-Schulz iteration (Jordan et al. 2024), in plain PyTorch. The optimiser uses it, so it imports no kernel."""
+"""Muon's Newton-Schulz iteration (Jordan et al. 2024), apart from its kernel, so that the optimiser can use it."""
 
 import torch
 from torch import Tensor

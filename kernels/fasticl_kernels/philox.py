@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 TASK_DRAW = 1 << 16  # the draws that make a task start here, clear of the sequence's own
+SITES = 3  # of dropout in a transformer's block: the attention map, then each of the two branches
 _LOW = 0xFFFFFFFF
 
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fasticl_kernels.blocks import SITES
 from fasticl_kernels.gpu.attention import draw_mask
 from fasticl_kernels.gpu.block_attention import block_attention_backward, block_attention_forward
 from fasticl_kernels.gpu.block_mlp import block_mlp_backward, block_mlp_forward
@@ -20,6 +19,7 @@ from fasticl_kernels.gpu.mlp import mlp_weight_parts
 from fasticl_kernels.gpu.random import drop_scalars
 from fasticl_kernels.gpu.sums import new_parts
 from fasticl_kernels.gpu.tuning import layer_tiles, sequence_tiles
+from fasticl_kernels.philox import SITES
 
 _MLP_SPANS = 4  # each leaves both matrices in fp32, and the hidden units already give a model several programs
 
