@@ -126,6 +126,7 @@ class TritonStack(ReferenceStack):
 
     def _pick_forward(self, cell: Cell) -> Forward:
         if not self.no_fast_path(cell):
+            triton_models.tune(cell, self.engine)
             return partial(triton_models.forward, cell, self.engine.dtype)
         in_bf16 = self.engine.precision == "bf16"  # a CUDA graph cannot keep autocast's cache
         return torch.autocast(self.engine.device, torch.bfloat16, in_bf16, False)(

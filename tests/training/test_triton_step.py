@@ -211,3 +211,10 @@ def test_the_gpu_benchmark_times_nothing_without_a_gpu(tmp_path):
 
     assert "nothing was tested or timed" in CliRunner().invoke(gpu.main, ["--out", str(tmp_path / "table.md")]).output
     assert not list(tmp_path.iterdir())
+
+
+def test_a_stack_tunes_its_tiles_before_it_builds_its_step(monkeypatch):
+    tuned, (cell,), engine = [], tiny().cells, Engine("triton")
+    monkeypatch.setattr(triton_models, "tune", lambda *arguments: tuned.append(arguments))
+    TritonStack(engine, cell, 1)
+    assert tuned == [(cell, engine)]
