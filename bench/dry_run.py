@@ -43,6 +43,8 @@ def one(name: str, what: str) -> None:
         if what == "expected":
             print(json.dumps(fasticl.estimate(grid, folder, backend=backend)[1:]))
             return
+        import fasticl.api.train
+        import fasticl.figures  # loading libraries is start-up, which the estimate leaves out
         from fasticl.api.announce import announce
         from fasticl.api.options import Options
 
