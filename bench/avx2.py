@@ -6,9 +6,13 @@ python -m bench.avx2 speed cap-laptop
 import os
 import sys
 
+import platformdirs
+
 LIMITS = {
     "FASTICL_CXXFLAGS": "-march=native -mno-avx512f",
     "ATEN_CPU_CAPABILITY": "avx2",  # torch.compile follows it too
+    # Its cache ignores the vector width, and loops written for one width overrun their arrays at the other.
+    "TORCHINDUCTOR_CACHE_DIR": platformdirs.user_cache_dir("fasticl-bench-avx2"),
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "OPENBLAS_CORETYPE": "Haswell",
