@@ -13,7 +13,7 @@ import torch
 
 import fasticl
 from fasticl.errors import FolderError, SettingsError
-from fasticl.figures import style
+from fasticl.figures import report, style
 from fasticl.grid import machine
 from fasticl.settings.setting import Setting
 from fasticl.tasks.prompts import Layout
@@ -35,8 +35,8 @@ against = { table = "eval", column = "mse" }
 @pytest.fixture(autouse=True)
 def no_pictures(monkeypatch):
     """Drawing takes most of a command's time, and other tests look at it."""
-    for module in ("fasticl.figures", "fasticl.figures.report"):
-        monkeypatch.setattr(f"{module}.render", lambda *_: b"")
+    for module in (fasticl.figures, report):  # both already imported, or the second would keep the first one's stub
+        monkeypatch.setattr(module, "render", lambda *_: b"")
 
 
 @pytest.fixture

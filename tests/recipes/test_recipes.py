@@ -181,7 +181,7 @@ def test_variants_change_one_thing_at_a_time_and_published_values_are_drawn(tmp_
     fasticl.Recipe(tmp_path / "mine.toml", "laptop", out=tmp_path / "run", **settings).run(quiet=True)
     run = fasticl.Run(tmp_path / "run")
     found = run.results().groupby("variant")[["lr", "clip", "noise_var"]].agg(set).map(lambda own: own.pop())
-    assert found.T.to_dict("list") == {"preset": [5e-3, 1, 0], "slow": [1e-4, 0, 0], "noisy": [5e-3, 1, 1]}
+    assert found.T.to_dict("list") == {"preset": [1e-2, 1, 0], "slow": [1e-4, 0, 0], "noisy": [1e-2, 1, 1]}
     assert len(run.phases()) == 6
     assert {ax.get_xlabel() for ax in run.figures()["phase-diagram"].axes} == {"variant", ""}
     assert run.report().exists()
