@@ -25,12 +25,12 @@ OWN = f"{ROOT}/docs/examples/my_models.py:Transformer"
 CASES = {
     "transformer": dict(dropout=0.1),
     "rope": dict(dropout=0.1, positions="rope", optimiser="muon", task="garg"),
-    "mamba": dict(model="mamba", task="hcg"),
+    "mamba": dict(model="mamba", task="hcg", prefix=False),
     "mamba2": dict(model="mamba2", heads=2, state=4),
     "deltanet": dict(model="deltanet"),
     "lstm": dict(model="lstm"),
     "gru": dict(model="gru"),
-    "own": dict(model=OWN, dropout=0.1, task=f"{ROOT}/docs/examples/my_cap.py:MyCap", examples=2),
+    "own": dict(model=OWN, dropout=0.1, task=f"{ROOT}/docs/examples/my_cap.py:MyCap"),
 }
 
 
@@ -88,9 +88,7 @@ def on_the_card(graph, tensors):
 def generated(name, capability):
     from torch._inductor.compile_fx import compile_fx
 
-    (cell,) = tiny(
-        **dict(layers=1, batch=2) | ({} if name in ("own", "mamba") else dict(examples=2)) | CASES[name]
-    ).cells
+    (cell,) = tiny(layers=1, batch=2, examples=2, **CASES[name]).cells  # few tokens, since a recurrence is unrolled
     engine = Engine("triton", "cpu", "bf16", True) if capability >= 80 else Engine("reference", compiled=True)
     stack = make_stack(engine, cell, 2)
     graph = capture.trace(stack.step, stack.buffers)
@@ -123,7 +121,9 @@ def main():
     capability = int(sys.argv[1])
     torch.set_num_threads(1)
     torch._inductor.config.fx_graph_cache = False
-    torch._inductor.config.compile_threads = 1  # or workers would compile each kernel a second time, in every configuration
+    torch._inductor.config.compile_threads = (
+        1  # or workers would compile each kernel a second time, in every configuration
+    )
     torch._inductor.config.shape_padding = False  # it times products on the card
     torch._inductor.config.joint_graph_constant_folding = False  # it makes real tensors on the card
     pretend(capability)
