@@ -226,8 +226,13 @@ class Task:
     def early_and_late(self, probe: Probe) -> tuple[Tensor, Tensor]:
         """For prompts like the training ones, each one's loss with little context and with much."""
         prompts = self.draw(probe.random())
-        losses = position_losses(probe.predict(prompts.packed), prompts.targets)
-        return first_and_last_quarter(losses, prompts.mask)
+        outputs = probe.predict(prompts.packed)
+        losses = position_losses(outputs, prompts.targets)
+        counts = torch.ones_like(losses, dtype=torch.bool) if prompts.mask is None else prompts.mask > 0
+        if counts.sum(1).max() > 1:
+            return first_and_last_quarter(losses, counts)
+        blind = position_losses(torch.zeros_like(outputs), prompts.targets)  # one position has no earlier one
+        return blind[counts], losses[counts]
 
     def check_seed(self, seed: int) -> None:
         """Raises SettingsError if the task cannot be made with this seed."""

@@ -37,6 +37,18 @@ def test_guidance_at_chance_is_marked(settings, tmp_path):
     assert train(tiny("hcg", "gru", steps=1, **settings), tmp_path).table("scores")["no_context"].all()
 
 
+class LastInput(fasticl.Task):
+    def sample(self, rng):
+        x = rng.normal(3, 1)
+        return fasticl.Prompts(x, x[:, -1], read=slice(-1, None))
+
+
+@pytest.mark.parametrize(("task", "settings"), [("bursty", dict(n=4, labels=4)), (LastInput, {})])
+def test_a_task_that_reads_one_position_is_marked_until_it_beats_a_blind_guess(task, settings, tmp_path):
+    scores = train(tiny(task, steps="1,200", lr=0.01, batch=16, **settings), tmp_path).table("scores")
+    assert scores["no_context"].tolist() == [True, False]
+
+
 @pytest.mark.parametrize(
     ("last_tenth", "noise", "expected"), [(0.7, 0.05, True), (0.95, 0.001, False), (0.8, 2, False), (1e-4, 0, False)]
 )
