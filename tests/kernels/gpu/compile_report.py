@@ -58,9 +58,8 @@ GROUPS = {
         ("blocks", Shape(length=64, width=32, heads=1)),
         ("blocks", Shape(length=1, width=5, heads=1, hidden=1)),
         ("orthogonalise", Shape(width=64, hidden=4096)),
-        ("cap_batch", Shape(dim=2048)),
-        ("hcg_batch", Shape(inputs=32, rows=512, examples=512)),
     ],
+    "largest-samplers": [("cap_batch", Shape(dim=2048)), ("hcg_batch", Shape(inputs=32, rows=512, examples=512))],
 }
 
 

@@ -58,6 +58,7 @@ def test_every_other_shape_of_the_presets_compiles(group, card):
 @pytest.mark.slow
 def test_the_largest_and_oddest_shapes_fit_the_card_with_least_shared_memory():
     assert {3, 100, 512} < {row.get("D") for row in compiled("limits", 89, "bfloat16", "float32")}
+    assert len(compiled("largest-samplers", 89, "float32")) == 2  # these are the same in bf16
 
 
 @pytest.mark.parametrize("name", [name for name in OPS if name != "random_words"])
