@@ -86,6 +86,7 @@ def test_checkpointing_changes_no_number(backend, model):
 
 
 @pytest.mark.parametrize(("model", "task"), [(Plain, "cap"), (Tied, "hcg")])
+@pytest.mark.slow
 def test_every_back_end_draws_the_same_dropout_and_follows_shared_weights(model, task):
     (cell,) = tiny(task, model).cells
     assert cell.model.obstacle is None

@@ -130,6 +130,7 @@ def test_local_jobs_keep_the_folder_after_their_command_is_killed(tmp_path):
                 job.kill()
 
 
+@pytest.mark.slow
 def test_slurm_jobs_survive_a_pre_emption(tmp_path, single):
     pytest.importorskip("submitit")
     how = dict(executor="slurm", slurm="cluster=local", workers=2, checkpoint_every=0.2, out=tmp_path)

@@ -23,6 +23,7 @@ SHORT = dict(steps=4, batch=2, test_prompts=2, warmup=0)
 TOLERANCE = 1e-4  # relative; fp32 sums in another order
 
 
+@pytest.mark.slow
 def test_the_command_trains_under_the_interpreter_and_matches_reference(tmp_path):
     settings = dict(phi="40,120", n=4, layers=1, dropout=0.1, **SHORT)
     process = spawn(

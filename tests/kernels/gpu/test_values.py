@@ -54,6 +54,7 @@ def assert_matches(name, arguments, dtype):
     assert max(found) <= tolerance(name, dtype), f"relative errors of the outputs and then the gradients: {found}"
 
 
+@pytest.mark.slow
 def test_the_self_check_passes_for_every_op(device, dtype):
     found = check_kernels(device, dtype)
     assert [check.name for check in found] == list(OPS)
