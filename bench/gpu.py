@@ -1,6 +1,7 @@
 """The GPU tests and benchmarks in one command, with no network. Writes gpu-results.md, which names the card."""
 
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from bench.machine import describe_machine
 
 # One after another, so that nothing shares the card with a timing.
 PARTS = {
-    "Tests": "-m pytest -q -n 8 tests/kernels/gpu/test_values.py tests/training/test_gpu.py",
+    "Tests": "-m pytest -q -n 8 -m '' tests/kernels/gpu/test_values.py tests/training/test_gpu.py",
     "Whole step": "-m bench.speed cap-paper --rounds 3 --seconds 1",
     "Laptop step": "-m bench.speed cap-laptop --rounds 3 --seconds 1",
     "Laptop diagram": "-m bench.main_job",
@@ -27,7 +28,7 @@ LIMIT_SECONDS = 580
 
 def run_part(arguments: str, seconds: float) -> tuple[str, bool]:
     """Its output, and whether it succeeded."""
-    command = [sys.executable, *arguments.split()]
+    command = [sys.executable, *shlex.split(arguments)]
     with subprocess.Popen(command, stdout=PIPE, stderr=PIPE, text=True, start_new_session=True) as process:
         try:
             output, errors = process.communicate(timeout=max(seconds, 0))

@@ -108,4 +108,4 @@ def test_the_gpu_commands_benchmarks_run_at_a_toy_size(monkeypatch, capsys):
 def test_a_part_of_the_gpu_command_reports_its_output_its_failure_or_its_lateness():
     assert gpu.run_part("-c print(7)", 60) == ("7\n", True)
     assert gpu.run_part("-c 1/0", 60)[0].endswith("division by zero\n")
-    assert gpu.run_part("-c __import__('time').sleep(60)", 0.1)[0].startswith("Out of time")
+    assert gpu.run_part("-c 'import time; time.sleep(60)'", 0.1)[0].startswith("Out of time")
