@@ -64,9 +64,13 @@ class FusedSampler(NamedTuple):
     draw: Callable[..., tuple[Tensor, Tensor, Tensor | None]]
 
 
+def _counted(losses: Tensor, mask: Tensor | None) -> Tensor:
+    return torch.ones_like(losses, dtype=torch.bool) if mask is None else mask > 0
+
+
 def first_and_last_quarter(losses: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Means over the positions that count in losses [count, reads], for the prompts that have two or more."""
-    counts = torch.ones_like(losses, dtype=torch.bool) if mask is None else mask > 0
+    counts = _counted(losses, mask)
     rank, total = counts.cumsum(1), counts.sum(1, keepdim=True)
     quarter, usable = (total // 4).clamp(min=1), total[:, 0] > 1
     early, late = (
@@ -228,9 +232,10 @@ class Task:
         prompts = self.draw(probe.random())
         outputs = probe.predict(prompts.packed)
         losses = position_losses(outputs, prompts.targets)
-        counts = torch.ones_like(losses, dtype=torch.bool) if prompts.mask is None else prompts.mask > 0
-        if counts.sum(1).max() > 1:
-            return first_and_last_quarter(losses, counts)
+        early, late = first_and_last_quarter(losses, prompts.mask)
+        if len(late):
+            return early, late
+        counts = _counted(losses, prompts.mask)
         blind = position_losses(torch.zeros_like(outputs), prompts.targets)  # one position has no earlier one
         return blind[counts], losses[counts]
 

@@ -121,9 +121,7 @@ def main():
     capability = int(sys.argv[1])
     torch.set_num_threads(1)
     torch._inductor.config.fx_graph_cache = False
-    torch._inductor.config.compile_threads = (
-        1  # or workers would compile each kernel a second time, in every configuration
-    )
+    torch._inductor.config.compile_threads = 1  # or workers would compile each kernel again, in every configuration
     torch._inductor.config.shape_padding = False  # it times products on the card
     torch._inductor.config.joint_graph_constant_folding = False  # it makes real tensors on the card
     pretend(capability)
