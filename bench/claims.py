@@ -7,7 +7,7 @@ import click
 
 import fasticl
 from bench.machine import markdown
-from fasticl.analysis.claims import NOT_TESTABLE
+from fasticl.results.claims import NOT_TESTABLE
 from fasticl.settings import catalog
 
 

@@ -44,11 +44,11 @@ def one(name: str, what: str) -> None:
             print(json.dumps(fasticl.estimate(grid, folder, backend=backend)[1:]))
             return
         import fasticl.api.train
-        import fasticl.figures  # loading libraries is start-up, which the estimate leaves out
+        import fasticl.figures.standard  # loading libraries is start-up, which the estimate leaves out
         from fasticl.api.announce import announce
         from fasticl.api.options import Options
 
-        announce(grid, Options(backend=backend), lambda _: None)  # traces and checks a user's model
+        announce([grid], Options(backend=backend), lambda _: None)  # traces and checks a user's model
         began = time.perf_counter()
         run = fasticl.train(grid, folder, backend=backend, draw=False, quiet=True)
         seconds = time.perf_counter() - began - run.seconds["tables and figures"]

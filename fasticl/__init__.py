@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from fasticl.tasks.prompts import Prompts
     from fasticl.tasks.random import Random
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["FasticlError", "Grid", "Prompts", "Random", "Recipe", "Run", "Task", "estimate", "sample_prompts", "train"]
 
 _HOMES = {

@@ -13,11 +13,36 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def data_folder(tmp_path_factory):
+    """So that no test adds to the code that this user trusts."""
+    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(autouse=True)
+def blank_pictures(request, monkeypatch):
+    """Figures are made but not rendered, which takes most of a command's time, unless a test is marked `renders`."""
+    if not request.node.get_closest_marker("renders"):
+        monkeypatch.setattr("fasticl.figures.style.render", lambda figure, *_: figure.get_suptitle().encode())
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    monkeypatch.setattr("fasticl.figures.standard.draw_all", lambda *_: {})
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch, no_figures):
+    """The working directory, with a user's task in ramp.py and levels.py, and their model in net.py."""
+    from tests.helpers import copy_project
+
+    monkeypatch.chdir(copy_project(tmp_path / "project"))
+    return tmp_path / "project"
+
+
 @pytest.fixture(scope="session")
 def small_run(tmp_path_factory):
     """A really trained cap grid. Copy its folder before changing anything in it."""
     from tests.helpers import tiny, train
 
-    return train(
-        tiny(phi="30,90,180", n="4,inf", seeds=2, steps=200), tmp_path_factory.mktemp("small") / "run", draw=True
-    )
+    return train(tiny(phi="30,90,180", n="4,inf", seeds=2, steps=200), tmp_path_factory.mktemp("small") / "run")

@@ -1,7 +1,9 @@
 """Small grids for tests. They share a few shapes, since each new shape is a C++ build."""
 
+import errno
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -14,6 +16,7 @@ from click.testing import CliRunner
 import fasticl
 from fasticl.settings import catalog
 from fasticl.store.cellfile import Record
+from fasticl.training.progress import Progress
 from fasticl_cli.main import main
 
 ROOT = Path(__file__).parents[1]
@@ -39,6 +42,24 @@ def tiny(task="cap", model="transformer", **settings):
     return fasticl.Grid(task, model=model, preset="laptop", **TRAINING | sizes | shape | settings)
 
 
+def copy_project(folder):
+    return shutil.copytree(ROOT / "tests/store/project", folder)
+
+
+def ramp(model="gru", task="ramp.py:Ramp", **settings):
+    """A tiny grid of the task in the `project` fixture."""
+    return tiny(task, model, **settings)
+
+
+def edit(path, *changes):
+    """Replaces each text, which must be there once, by the next."""
+    text = Path(path).read_text()
+    for old, new in zip(changes[::2], changes[1::2]):
+        assert text.count(old) == 1, old
+        text = text.replace(old, new)
+    Path(path).write_text(text)
+
+
 def options(**settings):
     """The same tiny transformer on cap, as options."""
     merged = TRAINING | MODELS["transformer"] | REGRESSION | dict(preset="laptop", backend="cpu") | settings
@@ -50,6 +71,11 @@ def options(**settings):
     ]
 
 
+RAMP_OPTIONS = options(
+    model="gru", width=5, **dict.fromkeys(["heads", "mlp_ratio", "dim", "examples", "steps", "lr", "evals", "warmup"])
+)
+
+
 def train(grid, out, backend="cpu", draw=False, **how):
     return fasticl.train(grid, out, backend=backend, draw=draw, quiet=True, **how)
 
@@ -57,8 +83,7 @@ def train(grid, out, backend="cpu", draw=False, **how):
 def stored(run):
     """Each cell's record and arrays, by id."""
     return {
-        cell_id: (record, arrays)
-        for cell_id, record, arrays in run.data.folder.survey(run.data.manifest.cells, whole=True)
+        cell_id: (record, arrays) for cell_id, record, arrays in run.data.folder.survey(run.data.cell_ids, whole=True)
     }
 
 
@@ -107,3 +132,29 @@ def pretend_gpu(monkeypatch, capability):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Tesla T4")
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80", "sm_90"])
+
+
+def stop_after(monkeypatch, owner, method, calls):
+    """As Ctrl-C would, once `method` has been called that often."""
+    original, progress, left = getattr(owner, method), [], [calls]
+    begin = Progress.begin
+    monkeypatch.setattr(Progress, "begin", lambda self, *rest: (progress.append(self), begin(self, *rest))[1])
+
+    def counted(*arguments):
+        left[0] -= 1
+        if left[0] <= 0 and progress:
+            progress[0].interrupted = True
+            progress[0].stop.set()
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, method, counted)
+    return left
+
+
+def read_only(monkeypatch):
+    """From now on no lock can be taken, as in a folder that may only be read. Permissions would not stop root."""
+
+    def refuse(*_):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr("fasticl.store.lock._acquire", refuse)

@@ -7,16 +7,16 @@ import pytest
 import fasticl
 from tests.helpers import ROOT, cli
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page):
     return re.findall(r"^```(console|python|toml)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_the_examples_run(page, tmp_path, monkeypatch):
-    shutil.copytree(ROOT / "docs/examples", tmp_path / "docs/examples")
+def run_examples(page, tmp_path, monkeypatch):
+    """Returns how many blocks there were."""
+    shutil.copytree(page.parent / "examples", tmp_path / "docs/examples")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("fasticl.grid.grid.default_preset", lambda: "laptop")  # on a GPU too
     names = {"__name__": "example"}
@@ -30,6 +30,12 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
             for line in text.splitlines():
                 result = cli(line.removeprefix("$ fasticl "))
                 assert result.exit_code == 0, result.output
+    return len(blocks(page))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    assert run_examples(page, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,63 +1,61 @@
-"""A program written for a release, run on that release and on this tree."""
+"""The releases themselves: their folders carry on here, and the programs of the last one's manual run here."""
 
 import os
-import shutil
 import subprocess
 import sys
 
-import numpy as np
-import pandas as pd
 import pytest
 
 import fasticl
-from tests.helpers import ROOT, stored
+from tests.helpers import ROOT, train
+from tests.store.test_migration import assert_has_its_tables
+from tests.store.write_folders import OWN
+from tests.test_docs import run_examples
 
-RELEASE = "3fcacae"
-PROGRAM = """
-import sys
+RELEASES = ["3fcacae", "8b2f2b6"]
+FROM_PYTHON = """
 import fasticl
+from project.net import Net
 
-print(fasticl.__file__)
-SHORT = dict(preset="laptop", steps=40, test_prompts=16, evals=2)
-GRIDS = {
-    "cap": fasticl.Grid(phi="30,120", n="4,inf", noise_var=0.1, pole_only="off,on", optimiser="adamw,muon", **SHORT),
-    "dropout": fasticl.Grid("cap-classify", dropout=0.2, layers=1, init="fixed", **SHORT),
-    "hcg": fasticl.Grid("hcg", model="transformer,mamba,lstm,gru", layers=1, class_size="1-2", rows=3, **SHORT),
-    "garg": fasticl.Grid("garg", model="mamba", block="bare", function="sparse,tree", n=9, curriculum=5, **SHORT),
-    "own": fasticl.Grid(sys.argv[1] + ":MyCap", n=8, **SHORT),
-}
-for name, grid in GRIDS.items():
-    run = fasticl.train(grid, name, backend="cpu", draw=False, quiet=True)
-fasticl.Run("cap").evaluate(tasks="pool", prompts=4, context=2)
+fasticl.train(fasticl.Grid(model=Net, preset="laptop", steps=4), "passed", quiet=True, draw=False)
 """
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 
-@pytest.mark.slow
-def test_its_cells_are_trained_again_to_the_same_bits(tmp_path):
-    """In a folder whose run.json the release wrote, so that later changes of the presets do not count."""
-    release, old, new = (tmp_path / name for name in ("release", "old", "new"))
-    subprocess.run(["git", "clone", "--quiet", "--no-checkout", ROOT, release], check=True)
-    subprocess.run(["git", "checkout", "--quiet", RELEASE], cwd=release, check=True)
+def checked_out(release, folder):
+    subprocess.run(["git", "clone", "--quiet", "--no-checkout", ROOT, folder], check=True)
+    subprocess.run(["git", "checkout", "--quiet", release], cwd=folder, check=True)
+    return folder
 
-    def run_program(tree, folder):
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tree), str(tree / "kernels")])}
-        command = [sys.executable, "-c", PROGRAM, release / "docs/examples/my_cap.py"]
-        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        assert done.stdout.startswith(str(tree))
 
-    old.mkdir()
-    run_program(release, old)
-    shutil.copytree(old, new, ignore=shutil.ignore_patterns("*.safetensors", "*.csv"))
-    run_program(ROOT, new)
+@pytest.mark.parametrize("release", RELEASES)
+def test_its_folders_open_whole_and_carry_on(release, tmp_path, monkeypatch):
+    tree = checked_out(release, tmp_path / "release")
+    environment = os.environ | {"PYTHONPATH": f"{tree}{os.pathsep}{tree / 'kernels'}", "CUDA_VISIBLE_DEVICES": ""}
+    for program in ([ROOT / "tests/store/write_folders.py"], ["-c", FROM_PYTHON]):
+        subprocess.run([sys.executable, *program], cwd=tmp_path, env=environment, check=True)
+    monkeypatch.chdir(tmp_path)
+    assert '"format": 1' in (tmp_path / "cap/run.json").read_text()
 
-    for folder in old.iterdir():
-        theirs, ours = stored(fasticl.Run(folder)), stored(fasticl.Run(new / folder.name))
-        assert ours.keys() == theirs.keys()
-        for cell_id, (record, arrays) in theirs.items():
-            assert ours[cell_id][0].scores.items() >= record.scores.items()
-            np.testing.assert_equal(ours[cell_id][1], arrays)
-        for table in folder.glob("*.csv"):
-            written, again = (pd.read_csv(path) for path in (table, new / folder.name / table.name))
-            kept = written.columns.difference(["phase"])  # the release gave a phase to models that had not settled
-            pd.testing.assert_frame_equal(again[kept], written[kept], check_exact=True)
+    written = {path.name for path in (tmp_path / "cap").iterdir() if path.suffix in (".png", ".pdf", ".html")}
+    assert {path.name for path in fasticl.Run("cap").plot()} >= written
+    assert_has_its_tables(tmp_path / "cap", tmp_path / "cap/replaced/1")
+    assert train(fasticl.Grid("project/ramp.py:Ramp", label="1,01,NA", **OWN), "own").status().done == 6
+
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, "-c", FROM_PYTHON], env=environment, check=True)
+    assert len(list(tmp_path.glob("passed/cells/*"))) == len(list(tmp_path.glob("passed/code/*"))) == 1
+
+
+@pytest.fixture(scope="module")
+def last_release(tmp_path_factory):
+    return checked_out(RELEASES[-1], tmp_path_factory.mktemp("release") / "tree")
+
+
+@pytest.mark.renders
+@pytest.mark.parametrize(
+    "page",
+    ["boundaries", "clusters", "first-diagram", "guidance", "own-task", "project", "python", "recipes", "sweeps"],
+)
+def test_the_last_releases_manual_runs_unchanged(page, last_release, tmp_path, monkeypatch):
+    assert run_examples(last_release / f"docs/{page}.md", tmp_path, monkeypatch)

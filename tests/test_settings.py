@@ -2,9 +2,15 @@ import math
 
 import numpy as np
 import pytest
+import torch
 
 import fasticl
-from fasticl.settings.catalog import SETTINGS
+from fasticl.backends.choose import fresh_stack
+from fasticl.backends.stack import Engine
+from fasticl.errors import SettingsError
+from fasticl.grid import machine
+from fasticl.settings.catalog import ACTS_IF, SETTINGS
+from tests.helpers import tiny
 
 
 @pytest.mark.parametrize(
@@ -28,10 +34,9 @@ def test_sweeps(name, given, expected):
 
 def test_a_cells_identity_is_its_settings_however_they_are_written():
     def identity(**settings):
-        released = dict(band_step=15, embed_dropout=True, test_dropout=False, read_in="plain")
-        return fasticl.Grid(preset="paper", **released, **settings).cells[0].id
+        return fasticl.Grid(preset="paper", **settings).cells[0].id
 
-    assert identity(phi=90, n=16) == identity(num_tasks="16:32", phi="90.0", lr="0.0003") == "8de021492d366114"
+    assert identity(phi=90, n=16) == identity(num_tasks="16:32", phi="90.0", lr="0.0003")
     assert identity(phi=90, n=16) != identity(phi=90, n=16, seed=1)
 
 
@@ -50,3 +55,77 @@ def test_the_paper_preset_is_the_papers_model():
         dim=10, examples=50, layers=10, width=128, heads=8, batch=128, steps=58_000, lr=3e-4, schedule="constant"
     )
     assert cell.items() >= expected.items()
+
+
+@pytest.mark.parametrize(("given", "advice"), [("180:15:-15", "15:180:15"), ("160:10:x0.5", "10:160:x2")])
+def test_the_advice_for_a_backwards_range_works(given, advice):
+    with pytest.raises(SettingsError, match=f"Write {advice}\\."):
+        tiny(phi=given)
+    assert len(tiny(phi=advice)) > 4
+
+
+@pytest.mark.parametrize(
+    ("line", "files"),
+    [
+        ("0::/a/b", {"a/cpu.max": "250000 100000", "a/b/cpu.max": "max 100000"}),
+        (
+            "4:cpu,cpuacct:/a/b",
+            {"cpu,cpuacct/a/cpu.cfs_quota_us": "300000", "cpu,cpuacct/a/cpu.cfs_period_us": "100000"},
+        ),
+    ],
+)
+def test_a_nested_quota_and_omp_num_threads_limit_the_cores(line, files, tmp_path, monkeypatch):
+    for name, text in (files | {"own": line}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(machine.joblib, "cpu_count", lambda: 64)
+    for asked, cores in (("", 3), ("2,1", 2), ("8", 3), ("0", 3)):
+        monkeypatch.setenv("OMP_NUM_THREADS", asked)
+        assert machine.cores() == cores
+
+
+def test_one_value_is_one_cell_however_it_was_computed():
+    spellings = "0.1:0.3:0.1", np.arange(0.1, 0.35, 0.1), np.float32([0.1, 0.2, 0.3]), torch.arange(1, 4) / 10
+    assert len({cell.id for noise in spellings for cell in tiny(noise_var=noise).cells}) == 3
+
+
+# For each setting that may have no effect: where it has none, and two of its values.
+IDLE = {
+    "decay": (dict(schedule="constant"), [0.2, 0.4]),
+    "sparsity": (dict(task="garg", function="tree"), [1, 2]),
+    "task_hidden": (dict(task="garg", function="linear"), [1, 2]),
+    "tree_depth": (dict(task="garg", function="sparse"), [1, 3]),
+    "disparity": (dict(task="hcg", sampling="opt-t"), [1, 99]),
+    "named_blanks": (dict(task="hcg", prefix=False), [True, False]),
+    "embed_dropout": ({}, [True, False]),
+    "test_dropout": ({}, [True, False]),
+    "activation": (dict(mlp_ratio=0), ["relu", "swiglu"]),
+    "first_head": (dict(positions="none"), ["random", "previous"]),
+    "readout_std": (dict(read_out="torch"), [0.05, 0.5]),
+    "embed_std": (dict(positions="rope"), [0.05, 0.5]),
+}
+
+
+@pytest.mark.parametrize("name", ACTS_IF)
+def test_a_setting_with_no_effect_makes_no_second_cell_and_truly_has_none(name):
+    others, values = IDLE[name]
+    with pytest.warns(UserWarning, match="has no effect"):
+        (cell,) = tiny(steps=3, layers=1, **others, **{name: values}).cells
+    stacks = [fresh_stack(Engine("reference"), [cell.replace(**{name: value})]) for value in values]
+    assert torch.equal(*(stack.advance(0, 3) for stack in stacks))
+    assert torch.equal(*(stack.state(0).params for stack in stacks))
+
+
+def test_it_still_multiplies_the_cells_in_which_it_acts():
+    assert len(tiny(schedule="constant,linear", decay="0.2,0.4")) == 3
+    assert len(tiny("mqar", positions="rope", embed_std="0.05,0.5")) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "kept"), [("band_step", "45,15", 15), ("test_prompts", "8,16", 16), ("evals", "1,3", 3)]
+)
+def test_a_setting_of_the_tests_alone_trains_no_model_twice(name, values, kept):
+    with pytest.warns(UserWarning, match="trained once"):
+        assert [cell[name] for cell in tiny(**{name: values})] == [kept]

@@ -1,5 +1,6 @@
 """The commands that read a run folder, or change its cells."""
 
+from pathlib import Path
 from typing import Any
 
 import click
@@ -7,6 +8,7 @@ import click
 import fasticl
 from fasticl.settings import catalog
 from fasticl.settings.setting import counted
+from fasticl.store.answers import nearest_name, table_name
 from fasticl_cli import output
 from fasticl_cli.options import (
     OPEN_ENDED,
@@ -14,9 +16,11 @@ from fasticl_cli.options import (
     backend_option,
     given,
     grouped,
+    open_run,
     pairs,
     setting_option,
     together,
+    trust_option,
     view_options,
 )
 
@@ -50,23 +54,22 @@ def plot(folder: str, threshold: Any, along: Any, criterion: Any, best_of: Any, 
     if not chart or threshold or any(view.values()):
         run.plot(threshold, **view)
     if chart:
-        where = {
-            key: values.split(",") for key, values in pairs("--where", "test=fresh", chart.pop("where", ())).items()
-        }
-        run.chart(**chart, where=where)
+        run.chart(where=pairs("--where", "test=fresh", chart.pop("where", ())), **chart)
         click.echo(run.path / f"{chart.get('name', 'chart')}.png")
         return
-    output.show_run(run, threshold)
-    if advice := run.data.advice():
-        click.echo(advice, err=True)
+    from fasticl.results.advice import settling_advice
+
+    output.show_run(run)
+    for line in settling_advice(run.data):
+        click.echo(line, err=True)
 
 
 @click.command()
 @folder_argument
 def status(folder: str) -> None:
     """Show progress, failures and time left, also during a run."""
-    from fasticl.analysis.status import read_status
     from fasticl.store.folder import Folder
+    from fasticl.store.status import read_status
 
     click.echo(read_status(Folder(folder)))
 
@@ -84,6 +87,9 @@ def status(folder: str) -> None:
     "--set", "changes", metavar="KEY=VALUES", multiple=True, help="Test under other values of a task's setting."
 )
 @click.option("--step", metavar="STEPS", help="Ask the snapshots of these steps.  [default: the last step]")
+@click.option("--task", metavar="FILE:NAME", help="Your own file for the folder's task, in place of its copy.")
+@click.option("--model", metavar="FILE:NAME", help="The same for its models.")
+@trust_option
 @backend_option
 @together(
     *(
@@ -91,7 +97,7 @@ def status(folder: str) -> None:
         for setting in catalog.QUESTIONS
     )
 )
-def evaluate(folder: str, baselines: bool, changes: Any, **options: Any) -> None:
+def evaluate(folder: str, baselines: bool, changes: Any, task: Any, model: Any, trust: bool, **options: Any) -> None:
     """Ask stored models new questions, beside the baselines.
 
     \b
@@ -99,14 +105,12 @@ def evaluate(folder: str, baselines: bool, changes: Any, **options: Any) -> None
         fasticl eval DIR --delta 0,175 --context 0:11:1
         fasticl eval DIR --tasks fresh --radius 0.25:2:0.25
     """
-    from fasticl.analysis.evaluate import table_names
-
-    run = fasticl.Run(folder)
+    run = fasticl.Run(folder, task=task, model=model, trust=trust)
     table = run.evaluate(baselines=baselines, set=pairs("--set", "length=64", changes), **given(options))
-    output.show_table(table.drop(columns=list(table.filter(like="distance_"))), 20)
-    name, nearest_name = table_names(options["name"])
-    nearest = f", and {nearest_name}.csv with each cell's nearest baseline" if "nearest" in table else ""
-    click.echo(f"In {run.path}: {name}.csv, {name}.png, {name}.pdf{nearest}")
+    output.show_table(table.drop(columns=[f"distance_{name}" for name in catalog.BASELINES], errors="ignore"), 20)
+    name = table_name(options["name"])
+    if files := [path.name for stem in (name, nearest_name(name)) for path in sorted(run.path.glob(f"{stem}.*"))]:
+        click.echo(f"In {run.path}: {', '.join(files)}")
 
 
 @click.command()
@@ -131,34 +135,63 @@ def export(ctx: click.Context, folder: str, file: str, step: int | None) -> None
         raise click.UsageError(
             "Give the file to write before the settings: fasticl export DIR model.safetensors --phi 90"
         )
-    click.echo(fasticl.Run(folder).export(file, step, **given({}, ctx.args)))
+    from fasticl.api.stored import export_weights, pick
+
+    results = fasticl.Run(folder).data
+    click.echo(export_weights(results, pick(results, given({}, ctx.args)), step, Path(file)))
 
 
 @click.command(context_settings=OPEN_ENDED)
 @folder_argument
 @click.option("--step", type=int, help="A snapshot's step.  [default: the last step]")
+@trust_option
 @click.pass_context
-def attention(ctx: click.Context, folder: str, step: int | None) -> None:
+def attention(ctx: click.Context, folder: str, step: int | None, trust: bool) -> None:
     """Draw one cell's maps of attention.
 
     \b
         fasticl attention DIR --phi 90 --n 64
     """
-    run = fasticl.Run(folder)
-    run.attention(step, **given({}, ctx.args))
+    where = given({}, ctx.args)
+    run = open_run(folder, where, trust)
+    run.attention(step, **where)
     click.echo(run.path / "attention.png")
 
 
 @click.command(context_settings=OPEN_ENDED)
 @folder_argument
+@click.option("--dry-run", is_flag=True, help="List the cells, and remove none.")
 @click.pass_context
-def remove(ctx: click.Context, folder: str) -> None:
-    """Delete the cells that have some values.
+def remove(ctx: click.Context, folder: str, dry_run: bool) -> None:
+    """Take out the cells that have some values. It can be undone.
 
     \b
         fasticl remove DIR --lr 0.1,0.3
     """
-    click.echo(f"Removed {counted(fasticl.Run(folder).remove(**given({}, ctx.args)), 'cell')}.")
+    from fasticl.api.removing import cells_to_remove
+
+    run, where = fasticl.Run(folder), given({}, ctx.args)
+    if dry_run:
+        cells = cells_to_remove(run.data.folder, where)
+        output.show_table(cells)
+        click.echo(f"This would remove {counted(len(cells), 'cell')}.")
+    else:
+        removed = counted(run.remove(**where), "cell")
+        click.echo(f"Removed {removed}. `fasticl restore` undoes it, and `fasticl purge` frees the space.")
+
+
+@click.command()
+@folder_argument
+def restore(folder: str) -> None:
+    """Undo the last remove."""
+    click.echo(f"Restored {counted(fasticl.Run(folder).restore(), 'cell')}.")
+
+
+@click.command()
+@folder_argument
+def purge(folder: str) -> None:
+    """Delete the files of all removed cells, for good."""
+    click.echo(f"Deleted {counted(fasticl.Run(folder).purge(), 'cell')}.")
 
 
 @click.command()

@@ -65,6 +65,8 @@ for command in (
     folders.export,
     folders.attention,
     folders.remove,
+    folders.restore,
+    folders.purge,
     folders.merge,
 ):
     main.add_command(command)

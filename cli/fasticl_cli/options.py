@@ -1,13 +1,15 @@
 """Options made from the catalog of settings, and help that lists them by group."""
 
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import click
 
+import fasticl
 from fasticl.settings import catalog
-from fasticl.settings.setting import Setting, flag
+from fasticl.settings.setting import Setting, flag, listed
 
 Decorator = Callable[[Any], Any]
 # Settings of a user's own task or model are not known until its file is read, so they arrive as extra arguments.
@@ -121,11 +123,21 @@ run_options = together(
 )
 
 
+trust_option = click.option(
+    "--trust", is_flag=True, help="Run the folder's copy of a user's code, which you have read."
+)
+
+
+def as_text(word: str) -> str:
+    """A word of the command line, whatever the locale."""
+    return os.fsencode(word).decode(errors="replace")
+
+
 def pairs(option: str, example: str, words: Sequence[str]) -> dict[str, str]:
     """From an option that is given as KEY=VALUE, any number of times."""
     if not all("=" in word for word in words):
         raise click.UsageError(f"{option} takes KEY=VALUE, as in {option} {example}.")
-    found = {key.strip(): value for key, _, value in (word.partition("=") for word in words)}
+    found = {key.strip(): value for key, _, value in (as_text(word).partition("=") for word in words)}
     if len(found) < len(words):
         raise click.UsageError(f"{option} has a key twice. List its values with commas.")
     return found
@@ -136,16 +148,25 @@ def given(options: dict[str, Any], extra: Sequence[str] = ()) -> dict[str, Any]:
     found = {name: value for name, value in options.items() if value is not None and value is not False and value != ()}
     words = iter(extra)
     for word in words:
-        name, equals, value = (
-            word.removeprefix("--").replace("-", "_", word.partition("=")[0].count("-") - 2).partition("=")
-        )
+        name, equals, value = word.removeprefix("--").partition("=")
+        name = name.replace("-", "_")
         if not word.startswith("--") or not name:
             raise click.UsageError(
                 f"Unexpected argument '{word}'. Write a list with commas and no spaces, like 30,60,120."
             )
         if name in found:
             raise click.UsageError(f"{flag(name)} is given twice. To sweep it, list its values with commas.")
-        found[name] = value if equals else next(words, "")
+        value = value if equals else next(words, "")
+        found[name] = value if name in ("task", "model") else as_text(value)  # those two may be paths
     if "slurm" in found:
         found["slurm"] = pairs("--slurm", "partition=gpu", found["slurm"])
     return found
+
+
+def open_run(folder: str, settings: dict[str, Any], trust: bool) -> "fasticl.Run":
+    """A --task or a --model that is a file names the code to run. Such a model stays in `settings` by its name."""
+    models = listed(settings.get("model", []))
+    task = settings.pop("task") if ":" in settings.get("task", "") else None
+    if models:
+        settings["model"] = [model.rpartition(":")[2] for model in models]
+    return fasticl.Run(folder, task=task, model=[model for model in models if ":" in model], trust=trust)

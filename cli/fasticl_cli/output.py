@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from fasticl import Grid, Recipe, Run
+    from fasticl.results.results import Results
+
+_MOST_CELLS_SHOWN = 500
 
 
 def show_table(frame: "pd.DataFrame", most: int = 40) -> None:
@@ -23,25 +26,33 @@ def show_table(frame: "pd.DataFrame", most: int = 40) -> None:
         click.echo(f"... and {len(frame) - most:,} more rows")
 
 
-def show_run(run: "Run", threshold: float | None = None) -> None:
-    """The phase diagram if the task has one, and otherwise the last test's mean over seeds."""
-    from fasticl.figures.layout import text_diagram
+def _show_means(results: "Results") -> None:
+    """The last test's mean over seeds, with a column for each test."""
+    form = results.schema.form
+    table = results.select("results", {"step": "last"} if form.by_step else {})
+    key, value = table.column(form.key), table.column(form.value)
+    table = table.select({key: [0, 90, 175]} if form.key == "delta" else {})
+    axes = [axis for axis in results.cells.axes if axis != "seed"]
+    means = table.reduce([*axes, key], [value])[value]
+    click.echo(f"Mean {value} by {key} ({results.manifest.preset} preset)")
+    wide = means.unstack(key, sort=False).rename_axis(columns=None) if axes else means
+    show_table(wide.reset_index(allow_duplicates=True))
 
-    task, results = run.data.task, run.results()
-    if task.phases:
-        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-        click.echo(text_diagram(run.data, threshold, colour, shutil.get_terminal_size((120, 40)).columns))
-    elif not results.empty:
-        if task.by_step:
-            results = run.data.rows("results", {"step": "last"})
-        results = results[results["delta"].isin([0, 90, 175])] if "delta" in results else results
-        axes, key = [axis for axis in run.data.axes if axis != "seed"], task.keys[0]
-        means = results.groupby([*axes, key], dropna=False, sort=False)[task.value].mean()
-        click.echo(f"Mean {task.value} by {key} ({run.preset} preset)")
-        show_table(
-            means.unstack(key, sort=False).reset_index().rename_axis(columns=None) if axes else means.reset_index()
-        )
-    if run.data.criteria() and results["seed"].nunique() == 1 and not run.boundary(threshold).empty:
+
+def show_run(run: "Run") -> None:
+    """The phase diagram if the task has one, and otherwise the means."""
+    from fasticl.figures.style import models
+    from fasticl.figures.text import text_diagram
+
+    results = run.data
+    if results.schema.phases and not results.marks.empty:
+        in_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        click.echo(text_diagram(results, in_colour, shutil.get_terminal_size((120, 40)).columns))
+    elif not results.with_status("done").empty:
+        _show_means(results)
+    if results.cells.frame["model"].nunique() > 1:
+        click.echo(textwrap.fill(f"Models: {models(results)}", 110))
+    if results.cells.frame["seed"].nunique() == 1 and not results.boundary().frame.empty:
         click.echo("One seed gives boundary.csv no intervals; --seeds 4 adds them.")
     files = sorted(path.name for path in run.path.iterdir() if path.suffix in (".csv", ".png"))
     click.echo(
@@ -57,16 +68,18 @@ def show_verdicts(recipe: "Recipe", run: "Run") -> None:
 
 
 def show_plan(grid: "Grid", options: Options) -> None:
-    from fasticl import estimate
+    from fasticl.api.estimate import estimate_grids
+    from fasticl.results.table import free_name
 
-    cost = estimate(grid, options.out, backend=options.backend, precision=options.precision, workers=options.workers)
-    cells = list(grid)
-    for cell in cells[:500]:
-        click.echo(describe({axis: cell[axis] for axis in grid.axes if axis in cell}))
-    if len(cells) > 500:
-        click.echo(f"... and {len(cells) - 500:,} more")
-    shared = {name: value for name, value in cells[0].items() if name not in grid.axes and value != ""}
-    shared = {name: value for name, value in shared.items() if all(cell.get(name) == value for cell in cells)}
+    cost, columns = estimate_grids([grid], options), grid.columns
+    cells = [cell.effective | {free_name("parameters", cell.settings): cell.model.size} for cell in grid.cells]
+    shared = {name: value for name, value in cells[0].items() if all(cell.get(name) == value for cell in cells)}
+    for cell in cells[:_MOST_CELLS_SHOWN]:
+        size = [name for name in list(cell)[-1:] if name not in shared]
+        click.echo(describe(cell, [*columns.axes, *columns.dependents, *size]))
+    if len(cells) > _MOST_CELLS_SHOWN:
+        click.echo(f"... and {len(cells) - _MOST_CELLS_SHOWN:,} more")
+    shared = {name: value for name, value in shared.items() if name not in columns.axes and value != ""}
     click.echo(textwrap.fill(f"Preset {grid.preset}; every cell has {describe(shared)}", 110))
     click.echo(
         f"{len(cells):,} cells, {cost.cells:,} still to train: about {duration(cost.seconds)} of training "

@@ -16,6 +16,7 @@ from fasticl_cli.options import (
     given,
     grid_options,
     grouped,
+    open_run,
     out_options,
     pairs,
     refine_options,
@@ -27,13 +28,15 @@ _going_on = grouped("Going on from stored models")
 
 
 def _finish(run: "fasticl.Run") -> None:
-    if len(run.data.gathered.diverged) == len(run.data.cell_ids):
-        raise fasticl.FasticlError(f"Every model diverged. {run.data.divergence_advice()} Use another --out folder.")
+    from fasticl.results.advice import divergence_remedy
+
+    if (run.data.gathered.facts["status"] == "diverged").all():
+        raise fasticl.FasticlError(f"Every model diverged. {divergence_remedy(run.data)} Use another --out folder.")
 
 
 def _run_recipe(recipe: Recipe, dry_run: bool) -> None:
     if dry_run:
-        for grid in recipe.variants.values() or [recipe.grid]:
+        for grid in recipe.grids:
             output.show_plan(grid, recipe.options)
         return
     run = recipe.run()
@@ -51,12 +54,10 @@ def _run_recipe(recipe: Recipe, dry_run: bool) -> None:
 @_going_on("--from", "source", metavar="DIR", help="Start each cell from a stored one. Its settings are the defaults.")
 @_going_on("--from-where", metavar="KEY=VALUE", multiple=True, help="Go on from only these cells.")
 @_going_on("--keep-optimiser", is_flag=True, help="Store the optimiser's state; with --from, also start from it.")
+@_going_on("--trust", is_flag=True, help="Run a folder's copy of a user's code, which you have read.")
 @run_options
 @click.pass_context
-def train_grid(
-    ctx: click.Context, config: str | None, dry_run: bool, baselines: bool, source: str | None, from_where: Any,
-    **options: Any,
-) -> None:  # fmt: skip
+def train_grid(ctx: click.Context, /, **options: Any) -> None:
     """Train a model for every cell of a grid, and draw the phase diagram.
 
     \b
@@ -73,26 +74,29 @@ def train_grid(
     The preset fills in the rest; --dry-run shows its values. Run the same command again to carry on after an
     interruption, or a wider one to add cells.
     """
+    config, source, from_where = options.pop("config"), options.pop("source"), options.pop("from_where")
+    dry_run, baselines, trust = options.pop("dry_run"), options.pop("baselines"), options.pop("trust")
     settings = given(options, ctx.args)
     if (source is None and from_where) or (source is not None and config is not None):
         raise click.UsageError("--from-where needs --from, and --from cannot go with --config.")
     if config is not None:
         recipe = Recipe(Path(config), **settings)
-        if baselines:
-            recipe.evals.append({})
+        recipe.options.trust = trust
+        recipe.evals += [{}] if baselines else []
         _run_recipe(recipe, dry_run)
         return
-    how = Options(**{name: settings.pop(name) for name in RUN_OPTIONS if name in settings})
+    how = Options(trust=trust, **{name: settings.pop(name) for name in RUN_OPTIONS if name in settings})
     if source is not None:
-        grid = fasticl.Run(source).continued(
-            pairs("--from-where", "lr=0.01", from_where), how.keep_optimiser, **settings
-        )
+        stored = open_run(source, settings, trust)
+        grid = stored.continued(pairs("--from-where", "lr=0.01", from_where), how.keep_optimiser, **settings)
     else:
-        grid = fasticl.Grid(**({"preset": "laptop"} if how.backend == "cpu" else {}) | settings)
+        grid = fasticl.Grid(**{"preset": "laptop" if how.backend == "cpu" else None} | settings)
     if dry_run:
         output.show_plan(grid, how)
         return
-    run = fasticl.train(grid, **vars(how))
+    from fasticl.api.train import Training
+
+    run = Training([grid], how, quiet=False).run(draw=True)
     if baselines and not run.results().empty:
         run.evaluate(backend=how.backend)
     output.show_run(run)

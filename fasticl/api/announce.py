@@ -2,7 +2,7 @@
 
 import importlib.metadata
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from fasticl.backends.memory import check_memory
 from fasticl.grid.grid import Grid
 from fasticl.grid.machine import card_obstacle, cores
 from fasticl.settings import presets
+from fasticl.settings.setting import flag
 
 
 def versions(*names: str) -> dict[str, str]:
@@ -21,10 +22,23 @@ def versions(*names: str) -> dict[str, str]:
     return {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in installed}
 
 
-def announce(grid: Grid, options: Options, say: Callable[[str], None]) -> dict[str, Any]:
+def _renaming_notes(grids: Sequence[Grid]) -> list[str]:
+    return [
+        f"{flag(argument)} is your own class's. That of {component.name} is {flag(name)}."
+        for grid in grids
+        for pairing in grid.pairings.values()
+        for component, names in ((pairing.task, pairing.task_names), (pairing.model, pairing.model_names))
+        for argument, name in names.items()
+        if name != argument
+    ]
+
+
+def announce(grids: Sequence[Grid], options: Options, say: Callable[[str], None]) -> dict[str, Any]:
     """Says what will run, refuses what cannot, and describes this machine for run.json."""
-    shapes, here = [group[0] for group in by_shape(grid.cells)], options.executor == "local"
-    notes, used = [note for cell in shapes for note in cell.model.notes()], set()
+    grid, here = grids[0], options.executor == "local"
+    shapes = [group[0] for group in by_shape([cell for one in grids for cell in one.cells])]
+    notes = _renaming_notes(grids) + [note for cell in shapes for note in cell.model.notes()]
+    used = set()
     shapes = shapes if here else []  # a cluster's workers choose for themselves
     for cell, engine in zip(shapes, choose_each(options.backend, options.precision, shapes)):
         check_memory(engine, cell)
@@ -44,4 +58,4 @@ def announce(grid: Grid, options: Options, say: Callable[[str], None]) -> dict[s
     for note in dict.fromkeys(notes):
         say(note)
     packages = versions("fasticl", "torch", "triton", "numpy")
-    return {"backend": backends, "device": device, "machine": platform.machine(), "versions": packages}
+    return {"device": device, "machine": platform.machine(), "versions": packages}

@@ -3,12 +3,15 @@
 import os
 import time
 from collections import defaultdict
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
 
-from fasticl.api.options import Options, path_for
+from fasticl.api.admit import Roll, admit, components_of
+from fasticl.api.code import FolderCode
+from fasticl.api.options import Options, folder_for
 from fasticl.backends.choose import by_shape, choose, fresh_stack
 from fasticl.backends.memory import check_memory, model_bytes, stack_size, test_bytes
 from fasticl.backends.stack import Engine
@@ -16,8 +19,6 @@ from fasticl.grid.cell import Cell
 from fasticl.grid.grid import Grid
 from fasticl.grid.machine import cores
 from fasticl.store.cellfile import Record
-from fasticl.store.folder import Folder
-from fasticl.store.manifest import Manifest
 from fasticl.training import local
 from fasticl.training.progress import step_cost
 
@@ -44,26 +45,34 @@ def _seconds(engine: Engine, cell: Cell, size: int, threads: int) -> tuple[float
         stepping = (time.perf_counter() - began) / ((step - 1) * size)
         began = time.perf_counter()
         if engine.backend == "cpu":  # the first test builds tables that the others share
-            cell.task.evaluate(stack.probe(0, 2))
+            cell.task.evaluate(stack.probe(0, 2), cell.layout)
             began = time.perf_counter()
         prompts = min(cell["test_prompts"], _TIMED_PROMPTS if stepping > 0.02 else 8 * _TIMED_PROMPTS)
-        cell.task.evaluate(stack.probe(0, prompts))
+        cell.task.evaluate(stack.probe(0, prompts), cell.layout)
     return stepping * cell["batch"] / batch, (time.perf_counter() - began) / prompts
 
 
-def estimate(
-    grid: Grid, out: str | os.PathLike[str] | None = None, *,
-    backend: str = "auto", precision: str | None = None, workers: int | None = None,
-) -> Estimate:  # fmt: skip
-    """The time and memory that `train` would need here."""
-    options, folder = Options(out, backend, precision, workers=workers), Folder(path_for(grid, out))
-    if folder.is_run():
-        Manifest.read(folder.path).admit(grid, folder.path)
+def estimate(grid: Grid, out: str | os.PathLike[str] | None = None, **options: Any) -> Estimate:
+    """The time and memory that `train` would need here, with the same options."""
+    return estimate_grids([grid], Options(out, **options))
+
+
+def _steps_left(grids: Sequence[Grid], options: Options) -> dict[Cell, int]:
+    """Of each cell that the folder has not finished."""
+    folder = folder_for(grids[0], options.out)
+    code = FolderCode(folder, [(part.role, part) for part in components_of(grids)], options.trust)
+    manifest, groups = admit(folder, grids, code)
+    cells = Roll(folder, manifest).enter_cells((cell for group in groups for cell in group), options.precision)
     left = {}
-    for cell, (_, record, _) in zip(grid.cells, folder.survey(cell.id for cell in grid.cells)):
-        if isinstance(record, Record):
-            left[cell.id] = cell["steps"] - record.step if record.state == "training" else 0
-    waiting = [cell for cell in grid.cells if left.get(cell.id, 1)]
+    for cell, (_, record, _) in zip(cells, folder.survey(cell.id for cell in cells)):
+        if not isinstance(record, Record) or record.state == "training":
+            left[cell] = cell["steps"] - (record.step if isinstance(record, Record) else 0)
+    return left
+
+
+def estimate_grids(grids: Sequence[Grid], options: Options) -> Estimate:
+    left = _steps_left(grids, options)
+    waiting = list(left)
     by_model = defaultdict(list)
     for group in sorted(by_shape(waiting), key=lambda group: step_cost(group[0])):
         by_model[group[0]["model"]].append(group)
@@ -83,5 +92,5 @@ def estimate(
             memory = max(memory, threads * size * model_bytes(engine, cell) + at_once * test_bytes(cell))
         for cell in (cell for group in groups for cell in group):
             stepping, testing = (np.interp(step_cost(cell), costs, column) for column in zip(*timings))
-            seconds += stepping * left.get(cell.id, cell["steps"]) + testing * cell["test_prompts"] * cell["evals"]
+            seconds += stepping * left[cell] + testing * cell["test_prompts"] * cell["evals"]
     return Estimate(len(waiting), float(seconds), own + memory)

@@ -1,15 +1,16 @@
 """The options of `train` and `train-grid` that say how to run, not what."""
 
 import dataclasses
-import math
 import os
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 from fasticl.errors import SettingsError
 from fasticl.grid.grid import Grid
 from fasticl.settings import catalog
-from fasticl.settings.setting import Setting
+from fasticl.settings.setting import Setting, flag, listed, show
+from fasticl.store.folder import Folder
 
 _SETTINGS = (
     Setting("backend", "choice", "auto", choices=catalog.BACKENDS),
@@ -44,6 +45,7 @@ class Options:
     along: Any = None
     criterion: str | None = None
     best_of: str | None = None
+    trust: bool = False
 
     def __post_init__(self) -> None:
         for setting in _SETTINGS:
@@ -51,44 +53,54 @@ class Options:
                 setattr(self, setting.name, setting.one(getattr(self, setting.name)))
         if not isinstance(self.out, str | os.PathLike | None):
             raise SettingsError("'out' must be a path in quotes.")
+        if isinstance(self.out, str) and not self.out.strip():
+            raise SettingsError("--out is empty. Name a folder, or leave it out.")
         if not isinstance(self.slurm, dict | None):
             raise SettingsError("'slurm' must be a table.")
+        if self.budget is not None and not self.refine:
+            raise SettingsError("--budget needs --refine.")
+        if self.resolution is not None and not self.refine:
+            warnings.warn("--resolution has no effect without --refine.", stacklevel=3)
+
+    @property
+    def view(self) -> dict[str, Any]:
+        return {"along": self.along, "criterion": self.criterion, "best_of": self.best_of}
+
+    def words(self) -> list[str]:
+        """Those that bear on the cells and the tables, as on the command line."""
+        words = [flag(name) for name in ("refine", "keep_optimiser") if getattr(self, name)]
+        for name in ("resolution", "budget", *self.view, "backend", "precision"):
+            if getattr(self, name) not in (None, "auto"):
+                words += [flag(name), ",".join(map(show, listed(getattr(self, name))))]
+        return words
 
 
-def path_for(grid: Grid, out: str | os.PathLike[str] | None) -> str | os.PathLike[str]:
+RUN_OPTIONS = tuple(field.name for field in dataclasses.fields(Options) if field.name != "trust")  # no file gives it
+
+
+def folder_for(grid: Grid, out: str | os.PathLike[str] | None) -> Folder:
     """By default the same for the same task and preset, so that a command that is run again carries on."""
     if not isinstance(grid, Grid):
         raise SettingsError(
             f"This takes one fasticl.Grid, not a {type(grid).__name__}. Train several in turn, to one folder."
         )
-    if out is None and grid.listed is not None:
+    if out is None and grid.cells[0].origin:
         raise SettingsError("--from needs --out, another folder for the new cells.")
-    return os.path.join("runs", f"{grid.task.name}-{grid.preset}") if out is None else out
+    return Folder(os.path.join("runs", f"{grid.task.name}-{grid.preset}") if out is None else out)
 
 
-def baseline_names(given: Any) -> tuple[Any, ...]:
-    """From a switch, for all or none, or from a list of names."""
-    if isinstance(given, list | tuple):
-        return Setting("baselines", "choice", "", choices=catalog.BASELINES).values(given) if given else ()
-    return catalog.BASELINES if Setting("baselines", "switch", True).one(given or False) else ()
+def plain(value: Any) -> Any:
+    """As JSON can hold it."""
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return [plain(item) for item in value] if isinstance(value, list | tuple | range) else value
 
 
 def eval_options(name: str = "eval", prompts: Any = None, baselines: Any = True, **questions: Any) -> dict[str, Any]:
-    """As JSON can hold them."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: plain(own) for key, own in value.items()}
-        value = value.tolist() if hasattr(value, "tolist") else value
-        return (
-            [plain(own) for own in value]
-            if isinstance(value, list | tuple | range)
-            else "inf"
-            if value == math.inf
-            else value
-        )
-
-    return plain({"name": name, "prompts": prompts, "baselines": baseline_names(baselines), **questions})
-
-
-RUN_OPTIONS = tuple(field.name for field in dataclasses.fields(Options))
+    """`baselines` is a switch, for all or none, or a list of names."""
+    if isinstance(baselines, list | tuple):
+        names = Setting("baselines", "choice", "", choices=catalog.BASELINES).values(baselines) if baselines else ()
+    else:
+        names = catalog.BASELINES if Setting("baselines", "switch", True).one(baselines or False) else ()
+    return plain({"name": name, "prompts": prompts, "baselines": names, **questions})

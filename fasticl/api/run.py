@@ -1,21 +1,28 @@
 """`Run`: a run folder, opened for reading."""
 
 import os
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 import pandas as pd
 
-from fasticl.analysis import editing, stored
-from fasticl.analysis.run_data import RunData
-from fasticl.analysis.status import Status, read_status
-from fasticl.analysis.viewing import changed_view
-from fasticl.api.options import Options, eval_options
-from fasticl.api.outputs import answer, write_outputs
+from fasticl.api import merging, removing, stored
+from fasticl.api.code import FolderCode
+from fasticl.api.options import Options, eval_options, plain
+from fasticl.api.publish import publish, publish_answers
+from fasticl.api.viewing import changed_view
 from fasticl.errors import SettingsError
-from fasticl.grid.grid import Grid, listed
-from fasticl.settings.setting import Setting
+from fasticl.grid.grid import Grid
+from fasticl.results.results import Results
+from fasticl.settings.setting import Setting, listed
+from fasticl.store.answers import table_name
+from fasticl.store.files import ReadOnlyError
 from fasticl.store.folder import Folder
+from fasticl.store.status import Status, read_status
+from fasticl.store.view import View
 
 if TYPE_CHECKING:
     import xarray
@@ -29,28 +36,33 @@ if TYPE_CHECKING:
 class Run:
     """The finished cells of a run folder, as they stand when first read. Tables and figures need no torch.
 
-    `task` and `model` are needed only for a class that was passed in from Python, to load its models or test them.
+    A user's task or model is run only to test or load a model, and only if this user has trained with its very bytes,
+    gives it as `task` or `model` (a class or 'file.py:Name'; `model` may be a list), or passes `trust`.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, task: type | None = None, model: type | None = None) -> None:
-        self.data = RunData(Folder(path), {cls.__name__: cls for cls in (task, model) if cls is not None})
+    def __init__(
+        self, path: str | os.PathLike[str], *, task: Any = None, model: Any = None, trust: bool = False
+    ) -> None:
+        named = [("task", task)] if task else []
+        named += [("model", one) for one in (listed(model) if model else ())]
+        self.data, self.code = Results(Folder(path)), FolderCode(Folder(path), named, trust)
         self.seconds: dict[str, float] = {}  # where `train` spent its time
 
     def __repr__(self) -> str:
-        return f"<Run {self.path}: {len(self.data.manifest.cells)} cells, {self.preset} preset>"
+        return f"<Run {self.path}: {len(self.data.cell_ids)} cells, {self.preset} preset>"
 
     @property
     def path(self) -> Path:
-        return self.data.path
+        return self.data.folder.path
 
     @property
     def preset(self) -> str:
-        return self.data.preset
+        return self.data.manifest.preset
 
     @property
     def axes(self) -> list[str]:
-        """The settings that tell cells apart. Every table starts with these columns."""
-        return list(self.data.manifest.axes)
+        """The columns that tell cells apart. Every table of cells starts with them."""
+        return list(self.data.all_cells.axes)
 
     def results(self) -> pd.DataFrame:
         """results.csv: a row for each cell and test condition."""
@@ -58,26 +70,26 @@ class Run:
 
     def phases(self, threshold: float | None = None) -> pd.DataFrame:
         """phases.csv, under the task's threshold or another."""
-        return self.data.phases(threshold)
+        return self.data.at_threshold(threshold).phases().frame
 
     def boundary(self, threshold: float | None = None) -> pd.DataFrame:
         """boundary.csv: critical values with 95% intervals over seeds."""
-        return self.data.boundary(threshold)
+        return self.data.at_threshold(threshold).boundary().frame
 
     def table(self, name: str) -> pd.DataFrame:
-        """By name: a table of the tests, 'scores', 'loss' (the training curves), or one that `evaluate` wrote."""
-        return self.data.table(name)
+        """By name: 'cells', a table of the tests, 'scores', 'loss' (the training curves), or one of `evaluate`."""
+        return self.data.table(name).frame
 
     def to_xarray(self) -> "xarray.Dataset":
         """The results, with a dimension for each axis and test condition."""
-        return self.results().set_index(self.data.manifest.row_names).to_xarray()
+        table = self.data.table("results")
+        return table.frame.set_index(table.keys).to_xarray()
 
     def figures(self, threshold: float | None = None) -> "dict[str, Figure]":
         """By the name of their files. Nothing is written or shown."""
-        from fasticl.figures import draw_all
+        from fasticl.figures.standard import draw_all
 
-        self.data.threshold(threshold)
-        return draw_all(self.data, threshold)
+        return draw_all(self.data.at_threshold(threshold))
 
     def plot(
         self,
@@ -88,90 +100,41 @@ class Run:
         best_of: str | None = None,
     ) -> list[Path]:
         """Writes the tables and figures again. The last three are remembered, until they are given as 'none'."""
-        data = self.data
-        values = data.manifest.axis_values()
-        view = changed_view(
-            data.view, values, bool(data.task.criteria), along=along, criterion=criterion, best_of=best_of
-        )
-        view.threshold = None if threshold is None else data.threshold(threshold)
-        self.data = RunData(data.folder, data.classes, view)
-        self.data.need_cells()
-        return write_outputs(self.data)
+
+        def change(results: Results) -> View:
+            cells, schema = results.all_cells, results.schema
+            values = {axis: cells.frame[axis].unique().tolist() for axis in cells.axes}
+            view, has_criteria = results.at_threshold(threshold).view, bool(schema.phases or schema.form.criteria)
+            return changed_view(view, values, has_criteria, along=along, criterion=criterion, best_of=best_of)
+
+        self.data, paths = publish(self.data.folder, change)
+        return paths
 
     def chart(self, x: str, y: Any, *, name: str = "chart", **keys: Any) -> "Figure":
-        """Draws any table, and writes NAME.png and NAME.pdf. The other keys are those of a recipe's figure."""
-        from fasticl.figures import Chart, draw_chart, save
+        """Draws any table as NAME.png and NAME.pdf, which are then kept up to date. `keys` are a recipe's figure's."""
+        from fasticl.figures.chart import Chart
+        from fasticl.figures.panels import draw_chart
+        from fasticl.figures.style import files_of
         from fasticl.recipes.reading import build
 
-        self.data.need_cells()
-        shares = all(column.endswith("accuracy") for column in listed(y))
-        keys = {"log_y": not shares} | {
-            key: listed(v) if key in ("lines", "panels", "dashed") else v for key, v in keys.items()
-        }
-        figure = draw_chart(self.data, build(Chart, {"name": name, "x": x, "y": listed(y), **keys}, "chart"))
-        save(figure, self.path / name)
+        keys |= {key: listed(keys[key]) for key in keys.keys() & {"lines", "panels", "dashed"}}
+        keys.setdefault("log_y", not all(column.endswith("accuracy") for column in listed(y)))
+        chart, folder = build(Chart, plain({"name": name, "x": x, "y": listed(y), **keys}), "chart"), self.data.folder
+        with folder.outputs() as outputs:
+            self.data = Results(folder)
+            self.data.need_cells()
+            figure = draw_chart(self.data, chart)
+            charts = self.data.view.charts | {name: msgspec.to_builtins(chart)}
+            folder.write_view(msgspec.structs.replace(self.data.view, charts=charts))
+            outputs.write(files_of({name: figure}))
         return figure
 
-    def continued(self, where: dict[str, Any] | None = None, keep_optimiser: bool = False, **settings: Any) -> Grid:
-        """The grid that goes on from these cells, or from those that `where` picks. Train it in another folder."""
-        from fasticl.analysis.continuing import continued_grid
-
-        return continued_grid(self.data, where or {}, keep_optimiser, settings)
-
-    def remove(self, **where: Any) -> int:
-        """Deletes the cells with these values, and returns how many."""
-        return self._after(editing.remove_cells(self.data.folder, where))
-
-    def merge(self, other: str | os.PathLike[str]) -> int:
-        """Copies in another folder's cells, and returns how many. That folder is left as it is."""
-        return self._after(editing.merge_into(self.data.folder, Folder(other)))
-
-    def _after(self, count: int) -> int:
-        self.data = RunData(self.data.folder, self.data.classes)
-        write_outputs(self.data)
-        return count
-
-    def status(self) -> Status:
-        """As it is now, also while another process trains."""
-        return read_status(self.data.folder)
-
-    def model(self, step: int | None = None, **where: Any) -> "nn.Module":
-        """The one cell that `where` picks, as in `run.model(phi=90, n=64)`; with `step`, its snapshot of that step."""
-        return stored.load_module(self.data, step, where)
-
-    def prompts(self, count: int = 8, **where: Any) -> "Prompts":
-        """Prompts like one cell's training ones, from the tests' random numbers."""
-        from fasticl.tasks.random import Random
-        from fasticl_kernels.philox import Stream
-
-        count = Setting("count", "count", 8, low=1, high=2**20).one(count)
-        (cell,) = stored.stored_cells(self.data, [stored.pick(self.data, where)]).values()
-        return cell.task.draw(Random(cell["seed"], Stream.TEST, range(1), count))
-
-    def trace(self, inputs: "Tensor", step: int | None = None, **where: Any) -> "Trace":
-        """One cell's `output`, `hidden` states and maps of `attention` on these inputs."""
-        from fasticl.models.sequence import trace_module
-
-        return trace_module(self.model(step, **where).requires_grad_(False), inputs)
-
-    def attention(self, step: int | None = None, **where: Any) -> "Figure":
-        """Draws one cell's maps of attention on its first prompt, and writes attention.png and attention.pdf."""
-        from fasticl.figures import save
-        from fasticl.figures.attention import draw_attention
-
-        inputs, place = self.prompts(1, **where).inputs, self.data.manifest.place(stored.pick(self.data, where))
-        if not (maps := self.trace(inputs, step, **where).attention):
-            raise SettingsError(
-                "That cell's model has no softmax over tokens, and so no map of attention. Pick another."
-            )
-        tokens = None if inputs.is_floating_point() else inputs[0].tolist()
-        figure = draw_attention(self.data, [layer[0].numpy() for layer in maps], place, tokens)
-        save(figure, self.path / "attention")
-        return figure
-
-    def export(self, file: str | os.PathLike[str], step: int | None = None, **where: Any) -> Path:
-        """Writes one cell's weights as safetensors, under the names in `model(...).state_dict()`."""
-        return stored.export_weights(self.data, Path(file), step, where)
+    def report(self) -> Path:
+        """Writes report.html, one page that needs no other file."""
+        self.data, paths = publish(
+            self.data.folder, lambda results: msgspec.structs.replace(results.view, report=True), draw=False
+        )
+        return next(path for path in paths if path.suffix == ".html")
 
     def evaluate(
         self,
@@ -183,11 +146,92 @@ class Run:
         **questions: Any,
     ) -> pd.DataFrame:
         """Asks every stored model new questions, and writes the table and its figure. See `fasticl eval --help`."""
-        return answer(self.data, eval_options(name, prompts, baselines, **questions), Options(backend=backend).backend)
+        from fasticl.api.evaluate import ask
 
-    def report(self) -> Path:
-        """Writes report.html, one page that needs no other file."""
-        from fasticl.figures.report import write_report
+        options, name, folder = eval_options(name, prompts, baselines, **questions), table_name(name), self.data.folder
+        results = Results(folder)
+        results.need_cells(to_ask=True)
+        answers = ask(results, self.code, options, list(results.done), Options(backend=backend).backend)
+        try:
+            self.data = publish_answers(folder, name, answers)
+        except ReadOnlyError as error:
+            warnings.warn(f"The answers are not kept. {error}", stacklevel=2)
+        return results.answer_tables(name, answers)[name].frame
 
-        self.data.need_cells()
-        return write_report(self.data)
+    def continued(self, where: dict[str, Any] | None = None, keep_optimiser: bool = False, **settings: Any) -> Grid:
+        """The grid that goes on from these cells, or from those that `where` picks. Train it in another folder."""
+        from fasticl.api.continuing import ContinuedGrid
+
+        return ContinuedGrid(self.data, self.code, where or {}, keep_optimiser, settings)
+
+    def remove(self, *, dry_run: bool = False, **where: Any) -> int:
+        """Takes the cells with these values out of the folder, and returns how many. `restore` undoes it."""
+        if dry_run:
+            return len(removing.cells_to_remove(self.data.folder, where))
+        return self._edit(lambda folder: removing.remove(folder, where))
+
+    def restore(self) -> int:
+        """Brings back the cells of the last `remove`, and returns how many."""
+        return self._edit(removing.restore)
+
+    def purge(self) -> int:
+        """Deletes the files of all removed cells for good, and returns how many cells that was."""
+        return self._edit(removing.purge)
+
+    def merge(self, other: str | os.PathLike[str]) -> int:
+        """Copies in another folder's cells, and returns how many. That folder is left as it is."""
+        return self._edit(lambda folder: merging.merge(folder, Folder(other)))
+
+    def _edit(self, edit: Callable[[Folder], int]) -> int:
+        folder = self.data.folder
+        with folder.writing():
+            count = edit(folder)
+            if folder.answers():
+                from fasticl.api.evaluate import ask_the_rest
+
+                ask_the_rest(folder, self.code, "auto", lambda _: None)
+            self.data, _ = publish(folder)
+        return count
+
+    def status(self) -> Status:
+        """As it is now, also while another process trains."""
+        return read_status(self.data.folder)
+
+    def model(self, step: int | None = None, **where: Any) -> "nn.Module":
+        """The one cell that `where` picks, as in `run.model(phi=90, n=64)`; with `step`, its snapshot of that step."""
+        return stored.load_module(self.data, self.code, stored.pick(self.data, where), step)
+
+    def prompts(self, count: int = 8, **where: Any) -> "Prompts":
+        """Prompts like one cell's training ones, from the tests' random numbers."""
+        count = Setting("count", "count", 8, low=1, high=2**20).one(count)
+        return stored.draw_prompts(self.data, self.code, stored.pick(self.data, where), count)
+
+    def trace(self, inputs: "Tensor", step: int | None = None, **where: Any) -> "Trace":
+        """One cell's `output`, `hidden` states and maps of `attention` on these inputs."""
+        from fasticl.models.sequence import trace_module
+
+        return trace_module(self.model(step, **where).requires_grad_(False), inputs)
+
+    def attention(self, step: int | None = None, **where: Any) -> "Figure":
+        """Draws one cell's maps of attention on its first prompt, and writes attention.png and attention.pdf."""
+        from fasticl.figures.attention import draw_attention
+        from fasticl.figures.style import files_of
+        from fasticl.models.sequence import trace_module
+
+        cell_id = stored.pick(self.data, where)
+        inputs = stored.draw_prompts(self.data, self.code, cell_id, 1).inputs
+        maps = trace_module(self.model(step, **where).requires_grad_(False), inputs).attention
+        if not maps:
+            raise SettingsError(
+                "That cell's model has no softmax over tokens, and so no map of attention. Pick another."
+            )
+        place = self.data.all_cells.frame.loc[self.data.cell_ids.index(cell_id), self.axes].to_dict()
+        tokens = None if inputs.is_floating_point() else inputs[0].tolist()
+        figure = draw_attention(self.data, [layer[0].numpy() for layer in maps], place, tokens)
+        with self.data.folder.outputs() as outputs:
+            outputs.write(files_of({"attention": figure}))
+        return figure
+
+    def export(self, file: str | os.PathLike[str], step: int | None = None, **where: Any) -> Path:
+        """Writes one cell's weights as safetensors, under the names in `model(...).state_dict()`."""
+        return stored.export_weights(self.data, stored.pick(self.data, where), step, Path(file))

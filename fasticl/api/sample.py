@@ -10,9 +10,9 @@ def sample_prompts(grid: Grid, count: int = 2, step: int = 0) -> str:
     """The first `count` prompts that each cell sees at a step."""
     count = Setting("count", "count", 2, low=1, high=10_000).one(count)
     step = Setting("step", "count", 0, low=0, high=10**8).one(step)
-    parts = []
+    parts, axes = [], grid.axes
     for cell in grid.cells:
         prompts = cell.task.draw(Random(cell["seed"], Stream.TRAIN, range(step, step + 1), count))
-        place = describe({axis: cell[axis] for axis in grid.axes if axis in cell.settings})
+        place = describe(cell.effective, axes)
         parts += [f"{place} step={step}, prompt {row}:\n{cell.task.spell(prompts, row)}" for row in range(count)]
     return "\n\n".join(parts)

@@ -38,7 +38,7 @@ def choose(backend: str, precision: str | None, cell: Cell | None = None) -> Eng
             "reference", device, "fp32", captured and not machine.compiler_obstacle(), obstacle, fallback=True
         )
     if wanted == "triton" and not interpreting():
-        precision = precision or ("fp32" if cell and cell.model_component.fingerprint else "bf16")
+        precision = precision or ("fp32" if cell and cell.pairing.model.code else "bf16")
         return Engine("triton", "cuda", precision, captured, general or why, fallback=bool(general))
     if precision == "bf16":
         raise SettingsError("--precision bf16 needs the triton back end on a GPU. Leave it out, or use fp32.")

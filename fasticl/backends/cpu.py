@@ -46,9 +46,10 @@ def _mamba(settings: Settings) -> tuple[Any, ...]:
 
 
 def _cap(cell: Cell, steps: range) -> Prompts:
-    pool = 0 if cell["n"] == math.inf else cell["n"]
-    task = band_table(cell["dim"], 0.0, cell["phi"]), pool, math.sqrt(cell["noise_var"]), cell["examples"], cell["dim"]
-    return Prompts(*samplers.cap_steps(cell["seed"], Stream.TRAIN, steps, cell["batch"], *task))
+    task: Any = cell.task
+    pool = 0 if task.n == math.inf else task.n
+    what = band_table(task.dim, 0.0, task.phi), pool, math.sqrt(task.noise_var), task.examples, task.dim
+    return Prompts(*samplers.cap_steps(cell["seed"], Stream.TRAIN, steps, cell["batch"], *what))
 
 
 def _hcg(cell: Cell, steps: range) -> Prompts:

@@ -42,7 +42,7 @@ class FastPath(Generic[T]):
 def no_model_path(paths: dict[str, FastPath[T]], cell: Cell) -> str | None:
     """Why the cell's model must take the general path, if it must."""
     if cell["model"] not in paths:
-        return f"{'your own model' if cell.model_component.fingerprint else cell['model']} has no fused kernels"
+        return f"{'your own model' if cell.pairing.model.code else cell['model']} has no fused kernels"
     if cell.layout.picks or (cell.layout.symbols and cell.layout.features > LARGEST_ONE_HOT):
         return "the fused kernels take small vocabularies, and the same positions to read in every prompt"
     lacking = paths[cell["model"]].lacks(dict(cell.model.settings) | {name: cell[name] for name in _IN_THE_STEP})
@@ -50,8 +50,8 @@ def no_model_path(paths: dict[str, FastPath[T]], cell: Cell) -> str | None:
 
 
 def task_path(paths: dict[str, FastPath[T]], cell: Cell) -> T | None:
-    path = paths.get(cell.task_component.name)
-    return path.code if path and not path.lacks(vars(cell.task)) else None
+    path = paths.get(cell.pairing.task.name)
+    return path.code if path and not path.lacks(cell.task_arguments) else None
 
 
 def optimiser_path(paths: dict[str, FastPath[T]], cell: Cell) -> T | None:

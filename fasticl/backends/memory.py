@@ -47,7 +47,8 @@ def stack_size(engine: Engine, cell: Cell, cells: int) -> int:
     if engine.backend == "cpu":
         return 1  # a thread takes a whole model
     each = model_bytes(engine, cell)
-    busy = _GPU_STREAM // (cell["batch"] * cell.layout.tokens * cell.settings.get("width", 32))
+    width = dict(cell.model.settings).get("width")
+    busy = _GPU_STREAM // (cell["batch"] * cell.layout.tokens * (width if isinstance(width, int) and width else 32))
     most = min(int(0.7 * free_bytes(engine)) // each, busy if engine.device == "cuda" else _CPU_STACK_BYTES // each)
     stacks = -(-cells // max(most, 1))
     return -(-cells // stacks)

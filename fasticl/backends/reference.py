@@ -8,13 +8,12 @@ from torch import Tensor
 
 from fasticl.backends import capture
 from fasticl.backends.fused_calls import FusedDropout
-from fasticl.backends.stack import Engine, Stack, optimiser_settings
+from fasticl.backends.stack import Engine, FusedSampler, Stack, optimiser_settings
 from fasticl.backends.traced_sampler import form_of, traced_sampler
 from fasticl.grid.cell import Cell
 from fasticl.models.base import Counters, Forward
 from fasticl.models.intercept import Intercept
 from fasticl.optimisers.base import Optimiser, State
-from fasticl.tasks.base import FusedSampler
 from fasticl.tasks.prompts import position_losses
 
 

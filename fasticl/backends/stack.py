@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,9 +15,9 @@ from fasticl.grid.cell import Cell
 from fasticl.models.base import Model
 from fasticl.optimisers.base import State
 from fasticl.optimisers.schedule import learning_rates
-from fasticl.tasks.base import Probe
 from fasticl.tasks.prompts import Prompts
 from fasticl.tasks.random import Random
+from fasticl.tasks.testing import Probe
 from fasticl_kernels.philox import Stream
 
 FIRST_TEST_STEP = 1 << 30  # past any training step
@@ -48,10 +48,16 @@ class Engine:
         return torch.bfloat16 if self.precision == "bf16" else torch.float32
 
 
+class FusedSampler(NamedTuple):
+    """A sampler that runs inside a GPU's step: `draw(seeds, step, *tensors)` gives inputs, targets and mask."""
+
+    tensors: tuple[Tensor, ...]  # each with the model axis first
+    draw: Callable[..., tuple[Tensor, Tensor, Tensor | None]]
+
+
 @lru_cache(maxsize=4)
 def initial_state(model: Model, seed: int) -> State:
-    params = model.initial(seed)
-    return State(params, torch.zeros_like(params), torch.zeros_like(params))
+    return State.of_weights(model.initial(seed))
 
 
 def step_numbers(cell: Cell) -> int:

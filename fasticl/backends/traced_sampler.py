@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from fasticl.backends.stack import FusedSampler
 from fasticl.grid.cell import Cell
 from fasticl.grid.components import Component
-from fasticl.tasks.base import FusedSampler, Task
+from fasticl.tasks.base import Task
 from fasticl.tasks.prompts import layout_of
 from fasticl.tasks.random import Random
 from fasticl_kernels import philox
@@ -144,10 +145,10 @@ def _sampler(each: Sequence[_Traced]) -> FusedSampler:
 
 def form_of(cell: Cell) -> Hashable:
     """Cells of one form can share a sampler. None if the cell's task cannot have one."""
-    traced = _trace(cell.task, cell["batch"], cell.task_component)
+    traced = _trace(cell.task, cell["batch"], cell.pairing.task)
     return traced and traced.form
 
 
 def traced_sampler(cells: Sequence[Cell]) -> FusedSampler | None:
-    each = [_trace(cell.task, cell["batch"], cell.task_component) for cell in cells]
+    each = [_trace(cell.task, cell["batch"], cell.pairing.task) for cell in cells]
     return None if each[0] is None else _sampler([traced for traced in each if traced])

@@ -14,14 +14,13 @@ from fasticl.backends import triton_models
 from fasticl.backends.fast_path import FastPath, no_model_path, optimiser_path, task_path
 from fasticl.backends.fused_calls import FusedAttention
 from fasticl.backends.reference import ReferenceStack
-from fasticl.backends.stack import Engine
+from fasticl.backends.stack import Engine, FusedSampler
 from fasticl.backends.triton_optimisers import OPTIMISERS
 from fasticl.errors import FasticlError
 from fasticl.grid import machine
 from fasticl.grid.cell import Cell
 from fasticl.models.base import Forward
 from fasticl.optimisers.base import Optimiser
-from fasticl.tasks.base import FusedSampler
 from fasticl.tasks.hcg import PAPER_TRAIN_CLASSES, training_tables
 from fasticl.tasks.random import Random
 from fasticl_kernels import cap, checks, hcg, random
@@ -30,11 +29,12 @@ from fasticl_kernels.sphere import band_table
 
 
 def _cap(cells: Sequence[Cell]) -> FusedSampler:
-    batch, examples, dim = (cells[0][name] for name in ("batch", "examples", "dim"))
+    tasks = [cell.task_arguments for cell in cells]
+    batch, examples, dim = cells[0]["batch"], tasks[0]["examples"], tasks[0]["dim"]
     tensors = (
-        torch.stack([band_table(dim, 0.0, cell["phi"]) for cell in cells]),
-        torch.tensor([0 if cell["n"] == math.inf else cell["n"] for cell in cells]),
-        torch.tensor([math.sqrt(cell["noise_var"]) for cell in cells]),
+        torch.stack([band_table(dim, 0.0, task["phi"]) for task in tasks]),
+        torch.tensor([0 if task["n"] == math.inf else task["n"] for task in tasks]),
+        torch.tensor([math.sqrt(task["noise_var"]) for task in tasks]),
     )
     return FusedSampler(tensors, lambda *arguments: (*cap.cap_batch(*arguments, batch, examples, dim), None))  # type: ignore[call-arg]
 
@@ -116,7 +116,7 @@ class TritonStack(ReferenceStack):
     @classmethod
     def key(cls, cell: Cell) -> tuple[Any, ...]:
         sampler = task_path(TASKS, cell)
-        sizes = _hcg_sizes(cell) if sampler is _hcg else cell.task.sampler_key()
+        sizes = _hcg_sizes(cell) if sampler is _hcg else None
         return cls.no_fast_path(cell), optimiser_path(OPTIMISERS, cell), sampler, sizes
 
     @classmethod
@@ -138,7 +138,5 @@ class TritonStack(ReferenceStack):
 
     @classmethod
     def fused_sampler(cls, cells: Sequence[Cell]) -> FusedSampler | None:
-        if fused := task_path(TASKS, cells[0]):
-            return fused(cells)
-        tasks, seeds = [cell.task for cell in cells], [cell["seed"] for cell in cells]
-        return cells[0].task.fused_sampler(tasks, seeds, cells[0]["batch"])
+        fused = task_path(TASKS, cells[0])
+        return fused(cells) if fused else None

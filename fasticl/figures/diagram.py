@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.collections import PatchCollection
 from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.figure import Figure
@@ -10,74 +11,76 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import NullLocator
 
-from fasticl.analysis.phases import DIVERGED, groups
-from fasticl.analysis.run_data import RunData
 from fasticl.figures import style
-from fasticl.figures.boundary import draw_boundary
-from fasticl.figures.charts import label_cells
-from fasticl.figures.layout import plane_of
+from fasticl.figures.plane import Plane, is_disputed, is_unsettled, plane_of
+from fasticl.results.phases import DIVERGED
+from fasticl.results.results import Results
+from fasticl.results.table import Table
 
 _MOST_PANELS = 12
 _HATCHED: dict[str, Any] = {"hatch": "/////", "facecolor": "none", "edgecolor": "0.2", "linewidth": 0}
 
 
-def draw_diagram(run: RunData, threshold: float | None) -> Figure:
-    table, task, level = run.phases(threshold), run.task, run.threshold(threshold)
-    plane, colours = plane_of(run, table), style.phase_colours(task)
-    every = list(groups(table, plane.facets))
-    facets = style.evenly(every, _MOST_PANELS)
-    scores = list(reversed(dict.fromkeys(task.phases.values())))[:2] if len(facets) == 1 else []
-    figure, axes = style.panel_grid(len(scores) + len(facets), (3.6, 3.4), 0, shared=False)
-    for ax, score in zip(axes, scores):
-        values = plane.matrix(table, table[score].where(table["phase"] != DIVERGED)).clip(level / 100)
-        ax.set_facecolor(style.NO_VALUE)
-        mesh = ax.pcolormesh(
-            values, cmap="magma_r", norm=LogNorm(level / 100, level * 100), rasterized=values.size > 2000
-        )
-        bar = figure.colorbar(mesh, ax=ax, extend="both", pad=0.02)
-        bar.ax.axhline(level, color="white", lw=1.5)
-        bar.ax.yaxis.set_minor_locator(NullLocator())
-        bar.ax.tick_params(labelsize=8)
-        ax.set_title(style.title(score), fontsize=10)
+def _draw_score(figure: Figure, ax: Axes, plane: Plane, phases: Table, score: str, level: float) -> None:
+    frame = phases.frame
+    values = plane.matrix(frame, frame[phases.column(score)].where(frame["phase"] != DIVERGED))
+    ax.set_facecolor(style.NO_VALUE)
+    mesh = plane.draw(ax, values.clip(level / 100), cmap="magma_r", norm=LogNorm(level / 100, level * 100))
+    bar = figure.colorbar(mesh, ax=ax, extend="both", pad=0.02)
+    bar.ax.axhline(level, color="white", lw=1.5)
+    bar.ax.yaxis.set_minor_locator(NullLocator())
+    bar.ax.tick_params(labelsize=8)
 
-    boundary = run.boundary(threshold)
-    boundary = boundary[boundary["criterion"] == next(iter(run.criteria(threshold)))]
-    along = next(
-        (axis for axis, ticks in ((plane.y, plane.ys), (plane.x, plane.xs)) if axis in run.along and len(ticks) > 1),
-        "",
-    )
-    by_facet = {style.label(place): rows for place, rows in groups(boundary[boundary["along"] == along], plane.facets)}
-    drawn = False
-    for ax, (place, rows) in zip(axes[len(scores) :], facets):
-        codes = plane.matrix(rows, rows["phase"].map(list(colours).index))
-        palette = ListedColormap(list(colours.values()))
-        edges: dict[str, Any] = {"edgecolors": "white", "lw": 0.3} if codes.size <= 2000 else {"rasterized": True}
-        ax.pcolormesh(codes, cmap=palette, vmin=-0.5, vmax=len(colours) - 0.5, **edges)
-        row, column = np.nonzero(plane.matrix(rows, rows["agreeing"] < rows["seeds"]) == 1)
-        ax.plot(column + 0.2, row + 0.78, "o", ms=3, mfc="white", mec="black", mew=0.5)
-        boxes = [Rectangle((x, y), 1, 1) for y, x in np.argwhere(plane.matrix(rows, style.marked(rows)) == 1)]
-        ax.add_collection(PatchCollection(boxes, rasterized=len(boxes) > 2000, **_HATCHED))
-        if style.label(place) in by_facet:
-            drawn |= draw_boundary(ax, by_facet[style.label(place)], plane, along)
-        ax.set_title(style.plain(style.label(place)) or "phase", fontsize=10)
-    for ax in axes:
-        label_cells(ax, plane.xs, plane.ys)
-        ax.set(xlabel=style.title(plane.x), xlim=(0, len(plane.xs)), ylim=(0, len(plane.ys)))
-        if ax.get_subplotspec().is_first_col() or ax is axes[0]:  # type: ignore[union-attr]
-            ax.set_ylabel(style.title(plane.y) if ax is axes[0] or not scores else "")
 
-    seeds = table["seeds"].max() > 1
-    present = style.phases_shown(task, table)
-    handles: list[Any] = [Patch(color=colours[phase], label=style.plain(phase)) for phase in present]
-    name = f"critical {style.symbol(along)}" + (", 95% interval" if seeds else " (one seed: no interval)")
-    if style.marked(table).any():
+def _draw_phases(ax: Axes, plane: Plane, phases: Table, colours: dict[str, str]) -> None:
+    codes = plane.matrix(phases.frame, phases.frame["phase"].map(list(colours).index))
+    edges = {"edgecolors": "white", "lw": 0.3} if codes.size <= 2000 else {}
+    plane.draw(ax, codes, cmap=ListedColormap(list(colours.values())), vmin=-0.5, vmax=len(colours) - 0.5, **edges)
+    x, y = plane.places(phases.frame[is_disputed(phases)])
+    ax.plot(x + 0.2, y + 0.78, "o", ms=3, mfc="white", mec="black", mew=0.5)
+    boxes = [Rectangle(corner, 1, 1) for corner in zip(*plane.places(phases.frame[is_unsettled(phases)]))]
+    ax.add_collection(PatchCollection(boxes, rasterized=len(boxes) > 2000, **_HATCHED))
+
+
+def _legend(results: Results, phases: Table, boundary_symbol: str) -> list[Any]:
+    colours, has_seeds = style.phase_colours(results.schema), phases.own("seeds").max() > 1
+    handles: list[Any] = [
+        Patch(color=colours[name], label=style.plain(name)) for name in style.phases_shown(results.schema, phases)
+    ]
+    if is_unsettled(phases).any():
         handles.append(Patch(label="a model has not settled", **_HATCHED))
-    if drawn:
-        handles.append(Line2D([], [], color="black", marker="s", ms=3, lw=1, label=name))
-    if seeds:
+    if boundary_symbol:
+        label = f"critical {boundary_symbol}" + (", 95% interval" if has_seeds else " (one seed: no interval)")
+        handles.append(Line2D([], [], color="black", marker="s", ms=3, lw=1, label=style.plain(label)))
+    if has_seeds:
         handles.append(Line2D([], [], ls="", marker="o", ms=4, mfc="white", mec="black", label="seeds disagree"))
-    figure.legend(
-        handles=handles, loc="outside lower center", ncols=int(figure.get_figwidth() / 2), fontsize=8, frameon=False
-    )
-    style.caption(figure, run, f"threshold {level:g}", style.part_of(facets, every, "panels"))
+    return handles
+
+
+def draw_diagram(results: Results) -> Figure:
+    table, names = results.phases(), style.Names(results)
+    plane, every_panel = plane_of(table)
+    panels = style.evenly(every_panel, _MOST_PANELS)
+    scores = results.schema.phase_scores[:2] if len(panels) == 1 else []
+    figure, axes = style.panel_grid(len(scores) + len(panels), (3.6, 3.4), 0, shared=False)
+    for ax, score in zip(axes, scores):
+        _draw_score(figure, ax, plane, table, score, results.threshold)
+        ax.set_title(style.plain(names.title(score)), fontsize=10)
+
+    along = next((axis for axis in (plane.y, plane.x) if axis in results.along and axis in table.open_keys()), "")
+    boundary = results.boundary().select({"along": along, "criterion": next(iter(results.criteria))})
+    drawn = []
+    for ax, (place, rows) in zip(axes[len(scores) :], panels):
+        _draw_phases(ax, plane, rows, style.phase_colours(results.schema))
+        drawn.append(bool(along) and plane.draw_boundary(ax, boundary.select(place), along))
+        ax.set_title(style.plain(names.label(place)) or "phase", fontsize=10)
+    for ax in axes:
+        ax.set_xlabel(style.plain(names.title(plane.x)))
+        if ax is axes[0] or (style.is_leftmost(ax) and not scores):
+            ax.set_ylabel(style.plain(names.title(plane.y)))
+
+    handles = _legend(results, table, names.symbol(along) if np.any(drawn) else "")
+    columns = int(figure.get_figwidth() / 2)
+    figure.legend(handles=handles, loc="outside lower center", ncols=columns, fontsize=8, frameon=False)
+    style.caption(figure, results, f"threshold {results.threshold:g}", style.part_of(panels, every_panel, "panels"))
     return figure

@@ -1,40 +1,63 @@
-"""Names, colours and the caption that all figures share."""
+"""What all figures share: names, colours, panels, the caption, and how they become files."""
 
+import io
 import math
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-import pandas as pd
+import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fasticl.analysis.phases import DIVERGED, UNSETTLED
-from fasticl.analysis.run_data import RunData
+from fasticl.results.phases import DIVERGED, UNSETTLED
+from fasticl.results.results import Results
+from fasticl.results.select import is_blank
+from fasticl.results.table import Table
+from fasticl.settings.schema import Schema
 from fasticl.settings.setting import counted, show
-from fasticl.store.cellfile import MARKS
-from fasticl.store.manifest import StoredTask
 
 T = TypeVar("T")
 _SYMBOLS = {"phi": "φ", "n": "N", "delta": "δ", "noise_var": "σ²", "dim": "d"}
 _UNITS = {"phi": "°", "delta": "°"}
 _TITLES = {
     "phi": "training cap φ (degrees)", "n": "training tasks N", "delta": "test angle δ (degrees)",
-    "mse": "test loss (MSE)", "context": "examples seen", "position": "position", "radius": "task radius R",
+    "mse": "test loss (MSE)", "context": "examples seen", "radius": "task radius R",
     "arc": "place between two pool tasks", "size": "class size", "spread": "spread over δ (std / mean)",
     "dmmse": "dMMSE", "mse_dmmse": "dMMSE's", "bayes": "Bayes-optimal", "in_cap_bound": "in-cap bound",
-    "excess_over_dmmse": "loss less dMMSE's, normalised", "critical": "critical φ (degrees)",
+    "excess_over_dmmse": "loss less dMMSE's, normalised",
     "loss_id": "loss at δ = 0°, normalised", "loss_ood": "loss at δ = 175°, normalised",
 }  # fmt: skip
 NO_VALUE = "#b0b8c0"  # a diverged or missing cell; no colour map has it
 _PHASE_COLOURS = ("#5b3a8e", "#f2cf3d", "#e07b39", "#4a7fd0", "#c44e72", "#7fb04a")
 
 
-def title(column: str) -> str:
-    return _TITLES.get(column, plain(column.replace("_", " ")))
+class Names:
+    """How columns are written. A user's column is never given the meaning that its name has in a built-in task."""
 
+    def __init__(self, results: Results) -> None:
+        manifest = results.manifest
+        users = set(_TITLES) | set(_SYMBOLS) if manifest.task_code else manifest.users_names()
+        self._users = users - {"n"}  # a pool size in any task
 
-def symbol(column: str) -> str:
-    return _SYMBOLS.get(column, plain(column))
+    def _known(self, words: Mapping[str, str], column: str, otherwise: str) -> str:
+        return otherwise if column in self._users else words.get(column, otherwise)
+
+    def title(self, column: str) -> str:
+        return self._known(_TITLES, column, column.replace("_", " "))
+
+    def symbol(self, column: str) -> str:
+        return self._known(_SYMBOLS, column, column)
+
+    def label(self, place: Mapping[str, Any]) -> str:
+        """It leaves out a setting that the cell lacks."""
+        return ", ".join(
+            tick(value)
+            if column in ("model", "test", "variant")
+            else f"{self.symbol(column)} = {tick(value)}{self._known(_UNITS, column, '')}"
+            for column, value in place.items()
+            if not is_blank(value)
+        )
 
 
 def plain(text: str) -> str:
@@ -47,31 +70,16 @@ def tick(value: Any) -> str:
     return "∞" if value == math.inf else show(value)
 
 
-def label(place: dict[str, Any]) -> str:
-    """Leaves out a setting that the cell's model lacks."""
-    return ", ".join(
-        tick(value)
-        if name in ("model", "test", "variant")
-        else f"{_SYMBOLS.get(name, name)} = {tick(value)}" + _UNITS.get(name, "")
-        for name, value in place.items()
-        if value == value and value is not None
-    )
-
-
-def phase_colours(task: StoredTask) -> dict[str, str]:
+def phase_colours(schema: Schema) -> dict[str, str]:
     """The paper's purple, yellow and teal for its three phases."""
-    colours = {phase: _PHASE_COLOURS[i % len(_PHASE_COLOURS)] for i, phase in enumerate(task.phases)}
-    return colours | {task.otherwise: "#2a9d96", UNSETTLED: "#f4f1ea", DIVERGED: NO_VALUE}
+    colours = {phase: _PHASE_COLOURS[i % len(_PHASE_COLOURS)] for i, (phase, _) in enumerate(schema.phases)}
+    return colours | {schema.otherwise: "#2a9d96", UNSETTLED: "#f4f1ea", DIVERGED: NO_VALUE}
 
 
-def phases_shown(task: StoredTask, table: pd.DataFrame) -> list[str]:
+def phases_shown(schema: Schema, phases: Table) -> list[str]:
     """For a legend: the task's own phases, and the other two if the table has them."""
-    return [name for name in phase_colours(task) if name not in (UNSETTLED, DIVERGED) or (table["phase"] == name).any()]
-
-
-def marked(table: pd.DataFrame) -> pd.Series:
-    """The rows of the table of phases that have a model which has not settled."""
-    return table[list(MARKS)].any(axis=1)
+    present = set(phases.frame["phase"])
+    return [name for name in phase_colours(schema) if name in present or name not in (UNSETTLED, DIVERGED)]
 
 
 def evenly(items: Sequence[T], most: int) -> list[T]:
@@ -97,15 +105,48 @@ def panel_grid(count: int, size: tuple[float, float], margin: float, shared: boo
     return figure, axes[:count]
 
 
-def caption(figure: Figure, run: RunData, *notes: str) -> None:
+def is_leftmost(ax: Axes) -> bool:
+    return ax.get_subplotspec().is_first_col()  # type: ignore[union-attr]
+
+
+def models(results: Results) -> str:
+    """Each model, with whatever else differs from one to the next."""
+    cells, names, described = results.cells, Names(results), []
+    columns = [column for column in cells.dependents if column not in ("model", results.best_of)]
+    for model, rows in cells.frame.groupby("model", sort=False):
+        own = names.label(
+            {column: rows[column].iloc[0] for column in columns if rows[column].nunique(dropna=False) == 1}
+        )
+        described.append(f"{model} ({own})" if own else str(model))
+    return ", ".join(described)
+
+
+def caption(figure: Figure, results: Results, *notes: str) -> None:
     """Every figure names its preset, so that a laptop run is never taken for the paper's."""
-    scores = run.gathered.scores
-    seeds, models = scores["seed"].nunique(), ", ".join(run.manifest.models)
-    head = f"{run.preset} preset · {run.task.name} · {models} · {counted(seeds, 'seed')}"
-    unfinished = f"{run.gathered.unfinished} cells unfinished" if run.gathered.unfinished else ""
-    unsettled = f"{len(run.gathered.unsettled)} of {len(scores)} not settled" if len(run.gathered.unsettled) else ""
-    diverged = f"{len(run.gathered.diverged)} diverged" if run.gathered.diverged else ""
-    best = f"best {run.view.best_of}" if run.view.best_of else ""
-    rest = " · ".join(filter(None, [*notes, best, unfinished, unsettled, diverged]))
-    joint = "\n" if len(head + rest) > 13 * figure.get_figwidth() else " · "
-    figure.suptitle(plain(head + joint + rest if rest else head), fontsize=9, color="0.25")
+    finished, diverged = results.marks, results.with_status("diverged")
+    parts = [
+        f"{results.manifest.preset} preset",
+        results.manifest.task,
+        models(results),
+        counted(results.cells.frame["seed"][finished.index].nunique(), "seed"),
+        *notes,
+        f"best {results.best_of}" if results.best_of else "",
+        f"{results.unfinished} cells unfinished" if results.unfinished else "",
+        f"{len(results.unsettled)} of {len(finished)} not settled" if len(results.unsettled) else "",
+        f"{len(diverged)} diverged" if len(diverged) else "",
+    ]
+    text = textwrap.fill(" · ".join(filter(None, parts)), int(14 * figure.get_figwidth()), break_on_hyphens=False)
+    figure.suptitle(plain(text), fontsize=9, color="0.25")
+
+
+def render(figure: Figure, kind: str, dpi: int = 200) -> bytes:
+    """PDFs get TrueType fonts, which journals ask for, and no date, so that redrawing changes nothing."""
+    buffer = io.BytesIO()
+    with matplotlib.rc_context({"pdf.fonttype": 42}):
+        figure.savefig(buffer, format=kind, dpi=dpi, metadata={"CreationDate": None} if kind == "pdf" else None)
+    figure.set_layout_engine("none")  # laying out costs as much as drawing, and once is enough
+    return buffer.getvalue()
+
+
+def files_of(figures: Mapping[str, Figure]) -> dict[str, bytes]:
+    return {f"{name}.{kind}": render(figure, kind) for name, figure in figures.items() for kind in ("png", "pdf")}

@@ -1,22 +1,27 @@
 """A cell: one point of a grid, and so one model."""
 
+import dataclasses
 import hashlib
-import json
 import pkgutil
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from fasticl.errors import SettingsError
 from fasticl.grid.components import Component
 from fasticl.settings import catalog
-from fasticl.settings.setting import Setting, Value
-from fasticl.usercode import blaming
+from fasticl.settings.setting import Setting, Value, describe
+from fasticl.usercode.blame import blaming
 
 if TYPE_CHECKING:
     from fasticl.models.base import Model
     from fasticl.optimisers.base import Optimiser
     from fasticl.tasks.base import Task
     from fasticl.tasks.prompts import Layout
+
+Settings = dict[str, Any]
 
 
 @lru_cache(maxsize=4096)
@@ -31,12 +36,10 @@ def build_model(component: Component, values: tuple[Value, ...], layout: "Layout
     from fasticl.models.base import Model
     from fasticl.models.own import OwnModel
 
-    settings = tuple(zip(component.settings, values))
-    return (
-        OwnModel(component.cls, settings, layout, component)
-        if component.fingerprint
-        else Model(component.cls, settings, layout)
-    )
+    arguments = tuple(zip(component.settings, values))
+    if component.code:
+        return OwnModel(component.cls, arguments, layout, component)
+    return Model(component.cls, arguments, layout)
 
 
 def snapshot_steps(spec: str, steps: int) -> list[int]:
@@ -48,45 +51,83 @@ def snapshot_steps(spec: str, steps: int) -> list[int]:
         return []
     chosen = sorted(int(step) for step in Setting("snapshots", "count", 0, low=0).values(spec))
     if chosen[-1] > steps:
-        raise SettingsError(f"--snapshots asks for step {chosen[-1]}, but training ends at {steps}. Lower it.")
+        raise SettingsError(
+            f"--snapshots asks for step {chosen[-1]}, but training ends at {steps}. Lower it, or raise --steps."
+        )
     return chosen
 
 
-class Origin(NamedTuple):
+class Origin(msgspec.Struct, frozen=True):
     """The stored cell that another goes on from."""
 
     id: str
     steps: int  # that it has trained for, with those of its own origins
     optimiser_steps: int  # that the optimiser's state stands for; 0 if it starts again
     folder: str
+    history: list[dict[str, Value]] = []  # the settings of each earlier stage of training, where they are known
+
+    @property
+    def stages(self) -> list[dict[str, Value]]:
+        return self.history or [{"steps": self.steps, "folder": self.folder}]
+
+    @property
+    def key(self) -> str:
+        """Equal for origins that give the same starting state."""
+        stages = "; ".join(describe(stage, sorted(stage)) for stage in self.history)
+        return f"{stages or self.id} {self.optimiser_steps}"
 
 
+class Pairing:
+    """A task with a model: the settings that their cells have."""
+
+    def __init__(self, task: Component, model: Component) -> None:
+        self.task, self.model = task, model
+        self.task_names = task.names_beside(model.settings if model.code and not task.code else ())
+        self.model_names = model.names_beside(task.settings if task.code else ())
+        self.settings: dict[str, Setting] = {}
+        self.built_in_names: dict[str, str] = {}  # what a cell calls each setting of the catalog
+        for component, names in ((task, self.task_names), (model, self.model_names)):
+            for argument, name in names.items():
+                if name in self.settings or (component is task and name != argument and argument in task.cls.axes):
+                    raise SettingsError(f"Task {task.name} and model {model.name} both have '{argument}'. Rename one.")
+                self.settings[name] = dataclasses.replace(component.settings[argument], name=name)
+            self.built_in_names |= {} if component.code else names
+        self.settings |= {setting.name: setting for setting in catalog.TRAINING}
+        self.built_in_names |= {setting.name: setting.name for setting in catalog.TRAINING}
+
+
+@dataclass(frozen=True, eq=False, slots=True)
 class Cell:
-    """All the resolved settings of one model. Its `id` depends on those, and on where it starts from."""
+    """Every setting of one model, with `model` for its name."""
 
-    __slots__ = ("id", "model_component", "origin", "settings", "task_component")
+    pairing: Pairing
+    settings: Settings
+    origin: Origin | None = None
+    id: str = ""  # the name of its file. Unless a folder gives one, it is a digest of all that makes this model
 
-    def __init__(
-        self, task: Component, model: Component, settings: dict[str, Any], origin: Origin | None = None
-    ) -> None:
-        self.task_component, self.model_component, self.origin = task, model, origin
-        self.settings: dict[str, Any] = {"model": model.name, **settings}
-        own = {name for part in (task, model) if part.fingerprint for name in part.settings}
-        named = {
-            name: value
-            for name, value in self.settings.items()
-            if name in own or name not in catalog.SETTINGS or value != catalog.SETTINGS[name].default
-        }
-        identity = json.dumps(
-            [task.name, task.fingerprint, model.fingerprint, named, *(origin[:3] if origin else ())], sort_keys=True
-        )
-        self.id = hashlib.sha256(identity.encode()).hexdigest()[:16]
+    def __post_init__(self) -> None:
+        if not self.id:
+            parts = [part.code.training if part.code else part.name for part in (self.pairing.task, self.pairing.model)]
+            parts += [describe(self.effective, sorted(self.settings)), self.origin.key if self.origin else ""]
+            object.__setattr__(self, "id", hashlib.sha256(ascii(parts).encode()).hexdigest()[:16])
 
     def __getitem__(self, name: str) -> Any:
         return self.settings[name]
 
     def replace(self, **settings: Any) -> "Cell":
-        return Cell(self.task_component, self.model_component, self.settings | settings, self.origin)
+        return Cell(self.pairing, self.settings | settings, self.origin)
+
+    @property
+    def idle(self) -> list[str]:
+        """The settings that have no effect on it. They do not tell it from another, and are blank in tables."""
+        names = self.pairing.built_in_names
+        built_in = {argument: self.settings[name] for argument, name in names.items()}
+        return [names[argument] for argument in catalog.idle_settings(built_in, self.layout.symbols)]
+
+    @property
+    def effective(self) -> Settings:
+        idle = self.idle
+        return {name: value for name, value in self.settings.items() if name not in idle}
 
     @property
     def steps_before(self) -> int:
@@ -97,24 +138,22 @@ class Cell:
         """As its optimiser counts."""
         return self.origin.optimiser_steps if self.origin else 0
 
-    def _built(self) -> "tuple[Task, Layout]":
-        return _task_and_layout(
-            self.task_component, self.task_component.values(self.settings, self.model_component.settings)
-        )
+    @property
+    def task_arguments(self) -> Settings:
+        return {argument: self.settings[name] for argument, name in self.pairing.task_names.items()}
 
     @property
     def task(self) -> "Task":
-        return self._built()[0]
+        return _task_and_layout(self.pairing.task, tuple(self.task_arguments.values()))[0]
 
     @property
     def layout(self) -> "Layout":
-        return self._built()[1]
+        return _task_and_layout(self.pairing.task, tuple(self.task_arguments.values()))[1]
 
     @property
     def model(self) -> "Model":
-        return build_model(
-            self.model_component, self.model_component.values(self.settings, self.task_component.settings), self.layout
-        )
+        values = tuple(self.settings[name] for name in self.pairing.model_names.values())
+        return build_model(self.pairing.model, values, self.layout)
 
     @property
     def optimiser(self) -> "type[Optimiser]":
@@ -130,4 +169,6 @@ class Cell:
         return {-(-self["steps"] * (i + 1) // self["evals"]) for i in range(self["evals"])}
 
     def snapshot_steps(self) -> list[int]:
-        return snapshot_steps(self["snapshots"], self["steps"])
+        """A user's tests may change, so the weights that each one saw are kept, to be tested again."""
+        tested = self.test_steps() - {self["steps"]} if self.pairing.task.code else set()
+        return sorted(tested.union(snapshot_steps(self["snapshots"], self["steps"])))

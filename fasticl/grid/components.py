@@ -10,9 +10,9 @@ from typing import Any
 from fasticl.errors import SettingsError, UserCodeError
 from fasticl.settings import catalog
 from fasticl.settings.setting import Kind, Setting, keyword, suggest
-from fasticl.usercode import fingerprint_class, load_class
+from fasticl.usercode.code import UserCode, from_class, from_file
 
-# Names that an option or a table's column already has.
+# Names that an option or a table's key already has.
 _RESERVED = {setting.name for setting in catalog.TRAINING} | {
     "task", "model", "preset", "seeds", "backend", "out", "config", "step", "test", "loss", "phase", "threshold",
     "precision", "executor", "workers", "refine", "resolution", "budget", "baselines", "dry_run", "slurm", "help",
@@ -23,65 +23,71 @@ _KINDS: dict[str, Kind] = {"bool": "switch", "int": "count", "float": "real", "s
 
 @dataclass(frozen=True, eq=False)
 class Component:
-    """A task or model class. `source` and `fingerprint` are empty for a built-in one."""
+    """A task or model class, with its settings by the names of its arguments."""
 
+    role: str  # "task" or "model"
     name: str
-    cls: Any
     settings: dict[str, Setting]
-    source: str = ""
-    fingerprint: str = ""  # part of its cells' names
-    text: str = ""  # the fingerprint of its text, where a folder knows the same code by an earlier one
+    built_in: Any = None
+    code: UserCode | None = None
 
-    def values(self, settings: dict[str, Any], taken: Container[str]) -> tuple[Any, ...]:
-        """Its own of a cell's settings. Those whose names a user's class has `taken` stay at their defaults."""
-        lost = () if self.fingerprint else taken
-        return tuple(own.default if name in lost else settings[name] for name, own in self.settings.items())
+    @property
+    def cls(self) -> Any:
+        return self.code.cls if self.code else self.built_in
+
+    def names_beside(self, users_names: Container[str]) -> dict[str, str]:
+        """What a cell calls each argument. If a user's class has taken the name, it becomes ROLE_NAME."""
+        return {name: f"{self.role}_{name}" if name in users_names else name for name in self.settings}
 
 
-def _own_setting(cls: type, parameter: inspect.Parameter) -> Setting:
+def find(role: str, given: Any) -> Component:
+    """The 'task' or 'model' that a name, a 'file.py:Name' or a class stands for."""
+    if isinstance(given, type):
+        return user_component(role, from_class(given))
+    if not isinstance(given, str):
+        raise SettingsError(f"A {role} is a name, 'file.py:Name' or a class, not {given!r}.")
+    if ":" in given:
+        return user_component(role, from_file(given.strip()))
+    return find_built_in(role, given)
+
+
+def find_built_in(role: str, given: str) -> Component:
+    name, built_in = keyword(given), catalog.TASKS if role == "task" else catalog.MODELS
+    if name not in built_in:
+        hint = f"Write {given}:ClassName." if name.endswith(".py") else suggest(name, built_in)
+        raise SettingsError(f"There is no {role} '{given}'. {hint}")
+    cls = pkgutil.resolve_name(built_in[name])
+    arguments = [argument for argument in inspect.signature(cls).parameters if argument not in ("layout", "asked")]
+    return Component(role, name, {argument: catalog.SETTINGS[argument] for argument in arguments}, built_in=cls)
+
+
+def user_component(role: str, code: UserCode) -> Component:
+    from torch import nn
+
+    from fasticl.tasks.base import Task
+
+    cls, base = code.cls, Task if role == "task" else nn.Module
+    if not issubclass(cls, base):
+        raise UserCodeError(f"{cls.__name__} must subclass {'fasticl.Task' if role == 'task' else 'torch.nn.Module'}.")
+    if cls.__name__ in (catalog.TASKS if role == "task" else catalog.MODELS):
+        raise UserCodeError(f"'{cls.__name__}' is the name of a built-in {role}. Rename your class.")
+    settings = {}
+    for name, parameter in inspect.signature(cls).parameters.items():
+        if name in _RESERVED or (role == "task" and callable(getattr(Task, name, None))):
+            raise UserCodeError(f"{cls.__name__} has a setting '{name}', a name that fasticl uses. Rename it.")
+        is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if not is_variadic and not (role == "model" and name in catalog.LAYOUT_ARGUMENTS):
+            settings[name] = _user_setting(cls, parameter)
+    return Component(role, cls.__name__, settings, code=code)
+
+
+def _user_setting(cls: type, parameter: inspect.Parameter) -> Setting:
     name, default, annotation = parameter.name, parameter.default, parameter.annotation
-    if name in _RESERVED:
-        raise UserCodeError(f"{cls.__name__} has a setting '{name}', a name that fasticl uses. Rename it.")
     if type(default).__name__ not in _KINDS:
         raise UserCodeError(
             f"{cls.__name__}'s setting '{name}' needs a default that is an int, float, bool or str. "
             f"Write, for example, {name}: int = 4"
         )
     kind = _KINDS.get(getattr(annotation, "__name__", str(annotation)), _KINDS[type(default).__name__])
-    setting = catalog.SETTINGS["n"] if name == "n" else Setting(name, kind, default)
+    setting = catalog.SETTINGS["n"] if name == "n" else Setting(name, kind, default, infinite=kind != "switch")
     return dataclasses.replace(setting, default=default if kind == "text" else setting.one(default))
-
-
-def find(role: str, given: Any) -> Component:
-    """The 'task' or 'model' that a name, a 'file.py:Name' or a class stands for."""
-    built_in = catalog.TASKS if role == "task" else catalog.MODELS
-    if isinstance(given, str) and ":" not in given:
-        name = keyword(given)
-        if name not in built_in:
-            hint = f"Write {given}:ClassName." if name.endswith(".py") else suggest(name, built_in)
-            raise SettingsError(f"There is no {role} '{given}'. {hint}")
-        cls = pkgutil.resolve_name(built_in[name])
-        names = [own for own in inspect.signature(cls).parameters if own != "layout"]
-        return Component(name, cls, {own: catalog.SETTINGS[own] for own in names})
-
-    from torch import nn
-
-    from fasticl.tasks.base import Task
-
-    if isinstance(given, str):
-        cls, source, fingerprint = load_class(given.strip())
-    elif isinstance(given, type):
-        cls, source, fingerprint = given, "", fingerprint_class(given)
-    else:
-        raise SettingsError(f"A {role} is a name, 'file.py:Name' or a class, not {given!r}.")
-    if not issubclass(cls, Task if role == "task" else nn.Module):
-        raise UserCodeError(f"{cls.__name__} must subclass {'fasticl.Task' if role == 'task' else 'torch.nn.Module'}.")
-    if cls.__name__ in built_in:
-        raise UserCodeError(f"'{cls.__name__}' is the name of a built-in {role}. Rename your class.")
-    settings = {
-        name: _own_setting(cls, parameter)
-        for name, parameter in inspect.signature(cls).parameters.items()
-        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-        and not (role == "model" and name in catalog.LAYOUT_ARGUMENTS)
-    }
-    return Component(cls.__name__, cls, settings, source, fingerprint)

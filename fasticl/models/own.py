@@ -20,7 +20,7 @@ from fasticl.models.base import Counters, Forward, Model, Parameter, Weights, se
 from fasticl.models.check import disagreement, outcome_of
 from fasticl.models.intercept import Intercept
 from fasticl.settings.catalog import LAYOUT_ARGUMENTS
-from fasticl.usercode import blaming, place
+from fasticl.usercode.blame import blaming, place
 
 _LONGEST_GRAPH = 3000  # ops in a forward pass. torch.compile would take many minutes over more
 

@@ -13,6 +13,11 @@ class State(NamedTuple):
     mean: Tensor
     square: Tensor
 
+    @classmethod
+    def of_weights(cls, params: Tensor) -> "State":
+        """With an optimiser that has taken no step."""
+        return cls(params, params.new_zeros(params.shape), params.new_zeros(params.shape))
+
 
 class Matrix(NamedTuple):
     """A matrix between hidden layers, and its place in the flat buffer."""

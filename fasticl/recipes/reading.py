@@ -14,8 +14,8 @@ import charset_normalizer
 import msgspec
 
 from fasticl.errors import SettingsError
-from fasticl.grid.grid import canonical
-from fasticl.settings.setting import Setting, keyword, suggest
+from fasticl.settings.catalog import canonical
+from fasticl.settings.setting import DEEPEST_NESTING, Setting, keyword, reject_deep_nesting, reject_unknown
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
@@ -29,7 +29,11 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise SettingsError(f"{path} is not text in a known encoding. Save it as UTF-8.")
     text = io.StringIO(str(decoded), newline=None).read()  # any system's line ends
     try:
-        return tomllib.loads(text)
+        table = tomllib.loads(text)
+        reject_deep_nesting(table)
+        return table
+    except RecursionError:
+        raise SettingsError(f"{path} is nested more than {DEEPEST_NESTING} deep. Write its lists flat.") from None
     except tomllib.TOMLDecodeError as error:
         place = re.search(r"line (\d+), column (\d+)", str(error))
         line = text.split("\n")[int(place[1]) - 1] if place else ""
@@ -49,20 +53,22 @@ def _fix(error: str, rest: str) -> str:
     return 'Text and sweeps need quotes, as in phi = "15:180:15".'
 
 
-def tidy(table: dict[str, Any]) -> dict[str, Any]:
-    """The same table with its keys under their own names."""
-    if len({keyword(key) for key in table}) < len(table):
-        raise SettingsError("A key is given twice, in different cases. Keep one.")
-    return canonical({keyword(key): value for key, value in table.items()})
+def sections(table: dict[str, Any], name: str) -> list[dict[str, Any]]:
+    """Each [[name]] of a recipe."""
+    given = table.get(name, [])
+    tables = given if isinstance(given, list) else [given]
+    if not all(isinstance(one, dict) for one in tables):
+        raise SettingsError(f"{name} is a section: write [[{name}]].")
+    return tables
 
 
 def build(cls: Any, table: Any, what: str) -> Any:
     """A dataclass from a TOML table, refusing unknown keys, missing ones and wrong types."""
     if not isinstance(table, dict):
         raise SettingsError(f"A {what} must be a table of keys and values, not {table!r}.")
-    fields, table = {field.name: field for field in dataclasses.fields(cls)}, tidy(table)
-    for key in table.keys() - fields.keys():
-        raise SettingsError(f"A {what} has no key '{key}'. {suggest(key, fields)}")
+    fields = {field.name: field for field in dataclasses.fields(cls)}
+    table = canonical(table, fields)
+    reject_unknown(table, fields, f"A {what} has no key")
     for name, field in fields.items():
         if name not in table and field.default is field.default_factory is dataclasses.MISSING:
             raise SettingsError(f"A {what} needs the key '{name}'.")

@@ -1,14 +1,15 @@
 """Every built-in setting, task, model and optimiser by name.
 
-A cell's identity leaves out the settings that have the default given here, so that a setting can be added
-without renaming stored cells. Never change one of these defaults: change a preset.
+A preset gives most settings their values. The default given here serves where it gives none, and stands in for a
+setting that is newer than a run folder.
 """
 
 import math
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
-from fasticl.settings.setting import Setting, Value
+from fasticl.errors import SettingsError
+from fasticl.settings.setting import Setting, Value, flag, keyword, show
 
 _BIG = 2**31 - 1
 
@@ -36,7 +37,7 @@ OPTIMISERS = {
     "adamw": "fasticl.optimisers.adamw:AdamW",
     "muon": "fasticl.optimisers.muon:Muon",
 }
-BOUNDARY_AXES = ("phi", "n")  # without --along. Scores fall along them, and --refine takes the first
+BOUNDARY_AXES = ("phi", "n")  # without --along. --refine takes the first
 PRESETS = ("laptop", "small", "paper")
 BACKENDS = ("auto", "reference", "triton", "cpu")
 PRECISIONS = ("bf16", "fp32")
@@ -161,21 +162,41 @@ GROUPS = {
 SETTINGS = {setting.name: setting for group in GROUPS.values() for setting in group}
 SEEDS = Setting("seeds", "count", 1, "Train every cell with seeds 0 to K-1.", 1, 10**6)
 LAYOUT_ARGUMENTS = ("features", "vocabulary", "outputs", "tokens")  # of a user's model: filled in from the task
-# Newer than the first release. A user's own task or model may have a setting of such a name, and then keeps the name.
-ADDED = {"band_step", "separate_y", "test_share", "named_blanks", "embed_dropout", "test_dropout", "activation"}
-ADDED |= {"scale_residuals", "first_head", "read_in", "read_out", "direct_input", "positions", "norm", "attention"}
-ADDED |= {setting.name for setting in SEQUENCES}
-# Settings that act only when another has certain values: the other, a test of its value, and those values in words.
-NEEDS: dict[str, tuple[str, Callable[[Any], bool], str]] = {
-    "decay": ("schedule", lambda value: value in ("linear", "cosine"), "linear or cosine"),
-    "sparsity": ("function", lambda value: value == "sparse", "sparse"),
-    "task_hidden": ("function", lambda value: value == "relu", "relu"),
-    "tree_depth": ("function", lambda value: value == "tree", "tree"),
-    "embed_dropout": ("dropout", bool, "above 0"),
-    "test_dropout": ("dropout", bool, "above 0"),
-    "activation": ("mlp_ratio", bool, "above 0"),
-    "first_head": ("positions", lambda value: value == "learned", "learned"),
+
+
+class Condition(NamedTuple):
+    holds: Callable[[Mapping[str, Any]], bool]  # of a cell's built-in settings, and `symbols`: are its tokens integers
+    words: str
+
+
+def _is(name: str, *values: Value) -> Condition:
+    return Condition(lambda cell: cell[name] in values, f"{flag(name)} is {' or '.join(map(show, values))}")
+
+
+def _above_zero(name: str) -> Condition:
+    return Condition(lambda cell: cell[name] > 0, f"{flag(name)} is above 0")
+
+
+# The settings that have an effect only in some cells.
+ACTS_IF = {
+    "decay": _is("schedule", "linear", "cosine"),
+    "sparsity": _is("function", "sparse"),
+    "task_hidden": _is("function", "relu"),
+    "tree_depth": _is("function", "tree"),
+    "disparity": _is("sampling", "iid"),
+    "named_blanks": _is("prefix", True),
+    "embed_dropout": _above_zero("dropout"),
+    "test_dropout": _above_zero("dropout"),
+    "activation": _above_zero("mlp_ratio"),
+    "first_head": _is("positions", "learned"),
+    "readout_std": _is("read_out", "plain"),
+    "embed_std": Condition(
+        lambda cell: cell["positions"] == "learned" or (cell["symbols"] and cell["read_in"] == "plain"),
+        "the model has a table of positions or of tokens",
+    ),
 }
+# Settings that only make a test more or less thorough, each with the way to pick the most thorough of its values.
+THOROUGHNESS: dict[str, Callable[..., Any]] = {"band_step": min, "test_prompts": max, "evals": max}
 ALIASES = {"num_tasks": "n", "optimizer": "optimiser"}
 QUESTION_ALIASES = {"noise_var": "test_noise_var", "pole_only": "test_pole_only"}
 BASELINES = ("least_squares", "ridge", "dmmse", "bayes", "in_cap_bound")
@@ -199,6 +220,27 @@ QUESTIONS = (
 )
 
 
-def as_released(names: Iterable[str]) -> dict[str, Value]:
-    """The built-in ones of these settings, as they are in a cell that was stored before they existed."""
-    return {name: SETTINGS[name].default for name in names if name in SETTINGS}
+def idle_settings(built_in: Mapping[str, Any], symbols: bool) -> list[str]:
+    """Those of a cell's built-in settings that have no effect on it."""
+    cell = {**built_in, "symbols": symbols}
+    return [name for name, condition in ACTS_IF.items() if name in built_in and not condition.holds(cell)]
+
+
+def _standard_spelling(name: str) -> str:
+    name = keyword(name).replace("-", "_")
+    return ALIASES.get(name, name)
+
+
+def canonical(settings: Mapping[str, Any], known: Iterable[str] = SETTINGS) -> dict[str, Any]:
+    """The same settings under their `known` names, whatever their case, dashes or aliases."""
+    exact = set(known)
+    by_spelling = {_standard_spelling(name): name for name in sorted(exact)}
+    named: dict[str, Any] = {}
+    for given, value in settings.items():
+        name = given.replace("-", "_")
+        if name not in exact:
+            name = by_spelling.get(_standard_spelling(name), name)
+        if name in named:
+            raise SettingsError(f"{flag(name)} is given twice, under two spellings. Keep one.")
+        named[name] = value
+    return named

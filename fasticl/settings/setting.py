@@ -4,7 +4,7 @@ import difflib
 import math
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Any, Literal
@@ -14,6 +14,7 @@ from fasticl.errors import SettingsError
 Value = bool | int | float | str
 Kind = Literal["count", "pool", "span", "real", "switch", "choice", "text"]
 MOST_CELLS = 1_000_000
+DEEPEST_NESTING = 16  # of the lists and tables in a file
 _SWITCHES = {"on": True, "true": True, "yes": True, "1": True, "off": False, "false": False, "no": False, "0": False}
 
 
@@ -34,9 +35,10 @@ def keyword(text: str) -> str:
     return unicodedata.normalize("NFKC", text).strip().lower()
 
 
-def describe(settings: dict[str, Any]) -> str:
-    """Settings on one line."""
-    return " ".join(f"{name}={show(value)}" for name, value in settings.items())
+def describe(settings: Mapping[str, Any], names: Iterable[str] | None = None) -> str:
+    """Settings on one line; with `names`, those of them that there are."""
+    names = settings if names is None else names
+    return " ".join(f"{name}={show(settings[name])}" for name in names if name in settings)
 
 
 def counted(count: int, noun: str) -> str:
@@ -53,6 +55,30 @@ def suggest(word: str, known: Iterable[str]) -> str:
     known = sorted(known)
     nearest = difflib.get_close_matches(word.lower(), known, n=1, cutoff=0.5)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known)}."
+
+
+def reject_unknown(given: Iterable[str], known: Collection[str], complaint: str) -> None:
+    """`complaint` is the start of a sentence that ends with the unknown name, like 'There is no setting'."""
+    for name in given:
+        if name not in known:
+            raise SettingsError(f"{complaint} '{name}'. {suggest(name, known)}")
+
+
+def reject_deep_nesting(data: Any) -> None:
+    """Raises RecursionError, as a parser does on a file that is nested deeper still."""
+    level = [data]
+    for _ in range(DEEPEST_NESTING):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+    if level:
+        raise RecursionError
+
+
+def listed(given: Any) -> list[Any]:
+    """The items of a sequence or of text with commas. Anything else is a list of one."""
+    if isinstance(given, str):
+        return given.split(",")
+    return list(given) if isinstance(given, list | tuple | range) else [given]
 
 
 def span_range(span: int | str) -> range:
@@ -74,6 +100,7 @@ class Setting:
     open_low: bool = False
     open_high: bool = False
     choices: tuple[str, ...] = ()
+    infinite: bool = False  # whether a real may be inf or -inf
 
     def values(self, given: Any) -> tuple[Value, ...]:
         """The values in a number, a sequence, or text like '30,60', '15:180:15', '4:2048' or '1e-4:1e-2:x3'."""
@@ -117,8 +144,13 @@ class Setting:
             if keyword(text) not in self.choices:
                 raise SettingsError(f"{flag(self.name)} {text}: no such choice. {suggest(text, self.choices)}")
             return [keyword(text)]
+        return self._numbers(text)
+
+    def _numbers(self, text: str) -> list[Value]:
         if self.kind == "pool" and keyword(text) in ("inf", "infinity", "∞"):
             return [math.inf]
+        if self.infinite and keyword(text) in ("inf", "-inf"):
+            return [float(keyword(text))]
         if self.kind == "span" and re.fullmatch(r"\d+-\d+", text):
             low, high = (self._checked(self._number(end)) for end in text.split("-"))
             if low > high:
@@ -149,19 +181,25 @@ class Setting:
             raise self._refuse(text, f"the range runs backwards. Write {':'.join([ends[1], ends[0], *steps])}")
         self._checked(start)
         if len(parts) == 2:
-            if self.kind == "real":
-                raise self._refuse(text, f"only counts double; this range needs a step, as in {text}:STEP")
-            if start < 1:
-                raise self._refuse(text, f"doubling must start from 1 or more. Give a step, as in {text}:1")
-            return [start * 2**power for power in range(int(stop / start).bit_length())]
-        step = parts[2]
-        if factor:
-            if start <= 0 or step <= 1:
-                raise self._refuse(text, "a geometric range must start above 0, with a factor above 1")
-            count = int((stop / start).ln() / step.ln() + Decimal("1e-9")) + 1
-            if count > MOST_CELLS:
-                raise self._refuse(text, f"that is more than {MOST_CELLS:,} values. Use a larger factor")
-            return [start * step**power for power in range(count)]
+            return self._doubling(text, start, stop)
+        return self._geometric(text, *parts) if factor else self._arithmetic(text, *parts)
+
+    def _doubling(self, text: str, start: Decimal, stop: Decimal) -> list[Decimal]:
+        if self.kind == "real":
+            raise self._refuse(text, f"only counts double; this range needs a step, as in {text}:STEP")
+        if start < 1:
+            raise self._refuse(text, f"doubling must start from 1 or more. Give a step, as in {text}:1")
+        return [start * 2**power for power in range(int(stop / start).bit_length())]
+
+    def _geometric(self, text: str, start: Decimal, stop: Decimal, factor: Decimal) -> list[Decimal]:
+        if start <= 0 or factor <= 1:
+            raise self._refuse(text, "a geometric range must start above 0, with a factor above 1")
+        count = int((stop / start).ln() / factor.ln() + Decimal("1e-9")) + 1
+        if count > MOST_CELLS:
+            raise self._refuse(text, f"that is more than {MOST_CELLS:,} values. Use a larger factor")
+        return [start * factor**power for power in range(count)]
+
+    def _arithmetic(self, text: str, start: Decimal, stop: Decimal, step: Decimal) -> list[Decimal]:
         if float(step) <= 0:
             raise self._refuse(text, "the step must be above 0")
         if (stop - start) / step >= MOST_CELLS:

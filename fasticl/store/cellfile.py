@@ -1,6 +1,7 @@
 """One cell's file: its weights, optimiser state, loss curve and test results, under checksums."""
 
 import json
+import math
 import os
 import zlib
 from dataclasses import asdict, dataclass, field
@@ -12,7 +13,7 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from fasticl.store.files import read_whole, write_whole
+from fasticl.store.files import cannot_read, read_whole, write_whole
 
 Arrays = dict[str, NDArray[Any]]
 FIXED = "fixed."  # begins the name of each array that is a buffer or a frozen parameter of a user's model
@@ -33,10 +34,31 @@ class Record:
     parameters: list[tuple[str, list[int]]]  # names and shapes, in the order of the flat buffer
     step: int = 0
     state: str = "training"  # then "done" or "diverged"
-    backend: str = ""
-    tests: list[dict[str, Any]] = field(default_factory=list)  # each has a step and tables; the last has `MARKS`
+    backend: str = ""  # each back end that has trained it, with its precision: "triton bf16, cpu fp32"
+    tests: list[dict[str, Any]] = field(default_factory=list)  # each has a step, tables, scores and a version
     scores: dict[str, float] = field(default_factory=dict)  # of the last test
     shared: dict[str, str] = field(default_factory=dict)  # further names of parameters
+
+    @property
+    def progress(self) -> tuple[bool, int]:
+        """Greater for a cell that is further on."""
+        return self.state != "training", self.step
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(shape) for _, shape in self.parameters)
+
+    @property
+    def backends(self) -> str:
+        return "+".join(dict.fromkeys(self.backend.replace(",", "").split()[0::2]))
+
+    @property
+    def precision(self) -> str:
+        return "+".join(sorted(set(self.backend.replace(",", "").split()[1::2])))
+
+    def tests_of(self, version: str) -> list[dict[str, Any]]:
+        """Those that this version of the task's tests made."""
+        return [test for test in self.tests if test.get("version", "") == version]
 
 
 def _checksum(arrays: Arrays) -> int:
@@ -87,5 +109,7 @@ def read_cell(path: Path, cell_id: str, whole: bool = True) -> tuple[Record, Arr
         return Record(**fields), arrays
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (safetensors.SafetensorError, ValueError, LookupError, TypeError, AttributeError, OSError) as error:
+    except OSError as error:  # what cannot be read may well be sound, so it must not be trained again
+        raise cannot_read(path, error) from None
+    except (safetensors.SafetensorError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise DamagedFileError(f"{path} is damaged ({error})") from error

@@ -1,16 +1,24 @@
 """Writes that either happen whole or not at all, and reads that bear with them."""
 
 import errno
+import json
 import os
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+import msgspec
 
 from fasticl.errors import FolderError
+from fasticl.settings.setting import DEEPEST_NESTING, reject_deep_nesting
 from fasticl_kernels import scratch
 
 _STALE_PAUSES_SECONDS = (0, 0.01, 0.1, 0.5, 2)
+
+
+class ReadOnlyError(FolderError):
+    """A folder that this user may only read."""
 
 
 def write_whole(path: Path, data: bytes | str) -> None:
@@ -44,9 +52,34 @@ def read_whole(path: Path, read: Callable[[BinaryIO], bytes] = lambda file: file
     raise FolderError(f"Cannot read {path}: its handle stays stale. Check the mount, and run the same command.")
 
 
+def read_json(path: Path, kind: Any, fix: str) -> Any:
+    """None if there is no such file. Numbers may be NaN or Infinity, as Python writes them."""
+    try:
+        data = json.loads(read_whole(path))
+        reject_deep_nesting(data)
+        return msgspec.convert(data, kind)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise cannot_read(path, error) from None
+    except RecursionError:
+        raise FolderError(f"{path} is nested more than {DEEPEST_NESTING} deep. {fix}") from None
+    except (ValueError, msgspec.ValidationError) as error:
+        raise FolderError(f"{path} cannot be understood ({error}). {fix}") from None
+
+
+def write_json(path: Path, data: Any) -> None:
+    write_whole(path, json.dumps(msgspec.to_builtins(data)) + "\n")
+
+
+def cannot_read(path: Path, error: OSError) -> FolderError:
+    return FolderError(f"Cannot read {path}: {error.strerror}. Mend its permissions, and run the same command.")
+
+
 def cannot_write(path: Path, error: OSError) -> FolderError:
     full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     fix = (
         "Free some space and run the same command: it carries on." if full else "Choose a folder that you can write to."
     )
-    return FolderError(f"Cannot write {path}: {error.strerror or error}. {fix}")
+    kind = ReadOnlyError if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS) else FolderError
+    return kind(f"Cannot write {path}: {error.strerror or error}. {fix}")

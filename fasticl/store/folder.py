@@ -1,23 +1,35 @@
-"""Where things are in a run folder, who may write to it, and how far each cell has come."""
+"""Where things are in a run folder, how they are read, and who may write to it."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from fasticl.errors import FolderError, QueueError
-from fasticl.store import lock
+import msgspec
+
+from fasticl.errors import FolderError
+from fasticl.store import lock, migrate
+from fasticl.store.answers import TABLE_NAME, Answers
 from fasticl.store.cellfile import Arrays, DamagedFileError, Record, read_cell
-from fasticl.store.files import cannot_write
+from fasticl.store.files import cannot_write, read_json, write_json
 from fasticl.store.jobs import Jobs
+from fasticl.store.manifest import FORMAT, Manifest
+from fasticl.store.outputs import LEDGER, Outputs
+from fasticl.store.view import View
 from fasticl_kernels import scratch
 
-_OUTPUTS = ("results.csv", "phases.csv", "boundary.csv", "phase-diagram.png", "phase-diagram.pdf", "report.html")
+_OWN_NAMES = ("view.json", "progress.json", "jobs.json", LEDGER, "answers", "results.csv", "phases.csv")
+_OUTPUTS_WAIT_SECONDS = 600
+_REBUILD = "Move it away and run the same train-grid again: trained cells are kept."
 
 
 class Folder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
+
+    def absolute(self) -> "Folder":
+        return Folder(self.path.absolute())
 
     def cell(self, cell_id: str) -> Path:
         return self.path / "cells" / f"{cell_id}.safetensors"
@@ -25,8 +37,92 @@ class Folder:
     def snapshot(self, cell_id: str, step: int) -> Path:
         return self.path / "snapshots" / f"{cell_id}-{step}.safetensors"
 
+    def snapshot_steps(self, cell_id: str) -> list[int]:
+        steps = [path.stem.partition("-")[2] for path in (self.path / "snapshots").glob(f"{cell_id}-*.safetensors")]
+        return sorted(int(step) for step in steps if step.isdecimal())
+
+    def read_weights(self, cell_id: str, step: int | None) -> tuple[Record, Arrays]:
+        """The snapshot of a step, or with None the file of a cell that is done."""
+        path = self.cell(cell_id) if step is None else self.snapshot(cell_id, step)
+        try:
+            stored = read_cell(path, cell_id)
+        except DamagedFileError as error:
+            raise FolderError(f"{error}. Delete {self.cell(cell_id)}, and run train-grid again.") from None
+        if stored and (step is not None or stored[0].state == "done"):
+            return stored
+        if step is None:
+            state = "has diverged" if stored and stored[0].state == "diverged" else "is not trained yet"
+            raise FolderError(f"The cell in {path} {state}. Pick another, or run train-grid again.")
+        kept = ", ".join(map(str, self.snapshot_steps(cell_id)))
+        fix = f"There are: {kept}." if kept else "Train with --snapshots to keep some."
+        raise FolderError(f"That cell has no snapshot of step {step}. {fix}")
+
+    def delete_cells(self, cell_ids: Collection[str]) -> None:
+        snapshots = (self.path / "snapshots").glob("*-*.safetensors")
+        for path in [*map(self.cell, cell_ids), *(path for path in snapshots if path.stem.split("-")[0] in cell_ids)]:
+            try:
+                path.unlink(missing_ok=True)
+            except OSError as error:
+                raise cannot_write(path, error) from None
+
     def is_run(self) -> bool:
         return os.path.exists(self.path / "run.json")
+
+    def _stored_manifest(self) -> Any:
+        path = self.path / "run.json"
+        foreign = "It is not fasticl's, so choose another folder."
+        stored = read_json(path, Any, _REBUILD if (self.path / "cells").is_dir() else foreign)
+        if stored is None:
+            raise FolderError(f"{self.path} is not a run folder: it has no run.json. Give train-grid's --out folder.")
+        if not (isinstance(stored, dict) and isinstance(stored.get("format"), int) and "preset" in stored):
+            raise FolderError(f"{path} does not describe a run. {foreign}")
+        if stored["format"] > FORMAT:
+            raise FolderError(f"{path} has format {stored['format']}, newer than {FORMAT}. Upgrade fasticl.")
+        return stored
+
+    def manifest(self) -> Manifest:
+        """That of an older folder is migrated as it is read, so reading never writes."""
+        stored = self._stored_manifest()
+        try:
+            manifest = (
+                msgspec.convert(stored, Manifest) if stored["format"] == FORMAT else migrate.manifest(self.path, stored)
+            )
+            manifest.check()
+        except (ValueError, LookupError, TypeError, AttributeError, msgspec.ValidationError) as error:
+            raise FolderError(f"{self.path / 'run.json'} is damaged ({error}). {_REBUILD}") from None
+        return manifest
+
+    def change(
+        self, manifest: Manifest, forgetting: Collection[str] = (), stale: bool = True, view: View | None = None
+    ) -> None:
+        """Stores a manifest. First it takes away the outputs if they will be `stale`, and the answers of some cells."""
+        with self.outputs() as outputs:
+            if stale:
+                outputs.withdraw()
+            for name, answers in self.answers().items() if forgetting and self.is_run() else ():
+                if any([answers.by_cell.pop(cell_id, None) is not None for cell_id in forgetting]):
+                    self.write_answers(name, answers)
+            write_json(self.path / "run.json", manifest)
+            self.write_view(view or self.view())
+
+    def view(self) -> View:
+        return read_json(self.path / "view.json", View, "Delete it: it holds no results.") or View()
+
+    def write_view(self, view: View) -> None:
+        if view != self.view():
+            write_json(self.path / "view.json", view)
+
+    def answers(self) -> dict[str, Answers]:
+        """By the name of their table."""
+        stored = self._stored_manifest()
+        answers = migrate.answers(self.path, stored) if stored["format"] < FORMAT else {}
+        for path in sorted((self.path / "answers").glob("*.json")):
+            if TABLE_NAME.fullmatch(path.stem):
+                answers[path.stem] = read_json(path, Answers, "Delete it, and run its `fasticl eval` again.")
+        return answers
+
+    def write_answers(self, name: str, answers: Answers) -> None:
+        write_json(self.path / "answers" / f"{name}.json", answers)
 
     def survey(self, cell_ids: Iterable[str], whole: bool = False) -> Iterator[tuple[str, Record | str | None, Arrays]]:
         """Each cell's record and arrays; in place of the record, None if it has not begun, or what is wrong."""
@@ -38,53 +134,57 @@ class Folder:
                 yield cell_id, str(error), {}
 
     @contextmanager
-    def writing(self, join_jobs: bool = False) -> Iterator[None]:
-        """Makes the folder, and holds it against other writers.
+    def outputs(self) -> Iterator[Outputs]:
+        """Holds the tables, the figures, the view and the answers. That can be done while another command trains."""
+        with lock.holding(self.path, ".outputs.lock", _OUTPUTS_WAIT_SECONDS):
+            if self.is_run() and self._stored_manifest()["format"] < FORMAT:
+                self._migrate()
+            yield Outputs(self.path)
 
-        Live Slurm jobs count as writers, except for a caller that will `join_jobs` and leave their cells to them.
-        """
+    def _migrate(self) -> None:
+        """It only adds files until run.json is replaced, so after a kill it simply starts again."""
+        manifest, answers = self.manifest(), self.answers()
+        for name, table in answers.items():
+            self.write_answers(name, table)
+        outputs = migrate.outputs(self.path, answers)
+        write_json(self.path / LEDGER, {name: [] for name in outputs})
+        self.write_view(msgspec.structs.replace(self.view(), report="report.html" in outputs))
+        write_json(self.path / "run.json", manifest)
+
+    def _refuse_a_users_folder(self) -> None:
+        if self.path.is_file():
+            raise FolderError(f"{self.path} is a file. Give a folder as --out.")
+        was_run = (self.path / "cells").is_dir() and any(self.path.glob(".lock*"))
+        taken = [name for name in _OWN_NAMES if os.path.lexists(self.path / name)]
+        if taken and not (self.is_run() or was_run):
+            raise FolderError(
+                f"{self.path} is not a run folder, and its {taken[0]} would be overwritten. Choose another --out."
+            )
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Makes the folder, and holds its cells against other writers. Live Slurm jobs count as writers."""
         try:
-            if self.path.is_file():
-                raise FolderError(f"{self.path} is a file. Give a folder as --out.")
-            if not self.is_run() and not (self.path / "cells").exists():
-                for name in (name for name in _OUTPUTS if (self.path / name).exists()):
-                    raise FolderError(
-                        f"{self.path} is not a run folder, and its {name} would be overwritten. Choose another --out."
-                    )
+            self._refuse_a_users_folder()
             (self.path / "cells").mkdir(parents=True, exist_ok=True)
-            held = lock.acquire(self.path, seconds=0.5)  # `status` holds it for an instant
         except OSError as error:
             raise cannot_write(self.path, error) from None
-        try:
-            jobs = Jobs.read(self.path)
-            if jobs and (alive := jobs.alive()):
-                if not join_jobs:
+        with lock.holding(self.path, ".lock", seconds=0.5):  # `status` holds it for an instant
+            if jobs := Jobs.read(self.path):
+                if alive := jobs.alive():
                     raise jobs.busy(alive)
-            else:
-                if jobs:
-                    jobs.forget()
-                for folder in ("cells", "snapshots"):  # only trainers write here, and there is none on any machine
-                    for leftover in (self.path / folder).glob(scratch.PATTERN):
-                        leftover.unlink(missing_ok=True)
+                jobs.forget()
+            for folder in ("cells", "snapshots"):  # only trainers write here, and there is none on any machine
+                for leftover in (self.path / folder).glob(f".*.safetensors{scratch.PATTERN}"):
+                    leftover.unlink(missing_ok=True)
             everything = (Path(parent, name) for parent, _, names in os.walk(self.path) for name in names)
             scratch.remove_abandoned(everything)  # commands that take no lock may be writing
             yield
-        finally:
-            held.release()
 
     def locked(self) -> bool:
         """Whether a command is training here."""
         try:
-            lock.acquire(self.path, seconds=0).release()
-        except lock.LockedError:
-            return True
-        except OSError:  # a read-only copy
-            pass
-        return False
-
-    def in_use(self) -> bool:
-        """Whether a command or a Slurm job may write here."""
-        try:
-            return self.locked() or bool((jobs := Jobs.read(self.path)) and jobs.alive())
-        except QueueError:
-            return True
+            with lock.holding(self.path, ".lock", seconds=0):
+                return False
+        except FolderError as error:  # or else the folder is read-only
+            return isinstance(error, lock.LockedError)

@@ -11,11 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
 import psutil
 
 from fasticl.errors import FolderError, QueueError
-from fasticl.store.files import read_whole, write_whole
+from fasticl.store.files import read_json, read_whole, write_json, write_whole
 
 # GONE, and the states that squeue(1) describes as terminated. In any other, known or not, a job may write again.
 _ENDED = re.compile("GONE|BOOT_FAIL|CANCELLED|COMPLETED|DEADLINE|FAILED|NODE_FAIL|OUT_OF_MEMORY|PREEMPTED|TIMEOUT")
@@ -63,16 +62,13 @@ class Jobs:
     @classmethod
     def read(cls, folder: Path) -> "Jobs | None":
         try:
-            return cls(folder, msgspec.json.decode(read_whole(folder / "jobs.json"), type=Submission))
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        except (OSError, ValueError, msgspec.DecodeError) as error:
-            raise QueueError(
-                f"Cannot read {folder / 'jobs.json'} ({error}). Delete it once squeue shows no job of this run."
-            ) from None
+            submission = read_json(folder / "jobs.json", Submission, "Delete it once squeue shows no job of this run.")
+        except FolderError as error:
+            raise QueueError(str(error)) from None
+        return cls(folder, submission) if submission else None
 
     def write(self) -> None:
-        write_whole(self.folder / "jobs.json", msgspec.json.format(msgspec.json.encode(self.submission)) + b"\n")
+        write_json(self.folder / "jobs.json", self.submission)
 
     def forget(self) -> None:
         """For when none is alive."""

@@ -1,11 +1,14 @@
-"""The lock that keeps a second command out of a run folder."""
+"""The locks that keep a second command out of a run folder."""
 
 import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
 from fasticl.errors import FolderError
+from fasticl.store.files import cannot_write
 
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL)
 
@@ -14,10 +17,9 @@ class LockedError(FolderError):
     """Another process holds the folder."""
 
 
-def acquire(folder: Path, seconds: float) -> BaseFileLock:
-    """Holds the folder with flock, which the system lets go if the process dies, or else with a marker file."""
-    busy = f"Another fasticl process is training in {folder}. Wait for it, stop it, or choose another --out."
-    lock: BaseFileLock = FileLock(folder / ".lock", fallback_to_soft=False)
+def _acquire(path: Path, seconds: float) -> BaseFileLock:
+    busy = f"Another fasticl process is at work in {path.parent}. Wait for it, stop it, or choose another --out."
+    lock: BaseFileLock = FileLock(path, fallback_to_soft=False)
     try:
         lock.acquire(timeout=seconds)
         return lock
@@ -26,7 +28,7 @@ def acquire(folder: Path, seconds: float) -> BaseFileLock:
     except OSError as error:
         if error.errno not in _NO_FLOCK:
             raise
-    lock = SoftFileLock(folder / ".lock.owner")  # taken over if its process was on this machine and has died
+    lock = SoftFileLock(f"{path}.owner")  # taken over if its process was on this machine and has died
     try:
         lock.acquire(timeout=seconds)
         return lock
@@ -34,3 +36,16 @@ def acquire(folder: Path, seconds: float) -> BaseFileLock:
         raise LockedError(
             f"{busy} This file system has no flock: if that process was killed, delete {lock.lock_file}."
         ) from None
+
+
+@contextmanager
+def holding(folder: Path, name: str, seconds: float) -> Iterator[None]:
+    """Holds a lock with flock, which the system lets go if the process dies, or else with a marker file."""
+    try:
+        lock = _acquire(folder / name, seconds)
+    except OSError as error:
+        raise cannot_write(folder, error) from None
+    try:
+        yield
+    finally:
+        lock.release()

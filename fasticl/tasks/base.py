@@ -2,66 +2,41 @@
 
 import dataclasses
 import inspect
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, dataclass_transform
 
 import torch
 from torch import Tensor
 
-from fasticl.errors import UserCodeError
+from fasticl.errors import SettingsError, UserCodeError
+from fasticl.settings.schema import TableForm, Tables, named_scores
 from fasticl.tasks.prompts import Layout, Prompts, fault_in_shapes, fault_in_values, layout_of, position_losses
 from fasticl.tasks.random import Random
 from fasticl.tasks.scoring import Tally, standard_metrics
-from fasticl.usercode import blaming, place
+from fasticl.tasks.testing import Chunk, Probe, Trial, run_tests, stack_rows, stand_in
+from fasticl.usercode.blame import blaming, place
 from fasticl_kernels.philox import Stream
 
-Table = dict[str, list[Any]]  # column by column
 _COLUMNS = ("test", "position", "step", "seed", "model", "loss", "loss_se", "accuracy", "error")
-
-
-class Probe(NamedTuple):
-    """What a test needs of one trained model."""
-
-    predict: Callable[[Tensor], Tensor]  # packed inputs to [count, reads, outputs]
-    seed: int
-    prompts: int
-    source: type[Random]
-    device: torch.device
-
-    def random(self) -> Random:
-        """The same numbers for every test, and for every cell of one seed."""
-        return self.source(self.seed, Stream.TEST, range(1), self.prompts, device=self.device)
-
-    def chunks(self, layout: Layout) -> Iterator[Random]:
-        """The same, in parts that fit in memory."""
-        for first in range(0, self.prompts, layout.test_chunk):
-            count = min(layout.test_chunk, self.prompts - first)
-            yield self.source(self.seed, Stream.TEST, range(1), count, device=self.device, first=first)
+_MOST_NUMBERS = 1 << 27  # in one prompt and its outputs. A test holds sixteen prompts at a time
 
 
 class Findings(NamedTuple):
     """A test's tables, of which one is 'results', and the scores that phases and boundaries are read from."""
 
-    tables: dict[str, Table]
+    tables: Tables
     scores: dict[str, float]
 
 
-class TableForm(NamedTuple):
-    """What a task's results look like."""
+class _Losses(dict[Any, float]):
+    """What `Task.scores` is given. It lists each test's loss, and can also be asked for TEST_COLUMN."""
 
-    key: str = "test"  # the column that names a row
-    value: str = "loss"
-    by_step: bool = False  # whether results keep the tests made during training
-    criteria: tuple[tuple[str, float], ...] = ()  # boundaries besides the first phase's: a score and its level
+    named: dict[str, float]
 
-
-class FusedSampler(NamedTuple):
-    """A sampler that runs inside a GPU's step: `draw(seeds, step, *tensors)` gives inputs, targets and mask."""
-
-    tensors: tuple[Tensor, ...]  # each with the model axis first
-    draw: Callable[..., tuple[Tensor, Tensor, Tensor | None]]
+    def __missing__(self, name: str) -> float:
+        return self.named[name]
 
 
 def _counted(losses: Tensor, mask: Tensor | None) -> Tensor:
@@ -99,11 +74,12 @@ class Task:
     otherwise: ClassVar[str] = "neither"
     threshold: ClassVar[float] = 0.01
     test_on: ClassVar[str] = "last"  # position that counts, or "all" of them
+    higher_is_better: ClassVar[tuple[str, ...]] = ()  # of its own metrics and scores. An accuracy always is
     table_form: ClassVar[TableForm] = TableForm()  # for the built-in tasks
 
     def __init_subclass__(cls) -> None:
         # A user who annotates these does not mean them as settings.
-        fixed = ("axes", "phases", "otherwise", "threshold")
+        fixed = ("axes", "phases", "otherwise", "threshold", "higher_is_better")
         cls.__annotations__ = {name: kind for name, kind in inspect.get_annotations(cls).items() if name not in fixed}
         dataclass(cls, unsafe_hash=True, kw_only=True)
 
@@ -137,23 +113,30 @@ class Task:
         if not (torch.equal(first.inputs, again.inputs) and torch.equal(first.targets, again.targets)):
             raise self._fault("gave different prompts for the same rng. Take all randomness from rng, none from torch")
         layout = layout_of(first)
-        with blaming(type(self), "tests"):
-            tests = self.tests()
-            if not isinstance(tests, dict) or not tests or not all(isinstance(test, Task) for test in tests.values()):
-                raise self._fault("must return a dict of names and tasks, like {'train': self}", "tests")
-            derived = []
-            for name, test in tests.items():
-                prompts = test.draw(Random(0, Stream.TEST, range(1), 3), layout)
-                columns = test.measure(prompts, torch.zeros(3, len(layout.reads), layout.outputs))
-                derived += [f"{name}_{column}" for column in (*columns, *(["error"] if layout.classes else []))]
-            scores = self.scores(dict.fromkeys(tests, 1.0))
-        for score in set(scores) & {"seed", "model", "phase", *vars(self)}:
-            raise self._fault(f"names a test '{score}', which is also a setting or a column. Rename it", "tests")
-        for score in set(self.phases.values()) - {*scores, *derived}:
-            raise UserCodeError(
-                f"{type(self).__name__}.phases names '{score}', but the scores are: {', '.join([*scores, *derived])}."
+        if layout.numbers > _MOST_NUMBERS:
+            raise SettingsError(
+                f"One prompt of {type(self).__name__} and its outputs hold {layout.numbers:,} numbers, and the most is "
+                f"{_MOST_NUMBERS:,}. Use a smaller vocabulary, or read fewer positions."
             )
+        for test in self.plan_tests(0).values():
+            test.draw(Random(0, Stream.TEST, range(1), 3), layout)
+        self._check_score_names(self.evaluate(stand_in(layout, 3), layout))
         return layout
+
+    def _check_score_names(self, findings: Findings) -> None:
+        for score in findings.scores:
+            if score in ("seed", "model", "phase", *vars(self)):
+                raise self._fault(f"names a test '{score}', which is also a setting or a column. Rename it", "tests")
+        results = findings.tables["results"]
+        derived = [f"{test}_{column}" for test in results["test"] for column in results]
+        for score in derived:
+            if derived.count(score) > 1:
+                raise self._fault(f"has two tests whose metrics both make the score '{score}'. Rename one", "tests")
+        scores = findings.scores | named_scores(results, "test")
+        for score in self.phases.values():
+            if score not in scores:
+                name = type(self).__name__
+                raise UserCodeError(f"{name}.phases names '{score}', but the scores are: {', '.join(scores)}.")
 
     def _fault(self, what: str, method: str = "sample") -> UserCodeError:
         return UserCodeError(f"{place(type(self), method)} {what}.")
@@ -200,32 +183,42 @@ class Task:
                 raise self._fault(
                     f"must give '{baseline}' as a tensor {wanted}, and not name it 'se'", "test_baselines"
                 )
-            found |= {f"{name}_{baseline}": values for name, values in of(predicted.float().view_as(outputs)).items()}
+            twins = {f"{name}_{baseline}": values for name, values in of(predicted.float().view_as(outputs)).items()}
+            if clashes := twins.keys() & found.keys():
+                raise self._fault(f"gives a second column '{min(clashes)}'. Rename the baseline", "test_baselines")
+            found |= twins
         return found
 
-    def evaluate(self, probe: Probe) -> Findings:
-        """Tests one model."""
-        results: Table = defaultdict(list)
-        positions: Table = defaultdict(list)
+    def evaluate(self, probe: Probe, layout: Layout) -> Findings:
+        """Tests one model. Every task is tested by this method, through the next three."""
+        tallies = run_tests(self.plan_tests(probe.seed), layout, probe, self.test_on)
+        return self.tabulate_tests(tallies, probe.seed)
+
+    def plan_tests(self, seed: int) -> "dict[Any, Task]":
+        """A task for each test, under the key by which `tabulate_tests` knows it."""
         with blaming(type(self), "tests"):
             tests = self.tests()
-        layout = layout_of(self.draw(Random(0, Stream.TEST, range(1), 1)))
-        for name, test in tests.items():
-            tally = Tally(self.test_on)
-            for rng in probe.chunks(layout):
-                prompts = test.draw(rng)
-                tally.add(test.measure(prompts, probe.predict(prompts.packed)), prompts.mask)
-            if results and list(results) != ["test", *tally.result()]:
-                raise self._fault("must give the same metrics and baselines for every test", "tests")
-            for column, value in {"test": str(name), **tally.result()}.items():
-                results[column].append(value)
-            curve = tally.by_position()
-            for column, values in {"test": [str(name)] * len(curve["position"]), **curve}.items():
-                positions[column] += values
+        if not isinstance(tests, dict) or not tests or not all(isinstance(test, Task) for test in tests.values()):
+            raise self._fault("must return a dict of names and tasks, like {'train': self}", "tests")
+        return tests
+
+    def draw_test(self, chunk: Chunk) -> Trial:
+        """Some of a test's prompts, and how a model's outputs on them are measured."""
+        prompts = self.draw(chunk.random())
+        return Trial(prompts.packed, prompts.mask, partial(self.measure, prompts))
+
+    def tabulate_tests(self, tallies: dict[Hashable, Tally], seed: int) -> Findings:
+        """The tables and scores of the tests that `plan_tests` gave."""
+        rows = [{"test": str(name), **tally.result()} for name, tally in tallies.items()]
+        if any(row.keys() != rows[0].keys() for row in rows):
+            raise self._fault("must give the same metrics and baselines for every test", "tests")
+        positions = [{"test": str(name), **row} for name, tally in tallies.items() for row in tally.by_position()]
+        tables = {"results": stack_rows(rows), "positions": stack_rows(positions)}
+
+        losses = _Losses(zip(tallies, tables["results"]["loss"]))
+        losses.named = named_scores(tables["results"], "test")
         with blaming(type(self), "scores"):
-            scores = self.scores(dict(zip(tests, results["loss"])))
-            tables = {"results": dict(results), "positions": dict(positions)}
-            return Findings(tables, {str(name): float(score) for name, score in scores.items()})
+            return Findings(tables, {str(name): float(score) for name, score in self.scores(losses).items()})
 
     def early_and_late(self, probe: Probe) -> tuple[Tensor, Tensor]:
         """For prompts like the training ones, each one's loss with little context and with much."""
@@ -241,15 +234,6 @@ class Task:
 
     def check_seed(self, seed: int) -> None:
         """Raises SettingsError if the task cannot be made with this seed."""
-
-    def sampler_key(self) -> Hashable:
-        """Tasks of one layout with equal keys can share a fused sampler."""
-        return None
-
-    @classmethod
-    def fused_sampler(cls, tasks: Sequence[Any], seeds: Sequence[int], batch: int) -> FusedSampler | None:
-        """For a task that brings its own. Without one, a GPU draws many steps ahead with `sample`."""
-        return None
 
     def spell(self, prompts: Prompts, row: int) -> str:
         """One prompt as a person reads it."""

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from fasticl.tasks.base import TableForm
+from fasticl.settings.schema import TableForm
 from fasticl.tasks.baselines import nearest_in_cap
 from fasticl.tasks.cap_posterior import cap_posterior_mean
 from fasticl.tasks.prompts import Layout, Prompts
@@ -38,8 +38,10 @@ class OnCap(Regression):
     def prior_var(self) -> float:
         return 1 / self.dim
 
-    def for_tests(self) -> Regression:
-        return self.replace(phi=180.0, n=math.inf)
+    def for_prompts(self, question: Question) -> Regression:
+        if question.delta is None:
+            return super().for_prompts(question)
+        return self.replace(phi=180.0, n=math.inf, asked=())
 
     def scores(self, losses: dict[Any, float]) -> dict[str, float]:
         mean = statistics.fmean(losses.values())
@@ -69,6 +71,12 @@ class CapRegression(OnCap):
             "bayes": lambda: cap_posterior_mean(x, y, self.phi, self.noise_var, seed),
             "in_cap_bound": lambda: nearest_in_cap(problem.task, self.phi),
         }
+
+    def answer_row(self, question: Question, means: dict[str, float]) -> dict[str, Any]:
+        row = super().answer_row(question, means)
+        if question.arc is not None and "mse_dmmse" in row:
+            row["excess_over_dmmse"] = (row["mse"] - row["mse_dmmse"]) / self.widest
+        return row
 
     def as_in_training(self) -> Question:
         return Question(test_pole_only=self.pole_only)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fasticl.errors import SettingsError
-from fasticl.tasks.base import TableForm
+from fasticl.settings.schema import TableForm
 from fasticl.tasks.prompts import Layout, Prompts
 from fasticl.tasks.random import Random
 from fasticl.tasks.regression import Question, Regression

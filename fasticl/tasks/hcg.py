@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import defaultdict
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -10,8 +11,9 @@ import torch
 from torch import Tensor
 
 from fasticl.errors import SettingsError
+from fasticl.settings.schema import TableForm, Tables
 from fasticl.settings.setting import span_range
-from fasticl.tasks.base import Findings, Probe, Table, TableForm, Task, first_and_last_quarter
+from fasticl.tasks.base import Findings, Task, first_and_last_quarter
 from fasticl.tasks.hypotheses import (
     Integers,
     bayes_accuracy,
@@ -22,10 +24,13 @@ from fasticl.tasks.hypotheses import (
 )
 from fasticl.tasks.prompts import Layout, Prompts, position_losses
 from fasticl.tasks.random import Random
+from fasticl.tasks.scoring import Tally
+from fasticl.tasks.testing import Chunk, Probe, Trial, stack_rows
 from fasticl_kernels import hcg_tokens
 from fasticl_kernels.hcg_tokens import HcgTables
 
 PAPER_TRAIN_CLASSES = 12_358
+_TRAINED = "train-class"  # the test on training classes
 
 
 class TestSet(NamedTuple):
@@ -54,6 +59,7 @@ class Guidance(Task):
     disparity: float
     prefix: bool
     loss_on: str
+    asked: tuple[int, bool] | None = None  # as a test: which set of classes, and whether examples are teaching sets
 
     axes = ("model",)
     table_form = TableForm("test", "accuracy", by_step=True, criteria=(("id_error", 0.25),))
@@ -159,7 +165,8 @@ class Guidance(Task):
 
     def check_seed(self, seed: int) -> None:
         if self.examples < min(self.inputs, self.row_count - 1):  # only then can a teaching set be too long
-            training_tables(self, seed), _test_tables(self, seed)
+            training_tables(self, seed)
+            _tests(self, seed)
 
     def layout(self) -> Layout:
         tokens = hcg_tokens.prompt_length(self.inputs, self.row_count, self.examples, self.prefix) - 1
@@ -183,11 +190,44 @@ class Guidance(Task):
     def sample(self, rng: Random) -> Prompts:
         return self.prompts(rng, training_tables(self, rng.seed))
 
-    def evaluate(self, probe: Probe) -> Findings:
-        tests = _test_tables(self, probe.seed)
-        trained = self._tested(probe, _trained_tables(self, probe.seed))
-        tables = self._tested(probe, tests)
-        return Findings(tables | {"train-sizes": trained["sizes"], "train-labels": trained["labels"]}, {})
+    def plan_tests(self, seed: int) -> dict[Any, Task]:
+        """Each set of classes is tested twice: from teaching sets, and from uniform i.i.d. examples."""
+        pairs = [(index, taught) for index in range(len(_tests(self, seed))) for taught in (True, False)]
+        return {pair: self.replace(asked=pair) for pair in pairs}
+
+    def draw_test(self, chunk: Chunk) -> Trial:
+        assert self.asked is not None
+        index, taught = self.asked
+        test = _tests(self.replace(asked=None), chunk.seed)[index]
+        prompts = self.prompts(chunk.random(), test.taught if taught else test.independent)
+        return Trial(
+            prompts.inputs, None, lambda outputs: {"accuracy": (outputs.argmax(-1) == prompts.targets).float()}
+        )
+
+    def tabulate_tests(self, tallies: dict[Any, Tally], seed: int) -> Findings:
+        sizes, labels = [], []
+        for index, test in enumerate(_tests(self, seed)):
+            taught, independent = tallies[index, True], tallies[index, False]
+            sizes.append(
+                {
+                    "test": test.name,
+                    "size": test.size,
+                    "accuracy": taught.result()["accuracy"],
+                    "bayes": 1.0 if self.prefix else test.iid_bayes,
+                    "iid_accuracy": independent.result()["accuracy"],
+                    "iid_bayes": test.iid_bayes,
+                }
+            )
+            at_labels = independent.by_position()[-3 * self.examples :: 3]
+            for position, (row, bayes) in enumerate(zip(at_labels, test.label_bayes)):
+                labels.append({"test": test.name, "position": position, "accuracy": row["accuracy"], "bayes": bayes})
+
+        tables: Tables = {}
+        for name, rows in {"sizes": sizes, "labels": _over_sizes(labels, "test", "position")}.items():
+            tables[name] = stack_rows([row for row in rows if row["test"] != _TRAINED])
+            tables[f"train-{name}"] = stack_rows([row for row in rows if row["test"] == _TRAINED])
+        results = stack_rows([row for row in _over_sizes(sizes, "test") if row["test"] != _TRAINED])
+        return Findings({"results": results, **tables}, {})
 
     def early_and_late(self, probe: Probe) -> tuple[Tensor, Tensor]:
         """Of the index: a blind guess's loss, and the model's. Where no index is learned, of the labels."""
@@ -197,38 +237,6 @@ class Guidance(Task):
             return first_and_last_quarter(losses[:, -3 * self.examples :: 3])
         blind = statistics.fmean([math.log(size) for size in self.train_counts()], self.train_counts().values())
         return torch.full_like(losses[:, -1], blind), losses[:, -1]
-
-    def _tested(self, probe: Probe, tests: list["_Test"]) -> dict[str, Table]:
-        """Identification from teaching sets; labels, and identification again, from uniform i.i.d. examples."""
-        sizes: Table = {name: [] for name in ("test", "size", "accuracy", "bayes", "iid_accuracy", "iid_bayes")}
-        by_position: dict[str, list[tuple[list[float], list[float]]]] = {}
-        for found, taught, independent, (iid_bayes, label_bayes) in tests:
-            hits = []
-            for tables in (taught, independent):
-                chunks = (self.prompts(rng, tables) for rng in probe.chunks(self.layout()))
-                right: Any = sum(
-                    (probe.predict(own.inputs).argmax(-1) == own.targets).double().sum(0) for own in chunks
-                )
-                hits.append((right / probe.prompts).tolist())
-            row = found.test, found.size, hits[0][-1], 1.0 if self.prefix else iid_bayes, hits[1][-1], iid_bayes
-            for column, value in zip(sizes.values(), row):
-                column.append(value)
-            by_position.setdefault(found.test, []).append((hits[1][-3 * self.examples :: 3], label_bayes))
-
-        results: Table = {"test": list(by_position)}
-        for name in ("accuracy", "bayes"):
-            pairs = list(zip(sizes["test"], sizes[name]))
-            results[name] = [statistics.fmean(value for its, value in pairs if its == test) for test in by_position]
-        accuracy, bayes = np.concatenate(
-            [np.mean(curves, axis=0) for curves in by_position.values()] or [[[], []]], axis=1
-        )
-        labels: Table = {
-            "test": [test for test in by_position for _ in range(self.examples)],
-            "position": list(range(self.examples)) * len(by_position),
-            "accuracy": accuracy.tolist(),
-            "bayes": bayes.tolist(),
-        }
-        return {"results": results, "sizes": sizes, "labels": labels}
 
     def spell(self, prompts: Prompts, row: int) -> str:
         indices = [chr(ord("A") + i) if self.row_count <= 13 else f"h{i}" for i in range(self.row_count)]
@@ -244,25 +252,42 @@ def training_tables(task: Guidance, seed: int) -> HcgTables:
     return task.tables(seed, task.training_classes(seed), task.sampling == "opt-t", task.disparity)
 
 
-_Test = tuple[TestSet, HcgTables, HcgTables, tuple[float, list[float]]]
+class _Test(NamedTuple):
+    """A set of classes, with the sampler's tables and the Bayes-optimal accuracies from i.i.d. examples."""
+
+    name: str
+    size: int
+    taught: HcgTables
+    independent: HcgTables
+    iid_bayes: float
+    label_bayes: list[float]
 
 
-def _test(task: Guidance, seed: int, found: TestSet) -> _Test:
-    """With its tables for teaching sets and for i.i.d. examples, and its Bayes-optimal accuracies."""
-    taught, independent = (task.tables(seed, found.classes, optimal) for optimal in (True, False))
-    return found, taught, independent, bayes_accuracy(found.classes, task.inputs, task.examples, task.prefix)
-
-
-@lru_cache(maxsize=256)
-def _test_tables(task: Guidance, seed: int) -> list[_Test]:
-    return [_test(task, seed, found) for found in task.test_sets(seed)]
-
-
-@lru_cache(maxsize=256)
-def _trained_tables(task: Guidance, seed: int) -> list[_Test]:
+def _trained_sets(task: Guidance, seed: int) -> list[TestSet]:
     """Of each size, as many training classes as a test may have. Any whose teaching sets do not fit are left out."""
     classes = task.training_classes(seed)
     longest = [max(int(subset).bit_count() for subset in row) for row in teaching_sets(seed, classes, task.inputs)]
     classes = classes[np.array(longest) <= task.examples]
     by_size = {size: classes[(classes >= 0).sum(1) == size][: task.test_classes] for size in task.train_sizes}
-    return [_test(task, seed, TestSet("train-class", size, own)) for size, own in by_size.items() if len(own)]
+    return [TestSet(_TRAINED, size, own) for size, own in by_size.items() if len(own)]
+
+
+@lru_cache(maxsize=256)
+def _tests(task: Guidance, seed: int) -> list[_Test]:
+    tests = []
+    for name, size, classes in [*task.test_sets(seed), *_trained_sets(task, seed)]:
+        taught, independent = (task.tables(seed, classes, optimal) for optimal in (True, False))
+        bayes = bayes_accuracy(classes, task.inputs, task.examples, task.prefix)
+        tests.append(_Test(name, size, taught, independent, *bayes))
+    return tests
+
+
+def _over_sizes(rows: list[dict[str, Any]], *keys: str) -> list[dict[str, Any]]:
+    """The mean accuracy and Bayes-optimal accuracy of the rows that agree in `keys`."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[tuple(row[key] for key in keys)].append(row)
+    return [
+        dict(zip(keys, values)) | {name: statistics.fmean(row[name] for row in group) for name in ("accuracy", "bayes")}
+        for values, group in groups.items()
+    ]

@@ -53,6 +53,11 @@ class Layout(NamedTuple):
         """As the kernels see it."""
         return self.tokens + len(self.reads) if self.picks else self.tokens, *self[1:6]  # type: ignore[return-value]
 
+    @property
+    def io_shape(self) -> tuple[int, bool, int, bool]:
+        """Of a token and of an output, whatever the length."""
+        return self.features, self.symbols, self.outputs, self.classes
+
     def unpack(self, packed: Tensor) -> tuple[Tensor, Tensor]:
         """The inputs and the positions, if it `picks`."""
         positions = packed[:, self.tokens :]

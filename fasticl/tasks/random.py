@@ -22,7 +22,7 @@ class Random:
     `step` is each prompt's training step, for a curriculum; `training` is false in a test.
     """
 
-    # A back end's subclass puts quicker sources of the same numbers here, so `backend` below has no effect.
+    # A back end's subclass puts quicker sources of the same numbers here.
     _words: Callable[..., Tensor] = staticmethod(philox.words)
     _normals: Callable[..., Tensor] = staticmethod(philox.normals)
 
@@ -32,7 +32,7 @@ class Random:
         stream: int,
         steps: range,
         batch: int,
-        backend: str = "reference",
+        *,
         device: torch.device | str = "cpu",
         first: int = 0,
     ) -> None:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from fasticl.errors import SettingsError
-from fasticl.tasks.base import Probe, Task
+from fasticl.tasks.base import Task
 from fasticl.tasks.prompts import Prompts, position_losses
 from fasticl.tasks.random import Random
+from fasticl.tasks.testing import Probe
 
 _POWER = 0.01  # a query comes after a gap g with a weight of g^(_POWER - 1), as in that paper
 

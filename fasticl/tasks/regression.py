@@ -2,21 +2,23 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fasticl.tasks import baselines
-from fasticl.tasks.base import Findings, Probe, Table, Task, first_and_last_quarter, weights
+from fasticl.tasks.base import Findings, Task, first_and_last_quarter, weights
 from fasticl.tasks.prompts import Layout, Prompts
 from fasticl.tasks.random import Random
-from fasticl.tasks.scoring import Tally, mean_and_error
+from fasticl.tasks.scoring import Tally
+from fasticl.tasks.testing import Chunk, Probe, Trial, stack_rows
 from fasticl_kernels.philox import Stream
 
 AT_EVERY_X = slice(0, None, 2)
 LARGEST_LISTED_POOL = 1 << 22  # for dMMSE
+_SHARED_NUMBERS = 1 << 20  # the largest chunk of test prompts that is kept for other cells
 
 
 class Question(NamedTuple):
@@ -29,6 +31,13 @@ class Question(NamedTuple):
     radius: float = 1.0
     test_noise_var: float | None = None
     test_pole_only: bool = False
+    context: int | None = None  # None measures at every x
+    baselines: tuple[str, ...] = ()
+
+    @property
+    def pooled(self) -> bool:
+        """Whether its tasks come from the training pool."""
+        return self.tasks == "pool" and self.delta is None
 
 
 class Problem(NamedTuple):
@@ -47,6 +56,7 @@ class Regression(Task):
     dim: int
     examples: int
     noise_var: float
+    asked: tuple[Question, ...] = ()  # in place of its own `questions`. As a test, it has exactly one
 
     linear: ClassVar[bool] = True  # whether a task is the vector w of y = w . x
 
@@ -81,9 +91,9 @@ class Regression(Task):
         """Of one entry of w, for ridge."""
         return 1.0
 
-    def for_tests(self) -> "Regression":
-        """This task without the settings that its own tests ignore, so that cells can share their prompts."""
-        return self
+    def for_prompts(self, question: Question) -> "Regression":
+        """This task without the settings that a question's prompts ignore, so that cells can share those prompts."""
+        return self.replace(n=self.n if question.pooled else math.inf, asked=())
 
     def pool_tasks(self, seed: int, members: Tensor, source: type[Random] = Random) -> Tensor:
         """The given members of the training pool."""
@@ -91,8 +101,7 @@ class Regression(Task):
         return self.draw_task(rng.pool(self.n, members), Question())
 
     def problem(self, rng: Random, question: Question) -> Problem:
-        pooled = question.tasks == "pool" and question.delta is None
-        task = self.draw_task(rng.pool(self.n if pooled else math.inf), question)
+        task = self.draw_task(rng.pool(self.n if question.pooled else math.inf), question)
         x = self.draw_inputs(rng, question)
         noise_std = math.sqrt(self.noise_var if question.test_noise_var is None else question.test_noise_var)
         noise = noise_std * rng.normal(self.examples)
@@ -130,34 +139,49 @@ class Regression(Task):
         problem = self.problem(rng, self.as_in_training())
         return Prompts(self.tokens(problem), problem.y, AT_EVERY_X)
 
-    def evaluate(self, probe: Probe) -> Findings:
-        """Squared error at the last x, against the label without noise: the excess over the noise floor."""
-        questions, layout = self.questions(), self.layout()
-        if probe.prompts * len(questions) <= 8 * layout.test_chunk:  # small enough for cells to share
-            tokens, clean = _test_prompts(self.for_tests(), probe._replace(predict=None))  # type: ignore[arg-type]
-            last = self.metrics(probe.predict(tokens)[:, -1:], clean[:, None])
-            found = {name: mean_and_error(values.view(-1, probe.prompts)) for name, values in last.items()}
-            results: Table = {"mse": found["mse"][0], "mse_se": found.pop("mse")[1]}
-            results |= {name: means for name, (means, _) in found.items()}
-        else:
-            rows = [self.answer(probe, question).result() for question in questions]
-            results = {column: [row[column] for row in rows] for column in rows[0]}
-        names = [getattr(question, self.table_form.key) for question in questions]
-        some = probe._replace(prompts=min(probe.prompts, layout.test_chunk))
-        tables = {"results": {self.table_form.key: names, **results}}
-        tables["positions"] = self.answer(some, self.as_in_training()).by_position()
-        return Findings(tables, self.scores(dict(zip(names, results["mse"]))))
+    def plan_tests(self, seed: int) -> dict[Any, Task]:
+        """Its own questions are asked at the last x. One more, as in training, gives the loss at every position."""
+        own = [question._replace(context=self.examples - 1) for question in self.questions()]
+        return {question: self.replace(asked=(question,)) for question in self.asked or [*own, self.as_in_training()]}
+
+    def draw_test(self, chunk: Chunk) -> Trial:
+        problem, tokens = _test_prompts(self, chunk)
+        return Trial(tokens, None, partial(self._measure_answer, chunk, problem))
+
+    def _measure_answer(self, chunk: Chunk, problem: Problem, outputs: Tensor) -> dict[str, Tensor]:
+        """Errors are against the label without noise, so they are the excess over the noise floor."""
+        (question,) = self.asked
+        if question.context is None:
+            return self.metrics(outputs, problem.clean)
+        outputs, clean = outputs[:, question.context], problem.clean[:, question.context]
+        errors, distances = self.metrics(outputs, clean), {}
+        for name in self.baselines(problem, question.context, chunk.seed) if question.baselines else ():
+            if name in question.baselines:
+                knows_pool = name == "dmmse" or question.pooled
+                runs = _baseline_guesses(self if knows_pool else self.replace(n=math.inf), chunk, name)
+                errors[f"mse_{name}"] = (runs.mean(0) - clean).square()
+                if len(runs) > 1:
+                    errors[f"{name}_mc_error"] = runs.var(0) / len(runs)  # squared, until it is tabulated
+                distances[f"distance_{name}"] = (runs.mean(0) - self.guesses(outputs)).square()
+        return errors | distances
+
+    def tabulate_tests(self, tallies: dict[Any, Tally], seed: int) -> Findings:
+        if self.asked:
+            rows = [self.answer_row(question, tally.result()) for question, tally in tallies.items()]
+            return Findings({"results": stack_rows(rows)}, {})
+        key, positions = self.table_form.key, tallies.pop(self.as_in_training()).by_position()
+        results = stack_rows([{key: getattr(question, key), **tally.result()} for question, tally in tallies.items()])
+        scores = self.scores(dict(zip(results[key], results["mse"])))
+        return Findings({"results": results, "positions": stack_rows(positions)}, scores)
+
+    def answer_row(self, question: Question, means: dict[str, float]) -> dict[str, Any]:
+        """Every field of the question, and what was measured."""
+        roots = {name: math.sqrt(value) for name, value in means.items() if name.endswith("_mc_error")}
+        return question._asdict() | means | roots
 
     def metrics(self, outputs: Tensor, clean: Tensor) -> dict[str, Tensor]:
-        """Each [count, examples]."""
+        """Each has the shape of `clean`."""
         return {"mse": (self.guesses(outputs) - clean).square()}
-
-    def answer(self, probe: Probe, question: Question) -> Tally:
-        tally = Tally("last")
-        for rng in probe.chunks(self.layout()):
-            problem = self.problem(rng, question)
-            tally.add(self.metrics(probe.predict(self.tokens(problem)), problem.clean), None)
-        return tally
 
     def early_and_late(self, probe: Probe) -> tuple[Tensor, Tensor]:
         problem = self.problem(probe.random(), self.as_in_training())
@@ -180,10 +204,27 @@ def _whole_pool(task: Regression, seed: int, device: torch.device) -> Tensor:
     return torch.cat([task.pool_tasks(seed, part) for part in torch.arange(int(task.n), device=device).split(1 << 14)])
 
 
-@lru_cache(maxsize=2)
-def _test_prompts(task: Regression, probe: Probe) -> tuple[Tensor, Tensor]:
-    problems = [task.problem(probe.random(), question) for question in task.questions()]
-    return torch.cat([task.tokens(problem) for problem in problems]), torch.cat([p.clean[:, -1] for p in problems])
+def _drawn(task: Regression, question: Question, chunk: Chunk) -> tuple[Problem, Tensor]:
+    problem = task.problem(chunk.random(), question)
+    return problem, task.tokens(problem)
+
+
+_drawn_small, _drawn_large = lru_cache(maxsize=40)(_drawn), lru_cache(maxsize=1)(_drawn)
+
+
+def _test_prompts(test: Regression, chunk: Chunk) -> tuple[Problem, Tensor]:
+    """Cells of one seed share these, and so do questions that differ only in what they measure."""
+    question = test.asked[0]._replace(context=None, baselines=())
+    draw = _drawn_small if chunk.prompts * test.layout().numbers <= _SHARED_NUMBERS else _drawn_large
+    return draw(test.for_prompts(question), question, chunk)
+
+
+@lru_cache(maxsize=4096)
+def _baseline_guesses(test: Regression, chunk: Chunk, name: str) -> Tensor:
+    """[runs, count]. They are kept, since Monte Carlo is slow and cells that differ in their model share them."""
+    problem, seen = _test_prompts(test, chunk)[0], test.asked[0].context or 0
+    estimate = test.baselines(problem, seen, chunk.seed)[name]()
+    return (estimate * problem.x[:, seen]).sum(-1).reshape(-1, chunk.prompts)
 
 
 def great_circle(start: Tensor, end: Tensor, share: float) -> Tensor:

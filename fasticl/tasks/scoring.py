@@ -35,24 +35,33 @@ class Tally:
 
     def add(self, metrics: dict[str, Tensor], mask: Tensor | None) -> None:
         """A metric is [count, reads] or [count]."""
+        by_read = {name: values for name, values in metrics.items() if values.ndim == 2}
+        for name, values in (metrics | self._add_reads(by_read, mask) if by_read else metrics).items():
+            self._each[name].append(values)
+
+    def _add_reads(self, metrics: dict[str, Tensor], mask: Tensor | None) -> dict[str, Tensor]:
+        """Adds to the sums at each position, and returns each prompt's one number."""
         counts = torch.ones_like(next(iter(metrics.values()))) if mask is None else (mask > 0).float()
         last = counts.cumsum(1).argmax(1, keepdim=True)
         self._counted += counts.double().sum(0)
+        each = {}
         for name, values in metrics.items():
-            if values.ndim == 2:
-                kept = values.where(counts > 0, 0)
-                self._sums[name] += kept.double().sum(0)
-                everywhere = self._test_on == "all"
-                values = kept.sum(1) / counts.sum(1).clamp(min=1) if everywhere else values.gather(1, last)[:, 0]
-            self._each[name].append(values)
+            kept = values.where(counts > 0, 0)
+            self._sums[name] += kept.double().sum(0)
+            if self._test_on == "all":
+                each[name] = kept.sum(1) / counts.sum(1).clamp(min=1)
+            else:
+                each[name] = values.gather(1, last)[:, 0]
+        return each
 
     def result(self) -> dict[str, float]:
+        """The mean of each metric, and the standard error of the first."""
         found = {name: mean_and_error(torch.cat(chunks)) for name, chunks in self._each.items()}
         first, *others = found
         return {first: found[first][0], f"{first}_se": found[first][1]} | {name: found[name][0] for name in others}
 
-    def by_position(self) -> dict[str, list[Any]]:
-        """At each read that ever counts."""
-        used = self._counted > 0
-        means = {name: (sums / self._counted)[used].tolist() for name, sums in self._sums.items()}
-        return {"position": used.nonzero()[:, 0].tolist(), **means}
+    def by_position(self) -> list[dict[str, Any]]:
+        """A row for each read that ever counts."""
+        means = {name: (sums / self._counted).tolist() for name, sums in self._sums.items()}
+        positions = (self._counted > 0).nonzero()[:, 0].tolist()
+        return [{"position": position} | {name: means[name][position] for name in means} for position in positions]

@@ -1,26 +1,62 @@
 """Finds the cells that a folder lacks, and hands them to an executor."""
 
+import importlib.util
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
-from fasticl.errors import Detached, FasticlError
+from fasticl.errors import Detached, FasticlError, SettingsError
 from fasticl.grid.cell import Cell
 from fasticl.settings.setting import counted, duration
 from fasticl.store.cellfile import Record
+from fasticl.store.folder import Folder
+from fasticl.training import local
 from fasticl.training.job import Orders
 from fasticl.training.progress import Progress
 
 Executor = Callable[[Sequence[Cell], Orders, Progress], None]
 
 
-def complete(cells: Sequence[Cell], orders: Orders, progress: Progress, execute: Executor) -> None:
-    """Trains those of `cells` that are not finished."""
+def _need(package: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise SettingsError(f"This needs {package}, which is not installed. Run: pip install {package}")
+
+
+def executor_for(name: str, workers: int | None, slurm: dict[str, Any], tensorboard: bool) -> Executor:
+    """It refuses what cannot run here."""
+    if tensorboard:
+        _need("tensorboard")
+    if name == "slurm":
+        _need("submitit")
+        from fasticl.training.slurm_executor import check_options, train_on_slurm
+
+        return partial(train_on_slurm, workers=workers, options=check_options(slurm))
+    if slurm:
+        raise SettingsError("--slurm options need --executor slurm.")
+    if name == "ray":
+        _need("ray")
+        from fasticl.training.ray_executor import train_on_ray
+
+        return partial(train_on_ray, workers=workers)
+    return partial(local.train_cells, threads=workers)
+
+
+def steps_taken(cells: Sequence[Cell], folder: Folder, progress: Progress) -> dict[str, int]:
+    """By id, for those of the cells that are not finished."""
     steps = {}
-    for cell_id, record, _ in orders.folder.survey((cell.id for cell in cells), whole=True):
+    for cell_id, record, _ in folder.survey((cell.id for cell in cells), whole=True):
         if isinstance(record, str):
             progress.say(f"{record}; training it again.")
         if not isinstance(record, Record) or record.state == "training":
             steps[cell_id] = record.step if isinstance(record, Record) else 0
+    return steps
+
+
+def complete(
+    cells: Sequence[Cell], steps: dict[str, int], orders: Orders, progress: Progress, execute: Executor
+) -> None:
+    """Trains those of the cells that `steps` has."""
     waiting = [cell for cell in cells if cell.id in steps]
     if not waiting:
         progress.say(f"All {len(cells)} cells are already trained.")

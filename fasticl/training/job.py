@@ -9,9 +9,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fasticl.backends.stack import Stack, initial_state
@@ -19,7 +21,7 @@ from fasticl.errors import FolderError
 from fasticl.grid.cell import Cell, Origin
 from fasticl.optimisers.base import State
 from fasticl.settings.setting import describe
-from fasticl.store.cellfile import FIXED, Record, write_cell
+from fasticl.store.cellfile import FIXED, Arrays, Record, write_cell
 from fasticl.store.folder import Folder
 from fasticl.training import settling
 
@@ -36,6 +38,7 @@ class Orders:
     checkpoint_seconds: float = 40.0
     tensorboard_axes: tuple[str, ...] | None = None
     keep_optimiser: bool = False
+    tests_version: str = ""
 
 
 class _StoppedError(Exception):
@@ -83,8 +86,35 @@ def _inherited(origin: Origin) -> State:
     _, record, arrays = next(Folder(origin.folder).survey([origin.id], whole=True))
     if not isinstance(record, Record) or record.state != "done":
         raise FolderError(f"{Folder(origin.folder).cell(origin.id)} is gone or damaged. Train that folder again first.")
-    kept = State._fields if origin.optimiser_steps else ("params",)
-    return State(*(torch.from_numpy(arrays[name] if name in kept else 0 * arrays["params"]) for name in State._fields))
+    return _stored_state(arrays if origin.optimiser_steps else {"params": arrays["params"]})
+
+
+def _stored_state(arrays: Arrays) -> State:
+    if "mean" not in arrays:
+        return State.of_weights(torch.from_numpy(arrays["params"]))
+    return State(*(torch.from_numpy(arrays[name]) for name in State._fields))
+
+
+def run_test(
+    stack: Stack, index: int, step: int, losses: NDArray[np.float32], version: str
+) -> tuple[dict[str, Any], bool]:
+    """One entry of a record's tests, and whether every output was finite. The last step's also has the marks."""
+    cell, finite = stack.cells[index], []
+
+    def predict(inputs: Tensor) -> Tensor:
+        outputs = stack.predict(index, inputs)
+        # Logits may be enormous on prompts unlike the training ones, and still name a class.
+        finite.append(math.isfinite(outputs.sum() if cell.layout.classes else outputs.square().sum()))
+        return outputs
+
+    probe = stack.probe(index, cell["test_prompts"])._replace(predict=predict)
+    tables, scores = cell.task.evaluate(probe, cell.layout)
+    test = {"step": step, "version": version, "tables": tables, "scores": scores}
+    if step == cell["steps"]:
+        prompts = max(probe.prompts, min(settling.LEAST_PROMPTS, 16 * cell["batch"]))
+        prompts = min(prompts, max(cell.layout.test_chunk, settling.LEAST_PROMPTS))
+        test["marks"] = settling.marks(losses, *cell.task.early_and_late(probe._replace(prompts=prompts)))
+    return test, all(finite)
 
 
 class _Progress:
@@ -96,7 +126,7 @@ class _Progress:
         if isinstance(record, Record):
             self.record = record
             self.losses[: record.step] = arrays["losses"]
-            self.state = State(*(torch.from_numpy(arrays.get(name, arrays["params"])) for name in State._fields))
+            self.state = _stored_state(arrays)
         else:
             tokens, reads, *rest = cell.layout if cell.layout.picks else cell.layout[:-1]
             shapes = [(parameter.name, list(parameter.shape)) for parameter in cell.model.parameters]
@@ -132,30 +162,17 @@ class _Progress:
             end = self.losses[-max(record.step // 20, 1) :].mean(dtype=np.float64)
             record.state = "diverged" if end > BLOWN_UP * float(self.losses[0]) > 0 else "done"
 
-    def test(self, stack: Stack, index: int) -> None:
-        finite = []
-
-        def predict(inputs: Tensor) -> Tensor:
-            outputs = stack.predict(index, inputs)
-            # Logits may be enormous on prompts unlike the training ones, and still name a class.
-            finite.append(math.isfinite(outputs.sum() if self.cell.layout.classes else outputs.square().sum()))
-            return outputs
-
-        task, probe = self.cell.task, stack.probe(index, self.cell["test_prompts"])._replace(predict=predict)
-        tables, scores = task.evaluate(probe)
-        test = {"step": self.record.step, "tables": tables, "scores": scores}
-        if not self.training:
-            prompts = max(probe.prompts, min(settling.LEAST_PROMPTS, 16 * self.cell["batch"]))
-            prompts = min(prompts, max(self.cell.layout.test_chunk, settling.LEAST_PROMPTS))
-            test["marks"] = settling.marks(self.losses, *task.early_and_late(probe._replace(prompts=prompts)))
-        if all(finite):
+    def test(self, orders: Orders, stack: Stack, index: int) -> None:
+        test, finite = run_test(stack, index, self.record.step, self.losses, orders.tests_version)
+        if finite:
             self.record.tests.append(test)
-            self.record.scores = scores
+            self.record.scores = test["scores"]
         else:
             self.record.state = "diverged"
 
     def save(self, orders: Orders, stack: Stack, index: int) -> None:
-        self.record.backend = f"{stack.engine.backend} {stack.engine.precision}"
+        engines = [*filter(None, self.record.backend.split(", ")), f"{stack.engine.backend} {stack.engine.precision}"]
+        self.record.backend = ", ".join(dict.fromkeys(engines))
         state = stack.state(index)._asdict()
         whole = self.training or orders.keep_optimiser
         arrays = {name: buffer.numpy() for name, buffer in state.items() if whole or name == "params"}
@@ -164,7 +181,7 @@ class _Progress:
         if orders.tensorboard_axes is not None:
             from fasticl.training.tensorboard import log_curves
 
-            name = describe({axis: self.cell[axis] for axis in orders.tensorboard_axes if axis in self.cell.settings})
+            name = describe(self.cell.effective, orders.tensorboard_axes)
             log_curves(orders.folder, name, self.cell.task, self.record, self.losses, self.saved_step)
         self.saved_step = self.record.step
 
@@ -172,17 +189,6 @@ class _Progress:
         record = dataclasses.replace(self.record, tests=[], scores={})
         arrays = self.fixed | {"params": stack.state(index).params.numpy()}
         write_cell(orders.folder.snapshot(self.cell.id, record.step), record, arrays)
-
-
-def test_again(stack: Stack, cell: Cell, orders: Orders) -> None:
-    """Replaces a finished cell's last test, when its task's tests have changed."""
-    _, record, arrays = next(orders.folder.survey([cell.id], whole=True))
-    if isinstance(record, Record) and record.state == "done":
-        progress = _Progress(cell, orders.folder)
-        stack.load([cell], [progress.state])
-        progress.record.tests.pop()
-        progress.test(stack, 0)
-        write_cell(orders.folder.cell(cell.id), progress.record, arrays)
 
 
 def train_stack(stack: Stack, cells: Sequence[Cell], orders: Orders, watch: Watch) -> None:
@@ -200,20 +206,26 @@ def train_stack(stack: Stack, cells: Sequence[Cell], orders: Orders, watch: Watc
                 progress.state = State(*(buffer.clone() for buffer in stack.state(index)))
 
 
-def _train_group(stack: Stack, group: list[_Progress], stop: int, orders: Orders, watch: Watch) -> None:
+def _begin(stack: Stack, group: list[_Progress], orders: Orders, watch: Watch) -> None:
+    """Does what is due before the next step: a snapshot of the start, or a test that was interrupted."""
+
     def check_stop() -> None:
         if watch.stop.is_set():
             raise _StoppedError
 
     stack.between_pieces = check_stop
-    step, first, saved_at, stride = group[0].record.step, group[0].cell.first_step, time.monotonic(), 1
-    halts = iter(sorted({stop}.union(*(progress.tests | progress.snapshots for progress in group))))
-    halt = step
     for index, progress in enumerate(group):
-        if step == 0 and 0 in progress.snapshots:
+        if progress.record.step == 0 and 0 in progress.snapshots:
             progress.snapshot(orders, stack, index)
         if progress.untested:
             _arrive(stack, index, progress, True, orders, watch)
+
+
+def _train_group(stack: Stack, group: list[_Progress], stop: int, orders: Orders, watch: Watch) -> None:
+    _begin(stack, group, orders, watch)
+    step = halt = group[0].record.step
+    first, saved_at, stride = group[0].cell.first_step, time.monotonic(), 1
+    halts = iter(sorted({stop}.union(*(progress.tests | progress.snapshots for progress in group))))
     while step < stop and any(progress.training for progress in group) and not any(p.untested for p in group):
         while halt <= step:
             halt = next(halts)
@@ -240,7 +252,7 @@ def _arrive(stack: Stack, index: int, progress: _Progress, save: bool, orders: O
     if progress.untested:
         try:
             with stack.timing("evaluation"):
-                progress.test(stack, index)
+                progress.test(orders, stack, index)
         except _StoppedError:
             record.state, save = "training", True
     with stack.timing("files"):

@@ -13,7 +13,7 @@ from typing import Any
 from fasticl.backends.choose import by_shape
 from fasticl.errors import Detached, FasticlError, QueueError, SettingsError
 from fasticl.grid.cell import Cell
-from fasticl.settings.setting import counted, duration, suggest
+from fasticl.settings.setting import counted, duration, reject_unknown
 from fasticl.store.jobs import Jobs, State, Submission, listed
 from fasticl.training.job import Orders
 from fasticl.training.progress import Progress
@@ -30,8 +30,7 @@ _CANCEL_SECONDS = 45.0  # Slurm kills a cancelled job after 30, by default
 
 def check_options(options: dict[str, Any]) -> dict[str, Any]:
     """The options, with their numbers read."""
-    for name in options.keys() - set(_OPTIONS):
-        raise SettingsError(f"--slurm has no option '{name}'. {suggest(name, _OPTIONS)}")
+    reject_unknown(options, _OPTIONS, "--slurm has no option")
     for name in options.keys() & set(NUMBERS):
         if not str(options[name]).isdecimal():
             raise SettingsError(f"--slurm {name}={options[name]}: give a whole number.")
@@ -54,13 +53,10 @@ def train_on_slurm(
     options = {"timeout_min": 240} | options
     cluster, detach = options.pop("cluster", "slurm"), options.pop("detach", False)
     clusters = os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS")
-    earlier = Jobs.read(orders.folder.path)
-    jobs = earlier or Jobs(orders.folder.path, Submission(cluster, clusters=clusters))
+    jobs = Jobs(orders.folder.path, Submission(cluster, clusters=clusters))
     run = _Run(cells, orders, watch, jobs, options)
     with _hanging_up_leaves_the_jobs():
-        if earlier:
-            run.join(cluster)
-        run.submit_the_rest(workers or 4)
+        run.submit_all(workers or 4)
         if detach and not watch.stop.is_set():
             raise Detached(
                 f"The jobs go on without this command. 'fasticl status {orders.folder.path}' shows how far they are. "
@@ -93,19 +89,8 @@ class _Run:
         self.faults: list[str] = []
         self.resubmissions: Counter[str] = Counter()  # by cell
 
-    def join(self, cluster: str) -> None:
-        """Takes over the jobs that an earlier command left."""
-        record, self.alive = self.jobs.submission, self.jobs.alive()
-        if self.alive and (record.cluster != cluster or self.alive.keys() - record.cells.keys()):
-            raise self.jobs.busy(self.alive)
-        if self.alive:
-            self.watch.say(f"Slurm already has jobs for this folder: {listed(self.alive)}.")
-        record.cluster = cluster
-        record.cells = {job_id: record.cells[job_id] for job_id in self.alive}
-
-    def submit_the_rest(self, workers: int) -> None:
-        taken = {cell.id for job_id in self.alive for cell in self._share(job_id)}
-        rest = self._unfinished([cell for cell in self.cells.values() if cell.id not in taken])
+    def submit_all(self, workers: int) -> None:
+        rest = self._unfinished(list(self.cells.values()))
         if count := min(workers, len(rest)):
             self._submit([rest[i * len(rest) // count : (i + 1) * len(rest) // count] for i in range(count)])
 

@@ -8,6 +8,7 @@ import pytest
 import fasticl
 from tests.helpers import ROOT, cli, tiny, train
 
+pytestmark = pytest.mark.renders
 QUIET = [
     "--disable-gpu",
     "--disable-quic",

@@ -61,6 +61,7 @@ def test_after_one_step_every_recipe_draws_its_figures_and_no_claim_holds(name, 
     for chart in recipe.charts:
         assert (tmp_path / f"{chart.name}.pdf").exists()
     assert {verdict.outcome for verdict in verdicts} == {"undecided"}
+    assert not any("would span" in verdict.ours for verdict in verdicts)
     assert sum("no data" in verdict.ours for verdict in verdicts) == (name == "cap-stages")  # about steps from 100
 
 
@@ -145,6 +146,9 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(data, tmp_path):
         ('[[figure]]\nname = "a"\nx = "phi"\ny = "mse"\nlogy = true', "Did you mean 'log_y'"),
         ('[[figure]]\nname = "a"\nx = "phi"\ny = "mse"\nwhere = 3', "must be a dict"),
         ('[[figure]]\nname = "a"\nx = "phi"\ny = "mse"\npublished = [{ mes = 1 }]', "a published value needs"),
+        ("[variants]\npreset = { lr = 1 }", "name of the recipe's own grid"),
+        ("phi = " + "[" * 17 + "]" * 17, "nested more than 16 deep"),
+        pytest.param("phi = " + "[" * 5000 + "]" * 5000, "nested more than 16 deep", id="5000 deep"),
         ("variants = 3", "named changes"),
         ('[variants]\nmany = { lr = "1,2" }', "one value in each"),
         ('[[eval]]\nbaselines = ["rigde"]', "Did you mean 'ridge'"),
@@ -189,3 +193,40 @@ def test_variants_change_one_thing_at_a_time_and_published_values_are_drawn(tmp_
     stars = [np.ravel(line.get_data()).tolist() for line in ax.lines if line.get_label() == "published"]
     assert stars == [[60, 90, 7, 8], [75, 75, 0, 1]]
     assert ax.get_ylim()[1] > 8
+
+
+CLAIM = """
+phi = [60, 120]
+[[eval]]
+baselines = false
+[[claim]]
+says = "Far from the pole"
+measure = { table = "scores", column = "loss_ood", mean_over = "phi" }
+relation = "below"
+against = { table = "eval", column = "mse", mean_over = ["phi", "delta"] }
+"""
+
+
+def recipe(tmp_path, text, **settings):
+    (tmp_path / "recipe.toml").write_text(text)
+    return cli("train-grid --config", tmp_path / "recipe.toml", *options(out=tmp_path / "run", **settings))
+
+
+def test_a_claim_rests_on_its_recipes_own_cells(tmp_path, no_figures):
+    first, wider, last = (
+        recipe(tmp_path, CLAIM, lr=lr).stdout.split("Published")[1] for lr in (2e-3, "2e-3,0.3", 2e-3)
+    )
+    assert first == last
+    assert "against" in first and "several values of lr" in wider
+
+
+def test_a_figure_with_no_rows_is_not_written(tmp_path):
+    result = recipe(tmp_path, '[[figure]]\nname = "mine"\nx = "phi"\ny = "mse"\nwhere = { delta = 1 }')
+    assert "No row of results has delta=1" in result.output
+    assert not (tmp_path / "run/mine.png").exists()
+
+
+@pytest.mark.parametrize(("old", "new"), [("loss_ood", "loss_odd"), ('"mse"', '"mes"'), ('"scores"', '"scorse"')])
+def test_a_misspelt_column_or_table_is_refused_before_training(old, new, tmp_path):
+    assert f"Did you mean '{old.strip(chr(34))}'" in recipe(tmp_path, CLAIM.replace(old, new)).output
+    assert not (tmp_path / "run").exists()

@@ -69,10 +69,10 @@ def test_without_flock_a_folder_has_one_writer_and_a_killed_one_lets_go(no_flock
     (tmp_path / ".lock").touch()  # as in a folder that was copied here
     assert python(KILLED_HOLDER, tmp_path, no_flock).wait() == 9
     with Folder(tmp_path).writing():
-        assert Folder(tmp_path).in_use()
+        assert Folder(tmp_path).locked()
         with pytest.raises(FolderError, match=r"no flock.*delete"), Folder(tmp_path).writing():
             pass
-    assert not Folder(tmp_path).in_use()
+    assert not Folder(tmp_path).locked()
 
 
 def test_without_flock_kernels_are_built(no_flock, cache):

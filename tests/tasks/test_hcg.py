@@ -11,8 +11,8 @@ from scipy import stats
 import fasticl
 from fasticl.backends.cpu import NativeRandom
 from fasticl.errors import SettingsError
-from fasticl.tasks.base import Probe
 from fasticl.tasks.hypotheses import bayes_accuracy, split_universe, teaching_sets
+from fasticl.tasks.testing import Probe
 from fasticl_kernels.philox import Stream
 
 MIXED = dict(class_size="7-9", test_sizes="2-14", rows=16, train_classes=4096)
@@ -193,7 +193,7 @@ def test_a_perfect_learner_scores_the_bayes_values():
                 out[row, 3 * k - 12, 4 + (np.mean(votes) > 0.5)] = 1
         return out
 
-    tables = task.evaluate(Probe(predict, 0, 1000, NativeRandom, torch.device("cpu"))).tables
+    tables = task.evaluate(Probe(predict, 0, 1000, NativeRandom, torch.device("cpu")), task.layout()).tables
     assert sorted(tables["results"]["test"]) == ["id-class", "id-size", "ood-class", "ood-size"]
     assert tables["results"]["accuracy"] == tables["results"]["bayes"] == [1.0] * 4
     assert (tables["train-sizes"]["test"], tables["train-sizes"]["accuracy"]) == (["train-class"], [1.0])

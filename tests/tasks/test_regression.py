@@ -137,5 +137,5 @@ def test_every_task_samples_wholly_on_another_device(name, settings):
     """The meta device stands in for a GPU: it refuses to mix with CPU tensors or to become a NumPy array."""
     task = task_of(name, **settings)
     with torch.device("meta"):
-        prompts = task.sample(Random(123, Stream.TRAIN, range(2), 3, "reference", "meta"))
+        prompts = task.sample(Random(123, Stream.TRAIN, range(2), 3, device="meta"))
     assert (prompts.inputs.device.type, prompts.targets.device.type) == ("meta", "meta")

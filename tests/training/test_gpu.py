@@ -29,7 +29,7 @@ def test_training_on_the_card_matches_reference(task, model, settings, precision
     )
     np.testing.assert_allclose(ours.table("loss")["loss"], theirs.table("loss")["loss"], rtol=tolerance)
     assert {record.backend for record, _ in stored(ours).values()} == {f"triton {precision}"}
-    value = ours.data.task.value  # an accuracy moves by one of its 16 prompts at a time
+    value = ours.data.schema.form.value  # an accuracy moves by one of its 16 prompts at a time
     np.testing.assert_allclose(
         ours.results()[value], theirs.results()[value], rtol=3 * tolerance, atol=0.13 if value == "accuracy" else 0
     )

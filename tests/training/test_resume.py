@@ -1,3 +1,4 @@
+import json
 import resource
 import shutil
 import signal
@@ -12,7 +13,7 @@ from fasticl.errors import FolderError
 from fasticl.settings import presets
 from fasticl.store.folder import Folder
 from fasticl.training.job import Orders, Watch, train_stack
-from tests.helpers import assert_same_cells, checkpoints, cli, options, spawn, stored, tiny, train, wait_for
+from tests.helpers import assert_same_cells, checkpoints, cli, options, spawn, stop_after, stored, tiny, train, wait_for
 
 LONG = dict(phi="40,80,120", steps=60_000, evals=3)
 
@@ -158,6 +159,29 @@ def test_a_damaged_file_is_named_left_out_and_retrained(damage, small_run, tmp_p
 def test_a_damaged_manifest_says_how_to_rebuild_it(tmp_path):
     train(tiny(), tmp_path)
     (tmp_path / "run.json").write_text("{")
-    assert "Delete it and run the same train-grid again" in cli("plot", tmp_path).output
+    assert "Move it away and run the same train-grid again" in cli("plot", tmp_path).output
     (tmp_path / "run.json").unlink()
     assert "already trained" in cli("train-grid", *options(out=tmp_path)).output
+
+
+def test_a_closed_terminal_writes_a_checkpoint(tmp_path):
+    process = spawn("train-grid", *options(steps=10**7, checkpoint_every=60, out=tmp_path))
+    wait_for(
+        lambda: (tmp_path / "progress.json").exists() and json.loads((tmp_path / "progress.json").read_text())["steps"]
+    )
+    process.send_signal(signal.SIGHUP)
+    process.communicate(timeout=60)
+    assert checkpoints(tmp_path)
+
+
+@pytest.mark.parametrize("evals", [1, 2])
+def test_ctrl_c_ends_a_test_at_once_and_loses_no_step(evals, tmp_path, monkeypatch):
+    from fasticl.backends.cpu import CpuStack
+
+    grid = tiny("hcg", evals=evals)
+    with monkeypatch.context() as patch:
+        left = stop_after(patch, CpuStack, "_predict", 1)
+        with pytest.raises(KeyboardInterrupt):
+            train(grid, tmp_path / "broken")
+    assert (left, checkpoints(tmp_path / "broken")) == ([0], [30 // evals])
+    assert_same_cells(train(grid, tmp_path / "broken"), train(grid, tmp_path / "whole"))

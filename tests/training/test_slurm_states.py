@@ -9,7 +9,6 @@ from concurrent.futures import Future
 import pytest
 
 import fasticl
-from fasticl.store.folder import Folder
 from tests.helpers import assert_same_cells, cli, options, tiny, train, wait_for
 
 slurm_executor = pytest.importorskip("fasticl.training.slurm_executor")
@@ -151,7 +150,7 @@ def test_a_silent_controller_is_borne_for_a_while_and_not_for_ever(slurm, monkey
     monkeypatch.setattr(slurm_executor, "_SILENCE_SECONDS", 0)
     assert "Unable to contact slurm controller" in str(run.exception(10))
     assert not slurm.count("cancelled")
-    assert Folder(slurm.out).in_use()
+    assert fasticl.Run(slurm.out).status().running
     assert "Cannot tell whether the jobs" in cli("status", slurm.out).output
 
 

@@ -13,7 +13,7 @@ from fasticl.backends.compiler.trace import trace
 from fasticl.models.base import Model
 from fasticl.models.check import SEED, STEP, Outcome, disagreement
 from fasticl.tasks.prompts import Prompts
-from fasticl.usercode import users_line
+from fasticl.usercode.blame import users_line
 from fasticl_kernels.cpu.build import BuildError
 from fasticl_kernels.cpu.model import Kernel, Shape
 

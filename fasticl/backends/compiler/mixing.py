@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fasticl.models.base import Model
 from fasticl.models.intercept import Intercept
-from fasticl.usercode import users_line
+from fasticl.usercode.blame import users_line
 
 
 class _Results(TorchDispatchMode):

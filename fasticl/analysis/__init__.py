@@ -1,1 +1,0 @@
-"""What is derived from a run folder, with no training."""

@@ -1,0 +1,127 @@
+"""Puts the questions of an `eval` to stored models, and keeps each one's answers."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fasticl.api.code import FolderCode
+from fasticl.api.questions import Questions
+from fasticl.backends.choose import by_shape, choose, make_stack
+from fasticl.backends.stack import FIRST_TEST_STEP, Engine, Stack
+from fasticl.errors import FasticlError, FolderError
+from fasticl.grid.cell import Cell
+from fasticl.models.base import Counters
+from fasticl.optimisers.base import State
+from fasticl.results.results import Results
+from fasticl.settings.schema import Columns
+from fasticl.settings.setting import counted
+from fasticl.store.answers import Answers, table_name
+from fasticl.store.folder import Folder
+from fasticl.tasks.prompts import Layout
+from fasticl.tasks.testing import Probe
+
+
+def _probe(stack: Stack, prompts: int, layout: Layout) -> Probe:
+    """A stack's kernels have one length, so prompts of another go through the plain module."""
+    probe, model = stack.probe(0, prompts), stack.model
+    if layout == stack.layout:
+        return probe
+    forward = model.one_by_one(stack.engine.device, layout)
+    weights = model.views(stack.state(0).params[None].to(probe.device))
+
+    @torch.no_grad()
+    def predict(inputs: Tensor) -> Tensor:
+        pieces = enumerate(inputs.split(max((1 << 18) // layout.tokens**2, 1)), FIRST_TEST_STEP)
+        seeds = torch.tensor([probe.seed], device=probe.device)
+        return torch.cat(
+            [forward(weights, x[None], Counters(seeds, seeds.new_tensor(step), False))[0] for step, x in pieces]
+        )
+
+    return probe._replace(predict=predict)
+
+
+def _steps_at_hand(folder: Folder, cells: Sequence[Cell], steps: Sequence[int]) -> dict[str, list[int]]:
+    """By id. It refuses if no cell has any of them, and warns if some lack one."""
+    at_hand = {
+        cell.id: [
+            step
+            for step in steps or [cell["steps"]]
+            if step == cell["steps"] or folder.snapshot(cell.id, step).exists()
+        ]
+        for cell in cells
+    }
+    if steps and (missing := len(steps) * len(cells) - sum(map(len, at_hand.values()))):
+        kept = ", ".join(map(str, sorted({step for cell in cells for step in cell.snapshot_steps()})))
+        cause = f"{missing} of the snapshots that --step asks for are not there"
+        cause += f". The run kept steps {kept}." if kept else ". Train with --snapshots."
+        if not any(at_hand.values()):
+            raise FolderError(cause)
+        warnings.warn(f"{cause} The table leaves them out.", stacklevel=2)
+    return at_hand
+
+
+def _ask_cell(folder: Folder, stack: Stack, cell: Cell, steps: list[int], questions: Questions) -> Columns:
+    columns: Columns = defaultdict(list)
+    for step in steps:
+        _, arrays = folder.read_weights(cell.id, None if step == cell["steps"] else step)
+        stack.load([cell], [State.of_weights(torch.from_numpy(arrays["params"]))])
+        for rows in questions.answers(cell, step, partial(_probe, stack, questions.prompts or cell["test_prompts"])):
+            before, count = len(columns[questions.keys[0]]), len(rows[questions.keys[0]])
+            for name in [*columns, *(name for name in rows if name not in columns)]:  # a baseline may serve only some
+                columns[name] += [float("nan")] * (before - len(columns[name])) + rows.get(name, [float("nan")] * count)
+    return dict(columns)
+
+
+def ask(results: Results, code: FolderCode, options: dict[str, Any], cell_ids: Sequence[str], backend: str) -> Answers:
+    """Cells that are not the best are asked too, so that every view of the folder has its answers."""
+    cells = code.cells(results.manifest, cell_ids)
+    if code.tests_changed(results.manifest, cells):
+        raise FolderError(
+            f"The tests of {results.manifest.task} have changed since {results.folder.path} was tested. "
+            "Run its train-grid again first: that tests the stored models, and trains none."
+        )
+    questions = Questions(options, cells)
+    questions.warn_of_idle_settings(cells[0])
+    steps = _steps_at_hand(results.folder, cells, questions.steps)
+    answers = Answers(options, results.manifest.tests_version, questions.keys)
+    for group in by_shape(cells):
+        chosen = choose(backend, "fp32", group[0])
+        stack = make_stack(Engine(chosen.backend, chosen.device), group[0], 1)
+        for cell in group:
+            answers.by_cell[cell.id] = _ask_cell(results.folder, stack, cell, steps[cell.id], questions)
+    return answers
+
+
+def pose(folder: Folder, options: dict[str, Any]) -> None:
+    """Gives the folder an `eval` that no cell has answered yet, unless it has this very one."""
+    with folder.outputs() as outputs:
+        name = table_name(options["name"])
+        stored = folder.answers().get(name)
+        if stored is None or stored.options != options:
+            outputs.withdraw()
+            folder.write_answers(name, Answers(options, ""))
+
+
+def ask_the_rest(folder: Folder, code: FolderCode, backend: str, say: Callable[[str], None]) -> None:
+    """Puts each `eval` of the folder to the cells that have no answer, or none from today's tests."""
+    if not folder.answers():
+        return
+    results = Results(folder)
+    for name, old in results.answers.items():
+        if old.options is None or not (cell_ids := results.unanswered(old)):
+            continue
+        say(f"Asking {counted(len(cell_ids), 'cell')} the questions of {name}.csv.")
+        try:
+            new = ask(results, code, old.options, cell_ids, backend)
+        except FasticlError as error:
+            warnings.warn(f"{name}.csv cannot be brought up to date: {error}", stacklevel=2)
+            continue
+        if old.tests_version == new.tests_version:
+            new.by_cell |= old.by_cell
+        with folder.outputs():
+            folder.write_answers(name, new)

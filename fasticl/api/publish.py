@@ -1,0 +1,80 @@
+"""Writes a folder's tables, figures and report together, so that none of them disagrees with another."""
+
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+from fasticl.results.csv_text import to_csv
+from fasticl.results.results import Results
+from fasticl.results.table import Table
+from fasticl.store.answers import Answers, nearest_name
+from fasticl.store.folder import Folder
+from fasticl.store.view import View
+
+
+def _tables(results: Results) -> list[Table]:
+    names = ["cells", *results.gathered.tables]
+    names += ["phases"] if results.schema.phases else []
+    names += ["boundary"] if results.criteria and results.along else []
+    names += ["tried"] if results.best_of else []
+    tables = [results.table(name) for name in names]
+    tables += [table for table in map(results.table, ("diverged", "unsettled")) if len(table.frame)]
+    if results.view.along and any(table.name == "boundary" and table.frame.empty for table in tables):
+        need = "--evals of 2 or more" if results.along == ["step"] else "two or more finished values"
+        warnings.warn(f"boundary.csv has no rows: a boundary along {results.along[0]} needs {need}.", stacklevel=2)
+    for name, answers in results.answers.items():
+        if count := len(results.unanswered(answers)):
+            warnings.warn(
+                f"{name}.csv is not written, since it lacks {count} cells. Run its `fasticl eval` again.", stacklevel=2
+            )
+        else:
+            tables += results.answer_tables(name, answers).values()
+    return tables
+
+
+def _table_files(tables: list[Table]) -> dict[str, bytes]:
+    return {f"{table.name}.csv": to_csv(table.frame) for table in tables}
+
+
+def _figure_files(results: Results, draw: bool, about: list[str] | None = None) -> dict[str, bytes]:
+    """With the report, if the folder has one."""
+    from fasticl.figures import report, standard, style
+
+    files = style.files_of(standard.draw_all(results, about)) if draw else {}
+    if results.view.report and not results.marks.empty:
+        files["report.html"] = report.report_page(results, standard.draw_all(results))
+    return files
+
+
+def publish(
+    folder: Folder, change: Callable[[Results], View] | None = None, draw: bool = True
+) -> tuple[Results, list[Path]]:
+    """Returns the folder as it was read, and the files. `change` gives a new view, which is kept if it can be shown."""
+    with folder.outputs() as outputs:
+        results = Results(folder)
+        if change is not None:
+            results = results.with_view(change(results))
+            results.need_cells()
+        files = _table_files(_tables(results))
+        figures_are_stale = draw or not outputs.holds(files)
+        files |= _figure_files(results, draw) if draw or results.view.report else {}
+        if figures_are_stale:
+            outputs.withdraw()
+        folder.write_view(results.view)
+        return results, outputs.write(files)
+
+
+def publish_answers(folder: Folder, name: str, answers: Answers) -> Results:
+    """Stores one `eval`, and writes what that changes."""
+    with folder.outputs() as outputs:
+        folder.write_answers(name, answers)
+        results, about = Results(folder), [name, nearest_name(name)]
+        charts = [
+            chart.get("name")
+            for chart in (*results.manifest.figures, *results.view.charts.values())
+            if chart.get("table") in about
+        ]
+        outputs.withdraw(stems=[*about, *charts])
+        tables = results.answer_tables(name, answers)
+        outputs.write(_table_files(list(tables.values())) | _figure_files(results, True, about))
+    return results

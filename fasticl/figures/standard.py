@@ -1,0 +1,105 @@
+"""Every figure that a folder has: those of its task, of each `eval`, of a recipe, and those that a user has named."""
+
+import re
+import warnings
+from collections.abc import Collection
+from dataclasses import replace
+
+import msgspec
+from matplotlib.figure import Figure
+
+from fasticl.errors import FasticlError
+from fasticl.figures.chart import Chart
+from fasticl.figures.diagram import draw_diagram
+from fasticl.figures.panels import draw_chart
+from fasticl.results.results import Results
+from fasticl.results.table import Table
+
+_TAKEN_NAMES = ("phase-diagram", "loss", "positions", "loss-in-training", "attention", "chart")
+
+
+def _twins(table: Table, column: str, value: str) -> list[str]:
+    """A column's values for the baselines, which are known by their twins of the main `value`."""
+    names = [name.removeprefix(f"{value}_") for name in table.renamed if name.startswith(f"{value}_")]
+    return [table.column(f"{column}_{name}") for name in names if name != "se" and f"{column}_{name}" in table.renamed]
+
+
+def _file_name(metric: str, taken: Collection[str]) -> str:
+    """Some file systems ignore case, and names that start with 'eval' are the answers'."""
+    stem = re.sub(r"^(?=eval)", "metric-", re.sub(r"\W", "-", metric, flags=re.ASCII)[:90]) or "metric"
+    names = [stem, *(f"{stem}-{number}" for number in range(2, len(taken) + 2))]
+    return next(name for name in names if name.lower() not in map(str.lower, taken))
+
+
+def _metric_charts(results: Results, table: Table, swept: list[str]) -> list[Chart]:
+    """One for the loss, the accuracy and each of the task's own metrics."""
+    form = results.schema.form
+    key = table.column(form.key)
+    x = "n" if "n" in swept else swept[0] if swept else key
+    twins = {twin for column in table.renamed for twin in _twins(table, column, form.value)}
+    charts: list[Chart] = []
+    for metric, column in table.renamed.items():
+        if metric not in (form.key, f"{form.value}_se") and column not in twins:
+            is_loss = metric == form.value
+            name = "loss" if is_loss else _file_name(metric, [*_TAKEN_NAMES, *(chart.name for chart in charts)])
+            dashed = _twins(table, metric, form.value)
+            charts.append(Chart(name, x, [column], dashed=dashed, lines=[] if x == key else [key], log_y=is_loss))
+    return charts
+
+
+def _task_charts(results: Results) -> list[Chart]:
+    form, table = results.schema.form, results.table("results")
+    key, value = table.column(form.key), table.column(form.value)
+    swept = [axis for axis in table.open_keys() if axis in results.cells.axes and axis != "seed"]
+    if form.by_step:
+        by_step = Chart(
+            "identification", "step", [value], "results", [table.column("bayes")], swept, [key], log_y=False
+        )
+        position = results.table("labels").column("position")
+        return [by_step, replace(by_step, name="labels", table="labels", x=position, where={"step": "last"})]
+    charts = (
+        [Chart("loss-vs-delta", key, [value], lines=["phi"])]
+        if form.key == "delta"
+        else _metric_charts(results, table, swept)
+    )
+    if form.key == "test" and "positions" in results.gathered.tables:
+        positions = results.table("positions")
+        if positions.frame[x := positions.column("position")].nunique() > 1:
+            dashed = _twins(positions, form.value, form.value)
+            charts.append(Chart("positions", x, [value], "positions", dashed, swept[:1], [key], log_y=False))
+    if "training" in results.gathered.tables:
+        charts.append(Chart("loss-in-training", "step", [value], "training", lines=[key]))
+    return charts
+
+
+def _answers_chart(results: Results, table: Table) -> Chart:
+    """Against the question with the most values, with a line for each cap."""
+    frame, axes = table.frame, results.cells.axes
+    x = max((key for key in table.keys if key not in axes), key=lambda question: frame[question].nunique())
+    y = next(column for column in ("mse", "accuracy", "loss") if column in table.renamed)
+    swept = [
+        axis for axis in axes if axis != "seed" and frame[axis].nunique() > 1 and (y != "mse" or axis in ("phi", "n"))
+    ]
+    if swept and frame[x].nunique() <= (2 if y == "mse" else 1):
+        x = swept.pop(0)
+    dashed = _twins(table, y, "loss" if y == "accuracy" else y)
+    return Chart(table.name, x, [table.column(y)], table.name, dashed, swept[:1], log_y=y != "accuracy")
+
+
+def draw_all(results: Results, about: Collection[str] | None = None) -> dict[str, Figure]:
+    """By the name of their files; with `about`, only the charts of these tables."""
+    figures = {}
+    if results.schema.phases and not results.marks.empty and about is None:
+        figures["phase-diagram"] = draw_diagram(results)
+    if results.with_status("done").empty:
+        return figures
+    answered = [results.table(name) for name, answers in results.answers.items() if not results.unanswered(answers)]
+    charts = [*_task_charts(results), *(_answers_chart(results, table) for table in answered if len(table.frame))]
+    for stored in [*map(msgspec.to_builtins, charts), *results.manifest.figures, *results.view.charts.values()]:
+        try:
+            chart = msgspec.convert(stored, Chart)
+            if about is None or chart.table in about:
+                figures[chart.name] = draw_chart(results, chart)
+        except (FasticlError, msgspec.ValidationError) as error:
+            warnings.warn(f"Figure '{stored.get('name')}' is not drawn. {error}", stacklevel=2)
+    return figures

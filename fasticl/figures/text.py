@@ -1,0 +1,56 @@
+"""The phase diagram for a terminal. Letters carry the phase, so it reads without colour too."""
+
+import numpy as np
+
+from fasticl.figures import style
+from fasticl.figures.plane import is_disputed, is_unsettled, plane_of
+from fasticl.results.results import Results
+
+_MOST_PANELS, _MOST_ROWS = 6, 40
+
+
+def _letters(phases: list[str]) -> list[str]:
+    """The last two phases are always unsettled and diverged. If two initials are the same, all are numbered."""
+    initials = ["W" if phase == "in-weights" else phase[:1].upper() for phase in phases[:-2]]
+    if len({*initials, "U", "X"}) < len(phases):
+        initials = [str(number) for number in range(1, len(phases) - 1)]
+    return [*initials, "U", "X"]
+
+
+def _painted(text: str, colour: str) -> str:
+    red, green, blue = bytes.fromhex(colour[1:])
+    background = 16 + 36 * round(red / 51) + 6 * round(green / 51) + round(blue / 51)
+    return f"\x1b[48;5;{background};38;5;{16 if green > 120 else 231}m{text}\x1b[0m"
+
+
+def text_diagram(results: Results, in_colour: bool, width: int) -> str:
+    table, colours = results.phases(), style.phase_colours(results.schema)
+    (plane, panels), phases = plane_of(table), list(colours)
+    letters = _letters(phases)
+    size = max(3, *(len(style.tick(value)) for value in plane.xs)) + 1
+    margin = max(len(style.tick(value)) for value in [*plane.ys, plane.y]) + 1
+    columns = style.evenly(range(len(plane.xs)), max((width - margin - len(plane.x) - 3) // size, 2))
+
+    def box(code: float, sign: str = "") -> str:
+        if np.isnan(code):
+            return " " * size
+        text = (letters[int(code)] + sign).ljust(2).rjust(size)
+        return _painted(text, colours[phases[int(code)]]) if in_colour else text
+
+    lines = [f"Phases ({results.manifest.preset} preset, threshold {results.threshold:g})"]
+    for place, rows in panels[:_MOST_PANELS]:
+        codes = plane.matrix(rows.frame, rows.frame["phase"].map(phases.index))
+        signs = np.select(
+            [plane.matrix(rows.frame, test(rows)) == 1 for test in (is_unsettled, is_disputed)], ["*", "?"], ""
+        )
+        lines += [*filter(None, [style.Names(results).label(place)]), plane.y.rjust(margin)]
+        for i in reversed(style.evenly(range(len(plane.ys)), _MOST_ROWS)):
+            boxes = "".join(box(codes[i, j], signs[i, j]) for j in columns)
+            lines.append(f"{style.tick(plane.ys[i]):>{margin}} {boxes}")
+        lines.append(" " * margin + "".join(style.tick(plane.xs[j]).rjust(size) for j in columns) + "  " + plane.x)
+    key = [f"{box(phases.index(phase)).strip()} {phase}" for phase in style.phases_shown(results.schema, table)]
+    notes = {"* a model has not settled": is_unsettled(table), "? seeds disagree": is_disputed(table)}
+    lines.append("   ".join(key + [note for note, applies in notes.items() if applies.any()]))
+    if len(panels) > _MOST_PANELS or len(columns) < len(plane.xs) or len(plane.ys) > _MOST_ROWS:
+        lines.append("Only part of the grid fits here; phases.csv has all of it.")
+    return "\n".join(line.rstrip() for line in lines)

@@ -1,0 +1,33 @@
+"""Tables as CSV files in which a user's text stays text: a spreadsheet would run one that starts like a formula."""
+
+import csv
+import io
+import re
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_ROWS_AT_ONCE = 20_000
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, str):
+        return f"'{value}" if _FORMULA.match(value) else value
+    return f"{value:.10g}" if isinstance(value, float) else str(value)
+
+
+def _texts(column: pd.Series) -> Any:
+    """Each distinct value is written out once. A blank has the code -1."""
+    codes, values = pd.factorize(column)
+    return np.array([*map(_text, values.tolist()), ""], dtype=object)[codes]
+
+
+def to_csv(frame: pd.DataFrame) -> bytes:
+    file = io.StringIO()
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(map(_text, frame.columns))
+    for start in range(0, len(frame), _ROWS_AT_ONCE):
+        writer.writerows(zip(*(_texts(column) for _, column in frame.iloc[start : start + _ROWS_AT_ONCE].items())))
+    return file.getvalue().encode(errors="replace")

@@ -1,0 +1,237 @@
+"""A run folder as tables: what figures, claims and `fasticl.Run` read."""
+
+import copy
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property, partial
+from typing import Any
+
+import msgspec
+import pandas as pd
+
+from fasticl.errors import FolderError, SettingsError
+from fasticl.results.answers import answer_tables
+from fasticl.results.best import choose_best
+from fasticl.results.boundary import Criterion, boundary_table
+from fasticl.results.cells import Cells, cells_of
+from fasticl.results.gather import FINISHED, Gathered, final_losses, gather, loss_curves
+from fasticl.results.phases import phase_table
+from fasticl.results.table import Table, free_name
+from fasticl.settings import catalog
+from fasticl.settings.schema import TABLE_KEYS
+from fasticl.settings.setting import Setting, listed, suggest
+from fasticl.store.answers import Answers
+from fasticl.store.cellfile import MARKS
+from fasticl.store.folder import Folder
+from fasticl.store.view import View
+
+
+class Results:
+    """The cells are read once, when first needed. `view` replaces the folder's own, and `only` picks cells by id."""
+
+    def __init__(self, folder: Folder, view: View | None = None, only: Collection[str] | None = None) -> None:
+        self.folder, self.manifest, self.view = folder, folder.manifest(), view or folder.view()
+        self.schema = self.manifest.schema
+        self.cell_ids = [cell_id for cell_id in self.manifest.cell_ids if only is None or cell_id in only]
+
+    @cached_property
+    def gathered(self) -> Gathered:
+        gathered = gather(self.folder, self.manifest, self.cell_ids)
+        for message in gathered.damaged:
+            warnings.warn(f"{message}; it is left out until train-grid trains it again.", stacklevel=2)
+        return gathered
+
+    @cached_property
+    def all_cells(self) -> Cells:
+        return cells_of(self.manifest, self.cell_ids, self.gathered.facts)
+
+    @property
+    def best_of(self) -> str:
+        """Nothing once the cells no longer vary in it."""
+        return self.view.best_of if self.view.best_of in self.all_cells.axes else ""
+
+    @cached_property
+    def _final_losses(self) -> pd.Series:
+        losses = final_losses(self.folder, self.cell_ids)
+        return losses[self.gathered.facts["status"][losses.index].isin(FINISHED)]
+
+    @cached_property
+    def cells(self) -> Cells:
+        """Those that the tables are about."""
+        if not self.best_of:
+            return self.all_cells
+        return self.all_cells.chosen(choose_best(self.all_cells, self._final_losses, self.best_of), self.best_of)
+
+    def with_status(self, *statuses: str) -> pd.DataFrame:
+        """The facts of those of `cells` that have one of these."""
+        facts = self.gathered.facts.loc[self.cells.frame.index]
+        return facts[facts["status"].isin(statuses)]
+
+    @property
+    def unfinished(self) -> int:
+        return int((~self.gathered.facts["status"].isin(FINISHED)).sum())
+
+    @property
+    def marks(self) -> pd.DataFrame:
+        """Of each finished cell."""
+        return self.with_status(*FINISHED)[list(MARKS)]
+
+    @property
+    def unsettled(self) -> pd.DataFrame:
+        return self.marks[self.marks.any(axis=1)]
+
+    @property
+    def scores(self) -> pd.DataFrame:
+        """Of each finished cell, with NaN where it diverged."""
+        names = dict.fromkeys([*self.gathered.scores, *self.schema.phase_scores])
+        return self.gathered.scores.reindex(index=self.marks.index, columns=names)
+
+    def need_cells(self, to_ask: bool = False) -> None:
+        if self.marks.empty or (to_ask and not self.done):
+            raise FolderError(f"No cell of {self.folder.path} is finished yet. `fasticl status` shows how far it is.")
+        if self.unfinished:
+            warnings.warn(
+                f"{self.unfinished} of {len(self.cell_ids)} cells are not finished, so the tables and their intervals "
+                "leave them out. Run train-grid again to finish them.",
+                stacklevel=2,
+            )
+
+    def at_threshold(self, threshold: Any) -> "Results":
+        """The same cells under another threshold; with None, under the task's."""
+        if threshold is not None:
+            self._need_phases()
+            threshold = Setting("threshold", "real", 0, low=0, open_low=True).one(threshold)
+        return self.with_view(msgspec.structs.replace(self.view, threshold=threshold))
+
+    def with_view(self, view: View) -> "Results":
+        _ = self.all_cells  # so that the copy shares what has been read
+        other = copy.copy(self)
+        other.view = view
+        vars(other).pop("cells", None)
+        return other
+
+    def _need_phases(self) -> None:
+        if not self.schema.phases:
+            raise SettingsError(f"Task {self.manifest.task} has no rule for phases, and so no threshold.")
+
+    @property
+    def threshold(self) -> float:
+        return self.view.threshold or self.schema.threshold
+
+    @property
+    def along(self) -> list[str]:
+        """The axes of the boundaries."""
+        return [axis for axis in self.view.along or catalog.BOUNDARY_AXES if axis in (*self.cells.axes, "step")]
+
+    @property
+    def criteria(self) -> dict[str, Criterion]:
+        """By name. The first is the one that figures draw and --refine follows."""
+        known = () if self.manifest.task_code else catalog.BOUNDARY_AXES
+        criteria = (
+            {"threshold": Criterion(self.schema.phases[0][1], self.threshold, False, known)}
+            if self.schema.phases
+            else {}
+        )
+        criteria |= {score: Criterion(score, level, False, known) for score, level in self.schema.form.criteria}
+        if self.view.criterion is None:
+            return criteria
+        score, level = self.view.criterion
+        criteria.pop(score, None)
+        return {score: Criterion(score, level, self._higher_is_better(score))} | criteria
+
+    def _higher_is_better(self, score: str) -> bool:
+        results, higher = self.gathered.tables["results"], ("accuracy", "bayes", *self.schema.higher_is_better)
+        columns = [column for column in results if column in higher or column.startswith("accuracy_")]
+        derived = {f"{test}_{column}" for test in results[self.schema.form.key].unique() for column in columns}
+        return score in derived or score in self.schema.higher_is_better
+
+    def phases(self) -> Table:
+        self._need_phases()
+        return self.places()
+
+    def places(self) -> Table:
+        """The table of phases. For a task that has none, its other columns still say how each place's seeds fared."""
+        return phase_table(self.cells, self.scores, self.marks, self.schema, self.threshold)
+
+    def need_score(self) -> None:
+        """That of the user's own criterion."""
+        known = self.gathered.scores.columns
+        if self.view.criterion and len(known) and (score := self.view.criterion[0]) not in known:
+            raise SettingsError(f"There is no score '{score}'. {suggest(score, known)} Give it to `fasticl plot`.")
+
+    def boundary(self) -> Table:
+        self.need_score()
+        return boundary_table(self.cells, self.scores, self.gathered.history, self.criteria, self.along)
+
+    def loss_curves(self, points: int = 60) -> Table:
+        return self.cells.table("loss", loss_curves(self.folder, self.cell_ids, points), ["step"])
+
+    def _cell_table(self) -> Table:
+        cells = self.all_cells
+        others = [name for name in cells.frame if name not in (*cells.axes, *cells.dependents)]
+        return cells.table("cells", cells.frame[others], [])
+
+    def _test_table(self, name: str) -> Table:
+        rows = self.gathered.tables[name]
+        return self.cells.table(
+            name, rows, [key for key in ("step", self.schema.form.key, *TABLE_KEYS.get(name, ())) if key in rows]
+        )
+
+    def _tried(self) -> Table:
+        losses = self._final_losses.to_frame("loss")
+        return self.all_cells.table(
+            "tried", losses, [], pd.DataFrame({"chosen": losses.index.isin(self.cells.frame.index)})
+        )
+
+    @cached_property
+    def answers(self) -> dict[str, Answers]:
+        """Each `eval` of the folder, by the name of its table."""
+        return self.folder.answers()
+
+    @property
+    def done(self) -> dict[str, int]:
+        """The cells that can be asked, whether or not they are the best: their places in the table, by id."""
+        return {self.cell_ids[owner]: owner for owner in self.gathered.facts.query("status == 'done'").index}
+
+    def unanswered(self, answers: Answers) -> list[str]:
+        current = answers.by_cell if answers.tests_version == self.manifest.tests_version else {}
+        return [cell_id for cell_id in self.done if cell_id not in current]
+
+    def answer_tables(self, name: str, answers: Answers) -> dict[str, Table]:
+        is_current = answers.tests_version == self.manifest.tests_version
+        return answer_tables(name, answers, self.cells, self.done if is_current else {})
+
+    def makers(self) -> dict[str, Callable[[], Table]]:
+        """Of every table but those of `eval`."""
+        cells, diverged = self.cells, self.with_status("diverged")
+        makers: dict[str, Callable[[], Table]] = {
+            name: partial(self._test_table, name) for name in self.gathered.tables
+        }
+        return makers | {
+            "cells": self._cell_table,
+            "scores": lambda: cells.table("scores", self.scores, [], self.marks),
+            "phases": self.phases,
+            "boundary": self.boundary,
+            "loss": self.loss_curves,
+            "diverged": lambda: cells.table("diverged", diverged[["step"]], []),
+            "unsettled": lambda: cells.table("unsettled", self.unsettled[[]], [], self.unsettled),
+            **({"tried": self._tried} if self.best_of else {}),
+        }
+
+    def table(self, name: str) -> Table:
+        if maker := self.makers().get(name):
+            return maker()
+        asked = name.replace("nearest", "eval", 1)
+        if asked in self.answers and name in (tables := self.answer_tables(asked, self.answers[asked])):
+            if count := len(self.unanswered(self.answers[asked])):
+                warnings.warn(f"{name} lacks {count} finished cells. Run its `fasticl eval` again.", stacklevel=2)
+            return tables[name]
+        raise FolderError(f"{self.folder.path} has no table '{name}'. {suggest(name, [*self.makers(), *self.answers])}")
+
+    def select(self, name: str, where: Mapping[str, Any]) -> Table:
+        """Some rows of a table. Two variants may be the same cells, which their column names by the first."""
+        variant, variants = free_name("variant", self.manifest.users_names()), self.all_cells.variants
+        if variants and variant in where:
+            cells = [index for one in listed(where[variant]) for index in variants.get(str(one), ())]
+            where = {**where, variant: self.all_cells.frame[variant][cells].unique().tolist()}
+        return self.table(name).select(where)

@@ -1,0 +1,56 @@
+"""Which of a column's values a user means, in a `where` or in a filter of cells."""
+
+import math
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from fasticl.errors import SettingsError
+from fasticl.settings import catalog
+from fasticl.settings.setting import Setting, keyword, listed, show
+
+_NUMBERS = (Setting("", "real", 0, infinite=True), Setting("", "pool", 0))
+_SWITCHES = (Setting("", "switch", False),)
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def _spelling(value: Any) -> str | None:
+    """Equal for numbers that a table's file prints alike."""
+    if is_blank(value):
+        return None
+    return show(value) if isinstance(value, str | bool) else f"{value:.10g}"
+
+
+def _readings(name: str, given: Any, values: list[Any]) -> list[Any]:
+    """What one item stands for. Text is read as a number only among numbers, so the label 01 is never the label 1."""
+    if given is None or (isinstance(given, str) and given in values):
+        return [given]
+    if isinstance(given, str) and ("," in given or given != given.strip()):
+        return [reading for part in given.split(",") for reading in _readings(name, part.strip(), values)]
+    numbers = [value for value in values if not isinstance(value, str) and not is_blank(value)]
+    for setting in () if not numbers else _SWITCHES if isinstance(numbers[0], bool) else _NUMBERS:
+        with suppress(SettingsError):
+            return list(setting.values(given))
+    choices = catalog.SETTINGS[name].choices if name in catalog.SETTINGS else ()
+    return [keyword(show(given)) if keyword(show(given)) in choices else show(given)]
+
+
+def _wanted(values: list[Any], name: str, given: Any) -> set[str | None]:
+    items = [given] if isinstance(given, str) else listed(given)
+    return {_spelling(reading) for item in items for reading in _readings(name, item, values)}
+
+
+def picked(values: Iterable[Any], name: str, given: Any) -> list[Any]:
+    """Those of a column's distinct values that a value, a list, or a sweep as on the command line names."""
+    values = list(values)
+    wanted = _wanted(values, name, given)
+    return [value for value in values if _spelling(value) in wanted]
+
+
+def not_among(values: Iterable[Any], name: str, given: Any) -> list[str]:
+    """The given values that a column lacks."""
+    values = list(values)
+    return sorted(map(str, _wanted(values, name, given) - set(map(_spelling, values))))

@@ -1,0 +1,91 @@
+"""The one loop by which every model is tested. A test is a task, and a question is a task with settings replaced."""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from fasticl.settings.schema import Columns
+from fasticl.tasks.prompts import Layout
+from fasticl.tasks.random import Random
+from fasticl.tasks.scoring import Tally
+from fasticl_kernels.philox import Stream
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some of a test's prompts. Their random numbers are the same for every test, and for every cell of one seed."""
+
+    source: type[Random]
+    seed: int
+    first: int
+    prompts: int
+    device: torch.device
+
+    def random(self) -> Random:
+        return self.source(self.seed, Stream.TEST, range(1), self.prompts, device=self.device, first=self.first)
+
+
+class Probe(NamedTuple):
+    """What a test needs of one trained model."""
+
+    predict: Callable[[Tensor], Tensor]  # packed inputs to [count, reads, outputs]
+    seed: int
+    prompts: int
+    source: type[Random]
+    device: torch.device
+
+    def random(self) -> Random:
+        """For all of its prompts at once."""
+        return Chunk(self.source, self.seed, 0, self.prompts, self.device).random()
+
+    def chunks(self, size: int) -> Iterator[Chunk]:
+        for first in range(0, self.prompts, size):
+            yield Chunk(self.source, self.seed, first, min(size, self.prompts - first), self.device)
+
+
+class Trial(NamedTuple):
+    """One chunk of one test."""
+
+    inputs: Tensor  # packed
+    mask: Tensor | None
+    measure: Callable[[Tensor], dict[str, Tensor]]  # from outputs to metrics, each [count, reads] or [count]
+
+
+class Test(Protocol):
+    def draw_test(self, chunk: Chunk) -> Trial: ...
+
+
+def run_tests(tests: Mapping[Any, Test], layout: Layout, probe: Probe, test_on: str) -> dict[Hashable, Tally]:
+    """Small tests go through the model together, and tests that share their inputs go through it once."""
+    tallies = {key: Tally(test_on) for key in tests}
+    for chunk in probe.chunks(layout.test_chunk):
+        trials = ((tallies[key], test.draw_test(chunk)) for key, test in tests.items())
+        sharing = (list(run) for _, run in itertools.groupby(trials, lambda pair: id(pair[1].inputs)))
+        while batch := list(itertools.islice(sharing, layout.test_chunk // chunk.prompts)):
+            inputs = torch.cat([run[0][1].inputs for run in batch])
+            for run, outputs in zip(batch, probe.predict(inputs).split(chunk.prompts)):
+                for tally, trial in run:
+                    tally.add(trial.measure(outputs), trial.mask)
+    return tallies
+
+
+def stand_in(layout: Layout, prompts: int) -> Probe:
+    """A model with no weights, for trying a task's tests. Every output is the mean of its prompt's inputs."""
+
+    def predict(inputs: Tensor) -> Tensor:
+        return inputs.flatten(1).float().mean(1)[:, None, None].repeat(1, len(layout.reads), layout.outputs)
+
+    return Probe(predict, 0, prompts, Random, torch.device("cpu"))
+
+
+def stack_rows(rows: Iterable[dict[str, Any]]) -> Columns:
+    """The table of rows that all have the same columns."""
+    columns: Columns = {}
+    for row in rows:
+        for name, value in row.items():
+            columns.setdefault(name, []).append(value)
+    return columns

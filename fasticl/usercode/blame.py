@@ -1,0 +1,66 @@
+"""Points an error at the line of a user's code that caused it."""
+
+import inspect
+import sysconfig
+import traceback
+import types
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fasticl.errors import FasticlError, UserCodeError
+
+
+def user_classes(cls: type) -> list[type]:
+    """The class and its bases, but for those of fasticl, PyTorch and Python."""
+    return [
+        base for base in cls.__mro__ if base.__module__.split(".")[0] not in ("fasticl", "torch", "builtins", "abc")
+    ]
+
+
+def user_methods(cls: type, static: bool = False) -> list[types.FunctionType]:
+    """The functions that the user wrote in this class and its bases; with `static`, its static methods too."""
+    members = [getattr(member, "fget", member) for base in user_classes(cls) for member in vars(base).values()]
+    if static:
+        members = [getattr(member, "__func__", member) for member in members]
+    functions = [inspect.unwrap(member) for member in members if isinstance(member, types.FunctionType)]
+    return [function for function in functions if function.__code__.co_filename != "<string>"]
+
+
+def place(cls: type, method: str) -> str:
+    """Where a user's method is, as file:line (Class.method)."""
+    code = getattr(getattr(cls, method, None), "__code__", None)
+    name = f"{cls.__name__}.{method}"
+    return f"{code.co_filename}:{code.co_firstlineno} ({name})" if code else name
+
+
+def users_line(frames: traceback.StackSummary) -> str:
+    """', at file:line' for the innermost frame of a model's own code, if there is one."""
+    libraries = [
+        str(Path(__file__).parents[1]),
+        *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},
+    ]
+    calls = [i for i, frame in enumerate(frames) if frame.name == "forward"]
+    own = [frame for frame in frames[calls[0] :] if not frame.filename.startswith(tuple(libraries))] if calls else []
+    return f", at {own[-1].filename}:{own[-1].lineno}" if own else ""
+
+
+def explain(error: BaseException, files: Container[str], fallback: str) -> UserCodeError:
+    """The error at its innermost line in one of `files`, or else at `fallback`."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in files]
+    where = f"{frames[-1].filename}:{frames[-1].lineno}, in {frames[-1].name}" if frames else fallback
+    line = f"\n    {frames[-1].line}" if frames and frames[-1].line else ""
+    return UserCodeError(f"{where}: {type(error).__name__}: {error}{line}")
+
+
+@contextmanager
+def blaming(cls: type, method: str) -> Iterator[None]:
+    """Turns an exception inside a user's class into a message that names the line. Built-in classes are left be."""
+    try:
+        yield
+    except Exception as error:
+        functions = user_methods(cls)
+        passes = isinstance(error, FasticlError | MemoryError) or type(error).__name__ == "OutOfMemoryError"
+        if passes or not functions:
+            raise
+        raise explain(error, {function.__code__.co_filename for function in functions}, place(cls, method)) from error

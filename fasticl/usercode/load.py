@@ -1,0 +1,79 @@
+"""Runs a `Source`: those very bytes, as modules of their own, so that two projects or two versions never mix."""
+
+import builtins
+import importlib
+import sys
+import uuid
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from fasticl.errors import UserCodeError
+from fasticl.settings.setting import suggest
+from fasticl.usercode.blame import explain
+from fasticl.usercode.source import Source
+
+
+class _Importer:
+    """Finds and loads a source's files under a package with a new name. Their imports of each other are sent there."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.package = f"_user_{uuid.uuid4().hex}"
+        self.files = {self._module_name(file): file for file in source.files if file.endswith(".py")}
+        self.entry = self._module_name(source.entry)
+        self.files[self.entry] = source.entry
+
+    def _module_name(self, file: str) -> str:
+        parts = file.removesuffix(".py").removesuffix("/__init__").split("/")
+        return ".".join([self.package, *(part.replace(".", "_") for part in parts)])
+
+    def _is_package(self, name: str) -> bool:
+        return any(module.startswith(f"{name}.") for module in self.files)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name.partition(".")[0] != self.package or not (name in self.files or self._is_package(name)):
+            return None
+        is_package = self._is_package(name) or self.files[name].endswith("/__init__.py")
+        return ModuleSpec(name, self, is_package=is_package)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        if file := self.files.get(module.__name__):
+            path = str(self.source.root / file)
+            vars(module).update(__file__=path, __builtins__=vars(builtins) | {"__import__": self._import})
+            exec(compile(self.source.files[file], path, "exec"), vars(module))
+
+    def _is_private(self, name: str) -> bool:
+        """A module that the user's program has imported itself is shared with it, with any values set from there."""
+        file = getattr(sys.modules.get(name), "__file__", None)
+        if file and Path(file).resolve() in (self.source.root / f"{name}.py", self.source.root / name / "__init__.py"):
+            return False
+        local = f"{self.package}.{name}"
+        return self._is_package(local) or (local in self.files and (local != self.entry or len(self.files) > 1))
+
+    def _import(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        top = name.partition(".")[0]
+        if level or not self._is_private(top):
+            return builtins.__import__(name, globals, locals, fromlist, level)
+        module = builtins.__import__(f"{self.package}.{name}", globals, locals, fromlist)
+        return module if fromlist else sys.modules[f"{self.package}.{top}"]
+
+
+def load_class(source: Source, name: str) -> type:
+    """The caller must have the user's word for running this source."""
+    importer = _Importer(source)
+    sys.meta_path.insert(0, importer)  # it stays, for imports inside functions
+    try:
+        module = importlib.import_module(importer.entry)
+    except (Exception, SystemExit) as error:
+        raise explain(error, {str(source.root / file) for file in source.files}, str(source.path)) from error
+    classes = {key: value for key, value in vars(module).items() if isinstance(value, type)}
+    if name not in classes:
+        raise UserCodeError(
+            f"{source.path} has no class '{name}'. {suggest(name, classes) if classes else 'Define it.'}"
+        )
+    return classes[name]

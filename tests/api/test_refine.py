@@ -1,0 +1,74 @@
+import math
+
+import pytest
+
+import fasticl
+from fasticl.api.refine import Search
+from fasticl.results.boundary import Criterion
+from tests.helpers import cli, options, tiny, train
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+
+
+def searched(grid, axis, score, level, **limits):
+    asked = []
+
+    def judge(cells):
+        asked[:] = cells
+        return Criterion("", level), list(map(score, cells))
+
+    return Search(grid.cells, grid.follows, axis, **limits).run(judge), asked
+
+
+def refined(truths, budget=None):
+    def score(cell):
+        return 0.01 * math.exp((truths[cell["n"]] + 8 * (cell["seed"] - 1.5) - cell["phi"]) / 30)
+
+    return searched(tiny(phi="30:180:30", n=list(truths), seeds=4), "phi", score, 0.01, resolution=5, budget=budget)
+
+
+def test_refining_brackets_each_boundary_with_every_seed_and_spends_little():
+    finished, asked = refined({4: 400, 16: 131, 64: 87})
+    assert finished
+    assert len({cell.id for cell in asked}) == len(asked) <= 3 * 36 * 4 / 3
+    for n, bracket in ((4, [180]), (16, [130, 135]), (64, [85, 90])):
+        for phi in bracket:
+            assert sorted(cell["seed"] for cell in asked if (cell["n"], cell["phi"]) == (n, phi)) == [0, 1, 2, 3]
+
+
+def test_refining_stops_at_its_budget_and_a_larger_budget_goes_on_from_there():
+    (finished, short), (_, whole) = refined({16: 131}, budget=15), refined({16: 131})
+    assert not finished
+    assert [cell.id for cell in short] == [cell.id for cell in whole[:15]]
+
+
+def test_a_refined_run_resumes_like_any_other(tmp_path):
+    def command(folder, **more):
+        return cli("train-grid --refine", *options(phi="30:180:30", seeds=2, out=tmp_path / folder, **more)).output
+
+    assert "budget of 6 cells ran out" in command("parts", budget=6)
+    assert "already trained" in command("parts")
+    command("whole")
+    assert len(list((tmp_path / "whole/cells").iterdir())) > 6
+    assert (tmp_path / "parts/results.csv").read_bytes() == (tmp_path / "whole/results.csv").read_bytes()
+
+
+def test_refining_a_width_keeps_it_valid_for_the_heads():
+    grid = tiny(width="8:128", heads="width/4")
+    finished, asked = searched(grid, "width", lambda cell: 37 / cell["width"], 1, resolution=1.01)
+    assert finished
+    assert {(36, 9), (40, 10)} <= {(cell["width"], cell["heads"]) for cell in asked}
+
+
+def test_raventos_refines_its_pool(tmp_path):
+    assert cli("train-grid --refine --n 1,8,64", *options(task="raventos", out=tmp_path)).exit_code == 0
+    assert fasticl.Run(tmp_path).boundary()[["along", "criterion"]].to_numpy().tolist() == [["n", "gap"]]
+
+
+def test_with_best_of_every_rate_is_trained_wherever_one_is(project):
+    grid = tiny("ramp.py:Ramp", "gru", slope="1,2,4,8", lr="1e-6,3e-2", seeds=2)
+    run = train(grid, "run", refine=True, best_of="lr", along="slope", criterion="train=2")
+    rates = run.table("tried").groupby(["slope", "seed"])["lr"].agg(list)
+    assert len(set(rates.index.get_level_values("slope"))) > 4
+    assert rates.tolist() == [[1e-6, 3e-2]] * len(rates)
+    assert set(run.results()["lr"]) == {3e-2}

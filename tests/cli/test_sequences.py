@@ -1,0 +1,221 @@
+"""Any order of commands leaves the tables that the same cells give when each is trained alone and they are merged."""
+
+import math
+import re
+import shutil
+import tempfile
+import warnings
+from functools import cache
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+
+import fasticl
+from fasticl.api.merging import merge
+from fasticl.api.publish import publish
+from fasticl.store.folder import Folder
+from fasticl.training import retest
+from fasticl.training.progress import Progress
+from tests.helpers import RAMP_OPTIONS, cli, copy_project, edit, ramp, stop_after, train
+
+SLOPES, RATES, STEPS = ["1", "2", "4"], ["0.001", "0.03"], 6
+FIXED = dict(evals=2, warmup=0)
+# What a command may answer, where the cells that the folder has make it meaningless.
+REFUSALS = re.compile(
+    "Choose another --out|do not vary in that|No cell|That is all|nothing to restore|No row of|other code for Ramp"
+)
+NOT_SETTINGS = ["seed", "backend", "parameters", "status", "precision"]
+
+
+def some(values):
+    return st.lists(st.sampled_from(values), min_size=1, unique=True).map(",".join)
+
+
+@cache
+def scratch():
+    return Path(tempfile.mkdtemp(dir=Commands.root))
+
+
+@cache
+def alone(steep, slope, lr, seed, steps, steps_before):
+    """The folder of one cell, trained by itself with this version of the tests."""
+    home = copy_project(Path(tempfile.mkdtemp(dir=scratch())) / "project")
+    edit(home / "levels.py", "STEEP = 2.0", f"STEEP = {steep}")
+    grid = ramp(task=f"{home}/ramp.py:Ramp", slope=slope, lr=lr, seed=seed, steps=steps_before or steps, **FIXED)
+    run = train(grid, home / "first")
+    return (train(run.continued(steps=steps), home / "second") if steps_before else run).path
+
+
+class Commands(RuleBasedStateMachine):
+    root = None
+
+    def __init__(self):
+        super().__init__()
+        self.home = copy_project(Path(tempfile.mkdtemp(dir=self.root)) / "project")
+        self.evals, self.side_folders, self.steep = {}, 0, 2.0
+
+    @property
+    def folder(self):
+        return self.home / "run"
+
+    def command(self, *words):
+        result = cli(*words)
+        assert result.exit_code in (0, 130) or REFUSALS.search(result.output), result.output
+        return result
+
+    def train_grid(self, *more, out=None, slope="1", lr="0.001", seed="0", steps=STEPS):
+        words = [*RAMP_OPTIONS, "--evals=2", "--warmup=0", f"--task={self.home}/ramp.py:Ramp", f"--steps={steps}"]
+        return self.command(
+            "train-grid", *words, f"--slope={slope}", f"--lr={lr}", f"--seed={seed}", *more, "--out", out or self.folder
+        )
+
+    def side_folder(self):
+        self.side_folders += 1
+        return self.home / f"side-{self.side_folders}"
+
+    @initialize(slope=some(SLOPES), lr=some(RATES))
+    def start(self, slope, lr):
+        assert self.train_grid(slope=slope, lr=lr).exit_code == 0
+
+    @rule(slope=some(SLOPES), lr=some(RATES), seed=some("01"))
+    def train_or_widen(self, slope, lr, seed):
+        self.train_grid(slope=slope, lr=lr, seed=seed)
+
+    @rule(lr=some(RATES))
+    def refine(self, lr):
+        self.train_grid("--refine", "--along=slope", "--criterion=train=3", "--resolution=0.8", slope="1,4", lr=lr)
+
+    @rule(option=st.sampled_from(["--best-of=lr", "--best-of=none", "--along=slope", "--along=step", "--threshold=2"]))
+    def change_the_view(self, option):
+        self.command("plot", self.folder, option)
+
+    @rule(words=st.sampled_from(["report", "plot --x slope --y loss", "plot --x slope --y lr --colour loss"]))
+    def draw(self, words):
+        self.command(words, self.folder)
+
+    @rule(steps=st.sampled_from([4, STEPS]), seed=some("01"))
+    def go_on_from_another_folder(self, steps, seed):
+        source, further = self.side_folder(), self.side_folder()
+        self.train_grid(out=source, steps=steps, seed=seed)
+        assert cli("train-grid --from", source, f"--steps={STEPS}", "--out", further).exit_code == 0
+        self.merge(further)
+
+    @rule(slope=some(SLOPES), seed=some("12"), steps=st.sampled_from([4, STEPS]))
+    def merge_another_folder(self, slope, seed, steps):
+        self.train_grid(out=(other := self.side_folder()), slope=slope, seed=seed, steps=steps)
+        self.merge(other)
+
+    def merge(self, other):
+        result = cli("merge", self.folder, other)
+        assert (result.exit_code == 0) == (self.stored_steep() == self.steep), result.output
+
+    @rule(name=st.sampled_from(["eval", "other"]), slopes=some(SLOPES))
+    def ask(self, name, slopes):
+        if self.command("eval", self.folder, f"--set=slope={slopes}", f"--name={name}").exit_code == 0:
+            self.evals[name] = slopes
+
+    @rule(option=st.sampled_from(["--slope=1", "--slope=2,4", "--lr=0.03", "--seed=1", "--steps=4"]))
+    def remove(self, option):
+        self.command("remove", self.folder, option)
+
+    @rule(command=st.sampled_from(["restore", "restore", "purge"]))
+    def restore_or_purge(self, command):
+        self.command(command, self.folder)
+
+    @rule(slope=some(SLOPES), seed=some("012"), calls=st.integers(1, 4))
+    def interrupt(self, slope, seed, calls):
+        test_cell, left = retest._test_cell, iter(range(calls))
+
+        def until_ctrl_c(*arguments):
+            if next(left, None) is None:
+                raise KeyboardInterrupt
+            test_cell(*arguments)
+
+        with pytest.MonkeyPatch.context() as patch:
+            stop_after(patch, Progress, "reached", calls)
+            patch.setattr(retest, "_test_cell", until_ctrl_c)
+            self.train_grid(slope=slope, lr="0.001,0.03", seed=seed)
+
+    @rule(then_train=st.booleans())
+    def edit_the_tests(self, then_train):
+        edit(self.home / "levels.py", f"STEEP = {self.steep}", f"STEEP = {5 - self.steep}")
+        self.steep = 5 - self.steep
+        if then_train:
+            self.train_grid(lr="0.001,0.03")
+
+    @rule()
+    def edit_the_training_and_undo_it(self):
+        edit(self.home / "levels.py", "GAIN = 1.0", "GAIN = 3.0")
+        assert "other code" in self.train_grid().output
+        edit(self.home / "levels.py", "GAIN = 3.0", "GAIN = 1.0")
+
+    @rule()
+    def move_the_project(self):
+        self.home = self.home.rename(self.home.with_name(f"{self.home.name}-moved"))
+
+    def stored_steep(self):
+        copy = self.folder / "code" / Folder(self.folder).manifest().task_code.copy
+        return float((copy / "levels.py").read_text().split("STEEP = ")[1])
+
+    def from_scratch(self, cells):
+        """A cell that is not done is listed there, and has no file."""
+        folder = Folder(Path(tempfile.mkdtemp(dir=self.root)) / "run")
+        for cell in cells.itertuples():
+            before = int(cell.origin.removeprefix("steps=")) if cell.origin != "scratch" else 0
+            source = alone(self.stored_steep(), cell.slope, cell.lr, cell.seed, cell.steps, before)
+            if folder.is_run():
+                merge(folder, Folder(source))
+            else:
+                shutil.copytree(source, folder.path)
+            if cell.status != "done":
+                folder.cell(folder.manifest().cell_ids[-1]).unlink()
+        folder.write_view(Folder(self.folder).view())
+        for name, slopes in self.evals.items() if (cells["status"] == "done").any() else ():
+            fasticl.Run(folder.path).evaluate(name=name, set={"slope": slopes})
+        publish(folder, draw=False)
+        return folder.path
+
+    @invariant()
+    def every_table_is_right(self):
+        written = {path.name: pd.read_csv(path) for path in self.folder.glob("*.csv")}
+        cells, results = written.pop("cells.csv"), fasticl.Run(self.folder).data
+        all_done, expected = (cells["status"] == "done").all(), self.from_scratch(cells)
+
+        for name, frame in written.items():
+            assert not frame.duplicated(results.table(name.removesuffix(".csv")).keys).any(), name
+            if len(frame) or (expected / name).exists():
+                pd.testing.assert_frame_equal(frame, pd.read_csv(expected / name), check_exact=True, obj=name)
+        withheld = {path.name for path in expected.glob("*.csv")} - {*written, "cells.csv"}
+        assert all(name.startswith("eval") for name in withheld) and not (withheld and all_done), withheld
+
+        identity = [column for column in cells if column not in NOT_SETTINGS]
+        assert not cells.duplicated([*identity, "seed"]).any()
+        losses = written["results.csv"].query("test == 'train'")
+        places = [column for column in identity if cells[column].nunique() > 1]
+        assert len(written["phases.csv"]) == len(losses.assign(all=0).drop_duplicates(["all", *places]))
+        for row in written["phases.csv"].to_dict("records"):
+            seeds = losses[(losses[places] == [row[column] for column in places]).all(axis=1)]
+            assert seeds["seed"].is_unique and len(seeds) == row["seeds"]
+            assert math.isclose(seeds["loss"].mean(), row["train"], rel_tol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("first_seed", "examples", "steps"),
+    [(0, 2, 8), (1, 2, 8), *(pytest.param(number, 6, 20, marks=pytest.mark.slow) for number in (2, 3))],
+)
+def test_any_order_of_commands_leaves_the_right_tables(first_seed, examples, steps, tmp_path_factory, no_figures):
+    Commands.root = tmp_path_factory.mktemp("commands")
+    how = settings(
+        max_examples=examples,
+        stateful_step_count=steps,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    with warnings.catch_warnings(action="ignore"):
+        run_state_machine_as_test(seed(first_seed)(Commands), settings=how)

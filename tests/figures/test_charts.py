@@ -1,0 +1,78 @@
+import pytest
+
+from tests.helpers import cli, tiny
+from tests.made_up import Plain, made_up
+
+
+def lines_of(figure):
+    """By the title of each panel: the points of each line."""
+    return {ax.get_title(): [line.get_xydata().tolist() for line in ax.lines] for ax in figure.axes}
+
+
+def maps_of(figure):
+    return {ax.get_title(): ax.collections[0].get_array().tolist() for ax in figure.axes if ax.get_xlabel()}
+
+
+@pytest.fixture
+def run(tmp_path):
+    """The loss is the width times the rate, plus or minus 1 by the seed. The lower rate trains better."""
+    grid = tiny(Plain, width="8,16", heads="width/8", lr="1,2", seeds=2)
+    return made_up(tmp_path, grid, lambda c: c["width"] * c["lr"] + 2 * c["seed"] - 1, loss=lambda cell: cell["lr"])
+
+
+def test_a_follower_has_its_own_value_in_each_cell(run):
+    assert lines_of(run.chart("heads", "loss", lines="lr")) == {"": [[[1, 8], [2, 16]], [[1, 16], [2, 32]]]}
+
+
+def test_parameters_can_be_an_axis(run):
+    sizes = sorted(set(run.table("cells")["parameters"]))
+    assert lines_of(run.chart("parameters", "loss", where={"lr": 1})) == {"": [[[sizes[0], 8], [sizes[1], 16]]]}
+
+
+def test_a_key_that_a_heat_map_cannot_show_gets_panels(run):
+    figure = run.chart("width", "model", colour="loss", lines="lr")
+    assert maps_of(figure) == {"lr = 1": [[8, 16]], "lr = 2": [[16, 32]]}
+    assert [type(figure.axes[0].collections[0].norm).__name__, figure.axes[0].collections[0].cmap.name] == [
+        "LogNorm",
+        "magma_r",
+    ]
+
+
+def test_a_chart_of_the_rates_that_were_tried_keeps_them_apart(run, no_figures):
+    run.plot(best_of="lr")
+    assert lines_of(run.chart("width", "loss", table="tried")) == {
+        "lr = 1": [[[8, 1], [16, 1]]],
+        "lr = 2": [[[8, 2], [16, 2]]],
+    }
+    best = run.chart("width", "loss")
+    assert lines_of(best) == {"": [[[8, 8], [16, 16]]]}
+    assert "best lr" in best.get_suptitle()
+
+
+def test_a_chart_of_boundaries_keeps_the_criteria_apart_and_leaves_out_infinities(run, no_figures):
+    run.plot(along="width", criterion="train=12")
+    figure = run.chart("lr", "critical", table="boundary", lines="criterion")
+    by_own, by_threshold = (line.get_ydata().tolist() for line in figure.axes[0].lines)
+    assert by_own == pytest.approx([12, float("nan")], nan_ok=True, rel=0.02)
+    assert by_threshold == pytest.approx([float("nan")] * 2, nan_ok=True)
+    assert "3 infinite values left out" in " ".join(figure.get_suptitle().split())
+
+
+def test_a_named_chart_follows_the_cells(run):
+    run.chart("width", "loss", name="mine")
+    assert b"2 seeds" in (run.path / "mine.png").read_bytes()
+    run.remove(seed=1)
+    assert b"1 seed" in (run.path / "mine.png").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--y lsos", "Did you mean 'loss'"),
+        ("--y test", "holds no numbers"),
+        ("--y loss --where lr=7", "No row of results"),
+    ],
+)
+def test_a_chart_that_cannot_be_drawn_is_refused_and_not_remembered(words, message, run):
+    assert message in cli(f"plot --x width {words}", run.path).output
+    assert not run.data.folder.view().charts

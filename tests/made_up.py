@@ -1,0 +1,63 @@
+"""Run folders whose cells have made-up results, for testing tables, figures and claims with no training."""
+
+import numpy as np
+
+import fasticl
+from fasticl.api.admit import Roll, admit, components_of
+from fasticl.api.code import FolderCode, keep_code
+from fasticl.store.cellfile import Record, write_cell
+from fasticl.store.folder import Folder
+from fasticl.tasks.testing import stand_in
+
+
+def made_up(path, grid, value=lambda cell: 1.0, *, loss=lambda cell: 1.0, marked=lambda cell: False, engine="cpu fp32"):
+    """Adds the grid's cells to a folder, and opens it.
+
+    `value` is given a cell's settings with a test's key and `step`. It returns the task's main value, or a dict of
+    results; NaN makes the cell diverge, and None leaves it untrained. `loss` gives its training loss.
+    """
+    folder = Folder(path)
+    with folder.writing():
+        parts = components_of([grid])
+        manifest, (cells,) = admit(folder, [grid], FolderCode(folder, [(part.role, part) for part in parts]))
+        for part in parts:
+            keep_code(folder, part)
+        for cell in Roll(folder, manifest).enter_cells(cells, engine.split()[1]):
+            if record := _record(cell, value, marked, manifest.tests_version):
+                record.backend = engine
+                losses = np.full(record.step, loss(cell.settings), np.float32)
+                write_cell(folder.cell(cell.id), record, {"params": np.zeros(1, np.float32), "losses": losses})
+        folder.change(manifest)
+    return fasticl.Run(path)
+
+
+def _record(cell, value, marked, version):
+    form, tests = cell.task.table_form, []
+    if form.key == "test":
+        results = cell.task.evaluate(stand_in(cell.layout, 2), cell.layout).tables["results"]
+    else:
+        results = {form.key: [getattr(question, form.key) for question in cell.task.questions()]}
+    for step in sorted(cell.test_steps()):
+        rows = [value(cell.settings | {form.key: key, "step": step}) for key in results[form.key]]
+        if None in rows:
+            return None
+        rows = [row if isinstance(row, dict) else {form.value: row} for row in rows]
+        table = results | {column: [float(row[column]) for row in rows] for column in rows[0]}
+        scores = cell.task.scores(dict(zip(table[form.key], table[form.value])))
+        marks = {"no_context": marked(cell.settings), "still_falling": False}
+        tests.append({"step": step, "version": version, "tables": {"results": table}, "scores": scores, "marks": marks})
+    state = "diverged" if np.isnan(table[form.value]).any() else "done"
+    return Record(cell.id, [], [("all", [cell.model.size])], cell["steps"], state, tests=tests, scores=scores)
+
+
+class Plain(fasticl.Task):
+    """For made-up results: one test, `train`, and two settings."""
+
+    k: float = 1.0
+    kind: str = "a"
+    phases = {"learns": "train"}  # noqa: RUF012
+    threshold = 1.0
+
+    def sample(self, rng):
+        x = rng.normal(4, 2)
+        return fasticl.Prompts(x, x[..., 0])

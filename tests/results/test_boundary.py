@@ -1,0 +1,107 @@
+import math
+
+import numpy as np
+import pytest
+
+from fasticl.results.crossing import critical_point
+from tests.helpers import tiny
+from tests.made_up import Plain, made_up
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+ANGLES = np.arange(15.0, 181, 15)
+
+
+def synthetic(random, seeds, places, critical, per_unit, shift, scatter):
+    """Scores whose expectation crosses 0.01 at `critical`. Each seed has its own offset, and each cell its own."""
+    logs = shift * random.normal(size=(seeds, 1)) + scatter * random.normal(size=(seeds, len(places)))
+    return 0.01 * np.exp((critical - places) * per_unit + logs - (shift**2 + scatter**2) / 2)
+
+
+@pytest.mark.parametrize("seeds", [2, 3, 4, 8, 16])
+@pytest.mark.parametrize(("shift", "scatter"), [(0.3, 0.15), (0.1, 0.3)])
+def test_intervals_cover_a_known_boundary_95_times_in_100(seeds, shift, scatter):
+    random, trials = np.random.default_rng(seeds), 500
+    truths = random.uniform(70, 130, trials)
+    found = [
+        critical_point(ANGLES, synthetic(random, seeds, ANGLES, truth, 0.05, shift, scatter), 0.01) for truth in truths
+    ]
+    covered = np.mean([interval.low <= truth <= interval.high for interval, truth in zip(found, truths)])
+    assert covered == pytest.approx(0.95, abs=3 * math.sqrt(0.95 * 0.05 / trials))
+
+
+def test_one_stray_point_does_not_move_the_boundary():
+    scores = 0.01 * np.exp((100 - ANGLES) / 20)[None]
+    scores[0, 10] = 0.02
+    assert critical_point(ANGLES, scores, 0.01).value == pytest.approx(100)
+
+
+def test_a_boundary_outside_the_grid_is_infinite_and_one_seed_has_no_interval():
+    assert critical_point(ANGLES, np.ones((3, 12)), 0.01) == (math.inf, 180, math.inf)
+    assert critical_point(ANGLES, np.ones((3, 12)), 2) == (-math.inf, -math.inf, 15)
+    assert math.isnan(critical_point(ANGLES, 1 / ANGLES[None], 0.01).low)
+
+
+def test_the_table_gives_critical_phi_and_critical_n(tmp_path):
+    grid = tiny(phi="60:150:15", n="4,16,64,inf", seeds=2)
+    table = made_up(
+        tmp_path, grid, lambda cell: 0.04 * 2 ** ((130 - cell["phi"]) / 10) / min(cell["n"], 1e6)
+    ).boundary()
+    assert list(table) == ["along", "phi", "n", "criterion", "critical", "low", "high", "met"]
+    assert table.query("along == 'phi' and n == 16")["critical"].tolist() == pytest.approx([90, -math.inf])
+    assert table.query("along == 'n' and phi == 105")["critical"].tolist() == pytest.approx([2**2.5, -math.inf])
+
+
+def boundary(run, **view):
+    run.plot(**view)
+    return run.boundary()
+
+
+def test_a_geometric_axis_is_interpolated_in_logs(tmp_path):
+    run = made_up(tmp_path, tiny(Plain, lr="1e-4,1e-3,1e-2", k="1,2,3"), lambda cell: cell["k"] * 5e-4 / cell["lr"])
+    assert boundary(run, along="lr")["critical"].tolist() == pytest.approx([5e-4, 1e-3, 1.5e-3])
+
+
+@pytest.mark.parametrize("noise", [0.01, -0.01])
+@pytest.mark.parametrize(
+    ("accuracy", "criterion", "expected"),
+    [
+        (0.02, None, [math.inf, "nowhere"]),
+        (0.02, "train_accuracy=0.9", [math.inf, "nowhere"]),
+        (0.97, None, [-math.inf, "everywhere"]),
+        (0.97, "train_accuracy=0.9", [-math.inf, "everywhere"]),
+    ],
+)
+def test_noise_never_says_that_a_criterion_is_met(accuracy, criterion, expected, noise, tmp_path):
+    grid = tiny("mqar", "gru", width="8,16")
+    run = made_up(tmp_path, grid, lambda cell: {"accuracy": accuracy + noise * (cell["width"] == 16)})
+    assert boundary(run, along="width", criterion=criterion)[["critical", "met"]].iloc[0].tolist() == expected
+
+
+def test_each_line_has_its_own_direction(tmp_path):
+    grid = tiny(Plain, kind="up,down", k="0.1,0.4,1.6")
+    run = made_up(tmp_path, grid, lambda cell: 2 * cell["k"] if cell["kind"] == "up" else 0.25 / cell["k"])
+    table = boundary(run, along="k")
+    assert table[["kind", "met"]].to_numpy().tolist() == [["down", "above"], ["up", "below"]]
+    assert table["critical"].tolist() == pytest.approx([0.25, 0.5])
+
+
+class Margins(Plain):
+    higher_is_better = ("margin",)
+
+    def test_metrics(self, prompts, outputs):
+        return {"margin": outputs[..., 0]}
+
+
+def test_a_task_says_which_of_its_metrics_are_better_high(tmp_path):
+    run = made_up(tmp_path, tiny(Margins, k="1,2"), lambda cell: {"loss": 1, "margin": 5})
+    assert boundary(run, along="k", criterion="train_margin=1")["met"].iloc[0] == "everywhere"
+
+
+def test_a_boundary_along_the_steps(tmp_path):
+    run = made_up(tmp_path, tiny(Plain, evals=3, k="1,2"), lambda cell: 2 ** ((10 * cell["k"] + 5 - cell["step"]) / 10))
+    assert boundary(run, along="step")["critical"].tolist() == pytest.approx([15, 25])
+
+
+def test_a_follower_moves_with_its_axis(tmp_path):
+    run = made_up(tmp_path, tiny(Plain, width="8,16,32", heads="width/8"), lambda cell: 12 / cell["width"])
+    assert boundary(run, along="width")["critical"].tolist() == pytest.approx([12])

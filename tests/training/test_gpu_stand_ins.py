@@ -1,0 +1,152 @@
+"""What a first run on a GPU would meet, as far as it can be checked without one."""
+
+import gc
+import json
+import os
+import subprocess
+import sys
+import weakref
+from contextlib import nullcontext
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+
+import fasticl
+from fasticl.api.announce import announce
+from fasticl.api.options import Options
+from fasticl.backends import capture, memory, traced_sampler
+from fasticl.backends.choose import choose
+from fasticl.backends.reference import ReferenceStack
+from fasticl.backends.stack import Engine
+from fasticl.grid import machine
+from tests.helpers import ROOT, pretend_gpu, tiny
+from tests.training.inductor_report import CASES
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py covers this on a card")
+MY_CAP = f"{ROOT}/docs/examples/my_cap.py:MyCap"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [75, 90])
+def test_inductors_cuda_code_compiles_for_every_model(capability):
+    command = [sys.executable, "-m", "tests.training.inductor_report", str(capability)]
+    ran = subprocess.run(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr[-3000:]
+    rows = {row["case"]: row for row in map(json.loads, ran.stdout.splitlines())}
+    assert rows.keys() == CASES.keys()
+    assert {settings.get("model", "transformer") for settings in CASES.values()} > set(fasticl.settings.catalog.MODELS)
+    assert all(row["kernels"] for row in rows.values())
+    assert "dropout" in rows["own"]["own"]
+    assert ("attention" in rows["own"]["own"]) == (capability == 90)
+
+
+@pytest.mark.parametrize(("capability", "preset"), [((9, 0), "paper"), ((7, 5), "small"), ((6, 0), "laptop")])
+def test_the_default_preset_follows_what_the_card_can_do(capability, preset, monkeypatch):
+    pretend_gpu(monkeypatch, capability)
+    assert fasticl.Grid().preset == preset
+
+
+def test_a_card_that_torch_was_not_built_for_is_left_alone_and_named(monkeypatch):
+    pretend_gpu(monkeypatch, (7, 0))
+    engine = choose("auto", None, tiny().cells[0])
+    assert (engine.backend, engine.device, engine.fallback) == ("cpu", "cpu", True)
+    assert "not built for the Tesla T4 (sm_70)" in engine.why
+
+
+@pytest.mark.parametrize("missing", ["a C compiler", "Python's headers"])
+def test_without_what_triton_builds_with_the_card_runs_plain_pytorch(missing, monkeypatch, tmp_path):
+    pretend_gpu(monkeypatch, (9, 0))
+    if "compiler" in missing:
+        monkeypatch.setenv("CC", "no-such-compiler")
+    else:
+        monkeypatch.setattr(machine.sysconfig, "get_path", lambda _: tmp_path)
+    engine = choose("auto", None, tiny().cells[0])
+    assert (engine.backend, engine.device, engine.compiled) == ("reference", "cuda", False)
+    assert missing in engine.why
+
+
+def test_idle_cards_are_mentioned(monkeypatch):
+    grid, said = tiny(), []
+    pretend_gpu(monkeypatch, (9, 0))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(memory, "free_bytes", lambda _: 1 << 30)
+    announce([grid], Options(), said.append)
+    assert "one of this machine's 4 GPUs" in said[1]
+
+
+def test_a_long_run_says_how_long_before_it_starts(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(sys.modules[fasticl.train.__module__], "_LONG_RUN", 0)
+    fasticl.train(tiny(), tmp_path, draw=False)
+    said = capsys.readouterr().err
+    assert 0 < said.index("This will take about") < said.index("Training 1 cell")
+
+
+@pytest.mark.parametrize("model", ["lstm", "transformer"])
+def test_a_captured_step_dies_with_its_stack_and_nothing_is_collected_under_capture(model, monkeypatch):
+    (cell,), collecting = tiny(model=model, layers=1).cells, []
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    stack = ReferenceStack(Engine("reference"), cell, 1)
+    for name in ("Stream", "current_stream", "CUDAGraph"):
+        monkeypatch.setattr(torch.cuda, name, mock.Mock)
+    monkeypatch.setattr(torch.cuda, "stream", lambda _: nullcontext())
+    monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: nullcontext(collecting.append(gc.isenabled())))
+    stack._take_step = capture.prepare(stack.step, stack.buffers, Engine("triton", "cuda", compiled=True), cell.model)
+    assert (collecting, gc.isenabled()) == ([False], True)
+    assert stack.buffers.step == 4  # three to warm up, and the one that is captured
+    alive = weakref.ref(stack)
+    del stack
+    assert alive() is None
+
+
+@pytest.mark.parametrize(
+    ("task", "settings"),
+    [
+        (MY_CAP, dict(phi="30,100", n="3,7", examples=4)),
+        ("garg", dict(curriculum="2,5", noise_var="0.1,1")),
+        ("mqar", dict(vocab=16, pairs=2, length=10)),
+        ("bursty", dict(n="5,9", scatter="0.1,0.5")),
+    ],
+)
+def test_a_stacks_cells_are_drawn_together_and_get_their_own_prompts(task, settings):
+    cells = tiny(task, seeds=2, **settings).cells
+    assert ReferenceStack.divide(Engine("reference", compiled=True), cells) == [cells]
+    sampler = traced_sampler.traced_sampler(cells)
+    inputs, targets, mask = sampler.draw(
+        torch.tensor([cell["seed"] for cell in cells]), torch.tensor(4), *sampler.tensors
+    )
+    for m, cell in enumerate(cells):
+        own = cell.task.draw(fasticl.Random(cell["seed"], 2, range(4, 5), cell["batch"]))
+        expected = own.packed, own.targets, torch.ones_like(mask[m]) if own.mask is None else own.mask
+        torch.testing.assert_close((inputs[m], targets[m], mask[m]), expected)
+
+
+def test_the_ops_of_a_users_task_do_not_grow_with_the_cells():
+    cells = tiny(MY_CAP, phi="30:180:30", examples=4).cells
+
+    def ops(size):
+        stack = ReferenceStack(Engine("reference", compiled=True), cells[0], size)
+        return len(capture.trace(stack.step, stack.buffers).graph.nodes)
+
+    assert ops(2) == ops(60)
+
+
+class Listing(fasticl.Task):
+    def sample(self, rng):
+        x = rng.normal(3, 2)
+        return fasticl.Prompts(x, x[..., 0] * len(set(rng.step.tolist())) ** 0)
+
+
+def test_a_task_that_needs_its_values_is_drawn_ahead_and_that_is_in_the_memory_estimate():
+    assert traced_sampler.traced_sampler(tiny(Listing).cells) is None
+    short, long = (
+        memory.model_bytes(Engine("triton", "cuda"), tiny(Listing, steps=steps).cells[0]) for steps in (1, 201)
+    )
+    assert long - short >= 200 * 5 * 3 * 2 * 4
+
+
+def test_pools_of_another_kind_get_a_stack_of_their_own():
+    cells = tiny(MY_CAP, n="3,inf,7", examples=4).cells
+    assert [len(group) for group in ReferenceStack.divide(Engine("reference", compiled=True), cells)] == [2, 1]

@@ -1,0 +1,178 @@
+"""A change that bears on training is refused. One that bears on the tests alone tests the stored weights again."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import fasticl
+from fasticl.errors import FolderError
+from fasticl.training import retest
+from tests.helpers import cli, edit, ramp, stored, tiny, train
+
+pytestmark = pytest.mark.usefixtures("project")
+TABLE = (
+    "SHAPES = {'a': lambda x: x, 'b': lambda x: x.sin(), 'c': lambda x: x.abs(), 'd': lambda x: x.tanh()}\n\n\nclass"
+)
+
+
+def test_a_change_that_only_one_cell_of_many_meets_is_refused():
+    edit("ramp.py", "class", TABLE, "x[..., 0])", "SHAPES[self.label](x[..., 0]))")
+    train(ramp(label="a,b,c,d"), "run")
+    edit("ramp.py", "x.sin()", "x.cos()")
+    with pytest.raises(FolderError, match="other code for Ramp"):
+        train(ramp(label="a,b,c,d"), "run")
+
+
+def test_so_is_one_too_late_in_training_for_any_probe():
+    train(ramp(), "run")
+    edit("ramp.py", "x = rng", "x = (rng.step[0] != 17) * rng")
+    with pytest.raises(FolderError, match=r"other code.*code/\w+/ramp.py"):
+        train(ramp(), "run")
+
+
+def test_so_is_one_in_an_import_after_most_seeds_are_removed():
+    run = train(ramp(seeds=5), "run")
+    run.remove(seed="0,2,4")
+    run.purge()
+    edit("levels.py", "GAIN = 1.0", "GAIN = 9.0")
+    with pytest.raises(FolderError, match="other code"):
+        train(ramp(seeds=5), "run")
+
+
+def test_comments_and_code_that_the_task_never_reaches_change_nothing(capsys):
+    train(ramp(), "run")
+    edit(
+        "ramp.py", "# leaves", "# it leaves", "import os", "import os, sys\nx = slope = 3\n\ndef unused():\n    pass\n"
+    )
+    edit("levels.py", "GAIN", "OTHER = 5\nGAIN")
+    fasticl.train(ramp(), "run")
+    said = capsys.readouterr().err
+    assert "already trained" in said and "tested again" not in said
+
+
+BLOCK = """
+import os
+import torch
+
+def block(x, training):
+    rate, bend = os.environ.get("BLOCK", "0 relu").split()
+    return torch.nn.functional.dropout(getattr(torch, bend)(x), float(rate), training)
+"""
+
+
+@pytest.mark.parametrize("how", ["text", "outside"])
+@pytest.mark.parametrize("change", ["0.8 relu", "0 sin"])
+def test_a_change_in_a_models_block_is_seen_in_training_mode_and_behind_a_head_of_zeros(change, how, monkeypatch):
+    Path("blocks.py").write_text(BLOCK)
+    edit(
+        "net.py",
+        "from torch",
+        "from blocks import block\nfrom torch",
+        "self.first(x).tanh()",
+        "block(self.first(x), self.training)",
+    )
+    edit("net.py", "\n    def forward", "        nn.init.zeros_(self.last.weight)\n\n    def forward")
+    inputs, expected = torch.ones(1, 4, 2), train(ramp("net.py:Net"), "run", "reference").model()(torch.ones(1, 4, 2))
+    if how == "text":
+        edit("blocks.py", "0 relu", change)
+        with pytest.warns(UserWarning, match="has changed since"):
+            assert torch.equal(fasticl.Run("run").model()(inputs), expected)
+    else:
+        monkeypatch.setenv("BLOCK", change)
+    with pytest.raises(FolderError, match=r"other code|other numbers"):
+        train(ramp("net.py:Net"), "run", "reference")
+    with pytest.raises(FolderError, match=r"other code|other numbers"):
+        fasticl.Run("run", model="net.py:Net").model()
+
+
+CONFIG = {"a": 1.0, "b": 1.0, "c": 1.0, "d": 1.0, "test": 2.0}
+
+
+class Scaled(fasticl.Task):
+    key: str = "a"
+    factor: float = 1.0
+
+    def sample(self, rng):
+        x = rng.normal(4, 2)
+        return fasticl.Prompts(x, self.factor * CONFIG[self.key] * x[..., 0])
+
+    def tests(self):
+        return {"other": self.replace(factor=CONFIG["test"])}
+
+
+def test_a_value_that_is_set_from_outside_is_seen_in_every_cell(monkeypatch):
+    def losses(out):
+        return train(tiny(Scaled, "gru", key="a,b,c,d", steps=3), out).results()["loss"].tolist()
+
+    first = losses("run")
+    with monkeypatch.context() as patch, pytest.raises(FolderError, match="when Scaled gave other numbers"):
+        patch.setitem(CONFIG, "b", 1.01)
+        losses("run")
+    monkeypatch.setitem(CONFIG, "test", 3.0)
+    assert losses("run") == losses("fresh") != first
+
+
+def test_a_module_that_the_program_has_imported_is_shared_with_the_task(monkeypatch, project):
+    monkeypatch.syspath_prepend(project)
+    monkeypatch.setitem(__import__("sys").modules, "levels", __import__("levels"))
+    __import__("levels").STEEP = 7.0
+    try:
+        assert ramp().cells[0].task.tests()["steep"].slope == 7
+    finally:
+        monkeypatch.undo()
+        del __import__("sys").modules["levels"]
+
+
+def tables(folder):
+    return {path.name: path.read_text() for path in Path(folder).glob("*.csv")}
+
+
+def asked(out):
+    run = train(ramp(evals=3, seeds=2), out)
+    if not run.data.answers:
+        run.evaluate(set={"slope": "1,3"})
+    return run
+
+
+def test_other_tests_are_put_to_every_tested_step_and_to_every_eval():
+    before = stored(asked("run"))
+    edit("levels.py", "STEEP = 2.0", "STEEP = 9.0")
+    after = stored(asked("run"))
+    np.testing.assert_equal(
+        {i: arrays for i, (_, arrays) in after.items()}, {i: arrays for i, (_, arrays) in before.items()}
+    )
+    asked("fresh")
+    assert {"training.csv", "eval.csv"} < tables("run").keys()
+    assert tables("run") == tables("fresh")
+
+
+def test_ctrl_c_in_that_and_undoing_the_edit_leaves_no_row_of_the_other_tests(monkeypatch):
+    asked("run")
+    first, test_cell = tables("run"), retest._test_cell
+
+    def once(*arguments):
+        test_cell(*arguments)
+        raise KeyboardInterrupt
+
+    edit("levels.py", "STEEP = 2.0", "STEEP = 9.0")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt), pytest.warns(UserWarning, match="eval.csv"):
+        patch.setattr(retest, "_test_cell", once)
+        asked("run")
+    assert pd.read_csv("run/cells.csv")["status"].tolist() == ["done", "untested"]
+    assert set(pd.read_csv("run/results.csv")["seed"]) == {0}
+    assert "eval.csv" not in tables("run")
+
+    edit("levels.py", "STEEP = 9.0", "STEEP = 2.0")
+    asked("run")
+    assert tables("run") == first
+
+
+def test_eval_does_not_mix_in_tests_that_the_folder_has_not_taken():
+    train(ramp(), "run")
+    edit("levels.py", "STEEP = 2.0", "STEEP = 9.0")
+    assert "Run its train-grid again first" in cli("eval run --task ramp.py:Ramp").output
+    assert "ramp.py has changed since the last train-grid" in cli("eval run").output
+    assert pd.read_csv("run/eval.csv").equals(pd.read_csv("run/results.csv"))
