@@ -135,8 +135,12 @@ def caption(figure: Figure, results: Results, *notes: str) -> None:
         f"{len(results.unsettled)} of {len(finished)} not settled" if len(results.unsettled) else "",
         f"{len(diverged)} diverged" if len(diverged) else "",
     ]
-    text = textwrap.fill(" · ".join(filter(None, parts)), int(14 * figure.get_figwidth()), break_on_hyphens=False)
-    figure.suptitle(plain(text), fontsize=9, color="0.25")
+    width = int(14 * figure.get_figwidth())
+    lines = [""]
+    for part in filter(None, parts):  # a line breaks inside a part only if that part is too long for it
+        joined = f"{lines[-1]} · {part}".removeprefix(" · ")
+        lines[-1:] = [joined] if len(joined) <= width else [lines[-1], *textwrap.wrap(part, width)]
+    figure.suptitle(plain("\n".join(lines)), fontsize=9, color="0.25")
 
 
 def render(figure: Figure, kind: str, dpi: int = 200) -> bytes:

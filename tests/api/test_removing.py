@@ -21,7 +21,8 @@ def contents(folder):
 
 
 def listed(run):
-    return pd.read_csv(run.path / "phases.csv")["k"].tolist()
+    """Each place's loss, which is its k."""
+    return pd.read_csv(run.path / "phases.csv")["train"].tolist()
 
 
 def test_a_dry_run_lists_the_cells_and_changes_nothing(run):

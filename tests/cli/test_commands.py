@@ -45,7 +45,7 @@ def test_hcg_results_have_their_own_columns(tmp_path):
         == 0
     )
     results = pd.read_csv(tmp_path / "results.csv")
-    assert list(results) == ["model", "seed", "step", "test", "accuracy", "bayes"]
+    assert list(results) == ["model", "seed", "parameters", "step", "test", "accuracy", "bayes"]
     assert set(results["test"]) == {"id-class", "ood-class", "id-size", "ood-size"}
     assert "no rule for phases" in cli("plot --threshold 0.1", tmp_path).output
 
@@ -109,7 +109,7 @@ def test_it_trains_without_triton_or_any_extra(tmp_path):
         ("--task mqar --vocab 1048576 --pairs 1024 --length 8192", "the most is 134,217,728"),
         ("--stpes 10", "Did you mean 'steps'?"),
         ("--task hgc", "Did you mean 'hcg'?"),
-        ("--task missing.py:Mine", "Cannot read missing.py"),
+        ("--task missing.py:Mine", "missing.py: No such file"),
         ("--model lstm --heads 2", "--heads is not a setting"),
         ("--schedule linera", "Did you mean 'linear'?"),
         ("--snapshots 10,99999999", "training ends at"),

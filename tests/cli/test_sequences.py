@@ -186,7 +186,8 @@ class Commands(RuleBasedStateMachine):
         all_done, expected = (cells["status"] == "done").all(), self.from_scratch(cells)
 
         for name, frame in written.items():
-            assert not frame.duplicated(results.table(name.removesuffix(".csv")).keys).any(), name
+            keys = results.table(name.removesuffix(".csv")).keys
+            assert not frame.assign(all=0).duplicated(["all", *keys]).any(), name
             if len(frame) or (expected / name).exists():
                 pd.testing.assert_frame_equal(frame, pd.read_csv(expected / name), check_exact=True, obj=name)
         withheld = {path.name for path in expected.glob("*.csv")} - {*written, "cells.csv"}

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 
 from tests.helpers import cli, tiny
@@ -53,8 +55,8 @@ def test_a_chart_of_boundaries_keeps_the_criteria_apart_and_leaves_out_infinitie
     run.plot(along="width", criterion="train=12")
     figure = run.chart("lr", "critical", table="boundary", lines="criterion")
     by_own, by_threshold = (line.get_ydata().tolist() for line in figure.axes[0].lines)
-    assert by_own == pytest.approx([12, float("nan")], nan_ok=True, rel=0.02)
-    assert by_threshold == pytest.approx([float("nan")] * 2, nan_ok=True)
+    assert by_own == pytest.approx([8 + 8 * math.log2(12 / 8), math.nan], nan_ok=True)
+    assert by_threshold == pytest.approx([math.nan] * 2, nan_ok=True)
     assert "3 infinite values left out" in " ".join(figure.get_suptitle().split())
 
 

@@ -8,7 +8,7 @@ import pytest
 import fasticl
 from fasticl.results.select import not_among, picked
 from fasticl.results.table import OpenKeyError
-from tests.helpers import cli, tiny
+from tests.helpers import REGRESSION, TRAINING, cli, tiny
 from tests.made_up import Plain, made_up
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -63,7 +63,7 @@ def test_a_follower_is_a_column_and_no_axis_until_a_cell_breaks_its_rule(tmp_pat
     run = made_up(tmp_path, tiny(width="8,16", heads="width/8"))
     assert (run.axes, run.phases()["heads"].tolist()) == (["phi", "n", "seed", "width"], [1, 2])
     with pytest.raises(fasticl.FasticlError, match="trained with --heads width/8"):
-        made_up(tmp_path, fasticl.Grid(preset="laptop", width="8,16"))
+        made_up(tmp_path, fasticl.Grid(preset="laptop", width="8,16", layers=2, **TRAINING, **REGRESSION))
     assert made_up(tmp_path, tiny(width=8, heads="1,2")).axes == ["phi", "n", "seed", "width", "heads"]
 
 

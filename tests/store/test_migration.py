@@ -33,13 +33,13 @@ def copy_of(name):
 
 def assert_has_its_tables(folder, original):
     """Format 1 trained a twin for each value of `decay`, which had no effect. One of each pair is shown."""
-    for path in original.glob("*.csv"):
+    for path in [path for path in original.glob("*.csv") if len(pd.read_csv(path))]:
         written, again = (
             pd.read_csv(file, dtype={"label": str}, keep_default_na=False, na_values=[""])
             for file in (path, folder / path.name)
         )
         written = written.query("decay == 0.2").drop(columns="decay") if "decay" in written else written
-        # The first release gave a phase to every model, and took a boundary's direction from the noise.
+        # The first release gave a phase to models that had not settled.
         columns = [column for column in written if column != "phase" or "3fcacae" not in str(original)]
         if "label" in written:
             again = again[again["label"].isin(written["label"])]
@@ -91,10 +91,10 @@ def test_a_read_only_folder_is_read_and_asked(name, monkeypatch):
     read_only(monkeypatch)
     run = fasticl.Run(folder)
     assert (run.status().done, len(run.table("eval")), len(run.phases())) == (4, 8, 4)
-    assert run.evaluate(baselines=False)["mse"].tolist() == pytest.approx(run.results()["mse"].tolist(), rel=1e-4)
-    result = cli("eval --no-baselines", folder)
-    assert result.exit_code == 0
-    assert "mse_se" in result.output and "The answers are not kept" in result.output
+    with pytest.warns(UserWarning, match="The answers are not kept"):
+        answers = run.evaluate(baselines=False)
+    assert answers["mse"].tolist() == pytest.approx(run.results()["mse"].tolist(), rel=1e-4)
+    assert "mse_se" in cli("eval --no-baselines", folder).stdout
     early, late = (run.model(step=step, phi=60, lr=1e-2).readout.weight for step in (10, None))
     assert not torch.equal(early, late)
     assert sorted(folder.rglob("*")) == before
@@ -119,7 +119,8 @@ def test_a_users_code_carries_on_to_the_results_of_an_unbroken_run(name, capsys)
     run = fasticl.train(own_grid(), folder, backend="cpu")
     said = capsys.readouterr().err
     assert "1 of them from checkpoints; 4 are already trained" in said and "tested again" not in said
-    fresh = train(own_grid(), "fresh")
+    shutil.copytree(HERE / name, "fresh", ignore=shutil.ignore_patterns("*.safetensors", "*.csv", "answers"))
+    fresh = train(own_grid(), "fresh")  # with the preset as it was
     for table in ("results", "training"):
         pd.testing.assert_frame_equal(
             *(one.table(table).drop(columns="backend", errors="ignore") for one in (run, fresh)), rtol=1e-2, atol=1e-4

@@ -112,7 +112,7 @@ def test_a_captured_step_dies_with_its_stack_and_nothing_is_collected_under_capt
 )
 def test_a_stacks_cells_are_drawn_together_and_get_their_own_prompts(task, settings):
     cells = tiny(task, seeds=2, **settings).cells
-    assert ReferenceStack.divide(Engine("reference", compiled=True), cells) == [cells]
+    assert ReferenceStack.divide(Engine("reference", compiled=True), cells) == [list(cells)]
     sampler = traced_sampler.traced_sampler(cells)
     inputs, targets, mask = sampler.draw(
         torch.tensor([cell["seed"] for cell in cells]), torch.tensor(4), *sampler.tensors

@@ -178,7 +178,7 @@ def test_a_closed_terminal_writes_a_checkpoint(tmp_path):
 def test_ctrl_c_ends_a_test_at_once_and_loses_no_step(evals, tmp_path, monkeypatch):
     from fasticl.backends.cpu import CpuStack
 
-    grid = tiny("hcg", evals=evals)
+    grid = tiny("hcg", evals=evals, test_prompts=2100)  # too many for its tests to go through the model together
     with monkeypatch.context() as patch:
         left = stop_after(patch, CpuStack, "_predict", 1)
         with pytest.raises(KeyboardInterrupt):

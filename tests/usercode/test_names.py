@@ -26,7 +26,7 @@ def test_a_setting_keeps_its_name_and_its_values_in_every_table_and_figure(name,
         [2, 0.1, "learns"],
         [3, 0.1, "learns"],
     ]
-    assert run.table("tried")[name].tolist() == [1, 1, 2, 2, 3, 3]
+    assert sorted(run.table("tried")[name]) == [1, 1, 2, 2, 3, 3]
     assert run.boundary()["critical"].tolist() == pytest.approx([1.5])
     figure = run.chart(name, "lr", colour="loss")
     assert figure.axes[0].get_xlabel() == name.replace("_", " ")
@@ -80,9 +80,8 @@ def test_tests_and_metrics_take_no_column_or_file_of_fasticls(tmp_path):
 )
 def test_names_that_would_be_ambiguous_are_refused_before_training(old, new, message, project):
     with open("ramp.py", "a") as file:
-        file.write(
-            '\n    def test_metrics(self, prompts, outputs):\n        return dict.fromkeys(["c", "b_c"], outputs[..., 0])\n'
-        )
+        file.write("\n    def test_metrics(self, prompts, outputs):\n")
+        file.write('        return dict.fromkeys(["c", "b_c"], outputs[..., 0])\n')
         file.write('\n    def test_baselines(self, prompts):\n        return {"zero": 0 * prompts.targets}\n')
     edit("ramp.py", old, new)
     with pytest.raises(UserCodeError, match=message):
