@@ -175,9 +175,11 @@ def remove(ctx: click.Context, folder: str, dry_run: bool) -> None:
         cells = cells_to_remove(run.data.folder, where)
         output.show_table(cells)
         click.echo(f"This would remove {counted(len(cells), 'cell')}.")
-    else:
-        removed = counted(run.remove(**where), "cell")
+    elif count := run.remove(**where):
+        removed = counted(count, "cell")
         click.echo(f"Removed {removed}. `fasticl restore` undoes it, and `fasticl purge` frees the space.")
+    else:
+        click.echo("Those cells were removed already. The tables are up to date.")
 
 
 @click.command()

@@ -52,7 +52,7 @@ def choice(name: str, given: Any, choices: tuple[str, ...]) -> str:
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest known word, or all of them if none is near."""
-    known = sorted(known)
+    known = sorted(set(known))
     nearest = difflib.get_close_matches(word.lower(), known, n=1, cutoff=0.5)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known)}."
 

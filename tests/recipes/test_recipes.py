@@ -49,9 +49,9 @@ def test_every_recipes_claims_are_in_the_table_of_results(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
-def test_after_one_step_every_recipe_draws_its_figures_and_no_claim_holds(name, tmp_path):
+def test_after_two_steps_every_recipe_draws_its_figures_and_no_claim_holds(name, tmp_path):
     recipe = fasticl.Recipe(
-        name, "laptop", seeds=3, steps=1, batch=4, test_prompts=4, backend="reference", out=tmp_path
+        name, "laptop", seeds=3, steps=2, batch=4, test_prompts=4, backend="reference", out=tmp_path
     )
     for asked in recipe.evals:
         asked["prompts"] = 2
