@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -5,6 +6,10 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before Triton is imported
+if importlib.util.find_spec("triton"):
+    from tests.interpreter import quicken
+
+    quicken()
 torch.set_num_threads(1)  # tests run side by side
 
 

@@ -69,6 +69,7 @@ def quadrature(x, y, phi, noise_var):
     return torch.tensor(np.array(means))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dim", [2, 3])
 @pytest.mark.parametrize(
     ("phi", "noise_var", "seen", "delta"),

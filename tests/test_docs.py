@@ -33,7 +33,14 @@ def run_examples(page, tmp_path, monkeypatch):
     return len(blocks(page))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=() if page.name == "first-diagram.md" else pytest.mark.slow)
+        for page in PAGES
+        if blocks(page)
+    ],
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     assert run_examples(page, tmp_path, monkeypatch)
 

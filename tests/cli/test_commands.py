@@ -73,6 +73,7 @@ def test_help_and_plain_mistakes_need_no_torch(words):
     assert done.returncode == ("200" in words)
 
 
+@pytest.mark.slow
 def test_it_trains_without_triton_or_any_extra(tmp_path):
     blocked = ["triton", "mamba_ssm", "causal_conv1d", "ray", "submitit", "tensorboard"]
     code = f"import sys; sys.modules.update(dict.fromkeys({blocked})); from fasticl_cli.main import main; main()"
@@ -164,6 +165,7 @@ def test_a_dry_run_lists_the_cells_and_their_cost_and_writes_nothing(tmp_path):
     assert fasticl.estimate(tiny(phi="30,60"), tmp_path / "run", backend="cpu").cells == 1
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_with_the_time_left(tmp_path):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 100))
@@ -201,6 +203,7 @@ def test_export_names_what_is_missing_and_then_writes_the_cell(small_run, tmp_pa
     assert file.stat().st_size > 4000
 
 
+@pytest.mark.slow
 def test_doctor_checks_the_cpu_kernels():
     process = spawn("doctor", env={"TRITON_INTERPRET": "0"})
     output = process.communicate()[0]

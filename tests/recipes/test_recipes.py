@@ -26,6 +26,7 @@ steps = 7
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_every_paper_recipe_takes_real_steps(name):
     """Each of its shapes, at full size but for the batch."""

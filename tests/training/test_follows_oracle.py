@@ -62,7 +62,7 @@ def assert_follows(grid, tmp_path, muon, loss_tolerance, weight_tolerance):
     [
         ("cap", "transformer", dict(phi="30,150", n="3,inf", noise_var=0.1)),
         ("cap", "transformer", dict(lr="1e-3,4e-3", clip="0,0.3", weight_decay=0.2, seed=7)),
-        ("hcg", "transformer", dict(loss_on="all,labels")),
+        pytest.param("hcg", "transformer", dict(loss_on="all,labels"), marks=pytest.mark.slow),
         pytest.param("hcg", "mamba", dict(seeds=2), marks=pytest.mark.slow),
         pytest.param("hcg", "lstm", dict(direct_input=True, read_out="torch"), marks=pytest.mark.slow),
         ("cap", "mamba", dict(block="bare", seeds=2)),

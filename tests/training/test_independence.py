@@ -53,6 +53,7 @@ def test_a_finite_blow_up_is_divergence_too(tmp_path):
     assert record.state == "diverged"
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_halves_the_stack_and_one_step_serves_each_size(tmp_path, monkeypatch):
     grid, sizes, advance, build = tiny(seeds=5), [], ReferenceStack.advance, local.make_stack
     expected = train(grid, tmp_path / "roomy", "reference").results()

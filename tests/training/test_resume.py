@@ -48,7 +48,7 @@ def test_after_kill_9_the_same_command_ends_with_the_same_numbers(tmp_path, unbr
     assert_carries_on(tmp_path, unbroken)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
 def test_ctrl_c_writes_checkpoints_and_leaves_no_traceback(number, tmp_path, unbroken):
     process = spawn("train-grid", *options(**LONG, out=tmp_path, workers=1))
     wait_for(lambda: list(tmp_path.glob("cells/*.safetensors")))
@@ -63,6 +63,7 @@ def test_ctrl_c_writes_checkpoints_and_leaves_no_traceback(number, tmp_path, unb
     assert_carries_on(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_loses_nothing(tmp_path, unbroken):
     process = spawn("train-grid", *options(**LONG, out=tmp_path, checkpoint_every=0))
     wait_for(lambda: checkpoints(tmp_path))
@@ -164,6 +165,7 @@ def test_a_damaged_manifest_says_how_to_rebuild_it(tmp_path):
     assert "already trained" in cli("train-grid", *options(out=tmp_path)).output
 
 
+@pytest.mark.slow
 def test_a_closed_terminal_writes_a_checkpoint(tmp_path):
     process = spawn("train-grid", *options(steps=10**7, checkpoint_every=60, out=tmp_path))
     wait_for(

@@ -52,7 +52,7 @@ def assert_steps_match(engine, grid):
 @pytest.mark.parametrize(
     ("task", "model", "settings"),
     [
-        ("hcg", "mamba", dict(rows=2, sampling="iid,opt-t")),
+        pytest.param("hcg", "mamba", dict(rows=2, sampling="iid,opt-t"), marks=pytest.mark.slow),
         ("hcg", "gru", {}),
         ("cap-classify", "transformer", dict(optimiser="muon")),
         ("cap-mlp", "mamba", dict(spheres=2, block="bare")),
@@ -80,6 +80,7 @@ def test_the_compiled_step_is_one_graph_and_gives_the_same_numbers(backend):
     assert_steps_match(Engine(backend, compiled=True), tiny(layers=1, optimiser="muon", seeds=2, **SHORT))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "model"), [("cap", "transformer"), ("hcg", "transformer"), ("hcg", "mamba"), ("garg", "transformer")]
 )

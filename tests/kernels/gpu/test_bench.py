@@ -15,6 +15,7 @@ NAMES = sorted({name for name, _ in bench.CASES})
 COMPILER = partial(torch.compile, fullgraph=True, backend="aot_eager")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [pytest.param(n, marks=pytest.mark.slow) if n == "hcg_batch" else n for n in NAMES])
 def test_every_case_gives_rows_for_the_table(device, name):
     rows = bench.compare(name, TINY, torch.float16, device, COMPILER)

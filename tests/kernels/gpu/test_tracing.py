@@ -51,6 +51,7 @@ def step_arguments(device):
     return params / 4, mean, square + 1, x, drop.seeds, step, hyper, lr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPS)
 def test_every_registered_op_passes_pytorchs_own_checks(device, name):
     with Calls() as seen:
@@ -73,6 +74,7 @@ def test_a_training_step_traces_and_compiles_as_one_graph(device, backend):
     assert not torch.equal(compiled[0], step_arguments(device)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPS)
 def test_a_users_own_torch_compile_meets_no_graph_break(device, name):
     torch.compiler.reset()
@@ -118,6 +120,7 @@ def test_a_recorded_launch_counts_each_tensors_bytes():
     assert launch.bytes_written == M * B * T * 2 * (3 * D + D)  # qkv, and the normed rows for the backward pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["attention", "norm_mlp", "selective_scan"])
 def test_a_compiled_op_takes_a_second_length(device, name):
     torch.compiler.reset()
