@@ -117,6 +117,7 @@ class Training:
                 with suppress(FasticlError):
                     publish(self.folder, draw=False)
                 raise
+            del self.manifest, self.roll  # a large grid needs their memory for its tables
             return self._write_results(draw)
 
     def _admit(self) -> list[tuple[Cell, ...]]:
@@ -180,7 +181,7 @@ class Training:
         from fasticl.api.run import Run
         from fasticl.results import advice
 
-        began = time.perf_counter()
+        began, run = time.perf_counter(), Run(self.folder.path)
         results, _ = publish(self.folder, draw=draw)
         lines = advice.settling_advice(results) + advice.divergence_advice(results)
         if results.unfinished:
@@ -191,7 +192,6 @@ class Training:
             lines.append("--along AXIS gives boundary.csv, and the diagram's line.")
         for line in lines:
             self.progress.say(line)
-        run = Run(self.folder.path)
         run.data, run.code = results, self.code
         run.seconds = self.progress.seconds | {"tables and figures": time.perf_counter() - began}
         return run

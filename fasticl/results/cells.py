@@ -66,7 +66,7 @@ class Cells:
                 columns[names[-1][column]] = part[column].array.take(order)
         keys = [*(axis for axis in self.axes if axis in shown), *(names[0][key] for key in keys)]
         unshown = self.frame.drop(columns="seed") if over else self.frame
-        return Table(name, pd.DataFrame(columns), keys, pd.Series(rows.index[order]), unshown, *names)
+        return Table(name, pd.DataFrame(columns, copy=False), keys, pd.Series(rows.index[order]), unshown, *names)
 
 
 def cells_of(manifest: Manifest, cell_ids: Sequence[str], facts: pd.DataFrame) -> Cells:

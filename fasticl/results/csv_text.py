@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
-_ROWS_AT_ONCE = 20_000
+_ROWS_AT_ONCE = 5_000
 
 
 def _text(value: Any) -> str:
@@ -25,9 +25,10 @@ def _texts(column: pd.Series) -> Any:
 
 
 def to_csv(frame: pd.DataFrame) -> bytes:
-    file = io.StringIO()
+    buffer = io.BytesIO()
+    file = io.TextIOWrapper(buffer, "utf-8", "replace", newline="", write_through=True)
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(map(_text, frame.columns))
     for start in range(0, len(frame), _ROWS_AT_ONCE):
         writer.writerows(zip(*(_texts(column) for _, column in frame.iloc[start : start + _ROWS_AT_ONCE].items())))
-    return file.getvalue().encode(errors="replace")
+    return buffer.getvalue()

@@ -15,26 +15,35 @@ from fasticl.store.folder import Folder
 from fasticl.store.manifest import Manifest
 
 FINISHED = ("done", "diverged")
+_MOST_LOOSE_ROWS = 5_000  # Python's numbers take four times the memory of a frame's
 
 
 class Rows:
     """A frame that grows by a cell at a time. Cells that an older release tested may lack some columns."""
 
     def __init__(self) -> None:
-        self._owners: dict[tuple[str, ...], list[int]] = defaultdict(list)
-        self._columns: dict[tuple[str, ...], Columns] = defaultdict(lambda: defaultdict(list))
+        self._parts: list[pd.DataFrame] = []
+        self._owners: list[int] = []
+        self._columns: Columns = defaultdict(list)
 
     def add(self, owner: int, columns: Columns, step: int | None = None) -> None:
         if count := len(next(iter(columns.values()), ())):
             columns = columns if step is None else {"step": [step] * count, **columns}
-            self._owners[names := tuple(columns)] += [owner] * count
+            if columns.keys() != self._columns.keys() or len(self._owners) > _MOST_LOOSE_ROWS:
+                self._pack()
+            self._owners += [owner] * count
             for name, values in columns.items():
-                self._columns[names][name] += values
+                self._columns[name] += values
+
+    def _pack(self) -> None:
+        if self._owners:
+            self._parts.append(pd.DataFrame(self._columns, self._owners))
+            self._owners, self._columns = [], defaultdict(list)
 
     def frame(self, columns: Sequence[str] = ()) -> pd.DataFrame:
         """`columns` are those of a frame with no rows."""
-        parts = [pd.DataFrame(self._columns[names], owners) for names, owners in self._owners.items()]
-        return pd.concat(parts) if parts else pd.DataFrame(columns=columns, dtype=float)
+        self._pack()
+        return pd.concat(self._parts) if self._parts else pd.DataFrame(columns=columns, dtype=float)
 
 
 @dataclass

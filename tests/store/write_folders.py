@@ -1,6 +1,6 @@
 """Writes run folders in the working directory, with whichever release of fasticl is on the path.
 
-It made format-1/RELEASE and format-2, and test_released.py runs it on the releases themselves.
+It made each format-N/RELEASE, and test_released.py runs it on the releases themselves.
 """
 
 import os
