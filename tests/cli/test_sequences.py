@@ -29,6 +29,17 @@ REFUSALS = re.compile(
     "Choose another --out|do not vary in that|No cell|That is all|nothing to restore|No row of|other code for Ramp"
 )
 NOT_SETTINGS = ["seed", "backend", "parameters", "status", "precision"]
+ACTIONS = {}
+
+
+def action(**arguments):
+    """Marks one thing that a user does, with a strategy for each of its arguments."""
+
+    def register(method):
+        ACTIONS[method.__name__] = st.fixed_dictionaries(arguments)
+        return method
+
+    return register
 
 
 def some(values):
@@ -56,7 +67,7 @@ class Commands(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.home = copy_project(Path(tempfile.mkdtemp(dir=self.root)) / "project")
-        self.evals, self.side_folders, self.steep = {}, 0, 2.0
+        self.evals, self.side_folders, self.steep, self.untried = {}, 0, 2.0, []
 
     @property
     def folder(self):
@@ -81,30 +92,40 @@ class Commands(RuleBasedStateMachine):
     def start(self, slope, lr):
         assert self.train_grid(slope=slope, lr=lr).exit_code == 0
 
-    @rule(slope=some(SLOPES), lr=some(RATES), seed=some("01"))
+    @rule(data=st.data())
+    def act(self, data):
+        """Each round has every action, in a random order. Given many rules, Hypothesis would use only a few."""
+        self.untried = self.untried or list(ACTIONS)
+        name = data.draw(st.sampled_from(self.untried.copy()))
+        self.untried.remove(name)
+        getattr(self, name)(**data.draw(ACTIONS[name]))
+
+    @action(slope=some(SLOPES), lr=some(RATES), seed=some("01"))
     def train_or_widen(self, slope, lr, seed):
         self.train_grid(slope=slope, lr=lr, seed=seed)
 
-    @rule(lr=some(RATES))
+    @action(lr=some(RATES))
     def refine(self, lr):
         self.train_grid("--refine", "--along=slope", "--criterion=train=3", "--resolution=0.8", slope="1,4", lr=lr)
 
-    @rule(option=st.sampled_from(["--best-of=lr", "--best-of=none", "--along=slope", "--along=step", "--threshold=2"]))
+    @action(
+        option=st.sampled_from(["--best-of=lr", "--best-of=none", "--along=slope", "--along=step", "--threshold=2"])
+    )
     def change_the_view(self, option):
         self.command("plot", self.folder, option)
 
-    @rule(words=st.sampled_from(["report", "plot --x slope --y loss", "plot --x slope --y lr --colour loss"]))
+    @action(words=st.sampled_from(["report", "plot --x slope --y loss", "plot --x slope --y lr --colour loss"]))
     def draw(self, words):
         self.command(words, self.folder)
 
-    @rule(steps=st.sampled_from([4, STEPS]), seed=some("01"))
+    @action(steps=st.sampled_from([4, STEPS]), seed=some("01"))
     def go_on_from_another_folder(self, steps, seed):
         source, further = self.side_folder(), self.side_folder()
         self.train_grid(out=source, steps=steps, seed=seed)
         assert cli("train-grid --from", source, f"--steps={STEPS}", "--out", further).exit_code == 0
         self.merge(further)
 
-    @rule(slope=some(SLOPES), seed=some("12"), steps=st.sampled_from([4, STEPS]))
+    @action(slope=some(SLOPES), seed=some("12"), steps=st.sampled_from([4, STEPS]))
     def merge_another_folder(self, slope, seed, steps):
         self.train_grid(out=(other := self.side_folder()), slope=slope, seed=seed, steps=steps)
         self.merge(other)
@@ -113,20 +134,20 @@ class Commands(RuleBasedStateMachine):
         result = cli("merge", self.folder, other)
         assert (result.exit_code == 0) == (self.stored_steep() == self.steep), result.output
 
-    @rule(name=st.sampled_from(["eval", "other"]), slopes=some(SLOPES))
+    @action(name=st.sampled_from(["eval", "other"]), slopes=some(SLOPES))
     def ask(self, name, slopes):
         if self.command("eval", self.folder, f"--set=slope={slopes}", f"--name={name}").exit_code == 0:
             self.evals[name] = slopes
 
-    @rule(option=st.sampled_from(["--slope=1", "--slope=2,4", "--lr=0.03", "--seed=1", "--steps=4"]))
+    @action(option=st.sampled_from(["--slope=1", "--slope=2,4", "--lr=0.03", "--seed=1", "--steps=4"]))
     def remove(self, option):
         self.command("remove", self.folder, option)
 
-    @rule(command=st.sampled_from(["restore", "restore", "purge"]))
+    @action(command=st.sampled_from(["restore", "restore", "purge"]))
     def restore_or_purge(self, command):
         self.command(command, self.folder)
 
-    @rule(slope=some(SLOPES), seed=some("012"), calls=st.integers(1, 4))
+    @action(slope=some(SLOPES), seed=some("012"), calls=st.integers(1, 4))
     def interrupt(self, slope, seed, calls):
         test_cell, left = retest._test_cell, iter(range(calls))
 
@@ -140,20 +161,20 @@ class Commands(RuleBasedStateMachine):
             patch.setattr(retest, "_test_cell", until_ctrl_c)
             self.train_grid(slope=slope, lr="0.001,0.03", seed=seed)
 
-    @rule(then_train=st.booleans())
+    @action(then_train=st.booleans())
     def edit_the_tests(self, then_train):
         edit(self.home / "levels.py", f"STEEP = {self.steep}", f"STEEP = {5 - self.steep}")
         self.steep = 5 - self.steep
         if then_train:
             self.train_grid(lr="0.001,0.03")
 
-    @rule()
+    @action()
     def edit_the_training_and_undo_it(self):
         edit(self.home / "levels.py", "GAIN = 1.0", "GAIN = 3.0")
         assert "other code" in self.train_grid().output
         edit(self.home / "levels.py", "GAIN = 3.0", "GAIN = 1.0")
 
-    @rule()
+    @action()
     def move_the_project(self):
         self.home = self.home.rename(self.home.with_name(f"{self.home.name}-moved"))
 
@@ -205,14 +226,14 @@ class Commands(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize(
-    ("first_seed", "examples", "steps"),
-    [(0, 2, 8), (1, 2, 8), *(pytest.param(number, 6, 20, marks=pytest.mark.slow) for number in (2, 3))],
+    ("first_seed", "examples", "rounds"),
+    [(0, 2, 1), *(pytest.param(number, 4, 2, marks=pytest.mark.slow) for number in (1, 2))],
 )
-def test_any_order_of_commands_leaves_the_right_tables(first_seed, examples, steps, tmp_path_factory, no_figures):
+def test_any_order_of_commands_leaves_the_right_tables(first_seed, examples, rounds, tmp_path_factory, no_figures):
     Commands.root = tmp_path_factory.mktemp("commands")
     how = settings(
         max_examples=examples,
-        stateful_step_count=steps,
+        stateful_step_count=rounds * len(ACTIONS),
         deadline=None,
         database=None,
         phases=[Phase.generate],
