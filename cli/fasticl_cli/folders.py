@@ -8,7 +8,6 @@ import click
 import fasticl
 from fasticl.settings import catalog
 from fasticl.settings.setting import counted
-from fasticl.store.answers import nearest_name, table_name
 from fasticl_cli import output
 from fasticl_cli.options import (
     OPEN_ENDED,
@@ -108,9 +107,8 @@ def evaluate(folder: str, baselines: bool, changes: Any, task: Any, model: Any, 
     run = fasticl.Run(folder, task=task, model=model, trust=trust)
     table = run.evaluate(baselines=baselines, set=pairs("--set", "length=64", changes), **given(options))
     output.show_table(table.drop(columns=[f"distance_{name}" for name in catalog.BASELINES], errors="ignore"), 20)
-    name = table_name(options["name"])
-    if files := [path.name for stem in (name, nearest_name(name)) for path in sorted(run.path.glob(f"{stem}.*"))]:
-        click.echo(f"In {run.path}: {', '.join(files)}")
+    if run.written:
+        click.echo(f"In {run.path}: {', '.join(sorted(path.name for path in run.written))}")
 
 
 @click.command()

@@ -64,7 +64,7 @@ def publish(
         return results, outputs.write(files)
 
 
-def publish_answers(folder: Folder, name: str, answers: Answers) -> Results:
+def publish_answers(folder: Folder, name: str, answers: Answers) -> tuple[Results, list[Path]]:
     """Stores one `eval`, and writes what that changes."""
     with folder.outputs() as outputs:
         folder.write_answers(name, answers)
@@ -76,5 +76,4 @@ def publish_answers(folder: Folder, name: str, answers: Answers) -> Results:
         ]
         outputs.withdraw(stems=[*about, *charts])
         tables = results.answer_tables(name, answers)
-        outputs.write(_table_files(list(tables.values())) | _figure_files(results, True, about))
-    return results
+        return results, outputs.write(_table_files(list(tables.values())) | _figure_files(results, True, about))

@@ -47,6 +47,7 @@ class Run:
         named += [("model", one) for one in (listed(model) if model else ())]
         self.data, self.code = Results(Folder(path)), FolderCode(Folder(path), named, trust)
         self.seconds: dict[str, float] = {}  # where `train` spent its time
+        self.written: list[Path] = []  # by `evaluate`
 
     def __repr__(self) -> str:
         return f"<Run {self.path}: {len(self.data.cell_ids)} cells, {self.preset} preset>"
@@ -153,7 +154,7 @@ class Run:
         results.need_cells(to_ask=True)
         answers = ask(results, self.code, options, list(results.done), Options(backend=backend).backend)
         try:
-            self.data = publish_answers(folder, name, answers)
+            self.data, self.written = publish_answers(folder, name, answers)
         except ReadOnlyError as error:
             warnings.warn(f"The answers are not kept. {error}", stacklevel=2)
         return results.answer_tables(name, answers)[name].frame

@@ -39,6 +39,7 @@ class Progress(Watch):
         if not self._quiet:
             with suppress(OSError):  # a closed pipe or terminal must not end a run
                 tqdm.write(message, file=sys.stderr)
+                sys.stderr.flush()
 
     def meanwhile(self) -> None:
         self._meanwhile()

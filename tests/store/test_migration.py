@@ -94,7 +94,8 @@ def test_a_read_only_folder_is_read_and_asked(name, monkeypatch):
     with pytest.warns(UserWarning, match="The answers are not kept"):
         answers = run.evaluate(baselines=False)
     assert answers["mse"].tolist() == pytest.approx(run.results()["mse"].tolist(), rel=1e-4)
-    assert "mse_se" in cli("eval --no-baselines", folder).stdout
+    printed = cli("eval --no-baselines", folder).stdout
+    assert "mse_se" in printed and "eval.csv" not in printed
     early, late = (run.model(step=step, phi=60, lr=1e-2).readout.weight for step in (10, None))
     assert not torch.equal(early, late)
     assert sorted(folder.rglob("*")) == before
