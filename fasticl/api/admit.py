@@ -13,6 +13,7 @@ from fasticl.errors import FolderError
 from fasticl.grid.axes import find_columns
 from fasticl.grid.cell import Cell, Settings
 from fasticl.grid.components import Component
+from fasticl.grid.fitting import FITTED
 from fasticl.grid.grid import Grid, distinct
 from fasticl.grid.probe import probe_cell
 from fasticl.settings import catalog
@@ -46,7 +47,7 @@ def admit(folder: Folder, grids: Sequence[Grid], code: FolderCode) -> tuple[Mani
         for model, pairing in grid.pairings.items():
             newer = {name: setting.default for name, setting in pairing.settings.items()}
             manifest.defaults[model] = newer | manifest.defaults.get(model, grid.defaults[model])
-    cells = [grid.cells_under(manifest.defaults) for grid in grids]
+    cells = [grid.cells_under(manifest.defaults, manifest.fits_short_runs) for grid in grids]
     if manifest.cell_ids:
         _refuse_a_forgotten_option(folder, manifest, grids, [cell for group in cells for cell in group])
     manifest.follows |= {name: rule for grid in grids for name, rule in grid.follows.items()}
@@ -92,7 +93,8 @@ def _refuse_a_forgotten_option(folder: Folder, manifest: Manifest, grids: Sequen
     axes, dependents = find_columns(stored, manifest.schema.axes, manifest.follows)
     old, new = _values(stored), _values(cell.effective for cell in cells)
     for model, name in sorted(old.keys() & new.keys()):
-        if name in rules or name in axes:
+        goes_with_steps = name in FITTED and old[model, "steps"] != new[model, "steps"]
+        if name in rules or name in axes or goes_with_steps:
             continue
         if name in dependents and name in manifest.follows and not any(name in grid.sweeps for grid in grids):
             raise _refusal(folder, f"was trained with {flag(name)} {manifest.follows[name]}", ", or give the same")

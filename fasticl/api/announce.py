@@ -10,10 +10,12 @@ import torch
 from fasticl.api.options import Options
 from fasticl.backends.choose import by_shape, choose_each
 from fasticl.backends.memory import check_memory
+from fasticl.backends.stack import rate_before
+from fasticl.grid.cell import Cell
 from fasticl.grid.grid import Grid
 from fasticl.grid.machine import card_obstacle, cores
 from fasticl.settings import presets
-from fasticl.settings.setting import flag
+from fasticl.settings.setting import counted, flag
 
 
 def versions(*names: str) -> dict[str, str]:
@@ -33,11 +35,21 @@ def _renaming_notes(grids: Sequence[Grid]) -> list[str]:
     ]
 
 
+def _rising_notes(cells: Sequence[Cell]) -> list[str]:
+    return [
+        f"The stored optimiser's last rate was {before:.2g}. "
+        f"It rises to --lr over {counted(cell['warmup'], 'step')} (--warmup)."
+        for cell in cells
+        if cell["schedule"] != "inverse-sqrt" and (before := rate_before(cell)) < 0.99 * cell["lr"]
+    ][:1]
+
+
 def announce(grids: Sequence[Grid], options: Options, say: Callable[[str], None]) -> dict[str, Any]:
     """Says what will run, refuses what cannot, and describes this machine for run.json."""
     grid, here = grids[0], options.executor == "local"
     shapes = [group[0] for group in by_shape([cell for one in grids for cell in one.cells])]
-    notes = _renaming_notes(grids) + [note for cell in shapes for note in cell.model.notes()]
+    notes = _renaming_notes(grids) + [note for cell in shapes for note in cell.model.notes(cell["optimiser"])]
+    notes += _rising_notes(shapes)
     used = set()
     shapes = shapes if here else []  # a cluster's workers choose for themselves
     for cell, engine in zip(shapes, choose_each(options.backend, options.precision, shapes)):
@@ -45,9 +57,6 @@ def announce(grids: Sequence[Grid], options: Options, say: Callable[[str], None]
         used.add(f"{engine.backend} {engine.precision}")
         if engine.fallback:
             notes.append(f"Using {engine.path}: {engine.why}.")
-        if engine.backend != "cpu" and cell.model.obstacle:
-            one_by_one = f"vmap cannot take it ({cell.model.obstacle})"
-            notes.append(f"{cell['model']} trains one model at a time: {one_by_one}.")
     gpu = options.backend != "cpu" and not card_obstacle()
     if here and gpu and (cards := torch.cuda.device_count()) > 1:
         notes.append(f"Using one of this machine's {cards} GPUs. --executor ray uses them all.")

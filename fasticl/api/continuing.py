@@ -9,8 +9,10 @@ from fasticl.api.code import FolderCode
 from fasticl.api.stored import matching_best
 from fasticl.errors import FolderError, SettingsError
 from fasticl.grid.cell import Cell, Origin, Settings
+from fasticl.grid.fitting import fitted, refuse_an_endless_warm_up
 from fasticl.grid.follows import Rules, leader_of
 from fasticl.grid.grid import Grid, distinct, expand, read_given, read_sweeps, warn_of_idle_settings
+from fasticl.process import in_float32
 from fasticl.results.results import Results
 from fasticl.results.select import not_among
 from fasticl.settings import catalog
@@ -21,6 +23,7 @@ from fasticl.store.folder import Folder
 class ContinuedGrid(Grid):
     """A setting in which the stored cells differ picks among them. Any other replaces theirs, and may be swept."""
 
+    @in_float32()
     def __init__(
         self, results: Results, code: FolderCode, where: Settings, keep_optimiser: bool, settings: Settings
     ) -> None:
@@ -40,18 +43,31 @@ class ContinuedGrid(Grid):
         rules |= {name: rule for name, rule in inherited.items() if leader_of(rule) in changes}
         sweeps = {model: read_sweeps(changes, pairing.settings) for model, pairing in self.pairings.items()}
         self.sweeps = {name: values for model_sweeps in sweeps.values() for name, values in model_sweeps.items()}
-        self.cells = distinct(
-            cell
+        self._going_on = [
+            (source, cell)
             for source in sources
             for cell in _going_on(
                 source, _origin(results.folder, source, keep_optimiser), sweeps[source["model"]], rules
             )
-        )
+        ]
+        self._warm_up_is_given = "warmup" in changes
+        self.cells = self.cells_under(self.defaults, fits=True)
+        refuse_an_endless_warm_up(self.cells)
         warn_of_idle_settings(self.cells, self.sweeps)
 
-    def cells_under(self, defaults: Mapping[str, Settings]) -> tuple[Cell, ...]:
-        """No preset has a say in them."""
-        return self.cells
+    def cells_under(self, defaults: Mapping[str, Settings], fits: bool) -> tuple[Cell, ...]:
+        """No preset has a say in them. A stored warm-up is fitted only to a run that it would outlast."""
+
+        def is_outlasted(cell: Cell) -> bool:
+            warms_up = not cell.first_step or cell["schedule"] != "inverse-sqrt"
+            return fits and warms_up and not self._warm_up_is_given and cell["warmup"] > cell["steps"]
+
+        return distinct(
+            fitted(cell, source.settings | {"steps": max(source["steps"], source["warmup"])}, ["warmup"])
+            if is_outlasted(cell)
+            else cell
+            for source, cell in self._going_on
+        )
 
     def options(self, folder: Path = Path()) -> list[str]:
         pairs = [("--from", os.path.relpath(self._source, folder))]
@@ -105,7 +121,7 @@ def _origin(folder: Folder, source: Cell, keep_optimiser: bool) -> Origin:
 
 def _going_on(source: Cell, origin: Origin, sweeps: dict[str, Any], rules: Rules) -> Iterator[Cell]:
     for cell in expand(source.pairing, source.settings | {"snapshots": ""}, sweeps, rules, origin):
-        if cell.model.parameters != source.model.parameters:
+        if cell.model.shapes != source.model.shapes:
             changed = [name for name in cell.settings if cell[name] != source[name] and name != "snapshots"]
             raise SettingsError(
                 f"{describe(cell.settings, changed)} changes the model's parameters, so it cannot go on from these."

@@ -18,6 +18,7 @@ from fasticl.backends.stack import Engine
 from fasticl.grid.cell import Cell
 from fasticl.grid.grid import Grid
 from fasticl.grid.machine import cores
+from fasticl.process import in_float32
 from fasticl.store.cellfile import Record
 from fasticl.training import local
 from fasticl.training.progress import step_cost
@@ -70,6 +71,7 @@ def _steps_left(grids: Sequence[Grid], options: Options) -> dict[Cell, int]:
     return left
 
 
+@in_float32()
 def estimate_grids(grids: Sequence[Grid], options: Options) -> Estimate:
     left = _steps_left(grids, options)
     waiting = list(left)

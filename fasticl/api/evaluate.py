@@ -6,17 +6,15 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from fasticl.api.code import FolderCode
 from fasticl.api.questions import Questions
-from fasticl.backends.choose import by_shape, choose, make_stack
-from fasticl.backends.stack import FIRST_TEST_STEP, Engine, Stack
+from fasticl.backends.choose import by_shape, stack_for_tests
+from fasticl.backends.plain import PlainStack
+from fasticl.backends.stack import Engine, Stack
 from fasticl.errors import FasticlError, FolderError
 from fasticl.grid.cell import Cell
-from fasticl.models.base import Counters
-from fasticl.optimisers.base import State
+from fasticl.models.rest import Rest
+from fasticl.process import in_float32
 from fasticl.results.results import Results
 from fasticl.settings.schema import Columns
 from fasticl.settings.setting import counted
@@ -24,25 +22,17 @@ from fasticl.store.answers import Answers, table_name
 from fasticl.store.folder import Folder
 from fasticl.tasks.prompts import Layout
 from fasticl.tasks.testing import Probe
+from fasticl.training.saved import load_stored
 
 
 def _probe(stack: Stack, prompts: int, layout: Layout) -> Probe:
     """A stack's kernels have one length, so prompts of another go through the plain module."""
-    probe, model = stack.probe(0, prompts), stack.model
     if layout == stack.layout:
-        return probe
-    forward = model.one_by_one(stack.engine.device, layout)
-    weights = model.views(stack.state(0).params[None].to(probe.device))
-
-    @torch.no_grad()
-    def predict(inputs: Tensor) -> Tensor:
-        pieces = enumerate(inputs.split(max((1 << 18) // layout.tokens**2, 1)), FIRST_TEST_STEP)
-        seeds = torch.tensor([probe.seed], device=probe.device)
-        return torch.cat(
-            [forward(weights, x[None], Counters(seeds, seeds.new_tensor(step), False))[0] for step, x in pieces]
-        )
-
-    return probe._replace(predict=predict)
+        return stack.probe(0, prompts)
+    plain = PlainStack(Engine("plain", stack.engine.device), stack.cells[0])
+    plain.load(stack.cells, [stack.state(0)], [stack.rest(0) or Rest()])
+    plain.layout = layout
+    return plain.probe(0, prompts)
 
 
 def _steps_at_hand(folder: Folder, cells: Sequence[Cell], steps: Sequence[int]) -> dict[str, list[int]]:
@@ -68,8 +58,7 @@ def _steps_at_hand(folder: Folder, cells: Sequence[Cell], steps: Sequence[int]) 
 def _ask_cell(folder: Folder, stack: Stack, cell: Cell, steps: list[int], questions: Questions) -> Columns:
     columns: Columns = defaultdict(list)
     for step in steps:
-        _, arrays = folder.read_weights(cell.id, None if step == cell["steps"] else step)
-        stack.load([cell], [State.of_weights(torch.from_numpy(arrays["params"]))])
+        load_stored(stack, cell, folder, *folder.read_weights(cell.id, None if step == cell["steps"] else step))
         for rows in questions.answers(cell, step, partial(_probe, stack, questions.prompts or cell["test_prompts"])):
             before, count = len(columns[questions.keys[0]]), len(rows[questions.keys[0]])
             for name in [*columns, *(name for name in rows if name not in columns)]:  # a baseline may serve only some
@@ -77,6 +66,7 @@ def _ask_cell(folder: Folder, stack: Stack, cell: Cell, steps: list[int], questi
     return dict(columns)
 
 
+@in_float32()
 def ask(results: Results, code: FolderCode, options: dict[str, Any], cell_ids: Sequence[str], backend: str) -> Answers:
     """Cells that are not the best are asked too, so that every view of the folder has its answers."""
     cells = code.cells(results.manifest, cell_ids)
@@ -90,8 +80,7 @@ def ask(results: Results, code: FolderCode, options: dict[str, Any], cell_ids: S
     steps = _steps_at_hand(results.folder, cells, questions.steps)
     answers = Answers(options, results.manifest.tests_version, questions.keys)
     for group in by_shape(cells):
-        chosen = choose(backend, "fp32", group[0])
-        stack = make_stack(Engine(chosen.backend, chosen.device), group[0], 1)
+        stack = stack_for_tests(backend, "fp32", group[0])
         for cell in group:
             answers.by_cell[cell.id] = _ask_cell(results.folder, stack, cell, steps[cell.id], questions)
     return answers

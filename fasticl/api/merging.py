@@ -76,8 +76,12 @@ def _copy_cell(folder: Folder, cell_id: str, source: Folder, their_id: str, vers
         warnings.warn(f"{new}, so it is not copied.", stacklevel=2)
     if not isinstance(new, Record) or (isinstance(old, Record) and old.progress >= new.progress):
         return False
+    if new.untouched:
+        folder.keep_untouched(source.read_untouched(new))
     for step in source.snapshot_steps(their_id):
         snapshot, weights = source.read_weights(their_id, step)
+        if snapshot.untouched not in ("", new.untouched):
+            folder.keep_untouched(source.read_untouched(snapshot))
         write_cell(folder.snapshot(cell_id, step), dataclasses.replace(snapshot, id=cell_id), weights)
     tests = [test | {"version": versions.get(test.get("version", ""), "other")} for test in new.tests]
     write_cell(folder.cell(cell_id), dataclasses.replace(new, id=cell_id, tests=tests), arrays)

@@ -13,6 +13,7 @@ from fasticl.grid import components
 from fasticl.grid.cell import Settings
 from fasticl.grid.grid import Grid
 from fasticl.grid.machine import default_preset
+from fasticl.process import in_float32
 from fasticl.recipes.reading import build, read_toml, sections
 from fasticl.settings import catalog
 from fasticl.settings.setting import choice, listed, reject_unknown, suggest
@@ -97,6 +98,7 @@ class Recipe:
             keys[table_name(str(asked.get("name", "eval")))] = Questions(eval_options(**asked), self.grid.cells).keys
         return keys
 
+    @in_float32()
     def run(self, quiet: bool = False) -> "Run":
         """Trains what is missing, asks the recipe's questions, and draws its figures."""
         from fasticl.api.columns import check_columns
@@ -126,7 +128,8 @@ class Recipe:
             return frozenset((name, value) for name, value in settings.items() if name not in free)
 
         grids = [grid for grid in self.grids if grid.pairings.keys() <= manifest.defaults.keys()]
-        places = {place(cell.effective) for grid in grids for cell in grid.cells_under(manifest.defaults)}
+        cells = (cell for grid in grids for cell in grid.cells_under(manifest.defaults, manifest.fits_short_runs))
+        places = {place(cell.effective) for cell in cells}
         only = {cell_id for cell_id in results.cell_ids if place(manifest.effective(cell_id)) in places}
         if not only:
             raise SettingsError(f"{run.path} holds none of the cells of {self.path.name}. Run the recipe first.")

@@ -16,6 +16,7 @@ from fasticl.api.publish import publish, publish_answers
 from fasticl.api.viewing import changed_view
 from fasticl.errors import SettingsError
 from fasticl.grid.grid import Grid
+from fasticl.process import in_float32, seeded
 from fasticl.results.results import Results
 from fasticl.settings.setting import Setting, listed
 from fasticl.store.answers import table_name
@@ -207,9 +208,10 @@ class Run:
         count = Setting("count", "count", 8, low=1, high=2**20).one(count)
         return stored.draw_prompts(self.data, self.code, stored.pick(self.data, where), count)
 
+    @in_float32()
     def trace(self, inputs: "Tensor", step: int | None = None, **where: Any) -> "Trace":
         """One cell's `output`, `hidden` states and maps of `attention` on these inputs."""
-        from fasticl.models.sequence import trace_module
+        from fasticl.models.tracing import trace_module
 
         return trace_module(self.model(step, **where).requires_grad_(False), inputs)
 
@@ -217,11 +219,11 @@ class Run:
         """Draws one cell's maps of attention on its first prompt, and writes attention.png and attention.pdf."""
         from fasticl.figures.attention import draw_attention
         from fasticl.figures.style import files_of
-        from fasticl.models.sequence import trace_module
 
         cell_id = stored.pick(self.data, where)
         inputs = stored.draw_prompts(self.data, self.code, cell_id, 1).inputs
-        maps = trace_module(self.model(step, **where).requires_grad_(False), inputs).attention
+        with seeded(0):  # for any dropout that stays on
+            maps = self.trace(inputs, step, **where).attention
         if not maps:
             raise SettingsError(
                 "That cell's model has no softmax over tokens, and so no map of attention. Pick another."

@@ -1,11 +1,13 @@
 """Training prompts, as a person reads them."""
 
 from fasticl.grid.grid import Grid
+from fasticl.process import in_float32
 from fasticl.settings.setting import Setting, describe
 from fasticl.tasks.random import Random
 from fasticl_kernels.philox import Stream
 
 
+@in_float32()
 def sample_prompts(grid: Grid, count: int = 2, step: int = 0) -> str:
     """The first `count` prompts that each cell sees at a step."""
     count = Setting("count", "count", 2, low=1, high=10_000).one(count)

@@ -6,19 +6,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pandas as pd
 import safetensors.numpy
 
 from fasticl.api.code import FolderCode
 from fasticl.errors import FolderError, SettingsError
-from fasticl.grid.cell import build_model
+from fasticl.grid.cell import blueprint_of
 from fasticl.grid.probe import probe_model
+from fasticl.process import in_float32
 from fasticl.results.results import Results
 from fasticl.results.select import picked
 from fasticl.settings import catalog
 from fasticl.settings.setting import describe, reject_unknown, show
-from fasticl.store.cellfile import FIXED, Arrays, Record
+from fasticl.store.cellfile import FIXED, Arrays, Record, named_pieces, with_prefix
 from fasticl.store.files import write_whole
 
 if TYPE_CHECKING:
@@ -60,37 +60,36 @@ def pick(results: Results, where: Mapping[str, Any]) -> str:
     return results.cell_ids[cells.index[0]]
 
 
-def _weights(results: Results, cell_id: str, step: int | None) -> tuple[Record, Arrays]:
-    """Under the names of the module's state dict."""
+def _stored(results: Results, cell_id: str, step: int | None) -> tuple[Record, Arrays]:
     is_last = step == results.manifest.settings(cell_id)["steps"]
-    record, arrays = results.folder.read_weights(cell_id, None if is_last else step)
-    pieces = np.split(arrays["params"], np.cumsum([math.prod(shape) for _, shape in record.parameters])[:-1])
-    weights = {name: piece.reshape(shape) for (name, shape), piece in zip(record.parameters, pieces)}
-    weights |= {name: weights[first] for name, first in record.shared.items()}
-    return record, weights | {
-        name.removeprefix(FIXED): array for name, array in arrays.items() if name.startswith(FIXED)
-    }
+    return results.folder.read_weights(cell_id, None if is_last else step)
 
 
+def _state_dict(results: Results, record: Record, arrays: Arrays) -> Arrays:
+    named = named_pieces(record, arrays["params"]) | with_prefix(arrays | results.folder.read_untouched(record), FIXED)
+    return named | {name: named[first] for name, first in record.shared.items() if first in named}
+
+
+@in_float32()
 def load_module(results: Results, code: FolderCode, cell_id: str, step: int | None) -> "nn.Module":
     """It needs the model's code, and not the task's."""
-    import torch
-
     from fasticl.tasks.prompts import Layout
+    from fasticl.training.saved import read_rest, read_weights
 
-    manifest, (record, weights) = results.manifest, _weights(results, cell_id, step)
+    manifest, (record, arrays) = results.manifest, _stored(results, cell_id, step)
     component, settings = code.component(manifest, "model", manifest.cells[cell_id].model), manifest.settings(cell_id)
     names = component.names_beside(manifest.task_code.settings if manifest.task_code else ())
     values = tuple(settings.get(name, component.settings[argument].default) for argument, name in names.items())
-    tokens, reads, *rest = record.layout
-    model = build_model(component, values, Layout(tokens, range(*reads), *rest))
+    tokens, reads, *others = record.layout
+    blueprint = blueprint_of(component, values, Layout(tokens, range(*reads), *others))
     if component.code:
-        code.check_probe(manifest, cell_id, {"model": probe_model(model)})
-    module = model.module()
-    module.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()}, strict=False)
+        code.check_probe(manifest, cell_id, {"model": probe_model(blueprint)})
+    module = blueprint.module(record.module_seed)
+    read_rest(results.folder, record, arrays).put_into(module, read_weights(record, arrays))
     return module.eval()
 
 
+@in_float32()
 def draw_prompts(results: Results, code: FolderCode, cell_id: str, count: int) -> "Prompts":
     from fasticl.tasks.random import Random
     from fasticl_kernels.philox import Stream
@@ -111,16 +110,17 @@ def export_weights(results: Results, cell_id: str, step: int | None, file: Path)
     target = file.expanduser().resolve()
     is_state = (target.parent / "run.json").exists() and target.suffix in (".json", "")
     if is_state or (
-        target.parent.name in ("cells", "snapshots", "answers") and (target.parents[1] / "run.json").exists()
+        target.parent.name in ("cells", "snapshots", "untouched", "answers")
+        and (target.parents[1] / "run.json").exists()
     ):
         raise FolderError(f"{file} is among a run folder's own files. Export to another, like model.safetensors.")
     if target.exists() and not _is_an_export(target):
         raise FolderError(f"{file} is there already, and is not an earlier export. Export to another file.")
-    record, weights = _weights(results, cell_id, step)
+    record, arrays = _stored(results, cell_id, step)
     settings = {
         name: show(value) if value in (math.inf, -math.inf) else value
         for name, value in results.manifest.settings(cell_id).items()
     }
     metadata = {"task": results.manifest.task, "step": str(record.step), "settings": json.dumps(settings)}
-    write_whole(target, safetensors.numpy.save(weights, metadata))
+    write_whole(target, safetensors.numpy.save(_state_dict(results, record, arrays), metadata))
     return file

@@ -20,13 +20,14 @@ from fasticl.errors import FasticlError, SettingsError
 from fasticl.grid.axes import find_columns
 from fasticl.grid.cell import Cell, Settings
 from fasticl.grid.grid import Grid
+from fasticl.process import in_float32
 from fasticl.settings import catalog
 from fasticl.settings.schema import Schema
 from fasticl.settings.setting import duration
 from fasticl.store.view import View
 from fasticl.training import retest
 from fasticl.training.complete import complete, executor_for, steps_taken
-from fasticl.training.job import Orders
+from fasticl.training.orders import Orders
 from fasticl.training.progress import Progress, step_cost
 
 if TYPE_CHECKING:
@@ -59,6 +60,7 @@ class Extras:
 class Training:
     """One command. Making it refuses what it can, and `run` does the rest."""
 
+    @in_float32()
     def __init__(self, grids: Sequence[Grid], options: Options, quiet: bool, extras: Extras | None = None) -> None:
         self.grids, self.options, self.extras = grids, options, extras or Extras()
         self.folder = folder_for(grids[0], options.out)
@@ -100,6 +102,7 @@ class Training:
             Search(coarse, grid.follows, axis, self.view.best_of, *limits) for grid, coarse in zip(self.grids, cells)
         ]
 
+    @in_float32()
     def run(self, draw: bool) -> "Run":
         with self.folder.writing():
             cells = self._admit()

@@ -3,48 +3,99 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 
 import torch
 
+from fasticl.backends import compare
 from fasticl.backends.cpu import CpuStack
 from fasticl.backends.memory import check_memory
+from fasticl.backends.plain import PlainStack
 from fasticl.backends.reference import ReferenceStack
 from fasticl.backends.stack import Engine, Stack, initial_state
 from fasticl.backends.triton import TritonStack, interpreting
 from fasticl.errors import SettingsError
 from fasticl.grid import machine
 from fasticl.grid.cell import Cell
+from fasticl.models.base import Model
 
-BACKENDS: dict[str, type[Stack]] = {"reference": ReferenceStack, "cpu": CpuStack, "triton": TritonStack}
+BACKENDS: dict[str, type[Stack]] = {
+    "reference": ReferenceStack,
+    "cpu": CpuStack,
+    "triton": TritonStack,
+    "plain": PlainStack,
+}
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """A cell that stands for all those with its model and optimiser."""
+
+    model: Model
+    optimiser: str
+    cell: Cell = field(compare=False)
+
+
+@lru_cache(maxsize=1024)
+def _trouble(backend: str, sample: _Sample) -> str | None:
+    """Why a back end's general path cannot take a model. Finding out may take a build. For `plain`, it raises."""
+    if backend == "plain":
+        compare.check_repeatable(sample.cell)
+        return None
+    if obstacle := sample.model.impurity or BACKENDS[backend].refusal(sample.cell):
+        return obstacle
+    differs = compare.before_training(sample.cell, lambda cell: BACKENDS[backend](Engine(backend), cell, 1))
+    return differs and f"{'compiled' if backend == 'cpu' else 'under vmap'}, it differs from PyTorch in {differs}"
 
 
 def choose(backend: str, precision: str | None, cell: Cell | None = None) -> Engine:
     """The engine for a cell; with None, for the built-in models at their presets."""
+    engine = _on_this_machine(backend, precision, cell)
+    if cell is None:
+        return engine
+    sample = _Sample(cell.model, cell["optimiser"], cell)
+    if engine.backend == "cpu" and CpuStack.no_fast_path(cell):
+        check_memory(engine, cell)  # before the module is run
+        if why := _trouble("cpu", sample):
+            engine = Engine("reference", why=why, fallback=True)
+    if cell.pairing.model.code and engine.backend != "cpu":
+        check_memory(engine, cell)
+        if engine.backend != "plain" and (why := _trouble("reference", sample)):
+            causes = dict.fromkeys([engine.why, why] if engine.backend == "reference" and engine.fallback else [why])
+            engine = Engine("plain", engine.device, why="; ".join(causes), fallback=True)
+        if engine.backend == "plain":
+            _trouble("plain", sample)
+    return replace(engine, compiled=cell.model.captures) if engine.compiled else engine
+
+
+def _on_this_machine(backend: str, precision: str | None, cell: Cell | None) -> Engine:
     no_card = machine.card_obstacle()
     gpu = no_card is None
     wanted = ("triton" if gpu else "cpu") if backend == "auto" else backend
     why = "as asked" if backend != "auto" else no_card or "there is a CUDA GPU"
-    obstacle, general = BACKENDS[wanted].obstacle(), cell and BACKENDS[wanted].no_fast_path(cell)
+    obstacle = BACKENDS[wanted].obstacle()
+    general = cell and wanted == "triton" and TritonStack.no_fast_path(cell)
     if obstacle and backend != "auto":
         raise SettingsError(f"--backend {backend} cannot run: {obstacle}. Use --backend auto.")
     device = "cuda" if gpu and wanted != "cpu" else "cpu"
-    captured = device == "cuda" and (cell is None or cell.model.captures)
-    if cell and general and wanted == "cpu" and not obstacle:
-        check_memory(Engine(wanted), cell)  # before the module is run
-        obstacle, general = BACKENDS[wanted].refusal(cell), None
     if obstacle:
-        return Engine(
-            "reference", device, "fp32", captured and not machine.compiler_obstacle(), obstacle, fallback=True
-        )
+        return Engine("reference", device, "fp32", gpu and not machine.compiler_obstacle(), obstacle, fallback=True)
     if wanted == "triton" and not interpreting():
         precision = precision or ("fp32" if cell and cell.pairing.model.code else "bf16")
-        return Engine("triton", "cuda", precision, captured, general or why, fallback=bool(general))
+        return Engine("triton", "cuda", precision, gpu, general or why, fallback=bool(general))
     if precision == "bf16":
         raise SettingsError("--precision bf16 needs the triton back end on a GPU. Leave it out, or use fp32.")
     idle_card = backend == "auto" and not gpu and torch.cuda.is_available()
-    device = device if wanted == "reference" else "cpu"
+    device = device if wanted in ("reference", "plain") else "cpu"
     return Engine(wanted, device, why=general or why, fallback=bool(general) or idle_card)
+
+
+def stack_for_tests(backend: str, precision: str | None, cell: Cell) -> Stack:
+    """For stored models. A user's module answers for itself, in a plain loop."""
+    engine = _on_this_machine(backend, precision, None) if cell.pairing.model.code else choose(backend, precision, cell)
+    engine = Engine("plain", engine.device) if cell.pairing.model.code else replace(engine, compiled=False)
+    return make_stack(engine, cell, 1)
 
 
 def choose_each(backend: str, precision: str | None, cells: Sequence[Cell]) -> list[Engine]:

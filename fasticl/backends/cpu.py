@@ -14,6 +14,7 @@ from fasticl.backends.stack import Engine, Stack, optimiser_settings
 from fasticl.errors import FasticlError
 from fasticl.grid.cell import Cell
 from fasticl.models.base import Model
+from fasticl.models.rest import Rest
 from fasticl.optimisers.base import State
 from fasticl.tasks.hcg import training_tables
 from fasticl.tasks.prompts import Prompts
@@ -155,10 +156,10 @@ class CpuStack(Stack):
         muon = self._fused_optimiser(self.model) if self._fused_optimiser else []
         dropout = 0.0 if self.no_fast_path(cell) else dict(self.model.settings).get("dropout", 0.0)
         with self.timing("compiling"), _explained():
-            self._kernel = Kernel(shape_of(cell), dropout, muon)
+            self._kernel = Kernel(shape_of(cell), dropout, muon, self.model.spared)
             build_samplers()
 
-    def load(self, cells: Sequence[Cell], states: Sequence[State]) -> None:
+    def load(self, cells: Sequence[Cell], states: Sequence[State], rests: Sequence[Rest] = ()) -> None:
         super().load(cells, states)
         (self._cell,), (state,) = cells, states
         self._state = State(*(buffer.clone() for buffer in state))
@@ -201,7 +202,9 @@ class CpuStack(Stack):
         """The general path for an optimiser: its own PyTorch code, on the kernel's gradient."""
         batch = self._batches(range(step, step + 1))
         loss, grads = self._kernel.gradients(self._state.params, *batch, self._cell["seed"], step)
-        optimiser = self._cell.optimiser(self.model.hidden_matrices, **optimiser_settings(self.cells))
+        optimiser = self._cell.optimiser(
+            self.model.hidden_matrices, self.model.spared, **optimiser_settings(self.cells)
+        )
         stacked = State(*(buffer[None] for buffer in self._state))
         norm = optimiser.update(stacked, grads[None], rate.view(1, 1), torch.tensor(step))
         return loss.where(norm[0, 0].isfinite(), torch.nan)

@@ -44,7 +44,7 @@ def free_bytes(engine: Engine) -> int:
 
 def stack_size(engine: Engine, cell: Cell, cells: int) -> int:
     """Models in a stack, evened out so that the last stack is as full as it can be."""
-    if engine.backend == "cpu":
+    if engine.backend in ("cpu", "plain"):
         return 1  # a thread takes a whole model
     each = model_bytes(engine, cell)
     width = dict(cell.model.settings).get("width")

@@ -13,8 +13,9 @@ from fasticl.backends.traced_sampler import form_of, traced_sampler
 from fasticl.grid.cell import Cell
 from fasticl.models.base import Counters, Forward
 from fasticl.models.intercept import Intercept
+from fasticl.models.rest import Rest
 from fasticl.optimisers.base import Optimiser, State
-from fasticl.tasks.prompts import position_losses
+from fasticl.tasks.prompts import mean_loss
 
 
 class ReferenceStack(Stack):
@@ -80,11 +81,10 @@ class ReferenceStack(Stack):
         with torch.enable_grad():
             flat = buffers.state.params.detach().requires_grad_()
             outputs = self._forward(self.model.views(flat), inputs, Counters(buffers.seeds, buffers.step))
-            each = position_losses(outputs.float(), targets)
-            loss = each.mean((1, 2)) if mask is None else (each * mask).sum((1, 2)) / mask.sum((1, 2)).clamp(min=1e-30)
+            loss = mean_loss(outputs.float(), targets, mask)
             (grads,) = torch.autograd.grad(loss.sum(), flat)  # models share nothing, so each gets its own gradient
 
-        optimiser = self._optimiser(self.model.hidden_matrices, **buffers.settings)
+        optimiser = self._optimiser(self.model.hidden_matrices, self.model.spared, **buffers.settings)
         norm = optimiser.update(buffers.state, grads, buffers.rates.index_select(0, slot).T, buffers.step)
         buffers.losses.index_copy_(0, slot, loss.detach().where((norm.T + loss).isfinite(), torch.nan))
         buffers.step.add_(1)
@@ -92,7 +92,7 @@ class ReferenceStack(Stack):
     def _filled(self, items: Sequence) -> list:
         return [*items, *[items[-1]] * (self._size - len(items))]
 
-    def load(self, cells: Sequence[Cell], states: Sequence[State]) -> None:
+    def load(self, cells: Sequence[Cell], states: Sequence[State], rests: Sequence[Rest] = ()) -> None:
         super().load(cells, states)
         if self.engine.compiled and self._take_step is None:  # first, because warming up overwrites the buffers
             with self.timing("compiling"):

@@ -1,18 +1,21 @@
 """The interface of a stack in training, whichever back end runs it."""
 
 import dataclasses
+import math
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fasticl.grid.cell import Cell
 from fasticl.models.base import Model
+from fasticl.models.rest import Rest
 from fasticl.optimisers.base import State
 from fasticl.optimisers.schedule import learning_rates
 from fasticl.tasks.prompts import Prompts
@@ -38,6 +41,8 @@ class Engine:
     @property
     def path(self) -> str:
         """What runs the model, in words."""
+        if self.backend == "plain":
+            return "the reference back end's plain loop, one model at a time"
         if self.backend == "reference":
             return "the compiled reference back end" if self.compiled else "the reference back end"
         general = self.backend == "triton" and self.fallback
@@ -71,8 +76,17 @@ def block_steps(engine: Engine, cell: Cell) -> int:
 
 def optimiser_settings(cells: Sequence[Cell]) -> dict[str, Tensor]:
     """The optimiser's fields, each [M, 1]."""
-    names = [field.name for field in dataclasses.fields(cells[0].optimiser) if field.name != "hidden"]
+    names = [field.name for field in dataclasses.fields(cells[0].optimiser) if field.name not in ("hidden", "spared")]
     return {name: torch.tensor([[cell[name]] for cell in cells], dtype=torch.float64) for name in names}
+
+
+def rate_before(cell: Cell) -> float:
+    """The last rate of the optimiser whose state the cell goes on with, if it does."""
+    if not (cell.origin and cell.first_step and cell.origin.history):
+        return math.inf
+    stage: dict[str, Any] = {"decay": 1} | cell.origin.history[-1]
+    last = range(cell.first_step - 1, cell.first_step)
+    return float(learning_rates(stage, last, cell.first_step - stage["steps"]))
 
 
 class Stack:
@@ -83,6 +97,7 @@ class Stack:
     """
 
     source: ClassVar[type[Random]] = Random
+    joins_tests: ClassVar[bool] = True
 
     @staticmethod
     def obstacle() -> str | None:
@@ -124,22 +139,29 @@ class Stack:
         self.seconds: dict[str, float] = defaultdict(float)
         self._drawn: range | None = None
 
-    def load(self, cells: Sequence[Cell], states: Sequence[State]) -> None:
-        """Puts other models of the same shape in the stack."""
+    def load(self, cells: Sequence[Cell], states: Sequence[State], rests: Sequence[Rest] = ()) -> None:
+        """Puts other models of the same shape in the stack. Only a plain loop has any use for their `rests`."""
         self.cells, self._drawn = cells, None
 
     def state(self, index: int) -> State:
         """On the CPU. It may change with the next step."""
         raise NotImplementedError
 
+    def rest(self, index: int) -> Rest | None:
+        """None if training cannot change it."""
+        return None
+
+    def piece_size(self) -> int:
+        """How many prompts a test gives the model at a time."""
+        if self.engine.device != "cpu":
+            return sys.maxsize
+        return 16 * max(_PIECE_COST // (16 * self.layout.tokens * self.model.size), 1)
+
     def predict(self, index: int, inputs: Tensor) -> Tensor:
         """One model's outputs [count, reads, outputs], as in a test."""
         drops = self.model.drops_in_tests
-        size = self.batch if drops else 16 * max(_PIECE_COST // (16 * self.layout.tokens * self.model.size), 1)
-        outputs = []
-        for step, piece in enumerate(
-            inputs.split(size if drops or self.engine.device == "cpu" else len(inputs)), FIRST_TEST_STEP
-        ):
+        pieces, outputs = inputs.split(self.batch if drops else min(self.piece_size(), len(inputs))), []
+        for step, piece in enumerate(pieces, FIRST_TEST_STEP):
             self.between_pieces()
             outputs.append(self._predict(index, piece, step if drops else None))
         return torch.cat(outputs)
@@ -151,7 +173,7 @@ class Stack:
     def probe(self, index: int, prompts: int) -> Probe:
         """One model, for its task to test."""
         seed, device = self.cells[index]["seed"], torch.device(self.engine.device)
-        return Probe(partial(self.predict, index), seed, prompts, self.source, device)
+        return Probe(partial(self.predict, index), seed, prompts, self.source, device, self.joins_tests)
 
     def _prepare(self, block: range) -> None:
         raise NotImplementedError
@@ -174,7 +196,7 @@ class Stack:
         return range(steps.start + self.skipped, steps.stop + self.skipped)
 
     def rates(self, cell: Cell, steps: range) -> Tensor:
-        return learning_rates(cell.settings, steps, cell.first_step)
+        return learning_rates(cell.settings, steps, cell.first_step, rate_before(cell))
 
     def draw(self, cell: Cell, steps: range) -> Prompts:
         """The general path for data: the task's own PyTorch code."""

@@ -16,7 +16,7 @@ from fasticl.backends.stack import FusedSampler
 from fasticl.grid.cell import Cell
 from fasticl.grid.components import Component
 from fasticl.tasks.base import Task
-from fasticl.tasks.prompts import layout_of
+from fasticl.tasks.prompts import layout_of, without_unasked
 from fasticl.tasks.random import Random
 from fasticl_kernels import philox
 from fasticl_kernels.philox import Stream
@@ -53,7 +53,7 @@ class _Marked(Random):
 def _sample(task: Task, batch: int, seed: Any, step: Tensor) -> tuple[Tensor, ...]:
     rng = (_Marked if isinstance(seed, Tensor) else Random)(seed, Stream.TRAIN, range(1), batch)
     rng.step = step.expand(batch)
-    prompts = task.sample(rng)
+    prompts = without_unasked(task.sample(rng))
     layout, tensors = layout_of(prompts), (prompts.packed, prompts.targets)
     inputs, targets = (tensor.float() if tensor.is_floating_point() else tensor.long() for tensor in tensors)
     mask = torch.ones(targets.shape[:2]) if prompts.mask is None else prompts.mask.float()

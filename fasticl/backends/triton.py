@@ -134,7 +134,8 @@ class TritonStack(ReferenceStack):
         )
 
     def _pick_optimiser(self, cell: Cell) -> type[Optimiser]:
-        return optimiser_path(OPTIMISERS, cell) or cell.optimiser
+        fused = None if self.model.spared else optimiser_path(OPTIMISERS, cell)  # those decay every weight
+        return fused or cell.optimiser
 
     @classmethod
     def fused_sampler(cls, cells: Sequence[Cell]) -> FusedSampler | None:

@@ -12,7 +12,8 @@ from torch.nn.functional import layer_norm
 from fasticl.backends.fast_path import FastPath, Settings
 from fasticl.backends.stack import Engine
 from fasticl.grid.cell import Cell
-from fasticl.models.base import Counters, Weights, seeded
+from fasticl.models.base import Counters, Weights
+from fasticl.process import seeded
 from fasticl.tasks.prompts import Layout
 from fasticl_kernels import attention, blocks, checks, layers, ssm
 from fasticl_kernels.cpu.build import cache_folder

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from fasticl.grid.fitting import FITTED
 from fasticl.grid.follows import Rules, leader_of
 from fasticl.settings import catalog
 
@@ -43,8 +44,8 @@ def find_columns(cells: Iterable[Mapping[str, Any]], task_axes: Sequence[str], r
         every_pair |= pairs
         varying = _varying(pairs)
         leaders = {name: leader_of(rules[name]) for name in varying & rules.keys()}
-        free |= varying - {
-            name for name, leader in leaders.items() if leader not in leaders and _follows(group, name, leader)
-        }
+        leaders = {name: leader for name, leader in leaders.items() if leader not in leaders}
+        leaders |= dict.fromkeys(varying.intersection(FITTED) - {*rules, *leaders.values()}, "steps")
+        free |= varying - {name for name, leader in leaders.items() if _follows(group, name, leader)}
     leading = [*task_axes, "seed"]
     return Columns(leading + _in_order(free - set(leading)), _in_order(_varying(every_pair) - free - set(leading)))

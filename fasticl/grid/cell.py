@@ -31,15 +31,18 @@ def _task_and_layout(component: Component, values: tuple[Value, ...]) -> "tuple[
         return task, task.layout()
 
 
-@lru_cache(maxsize=256)
-def build_model(component: Component, values: tuple[Value, ...], layout: "Layout") -> "Model":
-    from fasticl.models.base import Model
-    from fasticl.models.own import OwnModel
+@lru_cache(maxsize=4096)
+def _check_sampling(component: Component, values: tuple[Value, ...]) -> None:
+    _task_and_layout(component, values)[0].check_sampling()
 
-    arguments = tuple(zip(component.settings, values))
-    if component.code:
-        return OwnModel(component.cls, arguments, layout, component)
-    return Model(component.cls, arguments, layout)
+
+@lru_cache(maxsize=256)
+def blueprint_of(component: Component, values: tuple[Value, ...], layout: "Layout") -> Any:
+    """What makes a model's modules: a built-in `Model`, or the `Blueprint` of a user's."""
+    from fasticl.models.base import Model
+    from fasticl.models.blueprint import Blueprint
+
+    return (Blueprint if component.code else Model)(component.cls, tuple(zip(component.settings, values)), layout)
 
 
 def snapshot_steps(spec: str, steps: int) -> list[int]:
@@ -151,9 +154,17 @@ class Cell:
         return _task_and_layout(self.pairing.task, tuple(self.task_arguments.values()))[1]
 
     @property
-    def model(self) -> "Model":
+    def blueprint(self) -> Any:
         values = tuple(self.settings[name] for name in self.pairing.model_names.values())
-        return build_model(self.pairing.model, values, self.layout)
+        return blueprint_of(self.pairing.model, values, self.layout)
+
+    @property
+    def model(self) -> "Model":
+        if not self.pairing.model.code:
+            return self.blueprint
+        from fasticl.models.own import Family
+
+        return Family.of(self.blueprint, self.task).model(self["seed"])
 
     @property
     def optimiser(self) -> "type[Optimiser]":
@@ -161,7 +172,9 @@ class Cell:
 
     def check(self) -> None:
         """Raises if the settings do not fit together."""
-        self.model.check()
+        if self.pairing.task.code:
+            _check_sampling(self.pairing.task, tuple(self.task_arguments.values()))
+        self.model.check(self.task)
         self.snapshot_steps()
         self.task.check_seed(self["seed"])
 

@@ -12,8 +12,10 @@ from fasticl.errors import SettingsError
 from fasticl.grid import components
 from fasticl.grid.axes import Columns, find_columns
 from fasticl.grid.cell import Cell, Origin, Pairing, Settings
-from fasticl.grid.follows import Rules, apply_rules, find_rules
+from fasticl.grid.fitting import FITTED, fitted, refuse_an_endless_warm_up
+from fasticl.grid.follows import Rules, apply_rules, find_rules, leader_of
 from fasticl.grid.machine import default_preset
+from fasticl.process import in_float32
 from fasticl.settings import catalog
 from fasticl.settings.presets import preset_values
 from fasticl.settings.setting import MOST_CELLS, Setting, Value, choice, flag, listed, reject_unknown, show
@@ -38,6 +40,10 @@ class Grid:
             preset = choice("preset", preset, catalog.PRESETS)
         if all(isinstance(part, str) and ":" not in part for part in [task, *listed(model)]):
             read_sweeps(catalog.canonical(settings), catalog.SETTINGS)  # most bad input stops here, with no torch
+        self._make(task, model, preset, settings)
+
+    @in_float32()
+    def _make(self, task: Any, model: Any, preset: str | None, settings: Settings) -> None:
         self.task = components.find("task", task)
         models = [components.find("model", one) for one in listed(model)]
         if not models:
@@ -50,10 +56,11 @@ class Grid:
         sweeps = {name: read_sweeps(given, pairing.settings) for name, pairing in self.pairings.items()}
         self.sweeps = {name: values for model_sweeps in sweeps.values() for name, values in model_sweeps.items()}
         self.cells = distinct(
-            cell
+            self._fitted(cell, self.defaults)
             for name, pairing in self.pairings.items()
             for cell in expand(pairing, self.defaults[name], sweeps[name], self.follows)
         )
+        refuse_an_endless_warm_up(self.cells)
         warn_of_idle_settings(self.cells, self.sweeps)
 
     @property
@@ -65,16 +72,22 @@ class Grid:
         """The settings that tell cells apart, as the tables name them: the task's own axes, seed, and all swept."""
         return self.columns.axes
 
-    def cells_under(self, defaults: Mapping[str, Settings]) -> tuple[Cell, ...]:
-        """Its cells as they are where the preset has these values, by model."""
+    def _fitted(self, cell: Cell, defaults: Mapping[str, Settings]) -> Cell:
+        given = {*self.sweeps, *self.follows, *map(leader_of, self.follows.values())}
+        names = (cell.pairing.built_in_names.get(argument) for argument in FITTED)
+        return fitted(cell, defaults[cell["model"]], [name for name in names if name and name not in given])
+
+    def cells_under(self, defaults: Mapping[str, Settings], fits: bool) -> tuple[Cell, ...]:
+        """Its cells as they are where the preset has these values, by model, and `fits` them to short runs or not."""
+        if fits and all(ours.items() <= defaults[model].items() for model, ours in self.defaults.items()):
+            return self.cells
         others = {
             model: {name: defaults[model][name] for name in ours if name not in self.sweeps}
             for model, ours in self.defaults.items()
         }
-        if all(others[model].items() <= ours.items() for model, ours in self.defaults.items()):
-            return self.cells
         moved = (expand(cell.pairing, cell.settings | others[cell["model"]], {}, self.follows) for cell in self.cells)
-        return distinct(itertools.chain.from_iterable(moved))
+        cells = itertools.chain.from_iterable(moved)
+        return distinct(self._fitted(cell, defaults) if fits else cell for cell in cells)
 
     def options(self, folder: Path = Path()) -> list[str]:
         """The options of `train-grid` that make this grid, run in `folder`, with a user's classes by name alone."""
@@ -174,8 +187,8 @@ def warn_of_idle_settings(cells: Iterable[Cell], sweeps: Sweeps) -> None:
             warnings.warn(
                 f"{flag(name)} changes only how a model is tested, so each is trained once and tested with "
                 f"{flag(name)} {having[0][name]}. `fasticl eval` asks stored models other questions.",
-                stacklevel=3,
+                stacklevel=5,
             )
         elif having and all(name in cell.idle for cell in having):
             condition = catalog.ACTS_IF[name].words
-            warnings.warn(f"{flag(name)} has no effect, and makes no more cells, unless {condition}.", stacklevel=3)
+            warnings.warn(f"{flag(name)} has no effect, and makes no more cells, unless {condition}.", stacklevel=5)

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from fasticl.grid.cell import Cell
 from fasticl.grid.components import Component
+from fasticl.process import seeded
 
 if TYPE_CHECKING:
-    from fasticl.models.base import Model
+    from fasticl.models.blueprint import Blueprint
     from fasticl.tasks.base import Task
     from fasticl.tasks.prompts import Layout
 
@@ -55,30 +56,38 @@ def _probe_task(component: Component, task: "Task", layout: "Layout", steps: int
 
 
 @lru_cache(maxsize=4096)
-def probe_model(model: "Model") -> Sketch:
+def probe_model(blueprint: "Blueprint") -> Sketch:
     """Its output as it starts; and in training mode with shaken weights, since zeros hide what lies behind them."""
     import torch
 
-    from fasticl.models.base import Counters, seeded
+    from fasticl.models.running import at_step
     from fasticl.tasks.random import Random
     from fasticl_kernels.philox import Stream
 
-    inputs = model.layout._replace(picks=False).random_inputs(2, torch.Generator().manual_seed(0))
-    packed = model.layout.random_inputs(2, torch.Generator().manual_seed(0))
-    shake = 0.05 * Random(0, Stream.INIT, range(1), 1).normal(model.size)
-    counters = Counters(torch.tensor([0]), torch.tensor(0))
+    layout = blueprint.layout
+    inputs = layout._replace(picks=False).random_inputs(2, torch.Generator().manual_seed(0))
+    packed = layout.random_inputs(2, torch.Generator().manual_seed(0))
+    shake = 0.05 * Random(0, Stream.INIT, range(1), 1).normal(1 << 14)[0]
 
+    @torch.no_grad()
     def outputs() -> Sketch:
-        with seeded(0), torch.no_grad():
-            start = model.module().eval()(inputs)
-            shaken = model.one_by_one("cpu")(model.views(model.initial(0) + shake), packed[None], counters)
-        return _sketch(start, shaken)
+        module, offset = blueprint.module(), 0
+        with seeded(0):
+            start = module.eval()(inputs.clone())
+        for values in (parameter for parameter in module.parameters() if parameter.requires_grad):
+            values.add_(shake[torch.arange(offset, offset + values.numel()) % len(shake)].view(values.shape))
+            offset += values.numel()
+        with at_step(module, True, 2) as calls, calls:
+            return _sketch(start, calls.read(module, packed.clone(), layout))
 
-    return _if_repeatable(outputs)
+    try:
+        return _if_repeatable(outputs)
+    except (RuntimeError, IndexError, AssertionError, ValueError):  # it takes only inputs like its task's
+        return []
 
 
 def probe_cell(cell: Cell) -> dict[str, Sketch]:
     """Of its 'task' in training, its 'tests' and its 'model', where these are a user's."""
     task, model = cell.pairing.task, cell.pairing.model
     of_task = _probe_task(task, cell.task, cell.layout, cell["steps"]) if task.code else {}
-    return of_task | ({"model": probe_model(cell.model)} if model.code else {})
+    return of_task | ({"model": probe_model(cell.blueprint)} if model.code else {})

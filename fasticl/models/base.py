@@ -1,9 +1,7 @@
 """A module class with its settings, as a stack sees it: one flat buffer, and a forward pass for many models."""
 
 import math
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -13,8 +11,12 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from fasticl.models.intercept import Intercept
+from fasticl.models.rest import Rest
+from fasticl.models.running import running
 from fasticl.models.sequence import TestDropout
 from fasticl.optimisers.base import Matrix
+from fasticl.process import GLOBAL_STATE
+from fasticl.tasks.base import Task
 from fasticl.tasks.prompts import Layout
 from fasticl.tasks.random import Random
 from fasticl_kernels.philox import Stream
@@ -33,35 +35,6 @@ class Counters(NamedTuple):
 Forward = Callable[[Weights, Tensor, Counters | None], Tensor]  # inputs [M, B, tokens, ...] to [M, B, reads, outputs]
 
 
-GLOBAL_STATE = threading.RLock()  # held by the thread that is using PyTorch's generator or its switches
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """A module draws from PyTorch's global generator, so that is set from the cell, and put back."""
-    with GLOBAL_STATE, torch.random.fork_rng(devices=range(torch.cuda.device_count())):
-        torch.manual_seed(seed)
-        yield
-
-
-class _OwnBackward(torch.autograd.Function):
-    """Joins a module's output, and the gradients that its parameters get, to the weights that they were copied from."""
-
-    @staticmethod
-    def forward(context: Any, graph: list[Tensor], *weights: Tensor) -> Tensor:
-        context.graph = graph
-        return graph[0].detach()
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        output, *parameters = context.graph
-        for parameter in parameters:
-            parameter.grad = torch.zeros_like(parameter)
-        if output.requires_grad:
-            output.backward(gradient)
-        return None, *(parameter.grad for parameter in parameters)
-
-
 class Parameter(NamedTuple):
     name: str
     shape: tuple[int, ...]
@@ -75,9 +48,8 @@ class Model:
     cls: Any
     settings: tuple[tuple[str, Any], ...]
     layout: Layout
-    origin: object = None  # of a user's class, whose globals may have changed between two grids
 
-    def module(self) -> Any:
+    def module(self, seed: int = 0) -> Any:
         """One such model as an ordinary module. Its weights mean nothing."""
         with GLOBAL_STATE, torch.random.fork_rng(devices=[]):
             return self.cls(self.layout, **dict(self.settings))
@@ -105,13 +77,34 @@ class Model:
         return self._outline.activations
 
     @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of every parameter, trained or not."""
+        return {parameter.name: parameter.shape for parameter in self.parameters}
+
+    @property
+    def hidden(self) -> dict[str, tuple[int, ...]]:
+        """Muon's parameters, each with the rows and columns of the matrices that it is made of."""
+        return {parameter.name: parameter.shape for parameter in self.parameters if parameter.hidden}
+
+    @property
     def hidden_matrices(self) -> list[Matrix]:
-        found, offset = [], 0
-        for parameter in self.parameters:
-            if parameter.hidden:
-                found.append(Matrix(offset, *parameter.shape))
-            offset += math.prod(parameter.shape)
+        found, offset, hidden = [], 0, self.hidden
+        for name, shape, _ in self.parameters:
+            end = offset + math.prod(shape)
+            if name in hidden:
+                found += [Matrix(start, *hidden[name]) for start in range(offset, end, math.prod(hidden[name]))]
+            offset = end
         return found
+
+    @property
+    def other_weights(self) -> int:
+        """How many train that are not fp32, and so are not in the flat buffer."""
+        return 0
+
+    @property
+    def spared(self) -> int:
+        """How many weights, at the flat buffer's end, do not decay."""
+        return 0
 
     def views(self, flat: Tensor) -> Weights:
         """Named views of flat [..., P]."""
@@ -130,13 +123,8 @@ class Model:
         return any(part.p for part in self._outline.modules() if isinstance(part, TestDropout))
 
     @property
-    def hidden_state(self) -> str | None:
-        """Why the module must really run at every step, and cannot be traced once."""
-        return None
-
-    @property
-    def obstacle(self) -> str | None:
-        """Why vmap cannot stack it."""
+    def impurity(self) -> str | None:
+        """Why each cell needs an instance of the module, which must really run at every step."""
         return None
 
     @property
@@ -149,31 +137,33 @@ class Model:
         """Whether a step is short enough for torch.compile."""
         return self.cls.compiles
 
-    @property
-    def untrained(self) -> tuple[dict[str, str], Weights]:
-        """The rest of the state dict: further names of shared parameters, and buffers and frozen parameters."""
-        return {}, {}
+    def rest(self, seed: int) -> Rest:
+        """All of a cell's module but the flat buffer, on any path but a plain loop."""
+        return Rest()
 
-    @contextmanager
-    def running(self, module: nn.Module, training: bool) -> Iterator[None]:
-        """Every run of the module is inside this."""
-        module.train(training)
-        for part in module.modules():
-            if isinstance(part, TestDropout):
-                part.train()
-        with GLOBAL_STATE:
-            yield
+    def misfit(self, rest: Rest) -> str | None:
+        """Why a stored cell can go on only in a plain loop."""
+        return None
+
+    def template(self) -> nn.Module:
+        """A module to trace or to stack."""
+        return self.module()
+
+    def examples(self, count: int) -> Tensor:
+        """Packed inputs to trace it on."""
+        return self.layout.random_inputs(count, torch.Generator().manual_seed(0))
 
     def stacked(self, device: str, intercept: type[Intercept] = Intercept) -> Forward:
         """The general path: the module under vmap."""
-        module = self.module().to(device)
+        module = self.template().to(device)
         first = {parameter: name for name, parameter in module.named_parameters()}
+        trained = {parameter.name for parameter in self.parameters}
         # A module that is used twice is named once here, and a weight that two modules share is named in each.
         slots = {
             f"{path}.{name}".lstrip("."): first[parameter]
             for path, part in module.named_modules()
             for name, parameter in part.named_parameters(recurse=False, remove_duplicate=False)
-            if parameter.requires_grad
+            if first[parameter] in trained
         }
 
         def forward(weights: Weights, inputs: Tensor, counters: Counters | None) -> Tensor:
@@ -182,34 +172,8 @@ class Model:
                     placed = {slot: own[name] for slot, name in slots.items()}
                     return calls.read(partial(functional_call, module, placed, tie_weights=False), x, self.layout)
 
-            with self.running(module, bool(counters and counters.training)):
+            with running(module, bool(counters and counters.training)):
                 return torch.vmap(one)(weights, inputs, *([counters.seeds] if counters else []))
-
-        return forward
-
-    def one_by_one(self, device: str, layout: Layout | None = None) -> Forward:
-        """Each model as a module of its own, with its own backward pass. This defines what the other paths do.
-
-        `layout` is that of the prompts, if it is not the one that the model was made for.
-        """
-        modules: list[nn.Module] = []
-
-        def forward(weights: Weights, inputs: Tensor, counters: Counters | None) -> Tensor:
-            modules.extend(self.module().to(device) for _ in range(len(inputs) - len(modules)))
-            outputs = []
-            for m, (module, x) in enumerate(zip(modules, inputs)):
-                seed, step = (counters.seeds[m], counters.step) if counters else (None, None)
-                with torch.no_grad():
-                    for name, values in weights.items():
-                        module.get_parameter(name).copy_(values[m])
-                # For randomness other than dropout's. PyTorch's CPU generator reads 32 bits of a seed.
-                other = seeded(int(counters.seeds[m]) * 0x9E3779B1 + int(counters.step) if counters else 0)
-                running = self.running(module, bool(counters and counters.training))
-                with running, other, Intercept(len(x), seed, step) as calls:
-                    output = calls.read(module, x, layout or self.layout, lazily=False)
-                own = [module.get_parameter(name) for name in weights]
-                outputs.append(_OwnBackward.apply([output, *own], *(values[m] for values in weights.values())))
-            return torch.stack(outputs)
 
         return forward
 
@@ -222,10 +186,10 @@ class Model:
             return False
         return True
 
-    def check(self) -> None:
-        """Raises if the module cannot be made with these settings."""
+    def check(self, task: Task) -> None:
+        """Raises if the module cannot be made with these settings, or cannot be trained on this task."""
         _ = self.parameters
 
-    def notes(self) -> list[str]:
+    def notes(self, optimiser: str) -> list[str]:
         """What a user should be told before training."""
         return []

@@ -30,7 +30,7 @@ class Intercept(TorchFunctionMode):
         super().__init__()
         self.batch, self.seed, self.step = batch, seed, step
         self.sites, self.drops = 0, False
-        self._linear: tuple[Any, ...] = (None,)  # the last linear layer's result, and its arguments
+        self._linear: tuple[Any, ...] = None, 0  # the last linear layer's result, its version, and its arguments
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
         if function is _WRAPPED:
@@ -45,7 +45,7 @@ class Intercept(TorchFunctionMode):
         }
         return ours.get(function, function)(*arguments, **named or {})
 
-    def read(self, module: Callable[[Tensor], Tensor], packed: Tensor, layout: Layout, lazily: bool = True) -> Tensor:
+    def read(self, module: Callable[[Tensor], Tensor], packed: Tensor, layout: Layout) -> Tensor:
         """A module's outputs at the positions that are read.
 
         Where it ends in a linear layer, that is done again on those alone, and a compiler drops the first.
@@ -54,14 +54,15 @@ class Intercept(TorchFunctionMode):
             return module(packed)[:, layout.read]
         inputs, positions = layout.unpack(packed)
         outputs = module(inputs)
-        result, *arguments = self._linear
-        last = arguments[0] if lazily and result is outputs else outputs
+        result, version, *arguments = self._linear
+        last = arguments[0] if result is outputs and version == outputs._version else outputs  # noqa: SLF001
         picked = last.gather(1, positions[..., None].expand(-1, -1, last.shape[2]))
         return picked if last is outputs else functional.linear(picked, *arguments[1:])
 
     def _remembered_linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        self._linear = functional.linear(input, weight, bias), input, weight, bias
-        return self._linear[0]
+        result = functional.linear(input, weight, bias)
+        self._linear = result, result._version, input, weight, bias  # noqa: SLF001
+        return result
 
     def drop(self, x: Tensor, rate: float, site: int) -> Tensor:
         """On x [batch, rows, columns]."""
@@ -121,15 +122,29 @@ class Intercept(TorchFunctionMode):
         return self._dropped(weights, dropout_p, site).to(value.dtype) @ value
 
 
+class OnlyDropout(Intercept):
+    """For a plain loop: every call is PyTorch's own, unless it drops."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
+        named = named or {}
+        attends = function is functional.scaled_dot_product_attention
+        if attends and not named.get("dropout_p", next(iter(arguments[4:]), 0)):
+            self._site(0)
+        elif attends or function in (functional.dropout, _WRAPPED):
+            return super().__torch_function__(function, types, arguments, named)
+        return function(*arguments, **named)
+
+
 def _conv1d(input: Tensor, weight: Tensor, *arguments: Any, **named: Any) -> Tensor:
     """vmap checks the types before autocast has made them agree."""
     return functional.conv1d(input.to(weight.dtype), weight, *arguments, **named)
 
 
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """PyTorch's own reads the values on the host, to check them."""
-    count = num_classes if num_classes > 0 else int(tensor.max()) + 1
-    return (tensor[..., None] == torch.arange(count, device=tensor.device)).long()
+    """PyTorch's own reads the values on the host, to check them. On a CPU, looking them up does that."""
+    classes = torch.arange(num_classes if num_classes > 0 else int(tensor.max()) + 1, device=tensor.device)
+    checked = functional.embedding(tensor, classes[:, None]) if tensor.is_cpu else tensor[..., None]
+    return (checked == classes).long()
 
 
 class Maps(Intercept):
@@ -150,4 +165,4 @@ class Maps(Intercept):
         return functional.dropout(x, rate)
 
     def saw_attention(self, weights: Tensor) -> None:
-        self.maps.append(weights.reshape(self.batch, -1, *weights.shape[-2:]))
+        self.maps.append(weights.reshape(self.batch, -1, *weights.shape[-2:]).clone())

@@ -1,119 +1,191 @@
-"""A user's own nn.Module: what it is made of, and which ways of running it are safe."""
+"""A user's own nn.Module, as a stack sees it."""
 
-import inspect
-import pickle
-import random
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cached_property, partial
-from typing import Any, NamedTuple
-from unittest import mock
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
 
-import numpy as np
 import torch
-import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from fasticl.errors import UserCodeError
-from fasticl.models.base import Counters, Forward, Model, Parameter, Weights, seeded
-from fasticl.models.check import disagreement, outcome_of
+from fasticl.models.attributes import Attributes, same
+from fasticl.models.base import Counters, Forward, Model, Parameter, Weights
+from fasticl.models.blueprint import Blueprint
+from fasticl.models.influence import Run, sees_other_sequences, token_that_sees_ahead
+from fasticl.models.inspection import Facts, inspect_module, shaken
 from fasticl.models.intercept import Intercept
-from fasticl.settings.catalog import LAYOUT_ARGUMENTS
+from fasticl.models.rest import Rest
+from fasticl.models.running import outputs_of
+from fasticl.tasks.base import Task
+from fasticl.tasks.prompts import Prompts
+from fasticl.tasks.random import Random
 from fasticl.usercode.blame import blaming, place
+from fasticl_kernels.philox import Stream
 
 _LONGEST_GRAPH = 3000  # ops in a forward pass. torch.compile would take many minutes over more
 
 
-def _just_call(function: Any = None, *arguments: Any, **named: Any) -> Any:
-    if function is None:  # as a decorator
-        return lambda decorated: decorated
-    options = (
-        "use_reentrant preserve_rng_state context_fn determinism_check debug early_stop respect_saved_tensors_hooks"
-    )
-    return function(*arguments, **{name: value for name, value in named.items() if name not in options.split()})
+class Family:
+    """The modules of one blueprint, over all seeds. It is inspected once, on the prompts of one task."""
 
+    def __init__(self, blueprint: Blueprint, draw: Callable[[int], Prompts]) -> None:
+        self.blueprint, self.draw = blueprint, draw
+        self._models: dict[int, OwnModel] = {}
 
-@contextmanager
-def _without_checkpoints() -> Iterator[None]:
-    """Checkpointing changes no number, but it runs the module again once its weights and dropout sites have gone.
-
-    The function's code is swapped, since a user's file has imported the function itself. What it has
-    decorated calls `_checkpoint_impl`.
-    """
-    checkpoint = inspect.unwrap(torch.utils.checkpoint.checkpoint)
-    code, checkpoint.__code__ = checkpoint.__code__, _just_call.__code__
-    try:
-        with mock.patch("torch.utils.checkpoint._checkpoint_impl", lambda f, a, k, **_: f(*a, **k), create=True):
-            yield
-    finally:
-        checkpoint.__code__ = code
-
-
-class _Trial(NamedTuple):
-    """What running the module once has shown."""
-
-    module: nn.Module
-    looks_ahead: bool
-    drops_in_tests: bool
-    hidden_state: str | None
-
-
-class OwnModel(Model):
-    def module(self, seed: int = 0) -> nn.Module:
-        layout = self.layout
-        known = dict(zip(LAYOUT_ARGUMENTS, (layout.features, layout.features, layout.outputs, layout.tokens)))
-        wanted = {name: known[name] for name in inspect.signature(self.cls).parameters if name in known}
-        with blaming(self.cls, "__init__"), seeded(seed):
-            return self.cls(**wanted, **dict(self.settings))
+    @classmethod
+    def of(cls, blueprint: Blueprint, task: Task) -> "Family":
+        if blueprint.family is None:
+            blueprint.family = cls(blueprint, lambda count: task.draw(Random(0, Stream.TEST, range(1), count)))
+        return blueprint.family
 
     @cached_property
-    def _trial(self) -> _Trial:
-        return _try_out(self)
+    def facts(self) -> Facts:
+        return inspect_module(self.blueprint, self.draw)
+
+    def model(self, seed: int) -> "OwnModel":
+        """Seeds share a model, and so a stack and a build, unless they differ in more than their trained weights."""
+        if seed not in self._models:
+            blueprint = self.blueprint
+            if seed and (self.impurity or same(self._constants(seed), self._first_constants)):
+                self._models[seed] = self.model(0)
+            else:
+                self._models[seed] = OwnModel(blueprint.cls, blueprint.settings, blueprint.layout, self, seed)
+        return self._models[seed]
+
+    def _constants(self, seed: int) -> list[Any]:
+        module, facts = self.blueprint.module(seed), self.facts
+        trees = [[path, tree] for path, tree in Attributes.of(module).trees.items() if path not in facts.scratch]
+        constant = facts.shapes.keys() - facts.trained - facts.unread
+        return trees + [value.detach() for name, value in module.named_parameters() if name in constant]
+
+    @cached_property
+    def _first_constants(self) -> list[Any]:
+        return self._constants(0)
+
+    def _shaken_module(self) -> nn.Module:
+        module, generator = self.blueprint.module(), torch.Generator().manual_seed(0)
+        for name in self.facts.trained:
+            values = module.get_parameter(name).detach()
+            values.copy_(shaken(values, generator))
+        return module
+
+    def _runner(self, make: Callable[[], nn.Module], training: bool) -> Run:
+        """A module that changes as it runs is made again for each run."""
+        module = None if self.facts.impurity else make()
+
+        def run(inputs: Tensor) -> Tensor:
+            with blaming(self.blueprint.cls, "forward"):
+                return outputs_of(make() if module is None else module, inputs, training)
+
+        return run
+
+    @cached_property
+    def _prompts(self) -> Prompts:
+        """Enough to cut four after each read, unless the model is large."""
+        most = min(4 * len(self.blueprint.layout.reads), 64, (1 << 25) // self.facts.activations)
+        return self.draw(max(most, 4))
+
+    @cached_property
+    def _sequences_meet(self) -> dict[bool, bool]:
+        """In training, and in a test."""
+        inputs = self._prompts.inputs[:8]
+        return {mode: sees_other_sequences(self._runner(self._shaken_module, mode), inputs) for mode in (True, False)}
+
+    @cached_property
+    def impurity(self) -> str | None:
+        return self.facts.impurity or ("the sequences of a batch meet" if any(self._sequences_meet.values()) else None)
+
+    @cached_property
+    def token_that_sees_ahead(self) -> int | None:
+        """A batch's statistics, as BatchNorm takes them in training, span all tokens and do not count."""
+        modes = [False] if self._sequences_meet[True] else [False, True]
+        tokens = (self.token_that_sees_ahead_in(self._shaken_module, mode) for mode in modes)
+        return next((token for token in tokens if token is not None), None)
+
+    def token_that_sees_ahead_in(self, make: Callable[[], nn.Module], training: bool = False) -> int | None:
+        return token_that_sees_ahead(self._runner(make, training), self._prompts, self._sequences_meet[training])
+
+
+@dataclass(frozen=True)
+class OwnModel(Model):
+    family: Family
+    seed: int  # whose frozen weights, buffers and other constants it has
+
+    def module(self, seed: int = 0) -> nn.Module:
+        return self.family.blueprint.module(seed)
 
     @cached_property
     def parameters(self) -> list[Parameter]:
-        """Muon takes the matrices that touch neither the inputs nor the outputs: all but the first and last."""
-        learned = _learned(self._trial.module)
-        inner = [name for name, value in learned.items() if value.ndim == 2][1:-1]
-        return [Parameter(name, tuple(value.shape), name in inner) for name, value in learned.items()]
+        facts = self.family.facts
+        return [Parameter(name, facts.shapes[name], name in facts.hidden) for name in facts.trained]
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return self.family.facts.shapes
+
+    @property
+    def hidden(self) -> dict[str, tuple[int, ...]]:
+        return dict(self.family.facts.hidden)
+
+    @property
+    def other_weights(self) -> int:
+        return self.family.facts.others
+
+    @property
+    def spared(self) -> int:
+        return self.family.facts.spared
 
     @property
     def activations(self) -> int:
-        return self.layout.tokens * (self.size // 4 + 32 * self.layout.tokens)
-
-    def initial(self, seed: int) -> Tensor:
-        return torch.cat([value.detach().float().flatten() for value in _learned(self.module(seed)).values()])
+        return self.family.facts.activations
 
     @property
     def drops_in_tests(self) -> bool:
-        return self._trial.drops_in_tests
+        return self.family.facts.drops_in_tests
 
     @property
-    def hidden_state(self) -> str | None:
-        return self._trial.hidden_state
+    def impurity(self) -> str | None:
+        return self.family.impurity
 
-    @cached_property
-    def obstacle(self) -> str | None:
-        try:
-            difference = disagreement(self, partial(outcome_of, self, super().stacked("cpu")))
-        except Exception as error:  # it ran without vmap, so whatever this is, vmap is the cause
-            return str(error).splitlines()[0].split(". ")[0].rstrip(".")
-        return difference and f"it gets {difference} wrong"
+    def initial(self, seed: int) -> Tensor:
+        return _start(self, seed)[0]
+
+    def rest(self, seed: int) -> Rest:
+        return _start(self, seed)[1]
+
+    def misfit(self, rest: Rest) -> str | None:
+        ours = self.rest(rest.seed)
+        read = rest.tensors.keys() - self.family.facts.unread
+        fits = self.family.model(rest.seed) is self and not rest.moments and not rest.updates
+        if fits and all(same(rest.tensors[name], ours.tensors.get(name)) for name in read):
+            return None
+        return "it goes on from a model that had other frozen weights or buffers"
+
+    def fill(self, module: nn.Module) -> nn.Module:
+        """Lets a fresh module fill the tables that it fills at its first calls."""
+        for training in (True, False) if self.family.facts.fills_itself else ():
+            with blaming(self.cls, "forward"):
+                outputs_of(module, self.family.draw(2).inputs, training)
+        return module
+
+    def template(self) -> nn.Module:
+        return self.fill(self.module(self.seed))
+
+    def examples(self, count: int) -> Tensor:
+        return self.family.draw(count).packed
 
     @cached_property
     def _graph_length(self) -> int | None:
         """Of a forward pass on tensors that have no values. None if it needs them."""
         from torch.fx.experimental.proxy_tensor import make_fx
 
-        if self.obstacle or self.hidden_state:
-            return None
-        forward, inputs = self.stacked("cpu"), self.layout.random_inputs(2, torch.Generator())[None]
-        counters = Counters(torch.zeros(1, dtype=torch.int64), torch.tensor(0))
+        forward, counters = self.stacked("cpu"), Counters(torch.zeros(1, dtype=torch.int64), torch.tensor(0))
         try:
             tracer = make_fx(lambda *tensors: forward(*tensors), tracing_mode="fake", _allow_non_fake_inputs=True)
-            return len(tracer(self.views(self.initial(0)[None]), inputs, counters).graph.nodes)
-        except Exception:  # as above
+            return len(tracer(self.views(self.initial(self.seed)[None]), self.examples(2)[None], counters).graph.nodes)
+        except Exception:  # it runs as it is, so whatever this is, tracing is the cause
             return None
 
     @property
@@ -124,83 +196,51 @@ class OwnModel(Model):
     def compiles(self) -> bool:
         return self._graph_length is not None and self._graph_length <= _LONGEST_GRAPH
 
-    @cached_property
-    def untrained(self) -> tuple[dict[str, str], Weights]:
-        module = self._trial.module
-        first = {value: name for name, value in _learned(module).items()}
-        others = {n: value for n, value in module.state_dict(keep_vars=True).items() if first.get(value) != n}
-        shared = {name: first[value] for name, value in others.items() if value in first}
-        fixed = {name: value for name, value in others.items() if name not in shared and isinstance(value, Tensor)}
-        return shared, {
-            name: value.detach().to(torch.float32 if value.dtype == torch.bfloat16 else value.dtype)
-            for name, value in fixed.items()
-        }
-
-    @contextmanager
-    def running(self, module: nn.Module, training: bool) -> Iterator[None]:
-        with super().running(module, training), _without_checkpoints(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # vmap's and cuDNN's advice on speed, at every step
-            yield
-
     def stacked(self, device: str, intercept: type[Intercept] = Intercept) -> Forward:
-        inner = self.one_by_one(device) if self.obstacle else super().stacked(device, intercept)
+        inner = super().stacked(device, intercept)
 
         def forward(weights: Weights, inputs: Tensor, counters: Counters | None) -> Tensor:
             with blaming(self.cls, "forward"), torch.device(device):
-                return inner(weights, inputs, counters)
+                return inner(weights, inputs.clone(), counters)  # it may change its inputs
 
         return forward
 
-    def notes(self) -> list[str]:
-        if not self._trial.looks_ahead:
-            return []
-        return [f"Warning: {self.cls.__name__}'s predictions depend on later tokens, so it may see its own labels."]
+    def check(self, task: Task) -> None:
+        if not task.may_look_ahead:
+            self._refuse_seeing_ahead(self.family.token_that_sees_ahead)
 
+    def refuse_seeing_ahead_in(self, make: Callable[[], nn.Module]) -> None:
+        self._refuse_seeing_ahead(self.family.token_that_sees_ahead_in(make))
 
-def _python_state(module: nn.Module) -> dict[str, Any]:
-    """What a forward pass may depend on that is no tensor, by how to say that it changed."""
-    numbers = {
-        f"it changes self.{name} as it runs": value
-        for part in module.modules()
-        for name, value in vars(part).items()
-        if isinstance(value, int | float)
-    }
-    return numbers | {
-        "it draws random numbers outside PyTorch": pickle.dumps((random.getstate(), np.random.get_state()))
-    }
-
-
-def _learned(module: nn.Module) -> dict[str, Tensor]:
-    return {name: value for name, value in module.named_parameters() if value.requires_grad}
-
-
-def _try_out(model: OwnModel) -> _Trial:
-    module, layout, where = model.module(), model.layout, place(model.cls, "forward")
-    if not _learned(module):
-        raise UserCodeError(f"{model.cls.__name__} has no parameters to train.")
-    shape, x = (3, layout.tokens), layout._replace(picks=False).random_inputs(3, torch.Generator().manual_seed(0))
-    changed = x.clone()
-    changed[:, -1] = (x[:, -1] + 1) % layout.features if layout.symbols else x[:, -1] + 1
-
-    def fixed(of: nn.Module) -> list[Tensor]:
-        return [*of.buffers(), *(value for value in of.parameters() if not value.requires_grad)]
-
-    with blaming(model.cls, "forward"), seeded(0), model.running(module, training=True):
-        output, before = module(x), _python_state(module)
-        module(x)
-        changes = [change for change, value in _python_state(module).items() if value != before.get(change)]
-        wanted = [*shape, layout.outputs]
-        if not isinstance(output, Tensor) or list(output.shape) != wanted:
-            got = f"shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+    def _refuse_seeing_ahead(self, token: int | None) -> None:
+        if token is not None:
             raise UserCodeError(
-                f"{where} gave {got} for inputs {list(x.shape)}. It must give [batch, tokens, outputs] = {wanted}."
+                f"{place(self.cls, 'forward')} can see its own labels: its prediction at token {token} depends on "
+                "later tokens. Mask its attention, and pad its convolutions on the left alone. If later tokens give "
+                "nothing away, say so in your task, with may_look_ahead = True."
             )
-        if not all(map(torch.equal, fixed(module), fixed(model.module(seed=1)))):
-            raise UserCodeError(
-                f"{model.cls.__name__} has buffers or frozen parameters that are random or change in training (as "
-                "BatchNorm's do). Only trained parameters are kept for each cell: make the others constant."
+
+    def notes(self, optimiser: str) -> list[str]:
+        name, notes = self.cls.__name__, []
+        if self.drops_in_tests:
+            notes.append(
+                f"Warning: {name} has dropout in eval mode too, so its tests are noisy, as they would be in PyTorch. "
+                "If that is not meant, give a rate of 0 unless self.training."
             )
-        earlier = [t for t in (range(layout.tokens) if layout.picks else layout.reads) if t < layout.tokens - 1]
-        with Intercept(len(x)) as calls:
-            looks_ahead = not torch.allclose(module.eval()(x)[:, earlier], module(changed)[:, earlier], atol=1e-6)
-    return _Trial(module, looks_ahead, calls.drops, next(iter(changes), None))
+        if optimiser == "muon" and not any(parameter.hidden for parameter in self.parameters):
+            notes.append(f"{name} has no matrix between hidden layers for Muon to take, so AdamW trains all of it.")
+        return notes
+
+
+@lru_cache(maxsize=4)
+def _start(model: OwnModel, seed: int) -> tuple[Tensor, Rest]:
+    """A seed's flat buffer and the rest, with any tables that the module fills for itself."""
+    module, facts = model.module(seed), model.family.facts
+    weights = [module.get_parameter(name).detach().flatten() for name in facts.trained]
+    flat, rest = torch.cat([torch.zeros(0), *weights]), Rest.of(module, seed, facts.trained)
+    if facts.fills_itself and not model.impurity:
+        before = Attributes.of(module)
+        rest = rest.after_running(model.fill(module), facts.trained, before)
+        kept = {path: tree for path, tree in rest.attributes.items() if path not in facts.scratch}
+        rest = dataclasses.replace(rest, attributes=kept)
+    return flat, rest

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -30,25 +29,6 @@ class Trace(NamedTuple):
     output: Tensor  # [B, T, outputs]
     hidden: list[Tensor]  # [B, T, width]: the embedding, then each block's output
     attention: list[Tensor]  # [B, heads, T, T] for each block that attends
-
-
-def trace_module(module: nn.Module, inputs: Tensor) -> Trace:
-    """Of any module. Its hidden states are the outputs [B, T, ...] of its children, with lists opened up."""
-    if isinstance(module, SequenceModel):
-        return module.trace(inputs)
-    hidden = []
-
-    def keep(part: nn.Module, arguments: Any, output: Any) -> None:
-        output = output[0] if isinstance(output, tuple) else output
-        if isinstance(output, Tensor) and output.shape[:2] == inputs.shape[:2]:
-            hidden.append(output)
-
-    with ExitStack() as hooks, Maps(len(inputs)) as attention:
-        for child in module.children():
-            for part in child.children() if isinstance(child, nn.ModuleList | nn.Sequential) else [child]:
-                hooks.enter_context(part.register_forward_hook(keep))
-        output = module(inputs)
-    return Trace(output, [state for state in hidden if state is not output], attention.maps)
 
 
 def normal(std: float) -> Init:
@@ -83,7 +63,10 @@ def make_norm(kind: str, width: int) -> nn.Module:
 
 
 class TestDropout(nn.Dropout):
-    """Stays on when fasticl tests the model."""
+    """Stays on in eval mode."""
+
+    def train(self, mode: bool = True) -> "TestDropout":
+        return self
 
 
 class CausalConvolution(nn.Conv1d):

@@ -35,10 +35,14 @@ def _rotated(x: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
-def _alibi(heads: int, tokens: int, like: Tensor) -> Tensor:
-    """Press et al. 2022: [heads, tokens, tokens], falling with distance at slopes from 2^(-8 / heads) to 2^-8."""
-    places = torch.arange(tokens, device=like.device)
-    slopes = 2 ** (-8 / heads * torch.arange(1, heads + 1, device=like.device))
+def _alibi(heads: int, tokens: int, geometric: bool, like: Tensor) -> Tensor:
+    """Press et al. 2022: [heads, tokens, tokens], falling with distance at slopes from 2^(-8 / heads) to 2^-8.
+
+    That is the paper's text. In the authors' code it holds up to a power of two, and further heads go in between.
+    """
+    places, ranks = torch.arange(tokens, device=like.device), torch.arange(1, heads + 1, device=like.device)
+    even = heads if geometric else 1 << (heads.bit_length() - 1)
+    slopes = 2 ** (-8 / even * torch.where(ranks > even, ranks - even - 0.5, ranks))
     ahead = places - places[:, None]
     return (slopes[:, None, None] * ahead).masked_fill(ahead > 0, -math.inf).to(like.dtype)
 
@@ -83,8 +87,9 @@ class Block(nn.Module):
             yield from layer_starts(outer, normal(std(outer.in_features) * branch_scale), hidden=True)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        turn = _rotated if self.switches.positions == "rope" else nn.Identity()
-        bias = _alibi(self.heads, q.shape[2], q) if self.switches.positions == "alibi" else None
+        positions = self.switches.positions
+        turn = _rotated if positions == "rope" else nn.Identity()
+        bias = _alibi(self.heads, q.shape[2], positions != "alibi", q) if positions.startswith("alibi") else None
         if self.switches.attention == "softmax":
             rate = self.drop_map.p if self.drop_map.training else 0
             return scaled_dot_product_attention(turn(q), turn(k), v, bias, rate, is_causal=bias is None)
@@ -93,7 +98,7 @@ class Block(nn.Module):
         decay = torch.ones(q.shape[2], q.shape[2], device=q.device).tril() if bias is None else bias.exp()
         weights = q @ k.mT * decay
         total = weights.sum(-1, keepdim=True) + 1e-6
-        if self.switches.positions == "rope":
+        if positions == "rope":
             weights = turn(q) @ turn(k).mT * decay
         return self.drop_map(weights).to(v.dtype) @ v / total
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from fasticl.optimisers.base import Optimiser, State
@@ -14,10 +15,14 @@ class AdamW(Optimiser):
     eps: Tensor
     weight_decay: Tensor
 
+    def decayed(self, params: Tensor, lr: Tensor) -> Tensor:
+        shrunk = params * (1 - lr * self.weight_decay.float())
+        return torch.cat([shrunk[:, : -self.spared], params[:, -self.spared :]], dim=1) if self.spared else shrunk
+
     def update(self, state: State, grads: Tensor, lr: Tensor, step: Tensor) -> Tensor:
         norm = grads.norm(dim=1, keepdim=True)
         grads = self.clipped(grads, norm)
         mean = state.mean.lerp_(grads, (1 - self.beta1).float()) / (1 - self.beta1 ** (step + 1)).float()
         square = state.square.lerp_(grads.square(), (1 - self.beta2).float()) / (1 - self.beta2 ** (step + 1)).float()
-        state.params.mul_(1 - lr * self.weight_decay.float()).sub_(lr * mean / (square.sqrt() + self.eps.float()))
+        state.params.copy_(self.decayed(state.params, lr) - lr * mean / (square.sqrt() + self.eps.float()))
         return norm

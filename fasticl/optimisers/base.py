@@ -32,6 +32,7 @@ class Optimiser:
     """Each further field is a setting of `catalog.OPTIMISER`, and holds every model's value, [M, 1] in fp64."""
 
     hidden: list[Matrix]
+    spared: int  # this many weights, at the buffer's end, do not decay
     clip: Tensor
 
     def clipped(self, grads: Tensor, norm: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ class Muon(AdamW):
         return orthogonalise_reference(matrices)
 
     def update(self, state: State, grads: Tensor, lr: Tensor, step: Tensor) -> Tensor:
-        decayed = state.params * (1 - lr * self.weight_decay.float())
+        decayed = self.decayed(state.params, lr)
         norm = super().update(state, grads, lr, step)
         ahead = state.mean.lerp(self.clipped(grads, norm), (1 - self.beta1).float())  # AdamW's mean is the momentum
 

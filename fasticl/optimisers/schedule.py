@@ -1,5 +1,6 @@
 """The learning rate of each step."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,8 +8,11 @@ import torch
 from torch import Tensor
 
 
-def learning_rates(settings: dict[str, Any], steps: range, first: int = 0) -> Tensor:
-    """For a cell's settings. Steps count from 0. A run that goes on from step `first` is not warmed up again."""
+def learning_rates(settings: dict[str, Any], steps: range, first: int = 0, rate_before: float = math.inf) -> Tensor:
+    """For a cell's settings. Steps count from 0.
+
+    A run that goes on with its optimiser from step `first` warms up only from `rate_before`, the last that it had.
+    """
     step = np.arange(steps.start, steps.stop, dtype=np.float64)
     warmup = max(settings["warmup"], 1)
     left = np.clip((first + settings["steps"] - step) / (settings["decay"] * settings["steps"]), 0, 1)
@@ -18,4 +22,5 @@ def learning_rates(settings: dict[str, Any], steps: range, first: int = 0) -> Te
         "cosine": lambda: (1 - np.cos(np.pi * left)) / 2,
         "inverse-sqrt": lambda: np.sqrt(warmup / (step + 1)),
     }[settings["schedule"]]()
-    return torch.from_numpy(settings["lr"] * np.minimum((step + 1) / warmup, after)).float()
+    rising = np.minimum((step + 1) / warmup, rate_before / settings["lr"] + (step - first + 1) / warmup)
+    return torch.from_numpy(settings["lr"] * np.minimum(rising, after)).float()

@@ -64,7 +64,7 @@ def _status(record: Record | str | None, version: str) -> str:
 
 def _facts(record: Record | str | None, status: str) -> tuple[Any, ...]:
     if not isinstance(record, Record):
-        return status, 0, np.nan, None, "", *(False for _ in MARKS)
+        return status, 0, np.nan, None, "", None, *(False for _ in MARKS)
     marks = record.tests[-1].get("marks", {}) if status == "done" else {}
     return (
         status,
@@ -72,6 +72,7 @@ def _facts(record: Record | str | None, status: str) -> tuple[Any, ...]:
         record.size,
         record.backends,
         record.precision,
+        record.fallback or None,
         *(marks.get(mark, False) for mark in MARKS),
     )
 
@@ -107,7 +108,7 @@ def gather(folder: Folder, manifest: Manifest, cell_ids: Sequence[str]) -> Gathe
             history |= {(owner, test["step"]): own for test, own in zip(tests, each) if len(tests) > 1}
     no_results = [*(["step"] if form.by_step else []), form.key, form.value]
     return Gathered(
-        facts=pd.DataFrame(facts, columns=["status", "step", "parameters", "backend", "precision", *MARKS]),
+        facts=pd.DataFrame(facts, columns=["status", "step", "parameters", "backend", "precision", "fallback", *MARKS]),
         tables={name: rows.frame(no_results if name == "results" else ()) for name, rows in tables.items()},
         scores=pd.DataFrame(list(scores.values()), list(scores), dtype=float),
         history=pd.DataFrame(

@@ -39,7 +39,7 @@ OPTIMISERS = {
 }
 BOUNDARY_AXES = ("phi", "n")  # without --along. --refine takes the first
 PRESETS = ("laptop", "small", "paper")
-BACKENDS = ("auto", "reference", "triton", "cpu")
+BACKENDS = ("auto", "reference", "triton", "cpu", "plain")
 PRECISIONS = ("bf16", "fp32")
 EXECUTORS = ("local", "ray", "slurm")
 
@@ -101,7 +101,7 @@ MODEL = (
         "choice",
         "learned",
         "transformer: how it knows where a token is.",
-        choices=("learned", "sinusoidal", "rope", "alibi", "none"),
+        choices=("learned", "sinusoidal", "rope", "alibi", "alibi-geometric", "none"),
     ),
     Setting("norm", "choice", "layer", "transformer: before each branch.", choices=("layer", "rms", "none")),
     Setting("attention", "choice", "softmax", "transformer: linear is by elu + 1.", choices=("softmax", "linear")),
@@ -132,7 +132,7 @@ OPTIMISER = (
     Setting("beta1", "real", 0.9, "AdamW's first beta, and Muon's momentum.", 0, 0.999999),
     Setting("beta2", "real", 0.999, "AdamW's second beta.", 0, 0.999999),
     Setting("eps", "real", 1e-8, "AdamW's epsilon.", 1e-30, 1e3),
-    Setting("weight_decay", "real", 0.01, "Decoupled weight decay, on every parameter.", 0, 1e3),
+    Setting("weight_decay", "real", 0.01, "Decoupled weight decay, on every trained parameter.", 0, 1e3),
     Setting("clip", "real", 0.0, "Largest gradient norm of a model; 0 for no clipping.", 0, 1e30),
 )
 TRAINING = (

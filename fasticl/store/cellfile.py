@@ -1,10 +1,11 @@
 """One cell's file: its weights, optimiser state, loss curve and test results, under checksums."""
 
+import itertools
 import json
 import math
 import os
 import zlib
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,8 +17,9 @@ from numpy.typing import NDArray
 from fasticl.store.files import cannot_read, read_whole, write_whole
 
 Arrays = dict[str, NDArray[Any]]
-FIXED = "fixed."  # begins the name of each array that is a buffer or a frozen parameter of a user's model
+FIXED = "fixed."  # begins the name of each array of a user's model's state dict that is not among the `params`
 MARKS = ("no_context", "still_falling")  # the ways in which a finished model may not have settled
+_ALWAYS_WRITTEN = ("layout", "parameters", "step")  # other fields are left out where they are empty
 _ALWAYS_CHECKED_BYTES = 1 << 20
 
 
@@ -37,7 +39,15 @@ class Record:
     backend: str = ""  # each back end that has trained it, with its precision: "triton bf16, cpu fp32"
     tests: list[dict[str, Any]] = field(default_factory=list)  # each has a step, tables, scores and a version
     scores: dict[str, float] = field(default_factory=dict)  # of the last test
-    shared: dict[str, str] = field(default_factory=dict)  # further names of parameters
+    fallback: str = ""  # why it took a slower path
+    # The rest of a user's module. See `fasticl.models.rest.Rest`.
+    shared: dict[str, str] = field(default_factory=dict)
+    module_seed: int = 0
+    changed: list[str] = field(default_factory=list)
+    attributes: dict[str, Any] = field(default_factory=dict)
+    updates: dict[str, int] = field(default_factory=dict)
+    untouched: str = ""  # the file with its large tensors that training has left as they were
+    other_weights: int = 0  # that train, and are not fp32
 
     @property
     def progress(self) -> tuple[bool, int]:
@@ -46,7 +56,7 @@ class Record:
 
     @property
     def size(self) -> int:
-        return sum(math.prod(shape) for _, shape in self.parameters)
+        return sum(math.prod(shape) for _, shape in self.parameters) + self.other_weights
 
     @property
     def backends(self) -> str:
@@ -61,6 +71,18 @@ class Record:
         return [test for test in self.tests if test.get("version", "") == version]
 
 
+def named_pieces(record: Record, flat: NDArray[Any]) -> Arrays:
+    """Of `params`, `mean` or `square`."""
+    ends = itertools.accumulate(math.prod(shape) for _, shape in record.parameters)
+    return {
+        name: flat[end - math.prod(shape) : end].reshape(shape) for (name, shape), end in zip(record.parameters, ends)
+    }
+
+
+def with_prefix(arrays: Arrays, prefix: str) -> Arrays:
+    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+
+
 def _checksum(arrays: Arrays) -> int:
     checksum = 0
     for name in sorted(arrays):
@@ -70,7 +92,8 @@ def _checksum(arrays: Arrays) -> int:
 
 def write_cell(path: Path, record: Record, arrays: Arrays) -> None:
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    text = json.dumps({**asdict(record), "checksum": _checksum(arrays)}, separators=(",", ":"))
+    fields = {name: value for name, value in vars(record).items() if value or name in _ALWAYS_WRITTEN}
+    text = json.dumps({**fields, "checksum": _checksum(arrays)}, separators=(",", ":"))
     write_whole(path, safetensors.numpy.save(arrays, {"fasticl": f"{zlib.crc32(text.encode()):08x}{text}"}))
 
 

@@ -1,17 +1,19 @@
 """Where things are in a run folder, how they are read, and who may write to it."""
 
+import hashlib
 import os
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from fasticl.errors import FolderError
 from fasticl.store import lock, migrate
 from fasticl.store.answers import TABLE_NAME, Answers
-from fasticl.store.cellfile import Arrays, DamagedFileError, Record, read_cell
+from fasticl.store.cellfile import Arrays, DamagedFileError, Record, read_cell, write_cell
 from fasticl.store.files import cannot_write, read_json, write_json
 from fasticl.store.jobs import Jobs
 from fasticl.store.manifest import FORMAT, Manifest
@@ -57,13 +59,53 @@ class Folder:
         fix = f"There are: {kept}." if kept else "Train with --snapshots to keep some."
         raise FolderError(f"That cell has no snapshot of step {step}. {fix}")
 
+    def _untouched(self, digest: str) -> Path:
+        return self.path / "untouched" / f"{Path(digest).name}.safetensors"
+
+    def keep_untouched(self, arrays: Arrays) -> str:
+        """Stores tensors once for all the cells that have them, and returns the name by which those find them."""
+        digest = hashlib.sha256()
+        for name, array in sorted(arrays.items()):
+            digest.update(f"{name} {array.dtype} {array.shape}".encode())
+            digest.update(np.ascontiguousarray(array).data)
+        name = digest.hexdigest()[:16]
+        with suppress(DamagedFileError):
+            if read_cell(self._untouched(name), name):
+                return name
+        write_cell(self._untouched(name), Record(name, [], []), arrays)
+        return name
+
+    def read_untouched(self, record: Record) -> Arrays:
+        if not record.untouched:
+            return {}
+        with suppress(DamagedFileError):
+            if stored := read_cell(self._untouched(record.untouched), record.untouched):
+                return stored[1]
+        raise FolderError(
+            f"{self._untouched(record.untouched)} is missing or damaged. Delete {self.cell(record.id)}, and run "
+            "train-grid again."
+        )
+
     def delete_cells(self, cell_ids: Collection[str]) -> None:
-        snapshots = (self.path / "snapshots").glob("*-*.safetensors")
-        for path in [*map(self.cell, cell_ids), *(path for path in snapshots if path.stem.split("-")[0] in cell_ids)]:
+        """With their snapshots, and the untouched tensors that no other cell has."""
+        paths = [path for part in ("cells", "snapshots") for path in (self.path / part).glob("*.safetensors")]
+        doomed = {path for path in paths if path.stem.split("-")[0] in cell_ids}
+        unshared = self._untouched_of(doomed) if (self.path / "untouched").is_dir() else set()
+        unshared -= self._untouched_of(set(paths) - doomed) if unshared else set()
+        for path in [*doomed, *map(self._untouched, unshared)]:
             try:
                 path.unlink(missing_ok=True)
             except OSError as error:
                 raise cannot_write(path, error) from None
+
+    @staticmethod
+    def _untouched_of(paths: Iterable[Path]) -> set[str]:
+        names = set()
+        for path in paths:
+            with suppress(DamagedFileError):
+                if stored := read_cell(path, path.stem.split("-")[0], whole=False):
+                    names.add(stored[0].untouched)
+        return names - {""}
 
     def is_run(self) -> bool:
         return os.path.exists(self.path / "run.json")
@@ -174,7 +216,11 @@ class Folder:
                 if alive := jobs.alive():
                     raise jobs.busy(alive)
                 jobs.forget()
-            for folder in ("cells", "snapshots"):  # only trainers write here, and there is none on any machine
+            for folder in (
+                "cells",
+                "snapshots",
+                "untouched",
+            ):  # only trainers write here, and there is none on any machine
                 for leftover in (self.path / folder).glob(f".*.safetensors{scratch.PATTERN}"):
                     leftover.unlink(missing_ok=True)
             everything = (Path(parent, name) for parent, _, names in os.walk(self.path) for name in names)

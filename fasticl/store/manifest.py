@@ -54,6 +54,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     model_code: dict[str, StoredCode] = {}
     tests_version: str = ""  # changes with a user's tests. Results of another version are in no table
     defaults: dict[str, dict[str, Value]] = {}  # by model: every setting, as the preset gave it
+    fits_short_runs: bool = True  # whether the preset's warm-up and curriculum shrink with --steps
     cells: dict[CellId, StoredCell] = {}
     follows: dict[str, str] = {}
     variants: dict[str, dict[str, Value | None]] = {}  # a recipe's, with the settings that tell them apart

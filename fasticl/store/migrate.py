@@ -71,6 +71,7 @@ def manifest(folder: Path, old: dict[str, Any]) -> Manifest:
         "task": task["name"],
         "preset": old["preset"],
         "schema": _schema(task),
+        "fits_short_runs": False,
         "task_code": _code(task, task_names) if task["fingerprint"] else None,
         "model_code": {name: _code(models[name], names) for name, names in model_names.items()},
         "variants": {name: _cleaned(settings) for name, settings in old.get("variants", {}).items()},
@@ -87,6 +88,8 @@ def manifest(folder: Path, old: dict[str, Any]) -> Manifest:
             new.defaults[name] = later | _cleaned(models[name]["base"] | models[name]["defaults"])
             del new.defaults[name]["model"]
         settings = later | _cleaned(models[name]["base"] | changes)
+        if name == "transformer" and settings["positions"] == "alibi" and settings["heads"].bit_count() > 1:
+            settings["positions"] = "alibi-geometric"  # the slopes that it was trained with
         users_names = {*task_names, *model_names.get(name, ())}
         built_in = later | {key: value for key, value in settings.items() if key not in users_names}
         idle = [key for key in catalog.idle_settings(built_in, symbols) if key not in users_names]

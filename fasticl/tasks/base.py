@@ -12,7 +12,15 @@ from torch import Tensor
 
 from fasticl.errors import SettingsError, UserCodeError
 from fasticl.settings.schema import TableForm, Tables, named_scores
-from fasticl.tasks.prompts import Layout, Prompts, fault_in_shapes, fault_in_values, layout_of, position_losses
+from fasticl.tasks.prompts import (
+    Layout,
+    Prompts,
+    fault_in_shapes,
+    fault_in_values,
+    layout_of,
+    position_losses,
+    without_unasked,
+)
 from fasticl.tasks.random import Random
 from fasticl.tasks.scoring import Tally, standard_metrics
 from fasticl.tasks.testing import Chunk, Probe, Trial, run_tests, stack_rows, stand_in
@@ -20,6 +28,7 @@ from fasticl.usercode.blame import blaming, place
 from fasticl_kernels.philox import Stream
 
 _COLUMNS = ("test", "position", "step", "seed", "model", "loss", "loss_se", "accuracy", "error")
+_CHECKED_PROMPTS = 12  # which many small numbers divide, so prompts may take turns
 _MOST_NUMBERS = 1 << 27  # in one prompt and its outputs. A test holds sixteen prompts at a time
 
 
@@ -75,11 +84,12 @@ class Task:
     threshold: ClassVar[float] = 0.01
     test_on: ClassVar[str] = "last"  # position that counts, or "all" of them
     higher_is_better: ClassVar[tuple[str, ...]] = ()  # of its own metrics and scores. An accuracy always is
+    may_look_ahead: ClassVar[bool] = False  # whether later tokens give nothing away, so that a model may see them
     table_form: ClassVar[TableForm] = TableForm()  # for the built-in tasks
 
     def __init_subclass__(cls) -> None:
         # A user who annotates these does not mean them as settings.
-        fixed = ("axes", "phases", "otherwise", "threshold", "higher_is_better")
+        fixed = ("axes", "phases", "otherwise", "threshold", "higher_is_better", "may_look_ahead")
         cls.__annotations__ = {name: kind for name, kind in inspect.get_annotations(cls).items() if name not in fixed}
         dataclass(cls, unsafe_hash=True, kw_only=True)
 
@@ -123,6 +133,28 @@ class Task:
         self._check_score_names(self.evaluate(stand_in(layout, 3), layout))
         return layout
 
+    def check_sampling(self) -> None:
+        """Refuses a `sample` whose prompts would repeat, or depend on how many are drawn at once."""
+
+        def drawn(seed: int, steps: range) -> list[Tensor]:
+            prompts = self.draw(Random(seed, Stream.TRAIN, steps, _CHECKED_PROMPTS))
+            return [tensor[-_CHECKED_PROMPTS:].double() for tensor in (prompts.packed, prompts.targets)]
+
+        def same(ours: list[Tensor], theirs: list[Tensor]) -> bool:
+            return all((a - b).norm() <= 1e-4 * a.norm() for a, b in zip(ours, theirs))
+
+        alone = drawn(0, range(1, 2))
+        if all(same(alone, drawn(seed, range(step, step + 1))) for seed, step in enumerate((0, 2, 101, 10_007), 1)):
+            raise self._fault(
+                "gave the same prompts at every step and for every seed, so a model would be tested on what it has "
+                "learned by heart. Take all randomness from rng, and none from a generator of your own"
+            )
+        if not same(alone, drawn(0, range(2))):
+            raise self._fault(
+                "gave a step other prompts when it was drawn together with the step before. Take all randomness from "
+                "rng, none from a generator of your own, and let no prompt depend on another or on its row"
+            )
+
     def _check_score_names(self, findings: Findings) -> None:
         for score in findings.scores:
             if score in ("seed", "model", "phase", *vars(self)):
@@ -146,7 +178,9 @@ class Task:
         with blaming(type(self), "sample"), torch.device(rng.device) if rng.device.type != "cpu" else torch.no_grad():
             prompts = self.sample(rng)
         built_in = type(self).__module__.startswith("fasticl.")  # its values are held by tests, not read at every step
-        if fault := fault_in_shapes(prompts, rng.count) or (None if built_in else fault_in_values(prompts)):
+        if fault := fault_in_shapes(prompts, rng.count):
+            raise self._fault(fault)
+        if not built_in and (fault := fault_in_values(prompts := without_unasked(prompts))):
             raise self._fault(fault)
         if layout is not None and layout_of(prompts) != layout:
             raise self._fault(
@@ -192,7 +226,11 @@ class Task:
     def evaluate(self, probe: Probe, layout: Layout) -> Findings:
         """Tests one model. Every task is tested by this method, through the next three."""
         tallies = run_tests(self.plan_tests(probe.seed), layout, probe, self.test_on)
-        return self.tabulate_tests(tallies, probe.seed)
+        findings = self.tabulate_tests(tallies, probe.seed)
+        positions = findings.tables.get("positions", {})
+        if "test" in positions and not layout.picks and layout.reads != range(len(layout.reads)):
+            positions.setdefault("token", [layout.reads[position] for position in positions["position"]])
+        return findings
 
     def plan_tests(self, seed: int) -> "dict[Any, Task]":
         """A task for each test, under the key by which `tabulate_tests` knows it."""

@@ -7,6 +7,10 @@ import torch
 from torch import Tensor
 
 LARGEST_ONE_HOT = 256  # up to here a token is a row of zeros and a one, and past it an index
+_FIXES_FOR_NEGATIVE = {
+    "inputs": "Count tokens from 0",
+    "targets": "To leave some out of the loss, give them a weight of 0, as in mask=targets >= 0",
+}
 
 
 class Prompts(NamedTuple):
@@ -16,7 +20,7 @@ class Prompts(NamedTuple):
     targets     float [count, reads] or [count, reads, outputs], for squared error;
                 or integer [count, reads] below `classes` (by default `vocabulary`), for cross-entropy
     read        a slice; or integer [count, reads], where the positions differ between prompts
-    mask        [count, reads]: each position's weight in the loss
+    mask        [count, reads]: each position's weight, in the loss and in tests. A target of weight 0 may be anything
     """
 
     inputs: Tensor
@@ -97,6 +101,30 @@ def position_losses(outputs: Tensor, targets: Tensor) -> Tensor:
     return -torch.where(chosen, outputs.log_softmax(-1), 0).sum(-1)  # no gather: its gradient needs atomics
 
 
+def mean_loss(outputs: Tensor, targets: Tensor, mask: Tensor | None) -> Tensor:
+    """What training lowers: the weighted mean over the prompts and the reads, which are the mask's last two axes."""
+    losses = position_losses(outputs, targets)
+    if mask is None:
+        return losses.mean((-2, -1))
+    return (losses.where(mask != 0, 0) * mask).sum((-2, -1)) / mask.sum((-2, -1)).clamp(min=1e-30)
+
+
+def without_unasked(prompts: Prompts) -> Prompts:
+    """With 0 for each target of weight 0 that no model could give, such as the class -100 or NaN."""
+    targets, mask = prompts.targets, prompts.mask
+    if mask is None:
+        return prompts
+    is_valid = (
+        targets.isfinite()
+        if targets.is_floating_point()
+        else targets.clamp(0, layout_of(prompts).outputs - 1) == targets
+    )
+    is_asked = (mask != 0).to(targets.device)
+    return prompts._replace(
+        targets=targets.where(is_valid | (is_asked[..., None] if targets.ndim > 2 else is_asked), 0)
+    )
+
+
 def layout_of(prompts: Prompts) -> Layout:
     inputs, targets = prompts[:2]
     symbols, classes = not inputs.is_floating_point(), not targets.is_floating_point()
@@ -140,6 +168,10 @@ def fault_in_values(prompts: Prompts) -> str | None:
     layout, read = layout_of(prompts), prompts.read
     if isinstance(read, Tensor) and (read.min() < 0 or read.max() >= layout.tokens):
         return f"gave positions from {int(read.min())} to {int(read.max())}, outside 0 to {layout.tokens - 1}"
+    if prompts.mask is not None and not prompts.mask.float().sum().isfinite():
+        return "gave a mask that holds NaN or infinity. A prompt with nothing to answer needs weights of 0, not 0 / 0"
+    if prompts.mask is not None and prompts.mask.min() < 0:
+        return "gave a mask with negative weights"
     for name, tensor, limit, field in (
         ("inputs", prompts.inputs, layout.features, "vocabulary"),
         ("targets", prompts.targets, layout.outputs, "classes"),
@@ -150,7 +182,6 @@ def fault_in_values(prompts: Prompts) -> str | None:
         elif not limit:
             return f"gave integer {name}, which need Prompts(..., {field}=K)"
         elif tensor.min() < 0 or tensor.max() >= limit:
-            return (
-                f"gave {name} from {int(tensor.min())} to {int(tensor.max())}, outside 0 to {limit - 1}. Raise {field}"
-            )
+            fix = f"Raise {field}" if tensor.min() >= 0 else _FIXES_FOR_NEGATIVE[name]
+            return f"gave {name} from {int(tensor.min())} to {int(tensor.max())}, outside 0 to {limit - 1}. {fix}"
     return None

@@ -1,6 +1,7 @@
 """The randomness that a task is given. It is a pure function of the seed, the step and the place in the batch."""
 
 import copy
+import hashlib
 import math
 from collections.abc import Callable
 from functools import cached_property
@@ -12,7 +13,14 @@ from fasticl_kernels import philox
 from fasticl_kernels.philox import Stream
 from fasticl_kernels.sphere import band_points, band_table
 
+_DRAWS = philox.TASK_DRAW  # the room that each Random has in the counter's `draw`
 _FIRST_SHARED_DRAW = 0x7F00_0000  # past those of `pool`
+
+
+def _own_stream(*place: object) -> int:
+    """For draws that have no room in one of `Stream`'s: those of a pool within a pool, and those past `_DRAWS`."""
+    digest = hashlib.sha256(repr(place).encode()).digest()
+    return 1 << 30 | int.from_bytes(digest[:4], "little") >> 2
 
 
 class Random:
@@ -38,7 +46,10 @@ class Random:
     ) -> None:
         self.seed, self.count, self.device = seed, len(steps) * batch, torch.device(device)
         self.training = stream == Stream.TRAIN
-        self._stream, self._steps, self._batch, self._draws = int(stream), steps, batch, 0
+        self._steps, self._batch = steps, batch
+        self._stream, self._first_draw, self._draws = int(stream), 0, 0
+        self._path: tuple[int, ...] = ()  # the calls that led here, which are what names a pool
+        self._is_pool = False
         self._first = first  # the first prompt's place in the batch
         self._rows: tuple[int, ...] = (self.count,)  # a result's leading axes
 
@@ -52,8 +63,11 @@ class Random:
         return torch.arange(self._first, self._first + self._batch, device=self.device).repeat(len(self._steps))
 
     def _next(self, source: Callable[..., Tensor], shape: tuple[int, ...]) -> Tensor:
+        stream, draw = self._stream, self._first_draw + self._draws
+        if self._draws >= _DRAWS:
+            stream, draw = _own_stream("further", stream, self._first_draw), self._draws
         self._draws += 1
-        values = source(self.seed, self._stream, self._draws - 1, self._index, self.step, math.prod(shape))
+        values = source(self.seed, stream, draw, self._index, self.step, math.prod(shape))
         return values.reshape(*self._rows, *shape)
 
     def words(self, *shape: int) -> Tensor:
@@ -84,26 +98,38 @@ class Random:
         """A Random for drawing each prompt's task from a fixed pool of n; with `inf`, a fresh task each time.
 
         The pool is the same at every step and in tests, and a smaller pool is the start of a larger one.
-        Each call is another pool. `members` names the tasks to draw, in place of a random one for each prompt.
+        Each call is another pool, also on a Random that is itself a pool's. `members` names the tasks to draw, in place
+        of a random one for each prompt.
         """
         picked = self.integers(1 if n == math.inf else int(n))
-        child: Random = copy.copy(self)
-        child._draws = (self._draws << 16) % (2**32 - 1)  # clear of this one's own draws
-        if n != math.inf:
-            child._stream, child._index = Stream.POOL, picked if members is None else members
-            child.count, child.step = len(child._index), torch.zeros_like(child._index)
-            child._rows = (child.count,)
+        child: Random = copy.copy(self) if n == math.inf else self._at_members(picked if members is None else members)
+        child._path, child._draws, child._is_pool = (*self._path, self._draws), 0, n != math.inf
+        stream = int(Stream.POOL) if child._is_pool else self._stream
+        if self._path or self._draws * _DRAWS >= _FIRST_SHARED_DRAW:
+            child._stream, child._first_draw = _own_stream(child._is_pool, stream, child._path), 0
+        else:
+            child._stream, child._first_draw = stream, self._draws * _DRAWS
         return child
 
-    def shared(self, members: Tensor, pool: int = 0) -> "Random":
+    def shared(self, members: Tensor, pool: "int | Random" = 0) -> "Random":
         """A Random for these members of a pool, with results [*members.shape, *shape]. A member is below 2^31.
 
         Every call with the same `pool` sees the same members, so a prompt may use many of them, in many places.
+        `pool` is what `rng.pool(n)` returned, or a number from 0 to 255 for a further pool, apart from all of those.
         """
+        if isinstance(pool, Random):
+            if not pool._is_pool:  # noqa: SLF001
+                raise ValueError("pool must be what rng.pool(n) returned, with a finite n")
+            return pool._at_members(members)  # noqa: SLF001
         if not 0 <= pool < 256:
             raise ValueError(f"pool must be from 0 to 255, not {pool}")
+        child: Random = self._at_members(members)
+        child._stream, child._first_draw = int(Stream.POOL), _FIRST_SHARED_DRAW + pool * _DRAWS
+        child._path, child._is_pool = (-1 - pool,), True
+        return child
+
+    def _at_members(self, members: Tensor) -> "Random":
         child: Random = copy.copy(self)
-        child._stream, child._draws = Stream.POOL, _FIRST_SHARED_DRAW + (pool << 16)
-        child._index, child._rows = members.long().flatten(), tuple(members.shape)
+        child._index, child._rows, child._draws = members.long().flatten(), tuple(members.shape), 0
         child.count, child.step = len(child._index), torch.zeros_like(child._index)
         return child

@@ -38,6 +38,7 @@ class Recall(Task):
     otherwise = "forgets"
     threshold = 0.1
     test_on = "all"
+    may_look_ahead = True  # only blanks and other keys follow a query
 
     def __post_init__(self) -> None:
         if 4 * self.pairs > self.length:

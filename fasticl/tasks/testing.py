@@ -37,6 +37,7 @@ class Probe(NamedTuple):
     prompts: int
     source: type[Random]
     device: torch.device
+    joins_tests: bool = True  # whether several tests' prompts may share a batch
 
     def random(self) -> Random:
         """For all of its prompts at once."""
@@ -65,7 +66,7 @@ def run_tests(tests: Mapping[Any, Test], layout: Layout, probe: Probe, test_on: 
     for chunk in probe.chunks(layout.test_chunk):
         trials = ((tallies[key], test.draw_test(chunk)) for key, test in tests.items())
         sharing = (list(run) for _, run in itertools.groupby(trials, lambda pair: id(pair[1].inputs)))
-        while batch := list(itertools.islice(sharing, layout.test_chunk // chunk.prompts)):
+        while batch := list(itertools.islice(sharing, layout.test_chunk // chunk.prompts if probe.joins_tests else 1)):
             inputs = torch.cat([run[0][1].inputs for run in batch])
             for run, outputs in zip(batch, probe.predict(inputs).split(chunk.prompts)):
                 for tally, trial in run:

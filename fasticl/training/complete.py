@@ -12,7 +12,7 @@ from fasticl.settings.setting import counted, duration
 from fasticl.store.cellfile import Record
 from fasticl.store.folder import Folder
 from fasticl.training import local
-from fasticl.training.job import Orders
+from fasticl.training.orders import Orders
 from fasticl.training.progress import Progress
 
 Executor = Callable[[Sequence[Cell], Orders, Progress], None]

@@ -15,11 +15,14 @@ from fasticl.backends.stack import Engine, Stack
 from fasticl.errors import FasticlError
 from fasticl.grid.cell import Cell
 from fasticl.grid.machine import cores
-from fasticl.training.job import Orders, Watch, train_stack
+from fasticl.process import in_float32
+from fasticl.training.job import train_stack
+from fasticl.training.orders import Orders, Watch
 
 _TIMINGS = threading.Lock()
 
 
+@in_float32()
 def train_cells(cells: Sequence[Cell], orders: Orders, watch: Watch, threads: int | None = None) -> None:
     native: deque[tuple[Engine, Cell]] = deque()
     for group in by_shape(cells):

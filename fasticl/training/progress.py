@@ -15,14 +15,14 @@ from fasticl.settings.setting import duration
 from fasticl.store.cellfile import Record
 from fasticl.store.files import write_whole
 from fasticl.store.folder import Folder
-from fasticl.training.job import Watch
+from fasticl.training.orders import Watch
 
 _LINE_SECONDS, _FILE_SECONDS = 10.0, 2.0
 
 
 def step_cost(cell: Cell) -> int:
     """In proportion to the arithmetic of a step."""
-    return cell["batch"] * cell.layout.tokens * cell.model.size
+    return cell["batch"] * cell.layout.tokens * max(cell.model.size, 1)
 
 
 class Progress(Watch):

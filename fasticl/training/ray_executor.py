@@ -10,8 +10,8 @@ from fasticl.backends.choose import by_shape
 from fasticl.errors import FasticlError
 from fasticl.grid.cell import Cell
 from fasticl.grid.machine import cores
-from fasticl.training.job import Orders, Watch
 from fasticl.training.local import train_cells
+from fasticl.training.orders import Orders, Watch
 from fasticl.training.progress import Progress, step_cost
 
 _RETRIES = 10

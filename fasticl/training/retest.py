@@ -1,17 +1,15 @@
 """Tests stored weights again, when a user's tests have changed and the training has not."""
 
-import dataclasses
 from collections.abc import Sequence
 
-import torch
-
-from fasticl.backends.choose import by_shape, choose, make_stack
+from fasticl.backends.choose import by_shape, stack_for_tests
 from fasticl.backends.stack import Stack
 from fasticl.grid.cell import Cell
-from fasticl.optimisers.base import State
 from fasticl.store.cellfile import Record, write_cell
 from fasticl.store.folder import Folder
-from fasticl.training.job import Orders, run_test
+from fasticl.training.orders import Orders
+from fasticl.training.saved import load_stored
+from fasticl.training.trainee import run_test
 
 
 def _stale_steps(folder: Folder, record: Record, version: str) -> list[int]:
@@ -28,8 +26,7 @@ def cells_to_test(folder: Folder, cell_ids: Sequence[str], version: str) -> list
 
 def test_again(cells: Sequence[Cell], orders: Orders) -> None:
     for group in by_shape(cells):
-        engine = choose(orders.backend, orders.precision, group[0])
-        stack = make_stack(dataclasses.replace(engine, compiled=False), group[0], 1)
+        stack = stack_for_tests(orders.backend, orders.precision, group[0])
         for cell in group:
             _test_cell(stack, cell, orders)
 
@@ -40,9 +37,9 @@ def _test_cell(stack: Stack, cell: Cell, orders: Orders) -> None:
         return
     tests = {test["step"]: test for test in record.tests}
     for step in _stale_steps(orders.folder, record, orders.tests_version):
-        weights = arrays if step == record.step else orders.folder.read_weights(cell.id, step)[1]
-        stack.load([cell], [State.of_weights(torch.from_numpy(weights["params"]))])
-        tests[step], _ = run_test(stack, 0, step, arrays["losses"], orders.tests_version)
+        stored = (record, arrays) if step == record.step else orders.folder.read_weights(cell.id, step)
+        load_stored(stack, cell, orders.folder, *stored)
+        tests[step] = run_test(stack, 0, step, arrays["losses"], orders.tests_version)
     record.tests = list(tests.values())
     record.scores = record.tests[-1].get("scores", {})
     write_cell(orders.folder.cell(cell.id), record, arrays)

@@ -1,6 +1,7 @@
 """Points an error at the line of a user's code that caused it."""
 
 import inspect
+import os
 import sysconfig
 import traceback
 import types
@@ -9,6 +10,16 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fasticl.errors import FasticlError, UserCodeError
+
+_LIBRARIES = (
+    os.path.join(Path(__file__).parents[1], ""),
+    *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},
+)
+
+
+def is_installed(file: str | None) -> bool:
+    """Whether a file is Python's, a library's or fasticl's, and so not a user's own."""
+    return file is None or file.startswith(_LIBRARIES)
 
 
 def user_classes(cls: type) -> list[type]:
@@ -36,12 +47,8 @@ def place(cls: type, method: str) -> str:
 
 def users_line(frames: traceback.StackSummary) -> str:
     """', at file:line' for the innermost frame of a model's own code, if there is one."""
-    libraries = [
-        str(Path(__file__).parents[1]),
-        *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},
-    ]
     calls = [i for i, frame in enumerate(frames) if frame.name == "forward"]
-    own = [frame for frame in frames[calls[0] :] if not frame.filename.startswith(tuple(libraries))] if calls else []
+    own = [frame for frame in frames[calls[0] :] if not is_installed(frame.filename)] if calls else []
     return f", at {own[-1].filename}:{own[-1].lineno}" if own else ""
 
 

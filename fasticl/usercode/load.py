@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from fasticl.errors import UserCodeError
+from fasticl.process import in_float32
 from fasticl.settings.setting import suggest
 from fasticl.usercode.blame import explain
 from fasticl.usercode.source import Source
@@ -68,7 +69,8 @@ def load_class(source: Source, name: str) -> type:
     importer = _Importer(source)
     sys.meta_path.insert(0, importer)  # it stays, for imports inside functions
     try:
-        module = importlib.import_module(importer.entry)
+        with in_float32():
+            module = importlib.import_module(importer.entry)
     except (Exception, SystemExit) as error:
         raise explain(error, {str(source.root / file) for file in source.files}, str(source.path)) from error
     classes = {key: value for key, value in vars(module).items() if isinstance(value, type)}

@@ -12,7 +12,8 @@ from fasticl.backends.stack import Engine
 from fasticl.errors import FolderError
 from fasticl.settings import presets
 from fasticl.store.folder import Folder
-from fasticl.training.job import Orders, Watch, train_stack
+from fasticl.training.job import train_stack
+from fasticl.training.orders import Orders, Watch
 from tests.helpers import assert_same_cells, checkpoints, cli, options, spawn, stop_after, stored, tiny, train, wait_for
 
 LONG = dict(phi="40,80,120", steps=60_000, evals=3)

@@ -71,11 +71,12 @@ class _Library:
         for (body, homes, apart), number in self._numbers.items():
             pointers = [f"{'vec' if home == 'lanes' else 'float'}*{' __restrict' if apart else ''}" for home in homes]
             parameters = ", ".join(f"{pointer} p{i}" for i, pointer in enumerate(pointers))
-            functions.append(
-                f"static NOINLINE void f{number}({parameters}, const Dropout& dropout, int site) {{\n{body}\n}}"
-            )
+            parameters += ", const Dropout& dropout, int site, ivec& __restrict fault"
+            functions.append(f"static NOINLINE void f{number}({parameters}) {{\n{body}\n}}")
             places = ", ".join(f"at.{home} + call[{i}]" for i, home in enumerate(homes, 2))
-            cases.append(f"case {number}: f{number}({places}, dropout, call[1]); call += {len(homes) + 2}; break;")
+            cases.append(
+                f"case {number}: f{number}({places}, dropout, call[1], *at.fault); call += {len(homes) + 2}; break;"
+            )
         run = (
             "static void run(const int64_t* call, const Homes& at, const Dropout& dropout) {\nfor (;;) switch (*call) {"
         )

@@ -67,7 +67,7 @@ class LoopCode:
         return f"{lines} {self._element(self.loop.out, shifts, 0)} {'+=' if self.loop.adds else '='} {result}{one};"
 
     def _looked_up(self) -> str:
-        """Lane by lane. An index that is out of range gives NaN."""
+        """Lane by lane. An index that is out of range is a fault."""
         loop = self.loop
         assert isinstance(loop.value, View)
 
@@ -78,10 +78,10 @@ class LoopCode:
         places = " ".join(
             f"ptrdiff_t i{a} = place({scalar(index)}, {self.sizes[a]}, fault);" for a, index in loop.picks
         )
-        move = f"{scalar(loop.out, 0)} {'+=' if loop.adds else '='} {scalar(loop.value)} + fault;"
+        move = f"{scalar(loop.out, 0)} {'+=' if loop.adds else '='} {scalar(loop.value)};"
         lanes = "LANES" if any(view.buffer.lanes for view in self.operands) else 1
         inner = self._over([axis for axis in self.axes if axis not in outer], move)
-        return self._over(outer, f"for (int lane = 0; lane < {lanes}; lane++) {{ float fault = 0; {places} {inner} }}")
+        return self._over(outer, f"for (int lane = 0; lane < {lanes}; lane++) {{ {places} {inner} }}")
 
     def _own_axis(self, factor: Value, other: Value) -> int | None:
         """The longest kept axis that only this factor depends on."""

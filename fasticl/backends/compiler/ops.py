@@ -23,14 +23,17 @@ def _truncate(x: Any) -> Any:
 def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode is None:
         return a / b if isinstance(a, View) else apply("divide", a, b)
-    return (partial(apply, "floor") if rounding_mode == "floor" else _truncate)(apply("divide", a, b))
+    return apply("quotient", a, b) if rounding_mode == "floor" else _truncate(apply("divide", a, b))
+
+
+def _multiply(a: Any, b: Any) -> Any:
+    """A product of the inputs alone may be exactly on a step that follows, as t * 0.1 - 0.5 is for a token t."""
+    is_weighted = any(isinstance(factor, View) and factor.buffer.weighted for factor in (a, b))
+    return a * b if is_weighted else apply("exact_product", a, b)
 
 
 def _round(x: Any, decimals: int = 0) -> Any:
-    """Halves go to the even side."""
-    up = apply("floor", x * 10.0**decimals + 0.5)
-    tie = equal(up - x * 10.0**decimals, 0.5)
-    return where(tie, 2 * apply("floor", 0.5 * up), up) / 10.0**decimals
+    return apply("round", x * 10.0**decimals) / 10.0**decimals
 
 
 def _power(x: Any, exponent: Any) -> Any:
@@ -42,9 +45,29 @@ def _power(x: Any, exponent: Any) -> Any:
     return roots.get(exponent, apply("power", x, exponent))
 
 
-def _clamp(x: Any, low: Any = None, high: Any = None) -> Any:
-    x = x if low is None else where(greater(low, x), low, x)
-    return x if high is None else where(greater(x, high), high, x)
+def _slope_at_a_bound(is_tensor: bool) -> float:
+    """That of PyTorch's clamp, which has changed between its releases."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.zeros(1, requires_grad=True)
+        (x.clamp(min=torch.zeros(1)) if is_tensor else x.clamp(min=0)).sum().backward()
+    return 0.0 if x.grad is None else x.grad.item()
+
+
+_SLOPES_AT_A_BOUND = {is_tensor: _slope_at_a_bound(is_tensor) for is_tensor in (False, True)}
+
+
+def _at_least(x: Any, bound: Any, slope: float, sign: int) -> Any:
+    low, high = (x, bound)[::sign]
+    if slope in (0, 1):
+        return where(greater(high, low) if slope else apply("at_least", high, low), bound, x)
+    return where(
+        greater(high, low), bound, where(equal(x, bound), apply("valued", x, slope * x + (1 - slope) * bound), x)
+    )
+
+
+def _clamp(x: Any, low: Any = None, high: Any = None, slope: float = 1) -> Any:
+    x = x if low is None else _at_least(x, low, slope, 1)
+    return x if high is None else _at_least(x, high, slope, -1)
 
 
 def _gelu(x: Any, approximate: str = "none") -> Any:
@@ -71,10 +94,10 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "add": lambda a, b, alpha=1: a + b * alpha,
     "sub": lambda a, b, alpha=1: a - b * alpha,
     "rsub": lambda a, b, alpha=1: b - a * alpha,
-    "mul": lambda a, b: a * b,
+    "mul": _multiply,
     "div": _divide,
     "floor_divide": partial(_divide, rounding_mode="floor"),
-    "remainder": lambda a, b: a - b * _divide(a, b, "floor"),
+    "remainder": partial(apply, "remainder"),
     "neg": lambda x: -x,
     "reciprocal": lambda x: 1 / x,
     "pow": _power,
@@ -87,9 +110,6 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "round": _round,
     "sign": lambda x: greater(x, 0) - greater(0, x),  # type: ignore[operator]
     "minimum": lambda a, b: -apply("maximum", -a, -b),
-    "clamp": _clamp,
-    "clamp_min": _clamp,
-    "clamp_max": lambda x, high: _clamp(x, None, high),
     "hardtanh": lambda x, low=-1, high=1: where(greater(x, low), where(greater(high, x), x, high), low),
     "gelu": _gelu,
     "silu": lambda x: x * sigmoid(x),
@@ -131,6 +151,15 @@ def _elementwise(name: str, r: Recorder, out: Any, *arguments: Any, **named: Any
 
 
 RULES.update({name: partial(_elementwise, name) for name in (*ELEMENTWISE, "bitwise_not", "bitwise_and", "bitwise_or")})
+
+
+@_rule("clamp", "clamp_min")
+def _clamped(r: Recorder, out: Tensor, x: Tensor, low: Any = None, high: Any = None) -> None:
+    slope = _SLOPES_AT_A_BOUND[isinstance(low, Tensor) or isinstance(high, Tensor)]
+    r.write(out, _clamp(r.value(x), r.value(low), r.value(high), slope))
+
+
+RULES.update(clamp_max=lambda r, out, x, high: _clamped(r, out, x, None, high))
 
 
 @_rule("_to_copy")
@@ -192,27 +221,28 @@ def _moments(r: Recorder, x: Tensor, axes: Axes, correction: float = 0) -> tuple
     return mean, _mean(r, x, axes, centred * centred, correction)
 
 
-def _winners(r: Recorder, x: Tensor, axes: Axes, sign: int) -> Any:
-    """Whether each element is the largest, or the least. Both sides of the comparison read the same stored number."""
+def _winners(r: Recorder, x: Tensor, axes: Axes, sign: int) -> tuple[Any, Any]:
+    """Whether each element of sign * x is the largest, and that. Both sides of the comparison are stored."""
     signed = r.view(r.stored(x.shape, stop(r.view(x)) * sign))
     signed.buffer.pinned = True
-    return equal(signed, _reduce(r, x, axes, signed, largest=True))
+    largest = _reduce(r, x, axes, signed, largest=True)
+    return equal(signed, largest), largest
 
 
 def _extreme(r: Recorder, x: Tensor, axes: Axes, sign: int) -> Any:
     """Ties share the gradient."""
-    wins = _winners(r, x, axes, sign)
-    return _reduce(r, x, axes, where(wins, r.view(x), 0)) / _reduce(r, x, axes, wins)
+    wins, largest = _winners(r, x, axes, sign)
+    return apply("valued", largest * sign, _reduce(r, x, axes, where(wins, r.view(x), 0)) / _reduce(r, x, axes, wins))
 
 
 def _first_extreme(r: Recorder, x: Tensor, axis: int | None, sign: int) -> Any:
     along = [size if kept == 1 else 1 for size, kept in zip(x.shape, _collapsed(x, axis))]
     places = r.value(-torch.arange(math.prod(along)).view(along))
-    return -_reduce(r, x, axis, where(_winners(r, x, axis, sign), places, -math.inf), largest=True)
+    return -_reduce(r, x, axis, where(_winners(r, x, axis, sign)[0], places, -math.inf), largest=True)
 
 
 def _log_sum_exp(r: Recorder, x: Tensor, axes: Axes) -> Any:
-    largest = _reduce(r, x, axes, r.view(x), largest=True)
+    largest = _reduce(r, x, axes, _clamp(r.view(x), -3e38), largest=True)  # a row may be all masked
     return largest + log(_reduce(r, x, axes, exp(r.view(x) - largest)))
 
 
@@ -272,7 +302,10 @@ RULES.update(_softmax=_softmax, _safe_softmax=partial(_softmax, safe=True))
 
 @_rule("_log_softmax")
 def _log_softmax(r: Recorder, out: Tensor, x: Tensor, dim: int, *_: Any) -> None:
-    r.write(out, r.view(x) - r.view(r.stored(_collapsed(x, dim), _log_sum_exp(r, x, dim))))
+    shifted = r.view(x) - _reduce(
+        r, x, dim, r.view(x), largest=True
+    )  # first, or large logits would round the rest away
+    r.write(out, shifted - r.view(r.stored(_collapsed(x, dim), log(_reduce(r, x, dim, exp(shifted))))))
 
 
 def _normed(r: Recorder, x: Tensor, axes: Axes, eps: float) -> Any:
@@ -352,6 +385,11 @@ def _convolve(r: Recorder, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor 
     r.write(out, _scaled(r, r.view(total), None, None if bias is None else bias[:, None]))
 
 
+def _from_zero(r: Recorder, index: Tensor) -> Tensor:
+    """For the ops that, unlike indexing, take no index from the end."""
+    return r.stored(index.shape, apply("within", r.view(index), 0, math.inf)) if r.buffer_of(index) else index
+
+
 @_rule("embedding")
 def _embed(r: Recorder, out: Tensor, table: Tensor, tokens: Tensor, padding: int = -1, *how: bool) -> None:
     if any(how):
@@ -359,12 +397,12 @@ def _embed(r: Recorder, out: Tensor, table: Tensor, tokens: Tensor, padding: int
     if padding >= 0:
         fixed = r.view(torch.arange(len(table))[:, None] == padding)
         table = r.stored(table.shape, where(fixed, stop(r.view(table)), r.view(table)))
-    r.pick(out, table, {0: tokens[..., None]}, {1: out.ndim - 1})
+    r.pick(out, table, {0: _from_zero(r, tokens)[..., None]}, {1: out.ndim - 1})
 
 
 @_rule("gather")
 def _gather(r: Recorder, out: Tensor, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> None:
-    r.pick(out, x, {dim % x.ndim: index}, {axis: axis for axis in range(x.ndim) if axis != dim % x.ndim})
+    r.pick(out, x, {dim % x.ndim: _from_zero(r, index)}, {axis: axis for axis in range(x.ndim) if axis != dim % x.ndim})
 
 
 @_rule("index_select")

@@ -12,19 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fasticl.backends.compiler.scalars import learns, where
+from fasticl.backends.compiler.scalars import learns, rough, where
 from fasticl.backends.compiler.statements import Loop, Statement
 from fasticl.backends.compiler.values import Buffer, Mask, Value, View, map_views, views_in
+from fasticl.models.flow import storage_of
 
 _MOST_STATEMENTS = 50_000
 
 
 class RefusedError(Exception):
     """The module cannot be compiled. The message ends the sentence 'The compiler does not cover ...'."""
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
 
 
 def _elements(tensor: Tensor) -> int:
@@ -44,13 +41,13 @@ class Recorder:
         self._settled: dict[Buffer, Mask] = {}  # of one that is being filled in place: the elements that must stay
 
     def buffer_of(self, tensor: Any) -> Buffer | None:
-        return self._buffers.get(_storage(tensor)) if isinstance(tensor, Tensor) and tensor.numel() else None
+        return self._buffers.get(storage_of(tensor)) if isinstance(tensor, Tensor) and tensor.numel() else None
 
     def bind(self, tensor: Tensor, **kind: Any) -> View:
         """Gives the tensor's storage a new buffer."""
         if tensor.is_complex() or (tensor.is_floating_point() and tensor.dtype != torch.float32):
             raise RefusedError(str(tensor.dtype).removeprefix("torch."))
-        self._buffers[_storage(tensor)] = buffer = Buffer(_elements(tensor), **kind)
+        self._buffers[storage_of(tensor)] = buffer = Buffer(_elements(tensor), **kind)
         self._alive.append(tensor)
         return _view(tensor, buffer)
 
@@ -86,6 +83,8 @@ class Recorder:
         sizes = np.broadcast_shapes((1,), out.shape, over, *(view.sizes for view in views_in(value)))
         loop = Loop(target.broadcast(sizes), map_views(value, lambda view: view.broadcast(sizes)), **how)
         target.buffer.lanes |= any(view.buffer.lanes for view in loop.reads)
+        target.buffer.weighted |= any(view.buffer.weighted for view in loop.reads)
+        target.buffer.rough |= rough(value)
         target.buffer.learns |= out.is_floating_point() and learns(value)
         self.add(loop)
 

@@ -29,11 +29,17 @@ SCALARS = {
     "subtract": Scalar("{} - {}", lambda g, y, a, b: (g, -g)),
     "negate": Scalar("-{}", lambda g, y, x: (-g,)),
     "multiply": Scalar("{} * {}", lambda g, y, a, b: (g * b, g * a)),
+    "exact_product": Scalar("{} * {} + 0.f"),  # which the C++ compiler cannot fuse with a sum that follows
+    "valued": Scalar("{}", lambda g, y, value, sloped: (None, g)),  # the first's value, with the second's gradient
+    "within": Scalar("within({}, {}, {}, fault)"),
     "divide": Scalar("{} / {}", lambda g, y, a, b: (g / b, -(g / b) * y), costly=True),
     "greater": Scalar("truth({} > {})"),
     "at_least": Scalar("truth({} >= {})"),
     "equal": Scalar("truth({} == {})"),
     "floor": Scalar("round_down({})"),
+    "round": Scalar("round_to_even({})"),
+    "quotient": Scalar("floor_quotient({}, {})", costly=True),
+    "remainder": Scalar("remainder_of({}, {})", lambda g, y, a, b: (g, -g * apply("quotient", a, b)), costly=True),
     "where": Scalar("{} != 0 ? {} : {}", lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g))),
     "relu": Scalar("relu({})", lambda g, y, x: (where(greater(y, 0), g, 0),)),
     "maximum": Scalar("larger({}, {})", _larger),
@@ -49,13 +55,22 @@ SCALARS = {
         lambda g, y, x, p: (g * p * apply("power", x, p - 1), where(equal(x, 0), 0, g * y * log(x))),
         costly=True,
     ),
-    "sigmoid": Scalar("sigmoid({})", lambda g, y, x: (g * y * (1 - y),), costly=True),
+    "sigmoid": Scalar("1.f / (1.f + exponential(-{}))", lambda g, y, x: (g * y * (1 - y),), costly=True),
     "softplus": Scalar("softplus({})", lambda g, y, x: (g * sigmoid(x),), costly=True),
     "tanh": Scalar("exact_tangent({})", lambda g, y, x: (g * (1 - y * y),), costly=True),
     "erf": Scalar("error_function({})", lambda g, y, x: (g * (2 / math.sqrt(math.pi)) * exp(-(x * x)),), costly=True),
     "sin": Scalar("sine({})", lambda g, y, x: (g * apply("cos", x),), costly=True),
     "cos": Scalar("cosine({})", lambda g, y, x: (-g * apply("sin", x),), costly=True),
 }
+_ROUGH = set("rsqrt exp expm1 log log1p power sigmoid softplus tanh erf sin cos".split())  # noqa: SIM905
+
+
+def rough(value: Value) -> bool:
+    """Whether its last bits may not be PyTorch's."""
+    return any(
+        part.name in _ROUGH if isinstance(part, Op) else isinstance(part, View) and part.buffer.rough
+        for part in parts(value)
+    )
 
 
 def learns(value: Value) -> bool:

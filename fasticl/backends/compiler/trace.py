@@ -9,18 +9,17 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fasticl.backends.compiler.exact import LARGEST_WHOLE, guarded, refuse_inexact
 from fasticl.backends.compiler.ops import RULES
 from fasticl.backends.compiler.recorder import Recorder, RefusedError
 from fasticl.backends.compiler.scalars import stop
 from fasticl.backends.compiler.statements import Attention, Dropout, Traced
 from fasticl.backends.compiler.values import View
 from fasticl.models.base import Model
+from fasticl.models.flow import READS_SHAPE, READS_VALUES, UNFILLED, is_view
+from fasticl.models.inspection import ON_THE_HOST
 from fasticl.models.intercept import Intercept
-
-_ON_THE_HOST = "control flow or shapes that depend on data"
-_READS_VALUES = ("_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select")
-_READS_SHAPE = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
-_UNFILLED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+from fasticl.models.running import running
 
 
 @cache
@@ -44,13 +43,13 @@ class _Ops(TorchDispatchMode):
         name = op.overloadpacket.__name__
         if torch.Tag.nondeterministic_seeded in op.tags:
             raise RefusedError(f"random numbers other than dropout's ({name})")
-        if name in _UNFILLED:
+        if name in UNFILLED:
             return op(*arguments, **named).zero_()
-        if name in _READS_SHAPE or not any(map(self.recorder.buffer_of, tree_leaves((arguments, named)))):
+        if name in READS_SHAPE or not any(map(self.recorder.buffer_of, tree_leaves((arguments, named)))):
             return op(*arguments, **named)
-        if name in _READS_VALUES:
-            raise RefusedError(_ON_THE_HOST)
-        if op.is_view or torch.Tag.inplace_view in op.tags or name.startswith(("_unsafe_view", "unsafe_split")):
+        if name in READS_VALUES:
+            raise RefusedError(ON_THE_HOST)
+        if is_view(op):
             if op is torch.ops.aten.view.dtype:
                 raise RefusedError("a view as another type")
             return op(*arguments, **named)
@@ -82,8 +81,9 @@ class _Ops(TorchDispatchMode):
         name = op.overloadpacket.__name__
         if name in RULES and "out" not in named:
             result = op(*arguments, **named)
+            refuse_inexact(self.recorder, name, result, arguments, named)
             RULES[name](self.recorder, result, *arguments, **named)
-            return result
+            return guarded(self.recorder, name, result)
         nested, self._nested = self._nested, True
         with self:
             result = _decompositions().get(op, op.decompose)(*arguments, **named)
@@ -101,10 +101,8 @@ class _Calls(Intercept):
         self._ops, self._recorder = ops, ops.recorder
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
-        if function is Tensor.register_hook:
-            raise RefusedError("hooks on gradients")
         if function in (Tensor.tolist, Tensor.numpy, Tensor.__array__) and self._recorder.buffer_of(arguments[0]):
-            raise RefusedError(_ON_THE_HOST)
+            raise RefusedError(ON_THE_HOST)
         return super().__torch_function__(function, types, arguments, named)
 
     def drop(self, x: Tensor, rate: float, site: int) -> Tensor:
@@ -121,7 +119,7 @@ class _Calls(Intercept):
         self._ops.paused = False
         heads, tokens, _ = out.shape
         written = self._recorder.bind(
-            out, lanes=True, learns=any(view.buffer.learns for view in (queries, keys, values))
+            out, lanes=True, weighted=True, learns=any(view.buffer.learns for view in (queries, keys, values))
         )
         kept = Attention.room(heads, tokens, tokens)
         self._recorder.add(Attention(queries, keys, values, written, kept, range(tokens), rate, site))
@@ -134,31 +132,22 @@ class _Calls(Intercept):
         return view
 
 
-def _refuse_own_gradients(output: Tensor) -> None:
-    waiting, seen = [output.grad_fn], set()
-    for node in waiting:  # grows
-        if isinstance(node, torch.autograd.function.BackwardCFunction):
-            raise RefusedError(f"a backward pass of your own ({type(node).__name__})")
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-
-
 def trace(model: Model, module: nn.Module, training: bool) -> Traced:
     recorder, layout, start = Recorder(), model.layout, 0
     for name, shape, _ in model.parameters:
         parameter = module.get_parameter(name)
         parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)  # a storage to itself
         if parameter.numel():
-            recorder.bind(parameter, learns=True, home="params", start=start)
+            recorder.bind(parameter, learns=True, weighted=True, home="params", start=start)
         start += torch.Size(shape).numel()
-    inputs = layout.random_inputs(1, torch.Generator().manual_seed(0))
+    if layout.symbols and layout.features > LARGEST_WHOLE:
+        raise RefusedError(f"whole numbers past {LARGEST_WHOLE:,}")
+    inputs = model.examples(1).clone()
     first = recorder.bind(inputs, lanes=True, pinned=True)
     ops = _Ops(recorder)
     plain_recurrence = torch.backends.mkldnn.flags(False, allow_tf32=None)  # oneDNN's LSTM is one opaque op
-    with model.running(module, training), torch.enable_grad(), plain_recurrence, _Calls(ops) as calls, ops:
+    with running(module, training), torch.enable_grad(), plain_recurrence, _Calls(ops) as calls, ops:
         outputs = calls.read(module, inputs, layout)[0].clone(memory_format=torch.contiguous_format)
-    _refuse_own_gradients(outputs)
     kept = torch.zeros(outputs.shape)
     last = recorder.bind(kept, lanes=True, pinned=True)
     recorder.write(kept, recorder.value(outputs.detach()))

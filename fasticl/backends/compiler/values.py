@@ -18,6 +18,8 @@ class Buffer:
     size: int
     lanes: bool = False  # it depends on the prompt, so an element is a vector; otherwise it is one float
     learns: bool = False  # a gradient flows through it
+    weighted: bool = False  # it depends on a weight, with a gradient or not
+    rough: bool = False  # it has been through a function whose last bits are not PyTorch's
     home: Literal["work", "constants", "params", "grads"] = "work"
     start: int = 0  # in its home, in elements
     pinned: bool = False  # it is really stored, and never replaced by the expression that makes it
@@ -37,7 +39,8 @@ class _Arithmetic:
         return apply("multiply", self, other)
 
     def __truediv__(self, other: "Value") -> "Value":
-        return self * (1 / other) if isinstance(other, int | float) and other else apply("divide", self, other)
+        has_exact_inverse = isinstance(other, int | float) and abs(math.frexp(other)[0]) == 0.5
+        return self * (1 / other) if has_exact_inverse else apply("divide", self, other)  # type: ignore[operator]
 
     def __rtruediv__(self, other: "Value") -> "Value":
         return apply("divide", other, self)

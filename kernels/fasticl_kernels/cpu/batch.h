@@ -49,6 +49,7 @@ template <class Form, class Core> struct Batched {
                     chosen = target == float(o) ? out[o] - largest : chosen;
                     sum += out[o] = power_of_two((out[o] - largest) * LOG2E);
                 }
+                chosen = weight != 0 ? chosen : vec{};  // a class that is ruled out has a logit of minus infinity
                 total += weight * (logarithm(sum) - chosen + (sum - sum));  // sum - sum carries a NaN past the logarithm
                 vec factor = weight / sum;
                 for (int o = 0; o < OUTPUTS; o++) grad[o] = out[o] * factor - (target == float(o) ? weight : vec{});

@@ -6,10 +6,13 @@
 
 #define ONCE _Pragma("GCC unroll 1")
 
+// A fault is what PyTorch would refuse, or compute otherwise. It makes every output NaN, whatever is done with the number.
+INLINE vec within(vec x, vec low, vec high, ivec& fault) { return fault |= ~((x >= low) & (x <= high)), x; }
+
 // An index as PyTorch takes it, from the end if it is negative.
-INLINE ptrdiff_t place(float index, ptrdiff_t size, float& fault) {
+INLINE ptrdiff_t place(float index, ptrdiff_t size, ivec& fault) {
     if (index >= -size && index < size) return ptrdiff_t(index) + (index < 0 ? size : 0);
-    return fault = NAN, 0;
+    return fault |= 1, 0;
 }
 
 template <ptrdiff_t STRIDE, int C> INLINE void add_lane_sums_apart(float* out, const vec (&sums)[C]) {
@@ -29,6 +32,7 @@ template <int ROWS, int COLUMNS, ptrdiff_t ACROSS, ptrdiff_t ALONG> void fill_ma
 struct Homes {
     vec* lanes;
     float *shared, *constants, *params, *grads;
+    ivec* fault;
 };
 
 struct Program {
@@ -46,10 +50,11 @@ struct Compiled {
     float constants[CONSTANTS + 1];  // first in the workspace, where the caller puts them
     float shared[FLOATS + 1];
     const Program* program;
+    ivec fault;
     vec lanes[VECTORS];
 
     void run(const int64_t* calls, const Params& p, Params* g, const Dropout& dropout) {
-        RUN(calls, {lanes, shared, constants, (float*)&p, (float*)g}, dropout);
+        RUN(calls, {lanes, shared, constants, (float*)&p, (float*)g, &fault}, dropout);
     }
 
     View<Form::OUTPUTS> output() { return {lanes + program->output}; }
@@ -57,12 +62,15 @@ struct Compiled {
 
     void prepare(const Params& p, bool training) {
         program = training ? &TRAINING : &TESTING;
+        fault = ivec{};
         run(program->prepare, p, nullptr, Dropout{});
     }
 
     NOINLINE void forward(const Params& p, const typename Form::Input* inputs, int count, const Dropout& dropout) {
         for (int e = 0; e < Form::INPUT_SIZE; e++) lanes[program->input + e] = gather(inputs, Form::INPUT_SIZE, e, count);
         run(program->forward, p, nullptr, dropout);
+        if (lane_sum(truth(fault != 0)) > 0)
+            for (int e = 0; e < Form::R * Form::OUTPUTS; e++) lanes[program->output + e] = splat(NAN);
     }
 
     void backward(const Params& p, Params& g, const Dropout& dropout) { run(program->backward, p, &g, dropout); }

@@ -13,9 +13,28 @@ INLINE vec round_down(vec x) {
     return small ? whole - truth(whole > x) : x;
 }
 
+INLINE vec round_to_even(vec x) {
+    vec size = magnitude(x);
+    return size < 0x1p23f ? with_sign_of(x, (size + 0x1p23f) - 0x1p23f) : x;
+}
+
+// In doubles, since a float's quotient can round up to a whole number.
+INLINE vec floor_quotient(vec a, vec b) {
+    for (int lane = 0; lane < LANES; lane++) a[lane] = float(__builtin_floor(double(a[lane]) / b[lane]));
+    return a;
+}
+
+INLINE vec remainder_of(vec a, vec b) {
+    for (int lane = 0; lane < LANES; lane++) a[lane] = float(a[lane] - b[lane] * __builtin_floor(double(a[lane]) / b[lane]));
+    return a;
+}
+
+// Over all of fp32's normal numbers. 2^n for the n at either end is no such number, so half of the power is applied last.
 INLINE vec exponential(vec x) {
-    vec exponent = x * LOG2E, y = power_of_two(at_most(exponent, splat(128.f)));
-    return exponent < -100.f ? vec{} : y;
+    vec exponent = at_most(at_least(x * LOG2E, splat(-150.f)), splat(129.f));
+    vec shifted = exponent + ROUNDER;
+    ivec whole = (ivec)shifted - (ivec)splat(ROUNDER), half = whole >> 1;
+    return near_power_of_two(exponent - (shifted - ROUNDER)) * (vec)((uvec)(half + 127) << 23) * (vec)((uvec)(whole - half + 127) << 23);
 }
 
 INLINE vec exponential_minus_one(vec x) {

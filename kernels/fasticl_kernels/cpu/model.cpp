@@ -21,7 +21,7 @@ struct Steps {
     const int64_t* matrices;       // [matrix_count][offset, rows, columns], rising: Muon's share
     float* muon_work;
     double* seconds;               // adds the time in [forward, backward, optimiser]
-    int64_t first, count, batch, parts, matrix_count, seed, drop_threshold;
+    int64_t first, count, batch, parts, matrix_count, spared, seed, drop_threshold;  // the last `spared` weights do not decay
     Hyper hyper;
     float drop_scale;
     Team team;
@@ -98,7 +98,7 @@ EXPORT void train(Workspace* work, Steps* steps) {
             return;
         }
         float scale = s.hyper.clip > 0 ? std::fmin(1.f, s.hyper.clip / (norm + 1e-6f)) : 1.f;
-        Update update = {s.params, s.mean, s.square, grads, s.hyper, s.lr[i], scale, s.first + i};
+        Update update = {s.params, s.mean, s.square, grads, s.hyper, s.lr[i], scale, s.first + i, PARAMETERS - s.spared};
         int64_t done = 0;
         for (const int64_t* m = s.matrices; m < s.matrices + 3 * s.matrix_count; m += 3) {
             update.adamw(done, m[0]);

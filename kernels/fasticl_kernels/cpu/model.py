@@ -53,7 +53,7 @@ class _Steps(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("params", "mean", "square", "inputs", "targets", "mask", "lr")),
         *((name, ctypes.c_void_p) for name in ("losses", "matrices", "muon_work", "seconds")),
-        *((name, ctypes.c_int64) for name in ("first", "count", "batch", "parts", "matrix_count", "seed")),
+        *((name, ctypes.c_int64) for name in ("first", "count", "batch", "parts", "matrix_count", "spared", "seed")),
         ("drop_threshold", ctypes.c_int64),
         ("hyper", Hyper),
         ("drop_scale", ctypes.c_float),
@@ -73,9 +73,14 @@ def _address(name: str, tensor: Tensor, dtype: torch.dtype, elements: int) -> in
 class Kernel:
     """The kernels of one shape, with the working memory of one model."""
 
-    def __init__(self, shape: Shape, dropout: float = 0.0, muon: Sequence[tuple[int, int, int]] = ()) -> None:
-        """`muon` lists the (offset, rows, columns) of the matrices that Muon updates in place of AdamW."""
-        self.shape, self._dropout = shape, dropout
+    def __init__(
+        self, shape: Shape, dropout: float = 0.0, muon: Sequence[tuple[int, int, int]] = (), spared: int = 0
+    ) -> None:
+        """`muon` lists the (offset, rows, columns) of the matrices that Muon updates in place of AdamW.
+
+        The last `spared` weights do not decay.
+        """
+        self.shape, self._dropout, self._spared = shape, dropout, spared
         self._library = load(shape.source())
         self.parameters = call(self._library.parameter_count)
         self.seconds = torch.zeros(3, dtype=torch.float64)  # spent going forward, going backward, and in the optimiser
@@ -167,7 +172,7 @@ class Kernel:
         steps.mean = _address("mean", mean, torch.float32, self.parameters)
         steps.square = _address("square", square, torch.float32, self.parameters)
         steps.lr = _address("lr", lr, torch.float32, len(lr))
-        steps.hyper = hyper
+        steps.hyper, steps.spared = hyper, self._spared
         steps.matrices, steps.matrix_count = self._matrices.data_ptr(), len(self._matrices)
         steps.muon_work, steps.seconds = self._muon_work.data_ptr(), self.seconds.data_ptr()
         count = min(threads, steps.parts) - 1

@@ -18,13 +18,17 @@ struct Update {
     const float* grads;
     Hyper hyper;
     float lr, grad_scale;
-    int64_t step;  // from 0
+    int64_t step;       // from 0
+    int64_t decay_end;  // the weights from here on do not decay
+
+    float kept_share(int64_t place) const { return place < decay_end ? 1 - lr * hyper.weight_decay : 1; }
 
     NOINLINE void adamw(int64_t begin, int64_t end) const {
+        if (begin < decay_end && decay_end < end) return adamw(begin, decay_end), adamw(decay_end, end);
         const Update u = *this;  // a local copy, which the stores below cannot alias
         float stride = float(lr / (1 - std::pow(1.0 - hyper.mean_rate, double(step + 1))));
         float unbias = float(1 / std::sqrt(1 - std::pow(1.0 - hyper.square_rate, double(step + 1))));
-        float keep = 1 - lr * hyper.weight_decay;
+        float keep = kept_share(begin);
 #pragma omp simd
         for (int64_t i = begin; i < end; i++) {
             float g = u.grads[i] * u.grad_scale;
@@ -84,7 +88,7 @@ struct Update {
             small_product(next, 3.4445f, x, 1, x, width, 1, polynomial, tall, width, width);
             std::swap(x, next);
         }
-        float keep = 1 - lr * hyper.weight_decay, stride = lr * 0.2f * std::sqrt(float(flip ? columns : rows));
+        float keep = kept_share(begin), stride = lr * 0.2f * std::sqrt(float(flip ? columns : rows));
         for (int64_t r = 0; r < rows; r++)
 #pragma omp simd
             for (int c = 0; c < columns; c++) {

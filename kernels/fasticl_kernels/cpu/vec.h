@@ -64,13 +64,18 @@ INLINE vec square_root(vec x) {
     return x;
 }
 
-// 2^x for x below 127, to 2e-7 relative.
+constexpr float ROUNDER = 12582912.f + 127;  // adding it to x leaves round(x) + 127 in the low bits
+
+// 2^f for f from -1/2 to 1/2, to 2e-7 relative.
+INLINE vec near_power_of_two(vec f) {
+    return 1.f + f * (0.693146978f + f * (0.240222420f + f * (0.0555073376f + f * (0.00967151800f + f * 0.00132647425f))));
+}
+
+// 2^x for x below 127, and no less than 2^-100.
 INLINE vec power_of_two(vec x) {
     x = at_least(x, splat(-100.f));
-    constexpr float ROUNDER = 12582912.f + 127;  // adding it leaves round(x) + 127 in the low bits
-    vec shifted = x + ROUNDER, f = x - (shifted - ROUNDER);
-    vec p = 1.f + f * (0.693146978f + f * (0.240222420f + f * (0.0555073376f + f * (0.00967151800f + f * 0.00132647425f))));
-    return p * (vec)((uvec)shifted << 23);
+    vec shifted = x + ROUNDER;
+    return near_power_of_two(x - (shifted - ROUNDER)) * (vec)((uvec)shifted << 23);
 }
 
 // log((1 + s) / (1 - s)) for |s| up to 1/3.

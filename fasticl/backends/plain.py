@@ -1,0 +1,149 @@
+"""The `plain` back end: one cell in a module of its own, under torch.optim. It defines what the others must give."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor, nn
+
+from fasticl.backends.stack import Engine, Stack
+from fasticl.errors import UserCodeError
+from fasticl.grid.cell import Cell
+from fasticl.models.attributes import Attributes, CannotRestoreError, as_written
+from fasticl.models.rest import Rest
+from fasticl.models.running import at_step
+from fasticl.optimisers.base import State
+from fasticl.optimisers.plain import PlainOptimiser
+from fasticl.tasks.prompts import mean_loss
+from fasticl.usercode.blame import blaming, place
+
+_PIECE_NUMBERS = 1 << 26  # that a test makes at a time
+
+
+class PlainStack(Stack):
+    """A test runs in a fresh module that is given what would be stored, so it cannot change the training."""
+
+    joins_tests = False  # a module's sequences may meet
+
+    def __init__(self, engine: Engine, cell: Cell, size: int = 1) -> None:
+        super().__init__(engine, cell, size)
+        self._names = [parameter.name for parameter in self.model.parameters]
+
+    def load(self, cells: Sequence[Cell], states: Sequence[State], rests: Sequence[Rest] = ()) -> None:
+        super().load(cells, states)
+        (self._cell,), (self._state,) = cells, states
+        self._rest = rests[0] if rests else Rest(self._cell["seed"])
+        self._trained: nn.Module | None = None  # is made at the first step
+        self._tested: tuple[nn.Module, Attributes] | None = None
+        self._is_read = True  # whether `_state` and `_rest` are those of `_trained`
+
+    def _restored(self, module: nn.Module) -> nn.Module:
+        try:
+            self.rest(0).put_into(module, self.model.views(self.state(0).params), self.engine.device)
+        except CannotRestoreError as error:
+            raise UserCodeError(
+                f"{place(self.model.cls, 'forward')} changes {as_written(str(error))} into something that cannot be "
+                "stored with a cell. Keep numbers, text and tensors, or lists and dicts of those."
+            ) from None
+        return module
+
+    def stored_module(self) -> nn.Module:
+        """A fresh module with the cell's state."""
+        return self._restored(self.model.module(self._rest.seed).to(self.engine.device))
+
+    def _begin(self, step: int) -> nn.Module:
+        module = self.model.module(self._rest.seed).to(self.engine.device)
+        self._as_made = Rest.of(module, self._rest.seed, self._names), Attributes.of(module)
+        self._optimiser = PlainOptimiser(self._restored(module), self.model.hidden, self._cell.settings)
+        moments = self.model.views(torch.stack([self._state.mean, self._state.square])) | self._rest.moments
+        for name, values in moments.items():
+            if updates := self._rest.updates.get(name, step):
+                self._optimiser.set_moments(name, values, updates)
+        return module
+
+    def _read(self) -> None:
+        if self._is_read or self._trained is None:
+            return
+        fresh, attributes = self._as_made
+        self._rest = fresh.after_running(self._trained, self._names, attributes)
+        self._state = State(*(torch.zeros(self.model.size) for _ in State._fields))
+        params, mean, square = map(self.model.views, self._state)
+        for name, parameter in self._trained.named_parameters():
+            moments, updates = self._optimiser.moments(name) or (None, 0)
+            if name in params:
+                params[name].copy_(parameter.detach())
+            if name in params and moments is not None:
+                mean[name].copy_(moments[0])
+                square[name].copy_(moments[1])
+            elif moments is not None:
+                self._rest.moments[name] = moments.cpu()
+            if updates != self._step and (name in params or moments is not None):
+                self._rest.updates[name] = updates
+        self._is_read = True
+
+    def state(self, index: int) -> State:
+        self._read()
+        return self._state
+
+    def rest(self, index: int) -> Rest:
+        self._read()
+        return self._rest
+
+    def _outputs(self, module: nn.Module, inputs: Tensor, training: bool, step: int) -> Tensor:
+        device = self.engine.device
+        on_device = torch.device(device) if device != "cpu" else nullcontext()
+        with at_step(module, training, len(inputs), self._cell["seed"], step, device) as calls, calls, on_device:
+            return calls.read(module, inputs.clone(), self.layout)
+
+    def piece_size(self) -> int:
+        longer = max(self.layout.tokens / self.model.layout.tokens, 1)
+        return max(int(_PIECE_NUMBERS / (self.model.activations * longer**2)), 1)
+
+    @torch.no_grad()
+    def _predict(self, index: int, inputs: Tensor, step: int | None) -> Tensor:
+        if self._tested is None or (
+            self.model.impurity and Attributes.of(self._tested[0]).changed_since(self._tested[1])
+        ):
+            module = self.stored_module()
+            self._tested = module, Attributes.of(module)
+        with blaming(self.model.cls, "forward"):
+            return self._outputs(self._tested[0], inputs, False, step or 0).float()
+
+    @torch.no_grad()
+    def live_and_stored(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The test outputs of the very module that trained, and of a fresh one with its state. Training ends here."""
+        stored = self.stored_module()
+        with blaming(self.model.cls, "forward"):
+            live = self._outputs(self._trained or self.stored_module(), inputs, False, 0)
+            self._trained = None
+            return live.float(), self._outputs(stored, inputs, False, 0).float()
+
+    def _prepare(self, block: range) -> None:
+        self._prompts, self._rates = self.draw(self._cell, self.data_steps(block)), self.rates(self._cell, block)
+
+    def _run(self, steps: range) -> Tensor:
+        if self._trained is None:
+            self._trained = self._begin(steps.start)
+        losses, self._is_read, self._tested, self._step = (
+            torch.full((1, len(steps)), torch.nan),
+            False,
+            None,
+            steps.start,
+        )
+        with self.timing("steps"), blaming(self.model.cls, "forward"), torch.enable_grad():
+            for taken, step in enumerate(steps):
+                loss = self._gradient(self._trained, step)
+                if not (loss.isfinite() and self._optimiser.step(float(self._rates[step % self.block]))):
+                    break
+                losses[0, taken], self._step = loss, step + 1
+        return losses
+
+    def _gradient(self, module: nn.Module, step: int) -> Tensor:
+        rows = slice(step % self.block * self.batch, (step % self.block + 1) * self.batch)
+        inputs, targets, _, mask = self._prompts[:4]
+        module.zero_grad()
+        outputs = self._outputs(module, inputs[rows], True, step)
+        loss = mean_loss(outputs.float(), targets[rows], None if mask is None else mask[rows])
+        if loss.requires_grad:
+            loss.backward()
+        return loss.detach()

@@ -1,0 +1,78 @@
+"""The optimisers as a plain loop has them: on a module's own parameters, skipping any that has no gradient."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fasticl.errors import SettingsError
+from fasticl_kernels.newton_schulz import orthogonalise_reference
+
+NAMES = ("adamw", "muon")
+
+
+def _weight_decay(parameter: Tensor, settings: Mapping[str, Any]) -> float:
+    return 0.0 if getattr(parameter, "_no_weight_decay", False) else settings["weight_decay"]
+
+
+class PlainOptimiser:
+    """torch.optim.AdamW; and for `hidden` parameters torch.optim.Muon's step, but in fp32."""
+
+    def __init__(self, module: nn.Module, hidden: Mapping[str, tuple[int, ...]], settings: Mapping[str, Any]) -> None:
+        if settings["optimiser"] not in NAMES:
+            raise SettingsError(f"A plain loop has no --optimiser {settings['optimiser']}. Use {' or '.join(NAMES)}.")
+        self._settings, self._parameters = settings, dict(module.named_parameters())
+        hidden = hidden if settings["optimiser"] == "muon" else {}
+        self._hidden: dict[Tensor, tuple[int, ...]] = {
+            self._parameters[name]: matrix for name, matrix in hidden.items()
+        }
+        others = [parameter for parameter in self._parameters.values() if parameter not in self._hidden]
+        groups = [
+            {
+                "params": [parameter for parameter in others if _weight_decay(parameter, settings) == rate],
+                "weight_decay": rate,
+            }
+            for rate in {0.0, settings["weight_decay"]}
+        ]
+        self._adamw = torch.optim.AdamW(groups, betas=(settings["beta1"], settings["beta2"]), eps=settings["eps"])
+        self._muon: dict[Tensor, dict[str, Tensor]] = {}
+
+    def _states(self, parameter: Tensor) -> Any:
+        return self._muon if parameter in self._hidden else self._adamw.state
+
+    def moments(self, name: str) -> tuple[Tensor, int] | None:
+        """A parameter's mean and square, stacked, and the number of its updates. None if it has had none."""
+        state = self._states(parameter := self._parameters[name]).get(parameter)
+        return (torch.stack([state["exp_avg"], state["exp_avg_sq"]]), int(state["step"])) if state else None
+
+    def set_moments(self, name: str, moments: Tensor, updates: int) -> None:
+        parameter = self._parameters[name]
+        mean, square = (values.to(parameter, copy=True) for values in moments)
+        state = {"exp_avg": mean, "exp_avg_sq": square, "step": torch.tensor(float(updates))}
+        self._states(parameter)[parameter] = state
+
+    def step(self, lr: float) -> bool:
+        """Clips the gradients and uses them, unless they are not finite. Returns whether it did."""
+        norm = nn.utils.clip_grad_norm_(self._parameters.values(), self._settings["clip"] or math.inf)
+        if not norm.isfinite():
+            return False
+        for group in self._adamw.param_groups:
+            group["lr"] = lr
+        self._adamw.step()
+        for name, parameter in self._parameters.items():
+            if parameter in self._hidden and parameter.grad is not None:
+                self._muon_step(name, parameter, parameter.grad, lr)
+        return True
+
+    @torch.no_grad()
+    def _muon_step(self, name: str, parameter: Tensor, grad: Tensor, lr: float) -> None:
+        if parameter not in self._muon:
+            self.set_moments(name, torch.zeros(2, *parameter.shape), 0)
+        state, matrix, beta = self._muon[parameter], self._hidden[parameter], self._settings["beta1"]
+        state["step"] += 1
+        ahead = state["exp_avg"].lerp_(grad, 1 - beta).lerp(grad, 1 - beta)
+        direction = orthogonalise_reference(ahead.reshape(1, -1, *matrix).float()).reshape(parameter.shape)
+        parameter.mul_(1 - lr * _weight_decay(parameter, self._settings))
+        parameter.sub_(direction.to(parameter), alpha=lr * 0.2 * math.sqrt(max(matrix)))

@@ -1,0 +1,96 @@
+"""A model's state as a cell's file has it, and as a stack takes it."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from fasticl.backends.stack import Stack
+from fasticl.grid.cell import Cell
+from fasticl.models.base import Model
+from fasticl.models.rest import Rest, attributes_from
+from fasticl.optimisers.base import State
+from fasticl.store.cellfile import FIXED, Arrays, Record, named_pieces, with_prefix
+from fasticl.store.folder import Folder
+
+_ATTRIBUTE, _MOMENTS = "attribute.", "moments."
+_LARGE = 1 << 16  # numbers. Such a tensor that training leaves alone is stored once, not in every cell and snapshot
+
+
+def _tensors(arrays: Arrays) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def stored_rest(folder: Folder, rest: Rest, record: Record) -> tuple[Arrays, Arrays]:
+    """Enters it in the record. Returns its arrays: those of the module, and those of the optimiser."""
+    record.attributes, tensors = rest.stored_attributes()
+    record.shared, record.module_seed = rest.shared, rest.seed
+    record.changed, record.updates = rest.changed, rest.updates
+    arrays = {FIXED + name: values.numpy() for name, values in rest.tensors.items()}
+    large = [
+        FIXED + name for name, values in rest.tensors.items() if values.numel() > _LARGE and name not in rest.changed
+    ]
+    record.untouched = folder.keep_untouched({name: arrays.pop(name) for name in large}) if large else ""
+    arrays |= {_ATTRIBUTE + name: values.numpy() for name, values in tensors.items()}
+    return arrays, {_MOMENTS + name: values.numpy() for name, values in rest.moments.items()}
+
+
+def read_rest(folder: Folder, record: Record, arrays: Arrays) -> Rest:
+    return Rest(
+        seed=record.module_seed,
+        tensors=_tensors(with_prefix(arrays | folder.read_untouched(record), FIXED)),
+        changed=list(record.changed),
+        shared=record.shared,
+        attributes=attributes_from(record.attributes, _tensors(with_prefix(arrays, _ATTRIBUTE))),
+        moments=_tensors(with_prefix(arrays, _MOMENTS)),
+        updates=dict(record.updates) if "mean" in arrays else {},
+    )
+
+
+def read_weights(record: Record, arrays: Arrays) -> dict[str, Tensor]:
+    """Those of the flat buffer, by name."""
+    return _tensors(named_pieces(record, arrays["params"]))
+
+
+def read_state(folder: Folder, model: Model, record: Record, arrays: Arrays) -> tuple[State, Rest]:
+    """Weights go by their names, since those that train now may not be those that trained then."""
+    rest, names = read_rest(folder, record, arrays), [parameter.name for parameter in model.parameters]
+    buffers = [torch.from_numpy(arrays[name]) for name in State._fields if name in arrays]
+    if names != [name for name, _ in record.parameters]:
+        stored = [_tensors(named_pieces(record, buffer.numpy())) for buffer in buffers]
+        rest.changed += [name for name in stored[0] if name not in names]
+        rest.tensors |= stored[0]
+        weights = [rest.tensors.pop(name) for name in names]
+        rest.updates |= {name: 0 for name in names if len(buffers) > 1 and name not in {*stored[0], *rest.moments}}
+        others = {name: rest.moments.pop(name) for name in names if name in rest.moments}
+        buffers = [_flat(weights)] + [
+            _flat(
+                [
+                    moments.get(name, others[name][i] if name in others else 0 * like)
+                    for name, like in zip(names, weights)
+                ]
+            )
+            for i, moments in enumerate(stored[1:])
+        ]
+    return State(*buffers) if len(buffers) > 1 else State.of_weights(buffers[0]), rest
+
+
+def load_stored(stack: Stack, cell: Cell, folder: Folder, record: Record, arrays: Arrays) -> None:
+    state, rest = read_state(folder, cell.model, record, arrays)
+    stack.load([cell], [state], [rest])
+
+
+def _flat(pieces: list[Tensor]) -> Tensor:
+    return torch.cat([torch.zeros(0), *(piece.float().flatten() for piece in pieces)])
+
+
+def inherited_rest(model: Model, stored: Rest) -> Rest:
+    """For a cell that goes on from another. What training did not change follows the new cell's settings."""
+    fresh = model.rest(stored.seed)
+    changed = {name: values for name, values in stored.tensors.items() if name in stored.changed}
+    if not model.impurity:  # its attributes are tables that it fills for itself
+        changed = {name: values for name, values in changed.items() if name not in fresh.changed}
+        stored = dataclasses.replace(stored, attributes=fresh.attributes)
+    return dataclasses.replace(
+        stored, tensors=fresh.tensors | changed, shared=fresh.shared, changed=[*fresh.changed, *changed]
+    )

@@ -1,0 +1,215 @@
+"""One cell in training, between its checkpoints: its record, its tests and its files."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fasticl.backends import compare
+from fasticl.backends.stack import Stack, initial_state
+from fasticl.errors import FolderError
+from fasticl.grid.cell import Cell, Origin
+from fasticl.models.rest import Rest
+from fasticl.optimisers.base import State
+from fasticl.settings.setting import describe
+from fasticl.store.cellfile import Arrays, Record, write_cell
+from fasticl.store.folder import Folder
+from fasticl.training import saved, settling
+from fasticl.training.orders import Orders
+
+BLOWN_UP = 1000  # a finite loss this many times the first one has diverged all the same
+_COMPARED_PROMPTS = 48  # of the last test, spread over all its parts
+
+
+def _is_finite(outputs: Tensor, classes: bool) -> Tensor:
+    """For each prompt. Logits may be enormous on prompts unlike the training ones, or rule a class out."""
+    return (outputs.amax(-1).sum(1) if classes else outputs.square().sum((1, 2))).isfinite()
+
+
+def run_test(
+    stack: Stack,
+    index: int,
+    step: int,
+    losses: NDArray[np.float32],
+    version: str,
+    observe: Callable[[Tensor, Tensor], None] = lambda inputs, outputs: None,
+) -> dict[str, Any]:
+    """One entry of a record's tests. The last step's also has the marks."""
+    cell = stack.cells[index]
+
+    def predict(inputs: Tensor) -> Tensor:
+        outputs = stack.predict(index, inputs)
+        observe(inputs, outputs)
+        return outputs
+
+    probe = stack.probe(index, cell["test_prompts"])._replace(predict=predict)
+    tables, scores = cell.task.evaluate(probe, cell.layout)
+    test = {"step": step, "version": version, "tables": tables, "scores": scores}
+    if step == cell["steps"]:
+        prompts = max(probe.prompts, min(settling.LEAST_PROMPTS, 16 * cell["batch"]))
+        prompts = min(prompts, max(cell.layout.test_chunk, settling.LEAST_PROMPTS))
+        test["marks"] = settling.marks(losses, *cell.task.early_and_late(probe._replace(prompts=prompts)))
+    return test
+
+
+def _spread(count: int) -> Tensor:
+    return torch.linspace(0, count - 1, min(count, _COMPARED_PROMPTS)).long()
+
+
+class _Witness:
+    """Sees whether all of a test's outputs are finite, and keeps a few prompts with theirs."""
+
+    def __init__(self, classes: bool) -> None:
+        self._classes, self.all_finite = classes, True
+        self._inputs: list[Tensor] = []
+        self._outputs: list[Tensor] = []
+
+    def observe(self, inputs: Tensor, outputs: Tensor) -> None:
+        if not self.all_finite:
+            return
+        is_finite, rows = _is_finite(outputs, self._classes), _spread(len(inputs))
+        if not is_finite.all():
+            self.all_finite, rows = False, (~is_finite).nonzero()[:_COMPARED_PROMPTS, 0]
+            self._inputs, self._outputs = [], []
+        self._inputs.append(inputs[rows])
+        self._outputs.append(outputs[rows])
+
+    def sample(self) -> tuple[Tensor, Tensor]:
+        inputs, outputs = torch.cat(self._inputs), torch.cat(self._outputs)
+        return inputs[_spread(len(inputs))], outputs[_spread(len(inputs))]
+
+
+def _inherited(cell: Cell, origin: Origin) -> tuple[State, Rest]:
+    folder = Folder(origin.folder)
+    _, record, arrays = next(folder.survey([origin.id], whole=True))
+    if not isinstance(record, Record) or record.state != "done":
+        raise FolderError(f"{folder.cell(origin.id)} is gone or damaged. Train that folder again first.")
+    state, rest = saved.read_state(folder, cell.model, record, arrays)
+    if not origin.optimiser_steps:
+        state, rest.moments, rest.updates = State.of_weights(state.params), {}, {}
+    return state, saved.inherited_rest(cell.model, rest)
+
+
+class Trainee:
+    """`plain_cause` says why it can go on only in a plain loop, once that is so."""
+
+    def __init__(self, cell: Cell, folder: Folder) -> None:
+        self.cell, self.losses, self._folder = cell, np.empty(cell["steps"], dtype=np.float32), folder
+        self.tests, self.snapshots = cell.test_steps(), set(cell.snapshot_steps())
+        _, record, arrays = next(folder.survey([cell.id], whole=True))
+        if isinstance(record, Record):
+            self.losses[: record.step] = arrays["losses"]
+            self._begin(record, *saved.read_state(folder, cell.model, record, arrays))
+        else:
+            self._begin_afresh()
+
+    def _begin_afresh(self) -> None:
+        cell, seed = self.cell, self.cell["seed"]
+        tokens, reads, *others = cell.layout if cell.layout.picks else cell.layout[:-1]
+        record = Record(cell.id, [tokens, [reads.start, reads.stop, reads.step], *others], [])
+        start = (
+            _inherited(cell, cell.origin) if cell.origin else (initial_state(cell.model, seed), cell.model.rest(seed))
+        )
+        self._begin(record, *start)
+
+    def _begin(self, record: Record, state: State, rest: Rest) -> None:
+        model = self.cell.model
+        self.record, self.state, self.rest, self.saved_step = record, state, rest, record.step
+        record.parameters = [(parameter.name, list(parameter.shape)) for parameter in model.parameters]
+        record.other_weights = model.other_weights
+        self.plain_cause = record.fallback if record.backends.endswith("plain") else ""
+        self.plain_cause = self.plain_cause or model.misfit(rest) or ""
+        self._stored_rest: tuple[Rest, Arrays, Arrays] | None = None
+
+    @property
+    def training(self) -> bool:
+        return self.record.state == "training"
+
+    @property
+    def untested(self) -> bool:
+        """Whether a test is due at this step. One that was interrupted is still due when the run carries on."""
+        tested = any(test["step"] == self.record.step for test in self.record.tests)
+        return self.record.step in self.tests and not tested and self.record.state != "diverged"
+
+    def fits(self, stack: Stack) -> bool:
+        """Whether it has more to do, and can do that there."""
+        return self.training and (not self.plain_cause or stack.engine.backend == "plain")
+
+    def leave(self, stack: Stack, index: int) -> None:
+        self.state = State(*(buffer.clone() for buffer in stack.state(index)))
+        self.rest = stack.rest(index) or self.rest
+        self._note_engine(stack)
+
+    def took(self, stack: Stack, index: int, losses: Tensor) -> None:
+        record, new = self.record, losses.numpy()
+        bad = np.flatnonzero(~np.isfinite(new))
+        new = new[: bad[0]] if len(bad) else new
+        self.losses[record.step : record.step + len(new)] = new
+        record.step += len(new)
+        if len(bad) and self.cell.pairing.model.code and stack.engine.backend == "cpu":
+            # The kernel has stopped short of that step. PyTorch may take it, or say what is wrong.
+            self.plain_cause = f"compiled, it is not finite at step {record.step}"
+            self.leave(stack, index)
+        elif len(bad):
+            record.state = "diverged"
+
+    def conclude(self) -> None:
+        record = self.record
+        if self.training and record.step == self.cell["steps"]:
+            end = self.losses[-max(record.step // 20, 1) :].mean(dtype=np.float64)
+            record.state = "diverged" if end > BLOWN_UP * float(self.losses[0]) > 0 else "done"
+
+    def test(self, orders: Orders, stack: Stack, index: int) -> None:
+        witness = _Witness(self.cell.layout.classes)
+        test = run_test(stack, index, self.record.step, self.losses, orders.tests_version, witness.observe)
+        is_last = self.record.step == self.cell["steps"] or not witness.all_finite
+        rest = stack.rest(index) or self.rest
+        if (
+            is_last
+            and self.cell.pairing.model.code
+            and not compare.after_training(stack, index, rest, *witness.sample())
+        ):
+            self._begin_afresh()
+            self.plain_cause = f"trained on {stack.engine.path}, it gave other outputs than in PyTorch"
+        elif witness.all_finite:
+            self.record.tests.append(test)
+            self.record.scores = test["scores"]
+        else:
+            self.record.state = "diverged"
+
+    def _note_engine(self, stack: Stack) -> None:
+        engine = stack.engine
+        engines = [*filter(None, self.record.backend.split(", ")), f"{engine.backend} {engine.precision}"]
+        self.record.backend = ", ".join(dict.fromkeys(engines))
+        if engine.fallback:  # without the folders of the user's file, since a run folder may be sent on
+            self.record.fallback = re.sub(r", at [^;]*[/\\]", ", at ", engine.why)
+
+    def _arrays(self, stack: Stack, index: int, with_optimiser: bool) -> Arrays:
+        rest = stack.rest(index) or self.rest
+        if self._stored_rest is None or self._stored_rest[0] is not rest:
+            self._stored_rest = rest, *saved.stored_rest(self._folder, rest, self.record)
+        _, of_module, of_optimiser = self._stored_rest
+        state = stack.state(index)._asdict()
+        arrays = {name: buffer.numpy() for name, buffer in state.items() if with_optimiser or name == "params"}
+        return arrays | of_module | (of_optimiser if with_optimiser else {})
+
+    def save(self, orders: Orders, stack: Stack, index: int) -> None:
+        self._note_engine(stack)
+        arrays = self._arrays(stack, index, self.training or orders.keep_optimiser)
+        write_cell(orders.folder.cell(self.cell.id), self.record, arrays | {"losses": self.losses[: self.record.step]})
+        if orders.tensorboard_axes is not None:
+            from fasticl.training.tensorboard import log_curves
+
+            name = describe(self.cell.effective, orders.tensorboard_axes)
+            log_curves(orders.folder, name, self.cell.task, self.record, self.losses, self.saved_step)
+        self.saved_step = self.record.step
+
+    def snapshot(self, orders: Orders, stack: Stack, index: int) -> None:
+        arrays = self._arrays(stack, index, with_optimiser=False)
+        record = dataclasses.replace(self.record, tests=[], scores={})
+        write_cell(orders.folder.snapshot(self.cell.id, record.step), record, arrays)
