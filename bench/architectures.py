@@ -15,7 +15,7 @@ import click
 import torch
 
 import fasticl
-from bench import baselines
+from bench import baselines, library_models
 from bench.machine import describe_machine, figure, markdown
 from bench.speed import Step, keep_freed_memory, ours, rate
 from fasticl.backends import cpu
@@ -23,6 +23,13 @@ from fasticl.backends.choose import choose
 from fasticl.grid.cell import Cell
 
 _OWN = Path(__file__).parents[1] / "docs/examples/my_models.py"
+_LIBRARIES = {
+    "GPT2Model": library_models.Gpt2,
+    "LlamaModel": library_models.Llama,
+    "MambaModel": library_models.Mamba,
+    "x-transformers": library_models.XTransformer,
+    "nn.TransformerEncoder": library_models.Encoder,
+}
 _WIDE = dict(width=64, examples=50)
 # The settings of each row, and of the built-in model whose hand-written kernel it is set beside.
 ROWS: dict[str, tuple[dict[str, Any], dict[str, Any] | None]] = {
@@ -36,6 +43,7 @@ ROWS: dict[str, tuple[dict[str, Any], dict[str, Any] | None]] = {
     "deltanet": (dict(model="deltanet"), None),
     "mamba2": (dict(model="mamba2"), None),
     **{name: (dict(model=name), dict(model=name)) for name in ("mamba", "lstm", "gru")},
+    **{name: (dict(model=model), None) for name, model in _LIBRARIES.items()},
     "wide-copy": (dict(model=f"{_OWN}:Transformer", **_WIDE), _WIDE),
 }
 
@@ -54,7 +62,7 @@ def measure(name: str, rounds: int, seconds: float, with_vmap: bool) -> list[str
         assert engine.backend == "cpu", engine.why
         steps: dict[str, Step] = {"ours": ours(cell, "cpu")}
     steps["plain"] = baselines.plain_loop(cell, "cpu", cell.model.module)
-    if with_vmap and name not in cpu.MODELS:  # bench.speed has those
+    if with_vmap and name not in (*cpu.MODELS, *_LIBRARIES):  # bench.speed has the first
         steps["vmap"] = baselines.compiled_vmap(cell, "cpu", 1 if "width" in settings else 8, cell.model.module)
     if twin is not None:
         steps["hand"] = ours(_cell(twin), "cpu")

@@ -39,7 +39,9 @@ def tiny(task="cap", model="transformer", **settings):
         GUIDANCE if task == "hcg" else REGRESSION if task in catalog.TASKS and task not in ("mqar", "markov") else {}
     )
     sizes = MODELS.get(model, {}) if isinstance(model, str) else {}
-    return fasticl.Grid(task, model=model, preset="laptop", **TRAINING | sizes | shape | settings)
+    steps = min(int(count) for count in str(settings.get("steps", 30)).split(","))
+    fitting = {"warmup": min(TRAINING["warmup"], steps)}
+    return fasticl.Grid(task, model=model, preset="laptop", **TRAINING | fitting | sizes | shape | settings)
 
 
 def copy_project(folder):
@@ -63,6 +65,8 @@ def edit(path, *changes):
 def options(**settings):
     """The same tiny transformer on cap, as options."""
     merged = TRAINING | MODELS["transformer"] | REGRESSION | dict(preset="laptop", backend="cpu") | settings
+    if "warmup" not in settings and str(merged["steps"]) in ("1", "2", "3", "4"):
+        merged["warmup"] = merged["steps"]
     return [
         word
         for name, value in merged.items()

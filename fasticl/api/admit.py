@@ -34,7 +34,8 @@ def admit(folder: Folder, grids: Sequence[Grid], code: FolderCode) -> tuple[Mani
     """The folder's manifest with the grids' code and defaults, and each grid's cells as they are in that folder."""
     task, preset = grids[0].task, grids[0].preset
     schema = Schema.of(task.cls)
-    manifest = folder.manifest() if folder.is_run() else Manifest(task=task.name, preset=preset, schema=schema)
+    new = Manifest(task=task.name, preset=preset, schema=schema, fits_short_runs=True)
+    manifest = folder.manifest() if folder.is_run() else new
     if manifest.task != task.name:
         raise _refusal(folder, f"holds task {manifest.task}, not {task.name}")
     if manifest.preset != preset:

@@ -1,7 +1,7 @@
 """Writes a folder's tables, figures and report together, so that none of them disagrees with another."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from fasticl.results.csv_text import to_csv
@@ -12,27 +12,28 @@ from fasticl.store.folder import Folder
 from fasticl.store.view import View
 
 
-def _tables(results: Results) -> list[Table]:
+def _tables(results: Results) -> Iterator[Table]:
+    """One at a time, since a large grid's are large."""
     names = ["cells", *results.gathered.tables]
     names += ["phases"] if results.schema.phases else []
     names += ["boundary"] if results.criteria and results.along else []
     names += ["tried"] if results.best_of else []
-    tables = [results.table(name) for name in names]
-    tables += [table for table in map(results.table, ("diverged", "unsettled")) if len(table.frame)]
-    if results.view.along and any(table.name == "boundary" and table.frame.empty for table in tables):
-        need = "--evals of 2 or more" if results.along == ["step"] else "two or more finished values"
-        warnings.warn(f"boundary.csv has no rows: a boundary along {results.along[0]} needs {need}.", stacklevel=2)
+    for table in map(results.table, names):
+        if results.view.along and table.name == "boundary" and table.frame.empty:
+            need = "--evals of 2 or more" if results.along == ["step"] else "two or more finished values"
+            warnings.warn(f"boundary.csv has no rows: a boundary along {results.along[0]} needs {need}.", stacklevel=2)
+        yield table
+    yield from (table for table in map(results.table, ("diverged", "unsettled")) if len(table.frame))
     for name, answers in results.answers.items():
         if count := len(results.unanswered(answers)):
             warnings.warn(
                 f"{name}.csv is not written, since it lacks {count} cells. Run its `fasticl eval` again.", stacklevel=2
             )
         else:
-            tables += results.answer_tables(name, answers).values()
-    return tables
+            yield from results.answer_tables(name, answers).values()
 
 
-def _table_files(tables: list[Table]) -> dict[str, bytes]:
+def _table_files(tables: Iterable[Table]) -> dict[str, bytes]:
     return {f"{table.name}.csv": to_csv(table.frame) for table in tables}
 
 
@@ -55,13 +56,12 @@ def publish(
         if change is not None:
             results = results.with_view(change(results))
             results.need_cells()
-        files = _table_files(_tables(results))
-        figures_are_stale = draw or not outputs.holds(files)
-        files |= _figure_files(results, draw) if draw or results.view.report else {}
-        if figures_are_stale:
+        figures = _figure_files(results, draw) if draw or results.view.report else {}  # first: they take most memory
+        tables = _table_files(_tables(results))
+        if draw or not outputs.holds(tables):
             outputs.withdraw()
         folder.write_view(results.view)
-        return results, outputs.write(files)
+        return results, outputs.write(tables | figures)
 
 
 def publish_answers(folder: Folder, name: str, answers: Answers) -> tuple[Results, list[Path]]:
@@ -76,4 +76,4 @@ def publish_answers(folder: Folder, name: str, answers: Answers) -> tuple[Result
         ]
         outputs.withdraw(stems=[*about, *charts])
         tables = results.answer_tables(name, answers)
-        return results, outputs.write(_table_files(list(tables.values())) | _figure_files(results, True, about))
+        return results, outputs.write(_table_files(tables.values()) | _figure_files(results, True, about))

@@ -55,12 +55,11 @@ def choose(backend: str, precision: str | None, cell: Cell | None = None) -> Eng
     if cell is None:
         return engine
     sample = _Sample(cell.model, cell["optimiser"], cell)
-    if engine.backend == "cpu" and CpuStack.no_fast_path(cell):
+    if engine.device == "cpu":
         check_memory(engine, cell)  # before the module is run
-        if why := _trouble("cpu", sample):
-            engine = Engine("reference", why=why, fallback=True)
+    if engine.backend == "cpu" and CpuStack.no_fast_path(cell) and (why := _trouble("cpu", sample)):
+        engine = Engine("reference", why=why, fallback=True)
     if cell.pairing.model.code and engine.backend != "cpu":
-        check_memory(engine, cell)
         if engine.backend != "plain" and (why := _trouble("reference", sample)):
             causes = dict.fromkeys([engine.why, why] if engine.backend == "reference" and engine.fallback else [why])
             engine = Engine("plain", engine.device, why="; ".join(causes), fallback=True)

@@ -156,8 +156,9 @@ class Folder:
 
     def answers(self) -> dict[str, Answers]:
         """By the name of their table."""
-        stored = self._stored_manifest()
-        answers = migrate.answers(self.path, stored) if stored["format"] < FORMAT else {}
+        answers = {}
+        if any(self.path.glob("eval*.csv")) and (stored := self._stored_manifest())["format"] < FORMAT:
+            answers = migrate.answers(self.path, stored)
         for path in sorted((self.path / "answers").glob("*.json")):
             if TABLE_NAME.fullmatch(path.stem):
                 answers[path.stem] = read_json(path, Answers, "Delete it, and run its `fasticl eval` again.")

@@ -71,7 +71,6 @@ def manifest(folder: Path, old: dict[str, Any]) -> Manifest:
         "task": task["name"],
         "preset": old["preset"],
         "schema": _schema(task),
-        "fits_short_runs": False,
         "task_code": _code(task, task_names) if task["fingerprint"] else None,
         "model_code": {name: _code(models[name], names) for name, names in model_names.items()},
         "variants": {name: _cleaned(settings) for name, settings in old.get("variants", {}).items()},

@@ -190,7 +190,7 @@ class Chain(nn.Module):
     def __init__(self, features, outputs, tokens, pieces: str = "mlp", width: int = 6, symbols: bool = False):
         super().__init__()
         self.embed, self.out = (nn.Embedding if symbols else nn.Linear)(features, width), nn.Linear(width, outputs)
-        self.names, self.weights = pieces.split("+"), nn.ModuleDict()
+        self.names, self.weights = list(filter(None, pieces.split("+"))), nn.ModuleDict()
         for name in self.names:
             own = self.weights[name] = nn.ParameterList()
 
@@ -200,9 +200,12 @@ class Chain(nn.Module):
 
             globals()[name](new, torch.randn(2, tokens, width))
 
-    def forward(self, x):
+    def stream(self, x):
         x = self.embed(x)
         for name in self.names:
             weights = iter(self.weights[name])
             x = (x + globals()[name](lambda *_, weights=weights: next(weights), x)) * 0.6
-        return self.out(x)
+        return x
+
+    def forward(self, x):
+        return self.out(self.stream(x))

@@ -7,7 +7,9 @@ import torch
 from torch import nn
 
 from fasticl.backends.compiler.build import generate
-from fasticl.models.own import OwnModel
+from fasticl.backends.compiler.recorder import RefusedError
+from fasticl.models.blueprint import Blueprint
+from fasticl.models.own import Family
 from fasticl.tasks.prompts import Layout, Prompts
 from fasticl_kernels.cpu.model import Kernel
 from tests.compiler.pieces import PIECES, Chain
@@ -16,6 +18,16 @@ from tests.oracle import oracle_loss
 # Of each tensor's norm. fp32 has 6e-8 a rounding, and chains of norms and softmaxes magnify it a few hundred times.
 TOLERANCE = 1e-4
 NAMES = [piece.__name__ for piece in PIECES]
+
+
+def own_model(cls, settings, layout, seed=0):
+    """On random inputs."""
+
+    def draw(count):
+        inputs = layout.random_inputs(count, torch.Generator().manual_seed(0))
+        return Prompts(inputs, inputs, layout.read)
+
+    return Family(Blueprint(cls, settings, layout), draw).model(seed)
 
 
 def assert_matches_eager(model, batch, seed=0):
@@ -48,7 +60,7 @@ def random_chain(seed, pieces):
     reads = range(draw.randrange(3), tokens, draw.choice([1, 2, 3]))
     layout = Layout(tokens, reads, draw.randint(2, 5), symbols, draw.randint(2, 5), draw.random() < 0.5)
     settings = dict(pieces="+".join(pieces), width=draw.choice([4, 6, 10, 16]), symbols=symbols)
-    return OwnModel(Chain, tuple(settings.items()), layout), draw.choice([1, 7, 19])
+    return own_model(Chain, tuple(settings.items()), layout, seed), draw.choice([1, 7, 19])
 
 
 @pytest.mark.parametrize("part", range(4))
@@ -75,11 +87,11 @@ class TorchLayers(nn.Module):
 
 
 def test_pytorchs_own_layers_match_eager():
-    assert_matches_eager(OwnModel(TorchLayers, (), Layout(5, range(5), 3, False, 2, False)), 3)
+    assert_matches_eager(own_model(TorchLayers, (), Layout(5, range(5), 3, False, 2, False)), 3)
 
 
 class Wide(nn.Module):
-    """One output for each function, of inputs from 1e-6 to 80 in size."""
+    """One output for each function, of inputs from 1e-6 to 88 in size."""
 
     FUNCTIONS = "exp expm1 log log1p tanh erf sin cos sigmoid floor round sqrt"
 
@@ -92,30 +104,78 @@ class Wide(nn.Module):
 
 
 def test_functions_keep_their_precision_and_their_edges():
-    sizes = torch.logspace(-6, 1.9, 500)
-    x = torch.cat([sizes, -sizes.clamp(max=60), torch.tensor([0, 2.5, -1, torch.nan, torch.inf, -torch.inf])])
-    model = OwnModel(Wide, (), Layout(1, range(1), 1, False, 12, False))
+    sizes, edges = torch.logspace(-6, 1.9, 500), [0, 2.5, -1, 0.49999997, 88.7, -87.3, torch.nan, torch.inf, -torch.inf]
+    x = torch.cat([sizes, -sizes, torch.tensor(edges)])
+    model = own_model(Wide, (), Layout(1, range(1), 1, False, 12, False))
     ours = Kernel(generate(model)).predict(torch.ones(1), x.view(-1, 1, 1))[:, 0].double()
     expected = model.module().double()(x.double()[:, None]).detach()
     waves = torch.tensor([name in ("sin", "cos") for name in Wide.FUNCTIONS.split()]) & (x.abs() > 1)[:, None]
-    close = torch.isclose(ours, expected, rtol=1e-5, atol=1e-30, equal_nan=True) | (
+    close = torch.isclose(ours, expected, rtol=1e-5, atol=2e-38, equal_nan=True) | (
         waves & ((ours - expected).abs() < 1e-6)
     )
     assert close.all(), [(x[row].item(), Wide.FUNCTIONS.split()[column]) for row, column in (~close).nonzero()][:9]
 
 
-class OutOfRange(nn.Module):
-    def __init__(self):
+class Of(nn.Module):
+    """One function of each token's one feature, or of the token itself."""
+
+    def __init__(self, function):
         super().__init__()
-        self.table = nn.Parameter(torch.arange(3.0)[:, None])
+        self.one, self.function = nn.Parameter(torch.ones(1)), function
 
     def forward(self, x):
-        return self.table[(x[..., 0] / 10).long()]
+        return self.one * self.function(x if x.ndim > 2 else x[..., None])
 
 
-def test_an_index_out_of_range_gives_nan_and_reads_nothing():
-    model = OwnModel(OutOfRange, (), Layout(1, range(1), 1, False, 1, False))
-    found = Kernel(generate(model)).predict(
-        model.initial(0), torch.tensor([20, -10, 30, -1e9, torch.nan]).view(5, 1, 1)
-    )
-    torch.testing.assert_close(found.flatten(), torch.tensor([2, 2, *[torch.nan] * 3]), equal_nan=True)
+def compiled_and_eager(function, x):
+    symbols = not x.is_floating_point()
+    model = own_model(Of, (("function", function),), Layout(1, range(1), 4 if symbols else 1, symbols, 1, False))
+    inputs = x.view(-1, 1) if symbols else x.view(-1, 1, 1)
+    kernel = Kernel(generate(model))
+    return lambda rows=slice(None): kernel.predict(torch.ones(1), inputs[rows]).flatten(), lambda: function(x).float()
+
+
+def test_whole_numbers_and_divisions_are_exact():
+    def steps(t):
+        signed, real = t - 2000, t.float()
+        whole = (t / 41).long() + signed // 7 + signed % -9 + torch.div(signed, 5, rounding_mode="trunc") + t * 977 % 64
+        return whole + (real * 0.1 - 0.5).floor() + (real * 0.1 % 0.3 > 0.15) + real // 0.7 + (real / 8).round()
+
+    compiled, eager = compiled_and_eager(steps, torch.arange(4100))
+    assert torch.equal(compiled(), eager())
+
+
+@pytest.mark.parametrize(
+    ("function", "good", "bad"),
+    [
+        (lambda x: torch.arange(3.0)[(x / 10).long()].clamp(max=9) > 1, 20.0, 30.0),
+        (lambda x: nn.functional.embedding((x / 10).long()[..., 0], torch.arange(3.0)[:, None]), 20.0, -10.0),
+        (lambda t: (t * 4160 + t) % 2 == 1, 3, 4099),
+        (lambda t: (t.to(torch.int8) + 100) > 0, 3, 100),
+        (lambda t: nn.functional.one_hot(t[..., 0], 4).sum(-1, keepdim=True), 3, 4),
+    ],
+    ids=["index", "negative token", "past a float", "past its type", "one-hot"],
+)
+def test_what_pytorch_would_refuse_or_hold_otherwise_is_a_fault_that_nothing_can_hide(function, good, bad):
+    compiled, _ = compiled_and_eager(function, torch.tensor([good, bad]))
+    assert compiled(slice(1, 2)).isnan().all()
+    assert compiled(slice(0, 1)).item() == function(torch.tensor([[good]])).item()
+
+
+@pytest.mark.parametrize(
+    ("function", "what"),
+    [(lambda t: (t + 1).log2().floor(), "to its last bit"), (lambda t: (t + 1) * 2**30 % 7, "whole numbers past")],
+)
+def test_what_it_cannot_do_exactly_is_left_to_pytorch(function, what):
+    with pytest.raises(RefusedError, match=what):
+        compiled_and_eager(function, torch.arange(4))
+
+
+def test_softmax_has_the_range_of_pytorchs_and_takes_rows_that_are_all_masked():
+    def function(x):
+        pair, masked = torch.cat([x, 0 * x], -1), torch.cat([x, x], -1) - torch.inf
+        return pair.softmax(-1).log()[..., :1] + masked.logsumexp(-1, keepdim=True).exp() + (x + 1e4).log_softmax(-1)
+
+    x = torch.tensor([-85.0, -70, 0, 70])
+    compiled, _ = compiled_and_eager(function, x)
+    torch.testing.assert_close(compiled(), function(x[:, None])[:, 0], rtol=1e-5, atol=1e-6)

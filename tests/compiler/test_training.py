@@ -13,10 +13,10 @@ from torch.utils.checkpoint import checkpoint
 import fasticl
 from fasticl.backends import capture
 from fasticl.backends.choose import choose, fresh_stack
-from fasticl.backends.compiler import build, scalars
+from fasticl.backends.compiler import scalars
 from fasticl.backends.stack import Engine
 from fasticl.backends.triton import TritonStack
-from fasticl.training import job
+from fasticl.training.trainee import Trainee
 from tests.helpers import assert_same_cells, pretend_gpu, stored, tiny, train
 
 
@@ -88,9 +88,7 @@ def test_checkpointing_changes_no_number(backend, model):
 @pytest.mark.parametrize(("model", "task"), [(Plain, "cap"), (Tied, "hcg")])
 @pytest.mark.slow
 def test_every_back_end_draws_the_same_dropout_and_follows_shared_weights(model, task):
-    (cell,) = tiny(task, model).cells
-    assert cell.model.obstacle is None
-    for backend in ("cpu", "triton"):
+    for backend in ("cpu", "triton", "plain"):
         torch.testing.assert_close(
             losses(backend, model, task=task), losses("reference", model, task=task), rtol=1e-4, atol=0
         )
@@ -109,8 +107,8 @@ def test_a_compiled_module_has_the_same_bits_alone_in_a_grid_and_across_a_resume
     assert {record.backend for record, _ in stored(whole).values()} == {"cpu fp32"}
     alone = tiny(phi=90, seed=1, **settings)
     with monkeypatch.context() as patch:
-        save = job._Progress.save
-        patch.setattr(job._Progress, "save", lambda self, *rest: (save(self, *rest), self.record.step < 20 or 1 / 0))
+        save = Trainee.save
+        patch.setattr(Trainee, "save", lambda self, *rest: (save(self, *rest), self.record.step < 20 or 1 / 0))
         with pytest.raises(ZeroDivisionError):
             train(alone, tmp_path / "alone", checkpoint_every=0)
     assert [record.step for record, _ in stored(fasticl.Run(tmp_path / "alone")).values()] == [20]
@@ -163,7 +161,7 @@ class Odd(nn.Module):
         ("branches", "depend on data", "x.mean() > 0"),
         ("lists", "depend on data", "tolist"),
         ("noisy", "random numbers other than dropout's", "randn_like"),
-        ("own-gradient", "a backward pass of your own (ClippedBackward)", None),
+        ("own-gradient", "a backward pass of its own (ClippedBackward)", None),
         ("counts", "it changes self.calls", None),
         ("skips", "random numbers outside PyTorch", None),
         ("by-batch", "differs from PyTorch in the loss", None),
@@ -184,7 +182,8 @@ def test_a_fault_in_the_compiler_is_caught_before_training(monkeypatch):
     monkeypatch.setitem(
         scalars.SCALARS, "multiply", scalars.Scalar("{} * {}", lambda g, y, a, b: (g * b, 1.01 * g * a))
     )
-    assert "the gradient of first.weight" in build.compiled.__wrapped__(tiny(model=Odd).cells[0].model)
+    engine = choose("cpu", None, tiny(model=Odd).cells[0])
+    assert engine.backend == "reference" and "the gradient of first.weight" in engine.why
 
 
 class Aliased(nn.Module):
@@ -200,9 +199,9 @@ class Aliased(nn.Module):
 
 
 def test_stacking_that_would_be_wrong_is_caught_and_the_models_train_one_at_a_time():
-    assert "wrong" in tiny(model=Aliased).cells[0].model.obstacle
-    together = losses("reference", Aliased, seeds=2)
-    torch.testing.assert_close(together[1:], losses("cpu", Aliased, seed=1), rtol=1e-4, atol=0)
+    engine = choose("reference", None, tiny(model=Aliased).cells[0])
+    assert engine.backend == "plain" and "under vmap, it differs from PyTorch" in engine.why
+    torch.testing.assert_close(losses("plain", Aliased), losses("cpu", Aliased), rtol=1e-4, atol=0)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="pretends to have a card")

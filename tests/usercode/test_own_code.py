@@ -97,23 +97,14 @@ class Recurrent(nn.Module):
         return self.last(self.drop(self.lstm(x)[0]))
 
 
-class Cheat(Averager):
-    def forward(self, x):
-        return super().forward(x.flip(1))
-
-
 class Flat(Averager):
     def forward(self, x):
         return super().forward(x)[:, -1]
 
 
-class Normed(Averager):
-    def __init__(self, features, outputs):
-        super().__init__(features, outputs)
-        self.norm = nn.BatchNorm1d(7)
-
+class LastOnly(Averager):
     def forward(self, x):
-        return super().forward(self.norm(x))
+        return super().forward(x if self.training else x[:, -1:])
 
 
 def test_a_users_model_is_stacked_and_follows_plain_training(tmp_path):
@@ -129,25 +120,23 @@ def test_a_users_model_is_stacked_and_follows_plain_training(tmp_path):
         (module(inputs)[:, ::2, 0] - targets).square().mean().backward()
         optimiser.step()
 
-    assert cell.model.notes() == []
+    assert cell.model.notes("adamw") == []
     torch.testing.assert_close(fasticl.Run(tmp_path, model=Averager).model(seed=1).state_dict(), module.state_dict())
     torch.testing.assert_close(fasticl.Run(tmp_path).model(seed=1).state_dict(), module.state_dict())
 
 
 def test_a_model_that_vmap_cannot_take_trains_one_at_a_time_and_says_so(tmp_path, capsys):
     both = fasticl.train(tiny(model=Recurrent, seeds=2), tmp_path / "both", backend="reference", draw=False)
-    assert "trains one model at a time" in capsys.readouterr().err
+    assert "one model at a time" in capsys.readouterr().err
     alone = train(tiny(model=Recurrent, seed=1), tmp_path / "alone", "auto")
     assert both.results().query("seed == 1")["mse"].tolist() == pytest.approx(alone.results()["mse"].tolist(), rel=1e-5)
 
 
 def test_faults_in_a_model_point_at_it():
-    with pytest.raises(UserCodeError, match=r"test_own_code.py:\d+ \(Flat.forward\) gave shape \[3, 1\]"):
+    with pytest.raises(UserCodeError, match=r"test_own_code.py:\d+ \(Flat.forward\) gave shape \[5, 1\]"):
         tiny(model=Flat)
-    with pytest.raises(UserCodeError, match="BatchNorm"):
-        tiny(model=Normed)
-    (cell,) = tiny(model=Cheat).cells
-    assert "depend on later tokens" in cell.model.notes()[0]
+    with pytest.raises(UserCodeError, match=r"\[5, 1, 1\] .* in eval mode. It must give \[batch, tokens, outputs\]"):
+        tiny(model=LastOnly)
 
 
 @pytest.mark.parametrize(

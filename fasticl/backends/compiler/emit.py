@@ -39,7 +39,8 @@ def _function(statement: Statement) -> tuple[str, list[View], int]:
         return code.body(), code.operands, 0
     if isinstance(statement, Dropout):
         (rows, columns), (across, along) = statement.out.sizes, statement.out.strides
-        body = f"fill_mask<{rows}, {columns}, {across}, {along}>(p0, {_dropping(statement.rate)}, site);"
+        kept = f"Positions<{rows}, {statement.rows.start}, {statement.rows.step}>"
+        body = f"fill_mask<{kept}, {columns}, {across}, {along}>(p0, {_dropping(statement.rate)}, site);"
         return body, [statement.out], statement.site
     if isinstance(statement, Attention):
         views = [*statement.reads, statement.out]

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from fasticl.backends.compiler.narrow import prune
+from fasticl.backends.compiler.scalars import costly
 from fasticl.backends.compiler.statements import Dropout, Loop, Statement
 from fasticl.backends.compiler.values import Buffer, Value, View, map_views, parts, rewrite, views_in
 
 _LARGEST_VALUE = 80  # in parts. Past it, a loop over tokens would grow into one endless expression
+_LARGEST_FINISH = 24  # likewise. A costly expression past it would drive a product's sums out of the registers
 Follow = Callable[[View], View]
 
 
@@ -92,7 +94,8 @@ def _absorb(reader: Statement, read: View, writer: Loop, alone: bool, sums: bool
     if writer.elementwise:
         turns = reader.turns if read in views_in(reader.value) else reader.out.count
         return _inline(reader, read, writer) if turns <= read.count and not read.overlaps else None
-    return _finish(reader, read, writer) if sums and reader.elementwise else None
+    spills = costly(reader.value) and writer.out.count < writer.turns / 8 and _size(reader.value) > _LARGEST_FINISH
+    return _finish(reader, read, writer) if sums and reader.elementwise and not spills else None
 
 
 def _sweep(statements: list[Statement], values: bool, sums: bool) -> list[Statement]:

@@ -3,11 +3,14 @@
 import math
 from collections import Counter, defaultdict
 from dataclasses import replace
+from functools import cache
 
 from fasticl.backends.compiler.narrow import Masks
-from fasticl.backends.compiler.scalars import costly, derivatives
+from fasticl.backends.compiler.scalars import costly, derivatives, learns
 from fasticl.backends.compiler.statements import Attention, AttentionGradient, Loop, Statement
 from fasticl.backends.compiler.values import TOTAL, Buffer, Op, Value, View, parts, rewrite, views_in
+
+_KEPT = ("tanh", "erf", "sigmoid")
 
 
 class _Gradients(dict[Buffer, Buffer]):
@@ -50,6 +53,23 @@ def _of_attention(attention: Attention, gradients: _Gradients) -> AttentionGradi
     scratch = Attention.room(1, queries, tokens), View.whole(Buffer(queries * size, lanes=True, pinned=True))
     grads = tuple(gradients.of(view) for view in (attention.v, attention.q, attention.k))
     return AttentionGradient(attention, gradients.of(attention.out), grads, scratch)
+
+
+def keep_costly(forward: list[Statement]) -> list[Statement]:
+    """Stores each tanh, erf or sigmoid within a larger expression, which the backward pass would compute again."""
+    kept: list[Statement] = []
+
+    def store(part: Value) -> View | None:
+        if not (isinstance(part, Op) and part.name in _KEPT and learns(part)) or part == loop.value:
+            return None
+        kept.append(stored := _stored(part))
+        stored.out.buffer.learns = stored.out.buffer.pinned = True
+        return replace(stored.out, sizes=loop.out.sizes)
+
+    for loop in forward:
+        is_elementwise = isinstance(loop, Loop) and loop.elementwise
+        kept.append(replace(loop, value=rewrite(loop.value, cache(store))) if is_elementwise else loop)
+    return kept
 
 
 def differentiate(forward: list[Statement], output: Buffer) -> tuple[list[Statement], Buffer]:

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from fasticl.backends.compiler.statements import Attention, Loop, Statement
+from fasticl.backends.compiler.statements import Attention, Dropout, Loop, Statement
 from fasticl.backends.compiler.values import Buffer, Mask, View
 
 
@@ -21,11 +21,19 @@ def _hull(live: Mask, axis: int) -> range:
     return range(int(places[0]), int(places[-1]) + 1, int(np.gcd.reduce(places - places[0])) or 1)
 
 
+def _within(whole: range, part: range) -> range:
+    return whole[part.start : part.stop : part.step]
+
+
 def _narrowed(statement: Statement, live: Mask) -> Statement:
     if isinstance(statement, Attention):
         queries, (heads, tokens, _) = _hull(live, 1), statement.k.sizes
         q, out = statement.q.sliced(1, queries), statement.out.sliced(1, queries)
-        return replace(statement, q=q, out=out, queries=queries, kept=Attention.room(heads, len(queries), tokens))
+        kept = Attention.room(heads, len(queries), tokens)
+        return replace(statement, q=q, out=out, queries=_within(statement.queries, queries), kept=kept)
+    if isinstance(statement, Dropout):
+        rows = _hull(live, 0)
+        return replace(statement, out=statement.out.sliced(0, rows), rows=_within(statement.rows, rows))
     if isinstance(statement, Loop):
         for axis in (axis for axis, size in enumerate(live.shape) if size > 1):
             statement = statement.mapped(partial(View.sliced, axis=axis, kept=_hull(live, axis)))

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from fasticl.backends.compiler.fuse import fuse
-from fasticl.backends.compiler.gradient import begin_sums, differentiate, without_stops
+from fasticl.backends.compiler.gradient import begin_sums, differentiate, keep_costly, without_stops
 from fasticl.backends.compiler.narrow import narrow, prune
 from fasticl.backends.compiler.statements import Attention, Loop, Program, Statement, Traced
 from fasticl.backends.compiler.values import Buffer, View
@@ -55,6 +55,7 @@ def _spread(statements: list[Statement]) -> list[Statement]:
 
 def plan(traced: Traced) -> Program:
     forward = narrow(fuse(narrow(traced.statements, traced.output), traced.output, sums=False), traced.output)
+    forward = keep_costly(forward)
     backward, d_output = differentiate(forward, traced.output)
     everything = prune([without_stops(statement) for statement in (*forward, *backward)], traced.output)
     everything = _spread(fuse(begin_sums(everything), traced.output, sums=True))

@@ -58,6 +58,7 @@ class Dropout:
     out: View
     rate: float
     site: int
+    rows: range  # those of the whole mask that `out` has
 
     @property
     def reads(self) -> list[View]:

@@ -107,7 +107,7 @@ class _Calls(Intercept):
 
     def drop(self, x: Tensor, rate: float, site: int) -> Tensor:
         mask = torch.ones(x.shape[1:])
-        self._recorder.add(Dropout(self._recorder.bind(mask, lanes=True), rate, site))
+        self._recorder.add(Dropout(self._recorder.bind(mask, lanes=True), rate, site, range(len(mask))))
         return x * mask
 
     def attend_causally(self, q: Tensor, k: Tensor, v: Tensor, rate: float, site: int) -> Tensor:

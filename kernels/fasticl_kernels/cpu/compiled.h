@@ -22,10 +22,11 @@ template <ptrdiff_t STRIDE, int C> INLINE void add_lane_sums_apart(float* out, c
     UNROLL for (int c = 0; c < C; c++) out[c * STRIDE] += totals[c];
 }
 
-template <int ROWS, int COLUMNS, ptrdiff_t ACROSS, ptrdiff_t ALONG> void fill_mask(vec* out, const Dropout& dropout, int site) {
-    for (int row = 0; row < ROWS; row++)
-        dropout.row(site, row, COLUMNS, COLUMNS, [&](int column, ivec keep) ALWAYS {
-            out[row * ACROSS + column * ALONG] = keep ? splat(dropout.scale) : vec{};
+template <class Rows, int COLUMNS, ptrdiff_t ACROSS, ptrdiff_t ALONG> void fill_mask(vec* out, const Dropout& dropout, int site) {
+    const vec scale = splat(dropout.scale);
+    for (int row = 0; row < Rows::COUNT; row++)
+        dropout.row(site, Rows::at(row), COLUMNS, COLUMNS, [&](int column, ivec keep) ALWAYS {
+            out[row * ACROSS + column * ALONG] = keep ? scale : vec{};
         });
 }
 

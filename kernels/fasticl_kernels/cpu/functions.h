@@ -29,12 +29,11 @@ INLINE vec remainder_of(vec a, vec b) {
     return a;
 }
 
-// Over all of fp32's normal numbers. 2^n for the n at either end is no such number, so half of the power is applied last.
+// Over all of fp32's normal numbers: the whole part of the power is added to the exponent's bits.
 INLINE vec exponential(vec x) {
-    vec exponent = at_most(at_least(x * LOG2E, splat(-150.f)), splat(129.f));
-    vec shifted = exponent + ROUNDER;
-    ivec whole = (ivec)shifted - (ivec)splat(ROUNDER), half = whole >> 1;
-    return near_power_of_two(exponent - (shifted - ROUNDER)) * (vec)((uvec)(half + 127) << 23) * (vec)((uvec)(whole - half + 127) << 23);
+    constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest whole number in the low bits
+    vec exponent = at_most(at_least(x * LOG2E, splat(-127.f)), splat(128.f)), shifted = exponent + ROUNDER;
+    return (vec)((uvec)near_power_of_two(exponent - (shifted - ROUNDER)) + ((uvec)shifted << 23));
 }
 
 INLINE vec exponential_minus_one(vec x) {
@@ -60,17 +59,23 @@ INLINE vec softplus(vec x) {
     return relu(x) + log_ratio(small / (2.f + small));
 }
 
+INLINE vec between(vec x, float size) { return at_most(at_least(x, splat(-size)), splat(size)); }
+
+// These two are ratios of polynomials, fitted for the least relative error as far as they differ from 1 in fp32. It is 4e-7.
 INLINE vec exact_tangent(vec x) {  // the hyperbolic one
-    vec z = x * x, series = x * (1.f + z * (-1.f / 3 + z * (2.f / 15 + z * (-17.f / 315 + z * (62.f / 2835)))));
-    return z < 0.09f ? series : hyperbolic_tangent(x);
+    x = between(x, 9.f);
+    vec z = x * x;
+    vec above = 1.f + z * (0.133810241f + z * (0.00349558642f + z * (2.06090566e-5f + z * 1.33546297e-8f)));
+    vec below = 1.f + z * (0.467143397f + z * (0.0258769756f + z * (0.000328563214f + z * 7.7765445e-7f)));
+    return between(x * above / below, 1.f);
 }
 
-// Away from 0, Abramowitz and Stegun's 7.1.26.
 INLINE vec error_function(vec x) {
-    vec z = x * x, t = 1.f / (1.f + 0.3275911f * magnitude(x));
-    vec tail = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
-    vec series = x * (1.128379167f + z * (-0.376126389f + z * (0.112837917f + z * -0.026866171f)));
-    return z < 0.06f ? series : with_sign_of(x, 1.f - tail * power_of_two(z * -LOG2E));
+    x = between(x, 3.92f);
+    vec z = x * x;
+    vec above = 1.12837915f + z * (0.190407434f + z * (0.0527488558f + z * (0.00376565998f + z * (0.000284883959f + z * 2.05008316e-6f))));
+    vec below = 1.f + z * (0.502076935f + z * (0.114109516f + z * (0.0149693022f + z * (0.00116254646f + z * 3.80917373e-5f))));
+    return between(x * above / below, 1.f);
 }
 
 // Of |x|. Whole turns are taken off in two parts, the first of them exact.

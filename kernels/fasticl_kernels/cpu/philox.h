@@ -4,14 +4,21 @@
 
 enum Stream : uint32_t { POOL_STREAM = 1, DROPOUT_STREAM = 4 };
 
-INLINE uvec multiply_high(uvec a, uint32_t b) {
-    alignas(uvec) uint32_t lanes[LANES];
-    std::memcpy(lanes, &a, sizeof a);
-#pragma omp simd simdlen(LANES)
-    for (int lane = 0; lane < LANES; lane++) lanes[lane] = uint32_t(uint64_t(lanes[lane]) * b >> 32);
-    std::memcpy(&a, lanes, sizeof a);
+// Every other lane, widened. A word is in the low half, and the high half means nothing.
+typedef uint64_t wide __attribute__((vector_size(4 * LANES)));
+
+INLINE wide whole_product(wide a, uint32_t b) {
+#ifdef __AVX2__  // GCC would multiply all 64 bits, in three steps
+    asm("vpmuludq %2, %1, %0" : "=v"(a) : "v"(a), "v"(wide{} + b));
     return a;
+#else
+    for (int lane = 0; lane < LANES / 2; lane++) a[lane] = uint64_t(uint32_t(a[lane])) * b;
+    return a;
+#endif
 }
+
+INLINE uvec joined(wide even, wide odd) { return (uvec)((even & 0xFFFFFFFF) | odd << 32); }
+INLINE uvec multiply_high(uvec a, uint32_t b) { return joined(whole_product((wide)a, b) >> 32, whole_product((wide)a >> 32, b) >> 32); }
 
 INLINE vec to_uniform(uvec word) { return (to_float((ivec)(word >> 9)) + 0.5f) * 0x1p-23f; }
 INLINE uint32_t to_integer(uint32_t word, uint32_t bound) { return uint32_t(uint64_t(word) * bound >> 32); }
@@ -21,13 +28,18 @@ struct Random {
     uvec index, step;
 
     NOINLINE void block(uint32_t draw, uint32_t number, uvec (&words)[4]) const {
-        uvec c0 = uvec{} + number, c1 = uvec{} + draw, c2 = index, c3 = step;
-        uint32_t k0 = seed, k1 = stream;
-        for (int round = 0; round < 10; round++, k0 += 0x9E3779B9, k1 += 0xBB67AE85) {
-            uvec next0 = multiply_high(c2, 0xCD9E8D57) ^ c1 ^ k0, next2 = multiply_high(c0, 0xD2511F53) ^ c3 ^ k1;
-            c1 = c2 * 0xCD9E8D57, c3 = c0 * 0xD2511F53, c0 = next0, c2 = next2;
+        const wide first = (wide)(uvec{} + number), second = (wide)(uvec{} + draw);
+        wide halves[2][4] = {{first, second, (wide)index, (wide)step}, {first, second, (wide)index >> 32, (wide)step >> 32}};
+        uvec k0 = uvec{} + seed, k1 = uvec{} + stream;
+        UNROLL for (int round = 0; round < 10; round++, k0 += 0x9E3779B9, k1 += 0xBB67AE85) {
+            UNROLL for (int half = 0; half < 2; half++) {
+                wide* c = halves[half];
+                wide product0 = whole_product(c[0], 0xD2511F53), product2 = whole_product(c[2], 0xCD9E8D57);
+                c[0] = product2 >> 32 ^ (c[1] ^ (wide)k0), c[1] = product2;
+                c[2] = product0 >> 32 ^ (c[3] ^ (wide)k1), c[3] = product0;
+            }
         }
-        words[0] = c0, words[1] = c1, words[2] = c2, words[3] = c3;
+        UNROLL for (int word = 0; word < 4; word++) words[word] = joined(halves[0][word], halves[1][word]);
     }
 
     // Each calls use(e, value) for the elements e of one draw.
@@ -63,9 +75,11 @@ struct Dropout {
     // Calls use(column, keep) for the first `count` of a row's `columns`.
     template <class Use> INLINE void row(int site, int row, int columns, int count, Use use) const {
         uvec four[4];
-        for (int column = 0; column < count; column++) {
-            if (column % 8 == 0) random.block(site, row * ((columns + 7) / 8) + column / 8, four);
-            use(column, (ivec)(four[column % 8 / 2] >> (column % 2 * 16) & 0xFFFF) >= threshold);
+        const ivec least_kept = ivec{} + threshold;
+        for (int first = 0; first < count; first += 8) {
+            random.block(site, row * ((columns + 7) / 8) + first / 8, four);
+            UNROLL for (int e = 0; e < 8; e++)
+                if (first + e < count) use(first + e, (ivec)(e % 2 ? four[e / 2] >> 16 : four[e / 2] & 0xFFFF) >= least_kept);
         }
     }
 };

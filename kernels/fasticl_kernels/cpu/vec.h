@@ -1,5 +1,5 @@
 // The vector type and its arithmetic. Each lane holds a different sequence of the batch, so layer code reads as
-// scalar code and needs no shuffles. Only GCC/Clang vector extensions are used, no vendor's intrinsics.
+// scalar code and needs no shuffles. Only GCC/Clang vector extensions are used, but for one instruction in philox.h.
 // Of the C++ library, only what lies wholly in its headers is used: build.py does not always link it.
 #pragma once
 #include <time.h>
@@ -64,8 +64,6 @@ INLINE vec square_root(vec x) {
     return x;
 }
 
-constexpr float ROUNDER = 12582912.f + 127;  // adding it to x leaves round(x) + 127 in the low bits
-
 // 2^f for f from -1/2 to 1/2, to 2e-7 relative.
 INLINE vec near_power_of_two(vec f) {
     return 1.f + f * (0.693146978f + f * (0.240222420f + f * (0.0555073376f + f * (0.00967151800f + f * 0.00132647425f))));
@@ -74,6 +72,7 @@ INLINE vec near_power_of_two(vec f) {
 // 2^x for x below 127, and no less than 2^-100.
 INLINE vec power_of_two(vec x) {
     x = at_least(x, splat(-100.f));
+    constexpr float ROUNDER = 12582912.f + 127;  // adding it leaves round(x) + 127 in the low bits
     vec shifted = x + ROUNDER;
     return near_power_of_two(x - (shifted - ROUNDER)) * (vec)((uvec)shifted << 23);
 }

@@ -1,0 +1,142 @@
+"""What a user's task is promised: separate random numbers, masks that weigh tests, and faults with the right advice."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import fasticl
+from fasticl.errors import UserCodeError
+from fasticl.tasks.testing import stand_in
+from tests.helpers import tiny, train
+
+
+def rng(stream=2, step=0):
+    return fasticl.Random(0, stream, range(step, step + 1), 64)
+
+
+def test_no_two_draws_share_random_numbers_however_pools_are_nested():
+    def draws(source, depth):
+        yield source.words(2)
+        children = [source.pool(n) for n in (3, math.inf, 3)] if depth else []
+        for child in children:
+            yield from draws(child, depth - 1)
+        yield source.words(2)
+
+    root = rng()
+    tables = [root.shared(torch.arange(3), number) for number in (0, 1)]
+    every = [*draws(root, 4), *(words for table in tables for words in draws(table, 2))]
+    rows = [set(map(tuple, words.tolist())) for words in every]
+    assert len(rows) > 250 and not any(ours & theirs for ours, theirs in itertools.combinations(rows, 2))
+
+
+def test_an_inner_pool_is_the_same_in_tests_and_whatever_the_outer_one_is():
+    def members(source, size, n=4):
+        return set(source.pool(size).pool(n).words().tolist())
+
+    assert len(members(rng(), 1000)) == 4
+    assert members(rng(), 1000) == members(rng(3, 7), 1000) == members(rng(3), math.inf)
+    assert not members(rng(), 1000) & members(rng(), 1000, math.inf)
+
+
+def test_a_pools_members_can_be_listed():
+    source = rng()
+    pool = source.pool(4)
+    drawn = pool.normal(2)
+    assert set(map(tuple, source.shared(torch.arange(4), pool).normal(2).tolist())) == set(map(tuple, drawn.tolist()))
+    with pytest.raises(ValueError, match="with a finite n"):
+        source.shared(torch.arange(4), source.pool(math.inf))
+
+
+def test_a_long_run_of_draws_does_not_reach_a_pools():
+    source = fasticl.Random(0, 2, range(1), 1)
+    first = source.pool(math.inf).words(2)
+    source._draws = 1 << 16
+    assert not torch.equal(source.words(2), first)
+
+
+class Seeded(fasticl.Task):
+    part: str = "all"
+
+    def sample(self, rng):
+        own = torch.tensor(np.random.default_rng(0).normal(size=(rng.count, 4, 3)))
+        x = own if self.part == "all" else rng.normal(4, 3)
+        return fasticl.Prompts(x, (x * (own[0] if self.part == "teacher" else own)).sum(-1))
+
+
+@pytest.mark.parametrize(("part", "cause"), [("all", "the same prompts at every step"), ("weights", "other prompts")])
+def test_a_sampler_that_ignores_rng_is_refused(part, cause):
+    with pytest.raises(UserCodeError, match=rf"test_own_tasks.py:\d+ \(Seeded.sample\) gave .*{cause}"):
+        tiny(Seeded, part=part)
+
+
+def test_a_fixed_teacher_from_a_generator_of_its_own_is_fine():
+    assert len(tiny(Seeded, part="teacher")) == 1
+
+
+class Masked(fasticl.Task):
+    """A third of its prompts have no question."""
+
+    fault: str = ""
+    test_on = "all"
+
+    def sample(self, rng):
+        tokens, weights = rng.integers(8, 8), rng.uniform(3)
+        mask = weights * (tokens[:, 3::2] < 3) * torch.tensor([0.01, 1, 5])
+        targets = tokens[:, 3::2].where(mask > 0, -100)
+        mask = {"shares": mask / mask.sum(1, keepdim=True), "negative": -mask, "none": None}.get(self.fault, mask)
+        return fasticl.Prompts(
+            tokens, targets.clamp(min=0) if self.fault == "shares" else targets, slice(3, None, 2), mask, 8
+        )
+
+    def test_metrics(self, prompts, outputs):
+        return {"asked": prompts.mask.any(1)}
+
+
+class LastMasked(Masked):
+    test_on = "last"
+
+
+@pytest.mark.parametrize("task", [Masked, LastMasked])
+def test_a_mask_weighs_a_test_as_it_weighs_training(task, tmp_path):
+    run = train(tiny(task, "gru", test_prompts=200, steps=2), tmp_path, "reference")
+    prompts, (result,) = run.prompts(200), run.results().itertuples()
+    outputs = run.model()(prompts.inputs)[:, 3::2].detach()
+    losses, mask = torch.nn.functional.cross_entropy(outputs.mT, prompts.targets, reduction="none"), prompts.mask
+    positions = run.table("positions")
+    assert positions["token"].tolist() == [3, 5, 7]
+    assert positions["loss"].tolist() == pytest.approx(((losses * mask).sum(0) / mask.sum(0)).tolist())
+    if task is LastMasked:
+        mask = mask * ((mask > 0).flip(1).cumsum(1).flip(1) == 1)
+    assert result.loss == pytest.approx(((losses * mask).sum() / mask.sum()).item())
+    assert result.accuracy == pytest.approx(
+        (((outputs.argmax(-1) == prompts.targets) * mask).sum() / mask.sum()).item()
+    )
+    assert result.asked == 1
+
+
+class Weighted(fasticl.Task):
+    test_on = "all"
+
+    def sample(self, rng):
+        return fasticl.Prompts(rng.normal(3, 2), rng.normal(3), mask=rng.uniform(3) ** 4)
+
+
+def test_the_standard_error_of_a_weighted_loss_is_its_spread_over_seeds():
+    task = Weighted()
+    layout = task.layout()
+    probes = (stand_in(layout, 128)._replace(seed=seed) for seed in range(200))
+    results = [task.evaluate(probe, layout).tables["results"] for probe in probes]
+    spread, error = np.std([row["loss"] for row in results]), np.mean([row["loss_se"] for row in results])
+    assert error == pytest.approx(spread, rel=0.2)  # 200 seeds give the spread to 5%
+
+
+@pytest.mark.parametrize(
+    ("fault", "advice"),
+    [("shares", "a mask that holds NaN"), ("negative", "negative weights"), ("none", "give them a weight of 0")],
+)
+def test_a_fault_in_a_mask_gets_advice_that_helps(fault, advice):
+    with pytest.raises(UserCodeError, match=advice):
+        tiny(Masked, fault=fault)
