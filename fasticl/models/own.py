@@ -83,14 +83,13 @@ class Family:
 
     @cached_property
     def _prompts(self) -> Prompts:
-        """Enough to cut four after each read, unless the model is large."""
-        most = min(4 * len(self.blueprint.layout.reads), 64, (1 << 25) // self.facts.activations)
-        return self.draw(max(most, 4))
+        """Fewer for a large model."""
+        return self.draw(max(min(64, (1 << 25) // self.facts.activations), 16))
 
     @cached_property
     def _sequences_meet(self) -> dict[bool, bool]:
         """In training, and in a test."""
-        inputs = self._prompts.inputs[:8]
+        inputs = self._prompts.inputs
         return {mode: sees_other_sequences(self._runner(self._shaken_module, mode), inputs) for mode in (True, False)}
 
     @cached_property
@@ -99,9 +98,7 @@ class Family:
 
     @cached_property
     def token_that_sees_ahead(self) -> int | None:
-        """A batch's statistics, as BatchNorm takes them in training, span all tokens and do not count."""
-        modes = [False] if self._sequences_meet[True] else [False, True]
-        tokens = (self.token_that_sees_ahead_in(self._shaken_module, mode) for mode in modes)
+        tokens = (self.token_that_sees_ahead_in(self._shaken_module, training) for training in (False, True))
         return next((token for token in tokens if token is not None), None)
 
     def token_that_sees_ahead_in(self, make: Callable[[], nn.Module], training: bool = False) -> int | None:

@@ -42,7 +42,7 @@ def test_fine_tuning_starts_from_the_stored_weights_on_new_prompts(small_run, tm
     words[3] = "phi=90"
     assert cli("train-grid --phi 60", *words, "--out", tmp_path).exit_code == 0
     found = fasticl.Run(tmp_path).phases()[["phi", "origin"]].to_numpy().tolist()
-    assert found == [[60, "steps=200 phi=30"], [60, "steps=200 phi=90"], [120, "steps=200 phi=30"]]
+    assert found == [[phi, f"steps=200 phi={before} warmup=5"] for phi, before in ((60, 30), (60, 90), (120, 30))]
 
 
 def test_two_sources_are_never_taken_for_two_seeds(tmp_path):

@@ -28,7 +28,17 @@ FIXED = dict(evals=2, warmup=0)
 REFUSALS = re.compile(
     "Choose another --out|do not vary in that|No cell|That is all|nothing to restore|No row of|other code for Ramp"
 )
-NOT_SETTINGS = ["seed", "backend", "parameters", "status", "precision"]
+NOT_SETTINGS = [
+    "seed",
+    "backend",
+    "parameters",
+    "status",
+    "precision",
+    "fallback",
+    "layers",
+    "read_out",
+    "direct_input",
+]
 ACTIONS = {}
 
 
@@ -46,17 +56,22 @@ def some(values):
     return st.lists(st.sampled_from(values), min_size=1, unique=True).map(",".join)
 
 
+def model_in(home, name):
+    return f"{home}/normed.py:{name}" if name == "Normed" else name
+
+
 @cache
 def scratch():
     return Path(tempfile.mkdtemp(dir=Commands.root))
 
 
 @cache
-def alone(steep, slope, lr, seed, steps, steps_before):
+def alone(steep, model, slope, lr, seed, steps, steps_before):
     """The folder of one cell, trained by itself with this version of the tests."""
     home = copy_project(Path(tempfile.mkdtemp(dir=scratch())) / "project")
     edit(home / "levels.py", "STEEP = 2.0", f"STEEP = {steep}")
-    grid = ramp(task=f"{home}/ramp.py:Ramp", slope=slope, lr=lr, seed=seed, steps=steps_before or steps, **FIXED)
+    settings = dict(slope=slope, lr=lr, seed=seed, steps=steps_before or steps, width=5, **FIXED)
+    grid = ramp(model_in(home, model), f"{home}/ramp.py:Ramp", **settings)
     run = train(grid, home / "first")
     return (train(run.continued(steps=steps), home / "second") if steps_before else run).path
 
@@ -78,8 +93,11 @@ class Commands(RuleBasedStateMachine):
         assert result.exit_code in (0, 130) or REFUSALS.search(result.output), result.output
         return result
 
-    def train_grid(self, *more, out=None, slope="1", lr="0.001", seed="0", steps=STEPS):
+    def train_grid(self, *more, out=None, slope="1", lr="0.001", seed="0", steps=STEPS, model="gru"):
         words = [*RAMP_OPTIONS, "--evals=2", "--warmup=0", f"--task={self.home}/ramp.py:Ramp", f"--steps={steps}"]
+        if model != "gru":
+            del words[words.index("--layers") : words.index("--layers") + 2]
+            words[words.index("--model") + 1] = model_in(self.home, model)
         return self.command(
             "train-grid", *words, f"--slope={slope}", f"--lr={lr}", f"--seed={seed}", *more, "--out", out or self.folder
         )
@@ -118,16 +136,22 @@ class Commands(RuleBasedStateMachine):
     def draw(self, words):
         self.command(words, self.folder)
 
-    @action(steps=st.sampled_from([4, STEPS]), seed=some("01"))
-    def go_on_from_another_folder(self, steps, seed):
+    @action(steps=st.sampled_from([4, STEPS]), seed=some("01"), model=st.sampled_from(["gru", "Normed"]))
+    def go_on_from_another_folder(self, steps, seed, model):
         source, further = self.side_folder(), self.side_folder()
-        self.train_grid(out=source, steps=steps, seed=seed)
+        self.train_grid(out=source, steps=steps, seed=seed, model=model)
         assert cli("train-grid --from", source, f"--steps={STEPS}", "--out", further).exit_code == 0
         self.merge(further)
 
     @action(slope=some(SLOPES), seed=some("12"), steps=st.sampled_from([4, STEPS]))
     def merge_another_folder(self, slope, seed, steps):
         self.train_grid(out=(other := self.side_folder()), slope=slope, seed=seed, steps=steps)
+        self.merge(other)
+
+    @action(slope=some(SLOPES), seed=some("01"))
+    def merge_a_model_with_state(self, slope, seed):
+        other = self.side_folder()
+        assert self.train_grid(out=other, slope=slope, seed=seed, model="Normed").exit_code == 0
         self.merge(other)
 
     def merge(self, other):
@@ -187,7 +211,7 @@ class Commands(RuleBasedStateMachine):
         folder = Folder(Path(tempfile.mkdtemp(dir=self.root)) / "run")
         for cell in cells.itertuples():
             before = int(cell.origin.removeprefix("steps=")) if cell.origin != "scratch" else 0
-            source = alone(self.stored_steep(), cell.slope, cell.lr, cell.seed, cell.steps, before)
+            source = alone(self.stored_steep(), cell.model, cell.slope, cell.lr, cell.seed, cell.steps, before)
             if folder.is_run():
                 merge(folder, Folder(source))
             else:

@@ -1,5 +1,6 @@
 """A user's module in training: compiled where that is right, and elsewhere with the reason."""
 
+import dataclasses
 import random
 import re
 
@@ -212,6 +213,8 @@ def test_on_a_gpu_a_users_module_is_one_graph_that_calls_the_attention_kernel(mo
     assert sum(op == "fasticl.attention.default" for op in ops) == 2
     assert not any("softmax" in op for op in ops)
 
-    pretend_gpu(monkeypatch, (9, 0))
+    (branching,) = tiny(model=Odd, kind="branches").cells
+    assert [choose("reference", None, each).backend for each in (cell, branching)] == ["reference", "plain"]
+    pretend_gpu(monkeypatch, (9, 0))  # only now, since torch.optim would ask the card a question
     assert choose("auto", None, cell).compiled
-    assert not choose("auto", None, tiny(model=Odd, kind="branches").cells[0]).compiled
+    assert dataclasses.astuple(choose("auto", None, branching))[:4] == ("plain", "cuda", "fp32", False)

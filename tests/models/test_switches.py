@@ -24,6 +24,16 @@ SWITCHES = [
 ]
 
 
+@pytest.mark.parametrize(
+    ("positions", "powers"),
+    [("alibi", [-2, -4, -6, -8, -1, -3]), ("alibi-geometric", [-8 * head / 6 for head in range(1, 7)])],
+)
+def test_alibis_slopes_for_six_heads_are_those_of_the_authors_code_or_of_their_text(positions, powers):
+    module = tiny(layers=1, positions=positions, width=12, heads=6).cells[0].model.module().requires_grad_(False)
+    maps = module.trace(torch.zeros(1, 2, 3)).attention[0][0]  # both tokens have one key, so only the slope tells
+    assert (maps[:, 1, 1] / maps[:, 1, 0]).log().log2().tolist() == pytest.approx(powers, abs=1e-3)
+
+
 def module_of(**settings):
     (cell,) = tiny(layers=1, **settings).cells
     module = cell.model.module()

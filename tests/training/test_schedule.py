@@ -29,11 +29,11 @@ def test_a_typed_warm_up_stays_and_is_refused_if_it_outlasts_the_run():
 
 
 def test_a_folder_can_be_widened_in_its_steps(tmp_path):
-    small = dict(model="gru", width=5, batch=5, examples=4, test_prompts=4, preset="laptop")
-    train(fasticl.Grid(steps=10, **small), tmp_path, "reference")
+    small = dict(model="gru", width=5, batch=5, examples=4, test_prompts=4, optimiser="adamw", preset="laptop")
+    train(fasticl.Grid(steps=10, **small), tmp_path)
     with pytest.raises(fasticl.FasticlError, match="was trained with --steps 10, not 100"):
-        train(fasticl.Grid(steps=100, **small), tmp_path, "reference")
-    cells = train(fasticl.Grid(steps="10,100", **small), tmp_path, "reference").table("cells")
+        train(fasticl.Grid(steps=100, **small), tmp_path)
+    cells = train(fasticl.Grid(steps="10,100", **small), tmp_path).table("cells")
     assert cells[["steps", "warmup"]].to_numpy().tolist() == [[10, 1], [100, 2]]
 
 

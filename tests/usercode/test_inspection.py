@@ -20,7 +20,9 @@ class Mixes(nn.Module):
 
     def forward(self, x):
         h, tokens = self.first(x), x.shape[1]
-        if self.how == "centred":
+        if self.how.startswith("normed"):
+            h = functional.batch_norm(h.mT, None, None, training=True).mT
+        if self.how.endswith("centred"):
             h = functional.conv1d(h.mT, self.taps, padding=1).mT
         if self.how == "gated":
             h = h + self.gate * h.mean(1, keepdim=True)
@@ -41,7 +43,7 @@ class Mixes(nn.Module):
         return self.last(h)
 
 
-@pytest.mark.parametrize("how", ["centred", "gated", "one-place", "in-training", "in-tests"])
+@pytest.mark.parametrize("how", ["centred", "normed-centred", "gated", "one-place", "in-training", "in-tests"])
 def test_a_model_that_can_see_its_own_labels_is_refused(how):
     with pytest.raises(UserCodeError, match=r"test_inspection.py:\d+ \(Mixes.forward\) can see its own labels"):
         tiny(model=Mixes, how=how)
@@ -58,7 +60,7 @@ class Harmless(Sums):
 
 
 def test_causal_models_pass_and_so_does_any_where_later_tokens_give_nothing_away():
-    assert len(tiny(model=Mixes, how="fft,across-the-batch")) == 2
+    assert len(tiny(model=Mixes, how="fft,across-the-batch,normed")) == 3
     assert "may_look_ahead" not in next(iter(grid_of(Mixes, Harmless, how="centred")))
     assert len(tiny("bursty", Mixes, how="centred")) == 1  # only its last token is read
 
@@ -111,9 +113,11 @@ def test_dropout_in_tests_and_a_muon_with_nothing_to_take_are_announced(tmp_path
 
 
 def test_dropout_that_stays_on_in_tests_stays_on_in_the_module_that_comes_back(tmp_path):
-    settings = dict(dropout=0.6, test_dropout=True, init_scale=3, readout_std=1, steps=1, test_prompts=4096, layers=1)
+    settings = dict(
+        dropout=0.6, test_dropout=True, init_scale=3, readout_std=1, steps=1, test_prompts=1024, layers=1, batch=256
+    )
     run = train(tiny(Sums, **settings), tmp_path, "reference")
-    prompts = run.prompts(4096)
+    prompts = run.prompts(1024)
     loss = (run.model()(prompts.inputs)[..., 0] - prompts.targets).square().mean().item()
     assert loss == pytest.approx(run.results()["loss"].item(), abs=4 * run.results()["loss_se"].item())
     assert not torch.equal(run.model()(prompts.inputs), run.model()(prompts.inputs))

@@ -38,6 +38,9 @@ class Shaped(fasticl.Task):
     def layout(self):
         return Layout(*CASES[self.case][1:-1])
 
+    def check_sampling(self):
+        """The tests make their own prompts."""
+
 
 def example(name):
     settings, *_, batch = CASES[name]

@@ -1,0 +1,59 @@
+"""What the inspection and the comparisons with a plain loop add to the main job, with a user's transformer."""
+
+import os
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import fasticl
+from bench.machine import describe_machine, markdown
+from fasticl.backends import compare
+from fasticl.grid.machine import cores
+from fasticl.models import own
+
+_MODEL = f"{Path(__file__).parents[1] / 'docs/examples/my_models.py'}:Transformer"
+# Each part's functions. All but the last run while the other cores wait.
+_PARTS = {
+    "inspection": [(own, "inspect_module"), (own, "sees_other_sequences"), (own.OwnModel, "check")],
+    "before training": [(compare, "before_training")],
+    "after training, for each cell": [(compare, "after_training")],
+}
+
+
+def main(**settings: Any) -> None:
+    seconds: dict[str, float] = defaultdict(float)
+
+    def timed(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            began, before = time.perf_counter(), seconds[part]
+            result = function(*arguments)
+            elapsed = time.perf_counter() - began
+            seconds[part] = before + elapsed if part == "inspection" else seconds[part] + elapsed  # its calls nest
+            return result
+
+        return call
+
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as patches:
+        patches.enter_context(mock.patch.dict(os.environ, FASTICL_CACHE=os.path.join(scratch, "cache")))
+        for part, functions in _PARTS.items():
+            for owner, name in functions:
+                patches.enter_context(mock.patch.object(owner, name, timed(part, getattr(owner, name))))
+        began = time.perf_counter()
+        grid = fasticl.Grid(**{"model": _MODEL, "phi": "15:180:15", "n": "4:2048", "preset": "laptop"} | settings)
+        fasticl.train(grid, os.path.join(scratch, "run"), backend="cpu", quiet=True)
+        total = time.perf_counter() - began
+
+    seconds["after training, for each cell"] /= cores()
+    added = sum(seconds.values())
+    print(f"{describe_machine()}\n")
+    print(markdown(["Part", "Seconds"], [[part, f"{took:.2f}"] for part, took in seconds.items()]))
+    print(f"\nThey add {added / (total - added):.1%} to the other {total - added:.0f} s.")
+
+
+if __name__ == "__main__":
+    main()
