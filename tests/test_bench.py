@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from bench import baselines, gpu, main_job, speed, tokens
+from bench import baselines, comparisons, gpu, main_job, speed, tokens
 from fasticl.tasks.prompts import position_losses
 from tests.helpers import ROOT
 from tests.tasks.test_hcg import as_sets, parse
@@ -103,6 +103,12 @@ def test_the_gpu_commands_benchmarks_run_at_a_toy_size(monkeypatch, capsys):
     monkeypatch.setenv("FASTICL_CACHE", os.environ.get("FASTICL_CACHE", ""))
     main_job.main(phi="60,120", n=4, steps=5, layers=1)
     assert "s in all" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_comparisons_are_timed(capsys):
+    comparisons.main(phi="60,120", n=4, steps=5, layers=1)
+    assert capsys.readouterr().out.count("training") == 2
 
 
 def test_a_part_of_the_gpu_command_reports_its_output_its_failure_or_its_lateness():

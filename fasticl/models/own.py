@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
@@ -64,8 +64,8 @@ class Family:
     def _first_constants(self) -> list[Any]:
         return self._constants(0)
 
-    def _shaken_module(self) -> nn.Module:
-        module, generator = self.blueprint.module(), torch.Generator().manual_seed(0)
+    def _shaken_module(self, shake: int = 0) -> nn.Module:
+        module, generator = self.blueprint.module(), torch.Generator().manual_seed(shake)
         for name in self.facts.trained:
             values = module.get_parameter(name).detach()
             values.copy_(shaken(values, generator))
@@ -98,7 +98,9 @@ class Family:
 
     @cached_property
     def token_that_sees_ahead(self) -> int | None:
-        tokens = (self.token_that_sees_ahead_in(self._shaken_module, training) for training in (False, True))
+        """Each mode is tried on other weights, since a leak may happen to cancel out."""
+        makers = {training: partial(self._shaken_module, int(training)) for training in (False, True)}
+        tokens = (self.token_that_sees_ahead_in(make, training) for training, make in makers.items())
         return next((token for token in tokens if token is not None), None)
 
     def token_that_sees_ahead_in(self, make: Callable[[], nn.Module], training: bool = False) -> int | None:
