@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import fasticl
 from tests.helpers import ROOT, train
@@ -18,6 +19,30 @@ import fasticl
 from project.net import Net
 
 fasticl.train(fasticl.Grid(model=Net, preset="laptop", steps=4), "passed", quiet=True, draw=False)
+"""
+OLD_HABITS = """
+import torch
+
+
+class Features(torch.nn.Module):
+    def __init__(self, features, outputs):
+        super().__init__()
+        self.directions, self.head = torch.randn(features, 4), torch.nn.Linear(4, outputs)
+        self.unused = torch.nn.Linear(2, 2)
+
+    def forward(self, x):
+        return self.head((x @ self.directions).sin())
+"""
+SHORT = dict(preset="laptop", steps=10, examples=4, test_prompts=8)
+WITH_OLD_HABITS = f"""
+import fasticl, torch
+
+alibi = dict(positions="alibi", width=12, heads=6, layers=1)
+for folder, settings in dict(alibi=alibi, own=dict(model="mine.py:Features")).items():
+    grid = fasticl.Grid(seeds=2, **settings, **{SHORT})
+    run = fasticl.train(grid, folder, backend="reference", quiet=True, draw=False)
+    for seed in (0, 1):
+        torch.save(run.model(seed=seed)(torch.ones(1, 7, 3).cumsum(1)), f"{{folder}}-{{seed}}.pt")
 """
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -50,6 +75,22 @@ def test_its_folders_open_whole_and_carry_on(release, tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def last_release(tmp_path_factory):
     return checked_out(RELEASES[-1], tmp_path_factory.mktemp("release") / "tree")
+
+
+def test_what_has_changed_since_leaves_its_cells_as_they_were_trained(last_release, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text(OLD_HABITS)
+    path = os.pathsep.join(map(str, [last_release, last_release / "kernels"]))
+    subprocess.run([sys.executable, "-c", WITH_OLD_HABITS], env=os.environ | {"PYTHONPATH": path}, check=True)
+    for folder in ("alibi", "own"):
+        run = fasticl.Run(folder, trust=True)
+        for seed in (0, 1):
+            before = torch.load(f"{folder}-{seed}.pt")
+            torch.testing.assert_close(run.model(seed=seed)(torch.ones(1, 7, 3).cumsum(1)), before)
+        assert run.evaluate(baselines=False)["mse"].tolist() == pytest.approx(run.results()["mse"].tolist(), rel=1e-4)
+
+    wider = train(fasticl.Grid(model="mine.py:Features", seeds=3, **SHORT), "own", "reference")
+    assert wider.status().done == 3 and set(wider.table("cells")["warmup"]) == {50}
 
 
 @pytest.mark.renders

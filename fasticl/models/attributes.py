@@ -84,7 +84,7 @@ class Attributes:
         values = {
             f"{prefix}.{name}".lstrip("."): _attribute(part, name)
             for prefix, part in module.named_modules()
-            for name in (*vars(part), *(f"{name}[buffer]" for name in _buffers(part)))
+            for name in (*vars(part), *(f"{name}[buffer]" for name, _ in _buffers(part).items()))
             if name not in _KEPT_APART
         }
         return cls(values, (*module.modules(), *module.parameters()))
@@ -161,7 +161,7 @@ def _is_table_of_hooks(name: str) -> bool:
 
 def _attribute(part: nn.Module, name: str) -> Any:
     if name.endswith("[buffer]"):
-        return _buffers(part).get(name.removesuffix("[buffer]"))
+        return dict(_buffers(part).items()).get(name.removesuffix("[buffer]"))
     value = vars(part).get(name)
     return tuple(value.values()) if isinstance(value, dict) and _is_table_of_hooks(name) else value
 

@@ -1,5 +1,6 @@
 """What a user's classes keep outside their modules: in globals, in the classes themselves, and in their functions."""
 
+import sys
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -27,6 +28,12 @@ def _named_globals(function: types.FunctionType) -> dict[str, Any]:
     return found
 
 
+def _is_a_users(cls: type) -> bool:
+    """One that was typed at a prompt or in a notebook has no file."""
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    return not is_installed(file) if file else cls.__module__ not in sys.builtin_module_names
+
+
 def shared_state(module: nn.Module) -> Attributes:
     """Each value under the name that the user's code has for it."""
     values: dict[str, Any] = {}
@@ -34,7 +41,8 @@ def shared_state(module: nn.Module) -> Attributes:
     for thing in waiting:  # grows as helpers are found
         if isinstance(thing, type):
             methods = [method for method in user_methods(thing, True) if not is_installed(method.__code__.co_filename)]
-            members = [(base, *member) for base in user_classes(thing) if methods for member in vars(base).items()]
+            bases = [base for base in user_classes(thing) if _is_a_users(base)]
+            members = [(base, *member) for base in bases for member in vars(base).items()]
             found = {f"{base.__name__}.{name}": value for base, name, value in members if not name.startswith("__")}
             values |= found
             waiting += [method for method in methods if method not in waiting]

@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_NOT_SETTINGS = {"axes", "phases", "otherwise", "threshold", "higher_is_better"}  # of a task, even if annotated
+# Of a task, even if annotated.
+_NOT_SETTINGS = {"axes", "phases", "otherwise", "threshold", "higher_is_better", "may_look_ahead"}
 
 
 @dataclass(eq=False)

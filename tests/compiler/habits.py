@@ -294,6 +294,16 @@ class CountsInAGlobal(Habit):
         return self.layer(x)
 
 
+class Tally:
+    calls = 0
+
+
+class CountsInAClass(Habit):
+    def forward(self, x, whole):
+        Tally.calls += 1
+        return self.layer(x)
+
+
 @trains_on(None)
 class Unseeded(Habit):
     def make(self, width):

@@ -1,5 +1,6 @@
 """State belongs to the cell: each seed has its own, and it is stored, resumed and brought back whole."""
 
+import re
 import time
 import warnings
 
@@ -63,8 +64,7 @@ def test_a_module_that_is_no_pure_function_trains_in_its_own_instance_and_resume
     ],
 )
 def test_the_cause_of_a_slower_path_is_named(habit, cause):
-    with pytest.raises(UserCodeError, match=cause):
-        raise UserCodeError(choose("auto", None, grid_of(Habitual, habits=habit).cells[0]).why)
+    assert re.search(cause, choose("auto", None, grid_of(Habitual, habits=habit).cells[0]).why)
 
 
 class Linear(nn.Module):
@@ -99,6 +99,7 @@ class Grows(Linear):
     ("model", "habit", "cause"),
     [
         (Habitual, "CountsInAGlobal", r"habits.py:\d+ .* changes something in CALLS, which every cell would share"),
+        (Habitual, "CountsInAClass", "changes something in Tally.calls"),
         (Habitual, "Unseeded", r"habits.py:\d+ .* gives self.habits.0.shift another value each time"),
         (Habitual, "Iterates", "keeps an iterator in self.habits.0.ticks"),
         (Timed, None, r"test_state.py:\d+ \(Timed.forward\) depends on something that is not in its weights"),
