@@ -96,7 +96,9 @@ def train_grid(ctx: click.Context, /, **options: Any) -> None:
         return
     from fasticl.api.train import Training
 
-    run = Training([grid], how, quiet=False).run(draw=True)
+    training = Training([grid], how, quiet=False)
+    del grid  # so that its memory is free when the tables are made
+    run = training.run(draw=True)
     if baselines and not run.results().empty:
         run.evaluate(backend=how.backend)
     output.show_run(run)

@@ -120,7 +120,7 @@ class Training:
                 with suppress(FasticlError):
                     publish(self.folder, draw=False)
                 raise
-            del self.manifest, self.roll  # a large grid needs their memory for its tables
+            del self.manifest, self.roll, self.grids, cells  # a large grid needs their memory for its tables
             return self._write_results(draw)
 
     def _admit(self) -> list[tuple[Cell, ...]]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fasticl.backends.stack import Engine, Stack
 from fasticl.errors import UserCodeError
 from fasticl.grid.cell import Cell
-from fasticl.models.attributes import Attributes, CannotRestoreError, as_written
+from fasticl.models.attributes import Attributes, CannotRestoreError
 from fasticl.models.rest import Rest
 from fasticl.models.running import at_step
 from fasticl.optimisers.base import State
@@ -41,10 +41,7 @@ class PlainStack(Stack):
         try:
             self.rest(0).put_into(module, self.model.views(self.state(0).params), self.engine.device)
         except CannotRestoreError as error:
-            raise UserCodeError(
-                f"{place(self.model.cls, 'forward')} changes {as_written(str(error))} into something that cannot be "
-                "stored with a cell. Keep numbers, text and tensors, or lists and dicts of those."
-            ) from None
+            raise UserCodeError(f"{place(self.model.cls, 'forward')}: {error}") from None
         return module
 
     def stored_module(self) -> nn.Module:
@@ -99,11 +96,12 @@ class PlainStack(Stack):
         longer = max(self.layout.tokens / self.model.layout.tokens, 1)
         return max(int(_PIECE_NUMBERS / (self.model.activations * longer**2)), 1)
 
+    def _has_changed(self, module: nn.Module, before: Attributes) -> bool:
+        return bool(self.model.impurity and Attributes.of(module).changed_since(before))
+
     @torch.no_grad()
     def _predict(self, index: int, inputs: Tensor, step: int | None) -> Tensor:
-        if self._tested is None or (
-            self.model.impurity and Attributes.of(self._tested[0]).changed_since(self._tested[1])
-        ):
+        if self._tested is None or self._has_changed(*self._tested):
             module = self.stored_module()
             self._tested = module, Attributes.of(module)
         with blaming(self.model.cls, "forward"):
@@ -114,7 +112,7 @@ class PlainStack(Stack):
         """The test outputs of the very module that trained, and of a fresh one with its state. Training ends here."""
         stored = self.stored_module()
         with blaming(self.model.cls, "forward"):
-            live = self._outputs(self._trained or self.stored_module(), inputs, False, 0)
+            live = self._outputs(self.stored_module() if self._trained is None else self._trained, inputs, False, 0)
             self._trained = None
             return live.float(), self._outputs(stored, inputs, False, 0).float()
 
@@ -124,12 +122,8 @@ class PlainStack(Stack):
     def _run(self, steps: range) -> Tensor:
         if self._trained is None:
             self._trained = self._begin(steps.start)
-        losses, self._is_read, self._tested, self._step = (
-            torch.full((1, len(steps)), torch.nan),
-            False,
-            None,
-            steps.start,
-        )
+        self._is_read, self._tested, self._step = False, None, steps.start
+        losses = torch.full((1, len(steps)), torch.nan)
         with self.timing("steps"), blaming(self.model.cls, "forward"), torch.enable_grad():
             for taken, step in enumerate(steps):
                 loss = self._gradient(self._trained, step)

@@ -19,15 +19,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fasticl.errors import FasticlError
+
 Tree: TypeAlias = Any
 _DEEPEST = 12
 _CONTAINERS: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "deque": deque}
+# A cell's file may be anyone's, so it can name nothing of PyTorch's but these.
+_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _KEPT_APART = ("training", "_parameters", "_buffers", "_modules")
 ITERATOR: Tree = ["iterator"]  # its place cannot be read
 
 
-class CannotRestoreError(Exception):
-    """The message is the path of an attribute that training has made, and that is no plain value."""
+class CannotRestoreError(FasticlError):
+    """An attribute has become something that is no plain value."""
 
 
 def _fields(value: Any) -> dict[str, Any]:
@@ -177,8 +181,11 @@ def restore(module: nn.Module, trees: Mapping[str, Tree], device: torch.device |
                 home.pop(name.removesuffix("[buffer]"), None)
                 continue
             value = _restored(_attribute(part, name), tree, device)
-        except (AttributeError, TypeError, CannotRestoreError):
-            raise CannotRestoreError(path) from None
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise CannotRestoreError(
+                f"Training changes {as_written(path)} into something that cannot be stored with a cell. Keep numbers, "
+                "text and tensors, or lists and dicts of those."
+            ) from None
         if not _is_table_of_hooks(name):
             home[name.removesuffix("[buffer]")] = value
 
@@ -197,7 +204,7 @@ def _restored(current: Any, tree: Tree, device: torch.device | str) -> Any:
         _set_generator_state(current, _restored(None, content[0], "cpu"))
         return current
     if kind != "object" or _label(current) != content[0]:
-        raise CannotRestoreError
+        raise TypeError(f"a {content} cannot be made")
     fields = _fields(current)
     for name, branch in content[1]:
         if (value := _restored(fields.get(name), branch, device)) is not fields.get(name):
@@ -208,13 +215,13 @@ def _restored(current: Any, tree: Tree, device: torch.device | str) -> Any:
 def _named(current: Any, name: str, device: torch.device | str) -> Any:
     if isinstance(current, enum.Enum):
         return type(current)[name]
-    return getattr(torch, name.removeprefix("torch.")) if name.startswith("torch.") else torch.device(device)
+    return _DTYPES[name] if name.startswith("torch.") else torch.device(device)
 
 
 def _restored_numbers(current: Any, kind: str, values: Tensor, dtype: str, device: torch.device | str) -> Any:
     if kind == "array":
         return values.numpy().astype(dtype)
-    values = values.to(getattr(torch, dtype.removeprefix("torch.")), copy=True)
+    values = values.to(_DTYPES[dtype], copy=True)
     is_as_stored = isinstance(current, Tensor) and same(current.detach().to_dense().cpu(), values)
     return current if is_as_stored else values.to(device)
 

@@ -53,35 +53,34 @@ def read_weights(record: Record, arrays: Arrays) -> dict[str, Tensor]:
 
 
 def read_state(folder: Folder, model: Model, record: Record, arrays: Arrays) -> tuple[State, Rest]:
-    """Weights go by their names, since those that train now may not be those that trained then."""
     rest, names = read_rest(folder, record, arrays), [parameter.name for parameter in model.parameters]
     buffers = [torch.from_numpy(arrays[name]) for name in State._fields if name in arrays]
     if names != [name for name, _ in record.parameters]:
-        stored = [_tensors(named_pieces(record, buffer.numpy())) for buffer in buffers]
-        rest.changed += [name for name in stored[0] if name not in names]
-        rest.tensors |= stored[0]
-        weights = [rest.tensors.pop(name) for name in names]
-        rest.updates |= {name: 0 for name in names if len(buffers) > 1 and name not in {*stored[0], *rest.moments}}
-        others = {name: rest.moments.pop(name) for name in names if name in rest.moments}
-        buffers = [_flat(weights)] + [
-            _flat(
-                [
-                    moments.get(name, others[name][i] if name in others else 0 * like)
-                    for name, like in zip(names, weights)
-                ]
-            )
-            for i, moments in enumerate(stored[1:])
-        ]
+        buffers = _regrouped([_tensors(named_pieces(record, buffer.numpy())) for buffer in buffers], names, rest)
     return State(*buffers) if len(buffers) > 1 else State.of_weights(buffers[0]), rest
+
+
+def _regrouped(stored: list[dict[str, Tensor]], names: list[str], rest: Rest) -> list[Tensor]:
+    """Flat buffers of these parameters, where others trained before. What leaves them goes to the rest, and back."""
+    trained_before, *stored_moments = stored
+    rest.changed += [name for name in trained_before if name not in names]
+    rest.tensors |= trained_before
+    pieces = []
+    for name in names:
+        weights = rest.tensors.pop(name)
+        if name in trained_before or not stored_moments:
+            moments = [moment[name] for moment in stored_moments]
+        elif name in rest.moments:
+            moments = list(rest.moments.pop(name))
+        else:
+            moments, rest.updates[name] = [torch.zeros_like(weights)] * 2, 0
+        pieces.append([weights.flatten(), *(moment.flatten() for moment in moments)])
+    return [torch.cat(buffer).float() for buffer in zip(*pieces)]
 
 
 def load_stored(stack: Stack, cell: Cell, folder: Folder, record: Record, arrays: Arrays) -> None:
     state, rest = read_state(folder, cell.model, record, arrays)
     stack.load([cell], [state], [rest])
-
-
-def _flat(pieces: list[Tensor]) -> Tensor:
-    return torch.cat([torch.zeros(0), *(piece.float().flatten() for piece in pieces)])
 
 
 def inherited_rest(model: Model, stored: Rest) -> Rest:

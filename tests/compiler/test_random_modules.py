@@ -1,4 +1,4 @@
-"""Any module trains as in a plain loop, or is refused. FASTICL_MODULES=300 tries that many, in about ten minutes."""
+"""Any module trains as in a plain loop, or is refused. FASTICL_MODULES=300 tries that many, in about five minutes."""
 
 import os
 import random

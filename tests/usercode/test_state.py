@@ -13,6 +13,7 @@ import fasticl
 from fasticl.backends import compare
 from fasticl.backends.choose import choose
 from fasticl.errors import UserCodeError
+from fasticl.models.rest import Rest
 from fasticl.training.trainee import Trainee
 from tests.compiler.habits import HABITS, Habitual
 from tests.helpers import assert_same_cells, cli, stop_after, stored, train
@@ -111,6 +112,11 @@ def test_what_cannot_be_stored_and_repeated_is_refused_before_training(model, ha
     with pytest.raises(UserCodeError, match=cause):
         train(grid_of(model, **{"habits": habit} if habit else {}), tmp_path / "run", "reference")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_cells_file_can_put_only_data_into_a_module():
+    with pytest.raises(fasticl.FasticlError, match="self.forward"):
+        Rest(attributes={"forward": ["name", "torch.load"]}).put_into(nn.Linear(1, 1), {})
 
 
 class Noisy(Linear):
