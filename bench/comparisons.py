@@ -18,7 +18,7 @@ from fasticl.models import own
 
 _MODEL = f"{Path(__file__).parents[1] / 'docs/examples/my_models.py'}:Transformer"
 # Each part's functions. All but the last run while the other cores wait.
-_PARTS = {
+_PARTS: dict[str, list[tuple[Any, str]]] = {
     "inspection": [(own, "inspect_module"), (own, "sees_other_sequences"), (own.OwnModel, "check")],
     "before training": [(compare, "before_training")],
     "after training, for each cell": [(compare, "after_training")],

@@ -115,7 +115,7 @@ def test_what_cannot_be_stored_and_repeated_is_refused_before_training(model, ha
 
 
 def test_a_cells_file_can_put_only_data_into_a_module():
-    with pytest.raises(fasticl.FasticlError, match="self.forward"):
+    with pytest.raises(fasticl.FasticlError, match=r"self\.forward"):
         Rest(attributes={"forward": ["name", "torch.load"]}).put_into(nn.Linear(1, 1), {})
 
 

@@ -3,7 +3,6 @@
 import math
 from collections import Counter, defaultdict
 from dataclasses import replace
-from functools import cache
 
 from fasticl.backends.compiler.narrow import Masks
 from fasticl.backends.compiler.scalars import costly, derivatives, learns
@@ -55,20 +54,25 @@ def _of_attention(attention: Attention, gradients: _Gradients) -> AttentionGradi
     return AttentionGradient(attention, gradients.of(attention.out), grads, scratch)
 
 
-def keep_costly(forward: list[Statement]) -> list[Statement]:
-    """Stores each tanh, erf or sigmoid within a larger expression, which the backward pass would compute again."""
-    kept: list[Statement] = []
+def _with_costly_kept(loop: Loop) -> list[Loop]:
+    stored: dict[Value, Loop] = {}
 
     def store(part: Value) -> View | None:
         if not (isinstance(part, Op) and part.name in _KEPT and learns(part)) or part == loop.value:
             return None
-        kept.append(stored := _stored(part))
-        stored.out.buffer.learns = stored.out.buffer.pinned = True
-        return replace(stored.out, sizes=loop.out.sizes)
+        out = stored.setdefault(part, _stored(part)).out
+        out.buffer.learns = out.buffer.pinned = True
+        return replace(out, sizes=loop.out.sizes)
 
-    for loop in forward:
-        is_elementwise = isinstance(loop, Loop) and loop.elementwise
-        kept.append(replace(loop, value=rewrite(loop.value, cache(store))) if is_elementwise else loop)
+    value = rewrite(loop.value, store)
+    return [*stored.values(), replace(loop, value=value)]
+
+
+def keep_costly(forward: list[Statement]) -> list[Statement]:
+    """Stores each tanh, erf or sigmoid within a larger expression, which the backward pass would compute again."""
+    kept: list[Statement] = []
+    for statement in forward:
+        kept += _with_costly_kept(statement) if isinstance(statement, Loop) and statement.elementwise else [statement]
     return kept
 
 
