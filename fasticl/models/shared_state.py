@@ -2,25 +2,17 @@
 
 import sys
 import types
-from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
 from fasticl.models.attributes import Attributes
-from fasticl.usercode.blame import is_installed, user_classes, user_methods
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
+from fasticl.usercode.blame import is_installed, names_in, user_classes, user_methods
 
 
 def _named_globals(function: types.FunctionType) -> dict[str, Any]:
     """With what it names in the user's other files, as in `config.step`."""
-    names = sorted(set(_names_in(function.__code__)))
+    names = sorted(set(names_in(function.__code__)))
     found = {name: function.__globals__[name] for name in names if name in function.__globals__}
     for prefix, value in list(found.items()):
         if isinstance(value, types.ModuleType) and not is_installed(getattr(value, "__file__", None)):

@@ -24,11 +24,12 @@ from fasticl.tasks.prompts import (
 from fasticl.tasks.random import Random
 from fasticl.tasks.scoring import Tally, standard_metrics
 from fasticl.tasks.testing import Chunk, Probe, Trial, run_tests, stack_rows, stand_in
-from fasticl.usercode.blame import blaming, place
+from fasticl.usercode.blame import blaming, names_used_by, place
 from fasticl_kernels.philox import Stream
 
 _COLUMNS = ("test", "position", "step", "seed", "model", "loss", "loss_se", "accuracy", "error")
-_CHECKED_PROMPTS = 12  # which many small numbers divide, so prompts may take turns
+_CHECKED_PROMPTS = 12
+_SEEDING = {"default_rng", "RandomState", "Generator", "Random", "manual_seed", "seed"}
 _MOST_NUMBERS = 1 << 27  # in one prompt and its outputs. A test holds sixteen prompts at a time
 
 
@@ -134,7 +135,7 @@ class Task:
         return layout
 
     def check_sampling(self) -> None:
-        """Refuses a `sample` whose prompts would repeat, or depend on how many are drawn at once."""
+        """Refuses a `sample` whose prompts would repeat, wholly or in part."""
 
         def drawn(seed: int, steps: range) -> list[Tensor]:
             prompts = self.draw(Random(seed, Stream.TRAIN, steps, _CHECKED_PROMPTS))
@@ -149,10 +150,11 @@ class Task:
                 "gave the same prompts at every step and for every seed, so a model would be tested on what it has "
                 "learned by heart. Take all randomness from rng, and none from a generator of your own"
             )
-        if not same(alone, drawn(0, range(2))):
+        # Rows may take turns, as in arange(rng.count) % n, and a generator may make a constant. But not both.
+        if _SEEDING & names_used_by(type(self)) and not same(alone, drawn(0, range(2))):
             raise self._fault(
-                "gave a step other prompts when it was drawn together with the step before. Take all randomness from "
-                "rng, none from a generator of your own, and let no prompt depend on another or on its row"
+                "gave a step other prompts when it was drawn together with the step before, so a generator of its "
+                "own repeats its numbers. Take all randomness from rng"
             )
 
     def _check_score_names(self, findings: Findings) -> None:

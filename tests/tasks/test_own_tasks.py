@@ -72,8 +72,14 @@ def test_a_sampler_that_ignores_rng_is_refused(part, cause):
         tiny(Seeded, part=part)
 
 
-def test_a_fixed_teacher_from_a_generator_of_its_own_is_fine():
-    assert len(tiny(Seeded, part="teacher")) == 1
+class Stratified(fasticl.Task):
+    def sample(self, rng):
+        weights, x = rng.pool(5, torch.arange(rng.count) % 5).normal(1, 3), rng.normal(4, 3)
+        return fasticl.Prompts(x, (x * weights).sum(-1))
+
+
+def test_a_fixed_teacher_from_a_generator_of_its_own_is_fine_and_so_are_rows_that_take_turns():
+    assert len(tiny(Seeded, part="teacher")) == len(tiny(Stratified)) == 1
 
 
 class Masked(fasticl.Task):
