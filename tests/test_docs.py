@@ -16,7 +16,8 @@ def blocks(page):
 
 def run_examples(page, tmp_path, monkeypatch):
     """Returns how many blocks there were."""
-    shutil.copytree(page.parent / "examples", tmp_path / "docs/examples")
+    docs = page.parent if page.parent.name == "docs" else page.parent / "docs"
+    shutil.copytree(docs / "examples", tmp_path / "docs/examples")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("fasticl.grid.grid.default_preset", lambda: "laptop")  # on a GPU too
     names = {"__name__": "example"}

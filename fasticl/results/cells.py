@@ -10,6 +10,7 @@ import pandas as pd
 
 from fasticl.grid.axes import find_columns
 from fasticl.grid.cell import Settings
+from fasticl.results.gather import FINISHED
 from fasticl.results.select import is_blank
 from fasticl.results.table import Table, free_name
 from fasticl.settings.setting import describe, span_range
@@ -87,7 +88,8 @@ def cells_of(manifest: Manifest, cell_ids: Sequence[str], facts: pd.DataFrame) -
     frame = frame.join(facts[["backend", "parameters", "status"]].set_axis(["backend", parameters, status], axis=1))
     if facts["fallback"].notna().any():
         frame[free_name("fallback", users_names)] = facts["fallback"]
-    dependents += [name for name in (parameters, "backend") if frame[name].nunique() > 1]
+    is_finished = frame[status].isin(FINISHED)  # so that no table depends on how far another cell has come
+    dependents += [name for name in (parameters, "backend") if frame[name][is_finished].nunique() > 1]
     variants = {name: _variant_cells(manifest, cell_ids, settings) for name, settings in manifest.variants.items()}
     for name, indices in reversed(variants.items()):
         frame.loc[indices, variant] = name

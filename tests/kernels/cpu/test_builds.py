@@ -13,7 +13,11 @@ from fasticl_kernels.cpu import build
 from tests.helpers import ROOT, spawn, tiny
 from tests.kernels.cpu import emulated_arm
 
-EDGES = "functions_keep_their_precision_and_their_edges", "an_index_out_of_range_gives_nan_and_reads_nothing"
+EDGES = (
+    "functions_keep_their_precision_and_their_edges",
+    "whole_numbers_and_divisions_are_exact",
+    "what_pytorch_would_refuse_or_hold_otherwise_is_a_fault_that_nothing_can_hide[index]",
+)
 
 
 def rerun(*options, leave_out="kolmogorov", **environment):
