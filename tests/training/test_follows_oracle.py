@@ -70,6 +70,7 @@ def assert_follows(grid, tmp_path, muon, loss_tolerance, weight_tolerance):
         ("garg", "gru", dict(curriculum="0,10")),
     ],
 )
+@pytest.mark.slow
 def test_every_model_of_a_stack_follows_an_ordinary_module_under_adamw(task, model, sweep, tmp_path):
     # The keys' bias has no true gradient. With the usual eps, AdamW would turn its rounding error into whole steps.
     # The tolerances are fp32 rounding against fp64, grown over 60 steps; weights are held to how far they moved.

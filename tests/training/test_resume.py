@@ -78,6 +78,7 @@ def test_a_full_disk_is_named_and_loses_nothing(tmp_path, unbroken):
     assert_carries_on(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 def test_a_stack_whose_files_stand_at_different_steps_catches_up(tmp_path):
     grid, orders = tiny(seeds=3, steps=40, evals=10), Orders(Folder(tmp_path / "broken"))
 

@@ -37,7 +37,9 @@ def test_frozen_random_lazy_tied_and_spared_layers_keep_a_fast_path(backend, tmp
     assert not torch.equal(first.loose, second.loose) and first.order != second.order
 
 
-@pytest.mark.parametrize("habit", NAMED["plain"])
+@pytest.mark.parametrize(
+    "habit", [pytest.param(name, marks=() if name == "Normed" else pytest.mark.slow) for name in NAMED["plain"]]
+)
 def test_a_module_that_is_no_pure_function_trains_in_its_own_instance_and_resumes_exactly(habit, tmp_path, monkeypatch):
     grid = grid_of(Habitual, habits=habit, seeds=2, scale=10, evals=2)
     run = train(grid, tmp_path / "whole", "auto")
