@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fasticl.backends.compiler.build import compiled
 from fasticl.backends.fast_path import FastPath, Settings, no_model_path, optimiser_path, task_path
+from fasticl.backends.shared_prefix import Sharing, joined, sharing_of
 from fasticl.backends.stack import Engine, Stack, optimiser_settings
 from fasticl.errors import FasticlError
 from fasticl.grid.cell import Cell
@@ -33,7 +34,8 @@ def _transformer(settings: Settings) -> tuple[Any, ...]:
         settings["embed_dropout"],
         settings["activation"] == "gelu",
     )
-    return "Transformer", settings["width"], settings["layers"], settings["heads"], hidden, *switches
+    local_layers = settings["local_layers"]
+    return "Transformer", settings["width"], settings["layers"], settings["heads"], hidden, *switches, local_layers
 
 
 def _mamba(settings: Settings) -> tuple[Any, ...]:
@@ -55,9 +57,9 @@ def _cap(cell: Cell, steps: range) -> Prompts:
 
 def _hcg(cell: Cell, steps: range) -> Prompts:
     task: Any = cell.task
-    what = training_tables(task, cell["seed"]), task.examples, task.prefix, task.named_blanks
-    tokens, targets = samplers.hcg_steps(cell["seed"], Stream.TRAIN, steps, cell["batch"], *what)
-    return Prompts(tokens, targets, mask=task.mask(tokens.device).repeat(len(tokens), 1))
+    what = training_tables(task, cell["seed"]), task.examples, task.prefix, task.named_blanks, task.queries
+    prompts = task.from_tokens(*samplers.hcg_steps(cell["seed"], Stream.TRAIN, steps, cell["batch"], *what))
+    return prompts._replace(mask=prompts.mask.contiguous())
 
 
 _ENDS = {"read_in": ("plain", "torch"), "read_out": ("plain", "torch")}
@@ -65,7 +67,7 @@ _ENDS = {"read_in": ("plain", "torch"), "read_out": ("plain", "torch")}
 MODELS: dict[str, FastPath[Callable[[Settings], tuple[Any, ...]]]] = {
     "transformer": FastPath(
         _transformer,
-        "layers width heads dropout embed_dropout test_dropout qkv_bias "
+        "layers width heads dropout embed_dropout test_dropout qkv_bias local_layers "
         "init_scale embed_std readout_std scale_residuals",
         mlp_ratio=range(1, 65),
         activation=("relu", "gelu"),
@@ -82,7 +84,7 @@ TASKS = {
     "hcg": FastPath(
         _hcg,
         "inputs examples class_size test_sizes rows id_pool ood_pool "
-        "train_classes test_classes test_share named_blanks disparity prefix",
+        "train_classes test_classes test_share named_blanks disparity prefix prefix_weight queries",
         sampling=("iid", "opt-t"),
         loss_on=("all", "context", "labels", "index", "unindexed"),
     ),
@@ -94,15 +96,16 @@ OPTIMISERS: dict[str, FastPath[Callable[[Model], Sequence[tuple[int, int, int]]]
 }
 
 
-def shape_of(cell: Cell) -> Shape:
-    """A hand-written body where there is one, and otherwise the compiled module."""
+def shape_of(cell: Cell, sharing: Sharing | None = None) -> Shape:
+    """A hand-written body where there is one, and otherwise the compiled module. Only the first can share a prefix."""
     if no_model_path(MODELS, cell):
         shape = compiled(cell.model)
         assert isinstance(shape, Shape), f"{shape}, so `choose` picks another back end"
         return shape
     body, *arguments = MODELS[cell["model"]].code(dict(cell.model.settings))
     table = "embed.bias" not in [parameter.name for parameter in cell.model.parameters]
-    return Shape(hand_written(body, arguments, table), *cell.layout.packed)
+    layout = cell.layout._replace(tokens=sharing.tokens, reads=range(sharing.tokens)) if sharing else cell.layout
+    return Shape(hand_written(body, arguments, table, sharing or [layout.tokens]), *layout.packed)
 
 
 @contextmanager
@@ -153,11 +156,24 @@ class CpuStack(Stack):
     def __init__(self, engine: Engine, cell: Cell, size: int) -> None:
         super().__init__(engine, cell, size)
         self._fused_optimiser = optimiser_path(OPTIMISERS, cell)
-        muon = self._fused_optimiser(self.model) if self._fused_optimiser else []
-        dropout = 0.0 if self.no_fast_path(cell) else dict(self.model.settings).get("dropout", 0.0)
-        with self.timing("compiling"), _explained():
-            self._kernel = Kernel(shape_of(cell), dropout, muon, self.model.spared)
+        self._muon = self._fused_optimiser(self.model) if self._fused_optimiser else []
+        self._dropout = 0.0 if self.no_fast_path(cell) else dict(self.model.settings).get("dropout", 0.0)
+        self._can_share = not (self.no_fast_path(cell) or self._dropout)  # each prompt drops its own parts of a prefix
+        self._cell, self._kernels = cell, dict[Sharing | None, Kernel]()
+        with self.timing("compiling"):
             build_samplers()
+        self._kernel_for(None)
+        self._kernel_for(self._sharing(self.draw(cell, range(1))))
+
+    def _sharing(self, prompts: Prompts) -> Sharing | None:
+        return sharing_of(prompts, self.batch) if self._can_share else None
+
+    def _kernel_for(self, sharing: Sharing | None) -> Kernel:
+        if sharing not in self._kernels:
+            with self.timing("compiling"), _explained():
+                shape = shape_of(self._cell, sharing)
+                self._kernels[sharing] = Kernel(shape, self._dropout, self._muon, self.model.spared)
+        return self._kernels[sharing]
 
     def load(self, cells: Sequence[Cell], states: Sequence[State], rests: Sequence[Rest] = ()) -> None:
         super().load(cells, states)
@@ -168,18 +184,21 @@ class CpuStack(Stack):
         return self._state
 
     def _predict(self, index: int, inputs: Tensor, step: int | None) -> Tensor:
-        return self._kernel.predict(self._state.params, inputs.contiguous(), self._cell["seed"], step)
+        return self._kernel_for(None).predict(self._state.params, inputs.contiguous(), self._cell["seed"], step)
 
     def draw(self, cell: Cell, steps: range) -> Prompts:
         return (task_path(TASKS, cell) or super().draw)(cell, steps)
 
     def _prepare(self, block: range) -> None:
-        self._prompts, self._rates = self.draw(self._cell, self.data_steps(block)), self.rates(self._cell, block)
+        prompts, self._rates = self.draw(self._cell, self.data_steps(block)), self.rates(self._cell, block)
+        sharing = self._sharing(prompts)
+        self._prompts = joined(prompts, self.layout, sharing) if sharing else prompts
+        self._kernel = self._kernel_for(sharing)
 
     def _batches(self, steps: range) -> tuple[Tensor, Tensor, Tensor | None]:
-        first = steps.start % self.block
-        rows = slice(first * self.batch, (first + len(steps)) * self.batch)
         inputs, targets, _, mask = self._prompts[:4]
+        first, sequences = steps.start % self.block, len(inputs) // self.block
+        rows = slice(first * sequences, (first + len(steps)) * sequences)
         return inputs[rows], targets[rows], None if mask is None else mask[rows]
 
     def _run(self, steps: range) -> Tensor:

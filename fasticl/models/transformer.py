@@ -35,16 +35,25 @@ def _rotated(x: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
-def _alibi(heads: int, tokens: int, geometric: bool, like: Tensor) -> Tensor:
-    """Press et al. 2022: [heads, tokens, tokens], falling with distance at slopes from 2^(-8 / heads) to 2^-8.
+def _alibi_slopes(heads: int, geometric: bool) -> list[float]:
+    """Press et al. 2022: from 2^(-8 / heads) to 2^-8.
 
     That is the paper's text. In the authors' code it holds up to a power of two, and further heads go in between.
     """
-    places, ranks = torch.arange(tokens, device=like.device), torch.arange(1, heads + 1, device=like.device)
     even = heads if geometric else 1 << (heads.bit_length() - 1)
-    slopes = 2 ** (-8 / even * torch.where(ranks > even, ranks - even - 0.5, ranks))
+    return [2 ** (-8 / even * (rank - even - 0.5 if rank > even else rank)) for rank in range(1, heads + 1)]
+
+
+def local_slopes(heads: int) -> list[float]:
+    """1, 1/4, 1/16 and so on. The last of several heads has none, so that it can still look anywhere."""
+    return [0.0 if 0 < head == heads - 1 else 0.25**head for head in range(heads)]
+
+
+def _distance_bias(slopes: list[float], tokens: int, like: Tensor) -> Tensor:
+    """[heads, tokens, tokens]: causal, and falling with distance at each head's slope."""
+    places = torch.arange(tokens, device=like.device)
     ahead = places - places[:, None]
-    return (slopes[:, None, None] * ahead).masked_fill(ahead > 0, -math.inf).to(like.dtype)
+    return torch.stack([slope * ahead for slope in slopes]).masked_fill(ahead > 0, -math.inf).to(like.dtype)
 
 
 class SwiGlu(nn.Module):
@@ -66,9 +75,13 @@ class Switches(NamedTuple):
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int, hidden: int, switches: Switches) -> None:
+    def __init__(self, width: int, heads: int, hidden: int, switches: Switches, is_local: bool) -> None:
         super().__init__()
         self.heads, self.hidden, self.switches = heads, hidden, switches
+        self.slopes = local_slopes(heads) if is_local else [0.0] * heads
+        if switches.positions.startswith("alibi"):
+            alibi = _alibi_slopes(heads, switches.positions == "alibi-geometric")
+            self.slopes = [local + further for local, further in zip(self.slopes, alibi)]
         self.attention_norm = make_norm(switches.norm, width)
         self.qkv, self.mix = nn.Linear(width, 3 * width, switches.qkv_bias), nn.Linear(width, width)
         self.drop_map = (TestDropout if switches.test_dropout else nn.Dropout)(switches.dropout)
@@ -89,7 +102,7 @@ class Block(nn.Module):
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         positions = self.switches.positions
         turn = _rotated if positions == "rope" else nn.Identity()
-        bias = _alibi(self.heads, q.shape[2], positions != "alibi", q) if positions.startswith("alibi") else None
+        bias = _distance_bias(self.slopes, q.shape[2], q) if any(self.slopes) else None
         if self.switches.attention == "softmax":
             rate = self.drop_map.p if self.drop_map.training else 0
             return scaled_dot_product_attention(turn(q), turn(k), v, bias, rate, is_causal=bias is None)
@@ -113,7 +126,7 @@ class Transformer(SequenceModel):
         self, layout: Layout, layers: int, width: int, heads: int, mlp_ratio: int, dropout: float, qkv_bias: bool,
         init: str, init_scale: float, embed_std: float, readout_std: float, embed_dropout: bool, test_dropout: bool,
         activation: str, scale_residuals: bool, first_head: str, read_in: str, read_out: str,
-        positions: str, attention: str, norm: str,
+        positions: str, attention: str, norm: str, local_layers: int,
     ) -> None:  # fmt: skip
         if head_size(width, heads) % 2 and positions == "rope":
             raise SettingsError(
@@ -121,7 +134,7 @@ class Transformer(SequenceModel):
                 "Change --width or --heads."
             )
         switches = Switches(positions, attention, norm, activation, qkv_bias, dropout, test_dropout)
-        blocks = [Block(width, heads, width * mlp_ratio, switches) for _ in range(layers)]
+        blocks = [Block(width, heads, width * mlp_ratio, switches, layer < local_layers) for layer in range(layers)]
         super().__init__(layout, width, blocks, norm, read_in, read_out)
         if positions == "learned":
             self.position = nn.Parameter(torch.zeros(layout.tokens, width))

@@ -76,6 +76,8 @@ GUIDANCE = (
     Setting(
         "loss_on", "choice", "all", "Tokens in the loss.", choices=("all", "context", "labels", "index", "unindexed")
     ),
+    Setting("prefix_weight", "real", 1.0, "Weight in the loss of a token of the prefix, against any other.", 0, 1e3),
+    Setting("queries", "count", 1, "Training prompts in a row that share one prefix, which is worked out once.", 1, 64),
 )
 SEQUENCES = (
     Setting("vocab", "count", 8192, "mqar: size of the vocabulary.", 4, 2**20),
@@ -103,6 +105,7 @@ MODEL = (
         "transformer: how it knows where a token is.",
         choices=("learned", "sinusoidal", "rope", "alibi", "alibi-geometric", "none"),
     ),
+    Setting("local_layers", "count", 0, "transformer: the first this many layers favour nearby tokens.", 0, 256),
     Setting("norm", "choice", "layer", "transformer: before each branch.", choices=("layer", "rms", "none")),
     Setting("attention", "choice", "softmax", "transformer: linear is by elu + 1.", choices=("softmax", "linear")),
     Setting("qkv_bias", "switch", True, "transformer: a bias on queries, keys and values."),
@@ -185,6 +188,7 @@ ACTS_IF = {
     "tree_depth": _is("function", "tree"),
     "disparity": _is("sampling", "iid"),
     "named_blanks": _is("prefix", True),
+    "prefix_weight": _is("loss_on", "all", "unindexed"),
     "embed_dropout": _above_zero("dropout"),
     "test_dropout": _above_zero("dropout"),
     "activation": _above_zero("mlp_ratio"),

@@ -16,6 +16,7 @@ from fasticl.tasks.prompts import (
     Layout,
     Prompts,
     fault_in_shapes,
+    fault_in_sharing,
     fault_in_values,
     layout_of,
     position_losses,
@@ -183,6 +184,8 @@ class Task:
         if fault := fault_in_shapes(prompts, rng.count):
             raise self._fault(fault)
         if not built_in and (fault := fault_in_values(prompts := without_unasked(prompts))):
+            raise self._fault(fault)
+        if not built_in and (fault := fault_in_sharing(prompts, rng)):
             raise self._fault(fault)
         if layout is not None and layout_of(prompts) != layout:
             raise self._fault(

@@ -59,6 +59,8 @@ class Guidance(Task):
     disparity: float
     prefix: bool
     loss_on: str
+    queries: int = 1
+    prefix_weight: float = 1.0
     asked: tuple[int, bool] | None = None  # as a test: which set of classes, and whether examples are teaching sets
 
     axes = ("model",)
@@ -177,15 +179,29 @@ class Guidance(Task):
         """The prompts that `rng` stands for, from any tables."""
         on_device = HcgTables(*(table.to(rng.device) for table in tables))
         whole = hcg_tokens.whole_prompts(
-            lambda count: rng.words(count)[None], on_device, self.examples, self.prefix, self.named_blanks
+            lambda count: rng.words(count)[None],
+            on_device,
+            self.examples,
+            self.prefix,
+            self.named_blanks,
+            lambda words: rng.per_prefix(words[0], self.queries)[None],
         )[0]
-        mask = self.mask(rng.device).expand(rng.count, -1)
-        return Prompts(whole[:, :-1], whole[:, 1:], mask=mask, vocabulary=self.layout().features)
+        return self.from_tokens(whole[:, :-1], whole[:, 1:])
+
+    def from_tokens(self, tokens: Tensor, targets: Tensor) -> Prompts:
+        mask, vocabulary = self.mask(tokens.device).expand(len(tokens), -1), self.layout().features
+        return Prompts(tokens, targets, mask=mask, vocabulary=vocabulary, prefix=self._shared, queries=self.queries)
+
+    @property
+    def _shared(self) -> int:
+        """The tokens whose targets the prefix decides: all before the pad that leads to the first example."""
+        return self.layout().tokens - 3 * self.examples - 1
 
     def mask(self, device: torch.device) -> Tensor:
         """[tokens]: the same for every prompt."""
         masks = hcg_tokens.loss_masks(self.layout().tokens + 1, self.examples, self.prefix, device)
-        return masks[hcg_tokens.LOSS_MASKS.index(self.loss_on)]
+        mask = masks[hcg_tokens.LOSS_MASKS.index(self.loss_on)]
+        return torch.cat([self.prefix_weight * mask[: self._shared], mask[self._shared :]])
 
     def sample(self, rng: Random) -> Prompts:
         return self.prompts(rng, training_tables(self, rng.seed))

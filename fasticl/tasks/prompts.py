@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fasticl.tasks.random import Random
+
 LARGEST_ONE_HOT = 256  # up to here a token is a row of zeros and a one, and past it an index
 _FIXES_FOR_NEGATIVE = {
     "inputs": "Count tokens from 0",
@@ -21,6 +23,8 @@ class Prompts(NamedTuple):
                 or integer [count, reads] below `classes` (by default `vocabulary`), for cross-entropy
     read        a slice; or integer [count, reads], where the positions differ between prompts
     mask        [count, reads]: each position's weight, in the loss and in tests. A target of weight 0 may be anything
+    prefix      with `queries`: in training, each run of `queries` prompts has the same first `prefix` tokens, and the
+                same targets at them (see `rng.per_prefix`). A back end may then work those out once
     """
 
     inputs: Tensor
@@ -29,6 +33,8 @@ class Prompts(NamedTuple):
     mask: Tensor | None = None
     vocabulary: int | None = None
     classes: int | None = None
+    prefix: int = 0
+    queries: int = 1
 
     @property
     def packed(self) -> Tensor:
@@ -161,6 +167,24 @@ def fault_in_shapes(prompts: Any, count: int) -> str | None:
         )
     if mask is not None and mask.shape != wanted_shape:
         return f"gave a mask of shape {list(mask.shape)}: it must be {list(wanted_shape)}"
+    prefix, queries = prompts.prefix, prompts.queries
+    if not (isinstance(prefix, int) and isinstance(queries, int) and 0 <= prefix < layout.tokens and queries >= 1):
+        return f"gave prefix={prefix}, queries={queries}: they must be from 0 to {layout.tokens - 1}, and 1 or more"
+    return None
+
+
+def fault_in_sharing(prompts: Prompts, rng: Random) -> str | None:
+    if prompts.queries == 1:
+        return None
+    shared = {"tokens": prompts.inputs[:, : prompts.prefix]}
+    if isinstance(prompts.read, slice):
+        shared["targets"] = prompts.targets[:, : sum(token < prompts.prefix for token in layout_of(prompts).reads)]
+    for name, values in shared.items():
+        if not torch.equal(values, rng.per_prefix(values, prompts.queries)):
+            return (
+                f"gave prefix={prompts.prefix}, but {prompts.queries} prompts in a row have different {name} there. "
+                "Pass all that decides them through rng.per_prefix(values, queries), or shorten the prefix"
+            )
     return None
 
 

@@ -94,6 +94,16 @@ class Random:
         points = band_points(table, self.uniform(*shape).flatten(), self.normal(*shape, dim - 1).reshape(-1, dim - 1))
         return points.view(*self._rows, *shape, dim)
 
+    def per_prefix(self, values: Tensor, queries: int) -> Tensor:
+        """`values` [count, ...], where each run of `queries` prompts in a training batch has those of its first.
+
+        In a test every prompt keeps its own.
+        """
+        if queries < 1 or len(values) != len(self._steps) * self._batch:
+            raise ValueError("per_prefix takes a tensor with a row for each prompt, and 1 or more queries")
+        rows = torch.arange(len(values), device=values.device)
+        return values[rows - rows % self._batch % queries] if self.training else values
+
     def pool(self, n: float, members: Tensor | None = None) -> "Random":
         """A Random for drawing each prompt's task from a fixed pool of n; with `inf`, a fresh task each time.
 

@@ -43,19 +43,23 @@ def _ranks(keys: Tensor) -> Tensor:
 
 
 def whole_prompts(
-    draw: Callable[[int], Tensor], tables: HcgTables, examples: int, prefix: bool, named_blanks: bool
-) -> Tensor:
-    """[M, B, prompt length]. Each call of `draw(count)` gives the next draw's random words, [M, B, count]."""
+    draw: Callable[[int], Tensor], tables: HcgTables, examples: int, prefix: bool, named_blanks: bool,
+    per_prefix: Callable[[Tensor], Tensor] = lambda words: words,
+) -> Tensor:  # fmt: skip
+    """[M, B, prompt length]. Each call of `draw(count)` gives the next draw's random words, [M, B, count].
+
+    The words that decide the prefix go through `per_prefix`, which may give several prompts the same ones.
+    """
     device, X, L = tables.classes.device, tables.thresholds.shape[1], tables.classes.shape[2]
 
     # 1. A class, and the member that labels the examples.
     choice = draw(2)
-    which = to_integer(choice[..., :1], tables.counts[:, None, None]).expand(-1, -1, L)
+    which = to_integer(per_prefix(choice[..., :1]), tables.counts[:, None, None]).expand(-1, -1, L)
     members = tables.classes.gather(1, which)  # [M, B, L]
     truth = to_integer(choice[..., 1:], (members >= 0).sum(-1, keepdim=True))
 
     # 2. Member j stands in row row_of[j], under index token name_of[j].
-    row_of, name_of = _ranks(draw(L)), _ranks(draw(L))
+    row_of, name_of = _ranks(per_prefix(draw(L))), _ranks(per_prefix(draw(L)))
 
     # 3. Examples: i.i.d., or the teaching set in rising order and then random repeats of it, shuffled.
     pick = draw(examples)

@@ -6,6 +6,7 @@
 template <int T, int SIZE, class Queries, bool DROPS> struct AttentionHead {
     static constexpr int Q = Queries::COUNT, KEYS = round_up(T, 4), ROWS = SQUARE_ROWS;
     using Scores = Buffer<Q, KEYS>;
+    using Scratch = Scores;  // of the backward pass
 
     // exp(score - the row's largest), zero past the diagonal as far as any tile reads. A dropped one is negated.
     Scores weight;
@@ -65,12 +66,22 @@ template <int T, int SIZE, class Queries, bool DROPS> struct AttentionHead {
             });
     }
 
+    // Each score loses `slope` times its key's distance from the query.
     template <class Query, class Key, class Value, class Out>
-    NOINLINE void forward(Query query, Key k, Value v, Out out, const Dropout& dropout, int site, int head) {
-        pair_products(query, k, [&](int q, int key, auto& sum) ALWAYS {
-            auto to = weight.view().from_token(q).from_feature(key);
-            for_each(sum, [&](int r, int c, vec& s) ALWAYS { to[r][c] = s; });
-        });
+    NOINLINE void forward(Query query, Key k, Value v, Out out, const Dropout& dropout, int site, int head, float slope = 0) {
+        auto score = [&](auto bias) ALWAYS {
+            pair_products(query, k, [&](int q, int key, auto& sum) ALWAYS {
+                auto to = weight.view().from_token(q).from_feature(key);
+                for_each(sum, [&](int r, int c, vec& s) ALWAYS { to[r][c] = bias(s, key + c - Queries::at(q + r)); });
+            });
+        };
+        if (slope == 0) {
+            score([](vec s, int) ALWAYS { return s; });
+        } else {
+            float biases[T + KEYS];
+            for (int e = 0; e < T + KEYS; e++) biases[e] = slope * std::sqrt(float(SIZE)) * float(e - T);
+            score([&](vec s, int ahead) ALWAYS { return s + biases[T + ahead]; });
+        }
         const float to_exponent = LOG2E / std::sqrt(float(SIZE));
         for (int q = 0; q < Q; q++) {
             vec* row = weight[q];

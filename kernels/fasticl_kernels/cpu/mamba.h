@@ -4,18 +4,18 @@
 #include "philox.h"
 #include "scan.h"
 
-template <int T, class Reads, int D, int LAYERS, int E, int N, int W, int RANK, bool RESIDUAL> struct Mamba {
-    static constexpr int WIDTH = D;
+template <class Tokens, class Reads, int D, int LAYERS, int E, int N, int W, int RANK, bool RESIDUAL> struct Mamba {
+    static constexpr int T = Tokens::COUNT, WIDTH = D;
     static constexpr bool FINAL_NORM = RESIDUAL;
     using Stream = View<(D | 1)>;
     using Expand = Projection<T, D, 2 * E, false, RESIDUAL>;
 
     struct BlockParams {
         typename Expand::Params expand;
-        typename Convolution<T, E, W>::Params convolution;
+        typename Convolution<Tokens, E, W>::Params convolution;
         Linear<E, RANK + 2 * N, false> select;
         Linear<RANK, E> step;
-        typename Scan<T, E, N>::Params scan;
+        typename Scan<Tokens, E, N>::Params scan;
         Linear<E, D, false> contract;
     };
     struct Params {
@@ -25,12 +25,12 @@ template <int T, class Reads, int D, int LAYERS, int E, int N, int W, int RANK, 
     struct Block {
         Expand expand;
         Buffer<T, 2 * E> xz;
-        Convolution<T, E, W> convolution;
+        Convolution<Tokens, E, W> convolution;
         Buffer<T, E> u, gated;
         Buffer<T, RANK + 2 * N> selected;  // the low-rank step, B, C
-        Scan<T, E, N> scan;
+        Scan<Tokens, E, N> scan;
     } blocks[LAYERS];
-    typename Scan<T, E, N>::Scratch scan_scratch;
+    typename Scan<Tokens, E, N>::Scratch scan_scratch;
     Buffer<T, D> scratch;
 
     void prepare(const Params& p) {

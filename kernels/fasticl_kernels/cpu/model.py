@@ -36,10 +36,13 @@ class Shape:
         return f'#include "batch.h"\n{form}\n{self.code}\n#include "model.cpp"\n'
 
 
-def hand_written(body: str, arguments: Sequence[int], table: bool) -> str:
-    """A shape's code. `body` is a class template, in the header of that name; `table` is as in network.h."""
-    numbers = ", ".join(str(int(argument)) for argument in arguments)
-    core = f"Network<Form, {body}<Form::T, Form::Reads, {numbers}>, {int(table)}>"
+def hand_written(body: str, arguments: Sequence[int], table: bool, tokens: Sequence[int]) -> str:
+    """A shape's code. `body` is a class template, in the header of that name.
+
+    `table` is as in network.h, and `tokens` are the numbers of tokens.h.
+    """
+    numbers, runs = (", ".join(str(int(number)) for number in group) for group in (arguments, tokens))
+    core = f"Network<Form, {body}<Tokens<{runs}>, Form::Reads, {numbers}>, {int(table)}>"
     return f'#include "network.h"\n#include "{body.lower()}.h"\nusing Core = {core};'
 
 

@@ -2,6 +2,7 @@
 #pragma once
 #include "batch.h"
 #include "norm.h"
+#include "tokens.h"
 
 // With TABLE, the embedding is a table of the tokens, and otherwise a linear layer.
 template <class Form, class Body, bool TABLE> struct Network {

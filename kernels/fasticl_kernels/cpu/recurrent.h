@@ -3,8 +3,8 @@
 #include "linear.h"
 #include "philox.h"
 
-template <int T, class Reads, int D, int LAYERS, int GATES> struct Recurrent {
-    static constexpr int WIDTH = D, G = GATES * D;
+template <class Tokens, class Reads, int D, int LAYERS, int GATES> struct Recurrent {
+    static constexpr int T = Tokens::COUNT, WIDTH = D, G = GATES * D;
     static constexpr bool FINAL_NORM = false, LSTM = GATES == 4;
     using Stream = View<(D | 1)>;
 
@@ -25,19 +25,20 @@ template <int T, class Reads, int D, int LAYERS, int GATES> struct Recurrent {
             linear<STORE, T>(p.from_input, input, gates.view());
             for (int t = 0; t < T; t++) {
                 vec *g = gates[t], *e = extra[t];
+                const int from = Tokens::before(t) + 1;
                 if constexpr (LSTM) {
-                    linear<ADD, 1>(p.from_state, state.view().from_token(t), gates.view().from_token(t));
+                    linear<ADD, 1>(p.from_state, state.view().from_token(from), gates.view().from_token(t));
                     for (int i = 0; i < G; i++) g[i] = i / D == 2 ? hyperbolic_tangent(g[i]) : sigmoid(g[i]);
                     for (int i = 0; i < D; i++) {
-                        e[i] = hyperbolic_tangent(cell[t + 1][i] = g[D + i] * cell[t][i] + g[i] * g[2 * D + i]);
+                        e[i] = hyperbolic_tangent(cell[t + 1][i] = g[D + i] * cell[from][i] + g[i] * g[2 * D + i]);
                         state[t + 1][i] = g[3 * D + i] * e[i];
                     }
                 } else {
-                    linear<STORE, 1>(p.from_state, state.view().from_token(t), extra.view().from_token(t));
+                    linear<STORE, 1>(p.from_state, state.view().from_token(from), extra.view().from_token(t));
                     for (int i = 0; i < 2 * D; i++) g[i] = sigmoid(g[i] + e[i]);
                     for (int i = 0; i < D; i++) {
                         vec fresh = g[2 * D + i] = hyperbolic_tangent(g[2 * D + i] + g[i] * e[2 * D + i]);
-                        state[t + 1][i] = fresh + g[D + i] * (state[t][i] - fresh);
+                        state[t + 1][i] = fresh + g[D + i] * (state[from][i] - fresh);
                     }
                 }
             }
@@ -49,16 +50,20 @@ template <int T, class Reads, int D, int LAYERS, int GATES> struct Recurrent {
                 if constexpr (LSTM) return gates.view();
                 else return extra.view();
             }();
-            vec d_cell[D] = {};
+            // The outputs are no longer read, so row t can be the state that token t started from.
+            for (int j = 1; j < Tokens::QUERIES; j++) std::memcpy(state[Tokens::first_of(j)], state[Tokens::PREFIX], D * sizeof(vec));
+            vec d_cell[D] = {}, d_cell_after_prefix[D] = {};
             for (int t = T - 1; t >= 0; t--) {
                 vec *g = gates[t], *e = extra[t];
+                const int before = Tokens::before(t);
+                if (t == Tokens::PREFIX - 1) std::memcpy(d_cell, d_cell_after_prefix, sizeof d_cell);
                 for (int i = 0; i < D; i++) {
                     vec dh = dx[t][i];
                     if constexpr (LSTM) {
                         vec in = g[i], forget = g[D + i], fresh = g[2 * D + i], out = g[3 * D + i];
                         vec dc = d_cell[i] + dh * out * (1.f - e[i] * e[i]);
                         g[i] = dc * fresh * in * (1.f - in);
-                        g[D + i] = dc * cell[t][i] * forget * (1.f - forget);
+                        g[D + i] = dc * cell[before + 1][i] * forget * (1.f - forget);
                         g[2 * D + i] = dc * in * (1.f - fresh * fresh);
                         g[3 * D + i] = dh * e[i] * out * (1.f - out);
                         d_cell[i] = dc * forget;
@@ -68,10 +73,12 @@ template <int T, class Reads, int D, int LAYERS, int GATES> struct Recurrent {
                         e[i] = g[i] = d_fresh * e[2 * D + i] * reset * (1.f - reset);
                         e[D + i] = g[D + i] = dh * (state[t][i] - fresh) * update * (1.f - update);
                         e[2 * D + i] = d_fresh * reset;
-                        if (t) dx[t - 1][i] += dh * update;
+                        if (t) dx[before][i] += dh * update;
                     }
                 }
-                if (t) linear_input_grad<ADD, 1>(p.from_state, d_from_state.from_token(t), dx.from_token(t - 1));
+                if (t) linear_input_grad<ADD, 1>(p.from_state, d_from_state.from_token(t), dx.from_token(before));
+                if (Tokens::starts_query(t))
+                    for (int i = 0; i < D; i++) d_cell_after_prefix[i] += d_cell[i], d_cell[i] = vec{};
             }
             linear_weight_grad<T>(grad.from_state, d_from_state, state.view());
             linear_weight_grad<T>(grad.from_input, gates.view(), input);

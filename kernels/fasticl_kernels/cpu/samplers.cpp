@@ -88,9 +88,10 @@ static void draw_ranks(const Random& random, uint32_t draw, int count, ivec* ran
 }
 
 // tokens and targets are [sequences][length - 1]. classes and teaching are [class_count][L].
+// Each run of `queries` sequences in a batch has the class and the prefix of its first.
 EXPORT void hcg_prompts(int64_t seed, int64_t stream, int64_t first_step, int64_t steps, int64_t batch, const int64_t* classes,
                         const int64_t* teaching, int64_t class_count, const int64_t* thresholds, int64_t optimal, int64_t X,
-                        int64_t L, int64_t K, int64_t prefix, int64_t named_blanks, int64_t* tokens, int64_t* targets) {
+                        int64_t L, int64_t K, int64_t prefix, int64_t named_blanks, int64_t queries, int64_t* tokens, int64_t* targets) {
     const int64_t sequences = steps * batch, row_length = 3 * X + 3, length = prefix * L * row_length + 3 * K + 5;
     int64_t frame[length], blank[row_length];  // what all prompts share
     for (int64_t& token : frame) token = X + COMMA;
@@ -103,11 +104,13 @@ EXPORT void hcg_prompts(int64_t seed, int64_t stream, int64_t first_step, int64_
 
     for (int64_t first = 0; first < sequences; first += LANES) {
         Random random = sequences_from(seed, stream, first_step, batch, first);
-        uvec choice[4], pick[MOST_KEYS];
+        Random of_prefix = random;
+        of_prefix.index -= random.index % uint32_t(queries);
+        uvec choice[4], shared_choice[4], pick[MOST_KEYS];
         ivec row_of[MOST_KEYS], name_of[MOST_KEYS], slot_of[MOST_KEYS], independent[MOST_KEYS];
-        random.block(0, 0, choice);
-        if (prefix) draw_ranks(random, 1, int(L), row_of);
-        draw_ranks(random, 2, int(L), name_of);
+        random.block(0, 0, choice), of_prefix.block(0, 0, shared_choice);
+        if (prefix) draw_ranks(of_prefix, 1, int(L), row_of);
+        draw_ranks(of_prefix, 2, int(L), name_of);
         if (optimal) draw_ranks(random, 4, int(K), slot_of);
         random.words(3, int(K), [&](int k, uvec word) {
             pick[k] = word, independent[k] = ivec{};
@@ -116,7 +119,7 @@ EXPORT void hcg_prompts(int64_t seed, int64_t stream, int64_t first_step, int64_
         });
 
         for (int lane = 0; lane < lanes_left(first, sequences); lane++) {
-            const int64_t at = to_integer(choice[0][lane], uint32_t(class_count)) * L, *members = classes + at;
+            const int64_t at = to_integer(shared_choice[0][lane], uint32_t(class_count)) * L, *members = classes + at;
             int size = 0;
             for (int j = 0; j < L; j++) size += members[j] >= 0;
             const int truth = to_integer(choice[1][lane], size);

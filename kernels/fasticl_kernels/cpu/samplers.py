@@ -51,9 +51,10 @@ def cap_steps(
 
 
 def hcg_steps(
-    seed: int, stream: int, steps: range, batch: int, tables: HcgTables, examples: int, prefix: bool, named_blanks: bool
-) -> tuple[Tensor, Tensor]:
-    """Tokens and targets [steps x batch, length - 1] of `hcg_batch` for the first model of `tables`."""
+    seed: int, stream: int, steps: range, batch: int, tables: HcgTables, examples: int, prefix: bool,
+    named_blanks: bool, queries: int = 1,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Tokens and targets [steps x batch, length - 1] of `whole_prompts` for the first model of `tables`."""
     classes, teaching, count, thresholds, optimal, _ = (table[0].contiguous() for table in tables)
     inputs, rows = len(thresholds), classes.shape[1]
     if max(rows, examples) > 128 or inputs > 62:
@@ -61,7 +62,7 @@ def hcg_steps(
     length = prompt_length(inputs, rows, examples, prefix) - 1
     tokens, targets = (torch.empty(len(steps) * batch, length, dtype=torch.int64) for _ in range(2))
     where = seed, stream, steps.start, len(steps), batch
-    shape = inputs, rows, examples, prefix, named_blanks
+    shape = inputs, rows, examples, prefix, named_blanks, queries
     call(
         library().hcg_prompts, *where, classes, teaching, int(count), thresholds, int(optimal), *shape, tokens, targets
     )

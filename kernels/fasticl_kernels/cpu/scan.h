@@ -3,34 +3,50 @@
 #include "tile.h"
 
 // u = silu(depthwise causal convolution of x)
-template <int T, int E, int W> struct Convolution {
+template <class Tokens, int E, int W> struct Convolution {
+    static constexpr int T = Tokens::COUNT;
     struct Params {
         float weight[E][W], bias[E];
     };
     Buffer<T, E> slope;  // of the SiLU
+    vec nothing[E];      // stays zero
 
     template <class X, class U> NOINLINE void forward(const Params& p, X x, U u) {
-        for (int t = 0; t < T; t++)
+        for (int t = 0; t < T; t++) {
+            const vec* rows[W];
+            for (int w = 0; w < W; w++) {
+                const int token = Tokens::before(t, W - 1 - w);
+                rows[w] = token < 0 ? nothing : x[token];
+            }
             for (int e = 0; e < E; e++) {
                 vec sum = splat(p.bias[e]);
-                UNROLL for (int w = 0; w < W; w++)
-                    if (t + w >= W - 1) sum += p.weight[e][w] * x[t + w - (W - 1)][e];
+                UNROLL for (int w = 0; w < W; w++) sum += p.weight[e][w] * rows[w][e];
                 vec gate = sigmoid(sum), out = sum * gate;
                 u[t][e] = out, slope[t][e] = gate + out * (1.f - gate);
             }
+        }
     }
 
     // Leaves x's gradient in its place.
     template <class X, class U> NOINLINE void backward(const Params& p, Params& g, X x, U du) {
         for (int e = 0; e < E; e++) {
-            vec later[W] = {}, weight_sum[W] = {}, bias_sum = {};  // later[w] is the gradient at t + W - 1 - w
-            for (int t = T - 1; t >= 0; t--) {
-                UNROLL for (int w = 0; w < W - 1; w++) later[w] = later[w + 1];
-                bias_sum += later[W - 1] = du[t][e] * slope[t][e];
-                vec input = x[t][e], dx = {};
-                UNROLL for (int w = 0; w < W; w++) weight_sum[w] += later[w] * input, dx += later[w] * p.weight[e][w];
-                x[t][e] = dx;
+            vec after_prefix[W] = {}, weight_sum[W] = {}, bias_sum = {};
+            // later[w] is the gradient at t + W - 1 - w
+            auto through = [&](int first, int count, vec (&later)[W]) ALWAYS {
+                for (int t = first + count - 1; t >= first; t--) {
+                    UNROLL for (int w = 0; w < W - 1; w++) later[w] = later[w + 1];
+                    bias_sum += later[W - 1] = du[t][e] * slope[t][e];
+                    vec input = x[t][e], dx = {};
+                    UNROLL for (int w = 0; w < W; w++) weight_sum[w] += later[w] * input, dx += later[w] * p.weight[e][w];
+                    x[t][e] = dx;
+                }
+            };
+            for (int j = 0; j < Tokens::QUERIES; j++) {
+                vec later[W] = {};
+                through(Tokens::first_of(j), Tokens::LENGTH, later);
+                UNROLL for (int w = 0; w < W; w++) after_prefix[w] += later[w];
             }
+            through(0, Tokens::PREFIX, after_prefix);
             for (int w = 0; w < W; w++) g.weight[e][w] += lane_sum(weight_sum[w]);
             g.bias[e] += lane_sum(bias_sum);
         }
@@ -40,8 +56,23 @@ template <int T, int E, int W> struct Convolution {
 // h[t] = exp(dt[t] A) h[t - 1] + dt[t] u[t] B[t];  out[t] = (C[t] . h[t] + skip u[t]) silu(z[t])
 // with dt = softplus(raw) and A = -exp(a_log). States are kept only every SPAN tokens and recomputed between, so
 // that all the backward pass works on fits the L1 cache.
-template <int T, int E, int N> struct Scan {
-    static constexpr int SPAN = 8, SPANS = (T + SPAN - 1) / SPAN;
+template <class Tokens, int E, int N> struct Scan {
+    static constexpr int T = Tokens::COUNT, SPAN = 8;
+    static constexpr int PREFIX_SPANS = (Tokens::PREFIX + SPAN - 1) / SPAN, QUERY_SPANS = (Tokens::LENGTH + SPAN - 1) / SPAN;
+    static constexpr int SPANS = PREFIX_SPANS + Tokens::QUERIES * QUERY_SPANS;
+
+    struct Span {
+        int first, count, start;  // its tokens, and which of the kept states it starts from
+    };
+    static constexpr Span span_at(int span) {
+        if constexpr (Tokens::QUERIES > 0)
+            if (span >= PREFIX_SPANS) {
+                const int query = (span - PREFIX_SPANS) / QUERY_SPANS, done = (span - PREFIX_SPANS) % QUERY_SPANS * SPAN;
+                return {Tokens::first_of(query) + done, least(SPAN, Tokens::LENGTH - done), done ? span : PREFIX_SPANS};
+            }
+        return {span * SPAN, least(SPAN, Tokens::PREFIX - span * SPAN), span};
+    }
+
     struct Params {
         float a_log[E][N], skip[E];
     };
@@ -50,7 +81,7 @@ template <int T, int E, int N> struct Scan {
     Buffer<T, E> dt, dt_slope, ungated;
 
     struct Scratch {
-        vec d_state[E][N], d_rate[E][N], d_skip[E];
+        vec d_state[E][N], d_after_prefix[E][N], d_rate[E][N], d_skip[E];
     };
 
     void prepare(const Params& p) {
@@ -66,11 +97,12 @@ template <int T, int E, int N> struct Scan {
                 dt[t][e] = relu(raw) + log_ratio(small / (2.f + small));
                 dt_slope[t][e] = (raw > 0 ? splat(1.f) : small) / (1.f + small);
             }
-        for (int span = 0; span < SPANS; span++)
+        for (int span = 0; span < SPANS; span++) {
+            const Span own = span_at(span);
             for (int e = 0; e < E; e++) {
                 vec h[N];
-                UNROLL for (int n = 0; n < N; n++) h[n] = start[span][e][n];  // start[0] stays zero
-                for (int t = span * SPAN; t < least(T, span * SPAN + SPAN); t++) {
+                UNROLL for (int n = 0; n < N; n++) h[n] = start[own.start][e][n];  // start[0] stays zero
+                for (int t = own.first; t < own.first + own.count; t++) {
                     vec step = dt[t][e], drive = step * u[t][e], y = p.skip[e] * u[t][e];
                     UNROLL for (int n = 0; n < N; n++) {
                         h[n] = power_of_two(step * rate[e][n]) * h[n] + drive * bc[t][n];
@@ -80,6 +112,7 @@ template <int T, int E, int N> struct Scan {
                 }
                 UNROLL for (int n = 0; n < N; n++) start[span + 1][e][n] = h[n];
             }
+        }
         for (int t = 0; t < T; t++)
             for (int e = 0; e < E; e++) out[t][e] = ungated[t][e] * z[t][e] * sigmoid(z[t][e]);
     }
@@ -94,11 +127,13 @@ template <int T, int E, int N> struct Scan {
             }
         std::memset(&s, 0, sizeof s);
         for (int span = SPANS - 1; span >= 0; span--) {
-            const int first = span * SPAN, count = least(SPAN, T - first);
+            const Span own = span_at(span);
+            const int first = own.first, count = own.count;
+            if (span == PREFIX_SPANS - 1) std::memcpy(s.d_state, s.d_after_prefix, sizeof s.d_state);
             vec d_bc[SPAN][2 * N] = {}, decay[SPAN][N], carried[SPAN][N];
             for (int e = 0; e < E; e++) {
                 vec h[N];
-                UNROLL for (int n = 0; n < N; n++) h[n] = start[span][e][n];
+                UNROLL for (int n = 0; n < N; n++) h[n] = start[own.start][e][n];
                 for (int i = 0, t = first; i < count; i++, t++) {
                     vec step = dt[t][e], drive = step * u[t][e], dy = grad[t][e];
                     UNROLL for (int n = 0; n < N; n++) {
@@ -124,6 +159,9 @@ template <int T, int E, int N> struct Scan {
                 UNROLL for (int n = 0; n < N; n++) s.d_state[e][n] = dh[n], s.d_rate[e][n] = d_rate[n];
             }
             for (int i = 0; i < count; i++) std::memcpy(bc[first + i], d_bc[i], sizeof d_bc[i]);
+            if (Tokens::starts_query(first))
+                for (int e = 0; e < E; e++)
+                    for (int n = 0; n < N; n++) s.d_after_prefix[e][n] += s.d_state[e][n], s.d_state[e][n] = vec{};
         }
         for (int e = 0; e < E; e++) {
             for (int n = 0; n < N; n++) g.a_log[e][n] += lane_sum(s.d_rate[e][n]) * rate[e][n] * LN2;

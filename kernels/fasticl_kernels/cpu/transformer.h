@@ -1,12 +1,14 @@
 // A pre-norm GPT-2-style body with learned positions. The last block runs only where the loss reads.
 #pragma once
-#include "attention.h"
 #include "norm.h"
+#include "prefix_attention.h"
 
-template <int T, class Reads, int D, int LAYERS, int HEADS, int F, bool QKV_BIAS, bool DROPS, bool DROPS_EMBEDDING, bool GELU>
+template <class Tokens, class Reads, int D, int LAYERS, int HEADS, int F, bool QKV_BIAS, bool DROPS, bool DROPS_EMBEDDING, bool GELU,
+          int LOCAL_LAYERS>
 struct Transformer {
-    static constexpr int WIDTH = D, SIZE = D / HEADS;
-    static constexpr bool FINAL_NORM = true;
+    static constexpr int T = Tokens::COUNT, WIDTH = D, SIZE = D / HEADS;
+    static constexpr bool FINAL_NORM = true, SHARES = Tokens::QUERIES > 0;
+    static_assert(!SHARES || (!DROPS && Reads::COUNT == T));
     using Stream = View<(D | 1)>;
 
     struct BlockParams {
@@ -16,7 +18,7 @@ struct Transformer {
         Linear<F, D> down;
     };
     struct Params {
-        float position[T][D];
+        float position[Tokens::PLACES][D];
         BlockParams blocks[LAYERS];
     };
 
@@ -24,6 +26,11 @@ struct Transformer {
         Buffer<T, D> grad;
         Buffer<DROPS ? T : 1, D> branch;
     };
+
+    // `local_slopes` in transformer.py
+    static float local_slope(int layer, int head) {
+        return layer >= LOCAL_LAYERS || (head && head == HEADS - 1) ? 0.f : std::ldexp(1.f, -2 * head);
+    }
 
     // to <- (to +) dropout(from), on the tokens in At
     template <class At, bool ADDS, class From, class To> static NOINLINE void drop(From from, To to, const Dropout& dropout, int site) {
@@ -35,7 +42,7 @@ struct Transformer {
 
     template <class At> struct Block {
         static constexpr int Q = At::COUNT;
-        using Head = AttentionHead<T, SIZE, At, DROPS>;
+        using Head = std::conditional_t<SHARES, PrefixAttentionHead<Tokens, SIZE>, AttentionHead<T, SIZE, At, DROPS>>;
         Folded<D, 3 * D> project;
         Normed<T, D> normed;
         Buffer<Head::KEYS, 3 * D> qkv;
@@ -79,7 +86,9 @@ struct Transformer {
         }
 
         // Dropout sites: `site` is attention's, site + 1 its output's, site + 2 the MLP's.
-        void forward(const BlockParams& p, Stream x, Scratch& scratch, const Dropout& dropout, int site) {
+        void forward(const BlockParams& p, Stream x, Scratch& scratch, typename Head::Scratch& of_heads, const Dropout& dropout,
+                     int layer) {
+            const int site = 1 + 3 * layer;
             auto all = qkv.view();
             normed.forward(x);
             if constexpr (Q == T) {
@@ -88,9 +97,13 @@ struct Transformer {
                 linear<STORE, Q, 0, D>(project.layer, At::of(normed.value.view()), At::of(all));
                 linear<STORE, T, D, 2 * D>(project.layer, normed.value.view(), all.from_feature(D));
             }
-            for (int h = 0, i = 0; h < HEADS; h++, i += SIZE)
-                heads[h].forward(At::of(all).from_feature(i), all.from_feature(D + i), all.from_feature(2 * D + i),
-                                 attended.view().from_feature(i), dropout, site, h);
+            for (int h = 0, i = 0; h < HEADS; h++, i += SIZE) {
+                auto query = At::of(all).from_feature(i);
+                auto k = all.from_feature(D + i), v = all.from_feature(2 * D + i);
+                auto out = attended.view().from_feature(i);
+                if constexpr (SHARES) heads[h].forward(query, k, v, out, of_heads, dropout, local_slope(layer, h));
+                else heads[h].forward(query, k, v, out, dropout, site, h, local_slope(layer, h));
+            }
             add_branch(p.mix, attended.view(), x, scratch, dropout, site + 1);
             up.template forward<GELU ? STORE : RELU>(p.up, At::of(x), hidden.view());
             if constexpr (GELU) gelu();
@@ -98,8 +111,9 @@ struct Transformer {
         }
 
         // Gradients overwrite the activations that they belong to, which keeps a small model within the L2 cache.
-        void backward(const BlockParams& p, BlockParams& g, Stream dx, Scratch& scratch, typename Head::Scores& d_score,
-                      const Dropout& dropout, int site) {
+        void backward(const BlockParams& p, BlockParams& g, Stream dx, Scratch& scratch, typename Head::Scratch& of_heads,
+                      const Dropout& dropout, int layer) {
+            const int site = 1 + 3 * layer;
             auto all = qkv.view();
             auto grad = scratch.grad.view();
             auto dy = branch_grad(dx, scratch, dropout, site + 2);
@@ -115,7 +129,9 @@ struct Transformer {
                 auto query = At::of(all).from_feature(i);
                 auto k = all.from_feature(D + i), v = all.from_feature(2 * D + i);
                 auto d = grad.from_feature(i);  // the gradient of the head's output, then of its queries
-                heads[h].template backward<false, false, false>(query, k, v, attended.view().from_feature(i), d, v, d, k, d, d_score, dropout);
+                auto out = attended.view().from_feature(i);
+                if constexpr (SHARES) heads[h].backward(query, k, v, out, d, of_heads, dropout);
+                else heads[h].template backward<false, false, false>(query, k, v, out, d, v, d, k, d, of_heads, dropout);
                 for (int q = 0; q < Q; q++) std::memcpy(query[q], d[q], SIZE * sizeof(vec));
             }
             if constexpr (Q == T) {
@@ -136,8 +152,8 @@ struct Transformer {
     Block<Reads> last;
     Scratch scratch;
     union {
-        typename Block<Everywhere>::Head::Scores early_d_score;
-        typename Block<Reads>::Head::Scores last_d_score;
+        typename Block<Everywhere>::Head::Scratch of_early_heads;
+        typename Block<Reads>::Head::Scratch of_last_heads;
     };
 
     void prepare(const Params& p) {
@@ -152,19 +168,19 @@ struct Transformer {
 
     void forward(const Params& p, Stream x, const Dropout& dropout) {
         for (int t = 0; t < T; t++)
-            for (int i = 0; i < D; i++) x[t][i] += p.position[t][i];
+            for (int i = 0; i < D; i++) x[t][i] += p.position[Tokens::place(t)][i];
         if (DROPS && DROPS_EMBEDDING && dropout.active) drop<Everywhere, false>(x, x, dropout, 0);
         if constexpr (LAYERS > 1)
-            for (int l = 0; l < LAYERS - 1; l++) early[l].forward(p.blocks[l], x, scratch, dropout, 1 + 3 * l);
-        last.forward(p.blocks[LAYERS - 1], x, scratch, dropout, 3 * LAYERS - 2);
+            for (int l = 0; l < LAYERS - 1; l++) early[l].forward(p.blocks[l], x, scratch, of_early_heads, dropout, l);
+        last.forward(p.blocks[LAYERS - 1], x, scratch, of_last_heads, dropout, LAYERS - 1);
     }
 
     void backward(const Params& p, Params& g, Stream dx, const Dropout& dropout) {
-        last.backward(p.blocks[LAYERS - 1], g.blocks[LAYERS - 1], dx, scratch, last_d_score, dropout, 3 * LAYERS - 2);
+        last.backward(p.blocks[LAYERS - 1], g.blocks[LAYERS - 1], dx, scratch, of_last_heads, dropout, LAYERS - 1);
         if constexpr (LAYERS > 1)
             for (int l = LAYERS - 2; l >= 0; l--)
-                early[l].backward(p.blocks[l], g.blocks[l], dx, scratch, early_d_score, dropout, 1 + 3 * l);
+                early[l].backward(p.blocks[l], g.blocks[l], dx, scratch, of_early_heads, dropout, l);
         if constexpr (DROPS && DROPS_EMBEDDING) drop<Everywhere, false>(dx, dx, dropout, 0);
-        for (int t = 0; t < T; t++) add_bias_grad<1, D>(g.position[t], dx.from_token(t));
+        for (int t = 0; t < T; t++) add_bias_grad<1, D>(g.position[Tokens::place(t)], dx.from_token(t));
     }
 };
