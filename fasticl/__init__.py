@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 from fasticl.errors import FasticlError
 
 if TYPE_CHECKING:
+    from fasticl.api.deciding import decide
     from fasticl.api.estimate import estimate
     from fasticl.api.recipe import Recipe
+    from fasticl.api.reproducing import reproduce_all
     from fasticl.api.run import Run
     from fasticl.api.sample import sample_prompts
     from fasticl.api.train import train
@@ -21,7 +23,20 @@ if TYPE_CHECKING:
     from fasticl.tasks.random import Random
 
 __version__ = "0.2.0"
-__all__ = ["FasticlError", "Grid", "Prompts", "Random", "Recipe", "Run", "Task", "estimate", "sample_prompts", "train"]
+__all__ = [
+    "FasticlError",
+    "Grid",
+    "Prompts",
+    "Random",
+    "Recipe",
+    "Run",
+    "Task",
+    "decide",
+    "estimate",
+    "reproduce_all",
+    "sample_prompts",
+    "train",
+]
 
 _HOMES = {
     "Grid": "grid.grid",
@@ -30,6 +45,8 @@ _HOMES = {
     "Recipe": "api.recipe",
     "Run": "api.run",
     "Task": "tasks.base",
+    "decide": "api.deciding",
+    "reproduce_all": "api.reproducing",
     "estimate": "api.estimate",
     "sample_prompts": "api.sample",
     "train": "api.train",

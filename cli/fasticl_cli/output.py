@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import textwrap
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import click
@@ -14,7 +15,8 @@ from fasticl.settings.setting import describe, duration
 if TYPE_CHECKING:
     import pandas as pd
 
-    from fasticl import Grid, Recipe, Run
+    from fasticl import Grid, Run
+    from fasticl.results.claims import Verdict
     from fasticl.results.results import Results
 
 _MOST_CELLS_SHOWN = 500
@@ -53,18 +55,22 @@ def show_run(run: "Run") -> None:
     if results.cells.frame["model"].nunique() > 1:
         click.echo(textwrap.fill(f"Models: {models(results)}", 110))
     if results.cells.frame["seed"].nunique() == 1 and not results.boundary().frame.empty:
-        click.echo("One seed gives boundary.csv no intervals; --seeds 4 adds them.")
+        click.echo("One seed gives boundary.csv no intervals; --seeds 6 adds them.")
     files = sorted(path.name for path in run.path.iterdir() if path.suffix in (".csv", ".png"))
     click.echo(
         textwrap.fill(f"In {run.path}: {', '.join(files)} (each figure also as PDF)", 110, break_on_hyphens=False)
     )
 
 
-def show_verdicts(recipe: "Recipe", run: "Run") -> None:
-    for verdict in recipe.verdicts(run):
-        click.echo(
-            f"\nPublished: {verdict.claim}\nOurs:      {verdict.ours}\nVerdict:   {verdict.outcome} ({run.preset})"
-        )
+def show_verdicts(verdicts: "Sequence[Verdict]") -> None:
+    for verdict in verdicts:
+        about = f" ({verdict.about})" if verdict.about else ""
+        click.echo(f"\nPublished: {verdict.claim}\nOurs:      {verdict.ours}\nVerdict:   {verdict.outcome}{about}")
+
+
+def show_cost(verdict: "Verdict", seconds: float) -> None:
+    cost = f", for at least {duration(seconds)} more" if seconds else ""
+    click.echo(f"  {verdict.claim}: {verdict.outcome}{cost}")
 
 
 def show_plan(grid: "Grid", options: Options) -> None:

@@ -24,7 +24,7 @@ from fasticl_cli.options import (
     view_options,
 )
 
-_going_on = grouped("Going on from stored models")
+_going_on, _deciding = grouped("Going on from stored models"), grouped("Deciding claims")
 
 
 def _finish(run: "fasticl.Run") -> None:
@@ -41,8 +41,31 @@ def _run_recipe(recipe: Recipe, dry_run: bool) -> None:
         return
     run = recipe.run()
     output.show_run(run)
-    output.show_verdicts(recipe, run)
+    output.show_verdicts(recipe.verdicts(run))
     _finish(run)
+
+
+def _decide(recipe: Recipe, hours: Any, dry_run: bool) -> None:
+    from fasticl.api.deciding import campaign_of
+
+    if dry_run:
+        campaign = campaign_of(recipe, quiet=True)
+        for standing in campaign.inquiries[0].standings:
+            output.show_cost(standing.verdict, campaign.seconds(standing))
+    else:
+        output.show_verdicts(fasticl.decide(recipe, hours))
+
+
+def _reproduce_all(words: str | None, hours: Any, dry_run: bool, settings: dict[str, Any]) -> None:
+    from fasticl.api.reproducing import reproduce_all
+    from fasticl.results.findings import tally
+
+    page, findings = reproduce_all(words, hours=hours, dry_run=dry_run, **settings)
+    for own in findings:
+        click.echo(f"\n{own.recipe}")
+        for verdict, seconds in zip(own.verdicts, own.seconds_left):
+            output.show_cost(verdict, seconds)
+    click.echo(f"\n{tally(findings)}." + ("" if dry_run else f" {page} has the figures and the verdicts."))
 
 
 @click.command("train-grid", cls=GroupedCommand, context_settings=OPEN_ENDED)
@@ -109,6 +132,9 @@ def train_grid(ctx: click.Context, /, **options: Any) -> None:
 @click.argument("name", required=False)
 @click.option("--list", "listing", is_flag=True, help="List the recipes.")
 @click.option("--show", is_flag=True, help="Print the recipe's TOML, to copy and edit.")
+@_deciding("--decide", is_flag=True, help="Train only what the claims read, and add seeds until each is decided.")
+@_deciding("--all", "every", is_flag=True, help="Decide every recipe, or those with one of NAME's words.")
+@_deciding("--hours", metavar="X", help="Stop after this long. The same command carries on.  [default: 8]")
 @out_options
 @grid_options(hidden=True)
 @run_options
@@ -116,16 +142,23 @@ def train_grid(ctx: click.Context, /, **options: Any) -> None:
 def reproduce(ctx: click.Context, name: str | None, listing: bool, show: bool, dry_run: bool, **options: Any) -> None:
     """Run a paper's experiment, and set our result beside the published one.
 
-    Any setting of train-grid may be given too, and overrides the recipe's.
+    NAME is a built-in recipe or a TOML file. Any setting of train-grid may be given too, and overrides the recipe's.
     """
+    decide, every, hours = options.pop("decide"), options.pop("every"), options.pop("hours")
+    if hours is not None and not (decide or every):
+        raise click.UsageError("--hours needs --decide or --all.")
     if listing:
         for known, path in Recipe.built_in().items():
             click.echo(f"{known:26}{read_toml(path)['description']}")
+    elif every:
+        _reproduce_all(name, hours, dry_run, given(options, ctx.args))
     elif name is None:
         raise click.UsageError("Name a recipe. `fasticl reproduce --list` lists them.")
     elif show:
         read_toml(Recipe.find(name))
         click.echo(Recipe.find(name).read_bytes(), nl=False)
+    elif decide:
+        _decide(Recipe(name, **given(options, ctx.args)), hours, dry_run)
     else:
         _run_recipe(Recipe(name, **given(options, ctx.args)), dry_run)
 

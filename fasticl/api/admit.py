@@ -44,15 +44,20 @@ def admit(folder: Folder, grids: Sequence[Grid], code: FolderCode) -> tuple[Mani
         )
     _accept_code(manifest, components_of(grids), code)
     manifest.schema = schema
-    for grid in grids:
-        for model, pairing in grid.pairings.items():
-            newer = {name: setting.default for name, setting in pairing.settings.items()}
-            manifest.defaults[model] = newer | manifest.defaults.get(model, grid.defaults[model])
-    cells = [grid.cells_under(manifest.defaults, manifest.fits_short_runs) for grid in grids]
+    cells = cells_in(manifest, grids)
     if manifest.cell_ids:
         _refuse_a_forgotten_option(folder, manifest, grids, [cell for group in cells for cell in group])
     manifest.follows |= {name: rule for grid in grids for name, rule in grid.follows.items()}
     return manifest, cells
+
+
+def cells_in(manifest: Manifest, grids: Sequence[Grid]) -> list[tuple[Cell, ...]]:
+    """Each grid's cells under the manifest's defaults, which gain any model or setting that they lack."""
+    for grid in grids:
+        for model, pairing in grid.pairings.items():
+            newer = {name: setting.default for name, setting in pairing.settings.items()}
+            manifest.defaults[model] = newer | manifest.defaults.get(model, grid.defaults[model])
+    return [grid.cells_under(manifest.defaults, manifest.fits_short_runs) for grid in grids]
 
 
 def _refusal(folder: Folder, cause: str, fix: str = "") -> FolderError:

@@ -28,6 +28,7 @@ def _columns(cell: Cell, evals: dict[str, list[str]]) -> dict[str, list[str]]:
         "training": list(tables["results"]),
         "phases": [*scored, "phase", "seeds", "agreeing", "diverged"],
         "boundary": ["along", "criterion", "critical", "low", "high", "met"],
+        "onsets": ["criterion", "critical", "met"],
         "loss": ["loss"],
         "tried": ["loss", "chosen"],
     }

@@ -3,7 +3,7 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ import psutil
 from fasticl.api.admit import Roll, admit, components_of
 from fasticl.api.code import FolderCode
 from fasticl.api.options import Options, folder_for
-from fasticl.backends.choose import by_shape, choose, fresh_stack
+from fasticl.backends.choose import by_shape, choose, fresh_stack, stack_key
 from fasticl.backends.memory import check_memory, model_bytes, stack_size, test_bytes
 from fasticl.backends.stack import Engine
 from fasticl.grid.cell import Cell
@@ -25,6 +25,7 @@ from fasticl.training.progress import step_cost
 
 _TIMED_SHAPES = 5  # of each model; the others lie between these
 _TIMED_BATCH, _TIMED_PROMPTS = 256, 64
+_USUAL_STACK = 6  # one claim's seeds
 
 
 class Estimate(NamedTuple):
@@ -51,6 +52,25 @@ def _seconds(engine: Engine, cell: Cell, size: int, threads: int) -> tuple[float
         prompts = min(cell["test_prompts"], _TIMED_PROMPTS if stepping > 0.02 else 8 * _TIMED_PROMPTS)
         cell.task.evaluate(stack.probe(0, prompts), cell.layout)
     return stepping * cell["batch"] / batch, (time.perf_counter() - began) / prompts
+
+
+class CellCosts:
+    """What one more cell adds to the time of a run that keeps this machine busy. Each shape is timed once."""
+
+    def __init__(self, options: Options) -> None:
+        self._options, self._timings = options, dict[Hashable, tuple[float, float]]()
+
+    @in_float32()
+    def seconds(self, cell: Cell) -> float:
+        key = cell.pairing.task.name, stack_key(cell)
+        if key not in self._timings:
+            engine = choose(self._options.backend, self._options.precision, cell)
+            check_memory(engine, cell)
+            at_once = local.thread_count(engine, cell, self._options.workers) if engine.backend == "cpu" else 1
+            stepping, testing = _seconds(engine, cell, stack_size(engine, cell, _USUAL_STACK), 1)
+            self._timings[key] = stepping / at_once, testing / at_once
+        stepping, testing = self._timings[key]
+        return stepping * cell["steps"] + testing * cell["test_prompts"] * cell["evals"]
 
 
 def estimate(grid: Grid, out: str | os.PathLike[str] | None = None, **options: Any) -> Estimate:

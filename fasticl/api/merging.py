@@ -66,7 +66,7 @@ def _take_models(folder: Folder, ours: Manifest, source: Folder, theirs: Manifes
             copy_source(folder, read_copy(source.path / "code" / code.copy, code.entry), code.copy)
 
 
-def _copy_cell(folder: Folder, cell_id: str, source: Folder, their_id: str, versions: dict[str, str]) -> bool:
+def copy_cell(folder: Folder, cell_id: str, source: Folder, their_id: str, versions: dict[str, str]) -> bool:
     """Only if it is further on there. `versions` has this folder's name for the tests that are current there."""
     (_, new, arrays), (_, old, _) = (
         next(source.survey([their_id], whole=True)),
@@ -118,6 +118,6 @@ def merge(folder: Folder, source: Folder) -> int:
     folder.change(ours, forgetting=unfinished)
 
     versions = {theirs.tests_version: ours.tests_version}
-    copied = {old: new for old, new in new_ids.items() if _copy_cell(folder, new, source, old, versions)}
+    copied = {old: new for old, new in new_ids.items() if copy_cell(folder, new, source, old, versions)}
     _copy_answers(folder, source, copied, versions)
     return len(copied)

@@ -17,6 +17,7 @@ def _tables(results: Results) -> Iterator[Table]:
     names = ["cells", *results.gathered.tables]
     names += ["phases"] if results.schema.phases else []
     names += ["boundary"] if results.criteria and results.along else []
+    names += ["onsets"] if results.criteria and "step" in results.along else []
     names += ["tried"] if results.best_of else []
     for table in map(results.table, names):
         if results.view.along and table.name == "boundary" and table.frame.empty:

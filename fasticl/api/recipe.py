@@ -2,6 +2,8 @@
 
 import os
 import re
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +23,7 @@ from fasticl.store.answers import table_name
 
 if TYPE_CHECKING:
     from fasticl.api.run import Run
+    from fasticl.api.train import Training
     from fasticl.results.claims import Verdict
 
 _FOLDER = Path(__file__).parents[1] / "recipes"
@@ -79,8 +82,9 @@ class Recipe:
         settings = {key: value for key, value in merged.items() if key not in (*_SECTIONS, *RUN_OPTIONS, "preset")}
         if "model" in overrides:
             settings = _without_other_models(settings, overrides)
+        self._settings, self._variant_tables, self._overridden = settings, merged.get("variants", {}), set(overrides)
         self.grid = Grid(preset=preset, **settings)
-        self.variants, self._variant_settings = _variants(self.grid, settings, merged.get("variants", {}))
+        self.variants, self.variant_settings = _variants(self.grid, settings, self._variant_tables)
         self._eval_keys()
 
     @property
@@ -98,43 +102,61 @@ class Recipe:
             keys[table_name(str(asked.get("name", "eval")))] = Questions(eval_options(**asked), self.grid.cells).keys
         return keys
 
-    @in_float32()
-    def run(self, quiet: bool = False) -> "Run":
-        """Trains what is missing, asks the recipe's questions, and draws its figures."""
-        from fasticl.api.columns import check_columns
+    @property
+    def name(self) -> str:
+        return self.path.stem
+
+    def grids_on(self, seeds: Sequence[int]) -> list[Grid]:
+        """Its `grids`, with these seeds in place of its own."""
+        settings = {name: value for name, value in self._settings.items() if name != "seeds"} | {"seed": list(seeds)}
+        with warnings.catch_warnings(action="ignore"):  # they have been given once
+            grid = Grid(preset=self.grid.preset, **settings)
+            return list(_variants(grid, settings, self._variant_tables)[0].values()) or [grid]
+
+    def training(self, quiet: bool) -> "Training":
         from fasticl.api.train import Extras, Training
+
+        evals = [eval_options(**asked) for asked in self.evals]
+        extras = Extras(self.variant_settings, msgspec.to_builtins(self.charts), evals)
+        return Training(self.grids, self.options, quiet, extras)
+
+    def check(self, may_be_open: bool = True) -> None:
+        """Refuses what would go wrong after training. An axis that an option has added `may_be_open` in a claim."""
+        from fasticl.api.columns import check_columns
+        from fasticl.api.planning import plan_training
+        from fasticl.api.rehearsing import check_claim
 
         used = [(chart.table, chart.columns) for chart in self.charts]
         used += [(measure.table, measure.columns) for claim in self.claims for measure in claim.measures]
         used += [("scores", list(claim.control)) for claim in self.claims]
         if used and self.path.parent != _FOLDER:
             check_columns([cell for grid in self.grids for cell in grid.cells], self._eval_keys(), used)
-        evals = [eval_options(**asked) for asked in self.evals]
-        extras = Extras(self._variant_settings, msgspec.to_builtins(self.charts), evals)
-        return Training(self.grids, self.options, quiet, extras).run(draw=True)
+        if self.claims:
+            plan = plan_training(self.grids, self.options, self.variant_settings)
+            for claim in self.claims:
+                check_claim(claim, plan, self._overridden if may_be_open else set())
 
+    @in_float32()
+    def run(self, quiet: bool = False) -> "Run":
+        """Trains what is missing, asks the recipe's questions, and draws its figures."""
+        self.check()
+        return self.training(quiet).run(draw=True)
+
+    @in_float32()
     def verdicts(self, run: "Run") -> "list[Verdict]":
         """For each claim: its text, our result with its interval, its `outcome`, and whether it `holds`.
 
-        They rest on the recipe's own cells, whatever else the folder holds.
+        They rest on the recipe's own cells, whatever else the folder holds. One that it lacks counts against them.
         """
-        from fasticl.results.results import Results
+        from fasticl.api.planning import on_the_same_lines, plan_in
 
-        results, manifest = run.data, run.data.manifest
-        refined = results.along[:1] if self.options.refine else []  # --refine picks its own values
-        free = {*refined, *(name for grid in self.grids for name in grid.follows)}
-
-        def place(settings: Settings) -> frozenset[tuple[str, Any]]:
-            return frozenset((name, value) for name, value in settings.items() if name not in free)
-
-        grids = [grid for grid in self.grids if grid.pairings.keys() <= manifest.defaults.keys()]
-        cells = (cell for grid in grids for cell in grid.cells_under(manifest.defaults, manifest.fits_short_runs))
-        places = {place(cell.effective) for cell in cells}
-        only = {cell_id for cell_id in results.cell_ids if place(manifest.effective(cell_id)) in places}
-        if not only:
+        stored = run.data
+        folder = stored.folder
+        results, cells = plan_in(folder, folder.manifest(), stored.view, self.grids, self.options.precision)
+        if self.options.refine:
+            results = on_the_same_lines(stored, cells.values())
+        if stored.manifest.task != self.grid.task.name or not set(results.cell_ids) & set(stored.cell_ids):
             raise SettingsError(f"{run.path} holds none of the cells of {self.path.name}. Run the recipe first.")
-        if len(only) < len(results.cell_ids):
-            results = Results(results.folder, results.view, only)
         return [claim.judge(results) for claim in self.claims]
 
 

@@ -2,29 +2,26 @@
 
 import importlib
 import os
+import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
-
-import msgspec
 
 from fasticl.api.admit import Roll, admit, components_of
 from fasticl.api.announce import announce
 from fasticl.api.code import FolderCode, keep_code
 from fasticl.api.estimate import estimate_grids
 from fasticl.api.options import Options, folder_for
-from fasticl.api.viewing import changed_view
-from fasticl.errors import FasticlError, SettingsError
-from fasticl.grid.axes import find_columns
+from fasticl.api.viewing import view_for
+from fasticl.errors import FasticlError
 from fasticl.grid.cell import Cell, Settings
 from fasticl.grid.grid import Grid
 from fasticl.process import in_float32
 from fasticl.settings import catalog
-from fasticl.settings.schema import Schema
 from fasticl.settings.setting import duration
-from fasticl.store.view import View
+from fasticl.store.folder import Folder
 from fasticl.training import retest
 from fasticl.training.complete import complete, executor_for, steps_taken
 from fasticl.training.orders import Orders
@@ -35,6 +32,7 @@ if TYPE_CHECKING:
     from fasticl.api.run import Run
     from fasticl.results.boundary import Criterion
 
+Lend = Callable[[Sequence[Cell], Folder], None]  # copies any of the cells that it can into the folder
 _LONG_RUN = 2e13  # in step_cost: about ten minutes of a laptop
 
 
@@ -63,34 +61,21 @@ class Training:
     @in_float32()
     def __init__(self, grids: Sequence[Grid], options: Options, quiet: bool, extras: Extras | None = None) -> None:
         self.grids, self.options, self.extras = grids, options, extras or Extras()
+        self.quiet = quiet
         self.folder = folder_for(grids[0], options.out)
         self.code = FolderCode(self.folder, [(part.role, part) for part in components_of(grids)], options.trust)
         self.execute = executor_for(options.executor, options.workers, options.slurm or {}, options.tensorboard)
         self.progress = Progress(self.folder, quiet, meanwhile=_load_tables_and_figures)
-        self.view = self._changed_view()
+        self.view, self.axes = view_for(self.folder, grids, options)
         if options.refine:
             self._searches([grid.cells for grid in grids])
         self.environment = announce(grids, options, self.progress.say)
-        is_long = sum(step_cost(cell) * cell["steps"] for grid in grids for cell in grid.cells) > _LONG_RUN
-        if is_long and options.executor == "local" and not quiet and (cost := estimate_grids(grids, options)).cells:
-            self.progress.say(f"This will take about {duration(cost.seconds)}. Ctrl-C loses nothing.")
 
-    def _changed_view(self) -> View:
-        schema, rows = Schema.of(self.grids[0].task.cls), [cell.effective for grid in self.grids for cell in grid.cells]
-        rules = {name: rule for grid in self.grids for name, rule in grid.follows.items()}
-        if self.folder.is_run():
-            manifest = self.folder.manifest()
-            rows += map(manifest.effective, manifest.cell_ids)
-        self.axes = find_columns(rows, schema.axes, rules).axes
-        values = {axis: {row[axis] for row in rows if axis in row} for axis in self.axes}
-        stored = self.folder.view() if self.folder.is_run() else View()
-        has_criteria = bool(schema.phases or schema.form.criteria)
-        view = changed_view(stored, values, has_criteria, **self.options.view)
-        if self.options.refine and not (has_criteria or view.criterion):
-            raise SettingsError(
-                f"Task {self.grids[0].task.name} has no rule for a boundary. Give --refine one with --criterion."
-            )
-        return msgspec.structs.replace(view, threshold=None)
+    def _warn_if_long(self) -> None:
+        is_long = sum(step_cost(cell) * cell["steps"] for grid in self.grids for cell in grid.cells) > _LONG_RUN
+        is_heard = self.options.executor == "local" and not self.quiet
+        if is_long and is_heard and (cost := estimate_grids(self.grids, self.options)).cells:
+            self.progress.say(f"This will take about {duration(cost.seconds)}. Ctrl-C loses nothing.")
 
     def _searches(self, cells: list[tuple[Cell, ...]]) -> "list[Search]":
         from fasticl.api.refine import Search
@@ -104,9 +89,10 @@ class Training:
 
     @in_float32()
     def run(self, draw: bool) -> "Run":
+        self._warn_if_long()
         with self.folder.writing():
             cells = self._admit()
-            try:
+            with self._writing_tables_if_interrupted():
                 if not self.options.refine:
                     self._finish([cell for group in cells for cell in group])
                 elif not all([search.run(self._judge) for search in self._searches(cells)]):
@@ -114,14 +100,39 @@ class Training:
                         f"The budget of {self.options.budget} cells ran out before every boundary was refined."
                     )
                 self._ask()
-            except KeyboardInterrupt:
-                from fasticl.api.publish import publish
-
-                with suppress(FasticlError):
-                    publish(self.folder, draw=False)
-                raise
             del self.manifest, self.roll, self.grids, cells  # a large grid needs their memory for its tables
             return self._write_results(draw)
+
+    @in_float32()
+    def run_part(self, cells: Sequence[Cell], lend: Lend, seconds: float) -> list[Cell]:
+        """Trains only these cells, for at most that long, and returns those that are finished. It writes no tables."""
+        timer = threading.Timer(max(seconds, 0), self.progress.stop.set)
+        with self.folder.writing(), self._writing_tables_if_interrupted():
+            self._admit()
+            timer.start()
+            try:
+                cells = self._finish(cells, lend)
+            finally:
+                timer.cancel()
+            self._ask()
+            unfinished = steps_taken(cells, self.folder, self.progress)
+        return [cell for cell in cells if cell.id not in unfinished]
+
+    @in_float32()
+    def publish(self) -> "Run":
+        """After `run_part`: the tables and figures of all that the folder has."""
+        return self._write_results(draw=True)
+
+    @contextmanager
+    def _writing_tables_if_interrupted(self) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt:
+            from fasticl.api.publish import publish
+
+            with suppress(FasticlError):
+                publish(self.folder, draw=False)
+            raise
 
     def _admit(self) -> list[tuple[Cell, ...]]:
         manifest, cells = admit(self.folder, self.grids, self.code)
@@ -144,7 +155,7 @@ class Training:
         self.view_is_stored = False
         return cells
 
-    def _finish(self, cells: Sequence[Cell]) -> list[Cell]:
+    def _finish(self, cells: Sequence[Cell], lend: Lend | None = None) -> list[Cell]:
         """Lists the cells in the folder, tests again what needs it, and trains them. Returns them under their ids."""
         manifest = self.manifest
         cells = self.roll.enter_cells(cells, self.options.precision)
@@ -156,6 +167,9 @@ class Training:
         view = None if self.view_is_stored or self.view == self.folder.view() else self.view
         self.folder.change(manifest, forgetting=steps, stale=bool(steps or stale or view), view=view)
         self.view_is_stored = True
+        if lend is not None:
+            lend([cell for cell in cells if cell.id in steps], self.folder)
+            steps = steps_taken(cells, self.folder, self.progress)
         if to_test:
             self.progress.say(f"The tests of {manifest.task} may have changed, so its stored models are tested again.")
             retest.test_again(to_test, self.orders)

@@ -1,13 +1,18 @@
 """Reads --along, --criterion and --best-of."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 
+from fasticl.api.options import Options
 from fasticl.errors import SettingsError
+from fasticl.grid.axes import find_columns
+from fasticl.grid.grid import Grid
 from fasticl.settings import catalog
+from fasticl.settings.schema import Schema
 from fasticl.settings.setting import Setting, flag, keyword, listed, suggest
+from fasticl.store.folder import Folder
 from fasticl.store.view import View
 
 
@@ -46,3 +51,21 @@ def changed_view(view: View, values: Mapping[str, Any], has_criteria: bool, **op
     if view.along and not (has_criteria or view.criterion):
         raise SettingsError("This task has no rule for a boundary. Give one, like --criterion train_loss=0.1.")
     return view
+
+
+def view_for(folder: Folder, grids: Sequence[Grid], options: Options) -> tuple[View, list[str]]:
+    """The folder's view and its axes, once these grids have been trained there with these options."""
+    schema, rows = Schema.of(grids[0].task.cls), [cell.effective for grid in grids for cell in grid.cells]
+    rules = {name: rule for grid in grids for name, rule in grid.follows.items()}
+    if folder.is_run():
+        manifest = folder.manifest()
+        rows += map(manifest.effective, manifest.cell_ids)
+    axes = find_columns(rows, schema.axes, rules).axes
+    values = {axis: {row[axis] for row in rows if axis in row} for axis in axes}
+    has_criteria = bool(schema.phases or schema.form.criteria)
+    view = changed_view(folder.view() if folder.is_run() else View(), values, has_criteria, **options.view)
+    if options.refine and not (has_criteria or view.criterion):
+        raise SettingsError(
+            f"Task {grids[0].task.name} has no rule for a boundary. Give --refine one with --criterion."
+        )
+    return msgspec.structs.replace(view, threshold=None), axes

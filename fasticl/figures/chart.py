@@ -28,6 +28,7 @@ class Chart:
     minus: str = ""  # a column to take from the heat map's
     title: str = ""
     least_over: str = ""  # the heat map shows each seed's least value across this column
+    headline: bool = False  # whether the page of `reproduce --all` opens with it
     published: list[dict[str, Any]] = field(default_factory=list)  # values of x, of y or of both, and where they belong
 
     def __post_init__(self) -> None:

@@ -10,6 +10,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from fasticl.results.describe import PLANTED, has_planted_head
 from fasticl.results.phases import DIVERGED, UNSETTLED
 from fasticl.results.results import Results
 from fasticl.results.select import is_blank
@@ -130,6 +131,7 @@ def caption(figure: Figure, results: Results, *notes: str) -> None:
         models(results),
         counted(results.cells.frame["seed"][finished.index].nunique(), "seed"),
         *notes,
+        PLANTED if has_planted_head(results, results.cells.frame) else "",
         f"best {results.best_of}" if results.best_of else "",
         f"{results.unfinished} cells unfinished" if results.unfinished else "",
         f"{len(results.unsettled)} of {len(finished)} not settled" if len(results.unsettled) else "",

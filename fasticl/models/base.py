@@ -192,4 +192,4 @@ class Model:
 
     def notes(self, optimiser: str) -> list[str]:
         """What a user should be told before training."""
-        return []
+        return self._outline.notes()

@@ -10,6 +10,7 @@ import pandas as pd
 from fasticl.results.cells import Cells
 from fasticl.results.crossing import Floats, Interval, critical_point, fit
 from fasticl.results.table import Table
+from fasticl.results.typical import SeedValue, typical
 
 IN_LOGS = ("n", "train_classes")
 
@@ -70,9 +71,20 @@ class Line(NamedTuple):
         return Interval(*(2**end if logs and np.isfinite(end) else end for end in found))
 
 
+def _typical_onset(line: Line, level: float, rising: bool) -> Interval:
+    """Seeds leave a plateau at different steps, so the crossing of their mean curve would be that of none."""
+    values = []
+    for scores in line.scores:
+        tested = np.isfinite(scores)
+        step = Line(line.axis, line.places[tested], scores[None, tested]).crossing(level, rising).value
+        values.append(SeedValue(step, step))
+    return typical(values)
+
+
 def _boundary_row(line: Line, criterion: Criterion) -> dict[str, Any]:
     rising = line.rises(criterion)
-    critical, low, high = line.crossing(criterion.level, rising)
+    find = _typical_onset if line.axis == "step" else Line.crossing
+    critical, low, high = find(line, criterion.level, rising)
     if np.isfinite(critical):
         met = "above" if rising == criterion.higher_is_better else "below"
     else:
@@ -80,9 +92,12 @@ def _boundary_row(line: Line, criterion: Criterion) -> dict[str, Any]:
     return {"critical": critical, "low": low, "high": high, "met": met}
 
 
-def _along(cells: Cells, axis: str, places: Any, scores: pd.DataFrame, criteria: dict[str, Criterion]) -> Table:
+def _crossings(
+    cells: Cells, axis: str, places: Any, scores: pd.DataFrame, criteria: dict[str, Criterion], over: list[str]
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The criterion and the findings of each line: the cells that differ only in the axes `over`."""
     owners = scores.index.get_level_values(0)
-    lines, seeds = cells.groups(over=["seed", axis])[owners], cells.frame["seed"][owners].to_numpy()
+    lines, seeds = cells.groups(over)[owners], cells.frame["seed"][owners].to_numpy()
     index, names, rows = [], [], []
     for members in lines.groupby(lines.to_numpy()).indices.values():
         for name, criterion in criteria.items():
@@ -91,8 +106,20 @@ def _along(cells: Cells, axis: str, places: Any, scores: pd.DataFrame, criteria:
                 index.append(owners[members[0]])
                 names.append(name)
                 rows.append(_boundary_row(line, criterion))
-    found = pd.DataFrame(rows, index, ["critical", "low", "high", "met"])
-    table = cells.table("boundary", pd.DataFrame({"criterion": names}, index), ["criterion"], found, ["seed", axis])
+    return pd.DataFrame({"criterion": names}, index), pd.DataFrame(rows, index, ["critical", "low", "high", "met"])
+
+
+def onset_table(cells: Cells, history: pd.DataFrame, criteria: dict[str, Criterion]) -> Table:
+    """The step at which each cell by itself crosses each criterion."""
+    history = history[history.index.get_level_values(0).isin(cells.frame.index)]
+    scores = history.reindex(columns=list(dict.fromkeys(criterion.score for criterion in criteria.values())))
+    names, found = _crossings(cells, "step", history.index.get_level_values(1).to_numpy(), scores, criteria, [])
+    return cells.table("onsets", names, ["criterion"], found[["critical", "met"]])
+
+
+def _along(cells: Cells, axis: str, places: Any, scores: pd.DataFrame, criteria: dict[str, Criterion]) -> Table:
+    names, found = _crossings(cells, axis, places, scores, criteria, ["seed", axis])
+    table = cells.table("boundary", names, ["criterion"], found, ["seed", axis])
     table.frame.insert(0, "along", axis)
     return table
 

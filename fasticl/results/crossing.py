@@ -11,7 +11,7 @@ _RESAMPLES = 1000
 
 
 class Interval(NamedTuple):
-    """`low` and `high` are NaN with fewer than two seeds."""
+    """`low` and `high` are NaN with too few seeds."""
 
     value: float
     low: float
@@ -66,27 +66,13 @@ def half_width(resampled: Floats, seeds: int) -> float:
     return float(stdtrit(seeds - 1, (1 + CONFIDENCE) / 2) * np.sqrt(seeds / (seeds - 1)) * resampled.std())
 
 
-def mean_interval(values: Floats, least: float = -np.inf, most: float = np.inf) -> Interval:
-    """Student's interval for the mean of one value for each seed, cut to the values that the measure can take."""
-    from scipy.special import stdtrit
-
-    mean, seeds = float(values.mean()), len(values)
-    half = stdtrit(seeds - 1, (1 + CONFIDENCE) / 2) * values.std(ddof=1) / np.sqrt(seeds) if seeds > 1 else np.nan
-    return Interval(mean, *np.clip([mean - half, mean + half], least, most).tolist())
-
-
-def resampled_crossings(places: Floats, scores: Floats, level: float) -> Floats:
-    """[resamples]. Equal numbers of seeds are resampled alike, so two of these can be compared pair by pair."""
-    return crossing(places, resampled_means(scores), np.isfinite(scores).sum(axis=0).astype(float), level)
-
-
 def critical_point(places: Floats, scores: Floats, level: float) -> Interval:
     """Of the seeds' mean, from scores [seeds, points] at rising `places`. An end past the places is infinite."""
     weights = np.isfinite(scores).sum(axis=0).astype(float)
     value = float(crossing(places, np.nanmean(scores, axis=0), weights, level))
     if len(scores) < 2:
         return Interval(value, np.nan, np.nan)
-    resampled = resampled_crossings(places, scores, level)
+    resampled = crossing(places, resampled_means(scores), weights, level)
     if np.isfinite(value):
         half = half_width(resampled.clip(places[0], places[-1]), len(scores))
         low, high = value - half, value + half

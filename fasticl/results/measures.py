@@ -1,30 +1,38 @@
-"""One number from a run's tables, with its interval over seeds; and the difference of two, pair by pair."""
+"""One number for each seed from a run's tables, and the cells that it takes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from fasticl.results.boundary import Line, in_logs
-from fasticl.results.crossing import Floats, Interval, half_width, mean_interval, resampled_crossings
+from fasticl.results.bracket import Curve
+from fasticl.results.gather import FINISHED
 from fasticl.results.results import Results
 from fasticl.results.table import Table
+from fasticl.results.typical import DIVERGED, SeedValue, typical
 
-NOTHING = Interval(math.nan, math.nan, math.nan)
+_SCOUTS = 2  # seeds that look for a crossing before the others, which then start where those found it
+
+
+class Wanted(NamedTuple):
+    """Cells, by their places in the table of cells."""
+
+    now: list[int]
+    later: list[int]  # likely to be wanted next
 
 
 @dataclass
 class Measure:
-    """The mean of a column over seeds, or its median, or where it falls through `level` along an axis."""
+    """A column's value in each seed, or where it falls through `level` along an axis."""
 
     column: str
     table: str = "results"
     where: dict[str, Any] = field(default_factory=dict)
     mean_over: list[str] = field(default_factory=list)  # keys to average over, besides those that `where` names
     over: str = ""  # divide by this column
-    median: bool = False
     along: str = ""
     level: float = 0.0
     rising: bool = False  # where it rises through the level, instead
@@ -35,59 +43,93 @@ class Measure:
         named = [self.column, self.over, self.along, self.range_over, "seed", *self.mean_over, *self.where]
         return [name for name in named if name]
 
-    def rows(self, results: Results) -> Table:
-        return results.select(self.table, self.where).having(self.columns)
+    @property
+    def spanned(self) -> list[str]:
+        """The keys that may vary among its rows."""
+        return [name for name in ("seed", self.along, self.range_over, *self.where, *self.mean_over) if name]
 
-    def values(self, results: Results) -> pd.Series:
-        """By seed, and by place along any axis."""
-        rows = self.rows(results)
+    def cells(self, results: Results) -> Table:
+        """Those that it reads, trained or not. So 'first' and 'last' never depend on how far a run has come."""
+        settings = results.all_cells.frame
+        return results.select("cells", {name: given for name, given in self.where.items() if name in settings})
+
+    def open_axes(self, results: Results) -> list[str]:
+        """The settings that vary among its cells, though it does not say what to do with them."""
+        cells = self.cells(results)
+        by_place = [self.along] if self.along in cells.frame else []
+        return [axis for axis in cells.open_keys(by_place) if axis not in (*self.spanned, results.best_of)]
+
+    def means(self, results: Results, cells: pd.Index) -> pd.Series:
+        """Of these cells' rows: by seed, and by place along any axis."""
+        table = results.table(self.table)
+        rows = table.rows(table.cell_indices.isin(cells)).having(self.columns)
+        rows = rows.select({name: given for name, given in self.where.items() if name not in results.all_cells.frame})
         if self.range_over:
             spans = rows.frame.groupby([key for key in rows.keys if key != self.range_over], dropna=False)[self.column]
             rows = rows.changed((spans.transform("max") - spans.transform("min")).to_frame())
         by, columns = ["seed", *filter(None, [self.along])], [self.column, *filter(None, [self.over])]
-        means = rows.reduce(by, columns, over=[*self.where, *self.mean_over, self.range_over])
+        means = rows.reduce(by, columns, over=self.spanned)
         return (means[self.column] / (means[self.over] if self.over else 1)).dropna()
 
-    def _falling(self, values: pd.Series) -> tuple[Line, float]:
-        sign = -1 if self.rising else 1
-        seeds, places = (values.index.get_level_values(level) for level in (0, 1))
-        return Line.of(self.along, seeds, pd.to_numeric(places, errors="coerce"), sign * values), sign * self.level
 
-    def interval(self, values: pd.Series) -> Interval:
-        if values.empty:
-            return NOTHING
-        if self.along:
-            line, level = self._falling(values)
-            return line.crossing(level) if len(line.places) > 1 else NOTHING
-        if self.median:
-            return _median_and_range(values)
-        share = self.column.endswith(("accuracy", "bayes")) and not self.over and values.between(0, 1).all()
-        return mean_interval(values.to_numpy(float), 0 if values.min() >= 0 else -math.inf, 1 if share else math.inf)
+class Reading:
+    """A measure in a run, as far as that has come. A value is given only when all the cells behind it are finished."""
 
-    def resampled(self, values: pd.Series) -> Floats:
-        """The crossing in each resample of the seeds."""
-        line, level = self._falling(values)
-        if in_logs(self.along, line.places):
-            return np.exp2(resampled_crossings(np.log2(line.places), line.scores, level))
-        return resampled_crossings(line.places, line.scores, level)
+    def __init__(self, measure: Measure, results: Results) -> None:
+        self._measure, index = measure, pd.Index(measure.cells(results).cell_indices)
+        settings, status = results.all_cells.frame.loc[index], results.gathered.facts["status"][index]
+        self._is_searched = measure.along in settings  # whether each place along the axis has cells of its own
+        self.cells = pd.DataFrame(
+            {
+                "seed": settings["seed"],
+                "place": pd.to_numeric(settings[measure.along], errors="coerce") if self._is_searched else 0.0,
+                "finished": status.isin(FINISHED),
+                "diverged": (status == "diverged") & index.isin(results.cells.frame.index),
+            }
+        )
+        self.cells = self.cells[np.isfinite(self.cells["place"])]
+        groups = self.cells.groupby(["seed", "place"])
+        is_whole = groups["finished"].transform("all") & ~groups["diverged"].transform("any")
+        whole = self.cells.index[is_whole.astype(bool)]
+        self._means = measure.means(results, whole) if len(whole) else pd.Series(dtype=float)
+        self._by_seed = dict(list(self.cells.groupby("seed")))
+        self._curves = {seed: self._curve(seed) for seed in self._by_seed} if measure.along else {}
 
+    @property
+    def seeds(self) -> list[int]:
+        return [int(seed) for seed in self._by_seed]
 
-def _median_and_range(values: pd.Series) -> Interval:
-    return Interval(float(values.median()), *([values.min(), values.max()] if len(values) > 1 else [math.nan] * 2))
+    def _curve(self, seed: int) -> Curve:
+        measure, cells = self._measure, self._by_seed[seed]
+        scores = self._means[seed] if seed in self._means.index else pd.Series(dtype=float)
+        scores.index = pd.to_numeric(scores.index, errors="coerce")
+        if self._is_searched:
+            diverged = cells.groupby("place")["diverged"].any()
+        else:
+            diverged = pd.Series(False, scores.index[np.isfinite(scores.index)].sort_values())
+        sign, places = -1 if measure.rising else 1, diverged.index
+        values = sign * scores[scores.index.isin(places)].reindex(places).to_numpy(float)
+        return Curve(measure.along, places.to_numpy(float), values, diverged.to_numpy(bool), sign * measure.level)
 
+    def value(self, seed: int) -> SeedValue:
+        if seed not in self._by_seed:
+            return SeedValue.missing()
+        if not self._is_searched and self._by_seed[seed]["diverged"].any():
+            return SeedValue.contrary(DIVERGED)
+        if self._measure.along:
+            return self._curves[seed].value()
+        return SeedValue(*[float(self._means[seed])] * 2) if seed in self._means.index else SeedValue.missing()
 
-def difference(first: Measure, second: Measure, results: Results) -> Interval:
-    """On the same seeds, what the two share cancels. Otherwise the interval is the widest that theirs allow."""
-    ours, theirs = first.values(results), second.values(results)
-    seeds, others = (set(values.index.get_level_values("seed")) for values in (ours, theirs))
-    if not (first.along or second.along) and len(seeds & others) > 1:
-        gaps = (ours - theirs).dropna()
-        return _median_and_range(gaps) if first.median else mean_interval(gaps.to_numpy(float))
-    a, b = first.interval(ours), second.interval(theirs)
-    gap = a.value - b.value
-    if first.along and second.along and seeds == others and len(seeds) > 1 and math.isfinite(gap):
-        resampled = first.resampled(ours), second.resampled(theirs)
-        if np.isfinite(resampled).all():
-            half = half_width(resampled[0] - resampled[1], len(seeds))
-            return Interval(gap, gap - half, gap + half)
-    return Interval(gap, a.low - b.high, a.high - b.low)
+    def wanted(self, seeds: Sequence[int], guess: float) -> Wanted:
+        """For the values of these seeds. `guess` is where a crossing may lie, or NaN."""
+        waiting = [seed for seed in seeds if seed in self._by_seed and self.value(seed) == SeedValue.missing()]
+        if not self._is_searched:
+            return Wanted(self.cells.index[self.cells["seed"].isin(waiting)].tolist(), [])
+        found = typical([self.value(seed) for seed in seeds]).value
+        wanted = Wanted([], [])
+        for rank, seed in enumerate(waiting):
+            cells = self._by_seed[seed]
+            for turn, place in enumerate(self._curves[seed].next_places(guess if math.isnan(found) else found)):
+                is_due = not turn and (rank < _SCOUTS or len(waiting) < len(seeds))
+                (wanted.now if is_due else wanted.later).extend(cells.index[cells["place"] == place])
+        return wanted

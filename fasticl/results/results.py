@@ -12,7 +12,7 @@ import pandas as pd
 from fasticl.errors import FolderError, SettingsError
 from fasticl.results.answers import answer_tables
 from fasticl.results.best import choose_best
-from fasticl.results.boundary import Criterion, boundary_table
+from fasticl.results.boundary import Criterion, boundary_table, onset_table
 from fasticl.results.cells import Cells, cells_of
 from fasticl.results.gather import FINISHED, Gathered, final_losses, gather, loss_curves
 from fasticl.results.phases import phase_table
@@ -23,14 +23,24 @@ from fasticl.settings.setting import Setting, listed, suggest
 from fasticl.store.answers import Answers
 from fasticl.store.cellfile import MARKS
 from fasticl.store.folder import Folder
+from fasticl.store.manifest import Manifest
 from fasticl.store.view import View
 
 
 class Results:
-    """The cells are read once, when first needed. `view` replaces the folder's own, and `only` picks cells by id."""
+    """The cells are read once, when first needed.
 
-    def __init__(self, folder: Folder, view: View | None = None, only: Collection[str] | None = None) -> None:
-        self.folder, self.manifest, self.view = folder, folder.manifest(), view or folder.view()
+    `view` and `manifest` replace the folder's own, and `only` picks cells by id.
+    """
+
+    def __init__(
+        self,
+        folder: Folder,
+        view: View | None = None,
+        only: Collection[str] | None = None,
+        manifest: Manifest | None = None,
+    ) -> None:
+        self.folder, self.manifest, self.view = folder, manifest or folder.manifest(), view or folder.view()
         self.schema = self.manifest.schema
         self.cell_ids = [cell_id for cell_id in self.manifest.cell_ids if only is None or cell_id in only]
 
@@ -163,6 +173,10 @@ class Results:
         self.need_score()
         return boundary_table(self.cells, self.scores, self.gathered.history, self.criteria, self.along)
 
+    def onsets(self) -> Table:
+        self.need_score()
+        return onset_table(self.cells, self.gathered.history, self.criteria)
+
     def loss_curves(self, points: int = 60) -> Table:
         return self.cells.table("loss", loss_curves(self.folder, self.cell_ids, points), ["step"])
 
@@ -212,6 +226,7 @@ class Results:
             "scores": lambda: cells.table("scores", self.scores, [], self.marks),
             "phases": self.phases,
             "boundary": self.boundary,
+            "onsets": self.onsets,
             "loss": self.loss_curves,
             "diverged": lambda: cells.table("diverged", diverged[["step"]], []),
             "unsettled": lambda: cells.table("unsettled", self.unsettled[[]], [], self.unsettled),

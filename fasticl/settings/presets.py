@@ -29,6 +29,7 @@ _GUIDANCE: _Layer = dict(examples=5, named_blanks=True)
 
 _BURSTY: _Layer = dict(dim=63, examples=8)
 _SEQUENCES: _Layer = dict(layers=2)
+_UNPLANTED: _Layer = dict(first_head="random")  # for the tasks on which people study how induction heads form
 
 # Keyed by (task, model), where None stands for any. Later entries win; under them all lie the catalog's defaults.
 _LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
@@ -42,10 +43,11 @@ _LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
         ("garg", None): dict(dim=4, sparsity=2, task_hidden=8, tree_depth=2, curriculum=250),
         ("raventos", None): dict(noise_var=0.25),
         ("mqar", None): dict(_SEQUENCES, vocab=64, length=16, width=32, steps=2000),
-        ("mqar", "transformer"): dict(embed_std=0.5),
+        ("mqar", "transformer"): dict(_UNPLANTED, embed_std=0.5),
         ("bursty", None): dict(_SEQUENCES, dim=16, examples=4, labels=8, width=32),
+        ("bursty", "transformer"): _UNPLANTED,
         ("markov", None): dict(_SEQUENCES, length=32, width=16),
-        ("markov", "transformer"): dict(embed_std=0.5),
+        ("markov", "transformer"): dict(_UNPLANTED, embed_std=0.5),
         ("hcg", None): dict(
             inputs=4,
             examples=4,
@@ -71,10 +73,11 @@ _LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
         ("garg", None): dict(_GARG, curriculum=150, batch=16, steps=12_000, width=48),
         ("raventos", None): dict(_RAVENTOS, steps=12_000),
         ("mqar", None): dict(_SEQUENCES, width=64, steps=8000),
-        ("mqar", "transformer"): dict(embed_std=0.5),
+        ("mqar", "transformer"): dict(_UNPLANTED, embed_std=0.5),
         ("bursty", None): dict(_BURSTY, **_SEQUENCES, width=64, steps=12_000),
+        ("bursty", "transformer"): _UNPLANTED,
         ("markov", None): dict(_SEQUENCES, length=100, width=16),
-        ("markov", "transformer"): dict(embed_std=0.5),
+        ("markov", "transformer"): dict(_UNPLANTED, embed_std=0.5),
         ("hcg", None): dict(_GUIDANCE, batch=8, steps=70_000, lr=2e-3, weight_decay=5e-4, evals=20),
         ("hcg", "transformer"): dict(layers=3, heads=4),
         ("hcg", "mamba"): dict(block="bare", conv=16, steps=160_000, decay=0.25),

@@ -23,7 +23,7 @@ from fasticl.tasks.prompts import (
     without_unasked,
 )
 from fasticl.tasks.random import Random
-from fasticl.tasks.scoring import Tally, standard_metrics
+from fasticl.tasks.scoring import Tally, mean_and_error, standard_metrics
 from fasticl.tasks.testing import Chunk, Probe, Trial, run_tests, stack_rows, stand_in
 from fasticl.usercode.blame import blaming, names_used_by, place
 from fasticl_kernels.philox import Stream
@@ -264,16 +264,31 @@ class Task:
             return Findings(tables, {str(name): float(score) for name, score in self.scores(losses).items()})
 
     def early_and_late(self, probe: Probe) -> tuple[Tensor, Tensor]:
-        """For prompts like the training ones, each one's loss with little context and with much."""
+        """For prompts like the training ones, each one's loss with little context and with much.
+
+        Both are less what the best baseline that learns from context still loses, since no model can remove that.
+        """
         prompts = self.draw(probe.random())
         outputs = probe.predict(prompts.packed)
         losses = position_losses(outputs, prompts.targets)
         early, late = first_and_last_quarter(losses, prompts.mask)
         if len(late):
-            return early, late
+            floor = self._floor(prompts, outputs)
+            return early - floor, late - floor
         counts = _counted(losses, prompts.mask)
         blind = position_losses(torch.zeros_like(outputs), prompts.targets)  # one position has no earlier one
         return blind[counts], losses[counts]
+
+    def _floor(self, prompts: Prompts, outputs: Tensor) -> float:
+        with blaming(type(self), "test_baselines"):
+            baselines = dict(self.test_baselines(prompts))
+        floors = []
+        for predicted in baselines.values():
+            losses = position_losses(predicted.float().view_as(outputs), prompts.targets)
+            early, late = first_and_last_quarter(losses, prompts.mask)
+            fall, error = mean_and_error(early - late)
+            floors += [float(late.mean())] if fall > 3 * error else []
+        return min(floors, default=0.0)
 
     def check_seed(self, seed: int) -> None:
         """Raises SettingsError if the task cannot be made with this seed."""

@@ -28,6 +28,7 @@ class Bursty(Task):
     burst: int
     scatter: float
     zipf: float
+    asked: str = ""  # as a test: "absent" keeps the query's class out of the prompt
 
     axes = ("n", "burst")
     phases: ClassVar = {"in-context": "novel_error", "in-weights": "absent_error"}
@@ -39,14 +40,33 @@ class Bursty(Task):
         if self.zipf and self.n > _LARGEST_RANKED:
             raise SettingsError(f"--zipf ranks the classes, so it needs an --n of {_LARGEST_RANKED} or fewer.")
 
+    @property
+    def _weights(self) -> Tensor:
+        return torch.arange(1, int(self.n) + 1, dtype=torch.float64) ** -self.zipf
+
     def _classes(self, rng: Random, count: int) -> Tensor:
         if not self.zipf:
             return rng.integers(int(min(self.n, _ENDLESS)), count)
-        mass = (torch.arange(1, int(self.n) + 1, dtype=torch.float64) ** -self.zipf).cumsum(0)
+        mass = self._weights.cumsum(0)
         return torch.searchsorted(mass, rng.uniform(count) * mass[-1])
 
+    def _other_classes(self, rng: Random, query: Tensor) -> Tensor:
+        """[count, examples]: as `_classes`, but never the query's [count, 1]. If it is the only one, a new class."""
+        if not self.zipf or self.n == 1:
+            others = rng.integers(max(int(min(self.n, _ENDLESS)) - 1, 1), self.examples)
+            return others + (others >= query)
+        weights = self._weights
+        mass = weights.cumsum(0)
+        drawn = rng.uniform(self.examples) * (mass[-1] - weights[query])
+        is_before = drawn < mass[query] - weights[query]
+        before, after = (torch.searchsorted(mass, place) for place in (drawn, drawn + weights[query]))
+        return before.minimum(query - 1).where(is_before, after.maximum(query + 1))
+
     def sample(self, rng: Random) -> Prompts:
-        if self.burst:
+        if self.asked == "absent":
+            query = self._classes(rng, 1)
+            classes = torch.cat([self._other_classes(rng, query), query], dim=1)
+        elif self.burst:
             shown = self._classes(rng, self.examples // self.burst)
             order = rng.uniform(self.examples).argsort(dim=1, stable=True)
             classes = torch.cat([shown.gather(1, order // self.burst), shown[:, :1]], dim=1)
@@ -61,4 +81,4 @@ class Bursty(Task):
     def tests(self) -> dict[str, Task]:
         """Classes that were never trained on need the prompt. One that is absent from the prompt needs the weights."""
         novel = self.replace(n=math.inf, zipf=0.0, burst=self.burst or 1)
-        return {"train": self, "novel": novel, "absent": self.replace(burst=0)}
+        return {"train": self, "novel": novel, "absent": self.replace(asked="absent")}

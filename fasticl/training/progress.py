@@ -25,6 +25,13 @@ def step_cost(cell: Cell) -> int:
     return cell["batch"] * cell.layout.tokens * max(cell.model.size, 1)
 
 
+def say(message: str, quiet: bool) -> None:
+    if not quiet:
+        with suppress(OSError):  # a closed pipe or terminal must not end a run
+            tqdm.write(message, file=sys.stderr)
+            sys.stderr.flush()
+
+
 class Progress(Watch):
     def __init__(self, folder: Folder, quiet: bool, meanwhile: Callable[[], None]) -> None:
         super().__init__()
@@ -36,10 +43,7 @@ class Progress(Watch):
         self._first: tuple[float, int] | None = None
 
     def say(self, message: str) -> None:
-        if not self._quiet:
-            with suppress(OSError):  # a closed pipe or terminal must not end a run
-                tqdm.write(message, file=sys.stderr)
-                sys.stderr.flush()
+        say(message, self._quiet)
 
     def meanwhile(self) -> None:
         self._meanwhile()

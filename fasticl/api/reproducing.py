@@ -1,0 +1,109 @@
+"""Decides the claims of many recipes in one folder, and keeps their findings and one page there."""
+
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from fasticl.api.deciding import Campaign, Inquiry, deadline_after
+from fasticl.api.lending import Lenders
+from fasticl.api.recipe import Recipe
+from fasticl.errors import FolderError, SettingsError
+from fasticl.figures.chart import Chart
+from fasticl.grid.machine import default_preset
+from fasticl.process import in_float32
+from fasticl.recipes.reading import read_toml
+from fasticl.results.findings import Comparison, Findings, page
+from fasticl.results.results import Results
+from fasticl.settings.setting import describe, keyword, listed
+from fasticl.store.files import write_whole
+
+PAGE, FINDINGS = "results.md", "findings.json"
+
+
+def recipes_matching(words: Any) -> list[str]:
+    """The built-in ones whose name or description has any of the words; with None, all."""
+    texts = {name: keyword(f"{name} {read_toml(path)['description']}") for name, path in Recipe.built_in().items()}
+    wanted = [""] if words is None else [keyword(str(word)) for word in listed(words)]
+    for word in wanted:
+        if not any(word in text for text in texts.values()):
+            raise SettingsError(f"No recipe's name or description has '{word}'. `fasticl reproduce --list` lists them.")
+    return [name for name, text in texts.items() if any(word in text for word in wanted)]
+
+
+def _published(chart: Chart) -> Iterator[tuple[dict[str, Any], float]]:
+    """Each published value of the chart's y, with its place."""
+    for mark in chart.published:
+        ys = np.ravel(mark.get(chart.y[0], [])).tolist()
+        xs = [{chart.x: x} for x in np.ravel(mark.get(chart.x, [])).tolist()] or [{chart.x: "last"}] * len(ys)
+        others = {name: listed(given) for name, given in mark.items() if name not in (chart.x, chart.y[0])}
+        for values, (x, y) in itertools.product(itertools.product(*others.values()), zip(xs, ys)):
+            yield dict(zip(others, values)) | x, y
+
+
+def _comparisons(results: Results, chart: Chart) -> list[Comparison]:
+    table, comparisons = results.select(chart.table, chart.where), []
+    for place, published in _published(chart):
+        rows = table.select(place)
+        values = [] if set(rows.open_keys()) - {"seed"} else rows.frame[chart.y[0]].tolist()
+        comparisons.append(Comparison(describe(place), published, [float(f"{value:.6g}") for value in values]))
+    return comparisons
+
+
+def _findings(campaign: Campaign, inquiry: Inquiry) -> Findings:
+    recipe, standings = inquiry.recipe, inquiry.standings
+    drawn = [chart for chart in recipe.charts if (inquiry.folder.path / f"{chart.name}.png").exists()]
+    headline = next((chart for chart in drawn if chart.headline), None)
+    return Findings(
+        recipe=recipe.name,
+        description=recipe.description,
+        verdicts=[standing.verdict for standing in standings],
+        seconds_left=[round(campaign.seconds(standing), 1) for standing in standings],
+        figures=[chart.name for chart in drawn],
+        headline=headline.name if headline else "",
+        comparisons=_comparisons(inquiry.plan.results, headline) if headline else [],
+    )
+
+
+def _refuse_a_users_page(out: Path) -> None:
+    if (out / PAGE).exists() and not any(out.glob(f"*/{FINDINGS}")):
+        raise FolderError(f"{out / PAGE} is not fasticl's, and would be overwritten. Choose another --out.")
+
+
+@in_float32()
+def reproduce_all(
+    words: Any = None,
+    *,
+    preset: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    hours: Any = None,
+    dry_run: bool = False,
+    quiet: bool = False,
+    **overrides: Any,
+) -> tuple[Path, list[Findings]]:
+    """Each recipe has a run folder under `out`. Returns the page and what it is made from."""
+    deadline, preset = deadline_after(hours), preset or default_preset(overrides.get("backend", "auto"))
+    out = Path("runs", f"all-{preset}") if out is None else Path(out).expanduser()
+    _refuse_a_users_page(out)
+    recipes = [Recipe(name, preset, out=out / name, **overrides) for name in recipes_matching(words)]
+    campaign = Campaign(recipes, Lenders(sorted(out.glob("*/")), recipes[0].options.precision), quiet)
+    findings = {inquiry: _findings(campaign, inquiry) for inquiry in campaign.inquiries}
+
+    def keep(inquiry: Inquiry, has_ended: bool = False) -> None:
+        if has_ended or not inquiry.open:
+            inquiry.conclude()
+        findings[inquiry] = _findings(campaign, inquiry)
+        text = json.dumps(msgspec.to_builtins(findings[inquiry]), ensure_ascii=False)
+        write_whole(inquiry.folder.path / FINDINGS, text + "\n")
+        write_whole(out / PAGE, page(list(findings.values())))
+
+    if not dry_run:
+        campaign.run(deadline, keep)
+        for inquiry in campaign.inquiries:
+            keep(inquiry, has_ended=True)
+    return out / PAGE, list(findings.values())

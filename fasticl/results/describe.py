@@ -1,0 +1,43 @@
+"""Says which models a result is about, since a preset's may differ from a paper's in ways that matter."""
+
+import pandas as pd
+
+from fasticl.results.results import Results
+from fasticl.settings.setting import show
+
+PLANTED = "a planted previous-token head"
+
+
+def has_planted_head(results: Results, cells: pd.DataFrame) -> bool:
+    """Whether any of these rows of the table of cells started with one."""
+    name = "model_first_head" if "first_head" in results.manifest.users_names() else "first_head"
+    return name in cells and bool((cells[name][cells["model"] == "transformer"] == "previous").any())
+
+
+def _values(cells: pd.DataFrame, name: str) -> str:
+    return " or ".join(show(value) for value in sorted(cells[name].dropna().unique().tolist())) if name in cells else ""
+
+
+def _sharing(results: Results, cells: pd.DataFrame) -> str:
+    """How guidance's training differs from its paper's."""
+    if results.manifest.task != "hcg":
+        return ""
+    queries, weight = _values(cells, "queries"), _values(cells, "prefix_weight")
+    parts = [f"; {queries} queries to a prefix" if queries not in ("", "1") else ""]
+    return "".join([*parts, f"; a prefix's tokens have weight {weight}" if weight not in ("", "1") else ""])
+
+
+def describe_models(results: Results, owners: pd.Index) -> str:
+    """Each model of these cells, with its size and its training."""
+    every = results.all_cells.frame
+    cells, described = every[every.index.isin(owners)], []
+    for model, rows in cells.groupby("model", sort=False):
+        layers, width, optimiser, steps = (_values(rows, name) for name in ("layers", "width", "optimiser", "steps"))
+        parts = [f"{layers} layers" if layers else "", f"width {width}" if width else ""]
+        is_local = model == "transformer" and (local := _values(rows, "local_layers")) not in ("", "0")
+        parts += [f"a local bias in {local}" if is_local else ""]
+        parts += [PLANTED if has_planted_head(results, rows) else "", f"{steps} steps of {optimiser}"]
+        described.append(f"{model} ({', '.join(filter(None, parts))})")
+    if not described:
+        return ""
+    return f"{results.manifest.preset} preset: {', '.join(described)}{_sharing(results, cells)}"
