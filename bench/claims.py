@@ -1,31 +1,60 @@
-"""Runs recipes (by default all) at a preset, and prints their rows of docs/results.md.
+"""Makes docs/results.md from the findings in docs/results/. Given a folder of `reproduce --all`, it takes its first.
 
-A recipe none of whose claims can be tested at the preset is not trained.
+    python -m bench.claims runs/all-small
+
+A recipe's findings are replaced only by ones that decide at least as many of its claims.
 """
 
-import click
+import shutil
+import sys
+from pathlib import Path
 
-import fasticl
-from bench.machine import markdown
-from fasticl.results.claims import NOT_TESTABLE
-from fasticl.settings import catalog
+import msgspec
+
+from fasticl.api.reproducing import FINDINGS
+from fasticl.results.claims import FAILS, HOLDS
+from fasticl.results.findings import Findings, page
+
+DOCS = Path(__file__).parents[1] / "docs"
+INTRODUCTION = """\
+They are those of Goddard et al. on task diversity and of Lin et al. on guidance, each judged on its paper's own task at
+the `small` preset, on seeds from 0. The models are far smaller than the papers', so a claim that fails here says
+nothing against its paper. No `paper` preset has been trained to the end.
+[Recipes](recipes.md#verdicts) has the rules.
+
+`fasticl reproduce --all "task diversity,guidance" --preset small` made these, on two cores of an AMD EPYC (Zen 3).
+`python -m bench.claims` writes this page from [each seed's values](results)."""
 
 
-def rows_of(name: str, recipe: fasticl.Recipe) -> list[list[str]]:
-    lacking = [claim.lacks(list(recipe.grid)) for claim in recipe.claims]
-    found = [(f"not run (the claim is for {settings})", NOT_TESTABLE) for settings in lacking]
-    if not all(lacking):
-        found = [(verdict.ours, verdict.outcome) for verdict in recipe.verdicts(recipe.run(quiet=True))]
-    return [[f"`{name}`", claim.says, recipe.grid.preset, *own] for claim, own in zip(recipe.claims, found)]
+def read(path: Path) -> Findings:
+    return msgspec.json.decode(path.read_bytes(), type=Findings)
 
 
-@click.command(help=__doc__)
-@click.argument("names", nargs=-1)
-@click.option("--preset", default="laptop", type=click.Choice(catalog.PRESETS), show_default=True)
-def main(names: tuple[str, ...], preset: str) -> None:
-    rows = [row for name in names or fasticl.Recipe.built_in() for row in rows_of(name, fasticl.Recipe(name, preset))]
-    click.echo(markdown(["Recipe", "Claim", "Preset", "Our result", "Verdict"], rows))
+def kept() -> list[Findings]:
+    return [read(path) for path in sorted((DOCS / "results").glob(f"*/{FINDINGS}"))]
+
+
+def _decided(findings: Findings) -> int:
+    return sum(verdict.outcome in (HOLDS, FAILS) for verdict in findings.verdicts)
+
+
+def take(source: Path) -> None:
+    """One recipe's findings, and its headline figure."""
+    findings, target = read(source), DOCS / "results" / source.parent.name / FINDINGS
+    if target.exists() and _decided(read(target)) > _decided(findings):
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_bytes(msgspec.json.encode(msgspec.structs.replace(findings, figures=[])) + b"\n")
+    if findings.headline:
+        shutil.copy(source.with_name(f"{findings.headline}.png"), target.parent)
+
+
+def results_page() -> str:
+    return page(kept(), INTRODUCTION, "results/")
 
 
 if __name__ == "__main__":
-    main()
+    for folder in sys.argv[1:]:
+        for path in Path(folder).glob(f"*/{FINDINGS}"):
+            take(path)
+    (DOCS / "results.md").write_text(results_page(), encoding="utf-8")

@@ -99,6 +99,7 @@ IDLE = {
     "tree_depth": (dict(task="garg", function="sparse"), [1, 3]),
     "disparity": (dict(task="hcg", sampling="opt-t"), [1, 99]),
     "named_blanks": (dict(task="hcg", prefix=False), [True, False]),
+    "prefix_weight": (dict(task="hcg", loss_on="context"), [0.1, 1]),
     "embed_dropout": ({}, [True, False]),
     "test_dropout": ({}, [True, False]),
     "activation": (dict(mlp_ratio=0), ["relu", "swiglu"]),

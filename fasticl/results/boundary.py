@@ -77,7 +77,7 @@ def _typical_onset(line: Line, level: float, rising: bool) -> Interval:
     for scores in line.scores:
         tested = np.isfinite(scores)
         step = Line(line.axis, line.places[tested], scores[None, tested]).crossing(level, rising).value
-        values.append(SeedValue(step, step))
+        values.append(SeedValue.exactly(step))
     return typical(values)
 
 

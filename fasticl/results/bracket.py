@@ -49,7 +49,7 @@ class Curve:
             logs = in_logs(self.axis, self.places)
             places = self.places[self._known]
             place = float(crossing(np.log2(places) if logs else places, scores, weights, self.level))
-            return SeedValue(*[2**place if logs else place] * 2)
+            return SeedValue.exactly(2**place if logs else place)
         if fit(scores[::-1], weights, self.level) > fit(scores, weights, self.level) + 1e-9:
             return SeedValue.contrary(REVERSED)
         barred = REVERSED if scores[-1] > scores[0] else ""

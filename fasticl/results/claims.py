@@ -109,7 +109,7 @@ class Evidence:
         ours, against = self._readings[0], self.claim.against
         if isinstance(against, Measure):
             return [ours.value(seed).less(self._readings[1].value(seed)) for seed in seeds]
-        return [ours.value(seed).less(SeedValue(against, against)) for seed in seeds]
+        return [ours.value(seed).less(SeedValue.exactly(against)) for seed in seeds]
 
     def _of(self, cells: pd.Index, seeds: Sequence[int]) -> pd.Index:
         return cells[self._results.all_cells.frame["seed"][cells].isin(seeds)]

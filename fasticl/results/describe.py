@@ -33,7 +33,7 @@ def describe_models(results: Results, owners: pd.Index) -> str:
     cells, described = every[every.index.isin(owners)], []
     for model, rows in cells.groupby("model", sort=False):
         layers, width, optimiser, steps = (_values(rows, name) for name in ("layers", "width", "optimiser", "steps"))
-        parts = [f"{layers} layers" if layers else "", f"width {width}" if width else ""]
+        parts = [f"{layers} layer{'' if layers == '1' else 's'}" if layers else "", f"width {width}" if width else ""]
         is_local = model == "transformer" and (local := _values(rows, "local_layers")) not in ("", "0")
         parts += [f"a local bias in {local}" if is_local else ""]
         parts += [PLANTED if has_planted_head(results, rows) else "", f"{steps} steps of {optimiser}"]

@@ -47,11 +47,11 @@ def _comparison_row(comparison: Comparison) -> list[str]:
     return [comparison.place, f"{comparison.published:g}", f"{median:.3g}", span, str(len(values))]
 
 
-def _headline(findings: Findings) -> list[str]:
+def _headline(findings: Findings, folder: str) -> list[str]:
     rows = [_comparison_row(comparison) for comparison in findings.comparisons]
     return [
         f"## {findings.description}",
-        f"![{findings.recipe}, {findings.headline}]({findings.recipe}/{findings.headline}.png)",
+        f"![{findings.recipe}, {findings.headline}]({folder}{findings.recipe}/{findings.headline}.png)",
         *([_table(["Where", "Published", "Our median", "Our range", "Seeds"], rows)] if rows else []),
     ]
 
@@ -110,8 +110,8 @@ def _links(findings: Sequence[Findings]) -> list[str]:
     return ["## Figures", "\n".join(lines)] if lines else []
 
 
-def page(findings: Sequence[Findings], introduction: str = "") -> str:
-    """In Markdown, for the folder that holds each recipe's own."""
+def page(findings: Sequence[Findings], introduction: str = "", folder: str = "") -> str:
+    """In Markdown. `folder` leads from the page to each recipe's own."""
     parts = ["# Results", f"{tally(findings)}. {introduction}".strip()]
-    parts += [part for own in findings if own.headline for part in _headline(own)]
+    parts += [part for own in findings if own.headline for part in _headline(own, folder)]
     return "\n\n".join(filter(None, [*parts, *_verdicts(findings), *_left(findings), *_links(findings)])) + "\n"

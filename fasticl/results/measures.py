@@ -118,7 +118,7 @@ class Reading:
             return SeedValue.contrary(DIVERGED)
         if self._measure.along:
             return self._curves[seed].value()
-        return SeedValue(*[float(self._means[seed])] * 2) if seed in self._means.index else SeedValue.missing()
+        return SeedValue.exactly(float(self._means[seed])) if seed in self._means.index else SeedValue.missing()
 
     def wanted(self, seeds: Sequence[int], guess: float) -> Wanted:
         """For the values of these seeds. `guess` is where a crossing may lie, or NaN."""

@@ -30,6 +30,10 @@ class SeedValue(NamedTuple):
     barred: str = ""
 
     @classmethod
+    def exactly(cls, number: float) -> "SeedValue":
+        return cls(number, number)
+
+    @classmethod
     def missing(cls) -> "SeedValue":
         return cls(-math.inf, math.inf, MISSING)
 

@@ -78,9 +78,21 @@ _LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
         ("bursty", "transformer"): _UNPLANTED,
         ("markov", None): dict(_SEQUENCES, length=100, width=16),
         ("markov", "transformer"): dict(_UNPLANTED, embed_std=0.5),
-        ("hcg", None): dict(_GUIDANCE, batch=8, steps=70_000, lr=2e-3, weight_decay=5e-4, evals=20),
-        ("hcg", "transformer"): dict(layers=3, heads=4),
-        ("hcg", "mamba"): dict(block="bare", conv=16, steps=160_000, decay=0.25),
+        ("hcg", None): dict(
+            _GUIDANCE, queries=8, prefix_weight=1 / 8, batch=64, steps=15_000, lr=6e-3, weight_decay=5e-4, evals=10
+        ),
+        ("hcg", "transformer"): dict(
+            _UNPLANTED,
+            layers=3,
+            heads=4,
+            local_layers=2,
+            init_scale=0.6,
+            embed_std=0.1,
+            readout_std=0.1,
+            lr=3e-3,
+            decay=0.2,
+        ),
+        ("hcg", "mamba"): dict(conv=16, lr=5e-3),
     },
     "paper": {
         (None, None): dict(band_step=5),

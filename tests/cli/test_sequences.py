@@ -122,6 +122,14 @@ class Commands(RuleBasedStateMachine):
     def train_or_widen(self, slope, lr, seed):
         self.train_grid(slope=slope, lr=lr, seed=seed)
 
+    @action(slope=st.sampled_from(SLOPES))
+    def decide(self, slope):
+        measure = f'{{ column = "loss", where = {{ test = "train", slope = {slope} }} }}'
+        text = f'slope = [1, 2, 4]\n[[claim]]\nsays = "It"\nmeasure = {measure}\nrelation = "above"\nagainst = 0'
+        (self.home / "claim.toml").write_text(text)
+        words = [*RAMP_OPTIONS, "--evals=2", "--warmup=0", f"--task={self.home}/ramp.py:Ramp", f"--steps={STEPS}"]
+        self.command("reproduce --decide", self.home / "claim.toml", *words, "--lr=0.001", "--out", self.folder)
+
     @action(lr=some(RATES))
     def refine(self, lr):
         self.train_grid("--refine", "--along=slope", "--criterion=train=3", "--resolution=0.8", slope="1,4", lr=lr)

@@ -11,9 +11,10 @@ from fasticl.backends.choose import by_shape, make_stack
 from fasticl.backends.stack import Engine, initial_state
 from fasticl.errors import SettingsError
 from fasticl.recipes.reading import read_toml
-from tests.helpers import ROOT, TRAINING, cli, options
+from tests.helpers import TRAINING, cli, options
 
 NAMES = list(fasticl.Recipe.built_in())
+OF_TRAINING = ("curriculum", "queries", "prefix_weight")
 CLEAN = """# Angles in °
 description = "two caps"
 phi = "30:60:30"
@@ -38,16 +39,6 @@ def test_every_paper_recipe_takes_real_steps(name):
         assert not torch.equal(stack.state(0).params, start.params)
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_every_recipes_claims_are_in_the_table_of_results(name):
-    results = (ROOT / "docs/results.md").read_text()
-    recipe = fasticl.Recipe(name, "laptop")
-    assert f"`{name}`" in results
-    assert recipe.claims
-    for claim in recipe.claims:
-        assert f"| {claim.says} |" in results
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_after_two_steps_every_recipe_draws_its_figures_and_no_claim_holds(name, tmp_path):
@@ -69,8 +60,9 @@ def test_after_two_steps_every_recipe_draws_its_figures_and_no_claim_holds(name,
 @pytest.mark.parametrize("name", NAMES)
 def test_every_recipe_takes_the_small_preset_and_has_the_papers_task_there(name):
     small, paper = (fasticl.Recipe(name, preset, seeds=1) for preset in ("small", "paper"))
-    for setting in small.grid.task.settings.keys() - {"n", "curriculum", "examples" if "garg" in name else ""}:
+    for setting in small.grid.task.settings.keys() - {"n", "examples" if "garg" in name else "", *OF_TRAINING}:
         assert {cell[setting] for cell in small.grid} == {cell[setting] for cell in paper.grid}
+    small.check(may_be_open=False)
     assert not any(claim.lacks(list(paper.grid)) for claim in paper.claims)
 
 

@@ -1,6 +1,7 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from fasticl.results.crossing import critical_point
@@ -100,6 +101,16 @@ def test_a_task_says_which_of_its_metrics_are_better_high(tmp_path):
 def test_a_boundary_along_the_steps(tmp_path):
     run = made_up(tmp_path, tiny(Plain, evals=3, k="1,2"), lambda cell: 2 ** ((10 * cell["k"] + 5 - cell["step"]) / 10))
     assert boundary(run, along="step")["critical"].tolist() == pytest.approx([15, 25])
+
+
+def test_along_the_steps_each_seed_has_its_own_and_the_boundary_is_the_typical_one(tmp_path):
+    onsets = {1: [10, 20, 10, 10, 20, 10], 2: [15, 20, 15, 15, 20, 15]}
+    grid = tiny(Plain, evals=6, k="1,2", seeds=6)
+    run = made_up(tmp_path, grid, lambda cell: 100 if cell["step"] <= onsets[cell["k"]][cell["seed"]] else 0.01)
+    table = boundary(run, along="step")[["critical", "low", "high"]]
+    assert table.to_numpy() == pytest.approx(np.array([[12.5, 12.5, 22.5], [17.5, 17.5, 22.5]]))
+    each = pd.read_csv(tmp_path / "onsets.csv").groupby("k")["critical"].agg(list)
+    assert each.to_dict() == {k: [step + 2.5 for step in steps] for k, steps in onsets.items()}
 
 
 def test_a_follower_moves_with_its_axis(tmp_path):

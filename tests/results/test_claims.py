@@ -1,9 +1,13 @@
+import itertools
+import math
+
 import numpy as np
 import pytest
-from scipy import stats
 
+from fasticl.results.bracket import Curve
 from fasticl.results.claims import Claim
-from fasticl.results.measures import Measure, difference
+from fasticl.results.measures import Measure
+from fasticl.results.typical import DIVERGED, SeedValue, looks
 from tests.helpers import tiny
 from tests.made_up import Plain, made_up
 
@@ -11,80 +15,173 @@ LOSS = Measure("loss")
 
 
 @pytest.fixture(scope="module")
-def three_seeds(tmp_path_factory):
-    return made_up(tmp_path_factory.mktemp("run"), tiny(Plain, seeds=3), lambda cell: 0.9 + 0.1 * cell["seed"]).data
+def six_seeds(tmp_path_factory):
+    return made_up(tmp_path_factory.mktemp("run"), tiny(Plain, seeds=6), lambda cell: 0.75 + 0.1 * cell["seed"]).data
 
 
 @pytest.mark.parametrize(
     ("relation", "against", "margin", "outcome"),
-    [  # the interval is 0.752 to 1.248
-        ("below", 1.3, 0, "holds"), ("below", 1.1, 0, "undecided"), ("below", 0.7, 0, "fails"),
+    [
+        ("below", 1.3, 0, "holds"), ("below", 1.2, 0, "undecided"), ("below", 0.7, 0, "fails"),
         ("above", 0.7, 0, "holds"), ("above", 0.7, 0.1, "undecided"), ("above", 1.3, 0, "fails"),
         ("near", 1, 0.3, "holds"), ("near", 1, 0.1, "undecided"), ("near", 2, 0.5, "fails"),
     ],
 )  # fmt: skip
-def test_the_whole_interval_decides(relation, against, margin, outcome, three_seeds):
-    verdict = Claim("it", LOSS, relation, against, margin).judge(three_seeds)
-    assert (verdict.ours, verdict.outcome, verdict.holds) == ("1 [0.752, 1.25]", outcome, outcome == "holds")
+def test_the_whole_interval_decides(relation, against, margin, outcome, six_seeds):
+    verdict = Claim("it", LOSS, relation, against, margin).judge(six_seeds)
+    assert (verdict.ours, verdict.outcome, verdict.holds) == ("1 [0.75, 1.25] (6 seeds)", outcome, outcome == "holds")
+    assert verdict.seeds[1] == [0.85]
 
 
-def test_one_seed_another_task_or_a_plateau_decides_nothing(tmp_path):
-    results = made_up(tmp_path, tiny(Plain, k="1,2", seeds=2), marked=lambda cell: cell["k"] == 2).data
+def test_a_verdict_names_its_model_and_optimiser(six_seeds):
+    about = Claim("it", LOSS, "below", 2).judge(six_seeds).about
+    assert about == "laptop preset: transformer (2 layers, width 8, a planted previous-token head, 30 steps of adamw)"
 
-    def outcome(k, seed="0,1", **keys):
+
+def test_too_few_seeds_another_task_or_a_plateau_decide_nothing(tmp_path):
+    results = made_up(tmp_path, tiny(Plain, k="1,2", seeds=6), marked=lambda cell: cell["k"] == 2).data
+
+    def outcome(k, seed="0:5:1", **keys):
         return Claim("", Measure("loss", where={"k": k, "seed": seed}), "below", 5, **keys).judge(results).outcome
 
-    assert outcome(1, seed=0) == "undecided"
+    assert [outcome(1, seed=seeds) for seeds in ("0,1", "0:4:1")] == ["undecided"] * 2
     assert [outcome(1, needs={"kind": kind}) for kind in "ab"] == ["holds", "not testable at this preset"]
     assert [outcome(k) for k in (1, 2)] == ["holds", "undecided"]
     assert [outcome(k, control={"k": 3 - k}) for k in (1, 2)] == ["undecided", "holds"]
 
 
+@pytest.mark.parametrize(
+    ("value", "count", "outcome"),
+    [
+        (math.nan, 1, "holds"), (math.nan, 2, "undecided"), (math.nan, 9, "fails"),
+        (None, 1, "holds"), (None, 2, "undecided"), (None, 9, "undecided"),
+    ],
+)  # fmt: skip
+def test_a_diverged_or_missing_cell_counts_against_its_seed(value, count, outcome, tmp_path):
+    grid = tiny(Plain, k="1,2", seeds=10)
+    results = made_up(tmp_path, grid, lambda cell: value if cell["seed"] < count and cell["k"] == 2 else 1).data
+    verdict = Claim("", Measure("loss", mean_over=["k"]), "below", 5).judge(results)
+    assert verdict.outcome == outcome
+    assert f"{'missing' if value is None else 'diverged'}: {count}" in verdict.ours
+
+
+def test_the_last_value_is_the_grids_even_if_it_is_not_trained(tmp_path):
+    results = made_up(tmp_path, tiny(Plain, k="1,2", seeds=6), lambda cell: 1 if cell["k"] == 1 else None).data
+    outcomes = [
+        Claim("", Measure("loss", where={"k": k}), "below", 5).judge(results).outcome for k in ("first", "last")
+    ]
+    assert outcomes == ["holds", "undecided"]
+
+
 def test_a_measure_averages_only_the_keys_that_it_names(tmp_path):
-    results = made_up(tmp_path, tiny(Plain, k="1,3", seeds=2), lambda cell: cell["k"]).data
+    results = made_up(tmp_path, tiny(Plain, k="1,3", seeds=6), lambda cell: cell["k"]).data
     open_ended = Claim("", LOSS, "below", 5).judge(results)
     assert open_ended.outcome == "undecided"
     assert "several values of k" in open_ended.ours
     for measure in (Measure("loss", mean_over=["k"]), Measure("loss", where={"k": [1, 3]})):
-        assert Claim("", measure, "below", 5).judge(results).ours == "2 [2, 2]"
+        assert Claim("", measure, "below", 5).judge(results).ours == "2 [2, 2] (6 seeds)"
 
 
-def test_two_measures_on_the_same_seeds_are_compared_pair_by_pair(tmp_path):
-    losses = {"a": np.array([1, 5, 9, 3]), "b": np.array([1.1, 5.2, 9.1, 3.15])}
-    results = made_up(tmp_path, tiny(Plain, kind="a,b", seeds=4), lambda cell: losses[cell["kind"]][cell["seed"]]).data
+def test_two_measures_are_compared_seed_by_seed(tmp_path):
+    grid = tiny(Plain, kind="a,b", seeds=6)
+    results = made_up(tmp_path, grid, lambda cell: cell["seed"] + (1.1 if cell["kind"] == "b" else 1)).data
     first, second = (Measure("loss", where={"kind": kind}) for kind in "ab")
-    assert difference(first, second, results)[1:] == pytest.approx(
-        stats.ttest_rel(*losses.values()).confidence_interval()
+    verdict = Claim("", first, "below", second).judge(results)
+    assert (verdict.holds, verdict.ours) == (
+        True,
+        "3.5 [1, 6] against 3.6 [1.1, 6.1]; difference -0.1 [-0.1, -0.1] (6 seeds)",
     )
-    assert Claim("", first, "below", second).judge(results).holds
 
 
 def test_so_are_two_crossings(tmp_path):
     def loss(cell):
-        return np.exp((80 + 20 * cell["seed"] - cell["k"]) / 50 + 0.1 * (cell["kind"] == "b"))
+        return np.exp((80 + 10 * cell["seed"] - cell["k"]) / 50 + 0.1 * (cell["kind"] == "b"))
 
-    results = made_up(tmp_path, tiny(Plain, k="30:170:20", kind="a,b", seeds=3), loss).data
+    results = made_up(tmp_path, tiny(Plain, k="30:170:20", kind="a,b", seeds=6), loss).data
     first, second = (Measure("loss", where={"kind": kind}, along="k", level=1) for kind in "ab")
-    assert first.interval(first.values(results)).high > 120
-    assert difference(first, second, results) == pytest.approx((-5, -5, -5))
     assert (
-        Claim("", Measure("loss", where={"kind": "a"}, along="k", level=1e-9), "near", 100, 15).judge(results).outcome
-        == "fails"
+        Claim("", first, "below", second)
+        .judge(results)
+        .ours.startswith("105 [80, 130] against 110 [85, 135]; difference -5 [-5, -5]")
     )
+    never = Measure("loss", where={"kind": "a"}, along="k", level=1e-9)
+    assert Claim("", never, "near", 100, 15).judge(results).outcome == "fails"
+    assert Claim("", never, "above", first).judge(results).outcome == "holds"
+    assert Claim("", never, "near", 200, 50).judge(results).outcome == "undecided"
+    assert Claim("", never, "near", never, 15).judge(results).outcome == "undecided"
 
 
-def test_medians_rises_ranges_and_the_bounds_of_an_accuracy(tmp_path):
+@pytest.mark.parametrize("level", [0.1, 3, 100])
+@pytest.mark.parametrize(("relation", "against"), [("below", 2), ("above", 6), ("below", 100), ("above", 0)])
+def test_a_column_that_runs_the_other_way_supports_no_claim(level, relation, against, tmp_path_factory):
+    folder = tmp_path_factory.getbasetemp() / "rising"
+    results = made_up(folder, tiny(Plain, k="1,2,4,8", seeds=6), lambda cell: cell["k"]).data
+    verdict = Claim("", Measure("loss", along="k", level=level), relation, against).judge(results)
+    assert not verdict.holds
+    assert "the other way: 6" in verdict.ours
+
+
+def test_rises_and_ranges_are_each_seeds_own(tmp_path):
     def accuracy(cell):
-        return {"accuracy": 0.5 if cell["step"] == 1 else [0.7, 1, 1][cell["seed"]]}
+        return {"accuracy": float(cell["step"] > [1, 3, 1][cell["seed"]])}
 
-    results = made_up(tmp_path, tiny("mqar", "gru", steps=2, evals=2, seeds=3), accuracy).data
+    results = made_up(tmp_path, tiny("mqar", "gru", steps=4, evals=4, seeds=3), accuracy).data
 
-    def interval(**keys):
-        measure = Measure("accuracy", "training", **keys)
-        return measure.interval(measure.values(results))
+    def values(**keys):
+        return list(Claim("", Measure("accuracy", "training", **keys), "below", 0).judge(results).seeds.values())
 
-    assert interval(median=True, where={"step": "last"}) == (1, 0.7, 1)
-    assert interval(along="step", level=0.7, rising=True).value == pytest.approx(1.5)
-    assert interval(along="step", level=2, rising=True).value == np.inf
-    assert interval(range_over="step").value == pytest.approx(0.4)
-    assert interval(where={"step": 2, "seed": [0, 1]}) == pytest.approx((0.85, 0, 1))
+    assert values(along="step", level=0.5, rising=True) == [[1.5], [3.5], [1.5]]
+    assert values(along="step", level=2, rising=True) == [["above 4"]] * 3
+    assert values(range_over="step") == [[1]] * 3
+
+
+@pytest.mark.parametrize("guess", [math.nan, -5, 3, 99])
+def test_a_search_finds_every_crossing_of_the_whole_curve_from_few_of_its_points(guess):
+    places = np.arange(12.0)
+    for fall in np.arange(-0.5, 12):
+        whole, scores = fall - places, np.full(12, np.nan)
+        curve = Curve("phi", places, scores, np.zeros(12, bool), 0)
+        while wanted := curve.next_places(guess):
+            assert curve.value() == SeedValue.missing()
+            scores[int(wanted[0])] = whole[int(wanted[0])]
+        assert curve.value() == Curve("phi", places, whole, np.zeros(12, bool), 0).value()
+        assert np.isfinite(scores).sum() <= (3 if abs(fall - guess) < 1 else 7)
+
+
+def test_the_chance_of_ever_missing_the_median_is_summed_exactly():
+    assert looks()[:4] == (6, 10, 15, 19)
+    paths = np.array(list(itertools.product((0, 1), repeat=19)), dtype=np.int8).cumsum(1)
+    is_wrong = np.any([paths[:, seeds - 1] <= left_out for left_out, seeds in enumerate(looks()[:4])], axis=0)
+    assert 1 / 64 < is_wrong.mean() <= 0.025
+
+
+def decided(claim, values):
+    """As `--decide` does: seeds are added up to each next look, until there is a verdict."""
+    gaps = []
+    while (look := claim.next_look(gaps)) <= len(values):
+        gaps = [SeedValue.contrary(DIVERGED) if np.isnan(v) else SeedValue(v, v) for v in values[:look].tolist()]
+        if (outcome := claim.outcome(gaps)) != "undecided":
+            return outcome
+    return "undecided"
+
+
+# In each, the typical seed is not above 0, but as near to that as can be.
+SEEDS = {
+    "normal": lambda random, count: random.normal(size=count),
+    "two-humped": lambda random, count: np.where(random.random(count) < 0.5, 1.0, -0.01 * random.random(count)),
+    "identical": lambda random, count: np.zeros(count),
+    "diverging": lambda random, count: np.where(random.random(count) < 0.5, np.nan, 1.0),
+}
+
+
+@pytest.mark.parametrize("kind", SEEDS)
+@pytest.mark.parametrize(("relation", "against", "margin"), [("above", 0, 0), ("near", 5.001, 5)])
+def test_however_often_it_looks_a_false_claim_holds_at_most_once_in_twenty(kind, relation, against, margin):
+    claim, random = Claim("", LOSS, relation, against, margin), np.random.default_rng(0)
+    outcomes = [decided(claim, SEEDS[kind](random, 40) - against) for _ in range(1000)]
+    assert outcomes.count("holds") <= 50
+
+
+def test_a_true_claim_holds_though_one_seed_in_ten_does_not():
+    claim, random = Claim("", LOSS, "above", 0), np.random.default_rng(0)
+    assert [decided(claim, random.random(40) - 0.1) for _ in range(200)].count("holds") >= 195

@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 from scipy import stats
@@ -10,6 +11,8 @@ from scipy import stats
 import fasticl
 from fasticl.backends.choose import choose, fresh_stack
 from fasticl.errors import SettingsError
+from fasticl.tasks.testing import stand_in
+from fasticl.training.settling import marks
 from tests.helpers import tiny
 
 
@@ -53,6 +56,35 @@ def test_classes_follow_zipfs_law_and_the_novel_test_has_none_of_them():
     assert (counts.sort().values / 8000).tolist() == pytest.approx([3 / 25, 4 / 25, 6 / 25, 12 / 25], abs=0.02)
     novel = task.tests()["novel"].draw(fasticl.Random(0, 3, range(1), 500)).inputs[:, -1]
     assert not (novel[:, None] == known).all(-1).any()
+
+
+@pytest.mark.parametrize(("n", "zipf"), [(1, 0), (2, 0), (4, 0), (4, 1), (16, 3), ("inf", 0)])
+def test_the_absent_tests_query_is_of_a_class_that_its_prompt_lacks(n, zipf):
+    task, _ = drawn("bursty", 1, n=n, zipf=zipf, scatter=0)
+    inputs = task.tests()["absent"].draw(fasticl.Random(0, 3, range(1), 4000)).inputs
+    assert not (inputs[:, 0:-1:2] == inputs[:, -1:]).all(-1).any()
+    if n == 4:  # beside the commonest query, the others keep their odds
+        known, counts = inputs[:, -1].unique(dim=0, return_counts=True)
+        beside = inputs[(inputs[:, -1] == known[counts.argmax()]).all(-1), 0:-1:2].flatten(0, 1)
+        odds = beside.unique(dim=0, return_counts=True)[1].sort().values / len(beside)
+        assert odds.tolist() == pytest.approx([3 / 13, 4 / 13, 6 / 13] if zipf else [1 / 3] * 3, abs=0.03)
+
+
+@pytest.mark.parametrize("preset", ["laptop", "small", "paper"])
+@pytest.mark.parametrize("task", ["mqar", "bursty", "markov", "hcg"])
+def test_where_induction_heads_are_studied_none_is_planted(task, preset):
+    assert fasticl.Grid(task, preset=preset).cells[0]["first_head"] == "random"
+
+
+@pytest.mark.parametrize(("length", "uses_context"), [(32, True), (100, True), (32, False)])
+def test_a_model_as_good_as_bayes_is_not_marked_though_its_loss_hardly_falls(length, uses_context):
+    task, _ = drawn("markov", 1, length=length)
+
+    def predict(inputs):
+        return task.test_baselines(fasticl.Prompts(inputs, inputs))["bigram"] * uses_context
+
+    probe = stand_in(task.layout(), 256)._replace(predict=predict)
+    assert marks(np.ones(1), *task.early_and_late(probe))["no_context"] != uses_context
 
 
 def test_the_bigram_is_counted_from_the_past_and_is_calibrated_on_fresh_chains():

@@ -111,6 +111,7 @@ CHANGES = [
     (dict(model="gru"), dict(direct_input=True)),
     (dict(task="raventos"), dict(separate_y=True)),
     (dict(task="hcg"), dict(named_blanks=True, test_share=0.8, loss_on="unindexed", read_in="torch")),
+    (dict(task="hcg", batch=4), dict(queries=2, prefix_weight=0.1, local_layers=1)),
     (dict(task="mqar", vocab=12, pairs=2, length=12), dict(vocab=14, pairs=1, length=10)),
     (dict(task="markov", length=4), dict(states=2)),
     (dict(task="bursty", n=5), dict(labels=3, burst=1, scatter=2, zipf=2)),

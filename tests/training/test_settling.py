@@ -8,7 +8,7 @@ from matplotlib.collections import PatchCollection
 import fasticl
 from fasticl.tasks.base import first_and_last_quarter
 from fasticl.training.settling import marks
-from tests.helpers import cli, tiny, train
+from tests.helpers import cli, options, tiny, train
 
 
 def test_a_model_trained_for_ten_steps_gets_no_phase_and_is_marked_everywhere(tmp_path):
@@ -70,3 +70,10 @@ def test_the_first_head_can_start_by_looking_at_the_previous_token(task):
     attention = module.trace(cell.task.draw(fasticl.Random(0, 2, range(1), 8)).inputs).attention[0]
     first, *others = attention.diagonal(-1, 2, 3).mean((0, 2))
     assert first > 5 * max(others)
+
+
+@pytest.mark.parametrize("first_head", ["previous", "random"])
+def test_the_banner_and_the_captions_say_when_a_head_is_planted(first_head, tmp_path, no_figures):
+    banner = cli("train-grid", *options(first_head=first_head, steps=1, out=tmp_path)).stderr
+    captions = [figure.get_suptitle() for figure in fasticl.Run(tmp_path).figures().values()]
+    assert {"planted previous-token head" in text for text in (banner, *captions)} == {first_head == "previous"}

@@ -61,6 +61,7 @@ def test_the_cap_task_its_native_sampler_and_the_kernels_definition_agree(n, noi
         dict(class_size="1-3", sampling="opt-t", examples=9, loss_on="labels"),
         dict(named_blanks=True, loss_on="unindexed"),
         dict(disparity=9, prefix=False, loss_on="context"),
+        dict(queries=3, prefix_weight=0.5, class_size="1-3", sampling="opt-t"),
     ],
 )
 def test_native_hcg_tokens_equal_their_definition(settings):

@@ -1,0 +1,150 @@
+"""`reproduce --decide` and `--all`, and the claims that are refused before training."""
+
+import pytest
+
+import fasticl
+from bench import claims as results_page
+from fasticl.api.reproducing import recipes_matching
+from fasticl.results.findings import tally
+from fasticl.training.progress import Progress
+from tests.helpers import ROOT, assert_same_cells, cli, options, stop_after
+
+TASK = '''
+import torch, fasticl
+
+class Dial(fasticl.Task):
+    """Its metrics do not depend on training."""
+    k: float = 1.0
+
+    def sample(self, rng):
+        x = rng.normal(4, 2)
+        x[:, 0, 0] = rng.seed
+        return fasticl.Prompts(x, x[..., 1])
+
+    def test_metrics(self, prompts, outputs):
+        seed = prompts.inputs[:, 0, 0]
+        return {"fall": 5.1 + 0.1 * seed - self.k, "wins": (seed != 2).float(), "odd": seed % 2}
+
+    def early_and_late(self, probe):
+        return torch.empty(0), torch.empty(0)
+'''
+HEAD = 'task = "dial.py:Dial"\nk = "1:12:1"\nmodel = "gru"\nwidth = 5\nsteps = 2\nbatch = 5\ntest_prompts = 2\n'
+
+
+def claim(measure, relation="above", against=0.5, margin=0):
+    keys = dict(says='"It"', measure=measure, relation=f'"{relation}"', against=against, margin=margin)
+    return "[[claim]]\n" + "".join(f"{key} = {value}\n" for key, value in keys.items())
+
+
+@pytest.fixture
+def recipe_of(tmp_path, no_figures):
+    def write(*claims):
+        (tmp_path / "dial.py").write_text(TASK)
+        (tmp_path / "mine.toml").write_text(HEAD + "".join(claims))
+        return fasticl.Recipe(tmp_path / "mine.toml", "laptop", out=tmp_path / "run")
+
+    return write
+
+
+def trained(recipe):
+    return fasticl.Run(recipe.options.out).table("cells").groupby("k")["seed"].agg(list).to_dict()
+
+
+def test_only_the_cells_that_a_claim_reads_are_trained_and_only_for_as_many_seeds_as_it_needs(recipe_of):
+    recipe = recipe_of(
+        claim('{ column = "wins", where = { k = 1 } }'), claim('{ column = "fall", where = { k = "last" } }')
+    )
+    verdicts = fasticl.decide(recipe, quiet=True)
+    assert [(verdict.outcome, len(verdict.seeds)) for verdict in verdicts] == [("holds", 10), ("fails", 6)]
+    assert trained(recipe) == {1: list(range(10)), 12: list(range(6))}
+    assert fasticl.decide(recipe, hours=0, quiet=True) == verdicts
+
+
+def test_near_a_crossing_only_the_cells_that_bracket_it_are_trained(recipe_of):
+    recipe = recipe_of(claim('{ column = "fall", along = "k", level = 0 }', "near", 8, 1))
+    (verdict,) = fasticl.decide(recipe, quiet=True)
+    assert (verdict.outcome, verdict.ours) == ("fails", "5.35 [5.1, 5.6] (6 seeds)")
+    assert trained(recipe) == {5: list(range(6)), 6: list(range(6)), 7: [0, 1], 8: [0, 1]}
+
+
+def test_it_gives_up_on_a_claim_that_lies_on_its_edge_or_has_no_rows(recipe_of):
+    recipe = recipe_of(
+        claim('{ column = "odd", where = { k = 1 } }'), claim('{ column = "odd", where = { k = 1, test = "x" } }')
+    )
+    edge, empty = fasticl.decide(recipe, quiet=True)
+    assert (edge.outcome, empty.outcome) == ("undecided", "undecided")
+    assert 20 <= len(edge.seeds) <= 40
+    assert "no data" in empty.ours
+
+
+def test_when_the_time_is_spent_it_stops(recipe_of, tmp_path):
+    recipe_of(claim('{ column = "wins", where = { k = 1 } }'))
+    words = ["--steps", 10**7, "--preset", "laptop", "--out", tmp_path / "run"]
+    result = cli("reproduce --decide --hours 0.0015", tmp_path / "mine.toml", *words)
+    assert (result.exit_code, "undecided" in result.stdout) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("measure", "message"),
+    [
+        ('{ column = "loss" }', "several values of k. Pick one"),
+        ('{ table = "positions", column = "loss", where = { k = 1 } }', "several values of position"),
+        ('{ column = "fall", along = "k", level = 0, rising = true }', "fall falls along k. Delete `rising`"),
+    ],
+)
+@pytest.mark.parametrize("command", ["train-grid --config", "reproduce --decide"])
+def test_a_claim_that_could_only_be_misjudged_is_refused_before_training(
+    measure, message, command, recipe_of, tmp_path
+):
+    recipe_of(claim(measure))
+    assert message in cli(command, tmp_path / "mine.toml", "--out", tmp_path / "run").output
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_seed_that_the_folder_lacks_counts_against_a_claim(recipe_of, tmp_path):
+    recipe_of(claim('{ column = "fall", where = { k = 1 } }'))
+    six, ten = (fasticl.Recipe(tmp_path / "mine.toml", "laptop", k=1, seeds=n, out=tmp_path / "run") for n in (6, 10))
+    run = six.run(quiet=True)
+    assert [recipe.verdicts(run)[0].outcome for recipe in (six, ten)] == ["holds", "undecided"]
+
+
+def every(out, *more):
+    return cli("reproduce --all cap-stages,cap-bound", *options(steps=3, out=out), *more)
+
+
+@pytest.mark.slow
+def test_all_shares_cells_writes_one_page_and_carries_on_after_a_stop(tmp_path, monkeypatch):
+    whole = every(tmp_path / "whole")
+    assert whole.exit_code == 0, whole.output
+    assert whole.output.index("Round 1, cap-stages") < whole.output.index("cap-bound:")
+    stages, bound = (fasticl.Run(tmp_path / "whole" / name) for name in ("cap-stages", "cap-bound"))
+    assert set(bound.table("cells")["phi"]) == {45, 60, 75, 90, 105}
+    assert sum(int(line.split()[1]) for line in whole.output.splitlines() if line.startswith("Training ")) == 36
+    page = (tmp_path / "whole/results.md").read_text()
+    assert "Of 4 claims" in page
+    assert "[figure-3](cap-bound/figure-3.png)" in page
+
+    with monkeypatch.context() as patch:
+        stop_after(patch, Progress, "reached", 20)
+        assert every(tmp_path / "broken").exit_code == 130
+    assert every(tmp_path / "broken").exit_code == 0
+    assert (tmp_path / "broken/results.md").read_text() == page
+    assert_same_cells(stages, fasticl.Run(tmp_path / "broken/cap-stages"))
+
+
+def test_all_leaves_a_users_page_alone_and_a_dry_run_writes_nothing(tmp_path):
+    assert "for at least" in every(tmp_path / "dry", "--dry-run").output
+    assert not (tmp_path / "dry").exists()
+    (tmp_path / "results.md").write_text("mine")
+    assert "is not fasticl's" in every(tmp_path).output
+    assert "No recipe's name" in cli("reproduce --all nothing").output
+    assert "--hours needs" in cli("reproduce cap-stages --hours 1").output
+
+
+def test_the_results_page_and_the_readme_say_what_the_kept_findings_do():
+    findings = results_page.kept()
+    assert (ROOT / "docs/results.md").read_text() == results_page.results_page()
+    assert tally(findings).removeprefix("Of ") in " ".join((ROOT / "README.md").read_text().split())
+    papers = recipes_matching("task diversity,guidance")
+    claims = {name: [claim.says for claim in fasticl.Recipe(name, "small", seeds=1).claims] for name in papers}
+    assert {own.recipe: [verdict.claim for verdict in own.verdicts] for own in findings} == claims
