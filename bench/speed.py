@@ -50,6 +50,7 @@ def cell_of(workload: str, **settings: Any) -> Cell:
     task, model, preset = WORKLOADS[workload]
     plain: dict[str, Any] = {"optimiser": "adamw", "lr": 1e-4, "read_in": "plain", "embed_dropout": True}
     (like,) = fasticl.Grid(task, model=model, preset=preset)
+    plain |= {"local_layers": 0, "queries": 1, "batch": int(like["batch"]) // int(like.get("queries", 1))}
     plain = {name: value for name, value in plain.items() if like.get(name, value) != value}  # as the baselines are
     return fasticl.Grid(task, model=model, preset=preset, **plain | settings).cells[0]
 
