@@ -10,7 +10,7 @@ from fasticl.api.code import FolderCode
 from fasticl.api.questions import Questions
 from fasticl.backends.choose import by_shape, stack_for_tests
 from fasticl.backends.plain import PlainStack
-from fasticl.backends.stack import Engine, Stack
+from fasticl.backends.stack import Stack
 from fasticl.errors import FasticlError, FolderError
 from fasticl.grid.cell import Cell
 from fasticl.models.rest import Rest
@@ -29,8 +29,7 @@ def _probe(stack: Stack, prompts: int, layout: Layout) -> Probe:
     """A stack's kernels have one length, so prompts of another go through the plain module."""
     if layout == stack.layout:
         return stack.probe(0, prompts)
-    plain = PlainStack(Engine("plain", stack.engine.device), stack.cells[0])
-    plain.load(stack.cells, [stack.state(0)], [stack.rest(0) or Rest()])
+    plain = PlainStack.twin_of(stack, 0, stack.rest(0) or Rest())
     plain.layout = layout
     return plain.probe(0, prompts)
 

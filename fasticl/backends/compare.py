@@ -118,8 +118,7 @@ def after_training(stack: Stack, index: int, rest: Rest, inputs: Tensor, outputs
     It raises if a plain loop has trained it, since there is nothing to fall back on; and if it sees ahead by now.
     """
     cell, model = stack.cells[index], stack.model
-    plain = PlainStack(Engine("plain", stack.engine.device), cell)
-    plain.load([cell], [stack.state(index)], [rest])
+    plain = PlainStack.twin_of(stack, index, rest)
     if isinstance(stack, PlainStack):
         outputs, expected = stack.live_and_stored(inputs)
     else:  # dropout's masks follow a prompt's place in its batch

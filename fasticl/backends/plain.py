@@ -29,6 +29,13 @@ class PlainStack(Stack):
         super().__init__(engine, cell, size)
         self._names = [parameter.name for parameter in self.model.parameters]
 
+    @classmethod
+    def twin_of(cls, stack: Stack, index: int, rest: Rest) -> "PlainStack":
+        """One cell of another stack, as it stands there."""
+        twin = cls(Engine("plain", stack.engine.device), stack.cells[index])
+        twin.load([stack.cells[index]], [stack.state(index)], [rest])
+        return twin
+
     def load(self, cells: Sequence[Cell], states: Sequence[State], rests: Sequence[Rest] = ()) -> None:
         super().load(cells, states)
         (self._cell,), (self._state,) = cells, states

@@ -12,9 +12,8 @@ FITTED = ("warmup", "curriculum")
 
 def fitted(cell: Cell, full: dict[str, Any], names: Iterable[str]) -> Cell:
     """The cell, in which each of these settings takes the share of the steps that it has in the `full` settings."""
-    if cell["steps"] >= full["steps"]:
-        return cell
-    return cell.replace(**{name: math.ceil(full[name] * cell["steps"] / full["steps"]) for name in names})
+    shares = {name: math.ceil(full[name] * cell["steps"] / full["steps"]) for name in names}
+    return cell.replace(**shares) if shares and cell["steps"] < full["steps"] else cell
 
 
 def refuse_an_endless_warm_up(cells: Iterable[Cell]) -> None:

@@ -85,7 +85,7 @@ def _train_group(stack: Stack, group: list[Trainee], stop: int, orders: Orders, 
 
 def _arrive(stack: Stack, index: int, trainee: Trainee, save: bool, orders: Orders, watch: Watch) -> None:
     """Does what is due at the step that a cell has reached."""
-    if trainee.training and not trainee.fits(stack):
+    if trainee.must_leave(stack):
         return
     trainee.conclude()
     if trainee.untested:
@@ -95,7 +95,7 @@ def _arrive(stack: Stack, index: int, trainee: Trainee, save: bool, orders: Orde
         except _StoppedError:
             trainee.record.state, save = "training", True
     record = trainee.record
-    if trainee.training and not trainee.fits(stack):
+    if trainee.must_leave(stack):
         return
     with stack.timing("files"):
         if record.step in trainee.snapshots and record.state != "diverged":

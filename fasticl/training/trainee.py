@@ -62,10 +62,10 @@ def _spread(count: int) -> Tensor:
 
 
 class _Witness:
-    """Sees whether all of a test's outputs are finite, and keeps a few prompts with theirs."""
+    """Sees whether all of a test's outputs are finite, and if it `keeps`, holds a few prompts with theirs."""
 
-    def __init__(self, classes: bool) -> None:
-        self._classes, self.all_finite = classes, True
+    def __init__(self, classes: bool, keeps: bool) -> None:
+        self._classes, self._keeps, self.all_finite = classes, keeps, True
         self._inputs: list[Tensor] = []
         self._outputs: list[Tensor] = []
 
@@ -76,8 +76,9 @@ class _Witness:
         if not is_finite.all():
             self.all_finite, rows = False, (~is_finite).nonzero()[:_COMPARED_PROMPTS, 0]
             self._inputs, self._outputs = [], []
-        self._inputs.append(inputs[rows])
-        self._outputs.append(outputs[rows])
+        if self._keeps:
+            self._inputs.append(inputs[rows])
+            self._outputs.append(outputs[rows])
 
     def sample(self) -> tuple[Tensor, Tensor]:
         inputs, outputs = torch.cat(self._inputs), torch.cat(self._outputs)
@@ -140,6 +141,10 @@ class Trainee:
         """Whether it has more to do, and can do that there."""
         return self.training and (not self.plain_cause or stack.engine.backend == "plain")
 
+    def must_leave(self, stack: Stack) -> bool:
+        """Whether it has more to do, but only a plain loop can do that."""
+        return self.training and not self.fits(stack)
+
     def leave(self, stack: Stack, index: int) -> None:
         self.state = State(*(buffer.clone() for buffer in stack.state(index)))
         self.rest = stack.rest(index) or self.rest
@@ -165,7 +170,7 @@ class Trainee:
             record.state = "diverged" if end > BLOWN_UP * float(self.losses[0]) > 0 else "done"
 
     def test(self, orders: Orders, stack: Stack, index: int) -> None:
-        witness = _Witness(self.cell.layout.classes)
+        witness = _Witness(self.cell.layout.classes, keeps=bool(self.cell.pairing.model.code))
         test = run_test(stack, index, self.record.step, self.losses, orders.tests_version, witness.observe)
         is_last = self.record.step == self.cell["steps"] or not witness.all_finite
         rest = stack.rest(index) or self.rest
