@@ -79,7 +79,7 @@ _LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
         ("markov", None): dict(_SEQUENCES, length=100, width=16),
         ("markov", "transformer"): dict(_UNPLANTED, embed_std=0.5),
         ("hcg", None): dict(
-            _GUIDANCE, queries=8, prefix_weight=1 / 8, batch=64, steps=15_000, lr=6e-3, weight_decay=5e-4, evals=10
+            _GUIDANCE, queries=8, prefix_weight=1 / 8, batch=64, steps=32_000, lr=4e-3, weight_decay=0.03, evals=10
         ),
         ("hcg", "transformer"): dict(
             _UNPLANTED,
@@ -89,10 +89,10 @@ _LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
             init_scale=0.6,
             embed_std=0.1,
             readout_std=0.1,
-            lr=3e-3,
+            steps=12_000,
             decay=0.2,
         ),
-        ("hcg", "mamba"): dict(conv=16, lr=5e-3),
+        ("hcg", "mamba"): dict(conv=16),
     },
     "paper": {
         (None, None): dict(band_step=5),
