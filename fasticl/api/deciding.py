@@ -17,7 +17,7 @@ from fasticl.errors import SettingsError
 from fasticl.grid.cell import Cell
 from fasticl.grid.machine import cores
 from fasticl.process import in_float32
-from fasticl.results.claims import UNDECIDED, Evidence, Verdict
+from fasticl.results.claims import FAILS, HOLDS, NOT_TESTABLE, Evidence, Verdict
 from fasticl.results.typical import looks
 from fasticl.settings.setting import Setting
 from fasticl.training.progress import say
@@ -71,18 +71,19 @@ class Inquiry:
                 self._plan_seeds(look)
                 self._review()
                 return
-            self.standings.append(self._standing(evidence, self._seeds[: min(look, self._planned_seeds)]))
+            self.standings.append(self._standing(evidence, look))
 
-    def _standing(self, evidence: Evidence, seeds: list[int]) -> Standing:
-        verdict = evidence.verdict(seeds)
-        if verdict.outcome != UNDECIDED:
+    def _standing(self, evidence: Evidence, look: int) -> Standing:
+        seeds = self._seeds[: min(look, self._planned_seeds)]
+        verdict, so_far = evidence.verdict(seeds), evidence.verdict(evidence.begun(seeds))
+        if verdict.outcome in (HOLDS, FAILS):
             return Standing(verdict)
-        begun = evidence.verdict(evidence.begun(seeds))
-        if evidence.is_on_a_plateau(seeds):  # more seeds would be too
-            return Standing(begun)
+        so_far = replace(so_far, outcome=verdict.outcome)
+        if verdict.outcome == NOT_TESTABLE or look > MOST_SEEDS or evidence.is_on_a_plateau(seeds):
+            return Standing(so_far)
         now, later = map(self.plan.cells_at, evidence.wanted(seeds))
         now = [cell for cell in now if cell.id not in self._tried]
-        return Standing(replace(begun, outcome=UNDECIDED), now, later if now else [])
+        return Standing(so_far, now, later if now else [])
 
     @property
     def open(self) -> list[Standing]:

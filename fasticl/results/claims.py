@@ -169,6 +169,7 @@ class Evidence:
             outcome = NOT_TESTABLE
             notes.append(f"the claim is for {lacking}")
         ours = f"{claim.shows}{': ' if claim.shows else ''}{self._numbers(seeds)} ({'; '.join(notes)})"
+        ours = ours if seeds or lacking else "no data"
         read = pd.Index([cell for reading in self._readings for cell in reading.cells.index])
         values = {seed: [_entry(reading.value(seed)) for reading in self._readings] for seed in seeds}
         return Verdict(claim.says, ours, outcome, describe_models(results, read), values)
