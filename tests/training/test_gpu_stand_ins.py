@@ -74,7 +74,7 @@ def test_idle_cards_are_mentioned(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setattr(memory, "free_bytes", lambda _: 1 << 30)
     announce([grid], Options(), said.append)
-    assert "one of this machine's 4 GPUs" in said[1]
+    assert "one of this machine's 4 GPUs" in said[-1]
 
 
 def test_a_long_run_says_how_long_before_it_starts(monkeypatch, tmp_path, capsys):

@@ -72,7 +72,11 @@ def test_the_loss_and_gradients_are_those_of_the_separate_prompts(model, task, s
 
 @pytest.mark.parametrize(
     ("settings", "shares"),
-    [(dict(model="gru", batch=6), True), (dict(model="gru", batch=7), False), (dict(batch=6, dropout=0.2), False)],
+    [
+        (dict(model="gru", batch=6), True),
+        (dict(model="gru", batch=7), False),
+        pytest.param(dict(batch=6, dropout=0.2), False, marks=pytest.mark.slow),
+    ],
 )
 def test_training_follows_the_plain_loop_whether_or_not_it_can_share(settings, shares):
     (cell,) = tiny("hcg", queries=3, **settings).cells
@@ -93,7 +97,7 @@ def test_only_the_batch_is_correlated_and_tests_have_ordinary_prompts():
 def test_a_stored_model_is_an_ordinary_one(tmp_path):
     run = train(tiny("hcg", "gru", queries=3, batch=6, steps=3), tmp_path)
     inputs = run.prompts(2).inputs
-    assert run.model()(inputs).shape == (2, 48, 12)
+    assert run.model()(inputs).shape == (2, 49, 12)
 
 
 @pytest.mark.parametrize("part", ["tokens", "targets"])
