@@ -1,5 +1,6 @@
 """Trains only the cells that claims read, adds seeds until each is decided, and takes the cheapest claim first."""
 
+import copy
 import itertools
 import time
 from collections import Counter
@@ -9,7 +10,7 @@ from functools import cached_property, partial
 
 from fasticl.api.estimate import CellCosts
 from fasticl.api.lending import Lenders, identity_of
-from fasticl.api.options import folder_for
+from fasticl.api.options import eval_options, folder_for
 from fasticl.api.planning import plan_training
 from fasticl.api.recipe import Recipe
 from fasticl.api.train import Training
@@ -39,6 +40,25 @@ class Standing:
         return {*self.now, *self.later}
 
 
+def _without_unread_monte_carlo(recipe: Recipe) -> Recipe:
+    """The `bayes` baseline can take longer than training. It is asked for only if a claim reads it."""
+    columns = [column for claim in recipe.claims for measure in claim.measures for column in measure.columns]
+    if any("bayes" in column or column == "nearest" for column in columns):
+        return recipe
+    frugal = copy.copy(recipe)
+    frugal.evals = [
+        asked | {"baselines": [name for name in eval_options(**asked)["baselines"] if name != "bayes"]}
+        for asked in recipe.evals
+    ]
+    frugal.charts = [
+        replace(chart, dashed=[column for column in chart.dashed if not column.endswith("_bayes")])
+        if chart.table.startswith("eval")
+        else chart
+        for chart in recipe.charts
+    ]
+    return frugal
+
+
 class Inquiry:
     """One recipe's claims, and its folder."""
 
@@ -56,7 +76,7 @@ class Inquiry:
 
     @cached_property
     def _training(self) -> Training:
-        return self.recipe.training(self._quiet)
+        return _without_unread_monte_carlo(self.recipe).training(self._quiet)
 
     def _plan_seeds(self, count: int) -> None:
         self._planned_seeds, self._grids = count, self.recipe.grids_on(self._seeds[:count])

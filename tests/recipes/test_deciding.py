@@ -119,6 +119,7 @@ def test_all_shares_cells_writes_one_page_and_carries_on_after_a_stop(tmp_path, 
     assert whole.output.index("Round 1, cap-stages") < whole.output.index("cap-bound:")
     stages, bound = (fasticl.Run(tmp_path / "whole" / name) for name in ("cap-stages", "cap-bound"))
     assert set(bound.table("cells")["phi"]) == {45, 60, 75, 90, 105}
+    assert [name for name in bound.table("eval") if name.startswith("mse_")] == ["mse_se", "mse_in_cap_bound"]
     assert sum(int(line.split()[1]) for line in whole.output.splitlines() if line.startswith("Training ")) == 36
     page = (tmp_path / "whole/results.md").read_text()
     assert "Of 4 claims" in page
