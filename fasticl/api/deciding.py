@@ -3,6 +3,7 @@
 import copy
 import itertools
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,6 +22,7 @@ from fasticl.process import in_float32
 from fasticl.results.claims import FAILS, HOLDS, NOT_TESTABLE, Evidence, Verdict
 from fasticl.results.typical import looks
 from fasticl.settings.setting import Setting
+from fasticl.store.answers import Answers
 from fasticl.training.progress import say
 
 HOURS = Setting("hours", "real", 8.0, low=0, high=10_000)
@@ -38,6 +40,12 @@ class Standing:
     @property
     def cells(self) -> set[Cell]:
         return {*self.now, *self.later}
+
+
+def _answers_to(recipe: Recipe, stored: dict[str, Answers]) -> dict[str, Answers]:
+    """Those that some cell has given to the recipe's very questions."""
+    asked = [eval_options(**options) for options in recipe.evals]
+    return {name: answers for name, answers in stored.items() if answers.options in asked and answers.by_cell}
 
 
 def _without_unread_monte_carlo(recipe: Recipe) -> Recipe:
@@ -65,8 +73,9 @@ class Inquiry:
     def __init__(self, recipe: Recipe, lenders: Lenders, quiet: bool) -> None:
         if recipe.options.refine:
             raise SettingsError("--decide picks its own cells, so it cannot go with --refine. Leave one out.")
-        self.recipe, self._lenders, self._quiet = recipe, lenders, quiet
-        self.folder = folder_for(recipe.grid, recipe.options.out)
+        self.folder, self._lenders, self._quiet = folder_for(recipe.grid, recipe.options.out), lenders, quiet
+        has_answers = self.folder.is_run() and _answers_to(recipe, self.folder.answers())
+        self.recipe = recipe if has_answers else _without_unread_monte_carlo(recipe)
         self._seeds = list(dict.fromkeys(cell["seed"] for cell in recipe.grid.cells))
         self._seeds += range(max(self._seeds) + 1, max(self._seeds) + 1 + MOST_SEEDS)
         self._tried: set[str] = set()  # the ids of cells that have had their turn
@@ -76,16 +85,20 @@ class Inquiry:
 
     @cached_property
     def _training(self) -> Training:
-        return _without_unread_monte_carlo(self.recipe).training(self._quiet)
+        return self.recipe.training(self._quiet)
 
     def _plan_seeds(self, count: int) -> None:
         self._planned_seeds, self._grids = count, self.recipe.grids_on(self._seeds[:count])
 
     def _review(self) -> None:
         self.plan = plan_training(self._grids, self.recipe.options, self.recipe.variant_settings)
+        results = self.plan.results
+        if self.recipe.evals:
+            results.answers = _answers_to(self.recipe, results.answers)
         self.standings: list[Standing] = []
         for claim in self.recipe.claims:
-            evidence = Evidence(claim, self.plan.results)
+            with warnings.catch_warnings(action="ignore"):  # whatever the folder lacks is about to be wanted
+                evidence = Evidence(claim, results)
             look = claim.next_look(evidence.gaps(self._seeds[: self._planned_seeds]))
             if self._planned_seeds < look <= MOST_SEEDS:
                 self._plan_seeds(look)

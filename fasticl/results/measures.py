@@ -61,8 +61,14 @@ class Measure:
 
     def means(self, results: Results, cells: pd.Index) -> pd.Series:
         """Of these cells' rows: by seed, and by place along any axis."""
+        asked = self.table.replace("nearest", "eval", 1)
+        if asked.startswith("eval") and asked not in results.answers:
+            return pd.Series(dtype=float)
         table = results.table(self.table)
-        rows = table.rows(table.cell_indices.isin(cells)).having(self.columns)
+        rows = table.rows(table.cell_indices.isin(cells))
+        if rows.frame.empty:
+            return pd.Series(dtype=float)
+        rows = rows.having(self.columns)
         rows = rows.select({name: given for name, given in self.where.items() if name not in results.all_cells.frame})
         if self.range_over:
             spans = rows.frame.groupby([key for key in rows.keys if key != self.range_over], dropna=False)[self.column]

@@ -77,6 +77,21 @@ def test_it_gives_up_on_a_claim_that_lies_on_its_edge_or_has_no_rows(recipe_of):
     assert "no data" in empty.ours
 
 
+def test_answers_that_were_broken_off_or_are_to_other_questions_are_asked_again(recipe_of, monkeypatch):
+    def recipe(k):
+        measure = '{ table = "eval", column = "fall", where = { k = 1 } }'
+        return recipe_of(claim(measure), f"[[eval]]\nset = {{ k = {k} }}\n")
+
+    def ctrl_c(*_):
+        raise KeyboardInterrupt
+
+    for step in ("pose", "ask"):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(f"fasticl.api.evaluate.{step}", ctrl_c)
+            fasticl.decide(recipe(1), quiet=True)
+    assert [fasticl.decide(recipe(k), quiet=True)[0].outcome for k in (1, 9)] == ["holds", "fails"]
+
+
 def test_when_the_time_is_spent_it_stops(recipe_of, tmp_path):
     recipe_of(claim('{ column = "wins", where = { k = 1 } }'))
     words = ["--steps", 10**7, "--preset", "laptop", "--out", tmp_path / "run"]
