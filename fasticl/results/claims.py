@@ -9,7 +9,6 @@ from typing import Any
 import pandas as pd
 
 from fasticl.errors import SettingsError
-from fasticl.results.crossing import Interval
 from fasticl.results.describe import describe_models
 from fasticl.results.gather import FINISHED
 from fasticl.results.measures import Measure, Reading, Wanted
@@ -150,9 +149,9 @@ class Evidence:
         return len(cells.difference(settled)), len(cells)
 
     def _numbers(self, seeds: Sequence[int]) -> str:
-        intervals = [typical([reading.value(seed) for seed in seeds]) for reading in self._readings]
-        words, gap = " against ".join(map(_text, intervals)), typical(self.gaps(seeds))
-        return f"{words}; difference {_text(gap)}" if len(intervals) > 1 and math.isfinite(gap.value) else words
+        words = " against ".join(_text([reading.value(seed) for seed in seeds]) for reading in self._readings)
+        has_difference = len(self._readings) > 1 and math.isfinite(typical(self.gaps(seeds)).value)
+        return f"{words}; difference {_text(self.gaps(seeds))}" if has_difference else words
 
     def verdict(self, seeds: Sequence[int]) -> Verdict:
         claim, results, gaps = self.claim, self._results, self.gaps(seeds)
@@ -189,8 +188,11 @@ def _entry(value: SeedValue) -> float | str:
     return float(f"{value.number:.6g}")
 
 
-def _text(interval: Interval) -> str:
-    if not math.isfinite(interval.value):
-        return "no data" if math.isnan(interval.value) else "never" if interval.value > 0 else "from the start"
+def _text(values: Sequence[SeedValue]) -> str:
+    interval = typical(values)
+    if math.isnan(interval.value):
+        return "no data" if all(value.barred == MISSING for value in values) else "no value"
+    if math.isinf(interval.value):
+        return "never" if interval.value > 0 else "from the start"
     is_bounded = math.isfinite(interval.low) or math.isfinite(interval.high)
     return _number(interval.value) + (f" [{_number(interval.low)}, {_number(interval.high)}]" if is_bounded else "")

@@ -95,5 +95,6 @@ def at_their_worst(values: Sequence[SeedValue]) -> list[SeedValue]:
 def typical(values: Sequence[SeedValue]) -> Interval:
     """The median of the seeds that have a number, and its interval."""
     numbers = sorted(value.number for value in values if not math.isnan(value.number))
-    middle = (numbers[(len(numbers) - 1) // 2] + numbers[len(numbers) // 2]) / 2 if numbers else math.nan
+    lower, upper = (numbers[(len(numbers) - 1) // 2], numbers[len(numbers) // 2]) if numbers else (math.nan, math.nan)
+    middle = upper if math.isinf(upper) else (lower + upper) / 2
     return Interval(middle, *ends([value if value.low <= value.high else SeedValue.missing() for value in values]))
