@@ -109,9 +109,15 @@ def _crossings(
     return pd.DataFrame({"criterion": names}, index), pd.DataFrame(rows, index, ["critical", "low", "high", "met"])
 
 
+def _in_order(history: pd.DataFrame, cells: pd.Index) -> pd.DataFrame:
+    """The rows of these cells, in their order and not in the one in which they were trained."""
+    ranks = cells.get_indexer(history.index.get_level_values(0))
+    return history.iloc[np.argsort(ranks, kind="stable")[(ranks < 0).sum() :]]
+
+
 def onset_table(cells: Cells, history: pd.DataFrame, criteria: dict[str, Criterion]) -> Table:
     """The step at which each cell by itself crosses each criterion."""
-    history = history[history.index.get_level_values(0).isin(cells.frame.index)]
+    history = _in_order(history, cells.frame.index)
     scores = history.reindex(columns=list(dict.fromkeys(criterion.score for criterion in criteria.values())))
     names, found = _crossings(cells, "step", history.index.get_level_values(1).to_numpy(), scores, criteria, [])
     return cells.table("onsets", names, ["criterion"], found[["critical", "met"]])
@@ -129,7 +135,7 @@ def boundary_table(
 ) -> Table:
     """The critical value along each axis, for each place on the others, by each criterion."""
     names = list(dict.fromkeys(criterion.score for criterion in criteria.values()))
-    history = history[history.index.get_level_values(0).isin(scores.index)]
+    history = _in_order(history, scores.index)
     parts = [_along(cells, "", np.empty(0), scores.iloc[:0], {})]  # it gives the columns, if nothing else does
     for axis in along:
         source = history if axis == "step" else scores
