@@ -33,7 +33,7 @@ class Lenders:
         if not folder.is_run() or (manifest := folder.manifest()).task_code or manifest.model_code:
             return
         from_scratch = [cell_id for cell_id in manifest.cell_ids if not manifest.cells[cell_id].origin]
-        for cell_id, record, _ in folder.survey(from_scratch):
+        for cell_id, record, _ in folder.survey(from_scratch, whole=True):
             if not isinstance(record, Record) or record.state == "training":
                 continue
             if self._precision in (None, record.precision):
