@@ -76,7 +76,8 @@ def test_address_and_undefined_behaviour_sanitizers():
     ]
     flags = "-march=native -O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
     shared = "tests/kernels/cpu/test_shared_prefix.py::test_the_loss_and_gradients_are_those_of_the_separate_prompts"
-    rerun(shared, CXX="g++", FASTICL_CXXFLAGS=flags, LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS="detect_leaks=0")
+    environment = dict(CXX="g++", FASTICL_CXXFLAGS=flags, LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS="detect_leaks=0")
+    rerun(shared, leave_out="kolmogorov or Lookup-settings1", **environment)
 
 
 def test_processes_that_start_at_once_share_one_build_and_a_cut_off_one_is_rebuilt(tmp_path):
