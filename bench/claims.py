@@ -17,12 +17,14 @@ from fasticl.results.findings import Findings, page
 
 DOCS = Path(__file__).parents[1] / "docs"
 INTRODUCTION = """\
-They are those of Goddard et al. on task diversity and of Lin et al. on guidance, each judged on its paper's own task at
-the `small` preset, on seeds from 0. The models are far smaller than the papers', so a claim that fails here says
+They are those of Goddard et al. on task diversity and of Lin et al. on guidance,
+each judged on its paper's own task at the `small` preset, on seeds from 0.
+The models are far smaller than the papers', so a claim that fails here says
 nothing against its paper. No `paper` preset has been trained to the end.
 [Recipes](recipes.md#verdicts) has the rules.
 
 `fasticl reproduce --all "task diversity,guidance" --preset small` made these, on two cores of an AMD EPYC (Zen 3).
+It had under two hours, and most of the open claims have not been trained at all.
 `python -m bench.claims` writes this page from [each seed's values](results)."""
 
 
