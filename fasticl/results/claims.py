@@ -148,10 +148,10 @@ class Evidence:
         settled = results.with_status("done").index.difference(results.unsettled.index)
         return len(cells.difference(settled)), len(cells)
 
-    def _numbers(self, seeds: Sequence[int]) -> str:
+    def _numbers(self, seeds: Sequence[int], gaps: Sequence[SeedValue]) -> str:
         words = " against ".join(_text([reading.value(seed) for seed in seeds]) for reading in self._readings)
-        has_difference = len(self._readings) > 1 and math.isfinite(typical(self.gaps(seeds)).value)
-        return f"{words}; difference {_text(self.gaps(seeds))}" if has_difference else words
+        has_difference = len(self._readings) > 1 and math.isfinite(typical(gaps).value)
+        return f"{words}; difference {_text(gaps)}" if has_difference else words
 
     def verdict(self, seeds: Sequence[int]) -> Verdict:
         claim, results, gaps = self.claim, self._results, self.gaps(seeds)
@@ -167,7 +167,7 @@ class Evidence:
         if lacking := claim.lacks([results.manifest.settings(cell_id) for cell_id in results.cell_ids]):
             outcome = NOT_TESTABLE
             notes.append(f"the claim is for {lacking}")
-        ours = f"{claim.shows}{': ' if claim.shows else ''}{self._numbers(seeds)} ({'; '.join(notes)})"
+        ours = f"{claim.shows}{': ' if claim.shows else ''}{self._numbers(seeds, gaps)} ({'; '.join(notes)})"
         ours = ours if seeds or lacking else "no data"
         read = pd.Index([cell for reading in self._readings for cell in reading.cells.index])
         values = {seed: [_entry(reading.value(seed)) for reading in self._readings] for seed in seeds}

@@ -1,5 +1,6 @@
 """What is kept of a recipe's run, apart from its models, and the page that sets it out."""
 
+import statistics
 from collections import Counter
 from collections.abc import Sequence
 
@@ -42,7 +43,7 @@ def _comparison_row(comparison: Comparison) -> list[str]:
     values = sorted(comparison.seeds)
     if not values:
         return [comparison.place, f"{comparison.published:g}", "not trained", "", "0"]
-    median = (values[(len(values) - 1) // 2] + values[len(values) // 2]) / 2
+    median = statistics.median(values)
     span = f"{values[0]:.3g} to {values[-1]:.3g}"
     return [comparison.place, f"{comparison.published:g}", f"{median:.3g}", span, str(len(values))]
 
