@@ -92,7 +92,8 @@ class Network(nn.Module):
         self.embed = nn.Embedding(layout.features, width) if layout.symbols else nn.Linear(layout.features, width)
         self.position = nn.Parameter(0.02 * torch.randn(layout.tokens, width)) if name == "transformer" else 0
         self.blocks = nn.Sequential(
-            nn.Dropout(cell.settings.get("dropout", 0)), *(block(cell, stacked) for _ in range(cell["layers"]))
+            nn.Dropout(cell["dropout"] if cell.settings.get("embed_dropout") else 0),
+            *(block(cell, stacked) for _ in range(cell["layers"])),
         )
         self.out = nn.Sequential(
             nn.Identity() if name == "lstm" else nn.LayerNorm(width), nn.Linear(width, layout.outputs)

@@ -1,61 +1,114 @@
-"""The GPU tests and benchmarks in one command, with no network. Writes gpu-results.md, which names the card."""
+"""The GPU's tests and benchmarks, in three parts of at most eight minutes each, the most important evidence first.
+
+`right` runs the laptop diagram and the tests; `speed` times each preset's step and looks for races; `peers` compares
+with other ways to train, and tunes. Each starts from empty caches, and needs no network and no install of fasticl.
+All output goes to the screen and to gpu-PART.md as it arrives.
+"""
 
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
+import threading
 import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from subprocess import PIPE
 
 import click
 import torch
 
-from bench.machine import describe_machine
+from bench.machine import CACHES, describe_machine
 
+ROOT = Path(__file__).parents[1]
+LIMIT_SECONDS = 470
+_PYTEST = "python -m pytest -q -n auto --maxprocesses 12 --dist worksteal -m '' --tb=short --show-capture=no"
+_KERNEL_TESTS = " ".join(f"tests/kernels/gpu/test_{name}.py" for name in ("blocks", "stacking", "values"))
+_SANITIZER = "compute-sanitizer --error-exitcode 1 --kernel-name regex=block_|_weights"
 # One after another, so that nothing shares the card with a timing.
 PARTS = {
-    "Tests": "-m pytest -q -n 8 -m '' tests/kernels/gpu/test_values.py tests/training/test_gpu.py",
-    "Whole step": "-m bench.speed cap-paper --rounds 3 --seconds 1",
-    "Laptop step": "-m bench.speed cap-laptop --rounds 3 --seconds 1",
-    "Laptop diagram": "-m bench.main_job",
-    "Kernels": "-m bench.kernels",
+    "right": {
+        "The laptop diagram, from empty caches": "python -m bench.main_job --cached",
+        "The laptop diagram again, and on the CPU": "python -m bench.main_job --cached --against-cpu",
+        "Whole runs and the kernels": f"{_PYTEST} tests/training/test_gpu.py {_KERNEL_TESTS}",
+    },
+    "speed": {
+        "Each preset's step": "python -m bench.card_steps",
+        "Stray addresses": f"{_SANITIZER} --tool memcheck python -m bench.card_steps --one-layer",
+        "Races in shared memory": f"{_SANITIZER} --tool racecheck python -m bench.card_steps --one-layer",
+    },
+    "peers": {
+        "Against vmap": "python -m bench.speed cap-laptop cap-paper --rounds 3 --seconds 0.5",
+        "Kernels": "python -m bench.kernels",
+        "With tuned tiles": "env FASTICL_AUTOTUNE=1 python -m bench.card_steps cap-paper",
+    },
 }
-LIMIT_SECONDS = 580
 
 
-def run_part(arguments: str, seconds: float) -> tuple[str, bool]:
-    """Its output, and whether it succeeded."""
-    command = [sys.executable, *shlex.split(arguments)]
-    with subprocess.Popen(command, stdout=PIPE, stderr=PIPE, text=True, start_new_session=True) as process:
-        try:
-            output, errors = process.communicate(timeout=max(seconds, 0))
-        except subprocess.TimeoutExpired:
-            return f"Out of time. Compiled kernels are cached, so run it again, or alone: python {arguments}", False
-        finally:
+def _environment(caches: str) -> dict[str, str]:
+    paths = [*(str(ROOT / folder) for folder in ("", "kernels", "cli")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    folders = {name: os.path.join(caches, name) for name in CACHES}
+    settings = {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1", "FASTICL_AUTOTUNE": "0"}
+    return dict(os.environ) | folders | settings
+
+
+def run_job(command: str, environment: dict[str, str], seconds: float, write: Callable[[str], None]) -> bool:
+    """Whether it succeeded within that time. What it printed before then is kept."""
+    words = [sys.executable if word == "python" else word for word in shlex.split(command)]
+    if shutil.which(words[0]) is None:
+        write(f"Skipped: {words[0]} is not installed.\n")
+        return True
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(words, cwd=ROOT, env=environment, text=True, start_new_session=True, **pipes) as process:  # type: ignore[call-overload]
+
+        def kill() -> None:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # its workers too
-    return output + errors[-4000:] if process.returncode else output, process.returncode == 0
+
+        timer, began = threading.Timer(max(seconds, 0), kill), time.monotonic()
+        timer.start()
+        try:
+            for line in process.stdout:
+                write(line)
+            process.wait()
+        finally:
+            timer.cancel()
+            kill()
+    took = time.monotonic() - began
+    verdict = "Out of time" if took >= seconds else "FAILED" if process.returncode else "Done"
+    write(f"\n{verdict} after {took:.0f} s: {command}\n")
+    return process.returncode == 0
+
+
+def run_part(part: str, write: Callable[[str], None]) -> Iterator[bool]:
+    deadline = time.monotonic() + LIMIT_SECONDS
+    with tempfile.TemporaryDirectory() as caches:
+        for title, command in PARTS[part].items():
+            write(f"\n## {title}\n\n")
+            yield run_job(command, _environment(caches), deadline - time.monotonic(), write)
 
 
 @click.command(help=__doc__)
-@click.option("--out", default="gpu-results.md", type=click.Path(dir_okay=False, path_type=Path), show_default=True)
-def main(out: Path) -> None:
+@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
+@click.option("--out", default=".", type=click.Path(exists=True, file_okay=False, path_type=Path), help="A folder.")
+def main(parts: tuple[str, ...], out: Path) -> None:
     if not torch.cuda.is_available():
         click.echo("No CUDA GPU here, so nothing was tested or timed.")
         return
-    sections, failed = [f"# {describe_machine(gpu=True)}"], False
-    deadline = time.monotonic() + LIMIT_SECONDS
-    for title, arguments in PARTS.items():
-        began = time.monotonic()
-        text, ok = run_part(arguments, deadline - began)
-        failed |= not ok
-        sections.append(f"## {title}{'' if ok else ': FAILED'} ({time.monotonic() - began:.0f} s)\n\n{text.strip()}")
-        out.write_text("\n\n".join(sections) + "\n", encoding="utf-8")
-    click.echo("\n\n".join(sections))
-    sys.exit(failed)
+    succeeded: list[bool] = []
+    for part in parts or PARTS:
+        with (out / f"gpu-{part}.md").open("w", encoding="utf-8") as file:
+
+            def write(text: str) -> None:
+                for stream in (file, sys.stdout):
+                    print(text, end="", file=stream, flush=True)
+
+            write(f"# {describe_machine(gpu=True)}\n")
+            succeeded += run_part(part, write)
+    sys.exit(not all(succeeded))
 
 
 if __name__ == "__main__":

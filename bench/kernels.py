@@ -27,7 +27,7 @@ CAP = Shape(
 HCG = CAP._replace(batch=16, length=307, heads=2, dropout=0, channels=256, states=16, inputs=5, rows=16, examples=5)
 CASES = [
     *((name, CAP) for name in ("cap_batch", "attention", "norm_linear", "linear_residual", "norm_mlp", "adamw")),
-    ("blocks", CAP._replace(layers=2)),
+    ("flat_blocks", CAP._replace(layers=2)),
     *((name, HCG) for name in ("hcg_batch", "attention", "causal_conv", "selective_scan")),
 ]
 LOADER = "scipy behind a DataLoader"
@@ -148,10 +148,10 @@ def _linear_recurrence(decay: Tensor, added: Tensor) -> Tensor:
 
 def _blocks(
     x: Tensor, heads: int, hidden: int, activation: str, dtype: torch.dtype, map_dropout: Dropout | None,
-    dropout: Dropout | None, *weights: Tensor,
+    dropout: Dropout | None, flat: Tensor, span: blocks.Span,
 ) -> Tensor:  # fmt: skip
-    for packed in weights:
-        own = (piece.to(dtype) if piece.ndim == 3 else piece for piece in blocks.unpack(packed, x.shape[3], hidden))
+    for block in blocks.unpack(flat, span, x.shape[3], hidden):
+        own = (piece.to(dtype) if piece.ndim == 3 else piece for piece in block.values())
         gain, shift, qkv, qkv_bias, mix, mix_bias, mlp_gain, mlp_shift, up, up_bias, down, down_bias = own
         attended = _attention(layers.norm_linear_reference(x, gain, shift, qkv, qkv_bias), heads, map_dropout)
         x = _linear_residual(attended, mix, mix_bias, x, dropout)
@@ -177,7 +177,7 @@ def peers(name: str, shape: Shape, compiler: Function) -> Iterator[tuple[str, Fu
         if scan := _installed("mamba_ssm.ops.selective_scan_interface", "selective_scan_fn"):
             yield "mamba-ssm", partial(_mamba_scan, scan)
     else:
-        plain: dict[str, Function] = {"linear_residual": _linear_residual, "norm_mlp": _norm_mlp, "blocks": _blocks}
+        plain: dict[str, Function] = dict(linear_residual=_linear_residual, norm_mlp=_norm_mlp, flat_blocks=_blocks)
         yield "torch.compile", compiler(plain.get(name, OPS[name][1]))
 
 

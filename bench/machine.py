@@ -3,15 +3,19 @@
 import platform
 import statistics
 from collections.abc import Sequence
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
 from joblib import cpu_count
 
+CACHES = "FASTICL_CACHE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"  # the variables that name their folders
+
 
 def describe_machine(gpu: bool = False) -> str:
     if gpu:
-        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+        software = f"torch {torch.__version__}, Triton {version('triton')}"
+        return f"{torch.cuda.get_device_name()} with {cpu_count()} cores, {software}"
     info = Path("/proc/cpuinfo")
     fields = dict(
         (key.strip(), value.strip())

@@ -1,4 +1,4 @@
-"""Where the main job's wall time goes, from a cold kernel cache: fasticl train-grid --phi 15:180:15 --n 4:2048."""
+"""Where the main job's wall time goes, from empty caches: fasticl train-grid --phi 15:180:15 --n 4:2048."""
 
 import os
 import resource
@@ -7,31 +7,23 @@ import tempfile
 import time
 from typing import Any
 
+import click
 import psutil
+
+from bench.machine import CACHES, describe_machine, markdown
 
 STEP_PARTS = ("data", "forward", "backward", "optimiser", "steps")
 
 
-def main(**settings: Any) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["FASTICL_CACHE"] = os.path.join(scratch, "cache")
-        import torch
-
-        import fasticl
-        from bench.machine import describe_machine, markdown
-        from fasticl.grid.machine import cores
-
-        grid, train = fasticl.Grid(**{"phi": "15:180:15", "n": "4:2048", "preset": "laptop"} | settings), fasticl.train
-        started, began = time.time() - psutil.Process().create_time(), time.perf_counter()
-        run = train(grid, os.path.join(scratch, "run"), quiet=True)
-        total = started + time.perf_counter() - began
+def _report(run: Any, started: float, total: float, gpu: bool) -> None:
+    from fasticl.grid.machine import cores
 
     # Each thread's time is shared out over the threads; tables and figures come after them, on one.
     parts = {"start-up": started}
-    gpu, timed = torch.cuda.is_available(), ("compiling", *STEP_PARTS, "evaluation", "files")
+    timed = "kernels", "compiling", *STEP_PARTS, "evaluation", "files"
     parts |= {part: run.seconds[part] / (1 if gpu else cores()) for part in timed if part in run.seconds}
     parts |= {"tables and figures": run.seconds["tables and figures"]}
-    parts["the rest (mostly a core idle at the end)"] = total - sum(parts.values())
+    parts["the rest" if gpu else "the rest (mostly a core idle at the end)"] = total - sum(parts.values())
     rest = 1 - sum(parts.get(part, 0) for part in STEP_PARTS) / total
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
     print(f"{describe_machine(gpu)}\n")
@@ -39,5 +31,36 @@ def main(**settings: Any) -> None:
     print(f"\n{total:.0f} s in all, {rest:.1%} of it outside the training steps; peak memory {peak:.2f} GB.")
 
 
+def _compare(run: Any, on_cpu: Any) -> None:
+    ours, theirs = (each.phases()["phase"] for each in (run, on_cpu))
+    print(f"\n{(ours == theirs).sum()} of {len(ours)} cells have the phase that they have on the CPU.")
+    ratios = run.table("scores")["loss_id"] / on_cpu.table("scores")["loss_id"]
+    low, median, high = ratios.quantile([0.1, 0.5, 0.9])
+    print(f"loss_id over the CPU's: a median of {median:.2f}, with four fifths from {low:.2f} to {high:.2f}.")
+
+
+def main(cached: bool = False, against_cpu: bool = False, **settings: Any) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ.update({} if cached else {name: os.path.join(scratch, name) for name in CACHES})
+        import torch
+
+        import fasticl
+
+        grid, train = fasticl.Grid(**{"phi": "15:180:15", "n": "4:2048", "preset": "laptop"} | settings), fasticl.train
+        started, began = time.time() - psutil.Process().create_time(), time.perf_counter()
+        run = train(grid, os.path.join(scratch, "run"), quiet=True)
+        _report(run, started, started + time.perf_counter() - began, torch.cuda.is_available())
+        if against_cpu:
+            _compare(run, train(grid, os.path.join(scratch, "cpu"), backend="cpu", draw=False, quiet=True))
+
+
+@click.command(help=__doc__)
+@click.option("--cached", is_flag=True, help="Use the caches as they are.")
+@click.option("--against-cpu", is_flag=True, help="Then train it on the cpu back end, and compare the diagrams.")
+@click.option("--seeds", default=1, type=click.IntRange(1), show_default=True)
+def command(**options: Any) -> None:
+    main(**options)
+
+
 if __name__ == "__main__":
-    main()
+    command()

@@ -28,8 +28,9 @@ import torch
 import fasticl
 from bench import baselines
 from bench.machine import describe_machine, figure, markdown, with_spread
-from fasticl.backends.choose import choose, fresh_stack
+from fasticl.backends.choose import checked, choose, fresh_stack
 from fasticl.backends.memory import stack_size
+from fasticl.backends.stack import Voice
 from fasticl.grid.cell import Cell
 from fasticl.grid.machine import cores
 
@@ -78,7 +79,7 @@ def flops(cell: Cell) -> float:
 
 def ours(cell: Cell, backend: str = "auto", threads: int = 1) -> Step:
     """The stack that `train-grid` would use, with its data and optimiser."""
-    engine = choose(backend, None, cell)
+    engine = checked(choose(backend, None, cell), [cell], Voice())
     stack = fresh_stack(engine, [cell] * stack_size(engine, cell, 120))
     stack.threads = lambda: threads
     step, stride = 0, 1
@@ -209,6 +210,8 @@ def measure(workloads: list[str], rounds: int, seconds: float) -> Iterator[dict[
         for workload in workloads:
             # The first worker compiles, and the others find its work in the cache.
             compiling = workers[0].submit(_prepare, "vmap", workload, device)
+            if gpu:  # tuning needs the card to itself
+                compiling.result()
             began, ways = time.perf_counter(), _our_ways(workload, count, gpu)
             warm_up = {"fasticl": time.perf_counter() - began, "vmap": compiling.result()}
             for job in [worker.submit(_prepare, "vmap", workload, device) for worker in workers[1:]]:

@@ -14,10 +14,12 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch._library.custom_ops import OPDEFS
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fasticl
+from bench import inductor
 from bench.machine import markdown
 from bench.speed import cell_of
 from fasticl.backends.stack import Engine
@@ -78,6 +80,7 @@ class Count(NamedTuple):
     kernels: list[Launch]
     plain_bytes: int
     plain_launches: int
+    inside_ops: int  # of the plain launches, those that fasticl's own ops make
 
     @property
     def bytes_each(self) -> float:
@@ -93,9 +96,14 @@ class _Traffic(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.bytes = self.launches = 0
+        self.bytes = self.launches = self.inside_ops = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace == "fasticl":  # its function, so that the PyTorch ops inside it are seen
+            with self:
+                before, out = self.launches, OPDEFS[op.name()]._init_fn(*args, **(kwargs or {}))  # noqa: SLF001
+            self.inside_ops += self.launches - before
+            return out
         out = op(*args, **(kwargs or {}))
         if op.namespace == "aten" and not op.is_view and not any(word in op.name() for word in ("empty", "view")):
             tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs, out)) if isinstance(leaf, Tensor)]
@@ -122,7 +130,15 @@ def count(cell: Cell, unfused: Sequence[str] = (), whole_blocks: bool = True, mo
             patches.enter_context(mock.patch(f"{OPS[name][0].__module__}.{name}", definition))
         with record() as launches, _Traffic() as plain:
             stack.step(stack.buffers)
-    return Count(launches, plain.bytes, plain.launches)
+    return Count(launches, plain.bytes, plain.launches, plain.inside_ops)
+
+
+def compiled_launches(cell: Cell) -> int:
+    """Of a step as it runs on a card: those in the code that torch.compile generates, and those of fasticl's ops."""
+    counted = count(cell)
+    with inductor.pretending(90):
+        code = inductor.generated_code(TritonStack(Engine("triton", "cpu", "bf16", compiled=True), cell, 120))
+    return len(inductor.launches_in(code)) + len(counted.kernels) + counted.inside_ops
 
 
 def gflops(cell: Cell, fused: bool, whole_blocks: bool = True) -> float:

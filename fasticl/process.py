@@ -1,9 +1,10 @@
-"""What a user's code shares with the whole process: the global generators, and PyTorch's default type."""
+"""What a user's code shares with the whole process: the global generators, tracing, and PyTorch's default type."""
 
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,17 @@ def seeded(seed: int) -> Iterator[None]:
                 generator.set_state(state)
             np.random.set_state(numpy_state)
             random.setstate(python_state)
+
+
+def trace_without_values(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The graph of its ops, on fake tensors: anything that reads a value on the host fails.
+
+    Tracing patches `nn.Module.__call__` for the whole process, so no other thread may run a module meanwhile.
+    """
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with GLOBAL_STATE:
+        return make_fx(lambda *given: function(*given), tracing_mode="fake", _allow_non_fake_inputs=True)(*arguments)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ import torch
 from click.testing import CliRunner
 
 import fasticl
+from fasticl.backends.stack import Voice
 from fasticl.settings import catalog
 from fasticl.store.cellfile import Record
 from fasticl.training.progress import Progress
@@ -128,6 +129,15 @@ def checkpoints(folder):
         return []
     records = [record for record, _ in stored(fasticl.Run(folder)).values()]
     return [record.step for record in records if isinstance(record, Record) and record.state == "training"]
+
+
+class Listener(Voice):
+    def __init__(self):
+        super().__init__()
+        self.said = []
+
+    def say(self, message):
+        self.said.append(message)
 
 
 def pretend_gpu(monkeypatch, capability):

@@ -1,6 +1,6 @@
 """That the benchmarks compare like with like. Nothing here is timed."""
 
-import os
+import importlib.util
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -88,21 +88,18 @@ def test_both_baselines_take_steps_in_bf16_as_on_a_card(monkeypatch):
 @pytest.mark.slow
 def test_the_gpu_commands_benchmarks_run_at_a_toy_size(monkeypatch, capsys):
     """tests/kernels/gpu/test_bench.py has the kernels'."""
-    assert {part.split()[1] for part in gpu.PARTS.values()} == {
-        "pytest",
-        "bench.speed",
-        "bench.main_job",
-        "bench.kernels",
-    }
+    words = {word for jobs in gpu.PARTS.values() for command in jobs.values() for word in command.split()}
+    assert all(importlib.util.find_spec(word) for word in words if word.startswith("bench."))
+    assert all((ROOT / word).exists() for word in words if word.startswith("tests/"))
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setattr(speed, "cell_of", partial(speed.cell_of, layers=1, width=8, batch=2, examples=3))
     monkeypatch.setattr(speed, "_workers", lambda _: nullcontext([ThreadPoolExecutor(1)]))
     monkeypatch.setattr(speed, "keep_freed_memory", lambda: None)
     monkeypatch.setitem(sys.modules, "jax", None)  # as on a card, it is left out
     assert speed.table(list(speed.measure(["cap-paper", "cap-laptop"], 1, 0))).count("| cap-") == 2
-    monkeypatch.setenv("FASTICL_CACHE", os.environ.get("FASTICL_CACHE", ""))
-    main_job.main(phi="60,120", n=4, steps=5, layers=1)
-    assert "s in all" in capsys.readouterr().out
+    main_job.main(cached=True, against_cpu=True, phi="60,120", n=4, steps=5, layers=1)
+    said = capsys.readouterr().out
+    assert "s in all" in said and "2 of 2 cells have the phase" in said
 
 
 @pytest.mark.slow

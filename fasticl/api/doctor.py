@@ -8,11 +8,12 @@ import torch
 from fasticl.api.announce import versions
 from fasticl.backends import cpu
 from fasticl.backends.choose import BACKENDS, choose, fresh_stack
-from fasticl.backends.stack import Engine
+from fasticl.backends.self_check import build_cases
+from fasticl.backends.stack import Engine, Voice
 from fasticl.errors import FasticlError
 from fasticl.grid.grid import Grid
 from fasticl.grid.machine import cores
-from fasticl_kernels.checks import check_kernels
+from fasticl_kernels.checks import cases_at, check
 
 _PACKAGES = ("fasticl", "torch", "triton", "numpy", "mamba-ssm", "causal-conv1d", "ray", "submitit", "tensorboard")
 _CPU_TOLERANCE = 1e-4  # fp32 rounding is about 1e-6 here, and any wrong term is above 1e-3
@@ -60,6 +61,8 @@ def examine() -> Iterator[tuple[str, bool]]:
         return
     engine = choose("triton", None)
     yield f"triton kernels ({'interpreted' if engine.device == 'cpu' else 'on the GPU'}):", True
-    for dtype in dict.fromkeys([engine.dtype, torch.float32]):
-        for check in check_kernels(engine.device, dtype):
-            yield _verdict(f"{check.name}, {str(dtype).removeprefix('torch.')}", check.error, check.tolerance)
+    cases = [case for dtype in dict.fromkeys([engine.dtype, torch.float32]) for case in cases_at(dtype)]
+    build_cases(cases, Voice())
+    for case in cases:
+        found = check(case, engine.device)
+        yield _verdict(f"{case.name}, {str(case.dtype).removeprefix('torch.')}", found.error, found.tolerance)

@@ -74,7 +74,7 @@ class Training:
     def _warn_if_long(self) -> None:
         is_long = sum(step_cost(cell) * cell["steps"] for grid in self.grids for cell in grid.cells) > _LONG_RUN
         is_heard = self.options.executor == "local" and not self.quiet
-        if is_long and is_heard and (cost := estimate_grids(self.grids, self.options)).cells:
+        if is_long and is_heard and (cost := estimate_grids(self.grids, self.options, self.progress)).cells:
             self.progress.say(f"This will take about {duration(cost.seconds)}. Ctrl-C loses nothing.")
 
     def _searches(self, cells: list[tuple[Cell, ...]]) -> "list[Search]":

@@ -1,6 +1,7 @@
 """Turns a step into one compiled graph, and that into a CUDA graph."""
 
 import gc
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -9,16 +10,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fasticl.backends.stack import Engine
-from fasticl.models.base import Model
+from fasticl.backends.memory import is_out_of_memory
+from fasticl.backends.stack import Engine, Voice
 from fasticl.optimisers.base import State
+from fasticl.process import trace_without_values
 
 
 class Buffers(NamedTuple):
     """All that a step reads and writes."""
 
     state: State
-    settings: dict[str, Tensor]  # the optimiser's
+    settings: dict[str, Tensor]  # the optimiser's, with its tables
     seeds: Tensor  # [M]
     step: Tensor  # []
     rates: Tensor  # [block, M]
@@ -26,41 +28,71 @@ class Buffers(NamedTuple):
     data: list[Tensor]  # a block's prompts, or a fused sampler's tensors
 
 
-def trace(step: Callable[[Buffers], None], buffers: Buffers) -> torch.fx.GraphModule:
-    """Data, forward pass, backward pass and optimiser as one flat graph.
-
-    The tensors are fake, so anything that reads a value on the host fails here. Tracing first also lets
-    torch.compile see through `autograd.grad`, where it would otherwise break the graph.
-    """
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    return make_fx(lambda tensors: step(tensors), tracing_mode="fake", _allow_non_fake_inputs=True)(buffers)
+Step = Callable[[Buffers], object]
 
 
-def prepare(step: Callable[[Buffers], None], buffers: Buffers, engine: Engine, model: Model) -> Callable[[], object]:
-    """A call that takes one step on `buffers`. Making it may overwrite them.
+def _compiled(step: Step, buffers: Buffers) -> Step:
+    """Tracing first lets torch.compile see through `autograd.grad`, where it would otherwise break the graph."""
+    compiled = torch.compile(trace_without_values(step, buffers), fullgraph=True, dynamic=False)
+    compiled(buffers)
+    return compiled
+
+
+def _captured(step: Step, buffers: Buffers) -> torch.cuda.CUDAGraph:
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):  # which also brings the stream back from a capture that fails
+        for _ in range(2):  # compiling, tuning and first allocations cannot happen under capture
+            step(buffers)
+        with _refusing_to_wait():  # this is found more cleanly here than by a capture that it spoils
+            step(buffers)
+        with _no_collection(), torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+            step(buffers)
+    return graph
+
+
+def prepare(step: Step, buffers: Buffers, engine: Engine, compiles: bool, voice: Voice) -> Callable[[], object] | None:
+    """A call that takes one step on `buffers`, or None if `step` must run as it is. Making it overwrites them.
 
     It does not keep `step`, which would put a CUDA graph in a reference cycle with its stack.
     """
-    compiled = torch.compile(trace(step, buffers), fullgraph=True, dynamic=False) if model.compiles else None
-    if engine.device != "cuda":
-        return partial(trace(step, buffers) if compiled is None else compiled, buffers)
-
-    take, side = step if compiled is None else compiled, torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):  # compiling, tuning and first allocations cannot happen under capture
-        for _ in range(3):
-            take(buffers)
-    torch.cuda.current_stream().wait_stream(side)
-    graph = torch.cuda.CUDAGraph()
-    with _no_collection(), torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        take(buffers)
-    return partial(_replay, graph, compiled)
+    compiled = None
+    if compiles:
+        voice.say("Compiling the training step.")
+        with _doing_without("torch.compile", voice):
+            compiled = _compiled(step, buffers)
+    if engine.device == "cuda":
+        with _doing_without("a CUDA graph", voice):
+            return partial(_replay, _captured(step if compiled is None else compiled, buffers), compiled)
+    return None if compiled is None else partial(compiled, buffers)
 
 
 def _replay(graph: torch.cuda.CUDAGraph, compiled: object) -> None:
     """The graph holds addresses in the compiled step's kernels, so those are kept alive with it."""
     graph.replay()
+
+
+@contextmanager
+def _doing_without(what: str, voice: Voice) -> Iterator[None]:
+    """It only adds speed. If the step itself is at fault, it will raise again without it."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error) or voice.stop.is_set():
+            raise
+        cause = next(iter(str(error.__cause__ or error).strip().splitlines()), type(error).__name__)
+        voice.say(f"Going on more slowly, without {what}: {cause.rstrip('.')}.")
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 @contextmanager

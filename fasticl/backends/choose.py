@@ -13,7 +13,9 @@ from fasticl.backends.cpu import CpuStack
 from fasticl.backends.memory import check_memory
 from fasticl.backends.plain import PlainStack
 from fasticl.backends.reference import ReferenceStack
-from fasticl.backends.stack import Engine, Stack, initial_state
+from fasticl.backends.self_check import WrongKernelError, check_calls
+from fasticl.backends.stack import Engine, Stack, Voice, initial_state
+from fasticl.backends.stacked_trials import has_sampler, kind_of
 from fasticl.backends.triton import TritonStack, interpreting
 from fasticl.errors import SettingsError
 from fasticl.grid import machine
@@ -90,11 +92,30 @@ def _on_this_machine(backend: str, precision: str | None, cell: Cell | None) -> 
     return Engine(wanted, device, why=general or why, fallback=bool(general) or idle_card)
 
 
+def checked(engine: Engine, cells: Sequence[Cell], voice: Voice, trains: bool = True) -> Engine:
+    """For cells of one shape: the engine once its kernels are tuned, built and found right, or else a slower one."""
+    if engine.device != "cuda":
+        return engine
+    backend = BACKENDS[engine.backend]
+    if trains:
+        backend.tune(engine, cells[0], voice)
+    kinds = {has_sampler(cell.task) and kind_of(cell.task): cell for cell in cells}.values()
+    try:
+        check_calls([call for cell in kinds for call in backend.calls(engine, cell, trains)], engine, voice)
+    except WrongKernelError as error:
+        if voice.stop.is_set():  # Ctrl-C reaches a running assembler too
+            raise
+        slower = Engine("reference", "cuda", "fp32", engine.compiled and engine.backend == "triton", str(error), True)
+        voice.say(f"Using {slower.path}: {error}.")
+        return checked(slower, cells, voice, trains)
+    return engine
+
+
 def stack_for_tests(backend: str, precision: str | None, cell: Cell) -> Stack:
     """For stored models. A user's module answers for itself, in a plain loop."""
     engine = _on_this_machine(backend, precision, None) if cell.pairing.model.code else choose(backend, precision, cell)
     engine = Engine("plain", engine.device) if cell.pairing.model.code else replace(engine, compiled=False)
-    return make_stack(engine, cell, 1)
+    return make_stack(checked(engine, [cell], Voice(), trains=False), cell, 1)
 
 
 def choose_each(backend: str, precision: str | None, cells: Sequence[Cell]) -> list[Engine]:
@@ -121,8 +142,9 @@ def make_stack(engine: Engine, cell: Cell, size: int) -> Stack:
     return BACKENDS[engine.backend](engine, cell, size)
 
 
-def fresh_stack(engine: Engine, cells: Sequence[Cell]) -> Stack:
+def fresh_stack(engine: Engine, cells: Sequence[Cell], voice: Voice | None = None) -> Stack:
     """These cells before their first step."""
     stack = make_stack(engine, cells[0], len(cells))
+    stack.voice = voice or stack.voice
     stack.load(cells, [initial_state(cell.model, cell["seed"]) for cell in cells])
     return stack

@@ -1,17 +1,24 @@
 """How much memory a cell needs, and so how many models go in a stack."""
 
+import gc
+from collections.abc import Callable
+from typing import TypeVar
+
 import psutil
 import torch
 
 from fasticl.backends.stack import Engine, block_steps, step_numbers
-from fasticl.errors import SettingsError
+from fasticl.errors import FasticlError, SettingsError
 from fasticl.grid.cell import Cell
+from fasticl.models.base import Model
 from fasticl.tasks.prompts import LARGEST_ONE_HOT
 
+T = TypeVar("T")
 SMALLER = "Lower --width, --layers, --examples or --batch."
 # A stack whose residual stream has this many numbers keeps a GPU busy. A larger one only slows its checkpoints.
 _GPU_STREAM = 1 << 25
 _CPU_STACK_BYTES = 1 << 28
+_TEST_PIECE_NUMBERS = 1 << 22  # that a stack's test may make at a time for each model, if its batch is smaller
 
 
 def _ends(engine: Engine, cell: Cell) -> int:
@@ -36,10 +43,20 @@ def test_bytes(cell: Cell) -> int:
     return 32 * chunk * cell.layout.numbers + 48 * cell["test_prompts"]
 
 
+def test_piece(model: Model, batch: int) -> int:
+    """How many prompts a test of a whole stack gives each model at a time."""
+    return max(batch, _TEST_PIECE_NUMBERS // model.activations)
+
+
 def free_bytes(engine: Engine) -> int:
     if engine.device == "cpu":
         return psutil.virtual_memory().available
     return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+
+
+def stacked_test_bytes(cell: Cell) -> int:
+    """What each model adds to a test of a whole stack. Small tests are joined, up to a chunk."""
+    return test_bytes(cell) + 12 * cell.layout.test_chunk * cell.layout.numbers + _TEST_PIECE_NUMBERS
 
 
 def stack_size(engine: Engine, cell: Cell, cells: int) -> int:
@@ -49,7 +66,8 @@ def stack_size(engine: Engine, cell: Cell, cells: int) -> int:
     each = model_bytes(engine, cell)
     width = dict(cell.model.settings).get("width")
     busy = _GPU_STREAM // (cell["batch"] * cell.layout.tokens * (width if isinstance(width, int) and width else 32))
-    most = min(int(0.7 * free_bytes(engine)) // each, busy if engine.device == "cuda" else _CPU_STACK_BYTES // each)
+    fit = int(0.7 * free_bytes(engine)) // (each + stacked_test_bytes(cell))
+    most = min(fit, busy if engine.device == "cuda" else _CPU_STACK_BYTES // each)
     stacks = -(-cells // max(most, 1))
     return -(-cells // stacks)
 
@@ -60,3 +78,28 @@ def check_memory(engine: Engine, cell: Cell) -> None:
         raise SettingsError(
             f"One model needs about {needed / 1e9:,.0f} GB, and {free / 1e9:,.0f} GB are free. {SMALLER}"
         )
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """The compiler wraps what it meets while tuning, so the whole chain of causes is searched."""
+    if error is None:
+        return False
+    plain = isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    return plain or is_out_of_memory(error.__cause__ or error.__context__)
+
+
+def halving(size: int, work: Callable[[int], T], say: Callable[[str], None]) -> T:
+    """Calls `work` with a size of stack, and again with half of it for as long as that runs out of memory."""
+    while True:
+        try:
+            return work(size)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        # Outside the handler, whose traceback would keep the old stack's tensors alive.
+        if size == 1:
+            raise FasticlError(f"Even one model does not fit in memory. {SMALLER}")
+        size //= 2
+        gc.collect()
+        torch.cuda.empty_cache()
+        say(f"Out of memory: going on from the last checkpoints with stacks of {size}.")

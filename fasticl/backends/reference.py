@@ -2,20 +2,41 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensorMode
 
 from fasticl.backends import capture
 from fasticl.backends.fused_calls import FusedDropout
-from fasticl.backends.stack import Engine, FusedSampler, Stack, optimiser_settings
+from fasticl.backends.memory import test_piece
+from fasticl.backends.stack import (
+    FIRST_TEST_STEP,
+    Engine,
+    FusedSampler,
+    Samplers,
+    Stack,
+    initial_state,
+    optimiser_settings,
+)
 from fasticl.backends.traced_sampler import form_of, traced_sampler
 from fasticl.grid.cell import Cell
-from fasticl.models.base import Counters, Forward
+from fasticl.models.base import Counters, Forward, Model
 from fasticl.models.intercept import Intercept
 from fasticl.models.rest import Rest
 from fasticl.optimisers.base import Optimiser, State
 from fasticl.tasks.prompts import mean_loss
+from fasticl_kernels import cap, hcg
+from fasticl_kernels.calls import Call, listing
+
+FlatForward = Callable[[Tensor, Tensor, Counters | None], Tensor]  # a `Forward` that takes the flat buffer [M, P]
+_RATE_SETTINGS = "lr", "warmup", "schedule", "decay"
+
+
+def _on_views(model: Model, forward: Forward, flat: Tensor, inputs: Tensor, counters: Counters | None) -> Tensor:
+    return forward(model.views(flat), inputs, counters)
 
 
 class ReferenceStack(Stack):
@@ -23,6 +44,8 @@ class ReferenceStack(Stack):
 
     A short stack is filled up with copies of its last model.
     """
+
+    samplers = Samplers(cap.cap_batch_reference, hcg.hcg_batch_reference)
 
     def __init__(self, engine: Engine, cell: Cell, size: int) -> None:
         super().__init__(engine, cell, size)
@@ -35,10 +58,12 @@ class ReferenceStack(Stack):
         else:  # [block, M, B, ...]
             one_step = self.draw(cell, range(1))
             data = [t.expand(self.block, size, *t.shape) for t in (*one_step[:2], one_step.mask) if t is not None]
+        tables = self._optimiser.tables(self.model.hidden_matrices, self.model.size)
+        tables = {name: table.to(engine.device).repeat(size, *[1] * table.ndim) for name, table in tables.items()}
         with torch.device(engine.device):
             self.buffers = capture.Buffers(
                 state=State(*(torch.zeros(size, self.model.size) for _ in State._fields)),
-                settings=optimiser_settings([cell] * size),
+                settings=optimiser_settings([cell] * size) | tables,
                 seeds=torch.zeros(size, dtype=torch.int64),
                 step=torch.zeros((), dtype=torch.int64),
                 rates=torch.zeros(self.block, size),
@@ -46,9 +71,34 @@ class ReferenceStack(Stack):
                 data=[tensor.to(engine.device).clone(memory_format=torch.contiguous_format) for tensor in data],
             )
         self._take_step: Callable[[], object] | None = None  # a compiled or captured step
+        self._is_prepared = not engine.compiled
+        self._on_host: State | None = None
 
-    def _pick_forward(self, cell: Cell) -> Forward:
+    def _pick_forward(self, cell: Cell) -> FlatForward:
+        return partial(_on_views, self.model, self._general_forward())
+
+    def _general_forward(self) -> Forward:
         return self.model.stacked(self.engine.device, FusedDropout if self.engine.compiled else Intercept)
+
+    @classmethod
+    def compiles(cls, cell: Cell) -> bool:
+        """Whether its step is short enough for torch.compile."""
+        return cell.model.compiles
+
+    @classmethod
+    def calls(cls, engine: Engine, cell: Cell, trains: bool) -> list[Call]:
+        """Found by rehearsing. A step that can do without values does, and so builds nothing yet."""
+        if engine.backend == "reference" and not engine.compiled:
+            return []
+        stack = cls(engine, cell, 1)
+        inputs = cell.model.examples(2)[None].to(engine.device)
+        stack.buffers.state.params.copy_(initial_state(cell.model, cell["seed"]).params)
+        fake = FakeTensorMode(allow_non_fake_inputs=True) if cls.compiles(cell) else nullcontext()
+        with listing() as calls, fake:
+            stack.predict_each([0], inputs)
+            if trains:
+                stack.step(stack.buffers)
+        return calls
 
     def _pick_optimiser(self, cell: Cell) -> type[Optimiser]:
         return cell.optimiser
@@ -80,7 +130,7 @@ class ReferenceStack(Stack):
             mask = masks[0] if masks else None
         with torch.enable_grad():
             flat = buffers.state.params.detach().requires_grad_()
-            outputs = self._forward(self.model.views(flat), inputs, Counters(buffers.seeds, buffers.step))
+            outputs = self._forward(flat, inputs, Counters(buffers.seeds, buffers.step))
             loss = mean_loss(outputs.float(), targets, mask)
             (grads,) = torch.autograd.grad(loss.sum(), flat)  # models share nothing, so each gets its own gradient
 
@@ -94,12 +144,18 @@ class ReferenceStack(Stack):
 
     def load(self, cells: Sequence[Cell], states: Sequence[State], rests: Sequence[Rest] = ()) -> None:
         super().load(cells, states)
-        if self.engine.compiled and self._take_step is None:  # first, because warming up overwrites the buffers
+        self._fill(cells, states)
+        if not self._is_prepared:
             with self.timing("compiling"):
-                self._take_step = capture.prepare(self.step, self.buffers, self.engine, self.model)
-        for index, state in enumerate(self._filled(states)):
-            for buffer, values in zip(self.buffers.state, state):
-                buffer[index].copy_(values)
+                compiles = self.compiles(cells[0])
+                self._take_step = capture.prepare(self.step, self.buffers, self.engine, compiles, self.voice)
+            self._is_prepared = True
+            self._fill(cells, states)  # warming up has overwritten them
+
+    def _fill(self, cells: Sequence[Cell], states: Sequence[State]) -> None:
+        self._on_host = None
+        for buffer, rows in zip(self.buffers.state, zip(*self._filled(states))):
+            buffer.copy_(torch.stack(rows))
         for name, values in optimiser_settings(self._filled(cells)).items():
             self.buffers.settings[name].copy_(values)
         self.buffers.seeds.copy_(torch.tensor([cell["seed"] for cell in self._filled(cells)]))
@@ -108,20 +164,29 @@ class ReferenceStack(Stack):
                 buffer.copy_(values)
 
     def state(self, index: int) -> State:
-        return State(*(buffer[index].cpu() for buffer in self.buffers.state))
+        """The whole stack is fetched at once, and later steps leave that copy alone."""
+        self._on_host = self._on_host or State(*(buffer.to("cpu", copy=True) for buffer in self.buffers.state))
+        return State(*(buffer[index] for buffer in self._on_host))
+
+    def predict(self, index: int, inputs: Tensor) -> Tensor:
+        return self.predict_each([index], inputs[None])[0]
 
     @torch.no_grad()
-    def _predict(self, index: int, inputs: Tensor, step: int | None) -> Tensor:
-        weights = self.model.views(self.buffers.state.params[index : index + 1])
-        seeds = self.buffers.seeds[index : index + 1]
-        counters = None if step is None else Counters(seeds, seeds.new_tensor(step), training=False)
-        # No more at once than a training step of this stack holds, unless that is very little.
-        pieces = inputs.split(max(self.batch * self._size, (1 << 24) // self.model.activations))
-        return torch.cat([self._forward(weights, x[None], counters)[0].float() for x in pieces])
+    def predict_each(self, indices: Sequence[int], inputs: Tensor) -> Tensor:
+        """Fewer models take more prompts at a time. Dropout that stays on in tests counts its masks by batches."""
+        prompts = test_piece(self.model, self.batch) * (self._size // len(indices))
+        chosen, drops, outputs = torch.tensor(indices, device=inputs.device), self.model.drops_in_tests, []
+        flat, seeds = self.buffers.state.params[chosen], self.buffers.seeds[chosen]
+        for step, piece in enumerate(inputs.split(self.batch if drops else prompts, 1), FIRST_TEST_STEP):
+            self.between_pieces()
+            counters = Counters(seeds, seeds.new_full((), step), training=False) if drops else None
+            outputs.append(self._forward(flat, piece, counters).float())
+        return torch.cat(outputs, 1)
 
     def _prepare(self, block: range) -> None:
-        rates = [self.rates(cell, block) for cell in self.cells]
-        self.buffers.rates.copy_(torch.stack(self._filled(rates), dim=1))
+        schedules = [(*(cell[name] for name in _RATE_SETTINGS), cell.origin and cell.id) for cell in self.cells]
+        rates = {schedule: self.rates(cell, block) for schedule, cell in dict(zip(schedules, self.cells)).items()}
+        self.buffers.rates.copy_(torch.stack(self._filled([rates[schedule] for schedule in schedules]), dim=1))
         for index, cell in enumerate(self.cells if self._sample is None else ()):
             prompts = self.draw(cell, self.data_steps(block))
             for buffer, values in zip(self.buffers.data, (*prompts[:2], prompts.mask)):
@@ -129,6 +194,7 @@ class ReferenceStack(Stack):
 
     def _run(self, steps: range) -> Tensor:
         take_step = self._take_step or (lambda: self.step(self.buffers))
+        self._on_host = None
         with self.timing("steps"):
             self.buffers.step.fill_(steps.start)
             for _ in steps:

@@ -3,9 +3,10 @@
 import dataclasses
 import math
 import sys
+import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any, ClassVar, NamedTuple
@@ -21,6 +22,7 @@ from fasticl.optimisers.schedule import learning_rates
 from fasticl.tasks.prompts import Prompts
 from fasticl.tasks.random import Random
 from fasticl.tasks.testing import Probe
+from fasticl_kernels.calls import Call
 from fasticl_kernels.philox import Stream
 
 FIRST_TEST_STEP = 1 << 30  # past any training step
@@ -60,6 +62,27 @@ class FusedSampler(NamedTuple):
     draw: Callable[..., tuple[Tensor, Tensor, Tensor | None]]
 
 
+class Samplers(NamedTuple):
+    """What draws the tests of `cap` and of `hcg` for a whole stack: the kernels, or their definitions."""
+
+    cap_batch: Callable[..., tuple[Tensor, Tensor]]
+    hcg_batch: Callable[..., tuple[Tensor, Tensor, Tensor]]
+
+
+class Voice:
+    """How a back end tells what it is doing, and hears that it should stop. This one tells nobody."""
+
+    def __init__(self) -> None:
+        self.stop = threading.Event()
+
+    def say(self, message: str) -> None:
+        """One line for the user."""
+
+    def counting(self, items: Iterable[Any], total: int, what: str) -> Iterable[Any]:
+        """The same items, for each of which the user waits."""
+        return items
+
+
 @lru_cache(maxsize=4)
 def initial_state(model: Model, seed: int) -> State:
     return State.of_weights(model.initial(seed))
@@ -97,6 +120,7 @@ class Stack:
     """
 
     source: ClassVar[type[Random]] = Random
+    samplers: ClassVar[Samplers | None] = None  # None where a stack is one model
     joins_tests: ClassVar[bool] = True
 
     @staticmethod
@@ -120,8 +144,13 @@ class Stack:
         return cls.no_fast_path(cell)
 
     @classmethod
-    def check(cls, engine: Engine, cell: Cell) -> None:
-        """Raises if the kernels that the cell needs are wrong on this card."""
+    def tune(cls, engine: Engine, cell: Cell, voice: Voice) -> None:
+        """Fits the cell's kernels to this card."""
+
+    @classmethod
+    def calls(cls, engine: Engine, cell: Cell, trains: bool) -> list[Call]:
+        """Those of the Triton kernels' ops that the cell's tests make, and its steps if it `trains`."""
+        return []
 
     @classmethod
     def divide(cls, engine: Engine, cells: list[Cell]) -> list[list[Cell]]:
@@ -135,6 +164,7 @@ class Stack:
         self.skipped = cell.steps_before - cell.first_step  # steps of data that the optimiser's count leaves out
         self.between_pieces: Callable[[], None] = lambda: None  # of a test; it may raise to end the test
         self.threads: Callable[[], int] = lambda: 1  # that `cpu` may use just now
+        self.voice = Voice()
         self.cells: Sequence[Cell] = ()
         self.seconds: dict[str, float] = defaultdict(float)
         self._drawn: range | None = None
@@ -165,6 +195,10 @@ class Stack:
             self.between_pieces()
             outputs.append(self._predict(index, piece, step if drops else None))
         return torch.cat(outputs)
+
+    def predict_each(self, indices: Sequence[int], inputs: Tensor) -> Tensor:
+        """The outputs of these models, each on its own inputs [M, count, ...]."""
+        return torch.stack([self.predict(index, own) for index, own in zip(indices, inputs)])
 
     def _predict(self, index: int, inputs: Tensor, step: int | None) -> Tensor:
         """`step` counts the masks of any dropout that stays on in tests."""

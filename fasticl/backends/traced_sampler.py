@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from fasticl.backends.stack import FusedSampler
 from fasticl.grid.cell import Cell
 from fasticl.grid.components import Component
+from fasticl.process import trace_without_values
 from fasticl.tasks.base import Task
 from fasticl.tasks.prompts import layout_of, without_unasked
 from fasticl.tasks.random import Random
@@ -120,15 +121,12 @@ def _trace(task: Task, batch: int, origin: Component) -> _Traced | None:
 
     `origin` is part of the cache's key, since a class's globals may have changed between two grids.
     """
-    from torch.fx.experimental.proxy_tensor import make_fx
-
     seed, step = torch.tensor(3), torch.tensor(7)
     expected = _sample(task, batch, 3, step)  # first, so that what the task caches has real values
     try:
         with warnings.catch_warnings(action="ignore"):
             function = torch.func.functionalize(lambda seed, step: _sample(task, batch, seed, step))
-            graph = make_fx(lambda seed, step: function(seed, step), tracing_mode="fake", _allow_non_fake_inputs=True)
-            traced = _lift(graph(seed, step))
+            traced = _lift(trace_without_values(function, seed, step))
             found = _sampler([traced]).draw(seed[None], step, *(tensor[None] for tensor in traced.tensors))
         torch.testing.assert_close([tensor[0] for tensor in found if tensor is not None], list(expected))
     except Exception:  # the task runs as it is, so whatever this is, tracing is the cause

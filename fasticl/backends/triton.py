@@ -4,7 +4,7 @@ import importlib.util
 import math
 import os
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,18 +13,20 @@ from torch import Tensor
 from fasticl.backends import triton_models
 from fasticl.backends.fast_path import FastPath, no_model_path, optimiser_path, task_path
 from fasticl.backends.fused_calls import FusedAttention
-from fasticl.backends.reference import ReferenceStack
-from fasticl.backends.stack import Engine, FusedSampler
+from fasticl.backends.reference import FlatForward, ReferenceStack
+from fasticl.backends.stack import Engine, FusedSampler, Samplers, Voice
+from fasticl.backends.stacked_trials import draw_together, has_sampler
 from fasticl.backends.triton_optimisers import OPTIMISERS
-from fasticl.errors import FasticlError
 from fasticl.grid import machine
 from fasticl.grid.cell import Cell
 from fasticl.models.base import Forward
 from fasticl.optimisers.base import Optimiser
 from fasticl.tasks.hcg import PAPER_TRAIN_CLASSES, training_tables
 from fasticl.tasks.random import Random
-from fasticl_kernels import cap, checks, hcg, random
-from fasticl_kernels.examples import Shape
+from fasticl.tasks.testing import Chunk
+from fasticl_kernels import cap, hcg, random
+from fasticl_kernels.calls import Call, listing
+from fasticl_kernels.hcg_tokens import stack_tables
 from fasticl_kernels.sphere import band_table
 
 
@@ -54,14 +56,11 @@ def _hcg_sizes(cell: Cell) -> tuple[int, int, bool, bool, int]:
 def _hcg(cells: Sequence[Cell]) -> FusedSampler:
     batch, (_, examples, prefix, named_blanks, room) = cells[0]["batch"], _hcg_sizes(cells[0])
 
-    def padded(table: Tensor) -> Tensor:
-        return torch.nn.functional.pad(table, (0, 0, 0, room - table.shape[1])) if table.ndim == 3 else table
-
     def draw(seeds: Tensor, step: Tensor, *tables: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return hcg.hcg_batch(seeds, step, hcg.HcgTables(*tables), batch, examples, prefix, named_blanks=named_blanks)
 
     each = [training_tables(cell.task, cell["seed"]) for cell in cells]
-    return FusedSampler(tuple(torch.cat([padded(table) for table in field]) for field in zip(*each)), draw)
+    return FusedSampler(stack_tables(each, room), draw)
 
 
 TASKS: dict[str, FastPath[Callable[[Sequence[Cell]], FusedSampler]]] = {
@@ -80,24 +79,12 @@ def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on")
 
 
-@cache
-def self_check(engine: Engine, ops: tuple[str, ...], sizes: Shape | None) -> None:
-    """Holds each kernel to its definition on this very card, before the first step."""
-    names = [*ops, "adamw", "orthogonalise", "cap_batch", "hcg_batch", "random_words"]
-    for check in checks.check_kernels(engine.device, engine.dtype, names, sizes):
-        if not check.ok:
-            raise FasticlError(
-                f"The {check.name} kernel is wrong on this GPU: its error is {check.error:.2g}, over "
-                f"{check.tolerance:.2g}. Use --backend reference, and please report the output of `fasticl doctor`."
-            )
-
-
 class TritonRandom(Random):
     _words = staticmethod(random.random_words)
 
 
 class TritonStack(ReferenceStack):
-    source = TritonRandom
+    source, samplers = TritonRandom, Samplers(cap.cap_batch, hcg.hcg_batch)
 
     @staticmethod
     def obstacle() -> str | None:
@@ -111,7 +98,7 @@ class TritonStack(ReferenceStack):
 
     @staticmethod
     def no_fast_path(cell: Cell) -> str | None:
-        return no_model_path(triton_models.MODELS, cell) or triton_models.fused(cell).too_large
+        return no_model_path(triton_models.MODELS, cell) or triton_models.too_large(cell)
 
     @classmethod
     def key(cls, cell: Cell) -> tuple[Any, ...]:
@@ -120,14 +107,29 @@ class TritonStack(ReferenceStack):
         return cls.no_fast_path(cell), optimiser_path(OPTIMISERS, cell), sampler, sizes
 
     @classmethod
-    def check(cls, engine: Engine, cell: Cell) -> None:
-        fused = None if cls.no_fast_path(cell) else triton_models.fused(cell)
-        self_check(engine, tuple(fused.ops) if fused else ("attention", "dropout"), fused.sizes if fused else None)
+    def compiles(cls, cell: Cell) -> bool:
+        return not cls.no_fast_path(cell) or super().compiles(cell)
 
-    def _pick_forward(self, cell: Cell) -> Forward:
-        if not self.no_fast_path(cell):
-            triton_models.tune(cell, self.engine)
-            return partial(triton_models.forward, cell, self.engine.dtype)
+    @classmethod
+    def tune(cls, engine: Engine, cell: Cell, voice: Voice) -> None:
+        if not cls.no_fast_path(cell):
+            triton_models.tune(cell, engine, voice)
+
+    @classmethod
+    def calls(cls, engine: Engine, cell: Cell, trains: bool) -> list[Call]:
+        no_values = Chunk(cls.source, cell["seed"], 0, 1, torch.device("meta"))
+        with listing() as of_samplers:
+            no_values.random().words(1)
+            if has_sampler(cell.task):
+                draw_together([cell], None, no_values, cls.samplers)
+        return of_samplers + super().calls(engine, cell, trains)
+
+    def _pick_forward(self, cell: Cell) -> FlatForward:
+        if self.no_fast_path(cell):
+            return super()._pick_forward(cell)
+        return partial(triton_models.forward, cell, self.engine.dtype)
+
+    def _general_forward(self) -> Forward:
         in_bf16 = self.engine.precision == "bf16"  # a CUDA graph cannot keep autocast's cache
         return torch.autocast(self.engine.device, torch.bfloat16, in_bf16, False)(
             self.model.stacked(self.engine.device, FusedAttention)

@@ -1,28 +1,56 @@
 """The built-in optimisers in the Triton kernels' ops."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 from fasticl.backends.fast_path import FastPath
 from fasticl.optimisers.adamw import AdamW
-from fasticl.optimisers.base import Optimiser, State
+from fasticl.optimisers.base import Matrix, Optimiser, State
 from fasticl.optimisers.muon import Muon
 from fasticl_kernels import adamw, muon
 
 
+def _hyper(optimiser: AdamW) -> Tensor:
+    columns = 1 - optimiser.beta1, 1 - optimiser.beta2, optimiser.eps, optimiser.weight_decay, optimiser.clip
+    return torch.cat(columns, dim=1).float()
+
+
+def _is_small(matrix: Matrix) -> bool:
+    return min(matrix.rows, matrix.columns) <= muon.MAX_SHORT_SIDE
+
+
 class _FusedAdamW(AdamW):
     def update(self, state: State, grads: Tensor, lr: Tensor, step: Tensor) -> Tensor:
-        hyper = torch.cat([1 - self.beta1, 1 - self.beta2, self.eps, self.weight_decay, self.clip], dim=1).float()
-        return adamw.adamw(state.params, grads, state.mean, state.square, hyper, lr[:, 0], step)[:, None]
+        return adamw.adamw(state.params, grads, state.mean, state.square, _hyper(self), lr[:, 0], step)[:, None]
 
 
-class _FusedMuon(Muon, _FusedAdamW):
-    """Muon on top of the fused AdamW. Large matrices keep PyTorch's products, which outlast their launches."""
+@dataclass
+class _FusedMuon(Muon):
+    """All in place. Large matrices keep PyTorch's products, which outlast their launches."""
 
-    def orthogonalised(self, matrices: Tensor) -> Tensor:
-        if min(matrices.shape[2:]) > muon.MAX_SHORT_SIDE:
-            return super().orthogonalised(matrices)
-        return muon.orthogonalise(matrices)
+    in_matrices: Tensor  # [M, P]
+    small_matrices: Tensor  # [M, K, 3]
+
+    @classmethod
+    def tables(cls, hidden: list[Matrix], size: int) -> dict[str, Tensor]:
+        in_matrices = torch.zeros(size, dtype=torch.uint8)
+        for matrix in hidden:
+            in_matrices[matrix.place] = 1
+        small = torch.tensor(list(filter(_is_small, hidden)), dtype=torch.int64)
+        return {"in_matrices": in_matrices, "small_matrices": small.view(-1, 3)}
+
+    def update(self, state: State, grads: Tensor, lr: Tensor, step: Tensor) -> Tensor:
+        params, mean, square = state
+        hyper = _hyper(self)
+        norm = adamw.adamw(params, grads, mean, square, hyper, lr[:, 0], step, self.in_matrices)
+        if sides := [min(matrix.rows, matrix.columns) for matrix in self.hidden if _is_small(matrix)]:
+            muon.muon(params, grads, mean, hyper, lr[:, 0], norm, self.small_matrices, max(sides))
+        large = [matrix for matrix in self.hidden if not _is_small(matrix)]
+        for matrix, move in self.moves(large, mean, grads, norm[:, None], lr):
+            params[:, matrix.place] -= move
+        return norm[:, None]
 
 
 OPTIMISERS: dict[str, FastPath[type[Optimiser]]] = {

@@ -41,6 +41,15 @@ class Parameter(NamedTuple):
     hidden: bool
 
 
+def size_of(parameters: list[Parameter]) -> int:
+    return sum(math.prod(parameter.shape) for parameter in parameters)
+
+
+def views_of(parameters: list[Parameter], flat: Tensor) -> Weights:
+    pieces = flat.split([math.prod(parameter.shape) for parameter in parameters], dim=-1)
+    return {p.name: piece.reshape(flat.shape[:-1] + p.shape) for p, piece in zip(parameters, pieces)}
+
+
 @dataclass(frozen=True)
 class Model:
     """A built-in model. Equal ones share a stack and a build."""
@@ -70,7 +79,7 @@ class Model:
 
     @cached_property
     def size(self) -> int:
-        return sum(math.prod(parameter.shape) for parameter in self.parameters)
+        return size_of(self.parameters)
 
     @property
     def activations(self) -> int:
@@ -108,8 +117,7 @@ class Model:
 
     def views(self, flat: Tensor) -> Weights:
         """Named views of flat [..., P]."""
-        pieces = flat.split([math.prod(parameter.shape) for parameter in self.parameters], dim=-1)
-        return {p.name: piece.reshape(flat.shape[:-1] + p.shape) for p, piece in zip(self.parameters, pieces)}
+        return views_of(self.parameters, flat)
 
     def initial(self, seed: int) -> Tensor:
         """[P], the same on every back end."""

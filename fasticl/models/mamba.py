@@ -66,6 +66,8 @@ class Block(nn.Module):
 
 
 class Mamba(SequenceModel):
+    compiles = False
+
     def __init__(
         self, layout: Layout, layers: int, width: int, state: int, conv: int, expand: int, block: str, read_in: str,
         read_out: str,

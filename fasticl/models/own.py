@@ -18,6 +18,7 @@ from fasticl.models.inspection import Facts, inspect_module, shaken
 from fasticl.models.intercept import Intercept
 from fasticl.models.rest import Rest
 from fasticl.models.running import outputs_of
+from fasticl.process import trace_without_values
 from fasticl.tasks.base import Task
 from fasticl.tasks.prompts import Prompts
 from fasticl.tasks.random import Random
@@ -178,12 +179,10 @@ class OwnModel(Model):
     @cached_property
     def _graph_length(self) -> int | None:
         """Of a forward pass on tensors that have no values. None if it needs them."""
-        from torch.fx.experimental.proxy_tensor import make_fx
-
         forward, counters = self.stacked("cpu"), Counters(torch.zeros(1, dtype=torch.int64), torch.tensor(0))
         try:
-            tracer = make_fx(lambda *tensors: forward(*tensors), tracing_mode="fake", _allow_non_fake_inputs=True)
-            return len(tracer(self.views(self.initial(self.seed)[None]), self.examples(2)[None], counters).graph.nodes)
+            weights, inputs = self.views(self.initial(self.seed)[None]), self.examples(2)[None]
+            return len(trace_without_values(forward, weights, inputs, counters).graph.nodes)
         except Exception:  # it runs as it is, so whatever this is, tracing is the cause
             return None
 

@@ -26,6 +26,10 @@ class Matrix(NamedTuple):
     rows: int
     columns: int
 
+    @property
+    def place(self) -> slice:
+        return slice(self.offset, self.offset + self.rows * self.columns)
+
 
 @dataclass
 class Optimiser:
@@ -34,6 +38,11 @@ class Optimiser:
     hidden: list[Matrix]
     spared: int  # this many weights, at the buffer's end, do not decay
     clip: Tensor
+
+    @classmethod
+    def tables(cls, hidden: list[Matrix], size: int) -> dict[str, Tensor]:
+        """Further fields of a fast path, for one model of `size` weights. They are kept on the device."""
+        return {}
 
     def clipped(self, grads: Tensor, norm: Tensor) -> Tensor:
         """As `clip_grad_norm_` leaves each model's gradient."""

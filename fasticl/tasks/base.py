@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, dataclass_transform
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from fasticl.errors import SettingsError, UserCodeError
 from fasticl.settings.schema import TableForm, Tables, named_scores
+from fasticl.tasks import context
 from fasticl.tasks.prompts import (
     Layout,
     Prompts,
@@ -19,11 +19,10 @@ from fasticl.tasks.prompts import (
     fault_in_sharing,
     fault_in_values,
     layout_of,
-    position_losses,
     without_unasked,
 )
 from fasticl.tasks.random import Random
-from fasticl.tasks.scoring import Tally, mean_and_error, standard_metrics
+from fasticl.tasks.scoring import Totals, standard_metrics
 from fasticl.tasks.testing import Chunk, Probe, Trial, run_tests, stack_rows, stand_in
 from fasticl.usercode.blame import blaming, names_used_by, place
 from fasticl_kernels.philox import Stream
@@ -48,21 +47,6 @@ class _Losses(dict[Any, float]):
 
     def __missing__(self, name: str) -> float:
         return self.named[name]
-
-
-def _counted(losses: Tensor, mask: Tensor | None) -> Tensor:
-    return torch.ones_like(losses, dtype=torch.bool) if mask is None else mask > 0
-
-
-def first_and_last_quarter(losses: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Means over the positions that count in losses [count, reads], for the prompts that have two or more."""
-    counts = _counted(losses, mask)
-    rank, total = counts.cumsum(1), counts.sum(1, keepdim=True)
-    quarter, usable = (total // 4).clamp(min=1), total[:, 0] > 1
-    early, late = (
-        losses.where(counts & part, 0).sum(1) / quarter[:, 0] for part in (rank <= quarter, rank > total - quarter)
-    )
-    return early[usable], late[usable]
 
 
 def weights(prompts: Prompts, row: int) -> list[str]:
@@ -229,9 +213,13 @@ class Task:
         return found
 
     def evaluate(self, probe: Probe, layout: Layout) -> Findings:
-        """Tests one model. Every task is tested by this method, through the next three."""
-        tallies = run_tests(self.plan_tests(probe.seed), layout, probe, self.test_on)
-        findings = self.tabulate_tests(tallies, probe.seed)
+        """Tests one model. Every task is tested through the next four methods."""
+        draws = {key: test.draw_test for key, test in self.plan_tests(probe.seed).items()}
+        (totals,) = run_tests(draws, layout, probe, self.test_on)
+        return self.findings(totals, probe.seed, layout)
+
+    def findings(self, totals: dict[Any, Totals], seed: int, layout: Layout) -> Findings:
+        findings = self.tabulate_tests(totals, seed)
         positions = findings.tables.get("positions", {})
         if "test" in positions and not layout.picks and layout.reads != range(len(layout.reads)):
             positions.setdefault("token", [layout.reads[position] for position in positions["position"]])
@@ -250,45 +238,36 @@ class Task:
         prompts = self.draw(chunk.random())
         return Trial(prompts.packed, prompts.mask, partial(self.measure, prompts))
 
-    def tabulate_tests(self, tallies: dict[Hashable, Tally], seed: int) -> Findings:
+    def tabulate_tests(self, totals: dict[Any, Totals], seed: int) -> Findings:
         """The tables and scores of the tests that `plan_tests` gave."""
-        rows = [{"test": str(name), **tally.result()} for name, tally in tallies.items()]
+        rows = [{"test": str(name), **own.means} for name, own in totals.items()]
         if any(row.keys() != rows[0].keys() for row in rows):
             raise self._fault("must give the same metrics and baselines for every test", "tests")
-        positions = [{"test": str(name), **row} for name, tally in tallies.items() for row in tally.by_position()]
+        positions = [{"test": str(name), **row} for name, own in totals.items() for row in own.by_position()]
         tables = {"results": stack_rows(rows), "positions": stack_rows(positions)}
 
-        losses = _Losses(zip(tallies, tables["results"]["loss"]))
+        losses = _Losses(zip(totals, tables["results"]["loss"]))
         losses.named = named_scores(tables["results"], "test")
         with blaming(type(self), "scores"):
             return Findings(tables, {str(name): float(score) for name, score in self.scores(losses).items()})
 
     def early_and_late(self, probe: Probe) -> tuple[Tensor, Tensor]:
-        """For prompts like the training ones, each one's loss with little context and with much.
+        """For prompts like the training ones, each one's loss with little context and with much."""
+        trial = self.draw_context_test(probe.whole())
+        measured = trial.measure(probe.predict(trial.inputs))
+        early, late = context.early_and_late({name: values.numpy(force=True) for name, values in measured.items()})
+        return torch.from_numpy(early), torch.from_numpy(late)
 
-        Both are less what the best baseline that learns from context still loses, since no model can remove that.
-        """
-        prompts = self.draw(probe.random())
-        outputs = probe.predict(prompts.packed)
-        losses = position_losses(outputs, prompts.targets)
-        early, late = first_and_last_quarter(losses, prompts.mask)
-        if len(late):
-            floor = self._floor(prompts, outputs)
-            return early - floor, late - floor
-        counts = _counted(losses, prompts.mask)
-        blind = position_losses(torch.zeros_like(outputs), prompts.targets)  # one position has no earlier one
-        return blind[counts], losses[counts]
+    def draw_context_test(self, chunk: Chunk) -> Trial:
+        """Prompts like the training ones, and how to measure what `context.early_and_late` takes."""
+        prompts = self.draw(chunk.random())
 
-    def _floor(self, prompts: Prompts, outputs: Tensor) -> float:
-        with blaming(type(self), "test_baselines"):
-            baselines = dict(self.test_baselines(prompts))
-        floors = []
-        for predicted in baselines.values():
-            losses = position_losses(predicted.float().view_as(outputs), prompts.targets)
-            early, late = first_and_last_quarter(losses, prompts.mask)
-            fall, error = mean_and_error(early - late)
-            floors += [float(late.mean())] if fall > 3 * error else []
-        return min(floors, default=0.0)
+        def measure(outputs: Tensor) -> dict[str, Tensor]:
+            with blaming(type(self), "test_baselines"):
+                baselines = dict(self.test_baselines(prompts))
+            return context.measure_context(prompts, outputs, list(baselines.values()))
+
+        return Trial(prompts.packed, None, measure)
 
     def check_seed(self, seed: int) -> None:
         """Raises SettingsError if the task cannot be made with this seed."""

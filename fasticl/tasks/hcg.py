@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import defaultdict
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,8 @@ from torch import Tensor
 from fasticl.errors import SettingsError
 from fasticl.settings.schema import TableForm, Tables
 from fasticl.settings.setting import span_range
-from fasticl.tasks.base import Findings, Task, first_and_last_quarter
+from fasticl.tasks import context
+from fasticl.tasks.base import Findings, Task
 from fasticl.tasks.hypotheses import (
     Integers,
     bayes_accuracy,
@@ -24,8 +25,8 @@ from fasticl.tasks.hypotheses import (
 )
 from fasticl.tasks.prompts import Layout, Prompts, position_losses
 from fasticl.tasks.random import Random
-from fasticl.tasks.scoring import Tally
-from fasticl.tasks.testing import Chunk, Probe, Trial, stack_rows
+from fasticl.tasks.scoring import Totals
+from fasticl.tasks.testing import Chunk, Trial, stack_rows
 from fasticl_kernels import hcg_tokens
 from fasticl_kernels.hcg_tokens import HcgTables
 
@@ -61,7 +62,7 @@ class Guidance(Task):
     loss_on: str
     queries: int = 1
     prefix_weight: float = 1.0
-    asked: tuple[int, bool] | None = None  # as a test: which set of classes, and whether examples are teaching sets
+    asked: HcgTables | None = None  # as a test: what its prompts are drawn from
 
     axes = ("model",)
     table_form = TableForm("test", "accuracy", by_step=True, criteria=(("id_error", 0.25),))
@@ -208,29 +209,28 @@ class Guidance(Task):
 
     def plan_tests(self, seed: int) -> dict[Any, Task]:
         """Each set of classes is tested twice: from teaching sets, and from uniform i.i.d. examples."""
-        pairs = [(index, taught) for index in range(len(_tests(self, seed))) for taught in (True, False)]
-        return {pair: self.replace(asked=pair) for pair in pairs}
+        return {
+            (index, taught): self.replace(asked=test.taught if taught else test.independent)
+            for index, test in enumerate(_tests(self, seed))
+            for taught in (True, False)
+        }
 
     def draw_test(self, chunk: Chunk) -> Trial:
         assert self.asked is not None
-        index, taught = self.asked
-        test = _tests(self.replace(asked=None), chunk.seed)[index]
-        prompts = self.prompts(chunk.random(), test.taught if taught else test.independent)
-        return Trial(
-            prompts.inputs, None, lambda outputs: {"accuracy": (outputs.argmax(-1) == prompts.targets).float()}
-        )
+        prompts = self.prompts(chunk.random(), self.asked)
+        return Trial(prompts.inputs, None, partial(accuracy, prompts.targets))
 
-    def tabulate_tests(self, tallies: dict[Any, Tally], seed: int) -> Findings:
+    def tabulate_tests(self, totals: dict[Any, Totals], seed: int) -> Findings:
         sizes, labels = [], []
         for index, test in enumerate(_tests(self, seed)):
-            taught, independent = tallies[index, True], tallies[index, False]
+            taught, independent = totals[index, True], totals[index, False]
             sizes.append(
                 {
                     "test": test.name,
                     "size": test.size,
-                    "accuracy": taught.result()["accuracy"],
+                    "accuracy": taught.means["accuracy"],
                     "bayes": 1.0 if self.prefix else test.iid_bayes,
-                    "iid_accuracy": independent.result()["accuracy"],
+                    "iid_accuracy": independent.means["accuracy"],
                     "iid_bayes": test.iid_bayes,
                 }
             )
@@ -245,14 +245,26 @@ class Guidance(Task):
         results = stack_rows([row for row in _over_sizes(sizes, "test") if row["test"] != _TRAINED])
         return Findings({"results": results, **tables}, {})
 
-    def early_and_late(self, probe: Probe) -> tuple[Tensor, Tensor]:
+    @property
+    def learns_index(self) -> bool:
+        return self.prefix and self.loss_on != "unindexed"
+
+    @property
+    def blind_loss(self) -> float:
+        """Of a guess at the index."""
+        counts = self.train_counts()
+        return statistics.fmean([math.log(size) for size in counts], counts.values())
+
+    def measure_context(self, targets: Tensor, blind_loss: Tensor | float, outputs: Tensor) -> dict[str, Tensor]:
         """Of the index: a blind guess's loss, and the model's. Where no index is learned, of the labels."""
-        prompts = self.draw(probe.random())
-        losses = position_losses(probe.predict(prompts.inputs), prompts.targets)
-        if not self.mask(probe.device)[-1]:
-            return first_and_last_quarter(losses[:, -3 * self.examples :: 3])
-        blind = statistics.fmean([math.log(size) for size in self.train_counts()], self.train_counts().values())
-        return torch.full_like(losses[:, -1], blind), losses[:, -1]
+        losses = position_losses(outputs, targets)
+        if self.learns_index:
+            return context.against_a_guess(losses[..., -1], blind_loss)
+        return context.quarters(losses[..., -3 * self.examples :: 3])
+
+    def draw_context_test(self, chunk: Chunk) -> Trial:
+        prompts = self.draw(chunk.random())
+        return Trial(prompts.inputs, None, partial(self.measure_context, prompts.targets, self.blind_loss))
 
     def spell(self, prompts: Prompts, row: int) -> str:
         indices = [chr(ord("A") + i) if self.row_count <= 13 else f"h{i}" for i in range(self.row_count)]
@@ -261,6 +273,10 @@ class Guidance(Task):
         width = 3 * self.inputs + 3
         starts = [width * line for line in range(self.row_count + 1 if self.prefix else 1)]
         return "\n".join("  " + " ".join(words[start:stop]) for start, stop in zip(starts, [*starts[1:], None]))
+
+
+def accuracy(targets: Tensor, outputs: Tensor) -> dict[str, Tensor]:
+    return {"accuracy": (outputs.argmax(-1) == targets).float()}
 
 
 @lru_cache(maxsize=64)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from fasticl.tasks.random import Random
 
@@ -174,7 +175,7 @@ def fault_in_shapes(prompts: Any, count: int) -> str | None:
 
 
 def fault_in_sharing(prompts: Prompts, rng: Random) -> str | None:
-    if prompts.queries == 1:
+    if prompts.queries == 1 or not rng.training:
         return None
     shared = {"tokens": prompts.inputs[:, : prompts.prefix]}
     if isinstance(prompts.read, slice):
@@ -189,7 +190,10 @@ def fault_in_sharing(prompts: Prompts, rng: Random) -> str | None:
 
 
 def fault_in_values(prompts: Prompts) -> str | None:
-    layout, read = layout_of(prompts), prompts.read
+    """Under vmap, in those of any of its members."""
+    layout = layout_of(prompts)
+    prompts = tree_map_only(Tensor, torch.func.debug_unwrap, prompts)
+    read = prompts.read
     if isinstance(read, Tensor) and (read.min() < 0 or read.max() >= layout.tokens):
         return f"gave positions from {int(read.min())} to {int(read.max())}, outside 0 to {layout.tokens - 1}"
     if prompts.mask is not None and not prompts.mask.float().sum().isfinite():

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from fasticl.errors import SettingsError
+from fasticl.tasks import context
 from fasticl.tasks.base import Task
 from fasticl.tasks.prompts import Prompts, position_losses
 from fasticl.tasks.random import Random
-from fasticl.tasks.testing import Probe
+from fasticl.tasks.testing import Chunk, Trial
 
 _POWER = 0.01  # a query comes after a gap g with a weight of g^(_POWER - 1), as in that paper
 
@@ -57,8 +58,11 @@ class Recall(Task):
         tokens = tokens.scatter(1, positions, keys.gather(1, asked))
         return Prompts(tokens, values.gather(1, asked), read=positions, vocabulary=self.vocab)
 
-    def early_and_late(self, probe: Probe) -> tuple[Tensor, Tensor]:
+    def draw_context_test(self, chunk: Chunk) -> Trial:
         """Every query has all the pairs behind it, so the loss is held against a blind guess's."""
-        prompts = self.draw(probe.random())
-        losses = position_losses(probe.predict(prompts.packed), prompts.targets).mean(1)
-        return torch.full_like(losses, math.log(self.vocab - self.vocab // 2)), losses
+        prompts, blind = self.draw(chunk.random()), math.log(self.vocab - self.vocab // 2)
+        return Trial(
+            prompts.packed,
+            None,
+            lambda outputs: context.against_a_guess(position_losses(outputs, prompts.targets).mean(1), blind),
+        )

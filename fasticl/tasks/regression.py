@@ -8,12 +8,12 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from fasticl.tasks import baselines
-from fasticl.tasks.base import Findings, Task, first_and_last_quarter, weights
+from fasticl.tasks import baselines, context
+from fasticl.tasks.base import Findings, Task, weights
 from fasticl.tasks.prompts import Layout, Prompts
 from fasticl.tasks.random import Random
-from fasticl.tasks.scoring import Tally
-from fasticl.tasks.testing import Chunk, Probe, Trial, stack_rows
+from fasticl.tasks.scoring import Totals
+from fasticl.tasks.testing import Chunk, Trial, stack_rows
 from fasticl_kernels.philox import Stream
 
 AT_EVERY_X = slice(0, None, 2)
@@ -165,12 +165,12 @@ class Regression(Task):
                 distances[f"distance_{name}"] = (runs.mean(0) - self.guesses(outputs)).square()
         return errors | distances
 
-    def tabulate_tests(self, tallies: dict[Any, Tally], seed: int) -> Findings:
+    def tabulate_tests(self, totals: dict[Any, Totals], seed: int) -> Findings:
         if self.asked:
-            rows = [self.answer_row(question, tally.result()) for question, tally in tallies.items()]
+            rows = [self.answer_row(question, own.means) for question, own in totals.items()]
             return Findings({"results": stack_rows(rows)}, {})
-        key, positions = self.table_form.key, tallies.pop(self.as_in_training()).by_position()
-        results = stack_rows([{key: getattr(question, key), **tally.result()} for question, tally in tallies.items()])
+        key, positions = self.table_form.key, totals.pop(self.as_in_training()).by_position()
+        results = stack_rows([{key: getattr(question, key), **own.means} for question, own in totals.items()])
         scores = self.scores(dict(zip(results[key], results["mse"])))
         return Findings({"results": results, "positions": stack_rows(positions)}, scores)
 
@@ -183,9 +183,11 @@ class Regression(Task):
         """Each has the shape of `clean`."""
         return {"mse": (self.guesses(outputs) - clean).square()}
 
-    def early_and_late(self, probe: Probe) -> tuple[Tensor, Tensor]:
-        problem = self.problem(probe.random(), self.as_in_training())
-        return first_and_last_quarter((self.guesses(probe.predict(self.tokens(problem))) - problem.clean).square())
+    def draw_context_test(self, chunk: Chunk) -> Trial:
+        problem = self.problem(chunk.random(), self.as_in_training())
+        return Trial(
+            self.tokens(problem), None, lambda outputs: context.quarters(self.metrics(outputs, problem.clean)["mse"])
+        )
 
     def scores(self, losses: dict[Any, float]) -> dict[str, float]:
         return {}
@@ -215,6 +217,8 @@ _drawn_small, _drawn_large = lru_cache(maxsize=40)(_drawn), lru_cache(maxsize=1)
 def _test_prompts(test: Regression, chunk: Chunk) -> tuple[Problem, Tensor]:
     """Cells of one seed share these, and so do questions that differ only in what they measure."""
     question = test.asked[0]._replace(context=None, baselines=())
+    if isinstance(chunk.seed, Tensor):  # under vmap, nothing may be kept
+        return _drawn(test, question, chunk)
     draw = _drawn_small if chunk.prompts * test.layout().numbers <= _SHARED_NUMBERS else _drawn_large
     return draw(test.for_prompts(question), question, chunk)
 

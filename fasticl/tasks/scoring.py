@@ -2,22 +2,21 @@
 
 import math
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fasticl.tasks.prompts import Prompts, position_losses
 
 
-def mean_and_error(values: Tensor, weights: Tensor | None = None) -> tuple[float, float]:
-    """The weighted mean of independent values, and its standard error."""
-    weights = torch.ones_like(values) if weights is None else weights
-    values, weights = values[weights > 0].double(), weights[weights > 0].double()
-    mean = (values * weights).sum() / weights.sum()
-    if len(values) < 2:
-        return float(mean), math.nan
-    return float(mean), float(((values - mean) * weights).std() / weights.mean() / math.sqrt(len(values)))
+def mean_and_error(values: NDArray[Any]) -> tuple[float, float]:
+    """The mean of independent values, and its standard error."""
+    with np.errstate(all="ignore"):  # a model's losses may be infinite
+        error = values.std(dtype=float, ddof=1) / math.sqrt(len(values)) if len(values) > 1 else math.nan
+        return float(values.mean(dtype=float)), float(error)
 
 
 def standard_metrics(prompts: Prompts, outputs: Tensor) -> dict[str, Tensor]:
@@ -28,46 +27,74 @@ def standard_metrics(prompts: Prompts, outputs: Tensor) -> dict[str, Tensor]:
     return found
 
 
+class Totals(NamedTuple):
+    """One model's test, added up."""
+
+    means: dict[str, float]  # of each metric, with the standard error of the first after it
+    at_reads: dict[str, NDArray[np.float64]]
+    counted: NDArray[np.bool_]  # whether each read ever counts
+
+    def by_position(self) -> list[dict[str, Any]]:
+        """A row for each read that ever counts."""
+        means = {name: values.tolist() for name, values in self.at_reads.items()}
+        positions = np.flatnonzero(self.counted).tolist()
+        return [{"position": position} | {name: means[name][position] for name in means} for position in positions]
+
+
+def _weighted_mean_and_error(values: Tensor, weights: Tensor) -> Tensor:
+    """[2, M], over the prompts of [M, count] that have a weight."""
+    weights, count = weights.double(), (weights > 0).sum(1)
+    values, total = values.double().where(weights > 0, 0), weights.sum(1)
+    mean = (values * weights).sum(1) / total
+    variance = ((values - mean[:, None]) * weights).square().sum(1) / (count - 1)
+    return torch.stack([mean, ((variance * count).sqrt() / total).where(count > 1, torch.nan)])
+
+
 class Tally:
-    """Adds up one test, a chunk of prompts at a time. The mask weighs each position as it does in training."""
+    """Adds up one test of M models, a chunk of prompts at a time. The mask weighs each position as in training."""
 
     def __init__(self, test_on: str) -> None:
         self._test_on = test_on
         self._each: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)  # each prompt's number and weight
-        self._sums: dict[str, Any] = defaultdict(float)  # one a position
+        self._sums: dict[str, Any] = defaultdict(float)  # [M, reads]
         self._weights: Any = 0
 
     def add(self, metrics: dict[str, Tensor], mask: Tensor | None) -> None:
-        """A metric is [count, reads] or [count]. One of the second kind counts once for each prompt with a question."""
-        by_read = {name: values for name, values in metrics.items() if values.ndim == 2}
+        """A metric is [M, count, reads], or [M, count] to count once for each prompt with a question."""
+        by_read = {name: values for name, values in metrics.items() if values.ndim == 3}
         weighted = self._add_reads(by_read, mask) if by_read else {}
         for name, values in metrics.items():
-            has_question = torch.ones_like(values) if mask is None else (mask > 0).any(1).float()
-            self._each[name].append(weighted.get(name, (values, has_question)))
+            if name not in weighted:
+                weighted[name] = values, torch.ones_like(values) if mask is None else (mask > 0).any(2).float()
+            self._each[name].append(weighted[name])
 
     def _add_reads(self, metrics: dict[str, Tensor], mask: Tensor | None) -> dict[str, tuple[Tensor, Tensor]]:
         """Adds to the sums at each position, and returns each prompt's one number with its weight."""
         weights = torch.ones_like(next(iter(metrics.values()))) if mask is None else mask
-        last, totals = (weights > 0).cumsum(1).argmax(1, keepdim=True), weights.sum(1)
-        self._weights += weights.double().sum(0)
+        last, totals = (weights > 0).cumsum(2).argmax(2, keepdim=True), weights.sum(2)
+        self._weights += weights.sum(1, dtype=torch.float64)
         each = {}
         for name, values in metrics.items():
             weighted = values.where(weights > 0, 0) * weights
-            self._sums[name] += weighted.double().sum(0)
+            self._sums[name] += weighted.sum(1, dtype=torch.float64)
             if self._test_on == "all":
-                each[name] = weighted.sum(1) / totals, totals
+                each[name] = weighted.sum(2) / totals, totals
             else:
-                each[name] = values.gather(1, last)[:, 0], weights.gather(1, last)[:, 0]
+                each[name] = values.gather(2, last)[..., 0], weights.gather(2, last)[..., 0]
         return each
 
-    def result(self) -> dict[str, float]:
-        """The mean of each metric, and the standard error of the first."""
-        found = {name: mean_and_error(*map(torch.cat, zip(*chunks))) for name, chunks in self._each.items()}
-        first, *others = found
-        return {first: found[first][0], f"{first}_se": found[first][1]} | {name: found[name][0] for name in others}
-
-    def by_position(self) -> list[dict[str, Any]]:
-        """A row for each read that ever counts."""
-        means = {name: (sums / self._weights).tolist() for name, sums in self._sums.items()}
-        positions = (self._weights > 0).nonzero()[:, 0].tolist()
-        return [{"position": position} | {name: means[name][position] for name in means} for position in positions]
+    def totals(self) -> list[Totals]:
+        """For each model."""
+        found = [
+            _weighted_mean_and_error(*(torch.cat(part, dim=1) for part in zip(*chunks)))
+            for chunks in self._each.values()
+        ]
+        first, *others = self._each
+        rows = torch.cat([found[0], *(pair[:1] for pair in found[1:])]).T.tolist()
+        at_reads = {name: (sums / self._weights).numpy(force=True) for name, sums in self._sums.items()}
+        counted = (self._weights > 0).numpy(force=True) if at_reads else np.zeros((len(rows), 0), dtype=bool)
+        names = first, f"{first}_se", *others
+        return [
+            Totals(dict(zip(names, row)), {name: values[model] for name, values in at_reads.items()}, counted[model])
+            for model, row in enumerate(rows)
+        ]

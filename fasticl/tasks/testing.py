@@ -1,9 +1,9 @@
 """The one loop by which every model is tested. A test is a task, and a question is a task with settings replaced."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from fasticl.settings.schema import Columns
 from fasticl.tasks.prompts import Layout
 from fasticl.tasks.random import Random
-from fasticl.tasks.scoring import Tally
+from fasticl.tasks.scoring import Tally, Totals
 from fasticl_kernels.philox import Stream
 
 
@@ -39,9 +39,12 @@ class Probe(NamedTuple):
     device: torch.device
     joins_tests: bool = True  # whether several tests' prompts may share a batch
 
+    def whole(self) -> Chunk:
+        return Chunk(self.source, self.seed, 0, self.prompts, self.device)
+
     def random(self) -> Random:
         """For all of its prompts at once."""
-        return Chunk(self.source, self.seed, 0, self.prompts, self.device).random()
+        return self.whole().random()
 
     def chunks(self, size: int) -> Iterator[Chunk]:
         for first in range(0, self.prompts, size):
@@ -56,22 +59,25 @@ class Trial(NamedTuple):
     measure: Callable[[Tensor], dict[str, Tensor]]  # from outputs to metrics, each [count, reads] or [count]
 
 
-class Test(Protocol):
-    def draw_test(self, chunk: Chunk) -> Trial: ...
+def run_tests(
+    draws: Mapping[Any, Callable[[Chunk], Trial]], layout: Layout, probe: Probe, test_on: str, stacked: bool = False
+) -> list[dict[Any, Totals]]:
+    """For each model: one, unless the tensors of the trials and the probe are `stacked`, with a model axis first.
 
-
-def run_tests(tests: Mapping[Any, Test], layout: Layout, probe: Probe, test_on: str) -> dict[Hashable, Tally]:
-    """Small tests go through the model together, and tests that share their inputs go through it once."""
-    tallies = {key: Tally(test_on) for key in tests}
+    Small tests go through the models together, and tests that share their inputs go through them once.
+    """
+    tallies, axis = {key: Tally(test_on) for key in draws}, int(stacked)
+    models = (...,) if stacked else (None,)
     for chunk in probe.chunks(layout.test_chunk):
-        trials = ((tallies[key], test.draw_test(chunk)) for key, test in tests.items())
+        trials = ((tallies[key], draw(chunk)) for key, draw in draws.items())
         sharing = (list(run) for _, run in itertools.groupby(trials, lambda pair: id(pair[1].inputs)))
         while batch := list(itertools.islice(sharing, layout.test_chunk // chunk.prompts if probe.joins_tests else 1)):
-            inputs = torch.cat([run[0][1].inputs for run in batch])
-            for run, outputs in zip(batch, probe.predict(inputs).split(chunk.prompts)):
+            inputs = torch.cat([run[0][1].inputs for run in batch], axis)
+            for run, outputs in zip(batch, probe.predict(inputs).split(chunk.prompts, axis)):
                 for tally, trial in run:
-                    tally.add(trial.measure(outputs), trial.mask)
-    return tallies
+                    metrics = {name: values[models] for name, values in trial.measure(outputs).items()}
+                    tally.add(metrics, None if trial.mask is None else trial.mask[models])
+    return [dict(zip(tallies, own)) for own in zip(*(tally.totals() for tally in tallies.values()))]
 
 
 def stand_in(layout: Layout, prompts: int) -> Probe:

@@ -1,25 +1,27 @@
 """Trains cells on this machine: on `cpu` a model for each core, and otherwise one stack at a time."""
 
-import gc
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import torch
 
 from fasticl.backends import cpu, memory
-from fasticl.backends.choose import BACKENDS, by_shape, choose, make_stack, stack_key
+from fasticl.backends.choose import BACKENDS, by_shape, checked, choose, make_stack, stack_key
 from fasticl.backends.stack import Engine, Stack
-from fasticl.errors import FasticlError
 from fasticl.grid.cell import Cell
 from fasticl.grid.machine import cores
 from fasticl.process import in_float32
 from fasticl.training.job import train_stack
 from fasticl.training.orders import Orders, Watch
+from fasticl.training.writer import Write, at_once, in_background
 
 _TIMINGS = threading.Lock()
+_FILES_WAITING = 4  # for each model of a stack: what one halt may hand to the writer
 
 
 @in_float32()
@@ -31,8 +33,7 @@ def train_cells(cells: Sequence[Cell], orders: Orders, watch: Watch, threads: in
             native.extend((engine, cell) for cell in group)
         elif not watch.stop.is_set():
             with torch_threads(threads or cores()):
-                for part in BACKENDS[engine.backend].divide(engine, group):
-                    _train_in_stacks(engine, part, orders, watch)
+                _train_group(engine, group, orders, watch)
     if native:
         usable = thread_count(*max(native, key=lambda pair: memory.model_bytes(*pair)), threads)
         count, busy = min(usable, len(native)), set[int]()
@@ -64,8 +65,8 @@ def torch_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _run(stack: Stack, cells: Sequence[Cell], orders: Orders, watch: Watch) -> None:
-    train_stack(stack, cells, orders, watch)
+def _run(stack: Stack, cells: Sequence[Cell], orders: Orders, watch: Watch, write: Write = at_once) -> None:
+    train_stack(stack, cells, orders, watch, write)
     with _TIMINGS:
         for part, seconds in stack.seconds.items():
             watch.seconds[part] += seconds
@@ -93,31 +94,20 @@ def _work_through(queue: deque[tuple[Engine, Cell]], usable: int, busy: set[int]
         busy.remove(threading.get_ident())
 
 
-def _train_in_stacks(engine: Engine, cells: list[Cell], orders: Orders, watch: Watch) -> None:
-    if engine.device == "cuda":
-        BACKENDS[engine.backend].check(engine, cells[0])
-    size, stack, done = memory.stack_size(engine, cells[0], len(cells)), None, 0
-    while done < len(cells) and not watch.stop.is_set():
-        try:
-            stack = stack or make_stack(engine, cells[0], size)
-            _run(stack, cells[done : done + size], orders, watch)
-            done += size
-            continue
-        except Exception as error:
-            if not _out_of_memory(error):
-                raise
-        # Outside the handler, whose traceback would keep the old stack's tensors alive.
-        if size == 1:
-            raise FasticlError(f"Even one model does not fit in memory. {memory.SMALLER}")
-        size, stack = size // 2, None
-        gc.collect()
-        torch.cuda.empty_cache()
-        watch.say(f"Out of memory: going on from the last checkpoints with stacks of {size}.")
+def _train_group(engine: Engine, cells: list[Cell], orders: Orders, watch: Watch) -> None:
+    began = time.perf_counter()
+    engine = memory.halving(1, lambda _: checked(engine, cells, watch), watch.say)
+    watch.seconds["kernels"] += time.perf_counter() - began
+    for part in BACKENDS[engine.backend].divide(engine, cells):
+        work = partial(_train_in_stacks, engine, part, orders, watch)
+        memory.halving(memory.stack_size(engine, part[0], len(part)), work, watch.say)
 
 
-def _out_of_memory(error: BaseException | None) -> bool:
-    """The compiler wraps what it meets while tuning, so the whole chain of causes is searched."""
-    if error is None:
-        return False
-    plain = isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
-    return plain or _out_of_memory(error.__cause__ or error.__context__)
+def _train_in_stacks(engine: Engine, cells: list[Cell], orders: Orders, watch: Watch, size: int) -> None:
+    """Takes the cells off the list as they end. A plain loop's state changes in place, so it is written at once."""
+    stack = make_stack(engine, cells[0], size)
+    stack.voice = watch
+    with nullcontext(at_once) if engine.backend == "plain" else in_background(_FILES_WAITING * size) as write:
+        while cells and not watch.stop.is_set():
+            _run(stack, cells[:size], orders, watch, write)
+            del cells[:size]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from fasticl.backends.stack import Voice
 from fasticl.grid.cell import Cell
 from fasticl.store.folder import Folder
 
@@ -24,11 +25,11 @@ class Orders:
     tests_version: str = ""
 
 
-class Watch:
+class Watch(Voice):
     """How a worker hears that it should stop, and tells how far it is. This one keeps only the timings."""
 
     def __init__(self) -> None:
-        self.stop = threading.Event()
+        super().__init__()
         self.interrupted = False  # whether a signal set `stop`
         self.seconds: dict[str, float] = defaultdict(float)
 
@@ -56,6 +57,3 @@ class Watch:
 
     def meanwhile(self) -> None:
         """Called on the waiting thread while workers start. Their kernels may be compiling, on one core."""
-
-    def say(self, message: str) -> None:
-        """One line for the user."""

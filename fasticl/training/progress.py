@@ -4,8 +4,9 @@ import json
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 from tqdm import tqdm
 
@@ -45,6 +46,22 @@ class Progress(Watch):
     def say(self, message: str) -> None:
         say(message, self._quiet)
 
+    @property
+    def _has_bars(self) -> bool:
+        return not self._quiet and (sys.stderr.isatty() or "ipykernel" in sys.modules)
+
+    def counting(self, items: Iterable[Any], total: int, what: str) -> Iterator[Any]:
+        """What is over in a moment, as from a warm cache, is not mentioned."""
+        if self._has_bars:
+            yield from tqdm(items, what, total, leave=False, delay=1, bar_format="{desc}: |{bar}| {n}/{total}")
+            return
+        next_line = time.monotonic() + 1
+        for done, item in enumerate(items, 1):
+            if time.monotonic() >= next_line:
+                self.say(f"{what}: {done}/{total}")
+                next_line = time.monotonic() + _LINE_SECONDS
+            yield item
+
     def meanwhile(self) -> None:
         self._meanwhile()
 
@@ -54,7 +71,7 @@ class Progress(Watch):
         self._total = sum((cell["steps"] - steps[cell.id]) * step_cost(cell) for cell in cells)
         self._done, self._first = 0, None
         self._printed_at = self._written_at = self._looked_at = time.monotonic()
-        if not self._quiet and (sys.stderr.isatty() or "ipykernel" in sys.modules):
+        if self._has_bars:
             self._bar = tqdm(total=1.0, bar_format="{percentage:3.0f}% |{bar}| {desc}", dynamic_ncols=True, leave=False)
         self._write(None)
 

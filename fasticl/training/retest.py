@@ -7,9 +7,9 @@ from fasticl.backends.stack import Stack
 from fasticl.grid.cell import Cell
 from fasticl.store.cellfile import Record, write_cell
 from fasticl.store.folder import Folder
+from fasticl.training.examining import examine
 from fasticl.training.orders import Orders
 from fasticl.training.saved import load_stored
-from fasticl.training.trainee import run_test
 
 
 def _stale_steps(folder: Folder, record: Record, version: str) -> list[int]:
@@ -39,7 +39,8 @@ def _test_cell(stack: Stack, cell: Cell, orders: Orders) -> None:
     for step in _stale_steps(orders.folder, record, orders.tests_version):
         stored = (record, arrays) if step == record.step else orders.folder.read_weights(cell.id, step)
         load_stored(stack, cell, orders.folder, *stored)
-        tests[step] = run_test(stack, 0, step, arrays["losses"], orders.tests_version)
+        ((_, outcome),) = examine(stack, {0: arrays["losses"]}, step, orders.tests_version)
+        tests[step] = outcome.test
     record.tests = list(tests.values())
     record.scores = record.tests[-1].get("scores", {})
     write_cell(orders.folder.cell(cell.id), record, arrays)

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from fasticl.tasks.scoring import mean_and_error
 
@@ -18,11 +17,11 @@ def _falls(before: Any, drop: Any, error: Any, share: float) -> bool:
     return bool(drop > max(share * before, 3 * error))
 
 
-def marks(losses: NDArray[np.float32], early: Tensor, late: Tensor) -> dict[str, bool]:
+def marks(losses: NDArray[np.float32], early: NDArray[Any], late: NDArray[Any]) -> dict[str, bool]:
     """From the loss of every training step, and from prompts' losses with little context and with much."""
     solved, found = _SOLVED * float(losses[0]), {"no_context": False, "still_falling": False}
     if len(late) > 1 and late.mean() > solved:
-        found["no_context"] = not _falls(early.mean().item(), *mean_and_error(early - late), _CONTEXT_FALL)
+        found["no_context"] = not _falls(early.mean(), *mean_and_error(early - late), _CONTEXT_FALL)
     if (tenth := len(losses) // 10) > 1:
         before, last = losses[-2 * tenth :].astype(float).reshape(2, tenth)
         error = np.sqrt((before.var() + last.var()) / tenth)

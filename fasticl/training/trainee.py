@@ -2,13 +2,10 @@
 
 import dataclasses
 import re
-from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from fasticl.backends import compare
 from fasticl.backends.stack import Stack, initial_state
@@ -19,70 +16,12 @@ from fasticl.optimisers.base import State
 from fasticl.settings.setting import describe
 from fasticl.store.cellfile import Arrays, Record, write_cell
 from fasticl.store.folder import Folder
-from fasticl.training import saved, settling
+from fasticl.training import saved
+from fasticl.training.examining import Outcome
 from fasticl.training.orders import Orders
+from fasticl.training.writer import Write
 
 BLOWN_UP = 1000  # a finite loss this many times the first one has diverged all the same
-_COMPARED_PROMPTS = 48  # of the last test, spread over all its parts
-
-
-def _is_finite(outputs: Tensor, classes: bool) -> Tensor:
-    """For each prompt. Logits may be enormous on prompts unlike the training ones, or rule a class out."""
-    return (outputs.amax(-1).sum(1) if classes else outputs.square().sum((1, 2))).isfinite()
-
-
-def run_test(
-    stack: Stack,
-    index: int,
-    step: int,
-    losses: NDArray[np.float32],
-    version: str,
-    observe: Callable[[Tensor, Tensor], None] = lambda inputs, outputs: None,
-) -> dict[str, Any]:
-    """One entry of a record's tests. The last step's also has the marks."""
-    cell = stack.cells[index]
-
-    def predict(inputs: Tensor) -> Tensor:
-        outputs = stack.predict(index, inputs)
-        observe(inputs, outputs)
-        return outputs
-
-    probe = stack.probe(index, cell["test_prompts"])._replace(predict=predict)
-    tables, scores = cell.task.evaluate(probe, cell.layout)
-    test = {"step": step, "version": version, "tables": tables, "scores": scores}
-    if step == cell["steps"]:
-        prompts = max(probe.prompts, min(settling.LEAST_PROMPTS, 16 * cell["batch"]))
-        prompts = min(prompts, max(cell.layout.test_chunk, settling.LEAST_PROMPTS))
-        test["marks"] = settling.marks(losses, *cell.task.early_and_late(probe._replace(prompts=prompts)))
-    return test
-
-
-def _spread(count: int) -> Tensor:
-    return torch.linspace(0, count - 1, min(count, _COMPARED_PROMPTS)).long()
-
-
-class _Witness:
-    """Sees whether all of a test's outputs are finite, and if it `keeps`, holds a few prompts with theirs."""
-
-    def __init__(self, classes: bool, keeps: bool) -> None:
-        self._classes, self._keeps, self.all_finite = classes, keeps, True
-        self._inputs: list[Tensor] = []
-        self._outputs: list[Tensor] = []
-
-    def observe(self, inputs: Tensor, outputs: Tensor) -> None:
-        if not self.all_finite:
-            return
-        is_finite, rows = _is_finite(outputs, self._classes), _spread(len(inputs))
-        if not is_finite.all():
-            self.all_finite, rows = False, (~is_finite).nonzero()[:_COMPARED_PROMPTS, 0]
-            self._inputs, self._outputs = [], []
-        if self._keeps:
-            self._inputs.append(inputs[rows])
-            self._outputs.append(outputs[rows])
-
-    def sample(self) -> tuple[Tensor, Tensor]:
-        inputs, outputs = torch.cat(self._inputs), torch.cat(self._outputs)
-        return inputs[_spread(len(inputs))], outputs[_spread(len(inputs))]
 
 
 def _inherited(cell: Cell, origin: Origin) -> tuple[State, Rest]:
@@ -150,10 +89,9 @@ class Trainee:
         self.rest = stack.rest(index) or self.rest
         self._note_engine(stack)
 
-    def took(self, stack: Stack, index: int, losses: Tensor) -> None:
-        record, new = self.record, losses.numpy()
-        bad = np.flatnonzero(~np.isfinite(new))
-        new = new[: bad[0]] if len(bad) else new
+    def took(self, stack: Stack, index: int, losses: NDArray[np.float32]) -> None:
+        record, bad = self.record, np.flatnonzero(~np.isfinite(losses))
+        new = losses[: bad[0]] if len(bad) else losses
         self.losses[record.step : record.step + len(new)] = new
         record.step += len(new)
         if len(bad) and self.cell.pairing.model.code and stack.engine.backend == "cpu":
@@ -169,21 +107,15 @@ class Trainee:
             end = self.losses[-max(record.step // 20, 1) :].mean(dtype=np.float64)
             record.state = "diverged" if end > BLOWN_UP * float(self.losses[0]) > 0 else "done"
 
-    def test(self, orders: Orders, stack: Stack, index: int) -> None:
-        witness = _Witness(self.cell.layout.classes, keeps=bool(self.cell.pairing.model.code))
-        test = run_test(stack, index, self.record.step, self.losses, orders.tests_version, witness.observe)
-        is_last = self.record.step == self.cell["steps"] or not witness.all_finite
-        rest = stack.rest(index) or self.rest
-        if (
-            is_last
-            and self.cell.pairing.model.code
-            and not compare.after_training(stack, index, rest, *witness.sample())
-        ):
+    def was_tested(self, stack: Stack, index: int, outcome: Outcome) -> None:
+        is_last = self.record.step == self.cell["steps"] or not outcome.all_finite
+        is_compared = is_last and self.cell.pairing.model.code
+        if is_compared and not compare.after_training(stack, index, stack.rest(index) or self.rest, *outcome.sample()):
             self._begin_afresh()
             self.plain_cause = f"trained on {stack.engine.path}, it gave other outputs than in PyTorch"
-        elif witness.all_finite:
-            self.record.tests.append(test)
-            self.record.scores = test["scores"]
+        elif outcome.all_finite:
+            self.record.tests.append(outcome.test)
+            self.record.scores = outcome.test["scores"]
         else:
             self.record.state = "diverged"
 
@@ -203,18 +135,20 @@ class Trainee:
         arrays = {name: buffer.numpy() for name, buffer in state.items() if with_optimiser or name == "params"}
         return arrays | of_module | (of_optimiser if with_optimiser else {})
 
-    def save(self, orders: Orders, stack: Stack, index: int) -> None:
+    def save(self, orders: Orders, stack: Stack, index: int, write: Write) -> None:
         self._note_engine(stack)
         arrays = self._arrays(stack, index, self.training or orders.keep_optimiser)
-        write_cell(orders.folder.cell(self.cell.id), self.record, arrays | {"losses": self.losses[: self.record.step]})
+        record = dataclasses.replace(self.record, tests=list(self.record.tests))  # training goes on meanwhile
+        losses = self.losses[: record.step].copy()
+        write(partial(write_cell, orders.folder.cell(self.cell.id), record, arrays | {"losses": losses}))
         if orders.tensorboard_axes is not None:
             from fasticl.training.tensorboard import log_curves
 
             name = describe(self.cell.effective, orders.tensorboard_axes)
-            log_curves(orders.folder, name, self.cell.task, self.record, self.losses, self.saved_step)
-        self.saved_step = self.record.step
+            write(partial(log_curves, orders.folder, name, self.cell.task, record, losses, self.saved_step))
+        self.saved_step = record.step
 
-    def snapshot(self, orders: Orders, stack: Stack, index: int) -> None:
+    def snapshot(self, orders: Orders, stack: Stack, index: int, write: Write) -> None:
         arrays = self._arrays(stack, index, with_optimiser=False)
         record = dataclasses.replace(self.record, tests=[], scores={})
-        write_cell(orders.folder.snapshot(self.cell.id, record.step), record, arrays)
+        write(partial(write_cell, orders.folder.snapshot(self.cell.id, record.step), record, arrays))

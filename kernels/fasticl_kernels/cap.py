@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fasticl_kernels.calls import listed
 from fasticl_kernels.philox import TASK_DRAW, Stream, normals, to_integer, to_uniform, words
 from fasticl_kernels.sphere import KNOTS, band_points
 from fasticl_kernels.validate import FP32, INT64, Arguments
@@ -10,7 +11,7 @@ from fasticl_kernels.validate import FP32, INT64, Arguments
 
 def cap_batch_reference(
     seeds: Tensor, step: Tensor, tables: Tensor, pools: Tensor, noise_std: Tensor,
-    batch: int, examples: int, dim: int, stream: int = Stream.TRAIN,
+    batch: int, examples: int, dim: int, stream: int = Stream.TRAIN, first: int = 0,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The definition of `cap_batch`: tokens [M, B, 2 * examples - 1, dim] and labels [M, B, examples].
 
@@ -18,11 +19,12 @@ def cap_batch_reference(
     step          [] int64
     tables        [M, KNOTS] from `band_table`
     noise_std     [M] fp32
+    first         the first sequence's place in the step's whole batch
 
     Tokens alternate x and (y, 0, ..., 0). The last label is never a token.
     """
     seed, pool = seeds[:, None], pools[:, None]
-    index = torch.arange(batch, device=seeds.device)
+    index = torch.arange(first, first + batch, device=seeds.device)
 
     # Task i of a pool is drawn from counter i of the pool stream, so a pool needs no storage.
     fresh = pool == 0
@@ -38,9 +40,10 @@ def cap_batch_reference(
     return torch.stack([x, y_tokens], dim=3).flatten(2, 3)[:, :, :-1], y
 
 
+@listed
 def cap_batch(
     seeds: Tensor, step: Tensor, tables: Tensor, pools: Tensor, noise_std: Tensor,
-    batch: int, examples: int, dim: int, stream: int = Stream.TRAIN,
+    batch: int, examples: int, dim: int, stream: int = Stream.TRAIN, first: int = 0,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """`cap_batch_reference` in one launch: the same random bits, and the same values up to fp32 rounding."""
     check = Arguments("cap_batch")
@@ -53,6 +56,7 @@ def cap_batch(
     check.number("examples", examples, 1, 2**18)
     check.number("dim", dim, 2, 2048)
     check.number("stream", int(stream), 0)
+    check.number("first", first, 0, 2**30)
     from fasticl_kernels.gpu import cap as gpu
 
-    return gpu.cap_batch(seeds, step, tables, pools, noise_std, batch, examples, dim, int(stream))
+    return gpu.cap_batch(seeds, step, tables, pools, noise_std, batch, examples, dim, int(stream), first)

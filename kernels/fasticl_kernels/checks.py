@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fasticl_kernels.blocks import unpack
+from fasticl_kernels.cases import Case
 from fasticl_kernels.examples import DIFFERENTIABLE, OPS, Shape, example
 from fasticl_kernels.validate import MAX_HEAD_SIZE, MAX_WIDTH
 
@@ -34,41 +36,47 @@ def unsupported(width: int, heads: int) -> str | None:
 def check_kernels(
     device: torch.device | str, dtype: torch.dtype, names: Iterable[str] | None = None, shape: Shape | None = None
 ) -> list[Check]:
-    """Run the ops in `names` (by default all) on random arguments, and compare values and gradients.
+    """Check the ops in `names` (by default all) at one shape (by default a small one)."""
+    return [check(case, device) for case in cases_at(dtype, names, shape)]
 
-    Kernels are compiled for each width, head size and dropout on or off. To check the very ones that a run will use,
-    pass a `shape` with its settings.
-    """
-    checks = []
-    for name in OPS if names is None else names:
-        small = Shape(length=9) if name == "selective_scan" else Shape()  # the scan's definition is a Python loop
-        worst = max(errors(name, example(name, shape or small, dtype, device)))
-        checks.append(Check(name, worst, tolerance(name, dtype), worst <= tolerance(name, dtype)))
-    return checks
+
+def cases_at(dtype: torch.dtype, names: Iterable[str] | None = None, shape: Shape | None = None) -> list[Case]:
+    short = {"selective_scan": Shape(length=9)}  # its definition is a Python loop
+    return [Case(name, shape or short.get(name, Shape()), dtype) for name in (OPS if names is None else names)]
+
+
+def check(case: Case, device: torch.device | str) -> Check:
+    """Run an op twice on random arguments. Results that differ in any bit show a race: an infinite error."""
+    name, arguments = case.name, example(*case, device)
+    found, again = (results(name, OPS[name][0], arguments) for _ in range(2))
+    worst = max(_errors(name, arguments, found)) if all(map(torch.equal, found, again)) else math.inf
+    return Check(name, worst, tolerance(name, case.dtype), worst <= tolerance(name, case.dtype))
 
 
 def tolerance(name: str, dtype: torch.dtype) -> float:
     """The largest relative error that rounding explains.
 
-    In 16 bits a value is rounded at most four times on its way through an op, by at most eps / 2 each time. In fp32 the
-    long sums and the card's approximate exp and division dominate, at a few eps each; TF32 would be 30 times over.
+    In 16 bits a value is rounded at most four times on its way through an op, by at most eps / 2 each time, and twice
+    as often through a whole block. In fp32 the long sums and the card's approximate exp and division dominate, at a
+    few eps each; TF32 would be 30 times over.
     """
     if name in ("hcg_batch", "random_words"):
         return 0.0
-    return (
-        1e-5
-        if dtype == torch.float32 or name in ("dropout", "adamw", "cap_batch", "orthogonalise")
-        else 2 * torch.finfo(dtype).eps
-    )
+    if dtype == torch.float32 or name in ("adamw", "cap_batch", "orthogonalise", "muon"):
+        return 1e-5
+    return (4 if name == "flat_blocks" else 2) * torch.finfo(dtype).eps
 
 
 def errors(name: str, arguments: Sequence[Any]) -> list[float]:
     """The relative error of each of an op's `results`, for the model where it is worst. A NaN counts as infinite."""
-    op, reference = OPS[name]
+    return _errors(name, arguments, results(name, OPS[name][0], arguments))
+
+
+def _errors(name: str, arguments: Sequence[Any], ours: list[Tensor]) -> list[float]:
     # The samplers are defined in fp32. The rest are judged in fp64, which no TF32 setting can blur.
     precise = [value.double() if _is_float(value) and name != "cap_batch" else value for value in arguments]
     worst = []
-    for found, wanted in zip(results(name, op, arguments), results(name, reference, precise), strict=True):
+    for found, wanted in zip(ours, results(name, OPS[name][1], precise), strict=True):
         if found.shape != wanted.shape:
             return [math.inf]
         difference, size = (t.double().reshape(len(t), -1).norm(dim=1) for t in (found - wanted, wanted))
@@ -77,11 +85,15 @@ def errors(name: str, arguments: Sequence[Any]) -> list[float]:
 
 
 def results(name: str, function: Callable[..., Any], arguments: Sequence[Any]) -> list[Tensor]:
-    """Everything that op `name`, or its definition, computes: outputs, then gradients or updated state."""
+    """Everything that op `name`, or its definition, computes: outputs, then each gradient or the updated state."""
     arguments = [value.detach() if isinstance(value, Tensor) else value for value in arguments]
     if name == "adamw":
         params, mean, square = (arguments[place].clone() for place in (0, 2, 3))
         return [function(params, arguments[1], mean, square, *arguments[4:]), params, mean, square]
+    if name == "muon":
+        params = arguments[0].clone()
+        function(params, *arguments[1:])
+        return [params - arguments[0]]
     if name not in DIFFERENTIABLE:
         out = function(*arguments)
         return [out] if isinstance(out, Tensor) else list(out)
@@ -91,7 +103,10 @@ def results(name: str, function: Callable[..., Any], arguments: Sequence[Any]) -
         out = function(*arguments)
         # Sixteenths are exact in every dtype, and each model gets the same ones.
         pattern = torch.randint(-32, 33, out.shape[1:], generator=torch.Generator().manual_seed(1)) / 16
-        return [out.detach(), *torch.autograd.grad(out, leaves, pattern.to(out).expand_as(out).contiguous())]
+        found = [out.detach(), *torch.autograd.grad(out, leaves, pattern.to(out).expand_as(out).contiguous())]
+    if name == "flat_blocks":  # in the whole buffer's norm, a small parameter's error would hide
+        found += [own for block in unpack(found[2], arguments[8], out.shape[3], arguments[2]) for own in block.values()]
+    return found
 
 
 def _is_float(value: Any) -> bool:

@@ -17,8 +17,9 @@ OPS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {  # the op, and
     "linear_residual": (layers.linear_residual, layers.linear_residual_reference),
     "norm_mlp": (layers.norm_mlp, layers.norm_mlp_reference),
     "dropout": (layers.dropout, layers.dropout_reference),
-    "blocks": (blocks.blocks, blocks.blocks_reference),
+    "flat_blocks": (blocks.flat_blocks, blocks.flat_blocks_reference),
     "orthogonalise": (muon.orthogonalise, muon.orthogonalise_reference),
+    "muon": (muon.muon, muon.muon_reference),
     "adamw": (adamw.adamw, adamw.adamw_reference),
     "causal_conv": (ssm.causal_conv, ssm.causal_conv_reference),
     "selective_scan": (ssm.selective_scan, ssm.selective_scan_reference),
@@ -32,7 +33,7 @@ DIFFERENTIABLE = (
     "linear_residual",
     "norm_mlp",
     "dropout",
-    "blocks",
+    "flat_blocks",
     "causal_conv",
     "selective_scan",
 )
@@ -60,6 +61,8 @@ class Shape(NamedTuple):
     prefix: bool = True
     activation: str = "relu"
     layers: int = 1
+    drops: tuple[bool, bool] = (True, True)  # whether a block's map has dropout, and whether its branches have
+    only_decay: bool = False  # whether some of AdamW's weights take no step
 
 
 def example(name: str, shape: Shape, dtype: torch.dtype, device: torch.device | str) -> tuple[Any, ...]:
@@ -86,6 +89,8 @@ def example(name: str, shape: Shape, dtype: torch.dtype, device: torch.device | 
 
     seeds, step = 2**31 - 1 - 977 * torch.arange(M, device=device), torch.tensor(3, device=device)
     dropout = Dropout(shape.dropout, seeds, step, site=1) if shape.dropout else None
+    hyper = in_turn((0.1, 0.001, 1e-8, 0.01, 1.0), (0.2, 0.05, 1e-3, 0.3, 0.0), (0.1, 0.01, 1e-8, 0.0, 1e6))
+    lr = in_turn(0.1, 0.03)
     match name:
         case "attention":
             return normal(M, B, T, 3 * D).to(dtype), shape.heads, dropout
@@ -98,17 +103,23 @@ def example(name: str, shape: Shape, dtype: torch.dtype, device: torch.device | 
             return x, gain, shift, up.to(dtype), up_bias, matrix(D, F), bias(D), dropout, shape.activation
         case "dropout":
             return normal(M, B, T, D), dropout
-        case "blocks":
+        case "flat_blocks":
             shape = _within_blocks(shape, dtype)
-            weights = [_block_weights(shape, normal) for _ in range(shape.layers)]
-            x, branches = normal(M, B, shape.length, shape.width, mean=0.5, std=2), dropout and dropout._replace(site=2)
-            return x, shape.heads, F, shape.activation, dtype, dropout, branches, *weights
+            weights = [normal(M, 3), *(_block_weights(shape, normal) for _ in range(shape.layers)), normal(M, 2)]
+            x, span = normal(M, B, shape.length, shape.width, mean=0.5, std=2), blocks.Span(3, shape.layers, shape.bias)
+            uses = [dropout._replace(site=site) if dropout and on else None for site, on in enumerate(shape.drops, 1)]
+            return x, shape.heads, F, shape.activation, dtype, *uses, torch.cat(weights, dim=1), span
         case "orthogonalise":
             return (normal(M, 2, F, min(D, muon.MAX_SHORT_SIDE)),)
+        case "muon":
+            short = min(D, muon.MAX_SHORT_SIDE)
+            matrices = in_turn([(3, F, short), (5 + F * short, short, F), (5 + 2 * F * short, 1, 2)])
+            params, grads, mean = (normal(M, 9 + 2 * F * short, std=0.1) for _ in range(3))
+            return params, grads, mean, hyper, lr, in_turn(4.0, 0.5), matrices, short
         case "adamw":
             params, grads, mean, root = (normal(M, shape.parameters) for _ in range(4))
-            hyper = in_turn((0.1, 0.001, 1e-8, 0.01, 1.0), (0.2, 0.05, 1e-3, 0.3, 0.0), (0.1, 0.01, 1e-8, 0.0, 1e6))
-            return params, grads, mean, root.square(), hyper, in_turn(0.1, 0.03), step
+            only_decay = [(normal(M, shape.parameters) > 0).to(torch.uint8)] if shape.only_decay else []
+            return params, grads, mean, root.square(), hyper, lr, step, *only_decay
         case "causal_conv":
             return normal(M, B, T, E).to(dtype), normal(M, E, shape.taps, std=0.5), normal(M, E)
         case "selective_scan":
@@ -127,7 +138,7 @@ def example(name: str, shape: Shape, dtype: torch.dtype, device: torch.device | 
 
 
 def _within_blocks(shape: Shape, dtype: torch.dtype) -> Shape:
-    """The shape itself if `blocks` takes it in this dtype, and otherwise the default one's sizes."""
+    """The shape itself if `flat_blocks` takes it in this dtype, and otherwise the default one's sizes."""
     if blocks.takes(shape.length, shape.width, shape.heads, dtype):
         return shape
     return shape._replace(length=Shape().length, width=Shape().width, heads=Shape().heads)
@@ -136,7 +147,7 @@ def _within_blocks(shape: Shape, dtype: torch.dtype) -> Shape:
 def _block_weights(shape: Shape, normal: Callable[..., Tensor]) -> Tensor:
     """[M, S]. With ReLU, each hidden unit is always on or always off, for the reason that `_clear_of_zero` gives."""
     pieces = {}
-    for name, size in blocks.shapes(shape.width, shape.hidden).items():
+    for name, size in blocks.shapes(shape.width, shape.hidden, shape.bias).items():
         mean, std = float(name.endswith("norm.weight")), size[1] ** -0.5 if len(size) == 2 else 0.2
         pieces[name] = normal(shape.models, math.prod(size), mean=mean, std=std)
     if shape.activation == "relu":

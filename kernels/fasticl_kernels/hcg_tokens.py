@@ -9,7 +9,7 @@ that holds no hypothesis has `N` in place of its inputs, labels and (unless blan
 prefix there are no rows.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -30,6 +30,17 @@ class HcgTables(NamedTuple):
     thresholds: Tensor  # [M, X] an i.i.d. input is the number of these that its word reaches; the last is 2^32
     optimal: Tensor  # [M] 1 for Opt-T examples, 0 for i.i.d.
     loss_mask: Tensor  # [M] a place in LOSS_MASKS
+
+
+def stack_tables(each: Sequence[HcgTables], room: int = 0) -> HcgTables:
+    """The tables of all these models, with room for at least that many classes."""
+    room = max(room, *(tables.classes.shape[1] for tables in each))
+
+    def padded(table: Tensor) -> Tensor:
+        missing = room - table.shape[1] if table.ndim == 3 else 0
+        return torch.nn.functional.pad(table, (0, 0, 0, missing)) if missing else table
+
+    return HcgTables(*(torch.cat([padded(table) for table in field]) for field in zip(*each)))
 
 
 def prompt_length(inputs: int, rows: int, examples: int, prefix: bool) -> int:

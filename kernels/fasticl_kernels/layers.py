@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, layer_norm
 
+from fasticl_kernels.calls import listed
 from fasticl_kernels.philox import Dropout
 from fasticl_kernels.philox import dropout_reference as dropout_reference
 from fasticl_kernels.validate import FLOATS, FP32, MAX_WIDTH, NORM_EPS, Arguments
@@ -53,6 +54,7 @@ def norm_mlp_reference(
     return linear_residual_reference(hidden, down, down_bias, x, dropout)
 
 
+@listed
 def norm_linear(x: Tensor, gain: Tensor, shift: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`norm_linear_reference` in one launch."""
     check = _check_norm("norm_linear", x, gain, shift)
@@ -63,6 +65,7 @@ def norm_linear(x: Tensor, gain: Tensor, shift: Tensor, weight: Tensor, bias: Te
     return gpu.norm_linear(*(tensor.contiguous() for tensor in (x, gain, shift, weight, bias)))[0]
 
 
+@listed
 def linear_residual(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor, dropout: Dropout | None = None
 ) -> Tensor:
@@ -78,6 +81,7 @@ def linear_residual(
     return gpu.linear_residual(*(tensor.contiguous() for tensor in (x.to(weight.dtype), weight, bias, residual)), *drop)
 
 
+@listed
 def norm_mlp(
     x: Tensor, gain: Tensor, shift: Tensor, up: Tensor, up_bias: Tensor | None, down: Tensor,
     down_bias: Tensor | None, dropout: Dropout | None = None, activation: str = "relu",
@@ -94,6 +98,7 @@ def norm_mlp(
     return gpu.norm_mlp(*tensors, *drop, is_gelu(activation, "norm_mlp"))[0]
 
 
+@listed
 def dropout(x: Tensor, dropout: Dropout | None) -> Tensor:
     """`dropout_reference` on x [M, B, T, D] in one launch, or in none when nothing is dropped."""
     check = Arguments("dropout")

@@ -6,6 +6,7 @@ from torch import Tensor
 STEPS = 5
 LINEAR, CUBIC, QUINTIC = 3.4445, -4.775, 2.0315
 LEAST_NORM = 1e-7
+RATE_SCALE = 0.2  # times the root of a matrix's longer side, which gives its step the size of AdamW's
 
 
 def orthogonalise_reference(x: Tensor) -> Tensor:

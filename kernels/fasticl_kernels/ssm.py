@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu, softplus
 
+from fasticl_kernels.calls import listed
 from fasticl_kernels.validate import FLOATS, Arguments
 
 MAX_TAPS = 8  # the backward pass unrolls W * W loads
@@ -47,6 +48,7 @@ def selective_scan_reference(
     return ((torch.stack(read, dim=2) + D[:, None, None] * u) * silu(z)).to(dtype)
 
 
+@listed
 def causal_conv(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """`causal_conv_reference` in one launch."""
     check = Arguments("causal_conv")
@@ -59,6 +61,7 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return gpu.causal_conv(x.contiguous(), weight.float().contiguous(), bias.float().contiguous())
 
 
+@listed
 def selective_scan(
     u: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, z: Tensor, dt_bias: Tensor
 ) -> Tensor:

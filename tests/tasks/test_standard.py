@@ -84,7 +84,7 @@ def test_a_model_as_good_as_bayes_is_not_marked_though_its_loss_hardly_falls(len
         return task.test_baselines(fasticl.Prompts(inputs, inputs))["bigram"] * uses_context
 
     probe = stand_in(task.layout(), 256)._replace(predict=predict)
-    assert marks(np.ones(1), *task.early_and_late(probe))["no_context"] != uses_context
+    assert marks(np.ones(1), *map(torch.Tensor.numpy, task.early_and_late(probe)))["no_context"] != uses_context
 
 
 def test_the_bigram_is_counted_from_the_past_and_is_calibrated_on_fresh_chains():

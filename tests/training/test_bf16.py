@@ -33,10 +33,10 @@ def stream(x):
     return x.detach() + (copy - copy.detach())
 
 
-def blocks_in_bf16(x, heads, hidden, activation, dtype, map_dropout, dropout, *weights):
+def blocks_in_bf16(x, heads, hidden, activation, dtype, map_dropout, dropout, flat, span):
     later = torch.full((x.shape[2],) * 2, -math.inf).triu(1)
-    for packed in weights:
-        own, x = blocks.unpack(packed, x.shape[3], hidden), stream(x)
+    for block in blocks.unpack(flat, span, x.shape[3], hidden):
+        own, x = list(block.values()), stream(x)
         q, k, v = rounded(norm_linear(x, *own[:4])).unflatten(-1, (3, heads, -1)).permute(3, 0, 1, 4, 2, 5)
         attended = rounded((stream(q @ k.mT) / math.sqrt(q.shape[-1]) + later).softmax(-1)) @ v
         x = stream(x + linear(attended.transpose(2, 3).flatten(3), *own[4:6]))
@@ -48,7 +48,7 @@ def blocks_in_bf16(x, heads, hidden, activation, dtype, map_dropout, dropout, *w
 def test_a_laptop_run_in_bf16_ends_where_the_fp32_ones_do(tmp_path, monkeypatch):
     grid = dict(preset="laptop", phi="45,150", n=2048)
     exact = train(fasticl.Grid(**grid, seeds=4), tmp_path / "fp32")
-    monkeypatch.setattr(blocks, "blocks", blocks_in_bf16)
+    monkeypatch.setattr(blocks, "flat_blocks", blocks_in_bf16)
     monkeypatch.setattr(layers, "dropout", lambda x, _: x)
     monkeypatch.setattr(ReferenceStack, "_pick_forward", lambda _, cell: lambda *a: forward(cell, torch.bfloat16, *a))
     emulated = train(fasticl.Grid(**grid), tmp_path / "bf16", "reference", workers=1)

@@ -1,14 +1,20 @@
 """Whole runs on a real card: self-check, compiling, CUDA graph, tests and files."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
 
 import fasticl
-from fasticl.backends.choose import choose, fresh_stack
+from fasticl.backends import memory, self_check
+from fasticl.backends.choose import checked, choose, fresh_stack
 from fasticl.backends.stack import initial_state
-from tests.helpers import cli, stored, tiny, train
+from fasticl.training.examining import examine
+from fasticl_kernels import checks
+from tests.helpers import ROOT, Listener, cli, stored, tiny, train
 
+EXAMPLES = ROOT / "docs/examples"
 pytestmark = pytest.mark.gpu
 
 
@@ -19,14 +25,17 @@ pytestmark = pytest.mark.gpu
         ("cap", "transformer", dict(dropout=0.1, n=8), "bf16", 5e-2),
         ("hcg", "mamba", dict(optimiser="muon"), "bf16", 5e-2),
         ("garg", "lstm", dict(curriculum=5), "fp32", 1e-3),
+        ("cap", "transformer", dict(optimiser="muon", positions="rope", dropout=0.1, layers=1), "bf16", 5e-2),
+        (f"{EXAMPLES}/my_cap.py:MyCap", f"{EXAMPLES}/my_models.py:Transformer", dict(layers=1, width=8), "fp32", 1e-3),
     ],
 )
-def test_training_on_the_card_matches_reference(task, model, settings, precision, tolerance, tmp_path):
+def test_training_on_the_card_matches_reference(task, model, settings, precision, tolerance, tmp_path, capsys):
     grid = tiny(task, model, seeds=3, **settings)
     ours, theirs = (
-        train(grid, tmp_path / "triton", "triton", precision=precision),
+        fasticl.train(grid, tmp_path / "triton", backend="triton", precision=precision, draw=False),
         train(grid, tmp_path / "plain", "reference"),
     )
+    assert "Going on more slowly" not in (said := capsys.readouterr().err), said
     np.testing.assert_allclose(ours.table("loss")["loss"], theirs.table("loss")["loss"], rtol=tolerance)
     assert {record.backend for record, _ in stored(ours).values()} == {f"triton {precision}"}
     value = ours.data.schema.form.value  # an accuracy moves by one of its 16 prompts at a time
@@ -51,6 +60,75 @@ def test_a_paper_step_never_waits_for_the_host():
     assert stack.buffers.step.item() == 51
     assert stack.advance(51, 52).isfinite().all()
     assert not torch.equal(stack.state(0).params, initial_state(cell.model, 0).params)
+
+
+@pytest.mark.parametrize(("task", "preset"), [("cap", "laptop"), ("cap", "paper"), ("hcg", "paper")])
+def test_a_step_and_a_test_build_nothing_that_the_self_check_has_not_run(task, preset, monkeypatch):
+    import triton
+
+    (cell,), voice, built = fasticl.Grid(task, preset=preset, layers=2, test_prompts=8).cells, Listener(), []
+    monkeypatch.setenv("FASTICL_AUTOTUNE", "0")
+    engine = checked(choose("triton", None, cell), [cell], voice)
+    assert (engine.backend, voice.said) == ("triton", [])
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **about: built.append(about["fn"]))
+    stack = fresh_stack(engine, [cell, cell.replace(seed=1), cell])
+    stack.advance(0, 2)
+    assert len(list(examine(stack, dict.fromkeys(range(3), np.ones(30)), cell["steps"], ""))) == 3
+    assert [kernel.name for kernel in built if kernel.module.startswith("fasticl")] == []
+
+
+def test_the_blocks_are_right_without_wgmma_too(monkeypatch):
+    from fasticl_kernels.gpu import block_mlp, build
+
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("only Hopper has wgmma")
+    (cell,), voice, check = tiny(width=32, examples=20).cells, Listener(), checks.check
+
+    def uses_wgmma():
+        builds = block_mlp.block_mlp_forward.device_caches[0][0].values()
+        return any("wgmma" in kernel.asm["ptx"] for kernel in builds)
+
+    monkeypatch.setenv("DISABLE_MMA_V3", "0")
+    monkeypatch.setattr(self_check, "_passed", set())
+    monkeypatch.setattr(
+        checks, "check", lambda *case: check(*case)._replace(ok=False) if uses_wgmma() else check(*case)
+    )
+    try:
+        assert checked(choose("triton", None, cell), [cell], voice).backend == "triton"
+        assert "without Hopper's wgmma" in voice.said[0]
+    finally:
+        build.forget_builds()
+
+
+class Solving(torch.nn.Module):
+    """`solve` waits for the card, to see whether it has failed."""
+
+    def __init__(self, features, outputs):
+        super().__init__()
+        self.mix, self.out = torch.nn.Parameter(torch.eye(features)), torch.nn.Linear(features, outputs)
+
+    def forward(self, x):
+        return self.out(x @ torch.linalg.solve(self.mix, torch.eye(len(self.mix))))
+
+
+def test_a_step_that_waits_for_the_card_trains_without_a_graph(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("fasticl.models.own._LONGEST_GRAPH", 0)
+    grid = tiny(model=Solving, seeds=2)
+    ours, theirs = fasticl.train(grid, tmp_path / "card", draw=False), train(grid, tmp_path / "cpu")
+    assert "without a CUDA graph" in capsys.readouterr().err
+    np.testing.assert_allclose(ours.results()["mse"], theirs.results()["mse"], rtol=1e-2)
+    assert torch.rand(2, device="cuda").isfinite().all()
+
+
+@pytest.mark.parametrize("model", ["transformer", f"{EXAMPLES}/my_models.py:Transformer"])
+def test_the_memory_estimate_is_on_the_high_side_but_not_by_far(model):
+    (cell,) = fasticl.Grid("garg", model=model, preset="paper", layers=2, width=256, heads=8).cells
+    engine = dataclasses.replace(choose("triton", None, cell), compiled=False)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    fresh_stack(engine, [cell] * 4).advance(0, 1)
+    used = (torch.cuda.max_memory_allocated() - before) / 4
+    assert 1 / 4 < used / memory.model_bytes(engine, cell) < 1 / 0.7  # a stack is given 0.7 of what is free
 
 
 def test_doctor_passes():

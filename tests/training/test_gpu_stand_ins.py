@@ -5,11 +5,13 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import weakref
 from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -17,12 +19,15 @@ import fasticl
 from fasticl.api.announce import announce
 from fasticl.api.options import Options
 from fasticl.backends import capture, memory, traced_sampler
-from fasticl.backends.choose import choose
+from fasticl.backends.choose import choose, choose_each
 from fasticl.backends.reference import ReferenceStack
-from fasticl.backends.stack import Engine
+from fasticl.backends.stack import Engine, Voice
+from fasticl.backends.triton import TritonStack
 from fasticl.grid import machine
-from tests.helpers import ROOT, pretend_gpu, tiny
-from tests.training.inductor_report import CASES
+from fasticl.models.running import running
+from fasticl.process import trace_without_values
+from tests.helpers import ROOT, Listener, pretend_gpu, tiny, train
+from tests.training.inductor_report import CASES, OWN
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py covers this on a card")
@@ -84,21 +89,101 @@ def test_a_long_run_says_how_long_before_it_starts(monkeypatch, tmp_path, capsys
     assert 0 < said.index("This will take about") < said.index("Training 1 cell")
 
 
-@pytest.mark.parametrize("model", ["lstm", "transformer"])
-def test_a_captured_step_dies_with_its_stack_and_nothing_is_collected_under_capture(model, monkeypatch):
-    (cell,), collecting = tiny(model=model, layers=1).cells, []
+ON_A_CARD = Engine("triton", "cuda", compiled=True)
+
+
+@pytest.fixture
+def streams(monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
-    stack = ReferenceStack(Engine("reference"), cell, 1)
-    for name in ("Stream", "current_stream", "CUDAGraph"):
-        monkeypatch.setattr(torch.cuda, name, mock.Mock)
+    for name in ("Stream", "synchronize", "CUDAGraph", "get_sync_debug_mode", "set_sync_debug_mode"):
+        monkeypatch.setattr(torch.cuda, name, mock.Mock())
     monkeypatch.setattr(torch.cuda, "stream", lambda _: nullcontext())
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_captured_step_dies_with_its_stack_and_nothing_is_collected_under_capture(compiles, streams, monkeypatch):
+    stack, collecting = ReferenceStack(Engine("reference"), tiny(layers=1).cells[0], 1), []
     monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: nullcontext(collecting.append(gc.isenabled())))
-    stack._take_step = capture.prepare(stack.step, stack.buffers, Engine("triton", "cuda", compiled=True), cell.model)
+    stack._take_step = capture.prepare(stack.step, stack.buffers, ON_A_CARD, compiles, Voice())
     assert (collecting, gc.isenabled()) == ([False], True)
-    assert stack.buffers.step == 4  # three to warm up, and the one that is captured
+    assert stack.buffers.step == 4 + compiles  # to warm up, and the one that is captured
     alive = weakref.ref(stack)
     del stack
     assert alive() is None
+
+
+@pytest.mark.parametrize("broken", ["torch.compile", "a CUDA graph"])
+def test_a_step_that_cannot_be_compiled_or_captured_does_without_and_says_why(broken, streams, monkeypatch):
+    stack, voice = ReferenceStack(Engine("reference"), tiny(layers=1).cells[0], 1), Listener()
+    monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: nullcontext())
+    failing = mock.Mock(side_effect=RuntimeError("It is not permitted.\nHere is much more."))
+    monkeypatch.setattr(*(torch, "compile") if broken == "torch.compile" else (torch.cuda, "graph"), failing)
+    assert capture.prepare(stack.step, stack.buffers, ON_A_CARD, True, voice) is not None
+    assert voice.said[1:] == [f"Going on more slowly, without {broken}: It is not permitted."]
+    failing.side_effect = torch.OutOfMemoryError()
+    with pytest.raises(torch.OutOfMemoryError):  # which halves the stack
+        capture.prepare(stack.step, stack.buffers, ON_A_CARD, True, voice)
+
+
+def test_mamba_is_compiled_only_where_its_scan_is_one_kernel():
+    (fused,), (general,) = (tiny(model="mamba", conv=conv).cells for conv in (4, 16))
+    found = TritonStack.compiles(fused), TritonStack.compiles(general), ReferenceStack.compiles(fused)
+    assert found == (True, False, False)
+
+
+def test_a_driver_that_is_too_old_leaves_a_users_model_to_train_on_the_cpu(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "_lazy_init", mock.Mock(side_effect=RuntimeError("The driver is too old")))
+    run = train(tiny(model=OWN, layers=1, steps=2), tmp_path, "reference")
+    assert np.isfinite(run.results()["mse"]).all()
+
+
+def test_no_thread_runs_a_module_while_another_traces_one():
+    seen, call = [], torch.nn.Module.__call__
+
+    def run_module():
+        with running(torch.nn.Identity(), False):
+            seen.append(torch.nn.Module.__call__ is call)
+
+    def traced(x):
+        other.start()
+        other.join(0.2)
+        return x + 1
+
+    other = threading.Thread(target=run_module)
+    trace_without_values(traced, torch.ones(1))
+    other.join()
+    assert seen == [True]
+
+
+@pytest.mark.slow
+def test_a_users_model_swept_over_shapes_is_compiled_at_every_one(monkeypatch):
+    cells = tiny(model=OWN, layers=1, width="4,8,12,16").cells
+    pretend_gpu(monkeypatch, (9, 0))
+    monkeypatch.setattr(machine, "cores", lambda: 4)
+    assert {(engine.backend, engine.compiled) for engine in choose_each("auto", None, cells)} == {("triton", True)}
+    assert all(cell.model.compiles for cell in cells)
+
+
+def test_a_users_transformer_is_given_about_the_memory_of_its_built_in_twin():
+    sizes = dict(preset="paper", layers=12, width=256, heads=8)
+    own, twin = (fasticl.Grid("garg", model=model, **sizes).cells[0] for model in (OWN, "transformer"))
+    ratio = memory.model_bytes(Engine("reference", "cuda"), own) / memory.model_bytes(Engine("reference", "cuda"), twin)
+    assert 0.5 < ratio < 2
+
+
+def test_the_estimate_halves_a_stack_that_does_not_fit(monkeypatch, tmp_path):
+    advance, sizes = ReferenceStack.advance, set()
+
+    def cramped(self, start, stop):
+        sizes.add(self._size)
+        if self._size > 2:
+            raise torch.OutOfMemoryError
+        return advance(self, start, stop)
+
+    monkeypatch.setattr(ReferenceStack, "advance", cramped)
+    assert fasticl.estimate(tiny(seeds=5), tmp_path, backend="reference").cells == 5
+    assert sizes == {5, 2}
 
 
 @pytest.mark.parametrize(
@@ -128,7 +213,7 @@ def test_the_ops_of_a_users_task_do_not_grow_with_the_cells():
 
     def ops(size):
         stack = ReferenceStack(Engine("reference", compiled=True), cells[0], size)
-        return len(capture.trace(stack.step, stack.buffers).graph.nodes)
+        return len(trace_without_values(stack.step, stack.buffers).graph.nodes)
 
     assert ops(2) == ops(60)
 

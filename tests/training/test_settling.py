@@ -6,7 +6,7 @@ import torch
 from matplotlib.collections import PatchCollection
 
 import fasticl
-from fasticl.tasks.base import first_and_last_quarter
+from fasticl.tasks.context import early_and_late, quarters
 from fasticl.training.settling import marks
 from tests.helpers import cli, options, tiny, train
 
@@ -54,12 +54,13 @@ def test_a_task_that_reads_one_position_is_marked_until_it_beats_a_blind_guess(t
 )
 def test_a_loss_is_falling_fast_if_the_fall_is_large_beyond_noise_and_leaves_something(last_tenth, noise, expected):
     losses = np.repeat([1, last_tenth], [900, 100]) + noise * np.resize([1, -1], 1000)
-    assert marks(losses, torch.ones(9), torch.zeros(9)) == {"no_context": False, "still_falling": expected}
+    assert marks(losses, np.ones(9), np.zeros(9)) == {"no_context": False, "still_falling": expected}
 
 
 def test_only_the_positions_that_count_are_compared():
     losses, mask = torch.arange(9.0).repeat(3, 1), torch.tensor([[1] * 9, [0, 0, 1, 1, 1, 0, 0, 0, 0], [0] * 8 + [1]])
-    assert [part.tolist() for part in first_and_last_quarter(losses, mask)] == [[0.5, 2], [7.5, 4]]
+    measured = {name: values.numpy() for name, values in quarters(losses, mask).items()}
+    assert [part.tolist() for part in early_and_late(measured)] == [[0.5, 2], [7.5, 4]]
 
 
 @pytest.mark.parametrize("task", ["cap", "hcg"])

@@ -11,11 +11,12 @@ import torch
 from torch.utils._pytree import tree_map
 
 import fasticl
-from fasticl.backends import capture, triton, triton_models
+from fasticl.backends import triton_models
 from fasticl.backends.choose import choose, make_stack
 from fasticl.backends.stack import Engine, initial_state
 from fasticl.backends.triton import TritonStack
-from tests.helpers import cli, options, pretend_gpu, spawn, tiny, train
+from fasticl.process import trace_without_values
+from tests.helpers import options, pretend_gpu, spawn, tiny, train
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py covers this on a card")
@@ -40,6 +41,7 @@ def stepped(engine, grid, steps=3):
     cells = grid.cells
     stack = make_stack(engine, cells[0], len(cells) + 1)  # one short, as a grid's last stack may be
     stack.load(cells, [initial_state(cell.model, cell["seed"]) for cell in cells])
+    assert (stack._take_step is not None) == engine.compiled
     return stack.advance(0, steps), stack.state(len(cells) - 1).mean
 
 
@@ -55,6 +57,7 @@ def assert_steps_match(engine, grid):
         pytest.param("hcg", "mamba", dict(rows=2, sampling="iid,opt-t"), marks=pytest.mark.slow),
         ("hcg", "gru", {}),
         ("cap-classify", "transformer", dict(optimiser="muon")),
+        ("cap", "gru", dict(optimiser="muon", width=65, layers=2)),  # too large for Muon's kernel
         ("cap-mlp", "mamba", dict(spheres=2, block="bare")),
         ("cap-inputs", "lstm", {}),
         ("garg", "lstm", dict(function="linear,sparse,relu,tree", curriculum=1)),
@@ -62,7 +65,7 @@ def assert_steps_match(engine, grid):
     ],
 )
 def test_every_task_and_model_steps_as_on_reference(task, model, settings):
-    assert_steps_match(Engine("triton"), tiny(task, model, layers=1, **SHORT | settings))
+    assert_steps_match(Engine("triton"), tiny(task, model, **SHORT | dict(layers=1) | settings))
 
 
 @pytest.mark.parametrize("sizes", [dict(width=8, heads=2), dict(width=40, heads=1)], ids=["whole", "layer-by-layer"])
@@ -90,7 +93,7 @@ def test_the_paper_step_traces_whole_with_no_host_sync(task, model, monkeypatch)
     stack = TritonStack(Engine("triton", precision="bf16"), cell, 2)
     # Meta tensors have no values to read, and a tensor made on the host cannot be mixed with them.
     buffers = tree_map(lambda buffer: torch.empty_like(buffer, device="meta"), stack.buffers)
-    graph = capture.trace(stack.step, buffers)
+    graph = trace_without_values(stack.step, buffers)
 
     ops = {str(node.target) for node in graph.graph.nodes if node.op == "call_function"}
     assert not [
@@ -131,19 +134,6 @@ def test_an_old_card_gets_compiled_reference_and_the_reason(monkeypatch):
     assert "Tesla T4 is too old" in engine.why
 
 
-def test_a_wrong_kernel_stops_a_run_and_fails_doctor(monkeypatch):
-    from fasticl_kernels import checks
-
-    triton.self_check.cache_clear()
-    monkeypatch.setattr(checks, "errors", lambda name, arguments: [0.5 * (name == "blocks")])
-    with pytest.raises(fasticl.FasticlError, match="blocks kernel is wrong"):
-        TritonStack.check(Engine("triton"), tiny().cells[0])
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    result = cli("doctor")
-    assert result.exit_code == 1
-    assert "WRONG blocks" in result.output
-
-
 def test_a_paper_step_moves_at_most_1400_calculated_megabytes():
     from bench import traffic
 
@@ -153,13 +143,19 @@ def test_a_paper_step_moves_at_most_1400_calculated_megabytes():
     assert traffic.gflops(cell, fused=False) == pytest.approx(169, abs=1)
 
 
-@pytest.mark.parametrize("preset", ["laptop", "small"])
-def test_a_step_with_muon_is_at_most_150_launches(preset):
-    from bench import traffic
-
-    cell = fasticl.Grid(preset=preset).cells[0]
-    assert (cell["optimiser"], cell["layers"]) == ("muon", 4)
-    assert traffic.count(cell).launches <= 150
+@pytest.mark.slow
+def test_a_laptop_step_with_muon_is_at_most_75_launches_in_inductors_code():
+    code = (
+        "import fasticl; from bench import traffic; (cell,) = fasticl.Grid(preset='laptop').cells\n"
+        "print(cell['optimiser'], cell['layers'], traffic.compiled_launches(cell))"
+    )
+    ran = subprocess.run(
+        [sys.executable, "-c", code], cwd=Path(__file__).parents[2], env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True, text=True, check=True,
+    )  # fmt: skip
+    optimiser, layers, launches = ran.stdout.split()
+    assert (optimiser, layers) == ("muon", "4")
+    assert 4 * 9 + 10 < int(launches) <= 75  # a block has nine kernels
 
 
 @pytest.mark.slow
@@ -189,34 +185,19 @@ def test_tuning_times_the_very_tiles_that_a_step_uses():
     assert timed == used != {}
 
 
-@pytest.mark.parametrize(("model", "op", "width"), [("transformer", "blocks", 8), ("mamba", "selective_scan", 2 * 6)])
-def test_the_self_check_runs_a_models_own_kernels_at_its_own_width(model, op, width, monkeypatch):
-    from fasticl_kernels import checks
-
-    triton.self_check.cache_clear()
-    widths, errors = {}, checks.errors
-
-    def noting(name, arguments):
-        widths[name] = getattr(arguments[0], "shape", [None])[-1]
-        return errors(name, arguments)
-
-    monkeypatch.setattr(checks, "errors", noting)
-    TritonStack.check(Engine("triton"), tiny(model=model).cells[0])
-    assert widths[op] == width
-    assert {"adamw", "orthogonalise", "cap_batch"} < widths.keys()
-
-
 def test_the_gpu_benchmark_times_nothing_without_a_gpu(tmp_path):
     from click.testing import CliRunner
 
     from bench import gpu
 
-    assert "nothing was tested or timed" in CliRunner().invoke(gpu.main, ["--out", str(tmp_path / "table.md")]).output
+    assert "nothing was tested or timed" in CliRunner().invoke(gpu.main, ["--out", str(tmp_path)]).output
     assert not list(tmp_path.iterdir())
 
 
-def test_a_stack_tunes_its_tiles_before_it_builds_its_step(monkeypatch):
-    tuned, (cell,), engine = [], tiny().cells, Engine("triton")
-    monkeypatch.setattr(triton_models, "tune", lambda *arguments: tuned.append(arguments))
-    TritonStack(engine, cell, 1)
-    assert tuned == [(cell, engine)]
+def test_a_job_of_the_gpu_benchmark_needs_no_install_and_keeps_its_output_when_time_runs_out(tmp_path):
+    from bench import gpu
+
+    lines, code = [], "import time, fasticl_cli; print(fasticl_cli.__file__); time.sleep(60)"
+    assert not gpu.run_job(f"python -S -c '{code}'", gpu._environment(str(tmp_path)), 1.5, lines.append)
+    assert lines[0].strip() == str(gpu.ROOT / "cli/fasticl_cli/__init__.py")
+    assert "Out of time" in lines[1]

@@ -11,6 +11,14 @@ from fasticl_kernels.gpu.tiles import split_program
 
 
 @triton.jit
+def clipping(norm: tl.tensor, hyper_ptr: tl.tensor) -> tl.tensor:
+    """What one model's gradient is multiplied by."""
+    clip = tl.load(hyper_ptr + 4)
+    shrink = clip / (norm + 1e-6)
+    return tl.where((clip <= 0) | (shrink >= 1), 1.0, shrink)  # NaN stays NaN
+
+
+@triton.jit
 def _adamw_squares(grads_ptr: tl.tensor, parts_ptr: tl.tensor, size: int, BLOCK: tl.constexpr) -> None:
     """parts [M, tiles] = the sum of squares of each BLOCK gradients."""
     model, tile = split_program(tl.cdiv(size, BLOCK))
@@ -33,10 +41,7 @@ def _adamw_factors(
         squares += tl.load(parts_ptr + model * parts + part, mask=part < parts, other=0.0)
     norm = tl.sqrt_rn(tl.sum(squares))
     tl.store(norm_ptr + model, norm)
-
-    clip = tl.load(hyper_ptr + model * 5 + 4)
-    shrink = clip / (norm + 1e-6)
-    tl.store(factors_ptr + model * 3, tl.where((clip <= 0) | (shrink >= 1), 1.0, shrink))  # NaN stays NaN
+    tl.store(factors_ptr + model * 3, clipping(norm, hyper_ptr + model * 5))
 
     # In fp32, 1 - 0.999^t would lose four digits at small t.
     steps = (tl.load(step_ptr) + 1).to(tl.float64)
@@ -48,8 +53,8 @@ def _adamw_factors(
 
 @triton.jit
 def _adamw_update(
-    grads_ptr: tl.tensor, hyper_ptr: tl.tensor, lr_ptr: tl.tensor, factors_ptr: tl.tensor, params_ptr: tl.tensor,
-    mean_ptr: tl.tensor, square_ptr: tl.tensor, size: int,
+    grads_ptr: tl.tensor, hyper_ptr: tl.tensor, lr_ptr: tl.tensor, factors_ptr: tl.tensor, only_decay_ptr: tl.tensor,
+    params_ptr: tl.tensor, mean_ptr: tl.tensor, square_ptr: tl.tensor, size: int,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """The update of BLOCK parameters of one model, in place."""
@@ -72,7 +77,10 @@ def _adamw_update(
     params = tl.load(params_ptr + offset, mask=inside, other=0.0)
     mean += rate1 * (grad - mean)
     square += rate2 * (grad * grad - square)
-    params = params * (1 - tl.load(lr_ptr + model) * decay) - step_size * mean / (tl.sqrt_rn(square) * unbias + eps)
+    move = step_size * mean / (tl.sqrt_rn(square) * unbias + eps)
+    if only_decay_ptr is not None:
+        move = tl.where(tl.load(only_decay_ptr + offset, mask=inside, other=0) != 0, 0.0, move)
+    params = params * (1 - tl.load(lr_ptr + model) * decay) - move
     tl.store(mean_ptr + offset, mean, mask=inside)
     tl.store(square_ptr + offset, square, mask=inside)
     tl.store(params_ptr + offset, params, mask=inside)
@@ -80,14 +88,15 @@ def _adamw_update(
 
 @partial(operator, mutates=("params", "mean", "square"))
 def adamw(
-    params: Tensor, grads: Tensor, mean: Tensor, square: Tensor, hyper: Tensor, lr: Tensor, step: Tensor
-) -> Tensor:
+    params: Tensor, grads: Tensor, mean: Tensor, square: Tensor, hyper: Tensor, lr: Tensor, step: Tensor,
+    only_decay: Tensor | None,
+) -> Tensor:  # fmt: skip
     models, size = params.shape
     parts, norm, factors = lr.new_empty(models, blocks(size, 4096)), lr.new_empty(models), lr.new_empty(models, 3)
     launch(_adamw_squares, parts.numel(), (grads,), (parts,), size, BLOCK=4096)
     launch(_adamw_factors, models, (parts, hyper, lr, step), (norm, factors), parts.shape[1], BLOCK=256, num_warps=1)
     launch(
-        _adamw_update, models * blocks(size, 1024), (grads, hyper, lr, factors), (), size,
+        _adamw_update, models * blocks(size, 1024), (grads, hyper, lr, factors, only_decay), (), size,
         updates=(params, mean, square), BLOCK=1024,
     )  # fmt: skip
     return norm

@@ -6,12 +6,13 @@ it never depends on the stack, and a choice that is on disk is never timed again
 
 import hashlib
 import json
-import math
 import os
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from itertools import accumulate, takewhile
+from operator import itemgetter
 from pathlib import Path
 
 import torch
@@ -19,9 +20,12 @@ import triton
 from torch._guards import detect_fake_mode
 
 from fasticl_kernels.gpu import tuning
+from fasticl_kernels.gpu.launch import Launch, record
 from fasticl_kernels.gpu.tuning import Tiles
 
 Work = Callable[[], object]
+Build = Callable[[list[Launch]], None]
+Timer = Callable[[Work], float]
 _WORTH_A_CHANGE = 0.99  # of the time of the whole work; less of a gain may be noise
 _SIZES = {"BLOCK_ROWS": (16, 32, 64, 128), "BLOCK_N": (16, 32, 64, 128), "num_warps": (2, 4, 8)}
 
@@ -48,19 +52,26 @@ def milliseconds(work: Work) -> float:
     return statistics.median(times)
 
 
-def tune(make_work: Callable[[], Work], folder: Path, timer: Callable[[Work], float] = milliseconds) -> None:
-    """Settle each choice of tiles that the work makes, for the rest of the process. FASTICL_AUTOTUNE=0 turns it off."""
+def tune(make_work: Callable[[], Work], folder: Path, build: Build, timer: Timer = milliseconds) -> None:
+    """Settle each choice of tiles that the work makes, for the rest of the process. FASTICL_AUTOTUNE=0 turns it off.
+
+    `build` is given the launches of all that is about to be timed.
+    """
     name = None if os.environ.get("FASTICL_AUTOTUNE") == "0" else card()
     if name is None:
         return
-    work = make_work()
-    with tuning.noting() as defaults:
+    work, paths = make_work(), {}
+    with tuning.noting() as defaults, record(dry=True):
         work()
     for choice, default in defaults.items():
         identity = json.dumps([name, triton.__version__, choice, default])  # new defaults void the old winner
         path = folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.json"
-        if choice not in tuning.tuned:
-            tuning.tuned[choice] = _read(path) or _keep(path, _fastest(choice, default, work, timer))
+        if tiles := tuning.tuned.get(choice) or _read(path):
+            tuning.tuned[choice] = tiles
+        else:
+            paths[choice] = path
+    for choice, tiles in _fastest({choice: defaults[choice] for choice in paths}, work, build, timer).items():
+        tuning.tuned[choice] = _keep(paths[choice], tiles)
 
 
 def _neighbours(tiles: Tiles) -> Iterator[Tiles]:
@@ -73,21 +84,38 @@ def _neighbours(tiles: Tiles) -> Iterator[Tiles]:
     yield from ({"num_stages": stages} for stages in (tiles["num_stages"] - 1, tiles["num_stages"] + 1) if stages)
 
 
-def _fastest(choice: str, default: Tiles, work: Work, timer: Callable[[Work], float]) -> Tiles:
-    def timed(tiles: Tiles) -> float:
-        tuning.tuned[choice] = tiles
-        try:
-            return timer(work)
-        except triton.TritonError:  # more shared memory or registers than the card has
-            return math.inf
-        finally:
-            del tuning.tuned[choice]
+@contextmanager
+def _trying(choice: str, tiles: Tiles) -> Iterator[None]:
+    tuning.tuned[choice] = tiles
+    try:
+        with suppress(triton.TritonError):  # more shared memory or registers than the card has
+            yield
+    finally:
+        del tuning.tuned[choice]
 
-    best, least = default, timed(default)
-    for change in _neighbours(default):
-        if (took := timed(best | change)) < _WORTH_A_CHANGE * least:
-            best, least = best | change, took
-    return best
+
+def _fastest(defaults: dict[str, Tiles], work: Work, build: Build, timer: Timer) -> dict[str, Tiles]:
+    """Times each small change alone, and then the best of them together."""
+    timed: dict[str, list[tuple[float, Tiles]]] = {choice: [] for choice in defaults}
+
+    def time_all(changes: list[tuple[str, Tiles]]) -> None:
+        with record(dry=True) as launches:
+            for choice, change in changes:
+                with _trying(choice, defaults[choice] | change):
+                    work()
+        build(launches)
+        for choice, change in changes:
+            with _trying(choice, defaults[choice] | change):
+                timed[choice].append((timer(work) * (1 if change else _WORTH_A_CHANGE), change))
+
+    def gains(choice: str) -> list[Tiles]:
+        """The changes that beat the default, the best first."""
+        return list(takewhile(bool, (change for _, change in sorted(timed[choice], key=itemgetter(0)))))
+
+    time_all([(choice, change) for choice, default in defaults.items() for change in ({}, *_neighbours(default))])
+    merged = {choice: list(accumulate(gains(choice)[:3], lambda kept, more: more | kept))[1:] for choice in defaults}
+    time_all([(choice, change) for choice in defaults for change in merged[choice]])
+    return {choice: default | next(iter(gains(choice)), {}) for choice, default in defaults.items()}
 
 
 def _read(path: Path) -> Tiles | None:

@@ -5,8 +5,9 @@ A norm and the layer after it are one linear layer on the standardised rows:
     folded = weight * gain        folded_bias = bias + weight @ shift
 
 So no kernel that runs over the rows meets a gain or a shift, and their gradients follow from the folded layer's.
-`packed` [M, S] is in the order of `fasticl_kernels.blocks.shapes`: each half is gain, shift, an inner layer [N, D] with
-its bias, and an outer layer of K * D weights with its bias. (N, K) is (3D, D) for attention and (F, F) for the MLP.
+`packed` [M, S] is a part of a flat buffer, whose models are `stride` apart. It is in the order of
+`fasticl_kernels.blocks.shapes`: each half is gain, shift, an inner layer [N, D] with its biases, and an outer layer of
+K * D weights with its biases. (N, K) is (3D, D) for attention and (F, F) for the MLP. QKV_BIASES is 3D or 0.
 """
 
 import triton
@@ -19,31 +20,32 @@ from fasticl_kernels.gpu.tiles import load, split_program, store
 def _fold_half(
     half_ptr: tl.tensor, inner_ptr: tl.tensor, inner_bias_ptr: tl.tensor, outer_ptr: tl.tensor,
     outer_bias_ptr: tl.tensor, model: tl.tensor, n: tl.tensor, d: tl.tensor,
-    D: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    D: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BIASES: tl.constexpr,
 ) -> None:  # fmt: skip
     gain, shift = tl.load(half_ptr + d, mask=d < D, other=0.0), tl.load(half_ptr + D + d, mask=d < D, other=0.0)
     weight = load((half_ptr + 2 * D, N, D, D, 1), n, d)
     store((inner_ptr + model * N * D, N, D, D, 1), n, d, weight * gain[None, :])
-    bias = tl.load(half_ptr + 2 * D + N * D + n, mask=n < N, other=0.0)
+    bias = tl.load(half_ptr + 2 * D + N * D + n, mask=n < BIASES, other=0.0)
     tl.store(inner_bias_ptr + model * N + n, bias + tl.sum(weight * shift[None, :], 1), mask=n < N)
-    half_ptr += 2 * D + N * D + N
+    half_ptr += 2 * D + N * D + BIASES
     store((outer_ptr + model * K * D, K, D, D, 1), n, d, load((half_ptr, K, D, D, 1), n, d))
     tl.store(outer_bias_ptr + model * D + n, tl.load(half_ptr + K * D + n, mask=n < D, other=0.0), mask=n < D)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["packed_ptr", "stride"])
 def block_fold(
     packed_ptr: tl.tensor, qkv_ptr: tl.tensor, qkv_bias_ptr: tl.tensor, mix_ptr: tl.tensor, mix_bias_ptr: tl.tensor,
-    up_ptr: tl.tensor, up_bias_ptr: tl.tensor, down_ptr: tl.tensor, down_bias_ptr: tl.tensor,
-    D: tl.constexpr, F: tl.constexpr, TILES: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    up_ptr: tl.tensor, up_bias_ptr: tl.tensor, down_ptr: tl.tensor, down_bias_ptr: tl.tensor, stride: int,
+    D: tl.constexpr, F: tl.constexpr, QKV_BIASES: tl.constexpr, TILES: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     """The four matrices, rounded, and their biases in fp32. One program owns BLOCK_N rows of each."""
-    FIRST_HALF: tl.constexpr = 4 * D * D + 6 * D
+    FIRST_HALF: tl.constexpr = 4 * D * D + 3 * D + QKV_BIASES
     model, tile = split_program(TILES)
     n, d = tile * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_D)
-    packed_ptr += model * (FIRST_HALF + 2 * F * D + F + 3 * D)
-    _fold_half(packed_ptr, qkv_ptr, qkv_bias_ptr, mix_ptr, mix_bias_ptr, model, n, d, D, 3 * D, D)
-    _fold_half(packed_ptr + FIRST_HALF, up_ptr, up_bias_ptr, down_ptr, down_bias_ptr, model, n, d, D, F, F)
+    packed_ptr += model * stride
+    _fold_half(packed_ptr, qkv_ptr, qkv_bias_ptr, mix_ptr, mix_bias_ptr, model, n, d, D, 3 * D, D, QKV_BIASES)
+    _fold_half(packed_ptr + FIRST_HALF, up_ptr, up_bias_ptr, down_ptr, down_bias_ptr, model, n, d, D, F, F, F)
 
 
 @triton.jit
@@ -66,7 +68,7 @@ def _summed_vector(parts: tl.tuple, n: tl.tensor, N: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _unfold_inner(
     half_ptr: tl.tensor, grad_ptr: tl.tensor, parts: tl.tuple, bias_parts: tl.tuple, d: tl.tensor,
-    with_bias: tl.tensor, D: tl.constexpr, N: tl.constexpr, BLOCK_N: tl.constexpr,
+    biases: tl.tensor, D: tl.constexpr, N: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     gain, shift = tl.load(half_ptr + d, mask=d < D, other=0.0), tl.load(half_ptr + D + d, mask=d < D, other=0.0)
     grad_gain, grad_shift = tl.zeros((BLOCK_N, d.shape[0]), tl.float32), tl.zeros((BLOCK_N, d.shape[0]), tl.float32)
@@ -77,7 +79,7 @@ def _unfold_inner(
         grad_gain += folded * weight
         grad_shift += bias[:, None] * weight
         store((grad_ptr + 2 * D, N, D, D, 1), n, d, folded * gain[None, :] + bias[:, None] * shift[None, :])
-        tl.store(grad_ptr + 2 * D + N * D + n, bias, mask=n < tl.where(with_bias, N, 0))
+        tl.store(grad_ptr + 2 * D + N * D + n, bias, mask=n < biases)
     tl.store(grad_ptr + d, tl.sum(grad_gain, 0), mask=d < D)
     tl.store(grad_ptr + D + d, tl.sum(grad_shift, 0), mask=d < D)
 
@@ -93,11 +95,11 @@ def _sum_outer(
     tl.store(grad_ptr + K * D + d, _summed_vector(bias_parts, d, D), mask=d < D)
 
 
-@triton.jit(do_not_specialize=["spans", "mlp_spans", "row_tiles"])
+@triton.jit(do_not_specialize=["packed_ptr", "grad_ptr", "stride", "spans", "mlp_spans", "row_tiles"])
 def block_unfold(
     packed_ptr: tl.tensor, qkv_ptr: tl.tensor, mix_ptr: tl.tensor, mlp_ptr: tl.tensor, down_bias_ptr: tl.tensor,
-    grad_ptr: tl.tensor, spans: int, mlp_spans: int, row_tiles: int,
-    D: tl.constexpr, F: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    grad_ptr: tl.tensor, stride: int, spans: int, mlp_spans: int, row_tiles: int,
+    D: tl.constexpr, F: tl.constexpr, QKV_BIASES: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     """grad [M, S] from the partial sums that `linear_weights`, `norm_mlp_weights` and `block_mlp_backward` leave.
 
@@ -106,23 +108,25 @@ def block_unfold(
     QKV: tl.constexpr = 3 * D * D + 3 * D
     MIX: tl.constexpr = D * D + D
     MLP: tl.constexpr = 2 * F * D + F
-    FIRST_HALF: tl.constexpr = 2 * D + QKV + MIX
+    BEFORE_MIX: tl.constexpr = 2 * D + 3 * D * D + QKV_BIASES
+    FIRST_HALF: tl.constexpr = BEFORE_MIX + MIX
     model, job = split_program((D + BLOCK_D - 1) // BLOCK_D * 4)
     layer, tile = job % 4, job // 4
     d = tile * BLOCK_D + tl.arange(0, BLOCK_D)
-    packed_ptr += model * (FIRST_HALF + MLP + 3 * D)
-    grad_ptr += model * (FIRST_HALF + MLP + 3 * D)
+    packed_ptr += model * stride
+    grad_ptr += model * stride
     qkv_ptr += model * spans * QKV
     mix_ptr += model * spans * MIX
     mlp_ptr += model * mlp_spans * MLP
     if layer == 0:
         qkv, qkv_bias = (qkv_ptr, spans, QKV), (qkv_ptr + 3 * D * D, spans, QKV)
-        _unfold_inner(packed_ptr, grad_ptr, qkv, qkv_bias, d, tile == 0, D, 3 * D, BLOCK_N)
+        _unfold_inner(packed_ptr, grad_ptr, qkv, qkv_bias, d, tl.where(tile == 0, QKV_BIASES, 0), D, 3 * D, BLOCK_N)
     elif layer == 1:
-        _sum_outer(grad_ptr + 2 * D + QKV, (mix_ptr, spans, MIX), (mix_ptr + D * D, spans, MIX), d, D, D, BLOCK_N)
+        _sum_outer(grad_ptr + BEFORE_MIX, (mix_ptr, spans, MIX), (mix_ptr + D * D, spans, MIX), d, D, D, BLOCK_N)
     elif layer == 2:
         up, up_bias = (mlp_ptr, mlp_spans, MLP), (mlp_ptr + 2 * F * D, mlp_spans, MLP)
-        _unfold_inner(packed_ptr + FIRST_HALF, grad_ptr + FIRST_HALF, up, up_bias, d, tile == 0, D, F, BLOCK_N)
+        biases = tl.where(tile == 0, F, 0)
+        _unfold_inner(packed_ptr + FIRST_HALF, grad_ptr + FIRST_HALF, up, up_bias, d, biases, D, F, BLOCK_N)
     else:
         down, down_bias = (mlp_ptr + F * D, mlp_spans, MLP), (down_bias_ptr + model * row_tiles * D, row_tiles, D)
         _sum_outer(grad_ptr + FIRST_HALF + 2 * D + F * D + F, down, down_bias, d, D, F, BLOCK_N)

@@ -4,6 +4,7 @@ All the blocks are one op because autograd would widen the stream's gradient to 
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from fasticl_kernels.gpu.attention import draw_mask
 from fasticl_kernels.gpu.block_attention import block_attention_backward, block_attention_forward
 from fasticl_kernels.gpu.block_mlp import block_mlp_backward, block_mlp_forward
 from fasticl_kernels.gpu.block_weights import block_fold, block_unfold
-from fasticl_kernels.gpu.launch import blocks, launch, operator, padded
+from fasticl_kernels.gpu.launch import Strided, blocks, launch, operator, padded
 from fasticl_kernels.gpu.linear import weight_parts
 from fasticl_kernels.gpu.mlp import mlp_weight_parts
 from fasticl_kernels.gpu.random import drop_scalars
@@ -42,7 +43,7 @@ class _Saved(NamedTuple):
     kept: Tensor  # empty with no dropout on the map
 
 
-def _fold(packed: Tensor, width: int, hidden: int, dtype: torch.dtype) -> list[Tensor]:
+def _fold(packed: Tensor, width: int, hidden: int, qkv_bias: bool, dtype: torch.dtype) -> list[Tensor]:
     """The matrix and then the bias of qkv, mix, up and down."""
     models, folded = packed.shape[0], []
     for outputs, inputs in ((3 * width, width), (width, width), (hidden, width), (width, hidden)):
@@ -50,8 +51,8 @@ def _fold(packed: Tensor, width: int, hidden: int, dtype: torch.dtype) -> list[T
     block_n = 2048 // padded(width)
     tiles = blocks(max(3 * width, hidden), block_n)
     launch(
-        block_fold, models * tiles, (packed,), folded,
-        D=width, F=hidden, TILES=tiles, BLOCK_N=block_n, BLOCK_D=padded(width),
+        block_fold, models * tiles, (Strided(packed),), folded, packed.stride(0),
+        D=width, F=hidden, QKV_BIASES=3 * width * qkv_bias, TILES=tiles, BLOCK_N=block_n, BLOCK_D=padded(width),
     )  # fmt: skip
     return folded
 
@@ -64,16 +65,17 @@ def _places_behind(seeds: Tensor) -> Tensor:
 
 @operator
 def transformer_blocks(
-    x: Tensor, weights: Sequence[Tensor], heads: int, hidden: int, gelu: bool, dtype: torch.dtype,
-    map_seeds: Tensor | None, map_step: Tensor | None, map_rate: float, map_site: int,
+    x: Tensor, flat: Tensor, starts: Sequence[int], has_qkv_bias: bool, heads: int, hidden: int, gelu: bool,
+    dtype: torch.dtype, map_seeds: Tensor | None, map_step: Tensor | None, map_rate: float, map_site: int,
     seeds: Tensor | None, step: Tensor | None, rate: float, site: int,
 ) -> list[Tensor]:  # fmt: skip
-    """The output, and then each block's `_Saved`."""
+    """The output, and then each block's `_Saved`. `starts` has each block's place in `flat`, and then their end."""
     models, batch, length, width = x.shape
     behind = None if map_seeds is None else _places_behind(map_seeds)
     saved: list[Tensor] = []
-    for layer, packed in enumerate(weights):
-        qkv, qkv_bias, mix, mix_bias, up, up_bias, down, down_bias = _fold(packed, width, hidden, dtype)
+    for layer, (start, stop) in enumerate(pairwise(starts)):
+        packed = flat[:, start:stop]
+        qkv, qkv_bias, mix, mix_bias, up, up_bias, down, down_bias = _fold(packed, width, hidden, has_qkv_bias, dtype)
         kept = None
         if map_seeds is not None:
             kept = draw_mask(map_seeds, map_step, behind, map_rate, map_site + SITES * layer, batch, heads, length)
@@ -110,16 +112,18 @@ def _attention_constants(direction: str, x: Tensor, heads: int, dtype: torch.dty
 
 @operator
 def transformer_blocks_backward(
-    grad: Tensor, weights: Sequence[Tensor], saved: Sequence[Tensor], heads: int, gelu: bool,
-    map_seeds: Tensor | None, map_rate: float, seeds: Tensor | None, step: Tensor | None, rate: float, site: int,
-) -> list[Tensor]:  # fmt: skip
-    """The gradient of x, in the matrices' dtype, and then of each block's weights."""
+    grad: Tensor, flat: Tensor, saved: Sequence[Tensor], map_seeds: Tensor | None, seeds: Tensor | None,
+    step: Tensor | None, starts: Sequence[int], has_qkv_bias: bool, heads: int, hidden: int, gelu: bool,
+    map_rate: float, rate: float, site: int,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The gradient of x, in the matrices' dtype, and of `flat`."""
     (models, batch, length, width), each = grad.shape, len(_Saved._fields)
     behind = None if map_seeds is None else _places_behind(map_seeds)
-    grad, grad_weights = grad.to(saved[0].dtype), []
-    for layer in reversed(range(len(weights))):
+    grad, grad_flat = grad.to(saved[0].dtype), flat.new_empty(flat.shape)
+    grad_flat[:, : starts[0]], grad_flat[:, starts[-1] :] = 0, 0
+    for layer, (start, stop) in reversed(list(enumerate(pairwise(starts)))):
         own = _Saved(*saved[layer * each : (layer + 1) * each])
-        hidden, tiles = own.up.shape[1], layer_tiles("block_mlp_backward", width, grad.dtype, gelu)
+        tiles = layer_tiles("block_mlp_backward", width, grad.dtype, gelu)
         grad_middle, dropped = grad.new_empty(grad.shape), grad.new_empty(grad.shape)
         down_bias = new_parts(grad, blocks(batch * length, tiles["BLOCK_ROWS"]), width)
         launch(
@@ -141,30 +145,27 @@ def transformer_blocks_backward(
         )  # fmt: skip
         qkv, mix = weight_parts(grad_qkv, own.standard), weight_parts(dropped, own.attended)
 
-        grad_weights.append(weights[layer].new_empty(weights[layer].shape))
         launch(
-            block_unfold, models * 4 * blocks(width, 16), (weights[layer], qkv, mix, mlp, down_bias),
-            grad_weights[-1:], qkv.shape[1], mlp.shape[1], down_bias.shape[1], D=width, F=hidden,
-            BLOCK_N=min(padded(max(3 * width, hidden)), 128), BLOCK_D=16,
+            block_unfold, models * 4 * blocks(width, 16), (Strided(flat[:, start:stop]), qkv, mix, mlp, down_bias),
+            (grad_flat[:, start:stop],), flat.shape[1], qkv.shape[1], mlp.shape[1], down_bias.shape[1],
+            D=width, F=hidden, QKV_BIASES=3 * width * has_qkv_bias, BLOCK_N=min(padded(max(3 * width, hidden)), 128),
+            BLOCK_D=16,
         )  # fmt: skip
-    return [grad, *reversed(grad_weights)]
+    return grad, grad_flat
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    _, weights, ctx.heads, _, ctx.gelu, _, map_seeds, _, ctx.map_rate, _, seeds, step, ctx.rate, ctx.site = inputs
-    ctx.layers = len(weights)
+    _, flat, *shape, _, map_seeds, _, map_rate, _, seeds, step, rate, site = inputs
+    ctx.scalars = *shape, map_rate, rate, site
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)  # or autograd fills a tensor with zeros for each that is saved
-    ctx.save_for_backward(map_seeds, seeds, step, *weights, *output[1:])
+    ctx.save_for_backward(flat, map_seeds, seeds, step, *output[1:])
 
 
 def _gradients(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
-    map_seeds, seeds, step, *rest = ctx.saved_tensors
-    weights, saved = rest[: ctx.layers], rest[ctx.layers :]
-    grad_x, *grad_weights = transformer_blocks_backward(
-        grads[0], weights, saved, ctx.heads, ctx.gelu, map_seeds, ctx.map_rate, seeds, step, ctx.rate, ctx.site
-    )
-    return grad_x.float(), grad_weights, *[None] * 12
+    flat, map_seeds, seeds, step, *saved = ctx.saved_tensors
+    grad_x, grad_flat = transformer_blocks_backward(grads[0], flat, saved, map_seeds, seeds, step, *ctx.scalars)
+    return grad_x.float(), grad_flat, *[None] * 14
 
 
 transformer_blocks.register_autograd(_gradients, setup_context=_save)

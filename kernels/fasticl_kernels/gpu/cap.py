@@ -16,14 +16,15 @@ KNOTS = tl.constexpr(sphere.KNOTS)
 LOGIT_LIMIT = tl.constexpr(sphere.LOGIT_LIMIT)
 
 
-@triton.jit(do_not_specialize=["batch", "examples", "dim", "stream"])
+@triton.jit(do_not_specialize=["batch", "examples", "dim", "stream", "first"])
 def _cap_batch(
     seeds_ptr: tl.tensor, step_ptr: tl.tensor, tables_ptr: tl.tensor, pools_ptr: tl.tensor, noise_ptr: tl.tensor,
-    tokens_ptr: tl.tensor, labels_ptr: tl.tensor, batch: int, examples: int, dim: int, stream: int,
+    tokens_ptr: tl.tensor, labels_ptr: tl.tensor, batch: int, examples: int, dim: int, stream: int, first: int,
     BLOCK_EXAMPLES: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """tokens [M, B, 2 * examples - 1, dim] and labels [M, B, examples]. One program owns one sequence."""
     model, index = split_program(batch)
+    index += first
     sequence, axis = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_DIM)
     seed, step, pool = tl.load(seeds_ptr + model), tl.load(step_ptr), tl.load(pools_ptr + model)
     zero = tl.zeros((), tl.int32)
@@ -60,12 +61,12 @@ def _cap_batch(
 @operator
 def cap_batch(
     seeds: Tensor, step: Tensor, tables: Tensor, pools: Tensor, noise_std: Tensor,
-    batch: int, examples: int, dim: int, stream: int,
+    batch: int, examples: int, dim: int, stream: int, first: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     models, block_dim = seeds.shape[0], padded(dim, least=4)
     tokens, labels = tables.new_empty(models, batch, 2 * examples - 1, dim), tables.new_empty(models, batch, examples)
     launch(
         _cap_batch, models * batch, (seeds, step, tables, pools, noise_std), (tokens, labels),
-        batch, examples, dim, stream, BLOCK_EXAMPLES=max(1, 256 // block_dim), BLOCK_DIM=block_dim,
+        batch, examples, dim, stream, first, BLOCK_EXAMPLES=max(1, 256 // block_dim), BLOCK_DIM=block_dim,
     )  # fmt: skip
     return tokens, labels

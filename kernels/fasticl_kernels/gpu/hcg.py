@@ -45,16 +45,17 @@ def _write(prompt: tl.tuple, place: tl.tensor, token: tl.tensor, live: tl.tensor
     tl.store(prompt[1] + place - 1, token, mask=live & (place > 0))
 
 
-@triton.jit(do_not_specialize=["batch", "classes", "X", "L", "K", "rows", "stream", "named_blanks"])
+@triton.jit(do_not_specialize=["batch", "classes", "X", "L", "K", "rows", "stream", "named_blanks", "first"])
 def _hcg_batch(
     seeds_ptr: tl.tensor, step_ptr: tl.tensor, classes_ptr: tl.tensor, teaching_ptr: tl.tensor, counts_ptr: tl.tensor,
     thresholds_ptr: tl.tensor, optimal_ptr: tl.tensor, loss_mask_ptr: tl.tensor, tokens_ptr: tl.tensor,
     targets_ptr: tl.tensor, mask_ptr: tl.tensor, batch: int, classes: int, X: int, L: int, K: int, rows: int,
-    stream: int, named_blanks: int,
+    stream: int, named_blanks: int, first: int,
     BLOCK_X: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """tokens, targets and mask, each [M, B, length]. One program owns one sequence. `rows` is L, or 0 for no prefix."""
     model, index = split_program(batch)
+    index += first
     seed, step, zero = tl.load(seeds_ptr + model), tl.load(step_ptr), tl.zeros((), tl.int32)
     every_x, member, slot = tl.arange(0, BLOCK_X), tl.arange(0, BLOCK), tl.arange(0, BLOCK)
     first_example = rows * (3 * X + 3) + 4
@@ -114,13 +115,14 @@ def _hcg_batch(
 def hcg_batch(
     seeds: Tensor, step: Tensor, classes: Tensor, teaching: Tensor, counts: Tensor, thresholds: Tensor,
     optimal: Tensor, loss_mask: Tensor, batch: int, examples: int, prefix: bool, stream: int, named_blanks: bool,
+    first: int,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     (models, class_count, rows), inputs = classes.shape, thresholds.shape[1]
     shape = models, batch, hcg.prompt_length(inputs, rows, examples, prefix) - 1
     outputs = seeds.new_empty(shape), seeds.new_empty(shape), seeds.new_empty(shape, dtype=torch.float32)
     launch(
         _hcg_batch, models * batch, (seeds, step, classes, teaching, counts, thresholds, optimal, loss_mask), outputs,
-        batch, class_count, inputs, rows, examples, rows if prefix else 0, stream, int(named_blanks),
+        batch, class_count, inputs, rows, examples, rows if prefix else 0, stream, int(named_blanks), first,
         BLOCK_X=padded(inputs), BLOCK=padded(max(rows, examples)),
     )  # fmt: skip
     return outputs

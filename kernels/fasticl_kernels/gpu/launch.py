@@ -1,6 +1,6 @@
 """Launching a kernel, or only recording the launch when its tensors hold no data."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -20,15 +20,35 @@ class Launch(NamedTuple):
     arguments: tuple[Any, ...]  # with each tensor replaced by its dtype
     constants: dict[str, Any]  # compile-time arguments, num_warps and num_stages
 
+    @property
+    def variant(self) -> Hashable:
+        """Equal for launches that Triton serves with one build, which knows whole numbers only as it says here."""
+        options = getattr(self.kernel, "kwargs", vars(self.kernel))  # the interpreter keeps them apart
 
-_recordings: dict[int, list[Launch]] = {}  # not thread-local: autograd runs a GPU's backward pass on its own thread
+        def known(value: Any, name: str) -> Any:
+            if not isinstance(value, int):
+                return float if isinstance(value, float) else value
+            is_general = name in (options["do_not_specialize"] or ())
+            return value < 2**31, is_general or (value == 1, value % 16 == 0)
+
+        return self.name, *map(known, self.arguments, self.kernel.arg_names), *self.constants.items()
+
+
+class Strided(NamedTuple):
+    """A view [M, S] that a kernel reads where it lies. The kernel must take its stride, and assume no alignment."""
+
+    view: Tensor
+
+
+# Not thread-local: autograd runs a GPU's backward pass on its own thread.
+_recordings: dict[int, tuple[list[Launch], bool]] = {}
 
 
 @contextmanager
-def record() -> Iterator[list[Launch]]:
-    """Collect the launches made inside the block. On meta or fake tensors they are listed and nothing runs."""
+def record(dry: bool = False) -> Iterator[list[Launch]]:
+    """Collect the launches made inside the block. If `dry`, or on meta or fake tensors, none of them runs."""
     launches: list[Launch] = []
-    _recordings[id(launches)] = launches
+    _recordings[id(launches)] = launches, dry
     try:
         yield launches
     finally:
@@ -36,8 +56,8 @@ def record() -> Iterator[list[Launch]]:
 
 
 def launch(
-    kernel: Any, programs: int, reads: Sequence[Tensor | None], writes: Sequence[Tensor], *scalars: float,
-    updates: Sequence[Tensor] = (), **constants: Any,
+    kernel: Any, programs: int, reads: Sequence[Tensor | Strided | None], writes: Sequence[Tensor],
+    *scalars: float, updates: Sequence[Tensor] = (), **constants: Any,
 ) -> None:  # fmt: skip
     """Call `kernel(*reads, *updates, *writes, *scalars, **constants)` on a flat grid.
 
@@ -47,13 +67,14 @@ def launch(
     outputs = [*updates, *writes]
     constants["enable_fp_fusion"] = True  # Triton's default differs between versions
     arguments = (*inputs, *outputs, *scalars)
-    for launches in _recordings.values():
+    for launches, _ in _recordings.values():
         types = tuple(value.dtype if isinstance(value, Tensor) else value for value in arguments)
         moved = _bytes([*inputs, *updates]), _bytes(outputs)
         launches.append(Launch(kernel.__name__.lstrip("_"), (programs,), *moved, kernel, types, constants))
 
     device = outputs[0].device
-    if outputs[0].untyped_storage().device.type == "meta":  # true of fake tensors too
+    has_no_data = outputs[0].untyped_storage().device.type == "meta"  # true of fake tensors too
+    if has_no_data or any(dry for _, dry in _recordings.values()):
         return
     if not isinstance(kernel, triton.JITFunction):
         if any(isinstance(value, Tensor) and value.dtype == torch.bfloat16 for value in arguments):
@@ -87,8 +108,10 @@ def padded(size: int, least: int = 16) -> int:
     return max(least, 1 << (int(size) - 1).bit_length())
 
 
-def _packed(tensor: Tensor) -> Tensor:
+def _packed(tensor: Tensor | Strided) -> Tensor:
     """Contiguous and 16-byte aligned. Triton compiles a slower variant for each pointer that is not aligned."""
+    if isinstance(tensor, Strided):
+        return tensor.view
     if tensor.is_contiguous() and tensor.storage_offset() * tensor.element_size() % 16 == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)

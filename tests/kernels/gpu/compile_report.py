@@ -32,7 +32,7 @@ GROUPS = {
     "paper": [
         *transformer(CAP, HCG, HCG._replace(batch=256, length=31)),
         ("norm_mlp", HCG._replace(activation="gelu", dropout=0)),
-        *(("blocks", CAP._replace(dropout=rate)) for rate in (0.1, 0)),
+        *(("flat_blocks", CAP._replace(dropout=rate)) for rate in (0.1, 0)),
         *((name, HCG) for name in (*MAMBA, "hcg_batch")),
         *((name, CAP) for name in ("cap_batch", "random_words", "adamw")),
     ],
@@ -41,8 +41,8 @@ GROUPS = {
         *transformer(*(Shape(batch=16, width=D, heads=H, hidden=2 * D) for D in (16, 32) for H in (2, 4))),
         *((name, Shape(channels=E, states=N)) for name in MAMBA for E in (32, 64) for N in (4, 8, 16)),
         ("adamw", Shape(parameters=9001)),
-        *(("blocks", Shape(length=T, width=D, hidden=2 * D, dropout=0)) for T, D in ((23, 16), (99, 32))),
-        *(("orthogonalise", Shape(width=D, hidden=3 * D)) for D in (16, 32, 48)),
+        *(("flat_blocks", Shape(length=T, width=D, hidden=2 * D, dropout=0)) for T, D in ((23, 16), (99, 32))),
+        *(("muon", Shape(width=D, hidden=3 * D)) for D in (16, 32, 48)),
     ],
     "samplers": [
         *(("cap_batch", Shape(dim=dim)) for dim in range(2, 21)),
@@ -54,10 +54,10 @@ GROUPS = {
         *((name, Shape(width=64, heads=2, hidden=256)) for name in TRANSFORMER),
         *((name, Shape(width=3, heads=1, hidden=1, channels=1, states=1, taps=1)) for name in TRANSFORMER + MAMBA),
         *((name, Shape(channels=33, states=256, taps=8)) for name in MAMBA),
-        ("blocks", Shape(length=128, width=128, heads=4, hidden=512, activation="gelu")),
-        ("blocks", Shape(length=64, width=32, heads=1)),
-        ("blocks", Shape(length=1, width=5, heads=1, hidden=1)),
-        ("orthogonalise", Shape(width=64, hidden=4096)),
+        ("flat_blocks", Shape(length=128, width=128, heads=4, hidden=512, activation="gelu")),
+        ("flat_blocks", Shape(length=64, width=32, heads=1)),
+        ("flat_blocks", Shape(length=1, width=5, heads=1, hidden=1)),
+        *((name, Shape(width=64, hidden=4096)) for name in ("orthogonalise", "muon")),
     ],
     "largest-samplers": [("cap_batch", Shape(dim=2048)), ("hcg_batch", Shape(inputs=32, rows=512, examples=512))],
 }
@@ -69,19 +69,10 @@ def launches(group, dtype):
 
     with record() as found:
         for name, shape in GROUPS[group]:
-            if name == "blocks" and not blocks.takes(shape.length, shape.width, shape.heads, dtype):
+            if name == "flat_blocks" and not blocks.takes(shape.length, shape.width, shape.heads, dtype):
                 continue
             results(name, OPS[name][0], example(name, shape, dtype, "meta"))
-
-    def variant(launch):
-        specialised = [
-            value % 16 == 0 if isinstance(value, int) else str(value)
-            for value, parameter in zip(launch.arguments, launch.kernel.params)
-            if not parameter.do_not_specialize and not isinstance(value, float)
-        ]
-        return launch.name, *specialised, *launch.constants.items()
-
-    return list({variant(launch): launch for launch in found}.values())
+    return list({launch.variant: launch for launch in found}.values())
 
 
 def main():

@@ -54,12 +54,14 @@ def watches(device, monkeypatch):
         tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
         seen.append(Watch(tensors, executor.grid[0], far=executor.fn.__name__ != "_random_words"))
         run(executor, *arguments, **constants)
-        assert all((writer >= 0).all() for _, writer, _ in seen[-1].tensors if (writer >= 0).any()), "a hole"
+        written = [writer >= 0 for _, writer, _ in seen[-1].tensors if (writer >= 0).any()]
+        assert executor.fn.__name__ == "_muon" or all(map(np.all, written)), "a hole"  # Muon has only its matrices
 
     def moved_back(value):
         converted = convert(value)
         if isinstance(value, torch.Tensor) and value.ndim:
-            converted.handle.data[...] = (value.data_ptr() - seen[-1].models_before * value.nbytes) % 2**64
+            each = max(value.nbytes, value.stride(0) * value.element_size())  # it may be a part of a flat buffer
+            converted.handle.data[...] = (value.data_ptr() - seen[-1].models_before * each) % 2**64
         return converted
 
     def start_program(x, y, z):

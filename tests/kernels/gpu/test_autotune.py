@@ -44,24 +44,38 @@ def never(*_):
 
 def test_the_faster_tiles_are_used_and_a_tie_keeps_the_default(tmp_path):
     default = constants(work())["norm_linear_forward"]
-    autotune.tune(work, tmp_path, likes_small_tiles)
+    autotune.tune(work, tmp_path, list, likes_small_tiles)
     assert constants(work())["norm_linear_forward"] == default | {"BLOCK_ROWS": 32, "BLOCK_N": 32}
 
 
+def test_all_that_is_timed_has_been_built_in_one_of_two_batches(tmp_path):
+    batches, timed = [], set()
+
+    def timer(call):
+        with record() as launches:
+            call()
+        timed.update(launch.variant for launch in launches)
+        assert timed <= {launch.variant for batch in batches for launch in batch}
+        return likes_small_tiles(call)
+
+    autotune.tune(work, tmp_path, batches.append, timer)
+    assert len(batches) == 2 and len(timed) > 20
+
+
 def test_another_process_with_another_stack_reads_the_same_tiles_and_times_nothing(tmp_path):
-    autotune.tune(work, tmp_path, likes_small_tiles)
+    autotune.tune(work, tmp_path, list, likes_small_tiles)
     first = constants(work())
     tuning.tuned.clear()
     assert constants(work()) != first
 
     larger = partial(work, SHAPE._replace(models=50))
-    autotune.tune(larger, tmp_path, never)
+    autotune.tune(larger, tmp_path, list, never)
     assert constants(larger()) == first
 
 
 @pytest.mark.parametrize("change", ["card", "triton", "dtype", "width", "damaged"])
 def test_it_times_again_when_the_result_on_disk_does_not_apply(tmp_path, monkeypatch, change):
-    autotune.tune(work, tmp_path, likes_small_tiles)
+    autotune.tune(work, tmp_path, list, likes_small_tiles)
     tuning.tuned.clear()
     if change == "card":
         monkeypatch.setattr(autotune, "card", lambda: "Card B")
@@ -73,10 +87,10 @@ def test_it_times_again_when_the_result_on_disk_does_not_apply(tmp_path, monkeyp
     make = other.get(change, work)
     default = constants(make())
 
-    autotune.tune(make, tmp_path, lambda _: 1.0)
+    autotune.tune(make, tmp_path, list, lambda _: 1.0)
     assert constants(make()) == default
     tuning.tuned.clear()
-    autotune.tune(make, tmp_path, never)
+    autotune.tune(make, tmp_path, list, never)
 
 
 def test_tiles_that_do_not_fit_the_card_are_passed_over(tmp_path):
@@ -85,7 +99,7 @@ def test_tiles_that_do_not_fit_the_card_are_passed_over(tmp_path):
             raise triton.OutOfResources(200_000, 100_000, "shared memory")
         return 1 / likes_small_tiles(call)
 
-    autotune.tune(work, tmp_path, likes_large_tiles)
+    autotune.tune(work, tmp_path, list, likes_large_tiles)
     found = constants(work())["norm_linear_forward"]
     assert (found["BLOCK_ROWS"], found["BLOCK_N"]) == (64, 128)
 
@@ -105,18 +119,18 @@ def test_nothing_is_tuned_where_nothing_can_be_timed(tmp_path, monkeypatch, obst
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: obstacle == "capture")
         monkeypatch.setenv("TRITON_INTERPRET", str(int(obstacle == "interpreter")))
         monkeypatch.setenv("FASTICL_AUTOTUNE", str(int(obstacle != "off")))
-        autotune.tune(never, tmp_path, never)
+        autotune.tune(never, tmp_path, list, never)
         assert (autotune.card() == "Card A") == (obstacle == "off")
     assert tuning.tuned == {}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("sign", [1, -1])
-@pytest.mark.parametrize("name", ["blocks", "norm_linear", "linear_residual", "norm_mlp"])
+@pytest.mark.parametrize("name", ["flat_blocks", "norm_linear", "linear_residual", "norm_mlp"])
 def test_the_smallest_and_largest_tiles_that_it_can_pick_give_the_right_values(device, tmp_path, name, sign):
     shape = Shape(models=1, batch=1, length=70, width=40, hidden=72)
     make = partial(work, shape, name, torch.float16)
     default = constants(make())
-    autotune.tune(make, tmp_path, lambda call: likes_small_tiles(call) ** sign)
+    autotune.tune(make, tmp_path, list, lambda call: likes_small_tiles(call) ** sign)
     assert constants(make()) != default
     assert max(errors(name, example(name, shape, torch.float16, device))) <= tolerance(name, torch.float16)

@@ -39,7 +39,7 @@ def compiled(group, card, *dtypes):
 
 @pytest.mark.slow
 def test_every_kernel_compiles_for_the_h100():
-    assert len({row["kernel"] for row in compiled("smoke", 90, "bfloat16")}) == 30
+    assert len({row["kernel"] for row in compiled("smoke", 90, "bfloat16")}) == 31
 
 
 @pytest.mark.slow

@@ -33,6 +33,7 @@ def test_a_model_gets_the_same_bits_alone_as_in_a_stack(device, name):
         ("selective_scan", 1),
         ("adamw", 1),
         ("orthogonalise", 0),
+        ("muon", 0),
     ],
 )
 def test_a_diverged_model_stays_nan_and_leaves_its_neighbours_untouched(device, name, place):

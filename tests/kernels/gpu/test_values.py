@@ -74,6 +74,14 @@ def test_the_self_check_notices_one_models_wrong_gradient(device, monkeypatch, f
     assert not check.ok
 
 
+def test_the_self_check_notices_a_result_that_changes_from_run_to_run(device, monkeypatch):
+    op, reference = OPS["dropout"]
+    factors = iter([1, 1 + 2e-7])
+    monkeypatch.setitem(checks.OPS, "dropout", (lambda *arguments: op(*arguments) * next(factors), reference))
+    (check,) = check_kernels(device, torch.float32, ["dropout"])
+    assert (check.ok, check.error) == (False, math.inf)
+
+
 @pytest.mark.parametrize(("name", "sizes"), CASES, ids=label)
 def test_values_and_gradients_match_on_ragged_shapes(device, dtype, name, sizes):
     if device == "cuda" and dtype == torch.float16:
@@ -183,6 +191,25 @@ def test_adamw_matches_at_any_size(device, size):
 def test_orthogonalise_matches_on_wide_and_tall_matrices(device, rows, columns):
     arguments = example("orthogonalise", Shape(models=1, hidden=rows, width=columns), torch.float32, device)
     assert_matches("orthogonalise", arguments, torch.float32)
+
+
+@pytest.mark.parametrize(("long", "short"), [(1, 1), (33, 16), (70, 64)])
+def test_muon_moves_wide_and_tall_matrices_and_nothing_between_them(device, long, short):
+    arguments = example("muon", Shape(hidden=long, width=short), torch.float32, device)
+    assert_matches("muon", arguments, torch.float32)
+    (moved,) = results("muon", OPS["muon"][0], arguments)
+    assert (moved != 0).sum(1).tolist() == [2 * long * short + 2] * 2
+
+
+def test_adamw_only_decays_the_weights_that_it_is_told_to(device):
+    assert_matches("adamw", example("adamw", Shape(only_decay=True), torch.float32, device), torch.float32)
+
+
+@pytest.mark.parametrize("name", ["cap_batch", "hcg_batch"])
+def test_a_sampler_can_start_in_the_middle_of_a_batch(device, name):
+    whole, part = (example(name, Shape(batch=batch), torch.float32, device) for batch in (5, 2))
+    for function in OPS[name]:
+        torch.testing.assert_close(function(*part, first=3), tuple(out[:, 3:] for out in function(*whole)))
 
 
 def test_orthogonalise_leaves_a_zero_gradient_zero(device):

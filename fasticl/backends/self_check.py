@@ -1,0 +1,67 @@
+"""Builds the kernels that a stack will launch, and holds each to its definition on this very card."""
+
+from functools import partial
+from typing import NamedTuple
+
+from fasticl.backends.stack import Engine, Voice
+from fasticl.grid.machine import cores
+from fasticl_kernels import checks
+from fasticl_kernels.calls import Call
+from fasticl_kernels.cases import Case, cases_like
+from fasticl_kernels.examples import OPS, example
+
+_SEQUENCES = {"cuda": 32}  # of each example. Many programs at once give a race its chance
+
+
+class WrongKernelError(Exception):
+    """Its message completes 'Using another back end: ...'."""
+
+
+class _Passed(NamedTuple):
+    case: Case
+    tiles: str  # those that tuning had chosen
+
+
+_passed: set[_Passed] = set()
+
+
+def build_cases(cases: list[Case], voice: Voice) -> None:
+    from fasticl_kernels.gpu import build, launch
+
+    with launch.record() as launches:
+        for case in cases:
+            checks.results(case.name, OPS[case.name][0], example(*case, "meta"))
+    build.build(launches, cores(), partial(voice.counting, what="Building kernels"))
+
+
+def _fault(cases: list[Case], engine: Engine, voice: Voice) -> str | None:
+    import triton
+
+    from fasticl_kernels.gpu import tuning
+
+    cases = [case for case in cases if _Passed(case, repr(tuning.tuned)) not in _passed]
+    build_cases(cases, voice)
+    for case in cases:
+        try:
+            check = checks.check(case, engine.device)
+        except triton.TritonError as error:
+            return f"the {case.name} kernel cannot be built for this GPU ({str(error).strip().splitlines()[-1]})"
+        if not check.ok:
+            return f"the {case.name} kernel is wrong on this GPU (error {check.error:.2g}, over {check.tolerance:.2g})"
+        _passed.add(_Passed(case, repr(tuning.tuned)))
+    return None
+
+
+def check_calls(calls: list[Call], engine: Engine, voice: Voice) -> None:
+    """Raises WrongKernelError unless all that these calls launch is right, with wgmma or else without."""
+    if not (cases := cases_like(calls, _SEQUENCES.get(engine.device, 1))):
+        return
+    from fasticl_kernels.gpu import build
+
+    fault = _fault(cases, engine, voice)
+    if fault and build.avoid_wgmma():
+        voice.say(f"Building the kernels again without Hopper's wgmma instructions: {fault}.")
+        _passed.clear()
+        fault = _fault(cases, engine, voice)
+    if fault:
+        raise WrongKernelError(f"{fault}. Please report the output of `fasticl doctor`")

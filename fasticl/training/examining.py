@@ -1,0 +1,117 @@
+"""Tests a stack's models, all at once: the ops that it issues do not grow with their number."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fasticl.backends.stack import Stack
+from fasticl.backends.stacked_trials import draw_together, kind_of
+from fasticl.tasks import context
+from fasticl.tasks.base import Findings, Task
+from fasticl.tasks.testing import Chunk, Probe, Trial, run_tests
+from fasticl.training import settling
+
+_COMPARED_PROMPTS = 48  # of a test, spread over all its parts
+
+
+class Outcome(NamedTuple):
+    test: dict[str, Any]  # one entry of a record's tests. The last step's also has the marks
+    all_finite: bool
+    sample: Callable[[], tuple[Tensor, Tensor]]  # of a user's module: a few prompts, and its outputs on them
+
+
+def _is_finite(outputs: Tensor, classes: bool) -> Tensor:
+    """For each model and prompt. Logits may be enormous on prompts unlike the training ones, or rule a class out."""
+    return (outputs.amax(-1).sum(2) if classes else outputs.square().sum((2, 3))).isfinite()
+
+
+def _spread(count: int) -> Tensor:
+    return torch.linspace(0, count - 1, min(count, _COMPARED_PROMPTS)).long()
+
+
+class _Witness:
+    """Runs some models, and sees whether all their outputs are finite. Of a user's module it keeps a few."""
+
+    def __init__(self, stack: Stack, indices: list[int]) -> None:
+        self._stack, self._indices = stack, indices
+        self._keeps = bool(stack.cells[indices[0]].pairing.model.code)
+        self.all_finite = torch.ones(len(indices), dtype=torch.bool, device=stack.engine.device)
+        self._kept: list[tuple[Tensor, ...]] = []
+
+    def predict(self, inputs: Tensor) -> Tensor:
+        outputs = self._stack.predict_each(self._indices, inputs)
+        is_finite = _is_finite(outputs, self._stack.layout.classes)
+        self.all_finite &= is_finite.all(1)
+        if self._keeps:
+            spread = _spread(inputs.shape[1]).to(inputs.device)
+            interest = 2 * ~is_finite + torch.zeros_like(is_finite).index_fill_(1, spread, True)
+            rows = interest.topk(len(spread)).indices.sort().values
+            models = torch.arange(len(rows), device=rows.device)[:, None]
+            self._kept.append(tuple(tensor[models, rows] for tensor in (inputs, outputs, is_finite)))
+        return outputs
+
+    def sample(self, place: int) -> tuple[Tensor, Tensor]:
+        """Prompts on which a model's outputs are not finite, if there are any."""
+        inputs, outputs, is_finite = (torch.cat([part[place] for part in parts]) for parts in zip(*self._kept))
+        rows = _spread(len(inputs)) if is_finite.all() else (~is_finite).nonzero()[:_COMPARED_PROMPTS, 0]
+        return inputs[rows], outputs[rows]
+
+
+class _Examination:
+    """Of models whose tests have the same keys and sizes."""
+
+    def __init__(self, stack: Stack, plans: dict[int, dict[Any, Task]]) -> None:
+        self._stack, self._indices, self._plans = stack, list(plans), list(plans.values())
+        self._cells = [stack.cells[index] for index in plans]
+        self.witness = _Witness(stack, self._indices)
+
+    def _probe(self, prompts: int) -> Probe:
+        return self._stack.probe(self._indices[0], prompts)._replace(predict=self.witness.predict)
+
+    def _draw(self, tests: Sequence[Task] | None, chunk: Chunk) -> Trial:
+        return draw_together(self._cells, tests, chunk, self._stack.samplers)
+
+    def findings(self) -> list[Findings]:
+        first, layout = self._cells[0], self._stack.layout
+        draws = {key: partial(self._draw, [plan[key] for plan in self._plans]) for key in self._plans[0]}
+        totals = run_tests(draws, layout, self._probe(first["test_prompts"]), first.task.test_on, stacked=True)
+        return [cell.task.findings(own, cell["seed"], layout) for cell, own in zip(self._cells, totals)]
+
+    def early_and_late(self) -> list[tuple[NDArray[Any], ...]]:
+        first = self._cells[0]
+        prompts = max(first["test_prompts"], min(settling.LEAST_PROMPTS, 16 * first["batch"]))
+        prompts = min(prompts, max(first.layout.test_chunk, settling.LEAST_PROMPTS))
+        if type(first.task).early_and_late is not Task.early_and_late:  # a user's own takes one model at a time
+            probes = (self._stack.probe(index, prompts) for index in self._indices)
+            each = (cell.task.early_and_late(probe) for cell, probe in zip(self._cells, probes))
+            return [tuple(losses.numpy(force=True) for losses in pair) for pair in each]
+        trial = self._draw(None, self._probe(prompts).whole())
+        measured = trial.measure(self.witness.predict(trial.inputs))
+        arrays = {name: values.numpy(force=True) for name, values in measured.items()}
+        return [context.early_and_late(dict(zip(arrays, own))) for own in zip(*arrays.values())]
+
+
+def examine(
+    stack: Stack, losses: Mapping[int, NDArray[np.float32]], step: int, version: str
+) -> Iterator[tuple[int, Outcome]]:
+    """`losses` has the training losses of each model that is to be tested, by its place in the stack."""
+    groups: dict[Hashable, dict[int, dict[Any, Task]]] = defaultdict(dict)
+    for index in losses:
+        cell = stack.cells[index]
+        plan = cell.task.plan_tests(cell["seed"])
+        groups[kind_of(cell.task), cell["test_prompts"], *plan][index] = plan
+    for plans in groups.values():
+        examination = _Examination(stack, plans)
+        tests = [{"step": step, "version": version, **findings._asdict()} for findings in examination.findings()]
+        if step == stack.cells[0]["steps"]:
+            for index, test, early_and_late in zip(plans, tests, examination.early_and_late()):
+                test["marks"] = settling.marks(losses[index], *early_and_late)
+        all_finite = examination.witness.all_finite.tolist()
+        for place, index in enumerate(plans):
+            yield index, Outcome(tests[place], all_finite[place], partial(examination.witness.sample, place))

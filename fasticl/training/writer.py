@@ -1,0 +1,32 @@
+"""Writes a stack's files while training goes on."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+
+Write = Callable[[Callable[[], None]], None]  # does the job that it is given, after all that it was given before
+
+
+def at_once(job: Callable[[], None]) -> None:
+    job()
+
+
+@contextmanager
+def in_background(most_waiting: int) -> Iterator[Write]:
+    """All is written when the block ends, unless Ctrl-C ends it. A job's error is raised by a later call."""
+    waiting: deque[Future[None]] = deque()
+
+    def write(job: Callable[[], None]) -> None:
+        waiting.append(pool.submit(job))
+        while waiting and (waiting[0].done() or len(waiting) > most_waiting):
+            waiting.popleft().result()
+
+    with ThreadPoolExecutor(1, "fasticl-writer") as pool:
+        try:
+            yield write
+            while waiting:
+                waiting.popleft().result()
+        except KeyboardInterrupt:
+            pool.shutdown(cancel_futures=True)
+            raise

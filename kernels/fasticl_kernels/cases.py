@@ -1,0 +1,68 @@
+"""From the calls that a program makes to small examples that launch the same builds of the same kernels."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+
+from fasticl_kernels.calls import Call
+from fasticl_kernels.examples import Shape
+from fasticl_kernels.philox import Dropout
+
+_MOST_TOKENS = 131  # where the length is not compiled in: enough for several tiles, the last of them ragged
+_MOST_SCANNED_TOKENS = 9  # the scan's definition is a Python loop
+_MOST_PARAMETERS = 8192
+
+
+class Case(NamedTuple):
+    """The arguments of `examples.example`, but for the device."""
+
+    name: str
+    shape: Shape
+    dtype: torch.dtype
+
+
+def cases_like(calls: Iterable[Call], batch: int) -> list[Case]:
+    """One for each kind of call, with `batch` sequences for each of two models."""
+    cases = dict.fromkeys(_case_like(call, Shape(batch=batch)) for call in calls)
+    return [case for case in cases if case.name != "dropout" or case.shape.dropout]
+
+
+def _case_like(call: Call, shape: Shape) -> Case:
+    name, (first, *rest) = call
+    if not any(isinstance(value, Dropout) for value in rest):
+        shape = shape._replace(dropout=0)
+    if getattr(first, "ndim", 0) == 4:
+        shape = shape._replace(length=min(first.shape[2], _MOST_TOKENS), width=first.shape[3])
+    match name:
+        case "attention":
+            return Case(name, shape._replace(width=first.shape[3] // 3, heads=rest[0]), first.dtype)
+        case "norm_linear":
+            return Case(name, shape, rest[2].dtype)
+        case "linear_residual":
+            return Case(name, shape, rest[0].dtype)
+        case "norm_mlp":
+            return Case(name, shape._replace(hidden=rest[2].shape[1], activation=rest[7]), rest[2].dtype)
+        case "dropout":
+            return Case(name, shape, first.dtype)
+        case "flat_blocks":
+            heads, hidden, activation, dtype, map_dropout, dropout, _, span = rest
+            shape = shape._replace(heads=heads, hidden=hidden, activation=activation, bias=span.qkv_bias)
+            return Case(name, shape._replace(drops=(map_dropout is not None, dropout is not None)), dtype)
+        case "causal_conv":
+            return Case(name, shape._replace(channels=first.shape[3], taps=rest[0].shape[2]), first.dtype)
+        case "selective_scan":
+            sizes = {"length": _MOST_SCANNED_TOKENS, "channels": first.shape[3], "states": rest[1].shape[2]}
+            return Case(name, shape._replace(**sizes), first.dtype)
+        case "adamw":  # a build knows whether 16 divides the size
+            size = min(first.shape[1], _MOST_PARAMETERS + first.shape[1] % 16)
+            shape = shape._replace(parameters=size, only_decay=rest[6] is not None)
+        case "muon":
+            shape = shape._replace(width=rest[6])
+        case "cap_batch":
+            shape = shape._replace(examples=min(rest[5], _MOST_TOKENS), dim=rest[6])
+        case "hcg_batch":
+            tables, _, examples, prefix = rest[1:5]
+            shape = shape._replace(inputs=tables.thresholds.shape[1], rows=tables.classes.shape[2])
+            shape = shape._replace(examples=examples, prefix=prefix)
+    return Case(name, shape, torch.float32)

@@ -1,0 +1,170 @@
+"""A stack's models are tested at once, and their files are written while the next stack trains."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten
+
+import fasticl
+from fasticl.backends import memory
+from fasticl.backends.choose import by_shape, fresh_stack
+from fasticl.backends.plain import PlainStack
+from fasticl.backends.reference import ReferenceStack
+from fasticl.backends.stack import Engine
+from fasticl.errors import FolderError
+from fasticl.models.rest import Rest
+from fasticl.tasks.prompts import Layout
+from fasticl.training import trainee
+from fasticl.training.examining import examine
+from fasticl.training.settling import marks
+from tests.helpers import ROOT, stored, tiny, train
+
+MY_CAP = f"{ROOT}/docs/examples/my_cap.py:MyCap"
+OWN_MODEL = f"{ROOT}/docs/examples/my_models.py:Transformer"
+LOSSES = np.ones(30, np.float32)
+
+
+class Ops(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, op, types, arguments=(), named=None):
+        self.count += 1
+        return op(*arguments, **(named or {}))
+
+
+def last_tests(stack):
+    outcomes = dict(examine(stack, dict.fromkeys(range(len(stack.cells)), LOSSES), 30, ""))
+    return [outcomes[index].test for index in range(len(stack.cells))]
+
+
+@pytest.mark.parametrize(
+    ("backend", "task", "settings", "few", "many"),
+    [
+        ("triton", "cap", {}, dict(phi="30,60"), dict(phi="30,60,90", n="2,inf", seeds=3)),
+        ("reference", "cap", dict(noise_var=0.1), dict(phi="30,60"), dict(phi="30,60,90", n="2,inf", seeds=3)),
+        ("triton", "hcg", dict(model="mamba"), dict(seeds=2), dict(seeds=3, disparity="1,2,3", lr="0.1,0.2")),
+        ("reference", "markov", dict(length=6), dict(seeds=3), dict(seeds=6, lr="0.1,0.2")),
+        ("reference", "garg", {}, dict(seeds=3), dict(seeds=9)),
+        ("reference", MY_CAP, dict(model=OWN_MODEL, examples=4), dict(seeds=3), dict(seeds=9)),
+    ],
+)
+def test_the_ops_of_a_test_do_not_grow_with_the_models(backend, task, settings, few, many):
+    from fasticl_kernels.gpu.launch import record
+
+    def ops(sweep):
+        stack = fresh_stack(Engine(backend), tiny(task, layers=1, **settings, **sweep).cells)
+        with record(dry=True), np.errstate(all="ignore"):
+            last_tests(stack)  # a task makes its tables once
+            with Ops() as seen:
+                last_tests(stack)
+        return seen.count
+
+    assert 0 < ops(many) <= ops(few)
+
+
+class Looping(fasticl.Task):
+    """Its code cannot run under vmap."""
+
+    def sample(self, rng):
+        x = rng.normal(3, 2) + rng.seed % 7
+        return fasticl.Prompts(x, x[..., 0] + int(rng.seed), mask=x[..., 1] > 0)
+
+
+class Sorting(fasticl.Task):
+    """Its metric cannot."""
+
+    def sample(self, rng):
+        x = rng.normal(3, 2)
+        return fasticl.Prompts(x, x[..., 0])
+
+    def test_metrics(self, prompts, outputs):
+        return {"high": outputs[..., 0] > float(outputs.median())}
+
+
+@pytest.mark.parametrize(
+    ("backend", "task", "settings"),
+    [
+        ("reference", "cap", dict(phi="30,120", n="3,inf", noise_var="0,0.3", band_step=90)),
+        ("reference", "cap", dict(pole_only="on,off", dropout=0.2, test_dropout=True)),
+        ("reference", "hcg", dict(loss_on="all,unindexed", sampling="iid,opt-t", train_classes="2,5")),
+        ("reference", "cap-classify", dict(phi="30,120")),
+        ("reference", "mqar", dict(vocab=16, pairs=2, length=10)),
+        ("reference", "markov", dict(length=6, n=3)),
+        ("reference", "bursty", dict(n=5)),
+        ("reference", Looping, {}),
+        ("reference", Sorting, {}),
+        pytest.param("triton", "cap", dict(n=3, noise_var=0.3, band_step=90), marks=pytest.mark.slow),
+        pytest.param("triton", "hcg", dict(rows=2), marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_each_model_gets_the_results_that_it_gets_alone_in_a_plain_loop(backend, task, settings, monkeypatch):
+    monkeypatch.setattr(Layout, "test_chunk", 4)  # so that a test has a second chunk
+    drops = "dropout" in settings  # whose masks follow a prompt's place, and a plain loop joins no tests
+    for cells in by_shape(tiny(task, layers=1, seeds=3, test_prompts=6, batch=1, **settings).cells):
+        stack = fresh_stack(Engine(backend), cells)
+        for index, found in list(enumerate(last_tests(stack)))[:: 1 + len(cells) // 8]:
+            cell = cells[index]
+            alone = fresh_stack(Engine("reference"), [cell]) if drops else PlainStack.twin_of(stack, index, Rest())
+            tables, scores = cell.task.evaluate(alone.probe(0, 6), cell.layout)
+            early, late = cell.task.early_and_late(alone.probe(0, 16))
+            (ours, our_form), (theirs, their_form) = map(
+                tree_flatten, ([found["tables"], found["scores"]], [tables, scores])
+            )
+            assert our_form == their_form
+            assert ours == [x if isinstance(x, str) else pytest.approx(x, 1e-3, 1e-6, nan_ok=True) for x in theirs]
+            assert found["marks"] == marks(LOSSES, early.numpy(), late.numpy())
+
+
+class WrongForOneSeed(fasticl.Task):
+    def sample(self, rng):
+        x = rng.normal(3, 2)
+        return fasticl.Prompts(x, x[..., 0] / (rng.training | (rng.seed != 2)))
+
+
+def test_a_fault_in_one_seeds_prompts_is_named_though_they_are_drawn_together():
+    with pytest.raises(fasticl.FasticlError, match="targets that hold NaN or infinity"):
+        last_tests(fresh_stack(Engine("reference"), tiny(WrongForOneSeed, seeds=4).cells))
+
+
+def test_one_model_whose_outputs_are_not_finite_leaves_the_others_tests_alone():
+    stack = fresh_stack(Engine("reference"), tiny(model=OWN_MODEL, layers=1, seeds=3).cells)
+    healthy = last_tests(stack)
+    stack.buffers.state.params[1] = torch.nan
+    outcomes = dict(examine(stack, dict.fromkeys(range(3), LOSSES), 30, ""))
+    assert [outcomes[index].all_finite for index in range(3)] == [True, False, True]
+    assert [outcomes[index].test for index in (0, 2)] == healthy[::2]
+    assert [bool(outcomes[index].sample()[1].isnan().all()) for index in range(3)] == [False, True, False]
+
+
+def test_a_stacks_files_are_written_while_the_next_one_trains(monkeypatch, tmp_path):
+    grid, write, advance, second_stack = tiny(seeds=4), trainee.write_cell, ReferenceStack.advance, threading.Event()
+    monkeypatch.setattr(memory, "stack_size", lambda *_: 2)
+    expected = stored(train(grid, tmp_path / "expected", "reference"))
+
+    def late_write(*arguments):
+        assert second_stack.wait(20)
+        write(*arguments)
+
+    def noting_advance(self, start, stop):
+        if self.cells[0]["seed"] == 2 and start > 0:
+            second_stack.set()
+        return advance(self, start, stop)
+
+    monkeypatch.setattr(trainee, "write_cell", late_write)
+    monkeypatch.setattr(ReferenceStack, "advance", noting_advance)
+    for cell_id, (record, arrays) in stored(train(grid, tmp_path / "late", "reference")).items():
+        assert record == expected[cell_id][0]
+        np.testing.assert_array_equal(arrays["params"], expected[cell_id][1]["params"])
+
+
+def test_a_write_that_fails_in_the_background_ends_the_run_with_its_message(monkeypatch, tmp_path):
+    def full(*_):
+        raise FolderError("No space is left.")
+
+    monkeypatch.setattr(trainee, "write_cell", full)
+    with pytest.raises(FolderError, match="No space"):
+        train(tiny(seeds=2), tmp_path, "reference")
