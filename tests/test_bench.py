@@ -108,7 +108,12 @@ def test_the_comparisons_are_timed(capsys):
     assert capsys.readouterr().out.count("training") == 2
 
 
-def test_a_part_of_the_gpu_command_reports_its_output_its_failure_or_its_lateness():
-    assert gpu.run_part("-c print(7)", 60) == ("7\n", True)
-    assert gpu.run_part("-c 1/0", 60)[0].endswith("division by zero\n")
-    assert gpu.run_part("-c 'import time; time.sleep(60)'", 0.1)[0].startswith("Out of time")
+@pytest.mark.parametrize(
+    ("code", "seconds", "verdict"),
+    [("pass", 60, "Done"), ("1 / 0", 60, "FAILED"), ("time.sleep(60)", 1, "Out of time")],
+)
+def test_a_job_of_the_gpu_command_needs_no_install_and_keeps_its_output_however_it_ends(code, seconds, verdict):
+    lines, command = [], f"python -S -c 'import time, fasticl_cli; print(fasticl_cli.__file__); {code}'"
+    assert gpu.run_job(command, gpu._environment("caches"), seconds, lines.append) == (verdict == "Done")
+    assert lines[0].strip() == str(ROOT / "cli/fasticl_cli/__init__.py")
+    assert lines[-1].strip().startswith(verdict)

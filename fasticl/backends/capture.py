@@ -41,13 +41,16 @@ def _compiled(step: Step, buffers: Buffers) -> Step:
 def _captured(step: Step, buffers: Buffers) -> torch.cuda.CUDAGraph:
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
-    with torch.cuda.stream(side):  # which also brings the stream back from a capture that fails
-        for _ in range(2):  # compiling, tuning and first allocations cannot happen under capture
-            step(buffers)
-        with _refusing_to_wait():  # this is found more cleanly here than by a capture that it spoils
-            step(buffers)
-        with _no_collection(), torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-            step(buffers)
+    try:
+        with torch.cuda.stream(side):  # which also brings the stream back from a capture that fails
+            for _ in range(2):  # compiling, tuning and first allocations cannot happen under capture
+                step(buffers)
+            with _refusing_to_wait():  # this is found more cleanly here than by a capture that it spoils
+                step(buffers)
+            with _no_collection(), torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+                step(buffers)
+    finally:
+        torch.cuda.synchronize()
     return graph
 
 

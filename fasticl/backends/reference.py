@@ -28,7 +28,6 @@ from fasticl.models.intercept import Intercept
 from fasticl.models.rest import Rest
 from fasticl.optimisers.base import Optimiser, State
 from fasticl.tasks.prompts import mean_loss
-from fasticl_kernels import cap, hcg
 from fasticl_kernels.calls import Call, listing
 
 FlatForward = Callable[[Tensor, Tensor, Counters | None], Tensor]  # a `Forward` that takes the flat buffer [M, P]
@@ -45,7 +44,7 @@ class ReferenceStack(Stack):
     A short stack is filled up with copies of its last model.
     """
 
-    samplers = Samplers(cap.cap_batch_reference, hcg.hcg_batch_reference)
+    samplers = Samplers.DEFINITIONS
 
     def __init__(self, engine: Engine, cell: Cell, size: int) -> None:
         super().__init__(engine, cell, size)

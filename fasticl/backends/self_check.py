@@ -3,6 +3,7 @@
 from functools import partial
 from typing import NamedTuple
 
+from fasticl.backends.memory import is_out_of_memory
 from fasticl.backends.stack import Engine, Voice
 from fasticl.grid.machine import cores
 from fasticl_kernels import checks
@@ -35,17 +36,17 @@ def build_cases(cases: list[Case], voice: Voice) -> None:
 
 
 def _fault(cases: list[Case], engine: Engine, voice: Voice) -> str | None:
-    import triton
-
-    from fasticl_kernels.gpu import tuning
+    from fasticl_kernels.gpu import build, tuning
 
     cases = [case for case in cases if _Passed(case, repr(tuning.tuned)) not in _passed]
     build_cases(cases, voice)
     for case in cases:
         try:
             check = checks.check(case, engine.device)
-        except triton.TritonError as error:
-            return f"the {case.name} kernel cannot be built for this GPU ({str(error).strip().splitlines()[-1]})"
+        except build.FAILURES as error:
+            if is_out_of_memory(error):
+                raise
+            return f"the {case.name} kernel cannot run on this GPU ({str(error).strip().splitlines()[-1]})"
         if not check.ok:
             return f"the {case.name} kernel is wrong on this GPU (error {check.error:.2g}, over {check.tolerance:.2g})"
         _passed.add(_Passed(case, repr(tuning.tuned)))

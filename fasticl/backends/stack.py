@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from enum import Enum
 from functools import lru_cache, partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -62,11 +63,12 @@ class FusedSampler(NamedTuple):
     draw: Callable[..., tuple[Tensor, Tensor, Tensor | None]]
 
 
-class Samplers(NamedTuple):
-    """What draws the tests of `cap` and of `hcg` for a whole stack: the kernels, or their definitions."""
+class Samplers(Enum):
+    """What draws a stack's tests, for the tasks that have a sampler among the kernels."""
 
-    cap_batch: Callable[..., tuple[Tensor, Tensor]]
-    hcg_batch: Callable[..., tuple[Tensor, Tensor, Tensor]]
+    TASKS = "the task's own code"
+    DEFINITIONS = "the kernels' definitions"
+    KERNELS = "the kernels"
 
 
 class Voice:
@@ -120,7 +122,7 @@ class Stack:
     """
 
     source: ClassVar[type[Random]] = Random
-    samplers: ClassVar[Samplers | None] = None  # None where a stack is one model
+    samplers: ClassVar[Samplers] = Samplers.TASKS
     joins_tests: ClassVar[bool] = True
 
     @staticmethod

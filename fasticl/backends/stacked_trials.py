@@ -21,6 +21,7 @@ from fasticl.tasks.cap import CapRegression
 from fasticl.tasks.hcg import Guidance, accuracy, training_tables
 from fasticl.tasks.random import Random
 from fasticl.tasks.testing import Chunk, Trial
+from fasticl_kernels import cap, hcg
 from fasticl_kernels.hcg_tokens import HcgTables, stack_tables
 from fasticl_kernels.philox import Stream
 from fasticl_kernels.sphere import band_table
@@ -44,9 +45,10 @@ def _cap(cells: Sequence[Cell], tests: Sequence[Any] | None, chunk: Chunk, sampl
     what = seeds, seeds.new_zeros(()), tables[on_device([places[band] for band in bands])], pools
     noise_std = on_device([math.sqrt(own.noise_var) for own in tasks])
     sizes = chunk.prompts, task.examples, task.dim, Stream.TEST, chunk.first
-    tokens, clean = samplers.cap_batch(*what, noise_std, *sizes)
+    sample = cap.cap_batch if samplers is Samplers.KERNELS else cap.cap_batch_reference
+    tokens, clean = sample(*what, noise_std, *sizes)
     if any(own.noise_var for own in tasks):
-        clean = samplers.cap_batch(*what, torch.zeros_like(noise_std), *sizes)[1]
+        clean = sample(*what, torch.zeros_like(noise_std), *sizes)[1]
 
     def measure(outputs: Tensor) -> dict[str, Tensor]:
         errors = task.metrics(outputs, clean)["mse"]
@@ -63,7 +65,8 @@ def _hcg(cells: Sequence[Cell], tests: Sequence[Any] | None, chunk: Chunk, sampl
     each = [test.asked for test in tests] if tests else [training_tables(cell.task, cell["seed"]) for cell in cells]
     tables = HcgTables(*(table.to(chunk.device) for table in stack_tables(each)))
     sizes = chunk.prompts, task.examples, task.prefix, Stream.TEST, task.named_blanks, chunk.first
-    tokens, targets, _ = samplers.hcg_batch(seeds, seeds.new_zeros(()), tables, *sizes)
+    sample = hcg.hcg_batch if samplers is Samplers.KERNELS else hcg.hcg_batch_reference
+    tokens, targets, _ = sample(seeds, seeds.new_zeros(()), tables, *sizes)
     if tests:
         return Trial(tokens, None, partial(accuracy, targets))
     guesses = torch.tensor([[own.blind_loss] for own in tasks], device=chunk.device)
@@ -145,14 +148,12 @@ def _over_seeds(draw: Draw, cells: Sequence[Cell], chunk: Chunk) -> Trial:
     return _one_by_one(draw, cells, chunk)
 
 
-def draw_together(
-    cells: Sequence[Cell], tests: Sequence[Task] | None, chunk: Chunk, samplers: Samplers | None
-) -> Trial:
+def draw_together(cells: Sequence[Cell], tests: Sequence[Task] | None, chunk: Chunk, samplers: Samplers) -> Trial:
     """A chunk of each cell's test, or with None, of the prompts for its marks. The cells' tasks are of one kind.
 
     Every tensor of the trial has the model axis first.
     """
-    if samplers and (found := _sampler_for(cells[0].task)):
+    if samplers is not Samplers.TASKS and (found := _sampler_for(cells[0].task)):
         return found[0](cells, tests, chunk, samplers)
     draw = tests[0].draw_test if tests else cells[0].task.draw_context_test
     return (_over_seeds if len(cells) >= _FEWEST_MODELS else _one_by_one)(draw, cells, chunk)

@@ -84,7 +84,7 @@ class TritonRandom(Random):
 
 
 class TritonStack(ReferenceStack):
-    source, samplers = TritonRandom, Samplers(cap.cap_batch, hcg.hcg_batch)
+    source, samplers = TritonRandom, Samplers.KERNELS
 
     @staticmethod
     def obstacle() -> str | None:

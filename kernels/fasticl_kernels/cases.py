@@ -10,7 +10,7 @@ from fasticl_kernels.examples import Shape
 from fasticl_kernels.philox import Dropout
 
 _MOST_TOKENS = 131  # where the length is not compiled in: enough for several tiles, the last of them ragged
-_MOST_SCANNED_TOKENS = 9  # the scan's definition is a Python loop
+_MOST_SCANNED_TOKENS = 16  # the scan's definition is a Python loop
 _MOST_PARAMETERS = 8192
 
 
@@ -26,6 +26,11 @@ def cases_like(calls: Iterable[Call], batch: int) -> list[Case]:
     """One for each kind of call, with `batch` sequences for each of two models."""
     cases = dict.fromkeys(_case_like(call, Shape(batch=batch)) for call in calls)
     return [case for case in cases if case.name != "dropout" or case.shape.dropout]
+
+
+def _cut(size: int, most: int) -> int:
+    """To about `most`, a multiple of 16. The remainder stays, since a build knows whether 16 divides a size."""
+    return min(size, most + size % 16)
 
 
 def _case_like(call: Call, shape: Shape) -> Case:
@@ -52,11 +57,14 @@ def _case_like(call: Call, shape: Shape) -> Case:
         case "causal_conv":
             return Case(name, shape._replace(channels=first.shape[3], taps=rest[0].shape[2]), first.dtype)
         case "selective_scan":
-            sizes = {"length": _MOST_SCANNED_TOKENS, "channels": first.shape[3], "states": rest[1].shape[2]}
+            sizes = {
+                "length": _cut(first.shape[2], _MOST_SCANNED_TOKENS),
+                "channels": first.shape[3],
+                "states": rest[1].shape[2],
+            }
             return Case(name, shape._replace(**sizes), first.dtype)
-        case "adamw":  # a build knows whether 16 divides the size
-            size = min(first.shape[1], _MOST_PARAMETERS + first.shape[1] % 16)
-            shape = shape._replace(parameters=size, only_decay=rest[6] is not None)
+        case "adamw":
+            shape = shape._replace(parameters=_cut(first.shape[1], _MOST_PARAMETERS), only_decay=rest[6] is not None)
         case "muon":
             shape = shape._replace(width=rest[6])
         case "cap_batch":

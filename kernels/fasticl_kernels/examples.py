@@ -102,7 +102,7 @@ def example(name: str, shape: Shape, dtype: torch.dtype, device: torch.device | 
             x, gain, shift, up, up_bias = _clear_of_zero(*stream_and_norm(), matrix(F, D).float(), bias(F))
             return x, gain, shift, up.to(dtype), up_bias, matrix(D, F), bias(D), dropout, shape.activation
         case "dropout":
-            return normal(M, B, T, D), dropout
+            return normal(M, B, T, D).to(dtype), dropout
         case "flat_blocks":
             shape = _within_blocks(shape, dtype)
             weights = [normal(M, 3), *(_block_weights(shape, normal) for _ in range(shape.layers)), normal(M, 2)]

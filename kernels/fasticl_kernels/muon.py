@@ -13,7 +13,6 @@ from fasticl_kernels.validate import FP32, INT64, Arguments
 MAX_SHORT_SIDE = 64
 
 
-@listed
 def orthogonalise(x: Tensor) -> Tensor:
     """`orthogonalise_reference` in one launch. It has no gradient."""
     check = Arguments("orthogonalise")

@@ -12,11 +12,11 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import fasticl
-from fasticl.backends import capture
 from fasticl.backends.choose import choose, fresh_stack
 from fasticl.backends.compiler import scalars
 from fasticl.backends.stack import Engine
 from fasticl.backends.triton import TritonStack
+from fasticl.process import trace_without_values
 from fasticl.training.trainee import Trainee
 from tests.helpers import assert_same_cells, pretend_gpu, stored, tiny, train
 
@@ -209,7 +209,7 @@ def test_stacking_that_would_be_wrong_is_caught_and_the_models_train_one_at_a_ti
 def test_on_a_gpu_a_users_module_is_one_graph_that_calls_the_attention_kernel(monkeypatch):
     (cell,) = tiny(model=Checkpointed).cells
     stack = TritonStack(Engine("triton"), cell, 2)
-    ops = [str(node.target) for node in capture.trace(stack.step, stack.buffers).graph.nodes]
+    ops = [str(node.target) for node in trace_without_values(stack.step, stack.buffers).graph.nodes]
     assert sum(op == "fasticl.attention.default" for op in ops) == 2
     assert not any("softmax" in op for op in ops)
 

@@ -37,6 +37,13 @@ def cell_of(**settings):
     return cell
 
 
+class Trap:
+    def __call__(self, *_, **__):
+        pytest.fail("the fast path was taken")
+
+    __getattr__ = __call__
+
+
 def losses(backend, cell):
     engine = choose(backend, "fp32", cell)
     return fresh_stack(dataclasses.replace(engine, compiled=False), [cell]).advance(0, 3)[0]
@@ -48,7 +55,7 @@ def losses(backend, cell):
 )
 def test_a_setting_that_a_fast_path_does_not_declare_takes_the_general_path(backend, role, name, monkeypatch):
     cell, (setting,), path = cell_of(**{role: name}, **FORGOTTEN[name]), FORGOTTEN[name], TABLES[backend][role][name]
-    monkeypatch.setattr(path, "code", lambda *_, **__: pytest.fail("the fast path was taken"))
+    monkeypatch.setattr(path, "code", Trap())
     with pytest.raises(pytest.fail.Exception):
         losses(backend, cell)
 

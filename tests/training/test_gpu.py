@@ -68,6 +68,7 @@ def test_a_step_and_a_test_build_nothing_that_the_self_check_has_not_run(task, p
 
     (cell,), voice, built = fasticl.Grid(task, preset=preset, layers=2, test_prompts=8).cells, Listener(), []
     monkeypatch.setenv("FASTICL_AUTOTUNE", "0")
+    monkeypatch.setattr(self_check, "_passed", set())
     engine = checked(choose("triton", None, cell), [cell], voice)
     assert (engine.backend, voice.said) == ("triton", [])
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **about: built.append(about["fn"]))

@@ -159,12 +159,13 @@ def test_no_thread_runs_a_module_while_another_traces_one():
 @pytest.mark.slow
 def test_a_users_model_swept_over_shapes_is_compiled_at_every_one(monkeypatch):
     cells = tiny(model=OWN, layers=1, width="4,8,12,16").cells
-    pretend_gpu(monkeypatch, (9, 0))
+    monkeypatch.setattr("fasticl.backends.choose._on_this_machine", lambda *_: ON_A_CARD)
     monkeypatch.setattr(machine, "cores", lambda: 4)
     assert {(engine.backend, engine.compiled) for engine in choose_each("auto", None, cells)} == {("triton", True)}
     assert all(cell.model.compiles for cell in cells)
 
 
+@pytest.mark.slow
 def test_a_users_transformer_is_given_about_the_memory_of_its_built_in_twin():
     sizes = dict(preset="paper", layers=12, width=256, heads=8)
     own, twin = (fasticl.Grid("garg", model=model, **sizes).cells[0] for model in (OWN, "transformer"))

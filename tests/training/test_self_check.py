@@ -1,6 +1,7 @@
 """The check that runs before a GPU's first step: what it covers, what it catches, and what follows if it fails."""
 
 import os
+import random
 
 import pytest
 import torch
@@ -14,8 +15,10 @@ from fasticl.backends.stack import Engine, Voice
 from fasticl.backends.triton import TritonStack
 from fasticl.tasks.testing import Chunk
 from fasticl_kernels import checks
+from fasticl_kernels.calls import listing
 from fasticl_kernels.cases import cases_like
-from fasticl_kernels.examples import OPS, example
+from fasticl_kernels.examples import OPS, Shape, example
+from fasticl_kernels.random import random_words
 from tests.helpers import Listener, cli, pretend_gpu, tiny
 
 pytest.importorskip("triton")
@@ -58,6 +61,7 @@ def slow(*values):
 def test_it_launches_the_very_builds_that_a_step_and_a_test_do(task, preset, settings, precision, monkeypatch):
     (cell,) = fasticl.Grid(task, preset=preset, **settings).cells
     engine = Engine("triton", "cpu", precision, compiled=True)
+    monkeypatch.setattr(TritonStack.source, "_words", staticmethod(lambda *counters: random_words(*counters).zero_()))
     with record(dry=True):
         cases = cases_like(TritonStack.calls(engine, cell, trains=True), batch=32)
     with record() as in_the_check:
@@ -70,9 +74,7 @@ def test_it_launches_the_very_builds_that_a_step_and_a_test_do(task, preset, set
         chunk = Chunk(stack.source, 0, 16, 7, torch.device("cpu"))
         chunk.random().uniform(5)
         for test in list(cell.task.plan_tests(0).values())[-2:]:
-            with monkeypatch.context() as patch:  # with no launch, the random words would be out of range
-                patch.setattr(stack.source, "_words", fasticl.Random._words)
-                inputs = draw_together([cell] * 2, [test] * 2, chunk, stack.samplers).inputs
+            inputs = draw_together([cell] * 2, [test] * 2, chunk, stack.samplers).inputs
             stack.predict_each([0, 2], torch.zeros_like(inputs))
 
     ran, covered = ({launch.variant for launch in launches} for launches in (real, in_the_check))
@@ -81,6 +83,24 @@ def test_it_launches_the_very_builds_that_a_step_and_a_test_do(task, preset, set
     assert all("backward" in name or "weights" in name or name == "sum_parts" for name, *_ in covered - ran)
 
 
+@pytest.mark.parametrize("name", [name for name in OPS if name != "orthogonalise"])  # which no run calls
+def test_at_any_sizes_an_ops_case_has_the_builds_of_its_call(name):
+    def builds(name, shape, dtype):
+        with listing() as calls, record() as launches:
+            checks.results(name, OPS[name][0], example(name, shape, dtype, "meta"))
+        return calls, {launch.variant for launch in launches}
+
+    draw = random.Random(0)
+    for _ in range(8):
+        sizes = {field: draw.choice([1, 2, 16, 23, 48, 200]) for field in ("models", "batch", "length", "examples")}
+        sizes |= {field: draw.choice([4, 6, 16, 32]) for field in ("width", "hidden", "channels", "states", "dim")}
+        shape = Shape(**sizes, parameters=draw.choice([1, 9377, 1 << 20]), dropout=0.1, bias=draw.random() < 0.5)
+        calls, expected = builds(name, shape, draw.choice([torch.float32, torch.bfloat16]))
+        (case,) = cases_like(calls, batch=32)
+        assert builds(*case)[1] == expected, shape
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("qkv_bias", [True, False])
 def test_a_zero_gradient_of_any_one_parameter_of_a_block_fails_it_in_16_bits(qkv_bias, monkeypatch):
     (cell,) = tiny(layers=1, qkv_bias=qkv_bias).cells
@@ -88,18 +108,15 @@ def test_a_zero_gradient_of_any_one_parameter_of_a_block_fails_it_in_16_bits(qkv
     (case,) = [case._replace(dtype=torch.float16) for case in cases_like(calls, 1) if case.name == "flat_blocks"]
     assert checks.check(case, "cpu").ok
 
-    arguments, launch = example(*case, "cpu"), gpu_blocks.launch
-    right = checks.results(case.name, OPS[case.name][0], arguments)[2]
+    (_, _, hidden, *_, span), launch = example(*case, "cpu"), gpu_blocks.launch
     names = [name.removeprefix("blocks.0.") for name in cell.model.shapes if name.startswith("blocks.")]
     assert len(names) == 11 + qkv_bias
 
     def with_zeros_for(name):
         def faulty(kernel, programs, reads, writes, *scalars, **constants):
-            if kernel is not gpu_blocks.block_unfold:
-                return launch(kernel, programs, reads, writes, *scalars, **constants)
-            span = arguments[8]
-            writes[0].copy_(right[:, span.start : span.start + writes[0].shape[1]])
-            checks.unpack(writes[0], span._replace(start=0), cell["width"], arguments[2])[0][name].zero_()
+            launch(kernel, programs, reads, writes, *scalars, **constants)
+            if kernel is gpu_blocks.block_unfold:
+                checks.unpack(writes[0], span._replace(start=0), cell["width"], hidden)[0][name].zero_()
 
         return faulty
 

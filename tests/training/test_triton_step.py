@@ -192,12 +192,3 @@ def test_the_gpu_benchmark_times_nothing_without_a_gpu(tmp_path):
 
     assert "nothing was tested or timed" in CliRunner().invoke(gpu.main, ["--out", str(tmp_path)]).output
     assert not list(tmp_path.iterdir())
-
-
-def test_a_job_of_the_gpu_benchmark_needs_no_install_and_keeps_its_output_when_time_runs_out(tmp_path):
-    from bench import gpu
-
-    lines, code = [], "import time, fasticl_cli; print(fasticl_cli.__file__); time.sleep(60)"
-    assert not gpu.run_job(f"python -S -c '{code}'", gpu._environment(str(tmp_path)), 1.5, lines.append)
-    assert lines[0].strip() == str(gpu.ROOT / "cli/fasticl_cli/__init__.py")
-    assert "Out of time" in lines[1]

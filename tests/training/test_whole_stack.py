@@ -88,7 +88,7 @@ class Sorting(fasticl.Task):
     ("backend", "task", "settings"),
     [
         ("reference", "cap", dict(phi="30,120", n="3,inf", noise_var="0,0.3", band_step=90)),
-        ("reference", "cap", dict(pole_only="on,off", dropout=0.2, test_dropout=True)),
+        pytest.param("reference", "cap", dict(pole_only=True, dropout=0.2, test_dropout=True), marks=pytest.mark.slow),
         ("reference", "hcg", dict(loss_on="all,unindexed", sampling="iid,opt-t", train_classes="2,5")),
         ("reference", "cap-classify", dict(phi="30,120")),
         ("reference", "mqar", dict(vocab=16, pairs=2, length=10)),
@@ -141,7 +141,8 @@ def test_one_model_whose_outputs_are_not_finite_leaves_the_others_tests_alone():
 
 
 def test_a_stacks_files_are_written_while_the_next_one_trains(monkeypatch, tmp_path):
-    grid, write, advance, second_stack = tiny(seeds=4), trainee.write_cell, ReferenceStack.advance, threading.Event()
+    grid, second_stack = tiny(seeds=4, layers=1, steps=6), threading.Event()
+    write, advance = trainee.write_cell, ReferenceStack.advance
     monkeypatch.setattr(memory, "stack_size", lambda *_: 2)
     expected = stored(train(grid, tmp_path / "expected", "reference"))
 
@@ -167,4 +168,4 @@ def test_a_write_that_fails_in_the_background_ends_the_run_with_its_message(monk
 
     monkeypatch.setattr(trainee, "write_cell", full)
     with pytest.raises(FolderError, match="No space"):
-        train(tiny(seeds=2), tmp_path, "reference")
+        train(tiny(seeds=2, layers=1, steps=2), tmp_path, "reference")

@@ -20,6 +20,7 @@ import triton
 from torch._guards import detect_fake_mode
 
 from fasticl_kernels.gpu import tuning
+from fasticl_kernels.gpu.build import FAILURES
 from fasticl_kernels.gpu.launch import Launch, record
 from fasticl_kernels.gpu.tuning import Tiles
 
@@ -88,8 +89,11 @@ def _neighbours(tiles: Tiles) -> Iterator[Tiles]:
 def _trying(choice: str, tiles: Tiles) -> Iterator[None]:
     tuning.tuned[choice] = tiles
     try:
-        with suppress(triton.TritonError):  # more shared memory or registers than the card has
-            yield
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except FAILURES:  # mostly, more shared memory than the card has
+        pass
     finally:
         del tuning.tuned[choice]
 

@@ -12,11 +12,12 @@ import triton
 from fasticl_kernels.gpu.launch import Launch
 
 Follow = Callable[[Iterator[Any], int], Iterable[Any]]  # is given the builds as they end, and their number
+FAILURES = triton.TritonError, RuntimeError  # the second is what a pass of the compiler raises
 _kernels: set[Any] = set()  # that have builds in memory
 
 
 def _build(launch: Launch, device: int) -> None:
-    with torch.cuda.device(device), suppress(triton.TritonError):  # its launch will raise that again
+    with torch.cuda.device(device), suppress(*FAILURES):  # its launch will raise that again
         compiled = launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.constants)
         compiled[launch.grid]  # loads it, which in Triton 3.6 compiles a launcher in C
 

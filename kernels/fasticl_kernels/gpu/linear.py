@@ -173,7 +173,7 @@ def norm_linear_backward(
         _norm_linear_backward, models * parts.shape[1], (grad, x, gain, weight), (grad_x, parts),
         rows, D=width, N=weight.shape[1], **tiles,
     )  # fmt: skip
-    return grad_x, sum_parts(parts), sum_parts(weight_parts(grad, normed))
+    return grad_x, sum_parts(parts), sum_parts(weight_parts(grad, normed), few=True)
 
 
 def _save_norm_linear(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -218,7 +218,7 @@ def linear_residual_backward(
         _linear_residual_backward, models * blocks(rows, tiles["BLOCK_ROWS"]), (grad, weight, seeds, step),
         (grad_x, dropped), rows, length, *drop_scalars(rate, site), D=width, N=x.shape[3], **tiles,
     )  # fmt: skip
-    return grad_x, sum_parts(weight_parts(dropped, x))
+    return grad_x, sum_parts(weight_parts(dropped, x), few=True)
 
 
 def _save_linear_residual(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

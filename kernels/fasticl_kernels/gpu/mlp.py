@@ -238,7 +238,7 @@ def norm_mlp_backward(
         (grad_x, dropped, vectors), rows, length, *drop_scalars(rate, site), D=width, F=hidden,
         GELU=gelu, **tiles,
     )  # fmt: skip
-    return grad_x, sum_parts(vectors), sum_parts(mlp_weight_parts(dropped, normed, up, up_bias, down, gelu))
+    return grad_x, sum_parts(vectors), sum_parts(mlp_weight_parts(dropped, normed, up, up_bias, down, gelu), few=True)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -175,7 +175,7 @@ def selective_scan_backward(
         _selective_scan_backward, models * batch * groups, (grad, u, dt, a, b, c, d, z, dt_bias, saved),
         (grad_u, grad_dt, grad_z, token_parts, model_parts), batch, length, **tiles,
     )  # fmt: skip
-    return grad_u, grad_dt, grad_z, sum_parts(token_parts), sum_parts(model_parts)
+    return grad_u, grad_dt, grad_z, sum_parts(token_parts, few=True), sum_parts(model_parts)
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -22,11 +22,11 @@ def _sum_parts(
     tl.store(out_ptr + model * size + column, tl.sum(total, 0), mask=column < size)
 
 
-def sum_parts(partial: Tensor) -> Tensor:
-    """[M, size] from [M, parts, size], in fp32."""
+def sum_parts(partial: Tensor, few: bool = False) -> Tensor:
+    """[M, size] from [M, parts, size], in fp32. The caller says if the parts are `few`, so no batch picks the build."""
     models, parts, size = partial.shape
     out = partial.new_empty(models, size)
-    block_parts, block = (8, 512) if parts <= 16 else (64, 32)
+    block_parts, block = (8, 512) if few else (64, 32)
     launch(
         _sum_parts, models * blocks(size, block), (partial,), (out,), parts, size, BLOCK_PARTS=block_parts, BLOCK=block
     )

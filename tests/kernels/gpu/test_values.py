@@ -119,7 +119,7 @@ def test_the_mlp_matches_on_arguments_that_lie_on_no_grid(device):
 
 def test_linear_residual_takes_an_input_wider_than_the_stream(device, dtype):
     x, _, _, _, _, down, bias, dropout, _ = example("norm_mlp", Shape(hidden=150), dtype, device)
-    hidden = example("dropout", Shape(width=150), dtype, device)[0].to(dtype)
+    hidden = example("dropout", Shape(width=150), dtype, device)[0]
     assert_matches("linear_residual", (hidden, down, bias, x, dropout), dtype)
 
 
