@@ -15,10 +15,11 @@ from torch._inductor.graph import GraphLowering
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
+from fasticl.backends.capture import INDUCTOR_OPTIONS
 from fasticl.backends.reference import ReferenceStack
 from fasticl.process import trace_without_values
 
-_CONFIG = {
+_CONFIG = INDUCTOR_OPTIONS | {
     "fx_graph_cache": False,
     "compile_threads": 1,  # or workers would compile each kernel again, in every configuration
     "shape_padding": False,  # it times products on the card

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,11 +29,16 @@ class Buffers(NamedTuple):
 
 
 Step = Callable[[Buffers], object]
+# Inductor works a cheap value out where it is used, even if a custom op has changed its inputs in place by then.
+# So a step uses all that it makes from the weights before it updates them, and that order is kept.
+INDUCTOR_OPTIONS: dict[str, Any] = {"reorder_for_locality": False}
 
 
 def _compiled(step: Step, buffers: Buffers) -> Step:
     """Tracing first lets torch.compile see through `autograd.grad`, where it would otherwise break the graph."""
-    compiled = torch.compile(trace_without_values(step, buffers), fullgraph=True, dynamic=False)
+    compiled = torch.compile(
+        trace_without_values(step, buffers), fullgraph=True, dynamic=False, options=INDUCTOR_OPTIONS
+    )
     compiled(buffers)
     return compiled
 

@@ -132,10 +132,11 @@ class ReferenceStack(Stack):
             outputs = self._forward(flat, inputs, Counters(buffers.seeds, buffers.step))
             loss = mean_loss(outputs.float(), targets, mask)
             (grads,) = torch.autograd.grad(loss.sum(), flat)  # models share nothing, so each gets its own gradient
+        buffers.losses.index_copy_(0, slot, loss.detach()[None])  # before the update: see capture.INDUCTOR_OPTIONS
 
         optimiser = self._optimiser(self.model.hidden_matrices, self.model.spared, **buffers.settings)
         norm = optimiser.update(buffers.state, grads, buffers.rates.index_select(0, slot).T, buffers.step)
-        buffers.losses.index_copy_(0, slot, loss.detach().where((norm.T + loss).isfinite(), torch.nan))
+        buffers.losses.index_add_(0, slot, torch.where(norm.T.isfinite(), 0.0, torch.nan))
         buffers.step.add_(1)
 
     def _filled(self, items: Sequence) -> list:

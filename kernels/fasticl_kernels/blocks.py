@@ -61,9 +61,10 @@ def size(width: int, hidden: int, qkv_bias: bool = True) -> int:
 
 def unpack(flat: Tensor, span: Span, width: int, hidden: int) -> list[dict[str, Tensor]]:
     """Views [M, ...] of each block's parameters."""
-    each, start, layers = shapes(width, hidden, span.qkv_bias), span.start, []
+    each, start = shapes(width, hidden, span.qkv_bias), span.start
+    layers: list[dict[str, Tensor]] = []
     for _ in range(span.layers):
-        layers.append(dict[str, Tensor]())
+        layers.append({})
         for name, shape in each.items():
             layers[-1][name] = flat[:, start : start + math.prod(shape)].unflatten(1, shape)
             start += math.prod(shape)

@@ -8,7 +8,6 @@ import sys
 import threading
 import weakref
 from contextlib import nullcontext
-from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -94,7 +93,7 @@ ON_A_CARD = Engine("triton", "cuda", compiled=True)
 
 @pytest.fixture
 def streams(monkeypatch):
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    monkeypatch.setattr(torch, "compile", lambda graph, **_: graph)
     for name in ("Stream", "synchronize", "CUDAGraph", "get_sync_debug_mode", "set_sync_debug_mode"):
         monkeypatch.setattr(torch.cuda, name, mock.Mock())
     monkeypatch.setattr(torch.cuda, "stream", lambda _: nullcontext())

@@ -77,10 +77,10 @@ def test_a_transformer_of_two_layers_drops_at_the_sites_that_reference_does(size
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["triton", "reference"])
-def test_the_compiled_step_is_one_graph_and_gives_the_same_numbers(backend):
+@pytest.mark.parametrize(("backend", "optimiser"), [("triton", "muon"), ("triton", "adamw"), ("reference", "muon")])
+def test_the_compiled_step_is_one_graph_and_gives_the_same_numbers(backend, optimiser):
     """Inductor compiles it with fullgraph=True, which refuses any break."""
-    assert_steps_match(Engine(backend, compiled=True), tiny(layers=1, optimiser="muon", seeds=2, **SHORT))
+    assert_steps_match(Engine(backend, compiled=True), tiny(layers=1, optimiser=optimiser, seeds=2, **SHORT))
 
 
 @pytest.mark.slow
