@@ -2,7 +2,8 @@
 
 The real step is run on tensors that hold no data. A launch is charged for each of its tensors once, however often
 it reads them from cache. Plain PyTorch's remaining ops count one launch each on both sides, though torch.compile
-merges many. `milliseconds` says how the time is estimated; it compiles the kernels, which needs no GPU.
+merges many; "Launches, compiled" counts those in Inductor's own code. `milliseconds` says how the time is estimated.
+Both compile for a card, but need none.
 """
 
 import math
@@ -233,10 +234,12 @@ def main() -> None:
 
     rows = []
     for preset in ("laptop", "small"):
-        counted = count(fasticl.Grid(preset=preset).cells[0])
-        even = counted.launches * LAUNCH_SECONDS / (counted.bytes_each / BYTES)
-        rows.append([preset, f"{counted.bytes_each / 1e6:.1f}", str(counted.launches), str(math.ceil(even))])
-    head = ["Preset, with Muon", "MB moved a model", "Launches a stack", "Models at which bytes outlast launches"]
+        (cell,) = fasticl.Grid(preset=preset).cells
+        moved, launches = count(cell).bytes_each, compiled_launches(cell)
+        rows.append(
+            [preset, f"{moved / 1e6:.1f}", str(launches), str(math.ceil(launches * LAUNCH_SECONDS * BYTES / moved))]
+        )
+    head = ["Preset, with Muon", "MB moved a model", "Launches, compiled", "Models at which bytes outlast launches"]
     print(markdown(head, rows), end="\n\n")
 
     (own,) = fasticl.Grid(f"{Path(__file__).parents[1]}/docs/examples/my_cap.py:MyCap", preset="laptop").cells
