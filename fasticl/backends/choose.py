@@ -1,5 +1,6 @@
 """Picks the back end for a cell, and makes its stack."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -111,11 +112,16 @@ def checked(engine: Engine, cells: Sequence[Cell], voice: Voice, trains: bool = 
     return engine
 
 
+class _Warning(Voice):
+    def say(self, message: str) -> None:
+        warnings.warn(message, stacklevel=2)
+
+
 def stack_for_tests(backend: str, precision: str | None, cell: Cell) -> Stack:
     """For stored models. A user's module answers for itself, in a plain loop."""
     engine = _on_this_machine(backend, precision, None) if cell.pairing.model.code else choose(backend, precision, cell)
     engine = Engine("plain", engine.device) if cell.pairing.model.code else replace(engine, compiled=False)
-    return make_stack(checked(engine, [cell], Voice(), trains=False), cell, 1)
+    return make_stack(checked(engine, [cell], _Warning(), trains=False), cell, 1)
 
 
 def choose_each(backend: str, precision: str | None, cells: Sequence[Cell]) -> list[Engine]:

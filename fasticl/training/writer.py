@@ -25,8 +25,10 @@ def in_background(most_waiting: int) -> Iterator[Write]:
     with ThreadPoolExecutor(1, "fasticl-writer") as pool:
         try:
             yield write
-            while waiting:
-                waiting.popleft().result()
         except KeyboardInterrupt:
             pool.shutdown(cancel_futures=True)
+            waiting.clear()
             raise
+        finally:
+            for job in waiting:
+                job.result()

@@ -17,12 +17,14 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 import fasticl
 from fasticl.api.merging import merge
 from fasticl.api.publish import publish
+from fasticl.backends.reference import ReferenceStack
 from fasticl.store.folder import Folder
 from fasticl.training import retest
 from fasticl.training.progress import Progress
 from tests.helpers import RAMP_OPTIONS, cli, copy_project, edit, ramp, stop_after, train
 
 SLOPES, RATES, STEPS = ["1", "2", "4"], ["0.001", "0.03"], 6
+STACKED_SEEDS = (10, 11, 12)  # which train on `reference`, whose last bits follow the size of its stack
 FIXED = dict(evals=2, warmup=0)
 # What a command may answer, where the cells that the folder has make it meaningless.
 REFUSALS = re.compile(
@@ -72,7 +74,7 @@ def alone(steep, model, slope, lr, seed, steps, steps_before):
     edit(home / "levels.py", "STEEP = 2.0", f"STEEP = {steep}")
     settings = dict(slope=slope, lr=lr, seed=seed, steps=steps_before or steps, width=5, **FIXED)
     grid = ramp(model_in(home, model), f"{home}/ramp.py:Ramp", **settings)
-    run = train(grid, home / "first")
+    run = train(grid, home / "first", "reference" if seed in STACKED_SEEDS else "cpu")
     return (train(run.continued(steps=steps), home / "second") if steps_before else run).path
 
 
@@ -193,6 +195,15 @@ class Commands(RuleBasedStateMachine):
             patch.setattr(retest, "_test_cell", until_ctrl_c)
             self.train_grid(slope=slope, lr="0.001,0.03", seed=seed)
 
+    @action(calls=st.integers(1, 9))
+    def interrupt_a_stack_and_carry_on(self, calls):
+        """Its models are tested together, and their files are written in the background."""
+        seeds = ",".join(map(str, STACKED_SEEDS))
+        with pytest.MonkeyPatch.context() as patch:
+            stop_after(patch, ReferenceStack, "predict_each" if calls % 2 else "advance", calls // 2)
+            self.train_grid("--backend=reference", seed=seeds)
+        self.train_grid("--backend=reference", seed=seeds)
+
     @action(then_train=st.booleans())
     def edit_the_tests(self, then_train):
         edit(self.home / "levels.py", f"STEEP = {self.steep}", f"STEEP = {5 - self.steep}")
@@ -237,12 +248,13 @@ class Commands(RuleBasedStateMachine):
         written = {path.name: pd.read_csv(path) for path in self.folder.glob("*.csv")}
         cells, results = written.pop("cells.csv"), fasticl.Run(self.folder).data
         all_done, expected = (cells["status"] == "done").all(), self.from_scratch(cells)
+        closeness = dict(rtol=1e-3, atol=1e-5) if cells["seed"].isin(STACKED_SEEDS).any() else dict(check_exact=True)
 
         for name, frame in written.items():
             keys = results.table(name.removesuffix(".csv")).keys
             assert not frame.assign(all=0).duplicated(["all", *keys]).any(), name
             if len(frame) or (expected / name).exists():
-                pd.testing.assert_frame_equal(frame, pd.read_csv(expected / name), check_exact=True, obj=name)
+                pd.testing.assert_frame_equal(frame, pd.read_csv(expected / name), obj=name, **closeness)
         withheld = {path.name for path in expected.glob("*.csv")} - {*written, "cells.csv"}
         assert all(name.startswith("eval") for name in withheld) and not (withheld and all_done), withheld
 
