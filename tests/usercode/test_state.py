@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 import fasticl
+from fasticl.backends.plain import PlainStack
 from fasticl.backends import compare
 from fasticl.backends.choose import choose
 from fasticl.errors import UserCodeError
 from fasticl.models.rest import Rest
-from fasticl.training import job
 from tests.compiler.habits import HABITS, Habitual
 from tests.helpers import assert_same_cells, cli, stop_after, stored, train
 from tests.plain_loop import Successor, Sums, assert_as_in_a_plain_loop, grid_of, loss_of
@@ -49,7 +49,7 @@ def test_a_module_that_is_no_pure_function_trains_in_its_own_instance_and_resume
 
     alone = grid_of(Habitual, habits=habit, seed=1, scale=10, evals=2)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        stop_after(patch, job, "examine", 1)
+        stop_after(patch, PlainStack, "predict_each", 1)
         train(alone, tmp_path / "alone", "auto")
     assert [record.step for record, _ in stored(fasticl.Run(tmp_path / "alone")).values()] == [4]
     assert_same_cells(train(alone, tmp_path / "alone", "auto"), run)
