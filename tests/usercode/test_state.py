@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 import fasticl
-from fasticl.backends.plain import PlainStack
 from fasticl.backends import compare
 from fasticl.backends.choose import choose
+from fasticl.backends.plain import PlainStack
 from fasticl.errors import UserCodeError
 from fasticl.models.rest import Rest
 from tests.compiler.habits import HABITS, Habitual
