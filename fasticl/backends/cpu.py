@@ -21,7 +21,7 @@ from fasticl.tasks.hcg import training_tables
 from fasticl.tasks.prompts import Prompts
 from fasticl.tasks.random import Random
 from fasticl_kernels.cpu import build, samplers
-from fasticl_kernels.cpu.model import Hyper, Kernel, Shape, hand_written
+from fasticl_kernels.cpu.model import Hyper, Kernel, Shape, fits_half_a_vector, hand_written
 from fasticl_kernels.philox import Stream
 from fasticl_kernels.sphere import band_table
 
@@ -105,7 +105,9 @@ def shape_of(cell: Cell, sharing: Sharing | None = None) -> Shape:
     body, *arguments = MODELS[cell["model"]].code(dict(cell.model.settings))
     table = "embed.bias" not in [parameter.name for parameter in cell.model.parameters]
     layout = cell.layout._replace(tokens=sharing.tokens, reads=range(sharing.tokens)) if sharing else cell.layout
-    return Shape(hand_written(body, arguments, table, sharing or [layout.tokens]), *layout.packed)
+    code = hand_written(body, arguments, table, sharing or [layout.tokens])
+    sequences = cell["batch"] // sharing.queries if sharing else cell["batch"]
+    return Shape(code, *layout.packed, half_vectors=fits_half_a_vector(sequences))
 
 
 @contextmanager

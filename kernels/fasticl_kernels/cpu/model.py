@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fasticl_kernels.cpu.build import call, load
+from fasticl_kernels.cpu.build import call, load, toolchain
 from fasticl_kernels.philox import drop_threshold
 
 # A part costs a few more passes over the weights, which this many uses of each weight make negligible.
@@ -28,12 +28,18 @@ class Shape:
     outputs: int
     classes: bool
     constants: Tensor | None = None  # that the core starts with
+    half_vectors: bool = False  # of AVX-512
 
     def source(self) -> str:
         reads = f"Positions<{len(self.reads)}, {self.reads.start}, {self.reads.step}>"
         ends = f"{self.features}, {int(self.symbols)}, {self.outputs}, {int(self.classes)}"
         form = f"using Form = Layout<{self.tokens}, {reads}, {ends}>;"
-        return f'#include "batch.h"\n{form}\n{self.code}\n#include "model.cpp"\n'
+        lanes = "#define HALF_VECTORS\n" if self.half_vectors else ""
+        return f'{lanes}#include "batch.h"\n{form}\n{self.code}\n#include "model.cpp"\n'
+
+
+def fits_half_a_vector(sequences: int) -> bool:
+    return sequences <= 8 and "__AVX512VL__" in toolchain()[1]
 
 
 def hand_written(body: str, arguments: Sequence[int], table: bool, tokens: Sequence[int]) -> str:

@@ -97,14 +97,14 @@ template <int C> INLINE void add_lane_sums(float* out, const vec (&sums)[C]) {
     constexpr auto lanes = std::make_integer_sequence<int, LANES>{};
     vec mixed = add_pairs(add_pairs(sums[0], sums[1 % C], lanes), add_pairs(sums[2 % C], sums[3 % C], lanes), lanes);
     quad total, before;
-#if defined(__AVX512F__)
-    octet half;
-    add_halves(half, mixed), add_halves(total, half);
-#elif defined(__AVX__)
-    add_halves(total, mixed);
-#else
-    total = mixed;
-#endif
+    if constexpr (LANES == 16) {
+        octet half;
+        add_halves(half, mixed), add_halves(total, half);
+    } else if constexpr (LANES == 8) {
+        add_halves(total, mixed);
+    } else {
+        std::memcpy(&total, &mixed, sizeof total);
+    }
     if constexpr (C == 4) {
         std::memcpy(&before, out, sizeof before);
         total += before;

@@ -11,7 +11,9 @@
 #include <type_traits>
 #include <utility>
 
-#if defined(__AVX512F__)
+#if defined(__AVX512VL__) && defined(HALF_VECTORS)  // half as much memory, for a batch that could not fill more
+constexpr int LANES = 8, REGISTERS = 32;
+#elif defined(__AVX512F__)
 constexpr int LANES = 16, REGISTERS = 32;
 #elif defined(__AVX__)
 constexpr int LANES = 8, REGISTERS = 16;

@@ -44,7 +44,7 @@ class Shaped(fasticl.Task):
 
 def example(name):
     settings, *_, batch = CASES[name]
-    (cell,) = fasticl.Grid(Shaped, case=name, preset="laptop", **settings).cells
+    (cell,) = fasticl.Grid(Shaped, case=name, preset="laptop", batch=batch, **settings).cells
     layout = cell.layout
     torch.manual_seed(0)
     params = cell.model.initial(0) + 0.2 * torch.randn(cell.model.size)  # no bias is zero
