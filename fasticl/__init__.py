@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from fasticl.errors import FasticlError
 
 if TYPE_CHECKING:
+    from fasticl import nn
     from fasticl.api.deciding import decide
     from fasticl.api.estimate import estimate
     from fasticl.api.recipe import Recipe
@@ -33,6 +34,7 @@ __all__ = [
     "Task",
     "decide",
     "estimate",
+    "nn",
     "reproduce_all",
     "sample_prompts",
     "train",
@@ -54,6 +56,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return importlib.import_module("fasticl.nn")
     if name not in _HOMES:
         raise AttributeError(f"module 'fasticl' has no attribute '{name}'")
     return getattr(importlib.import_module(f"fasticl.{_HOMES[name]}"), name)

@@ -7,11 +7,13 @@ import click
 
 import fasticl
 from fasticl.settings import catalog
+from fasticl.settings.schema import distance_columns
 from fasticl.settings.setting import counted
 from fasticl_cli import output
 from fasticl_cli.options import (
     OPEN_ENDED,
     GroupedCommand,
+    as_text,
     backend_option,
     given,
     grouped,
@@ -27,6 +29,7 @@ folder_argument = click.argument("folder", metavar="DIR")
 
 
 _chart = grouped("A chart of any table, in place of the usual figures")
+_look = grouped("The chart's look")
 
 
 @click.command(cls=GroupedCommand)
@@ -36,18 +39,29 @@ _chart = grouped("A chart of any table, in place of the usual figures")
 @_chart("--x", metavar="COLUMN", help="Across.")
 @_chart("--y", metavar="COLUMN", help="Up; a list draws several.")
 @_chart("--lines", metavar="COLUMN", help="A line for each of its values. Any other axis gets panels.")
-@_chart("--colour", "--color", metavar="COLUMN", help="A heat map of this, over x and y.")
+@_chart("--colour", "--color", metavar="COLUMN", help="A heat map of this, over x and y. It may hold names.")
+@_chart("--each-seed", is_flag=True, help="A line for each seed, in place of their mean.")
+@_chart("--panels", metavar="COLUMN", help="A panel for each of its values.")
 @_chart("--table", metavar="NAME", help="[default: results]")
 @_chart("--where", metavar="KEY=VALUES", multiple=True, help="Only these rows.")
 @_chart("--name", metavar="NAME", help="Write NAME.png and NAME.pdf.  [default: chart]")
-def plot(folder: str, threshold: Any, along: Any, criterion: Any, best_of: Any, **chart: Any) -> None:
+@_look("--x-label", metavar="TEXT")
+@_look("--y-label", metavar="TEXT")
+@_look("--log-x", is_flag=True)
+@_look("--log-y/--no-log-y", default=None, help="[default: on, but for an accuracy]")
+@_look("--size", metavar="WIDTHxHEIGHT", help="In inches, like 3.5x2.5.")
+@_look("--caption/--no-caption", default=None, help="The line that names the preset and the models.  [default: on]")
+def plot(folder: str, threshold: Any, along: Any, criterion: Any, best_of: Any, **options: Any) -> None:
     """Write the tables and figures again, with no training.
 
     \b
         fasticl plot DIR --best-of lr --along width
         fasticl plot DIR --x width --y model --colour accuracy
+        fasticl plot DIR --table training --x step --y n --colour nearest
     """
-    run, chart, view = fasticl.Run(folder), given(chart), dict(along=along, criterion=criterion, best_of=best_of)
+    run, view = fasticl.Run(folder), dict(along=along, criterion=criterion, best_of=best_of)
+    chart = given(options) | {name: options[name] for name in ("log_y", "caption") if options[name] is not None}
+    chart |= {name: as_text(chart[name]) for name in chart.keys() & {"x_label", "y_label"}}
     if chart and not {"x", "y"} <= chart.keys():
         raise click.UsageError("A chart needs both --x and --y.")
     if not chart or threshold or any(view.values()):
@@ -76,7 +90,7 @@ def status(folder: str) -> None:
 @click.command("eval", cls=GroupedCommand)
 @folder_argument
 @click.option(
-    "--name", default="eval", metavar="NAME", help="Write eval-NAME.csv, and keep other answers.  [default: eval.csv]"
+    "--name", metavar="NAME", help="Write eval-NAME.csv, and keep other answers.  [default: the probe's, or eval.csv]"
 )
 @click.option("--prompts", metavar="N", help="Prompts for each question.  [default: as in the run's tests]")
 @click.option(
@@ -85,7 +99,9 @@ def status(folder: str) -> None:
 @click.option(
     "--set", "changes", metavar="KEY=VALUES", multiple=True, help="Test under other values of a task's setting."
 )
-@click.option("--step", metavar="STEPS", help="Ask the snapshots of these steps.  [default: the last step]")
+@click.option("--step", metavar="STEPS", help="Ask the snapshots of these steps, log:K or all.  [default: the last]")
+@click.option("--probe", metavar="NAME", help="Measure inside the models: heads, or a probe of your task's.")
+@click.option("--ablate", metavar="HEADS", help="Switch off a head (L1H0), several (L0H0+L1H1), none, or each.")
 @click.option("--task", metavar="FILE:NAME", help="Your own file for the folder's task, in place of its copy.")
 @click.option("--model", metavar="FILE:NAME", help="The same for its models.")
 @trust_option
@@ -101,12 +117,14 @@ def evaluate(folder: str, baselines: bool, changes: Any, task: Any, model: Any, 
 
     \b
         fasticl eval DIR --set length=64,128 --step 100,1000
+        fasticl eval DIR --probe heads --step all
+        fasticl eval DIR --ablate each
         fasticl eval DIR --delta 0,175 --context 0:11:1
         fasticl eval DIR --tasks fresh --radius 0.25:2:0.25
     """
     run = fasticl.Run(folder, task=task, model=model, trust=trust)
     table = run.evaluate(baselines=baselines, set=pairs("--set", "length=64", changes), **given(options))
-    output.show_table(table.drop(columns=[f"distance_{name}" for name in catalog.BASELINES], errors="ignore"), 20)
+    output.show_table(table.drop(columns=list(distance_columns(table.columns).values())), 20)
     if run.written:
         click.echo(f"In {run.path}: {', '.join(sorted(path.name for path in run.written))}")
 

@@ -8,8 +8,9 @@ from typing import Any
 import click
 
 import fasticl
+from fasticl.grid import components
 from fasticl.settings import catalog
-from fasticl.settings.setting import Setting, flag, listed
+from fasticl.settings.setting import Setting, flag, listed, show
 
 Decorator = Callable[[Any], Any]
 # Settings of a user's own task or model are not known until its file is read, so they arrive as extra arguments.
@@ -22,11 +23,42 @@ class GroupedOption(click.Option):
         self.group = group
 
 
+def _shape(setting: Setting) -> str:
+    shapes = {"choice": "|".join(setting.choices), "pattern": "KIND+KIND", "switch": "on|off", "real": "X"}
+    return shapes.get(setting.kind, "TEXT" if setting.kind == "text" else "N")
+
+
+def _settings_for(typed: dict[str, Any]) -> tuple[set[str], dict[str, list[tuple[str, str]]]]:
+    """The built-in settings that the typed task and models lack, and the help of those that are a user's."""
+    named = {"task": [typed["task"]] if "task" in typed else [], "model": ",".join(typed.get("model", [])).split(",")}
+    groups = {"task": catalog.REGRESSION + catalog.GUIDANCE + catalog.SEQUENCES, "model": catalog.MODEL}
+    left_out, of_users = set(), {}
+    for role, names in named.items():
+        if found := [components.find(role, name) for name in names if name]:
+            built_in = {name for component in found if not component.code for name in component.settings}
+            left_out |= {setting.name for setting in groups[role]} - built_in
+        for component in (component for component in found if component.code and component.settings):
+            of_users[component.name] = [
+                (f"{flag(setting.name)} {_shape(setting)}", f"[default: {show(setting.default)}]")
+                for setting in component.settings.values()
+            ]
+    return left_out, of_users
+
+
 class GroupedCommand(click.Command):
+    """With --task or --model, its help has only the settings of those."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta["typed"] = self.make_parser(ctx).parse_args(list(args))[0]  # help is shown before any is processed
+        return super().parse_args(ctx, args)
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        sections: dict[str, list[tuple[str, str]]] = {"Options": []}
-        for parameter in self.get_params(ctx):
-            if record := parameter.get_help_record(ctx):
+        parameters = self.get_params(ctx)
+        has_settings = any(getattr(parameter, "group", "") in catalog.GROUPS for parameter in parameters)
+        left_out, of_users = _settings_for(ctx.meta.get("typed", {}) if has_settings else {})
+        sections: dict[str, list[tuple[str, str]]] = {"Options": [], **of_users}
+        for parameter in parameters:
+            if parameter.name not in left_out and (record := parameter.get_help_record(ctx)):
                 sections.setdefault(getattr(parameter, "group", "Options"), []).append(record)
         for title, records in sections.items():
             with formatter.section(title):
@@ -53,11 +85,8 @@ def together(*decorators: Decorator) -> Decorator:
 
 def setting_option(setting: Setting, group: str, hidden: bool = False) -> Decorator:
     aliases = [alias for alias, name in (catalog.ALIASES | catalog.QUESTION_ALIASES).items() if name == setting.name]
-    shape = {"choice": "|".join(setting.choices), "switch": "on|off", "real": "X", "text": "TEXT"}.get(
-        setting.kind, "N"
-    )
     return click.option(
-        *map(flag, [setting.name, *aliases]), setting.name, cls=GroupedOption, group=group, metavar=shape,
+        *map(flag, [setting.name, *aliases]), setting.name, cls=GroupedOption, group=group, metavar=_shape(setting),
         help=setting.help, hidden=hidden, multiple=True, callback=_once,
     )  # fmt: skip
 
@@ -69,7 +98,7 @@ def grid_options(hidden: bool = False) -> Decorator:
             "--task",
             metavar="NAME",
             hidden=hidden,
-            help=f"{', '.join(catalog.TASKS)}, or file.py:Name.  [default: cap]",
+            help=f"{', '.join(catalog.TASKS)}, or file.py:Name. --help then has only its settings.  [default: cap]",
         ),
         click.option(
             "--model",

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from fasticl.api.options import Options
+from fasticl.settings.schema import free_name
 from fasticl.settings.setting import describe, duration
 
 if TYPE_CHECKING:
@@ -75,7 +76,6 @@ def show_cost(verdict: "Verdict", seconds: float) -> None:
 
 def show_plan(grid: "Grid", options: Options) -> None:
     from fasticl.api.estimate import estimate_grids
-    from fasticl.results.table import free_name
 
     cost, columns = estimate_grids([grid], options), grid.columns
     cells = [cell.effective | {free_name("parameters", cell.settings): cell.model.size} for cell in grid.cells]

@@ -6,30 +6,33 @@ from collections.abc import Sequence
 from fasticl.errors import SettingsError
 from fasticl.grid.cell import Cell
 from fasticl.settings import catalog
-from fasticl.settings.schema import named_scores
+from fasticl.settings.schema import TRAIN_SET, named_scores
 from fasticl.settings.setting import suggest
 from fasticl.store.answers import nearest_name
 from fasticl.store.cellfile import MARKS
 from fasticl.tasks.testing import stand_in
 
 _OF_CELLS = ("variant", "origin", "parameters", "backend", "precision", "status", "step")
+_OF_A_TRAINING_SET = ["train_set_loss", "held_out_loss"]
 _OF_BASELINES = [f"{kind}_{name}" for kind in ("mse", "distance") for name in catalog.BASELINES]
 
 
 def _columns(cell: Cell, evals: dict[str, list[str]]) -> dict[str, list[str]]:
     """Of each table, besides the cells' own. `evals` has the keys of each `eval`'s table."""
     tables, scores = cell.task.evaluate(stand_in(cell.layout, 2), cell.layout)
-    scored = [*scores, *named_scores(tables["results"], cell.task.table_form.key), *MARKS]
+    scored = [*scores, *named_scores(tables["results"], cell.task.table_form.key), *MARKS, *_OF_A_TRAINING_SET]
     answered = [*tables["results"], *_OF_BASELINES, "nearest", "excess_over_dmmse", "bayes_mc_error"]
     return {
-        **{name: list(columns) for name, columns in tables.items()},
+        **{name: [*columns, "nearest"] for name, columns in tables.items()},
         **{table: [*keys, *answered] for name, keys in evals.items() for table in (name, nearest_name(name))},
         **dict.fromkeys(("scores", "unsettled", "diverged", "cells"), scored),
-        "training": list(tables["results"]),
+        "training": [*tables["results"], "nearest"],
         "phases": [*scored, "phase", "seeds", "agreeing", "diverged"],
         "boundary": ["along", "criterion", "critical", "low", "high", "met"],
         "onsets": ["criterion", "critical", "met"],
         "loss": ["loss"],
+        "full-loss": ["loss"],
+        TRAIN_SET: _OF_A_TRAINING_SET,
         "tried": ["loss", "chosen"],
     }
 

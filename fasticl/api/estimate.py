@@ -95,7 +95,7 @@ class CellCosts:
         if key not in self._timings:
             self._timings[key] = _timing(cell, _USUAL_STACK, sys.maxsize, self._options, Voice())
         timing = self._timings[key]
-        return timing.stepping * cell["steps"] + timing.testing * cell["test_prompts"] * cell["evals"]
+        return timing.stepping * cell["steps"] + timing.testing * cell["test_prompts"] * len(cell.test_steps())
 
 
 def estimate(grid: Grid, out: str | os.PathLike[str] | None = None, **options: Any) -> Estimate:
@@ -134,5 +134,5 @@ def estimate_grids(grids: Sequence[Grid], options: Options, voice: Voice | None 
             memory = max(memory, timing.at_once * timing.size * (model_bytes(timing.engine, cell) + test_bytes(cell)))
         for cell in (cell for group in groups for cell in group):
             stepping, testing = (np.interp(step_cost(cell), costs, column) for column in zip(*timings))
-            seconds += stepping * left[cell] + testing * cell["test_prompts"] * cell["evals"]
+            seconds += stepping * left[cell] + testing * cell["test_prompts"] * len(cell.test_steps())
     return Estimate(len(waiting), float(seconds), own + memory)

@@ -3,63 +3,30 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 from fasticl.api.code import FolderCode
 from fasticl.api.questions import Questions
+from fasticl.api.snapshots import steps_at_hand
 from fasticl.backends.choose import by_shape, stack_for_tests
-from fasticl.backends.plain import PlainStack
 from fasticl.backends.stack import Stack
 from fasticl.errors import FasticlError, FolderError
 from fasticl.grid.cell import Cell
-from fasticl.models.rest import Rest
 from fasticl.process import in_float32
 from fasticl.results.results import Results
 from fasticl.settings.schema import Columns
 from fasticl.settings.setting import counted
 from fasticl.store.answers import Answers, table_name
 from fasticl.store.folder import Folder
-from fasticl.tasks.prompts import Layout
-from fasticl.tasks.testing import Probe
 from fasticl.training.saved import load_stored
-
-
-def _probe(stack: Stack, prompts: int, layout: Layout) -> Probe:
-    """A stack's kernels have one length, so prompts of another go through the plain module."""
-    if layout == stack.layout:
-        return stack.probe(0, prompts)
-    plain = PlainStack.twin_of(stack, 0, stack.rest(0) or Rest())
-    plain.layout = layout
-    return plain.probe(0, prompts)
-
-
-def _steps_at_hand(folder: Folder, cells: Sequence[Cell], steps: Sequence[int]) -> dict[str, list[int]]:
-    """By id. It refuses if no cell has any of them, and warns if some lack one."""
-    at_hand = {
-        cell.id: [
-            step
-            for step in steps or [cell["steps"]]
-            if step == cell["steps"] or folder.snapshot(cell.id, step).exists()
-        ]
-        for cell in cells
-    }
-    if steps and (missing := len(steps) * len(cells) - sum(map(len, at_hand.values()))):
-        kept = ", ".join(map(str, sorted({step for cell in cells for step in cell.snapshot_steps()})))
-        cause = f"{missing} of the snapshots that --step asks for are not there"
-        cause += f". The run kept steps {kept}." if kept else ". Train with --snapshots."
-        if not any(at_hand.values()):
-            raise FolderError(cause)
-        warnings.warn(f"{cause} The table leaves them out.", stacklevel=2)
-    return at_hand
 
 
 def _ask_cell(folder: Folder, stack: Stack, cell: Cell, steps: list[int], questions: Questions) -> Columns:
     columns: Columns = defaultdict(list)
     for step in steps:
         load_stored(stack, cell, folder, *folder.read_weights(cell.id, None if step == cell["steps"] else step))
-        for rows in questions.answers(cell, step, partial(_probe, stack, questions.prompts or cell["test_prompts"])):
-            before, count = len(columns[questions.keys[0]]), len(rows[questions.keys[0]])
+        for rows in questions.answers(stack, step):
+            before, count = (max(map(len, table.values()), default=0) for table in (columns, rows))
             for name in [*columns, *(name for name in rows if name not in columns)]:  # a baseline may serve only some
                 columns[name] += [float("nan")] * (before - len(columns[name])) + rows.get(name, [float("nan")] * count)
     return dict(columns)
@@ -76,7 +43,7 @@ def ask(results: Results, code: FolderCode, options: dict[str, Any], cell_ids: S
         )
     questions = Questions(options, cells)
     questions.warn_of_idle_settings(cells[0])
-    steps = _steps_at_hand(results.folder, cells, questions.steps)
+    steps = steps_at_hand(results.folder, cells, questions.steps)
     answers = Answers(options, results.manifest.tests_version, questions.keys)
     for group in by_shape(cells):
         stack = stack_for_tests(backend, "fp32", group[0])

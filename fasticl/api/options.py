@@ -97,8 +97,11 @@ def plain(value: Any) -> Any:
     return [plain(item) for item in value] if isinstance(value, list | tuple | range) else value
 
 
-def eval_options(name: str = "eval", prompts: Any = None, baselines: Any = True, **questions: Any) -> dict[str, Any]:
-    """`baselines` is a switch, for all or none, or a list of names."""
+def eval_options(
+    name: str | None = None, prompts: Any = None, baselines: Any = True, **questions: Any
+) -> dict[str, Any]:
+    """`baselines` is a switch, for all or none, or a list of names. A probe's table is named after it."""
+    name = str(questions.get("probe") or "eval").strip() if name is None else name
     if isinstance(baselines, list | tuple):
         names = Setting("baselines", "choice", "", choices=catalog.BASELINES).values(baselines) if baselines else ()
     else:

@@ -4,26 +4,34 @@ import dataclasses
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from fasticl.api.ablations import Ablation, Ablations, heads_of, name_of
+from fasticl.api.snapshots import Steps, read_steps
+from fasticl.backends.plain import PlainStack
+from fasticl.backends.stack import Engine, Stack, initial_state
 from fasticl.errors import SettingsError
 from fasticl.grid.cell import Cell, Settings
+from fasticl.models.rest import Rest
 from fasticl.settings import catalog
 from fasticl.settings.schema import Columns
 from fasticl.settings.setting import MOST_CELLS, Setting, describe, flag, reject_unknown
 from fasticl.tasks.base import Task
 from fasticl.tasks.cap import OnCap
+from fasticl.tasks.heads import Head
+from fasticl.tasks.probing import PART_KEYS, method_of, run_probe
 from fasticl.tasks.prompts import Layout
 from fasticl.tasks.regression import Question, Regression
-from fasticl.tasks.testing import Probe, stand_in
+from fasticl.tasks.testing import stand_in
 from fasticl.usercode.blame import blaming
 
 _QUESTIONS = {setting.name: setting for setting in catalog.QUESTIONS}
 _SOURCES = ("delta", "tasks", "arc")
 _MOST_ROWS = 10 * MOST_CELLS
+_MOST_TRACED = 256  # prompts at a time
 
 
 class Questions:
@@ -33,30 +41,59 @@ class Questions:
         given = {name: value for name, value in options.items() if value is not None and name != "name"}
         prompts = dataclasses.replace(catalog.SETTINGS["test_prompts"], name="prompts")
         self.prompts: int | None = prompts.one(given.pop("prompts")) if "prompts" in given else None
-        self.steps: tuple[Any, ...] = (
-            Setting("step", "count", 0, low=0).values(given.pop("step")) if "step" in given else ()
-        )
+        self.steps: Steps = read_steps(given.pop("step")) if "step" in given else ()
+        self._ablations = Ablations(given.pop("ablate")) if "ablate" in given else None
+        probe = Setting("probe", "text", "").one(given.pop("probe")) if "probe" in given else ""
+        self._probe = probe and method_of(cells[0].task, probe)
         self._baselines = tuple(given.pop("baselines"))
         self._sweeps = _read_set(given.pop("set", {}), cells[0])
         self._asked = _read_asked(given, cells)
+        if self._probe and self._asked:
+            other = flag(next(iter(self._asked)))
+            raise SettingsError(
+                f"--probe uses prompts like the training ones, so leave out {other}. --set changes them."
+            )
         if math.prod(map(len, [cells, *self._sweeps.values(), *self._asked.values()])) > _MOST_ROWS:
             raise SettingsError(f"That is over {_MOST_ROWS:,} rows. Ask fewer questions at once.")
         self._changes = [dict(zip(self._sweeps, values)) for values in itertools.product(*self._sweeps.values())]
 
+        one_of_each = {cell.model: cell for cell in cells}
+        for cell, change in itertools.product(one_of_each.values(), self._changes):
+            self._check_fit(cell, change)
+        if self._ablations:
+            self._heads = {model: _heads(_untrained(cell)) for model, cell in one_of_each.items()}
+            self._ablations.check(list(self._heads.values()))
+        self.keys = [
+            *(["step"] if self.steps else []),
+            *(f"set_{name}" for name in self._sweeps),
+            *(["ablate"] if self._ablations else []),
+            *(self._keys_of_probe(one_of_each.values()) if self._probe else self._keys_of_tests(cells[0].task)),
+        ]
+
+    def _keys_of_tests(self, task: Task) -> list[str]:
         names = list(self._asked)
         if not any(source in names for source in _SOURCES):
-            names.insert(0, cells[0].task.table_form.key)
-        names += ["context"] if isinstance(cells[0].task, Regression) and "context" not in names else []
-        self.keys = [*(["step"] if self.steps else []), *(f"set_{name}" for name in self._sweeps), *names]
-        for cell, change in itertools.product({cell.model: cell for cell in cells}.values(), self._changes):
-            self._check_fit(cell, change)
+            names.insert(0, task.table_form.key)
+        return names + (["context"] if isinstance(task, Regression) and "context" not in names else [])
+
+    def _keys_of_probe(self, cells: Iterable[Cell]) -> list[str]:
+        """Found by trying it, which also finds its faults."""
+        tables = [self._probed(_untrained(cell), cell.task, 2) for cell in cells]
+        if not any(tables):
+            name = self._probe.removeprefix("probe_")
+            raise SettingsError(f"--probe {name} finds nothing in these models. Only softmax attention has maps.")
+        return [key for key in PART_KEYS if any(key in table for table in tables)]
+
+    def _probed(self, stack: PlainStack, task: Task, prompts: int) -> Columns:
+        chunks = stack.probe(0, prompts).chunks(min(stack.piece_size(), _MOST_TRACED))
+        return run_probe(task, self._probe, chunks, stack.trace)
 
     def _task(self, cell: Cell, change: Settings) -> tuple[Task, Layout]:
         if not change and not isinstance(cell.task, Regression):
             return cell.task, cell.layout
         with blaming(type(cell.task), "sample"):
             task = cell.task.replace(**change)
-            if isinstance(task, Regression):
+            if isinstance(task, Regression) and not self._probe:
                 task = task.replace(examples=max(task.examples, max(self._asked.get("context", [0])) + 1))
                 task = task.replace(asked=tuple(self._questions(task, change)))
             task.check_seed(cell["seed"])
@@ -88,22 +125,35 @@ class Questions:
             cause += str(cell.layout.tokens)
         raise SettingsError(f"{cause}. Models without learned positions take any length, as with --positions rope.")
 
-    def answers(self, cell: Cell, step: int, probe_for: Callable[[Layout], Probe]) -> Iterator[Columns]:
-        """One model's rows, for each combination of `--set`'s values."""
-        for change in self._changes:
-            task, layout = self._task(cell, change)
-            results = task.evaluate(probe_for(layout), layout).tables["results"]
-            if isinstance(task, Regression):  # it gives every field of a question, asked or not
-                measured = [name for name in results if name not in Question._fields]
-                results = {name: results[name] for name in (*self.keys, *measured) if name in results}
+    def answers(self, stack: Stack, step: int) -> Iterator[Columns]:
+        """The rows of the stack's one model, for each combination of `--set`'s values and each ablation."""
+        (cell,) = stack.cells
+        ablations = self._ablations.of(self._heads[cell.model]) if self._ablations else [()]
+        for change, ablation in itertools.product(self._changes, ablations):
+            results = self._answer(stack, *self._task(cell, change), ablation)
             leading = ({"step": step} if self.steps else {}) | {f"set_{name}": value for name, value in change.items()}
-            count = len(results[self.keys[-1]])
-            yield {name: [value] * count for name, value in leading.items()} | results
+            leading |= {"ablate": name_of(ablation)} if self._ablations else {}
+            if count := max(map(len, results.values()), default=0):
+                yield {name: [value] * count for name, value in leading.items()} | results
+
+    def _answer(self, stack: Stack, task: Task, layout: Layout, ablation: Ablation) -> Columns:
+        """A stack's kernels have one length, and cannot be opened up. So the plain module may have to answer."""
+        prompts = self.prompts or stack.cells[0]["test_prompts"]
+        if self._probe or ablation or layout != stack.layout:
+            stack = plain = PlainStack.twin_of(stack, 0, stack.rest(0) or Rest())
+            plain.layout, plain.ablated = layout, ablation
+            if self._probe:
+                return self._probed(plain, task, prompts)
+        results = task.evaluate(stack.probe(0, prompts), layout).tables["results"]
+        if isinstance(task, Regression):  # it gives every field of a question, asked or not
+            measured = [name for name in results if name not in Question._fields]
+            return {name: results[name] for name in (*self.keys, *measured) if name in results}
+        return results
 
     def warn_of_idle_settings(self, cell: Cell) -> None:
         """A task's tests may replace a setting themselves, or never read it."""
         first = self._changes[0]
-        for name, values in self._sweeps.items():
+        for name, values in () if self._probe else self._sweeps.items():
             compared = {*values} if len(values) > 1 else {*values, cell.task_arguments[name]}
             if len(compared) > 1 and len({self._shown(cell, first | {name: value}) for value in compared}) == 1:
                 warnings.warn(f"--set {name} changes nothing that these tests show a model.", stacklevel=2)
@@ -120,6 +170,16 @@ class Questions:
             return probe.predict(inputs)
 
         return repr((task.evaluate(probe._replace(predict=predict), layout).tables, seen))
+
+
+def _untrained(cell: Cell) -> PlainStack:
+    stack = PlainStack(Engine("plain"), cell)
+    stack.load([cell], [initial_state(cell.model, cell["seed"])], [cell.model.rest(cell["seed"])])
+    return stack
+
+
+def _heads(stack: PlainStack) -> list[Head]:
+    return heads_of(stack.trace(stack.cells[0].task.draw(stack.probe(0, 2).random()).inputs).attention)
 
 
 def _read_set(given: Any, cell: Cell) -> dict[str, tuple[Any, ...]]:

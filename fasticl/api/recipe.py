@@ -35,6 +35,8 @@ _EVAL_KEYS = (
     "baselines",
     "set",
     "step",
+    "probe",
+    "ablate",
     *catalog.QUESTION_ALIASES,
     *(q.name for q in catalog.QUESTIONS),
 )
@@ -99,7 +101,8 @@ class Recipe:
         keys = {}
         for asked in self.evals:
             reject_unknown(asked, _EVAL_KEYS, "[[eval]] has no key")
-            keys[table_name(str(asked.get("name", "eval")))] = Questions(eval_options(**asked), self.grid.cells).keys
+            options = eval_options(**asked)
+            keys[table_name(str(options["name"]))] = Questions(options, self.grid.cells).keys
         return keys
 
     @property
@@ -194,13 +197,18 @@ def _variants(base: Grid, settings: Settings, tables: Any) -> tuple[dict[str, Gr
     grids = {"preset": base} | {name: Grid(preset=base.preset, **settings | change) for name, change in changes.items()}
     known = {name for grid in grids.values() for cell in grid.cells for name in cell.settings}
     varied = list(dict.fromkeys(name for change in changes.values() for name in catalog.canonical(change, known)))
+    counts = {}
     for name in varied:
-        counts = [len({cell.settings.get(name) for cell in grid.cells} - {None}) for grid in grids.values()]
-        if max(counts) != 1:
-            raise SettingsError(f"variants change '{name}', so it must be a setting with one value in each.")
-    return grids, {
-        variant: {name: grid.cells[0].settings.get(name) for name in varied} for variant, grid in grids.items()
-    }
+        counts[name] = max(len({cell.settings.get(name) for cell in grid.cells} - {None}) for grid in grids.values())
+    fixed = [name for name in varied if counts[name] == 1]
+    told = {variant: {name: grid.cells[0].settings.get(name) for name in fixed} for variant, grid in grids.items()}
+    are_apart = len({tuple(own.values()) for own in told.values()}) == len(told)
+    if unclear := [name for name in varied if not counts[name] or (counts[name] > 1 and not are_apart)]:
+        raise SettingsError(
+            f"variants change '{unclear[0]}', so it, or another that tells them apart, must be a setting with one "
+            "value in each."
+        )
+    return grids, told
 
 
 def _without_other_models(settings: Settings, overrides: Settings) -> Settings:

@@ -1,6 +1,7 @@
 """`Run`: a run folder, opened for reading."""
 
 import os
+import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -18,7 +19,7 @@ from fasticl.errors import SettingsError
 from fasticl.grid.grid import Grid
 from fasticl.process import in_float32, seeded
 from fasticl.results.results import Results
-from fasticl.settings.setting import Setting, listed
+from fasticl.settings.setting import Setting, keyword, listed
 from fasticl.store.answers import table_name
 from fasticl.store.files import ReadOnlyError
 from fasticl.store.folder import Folder
@@ -30,8 +31,10 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from torch import Tensor, nn
 
-    from fasticl.models.sequence import Trace
     from fasticl.tasks.prompts import Prompts
+    from fasticl.tasks.testing import Trace
+
+_INCHES = Setting("size", "real", 1)
 
 
 class Run:
@@ -79,7 +82,7 @@ class Run:
         return self.data.at_threshold(threshold).boundary().frame
 
     def table(self, name: str) -> pd.DataFrame:
-        """By name: 'cells', a table of the tests, 'scores', 'loss' (the training curves), or one of `evaluate`."""
+        """By name: 'cells', a table of the tests, 'scores', 'loss', 'full-loss', or one of `evaluate`."""
         return self.data.table(name).frame
 
     def to_xarray(self) -> "xarray.Dataset":
@@ -120,6 +123,8 @@ class Run:
         from fasticl.recipes.reading import build
 
         keys |= {key: listed(keys[key]) for key in keys.keys() & {"lines", "panels", "dashed"}}
+        if isinstance(keys.get("size"), str):
+            keys["size"] = [_INCHES.one(side) for side in re.split("[x×,]", keyword(keys["size"]))]
         keys.setdefault("log_y", not all(column.endswith("accuracy") for column in listed(y)))
         chart, folder = build(Chart, plain({"name": name, "x": x, "y": listed(y), **keys}), "chart"), self.data.folder
         with folder.outputs() as outputs:
@@ -129,6 +134,8 @@ class Run:
             charts = self.data.view.charts | {name: msgspec.to_builtins(chart)}
             folder.write_view(msgspec.structs.replace(self.data.view, charts=charts))
             outputs.write(files_of({name: figure}))
+        if self.data.view.report:
+            self.report()
         return figure
 
     def report(self) -> Path:
@@ -141,7 +148,7 @@ class Run:
     def evaluate(
         self,
         *,
-        name: str = "eval",
+        name: str | None = None,
         prompts: int | None = None,
         baselines: bool | list[str] = True,
         backend: str = "auto",
@@ -150,8 +157,8 @@ class Run:
         """Asks every stored model new questions, and writes the table and its figure. See `fasticl eval --help`."""
         from fasticl.api.evaluate import ask
 
-        options, name, folder = eval_options(name, prompts, baselines, **questions), table_name(name), self.data.folder
-        results = Results(folder)
+        options, folder = eval_options(name, prompts, baselines, **questions), self.data.folder
+        name, results = table_name(options["name"]), Results(folder)
         results.need_cells(to_ask=True)
         answers = ask(results, self.code, options, list(results.done), Options(backend=backend).backend)
         try:

@@ -1,10 +1,22 @@
 """Training prompts, as a person reads them."""
 
+import math
+
+from fasticl.grid.cell import Cell
 from fasticl.grid.grid import Grid
 from fasticl.process import in_float32
 from fasticl.settings.setting import Setting, describe
+from fasticl.tasks.prompts import Prompts
 from fasticl.tasks.random import Random
+from fasticl.tasks.training_set import TrainingSet
 from fasticl_kernels.philox import Stream
+
+
+def _prompts(cell: Cell, count: int, step: int) -> Prompts:
+    if not cell.train_prompts:
+        return cell.task.draw(Random(cell["seed"], Stream.TRAIN, range(step, step + 1), count))
+    steps = range(step, step + math.ceil(count / cell["batch"]))
+    return TrainingSet(cell.task, cell.layout, cell["seed"], cell.train_prompts).batches(steps, cell["batch"])
 
 
 @in_float32()
@@ -14,7 +26,6 @@ def sample_prompts(grid: Grid, count: int = 2, step: int = 0) -> str:
     step = Setting("step", "count", 0, low=0, high=10**8).one(step)
     parts, axes = [], grid.axes
     for cell in grid.cells:
-        prompts = cell.task.draw(Random(cell["seed"], Stream.TRAIN, range(step, step + 1), count))
-        place = describe(cell.effective, axes)
+        prompts, place = _prompts(cell, count, step), describe(cell.effective, axes)
         parts += [f"{place} step={step}, prompt {row}:\n{cell.task.spell(prompts, row)}" for row in range(count)]
     return "\n\n".join(parts)

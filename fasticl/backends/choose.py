@@ -133,7 +133,7 @@ def choose_each(backend: str, precision: str | None, cells: Sequence[Cell]) -> l
 def stack_key(cell: Cell) -> Hashable:
     """Cells with equal keys can be trained in one stack, on any back end."""
     shape = cell.model, cell["batch"], cell["steps"], cell["optimiser"], cell.steps_before, cell.first_step
-    return shape, *(backend.key(cell) for backend in BACKENDS.values())
+    return shape, cell.train_prompts, *(backend.key(cell) for backend in BACKENDS.values())
 
 
 def by_shape(cells: Sequence[Cell]) -> list[list[Cell]]:

@@ -89,10 +89,11 @@ TASKS = {
         loss_on=("all", "context", "labels", "index", "unindexed"),
     ),
 }
-# Each gives the matrices that take Muon's step in optimiser.h, where the rest take AdamW's.
+# Each gives the matrices that take Muon's step in optimiser.h, where the rest take AdamW's or SGD's.
 OPTIMISERS: dict[str, FastPath[Callable[[Model], Sequence[tuple[int, int, int]]]]] = {
     "adamw": FastPath(lambda model: [], "beta1 beta2 eps weight_decay clip"),
     "muon": FastPath(lambda model: model.hidden_matrices, "beta1 beta2 eps weight_decay clip"),
+    "sgd": FastPath(lambda model: [], "beta1 beta2 eps weight_decay clip"),
 }
 
 
@@ -188,8 +189,8 @@ class CpuStack(Stack):
     def _predict(self, index: int, inputs: Tensor, step: int | None) -> Tensor:
         return self._kernel_for(None).predict(self._state.params, inputs.contiguous(), self._cell["seed"], step)
 
-    def draw(self, cell: Cell, steps: range) -> Prompts:
-        return (task_path(TASKS, cell) or super().draw)(cell, steps)
+    def _draw_fresh(self, cell: Cell, steps: range) -> Prompts:
+        return (task_path(TASKS, cell) or super()._draw_fresh)(cell, steps)
 
     def _prepare(self, block: range) -> None:
         prompts, self._rates = self.draw(self._cell, self.data_steps(block)), self.rates(self._cell, block)
@@ -210,6 +211,7 @@ class CpuStack(Stack):
         hyper = Hyper(
             mean_rate=1 - cell["beta1"],
             square_rate=1 - cell["beta2"],
+            is_sgd=cell["optimiser"] == "sgd",
             **{name: cell[name] for name in ("eps", "weight_decay", "clip")},
         )
         batches = self._batches(steps)

@@ -12,6 +12,7 @@ from fasticl.errors import FasticlError, SettingsError
 from fasticl.grid.cell import Cell
 from fasticl.models.base import Model
 from fasticl.tasks.prompts import LARGEST_ONE_HOT
+from fasticl.tasks.training_set import set_numbers
 
 T = TypeVar("T")
 SMALLER = "Lower --width, --layers, --examples or --batch."
@@ -34,6 +35,7 @@ def model_bytes(engine: Engine, cell: Cell) -> int:
     # The CPU kernel works on 16 sequences at a time. Fused kernels keep under half of what plain PyTorch does.
     sequences = {"cpu": 8.0, "triton": cell["batch"] / 2}.get(engine.backend, cell["batch"])
     data = (block_steps(engine, cell) + 2) * step_numbers(cell)  # the prompts that are drawn ahead, and their making
+    data += 2 * set_numbers(cell.layout, cell.train_prompts or 0)
     return int(4 * (kept * sequences + data + 10 * cell.model.size + 2 * cell["steps"]))
 
 

@@ -1,6 +1,6 @@
 """The `plain` back end: one cell in a module of its own, under torch.optim. It defines what the others must give."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 
 import torch
@@ -12,9 +12,12 @@ from fasticl.grid.cell import Cell
 from fasticl.models.attributes import Attributes, CannotRestoreError
 from fasticl.models.rest import Rest
 from fasticl.models.running import at_step
+from fasticl.models.tracing import trace_module
 from fasticl.optimisers.base import State
 from fasticl.optimisers.plain import PlainOptimiser
+from fasticl.tasks.heads import Head
 from fasticl.tasks.prompts import mean_loss
+from fasticl.tasks.testing import Trace
 from fasticl.usercode.blame import blaming, place
 
 _PIECE_NUMBERS = 1 << 26  # that a test makes at a time
@@ -28,6 +31,7 @@ class PlainStack(Stack):
     def __init__(self, engine: Engine, cell: Cell, size: int = 1) -> None:
         super().__init__(engine, cell, size)
         self._names = [parameter.name for parameter in self.model.parameters]
+        self.ablated: Collection[Head] = ()  # the heads that are switched off
 
     @classmethod
     def twin_of(cls, stack: Stack, index: int, rest: Rest) -> "PlainStack":
@@ -61,7 +65,7 @@ class PlainStack(Stack):
         self._optimiser = PlainOptimiser(self._restored(module), self.model.hidden, self._cell.settings)
         moments = self.model.views(torch.stack([self._state.mean, self._state.square])) | self._rest.moments
         for name, values in moments.items():
-            if updates := self._rest.updates.get(name, step):
+            if self._optimiser.has_state and (updates := self._rest.updates.get(name, step)):
                 self._optimiser.set_moments(name, values, updates)
         return module
 
@@ -73,7 +77,7 @@ class PlainStack(Stack):
         self._state = State(*(torch.zeros(self.model.size) for _ in State._fields))
         params, mean, square = map(self.model.views, self._state)
         for name, parameter in self._trained.named_parameters():
-            moments, updates = self._optimiser.moments(name) or (None, 0)
+            moments, updates = self._optimiser.moments(name) or (None, 0 if self._optimiser.has_state else self._step)
             if name in params:
                 params[name].copy_(parameter.detach())
             if name in params and moments is not None:
@@ -96,7 +100,8 @@ class PlainStack(Stack):
     def _outputs(self, module: nn.Module, inputs: Tensor, training: bool, step: int) -> Tensor:
         device = self.engine.device
         on_device = torch.device(device) if device != "cpu" else nullcontext()
-        with at_step(module, training, len(inputs), self._cell["seed"], step, device) as calls, calls, on_device:
+        seed = self._cell["seed"]
+        with at_step(module, training, len(inputs), seed, step, device, self.ablated) as calls, calls, on_device:
             return calls.read(module, inputs.clone(), self.layout)
 
     def piece_size(self) -> int:
@@ -106,13 +111,24 @@ class PlainStack(Stack):
     def _has_changed(self, module: nn.Module, before: Attributes) -> bool:
         return bool(self.model.impurity and Attributes.of(module).changed_since(before))
 
-    @torch.no_grad()
-    def _predict(self, index: int, inputs: Tensor, step: int | None) -> Tensor:
+    def _module_to_test(self) -> nn.Module:
         if self._tested is None or self._has_changed(*self._tested):
             module = self.stored_module()
             self._tested = module, Attributes.of(module)
+        return self._tested[0]
+
+    @torch.no_grad()
+    def _predict(self, index: int, inputs: Tensor, step: int | None) -> Tensor:
+        module = self._module_to_test()
         with blaming(self.model.cls, "forward"):
-            return self._outputs(self._tested[0], inputs, False, step or 0).float()
+            return self._outputs(module, inputs, False, step or 0).float()
+
+    @torch.no_grad()
+    def trace(self, inputs: Tensor) -> Trace:
+        """Of inputs that are not packed, as in a test."""
+        module, seed = self._module_to_test(), self._cell["seed"]
+        with blaming(self.model.cls, "forward"), at_step(module, False, len(inputs), seed), inputs.device:
+            return trace_module(module, inputs, self.ablated)
 
     @torch.no_grad()
     def live_and_stored(self, inputs: Tensor) -> tuple[Tensor, Tensor]:

@@ -103,6 +103,8 @@ class ReferenceStack(Stack):
         return cell.optimiser
 
     def _pick_sampler(self, cells: Sequence[Cell]) -> FusedSampler | None:
+        if cells[0].train_prompts:
+            return None
         return self.fused_sampler(cells) or (traced_sampler(cells) if self.engine.compiled else None)
 
     @classmethod
@@ -111,7 +113,7 @@ class ReferenceStack(Stack):
 
     @classmethod
     def divide(cls, engine: Engine, cells: list[Cell]) -> list[list[Cell]]:
-        if not engine.compiled or cls.fused_sampler(cells[:1]):
+        if not engine.compiled or cells[0].train_prompts or cls.fused_sampler(cells[:1]):
             return [cells]
         groups = defaultdict(list)
         for cell in cells:

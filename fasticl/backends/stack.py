@@ -23,6 +23,7 @@ from fasticl.optimisers.schedule import learning_rates
 from fasticl.tasks.prompts import Prompts
 from fasticl.tasks.random import Random
 from fasticl.tasks.testing import Probe
+from fasticl.tasks.training_set import TrainingSet
 from fasticl_kernels.calls import Call
 from fasticl_kernels.philox import Stream
 
@@ -170,10 +171,11 @@ class Stack:
         self.cells: Sequence[Cell] = ()
         self.seconds: dict[str, float] = defaultdict(float)
         self._drawn: range | None = None
+        self._training_sets: dict[TrainingSet, TrainingSet] = {}  # each holds its prompts, which cells may share
 
     def load(self, cells: Sequence[Cell], states: Sequence[State], rests: Sequence[Rest] = ()) -> None:
         """Puts other models of the same shape in the stack. Only a plain loop has any use for their `rests`."""
-        self.cells, self._drawn = cells, None
+        self.cells, self._drawn, self._training_sets = cells, None, {}
 
     def state(self, index: int) -> State:
         """On the CPU. It may change with the next step."""
@@ -235,6 +237,14 @@ class Stack:
         return learning_rates(cell.settings, steps, cell.first_step, rate_before(cell))
 
     def draw(self, cell: Cell, steps: range) -> Prompts:
+        """The batches of these steps, with their inputs packed."""
+        if not cell.train_prompts:
+            return self._draw_fresh(cell, steps)
+        own = TrainingSet(cell.task, self.layout, cell["seed"], cell.train_prompts, self.source, self.engine.device)
+        prompts = self._training_sets.setdefault(own, own).batches(steps, self.batch)
+        return prompts._replace(inputs=prompts.packed)
+
+    def _draw_fresh(self, cell: Cell, steps: range) -> Prompts:
         """The general path for data: the task's own PyTorch code."""
         rng = self.source(cell["seed"], Stream.TRAIN, steps, self.batch, device=self.engine.device)
         prompts = cell.task.draw(rng, self.layout)

@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fasticl.backends.fast_path import FastPath
 from fasticl.backends.stack import Samplers
 from fasticl.grid.cell import Cell
 from fasticl.process import GLOBAL_STATE
+from fasticl.settings import catalog
 from fasticl.tasks import context
 from fasticl.tasks.base import Task
 from fasticl.tasks.cap import CapRegression
@@ -59,6 +61,9 @@ def _cap(cells: Sequence[Cell], tests: Sequence[Any] | None, chunk: Chunk, sampl
     return Trial(tokens, None, measure)
 
 
+_CAP = FastPath(_cap, "phi n dim examples noise_var band_step")
+
+
 def _hcg(cells: Sequence[Cell], tests: Sequence[Any] | None, chunk: Chunk, samplers: Samplers) -> Trial:
     tasks: list[Any] = [cell.task for cell in cells]
     task, seeds = tasks[0], _seeds(cells, chunk)
@@ -73,10 +78,14 @@ def _hcg(cells: Sequence[Cell], tests: Sequence[Any] | None, chunk: Chunk, sampl
     return Trial(tokens, None, partial(task.measure_context, targets, guesses))
 
 
+def _settings_of(task: Task) -> dict[str, Any]:
+    return {name: value for name, value in vars(task).items() if name in catalog.SETTINGS}
+
+
 def _sampler_for(task: Any) -> tuple[Callable[..., Trial], tuple[Any, ...]] | None:
     """What draws the tests of many such tasks in one call, and the settings that they must share."""
-    if type(task) is CapRegression and not task.pole_only:
-        return _cap, (task.dim, task.examples)
+    if type(task) is CapRegression and not _CAP.lacks(_settings_of(task)):
+        return _CAP.code, (task.dim, task.examples)
     if type(task) is Guidance:
         return _hcg, (task.inputs, task.row_count, task.examples, task.prefix, task.named_blanks, task.learns_index)
     return None
@@ -155,5 +164,9 @@ def draw_together(cells: Sequence[Cell], tests: Sequence[Task] | None, chunk: Ch
     """
     if samplers is not Samplers.TASKS and (found := _sampler_for(cells[0].task)):
         return found[0](cells, tests, chunk, samplers)
-    draw = tests[0].draw_test if tests else cells[0].task.draw_context_test
+    return for_each_seed(tests[0].draw_test if tests else cells[0].task.draw_context_test, cells, chunk)
+
+
+def for_each_seed(draw: Draw, cells: Sequence[Cell], chunk: Chunk) -> Trial:
+    """One task's trial for all these cells, with the model axis first."""
     return (_over_seeds if len(cells) >= _FEWEST_MODELS else _one_by_one)(draw, cells, chunk)

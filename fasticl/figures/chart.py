@@ -24,9 +24,14 @@ class Chart:
     log_x: bool = False
     log_y: bool = True
     level: float = 0.0  # a horizontal line, unless 0
-    colour: str = ""  # a heat map of this column over x and y, in place of lines
+    colour: str = ""  # a heat map of this column over x and y, in place of lines. It may hold names
     minus: str = ""  # a column to take from the heat map's
+    each_seed: bool = False  # a line for each, in place of their mean and band
     title: str = ""
+    x_label: str = ""
+    y_label: str = ""
+    size: list[float] = field(default_factory=list)  # width and height in inches
+    caption: bool = True
     least_over: str = ""  # the heat map shows each seed's least value across this column
     headline: bool = False  # whether the page of `reproduce --all` opens with it
     published: list[dict[str, Any]] = field(default_factory=list)  # values of x, of y or of both, and where they belong
@@ -34,6 +39,8 @@ class Chart:
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[\w-]{1,100}", self.name, re.ASCII) or not self.y:
             raise SettingsError(f"Figure '{self.name}' needs a name of letters, digits, - and _, and a column as y.")
+        if self.size and (len(self.size) != 2 or not all(1 <= side <= 40 for side in self.size)):
+            raise SettingsError(f"Figure '{self.name}': a size is a width and a height, from 1 to 40 inches: 3.5x2.5.")
         for mark in self.published:
             xs, ys = (np.ravel(mark.get(name, [])) for name in (self.x, self.y[0]))
             if not len(xs) + len(ys) or ys.dtype.kind not in "if" or (len(xs) and len(ys) and len(xs) != len(ys)):

@@ -12,7 +12,7 @@ from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import NullLocator
 
 from fasticl.figures import style
-from fasticl.figures.plane import Plane, is_disputed, is_unsettled, plane_of
+from fasticl.figures.plane import DISPUTED, Plane, is_disputed, is_unsettled, plane_of
 from fasticl.results.phases import DIVERGED
 from fasticl.results.results import Results
 from fasticl.results.table import Table
@@ -36,8 +36,7 @@ def _draw_phases(ax: Axes, plane: Plane, phases: Table, colours: dict[str, str])
     codes = plane.matrix(phases.frame, phases.frame["phase"].map(list(colours).index))
     edges = {"edgecolors": "white", "lw": 0.3} if codes.size <= 2000 else {}
     plane.draw(ax, codes, cmap=ListedColormap(list(colours.values())), vmin=-0.5, vmax=len(colours) - 0.5, **edges)
-    x, y = plane.places(phases.frame[is_disputed(phases)])
-    ax.plot(x + 0.2, y + 0.78, "o", ms=3, mfc="white", mec="black", mew=0.5)
+    plane.mark_disputed(ax, phases.frame[is_disputed(phases)])
     boxes = [Rectangle(corner, 1, 1) for corner in zip(*plane.places(phases.frame[is_unsettled(phases)]))]
     ax.add_collection(PatchCollection(boxes, rasterized=len(boxes) > 2000, **_HATCHED))
 
@@ -53,7 +52,7 @@ def _legend(results: Results, phases: Table, boundary_symbol: str) -> list[Any]:
         label = f"critical {boundary_symbol}" + (", 95% interval" if has_seeds else " (one seed: no interval)")
         handles.append(Line2D([], [], color="black", marker="s", ms=3, lw=1, label=style.plain(label)))
     if has_seeds:
-        handles.append(Line2D([], [], ls="", marker="o", ms=4, mfc="white", mec="black", label="seeds disagree"))
+        handles.append(Line2D([], [], label="seeds disagree", **DISPUTED))
     return handles
 
 

@@ -31,8 +31,9 @@ def draw_lines(
     for ax, rows in panels:
         spots = _x_axis(ax, rows.frame[chart.x], chart)
         for place, line in rows.groups(chart.lines):
-            if names.label(place) in colours:
-                _draw_line(ax, line, chart, colours[names.label(place)], spots)
+            for _, own in line.groups(["seed"] if chart.each_seed and "seed" in line.frame else []):
+                if names.label(place) in colours:
+                    _draw_line(ax, own, chart, colours[names.label(place)], spots)
         for mark in chart.published:
             meant = rows.select({name: value for name, value in mark.items() if name not in (chart.x, chart.y[0])})
             if labels := [names.label(place) for place, _ in meant.groups(chart.lines)]:
@@ -42,8 +43,9 @@ def draw_lines(
     if chart.log_y:
         _log_scale(panels[0][0], table.frame, chart)
     _legend(figure, chart, colours, names)
-    banded = "seed" in table.open_keys() and "seed" not in chart.placed
-    return [style.part_of(lines, every_line, "lines"), "band: lowest to highest seed" if banded else ""]
+    has_seeds = "seed" in table.open_keys() and "seed" not in chart.placed
+    of_seeds = "a line for each seed" if chart.each_seed else "band: lowest to highest seed"
+    return [style.part_of(lines, every_line, "lines"), of_seeds if has_seeds else ""]
 
 
 def _x_axis(ax: Axes, column: pd.Series, chart: Chart) -> dict[Any, int]:
@@ -74,7 +76,14 @@ def _draw_line(ax: Axes, line: Table, chart: Chart, colour: Any, spots: dict[Any
         line.reduce([chart.x], chart.measured, how).rename(index=spots).sort_index() for how in ("mean", "min", "max")
     )
     first, *others = chart.measured
-    ax.plot(mean.index, mean[first], color=colour, lw=1.4, marker="o" if len(mean) <= 15 else "", ms=2.5)
+    ax.plot(
+        mean.index,
+        mean[first],
+        color=colour,
+        lw=0.9 if chart.each_seed else 1.4,
+        marker="o" if len(mean) <= 15 else "",
+        ms=2.5,
+    )
     if len(line.frame) > len(mean):
         ax.fill_between(mean.index, low[first], high[first], color=colour, alpha=0.15, lw=0)
     for column, dash in zip(others, _DASHES):

@@ -12,6 +12,8 @@ from fasticl.results.cells import sort_key
 from fasticl.results.table import Table
 from fasticl.store.cellfile import MARKS
 
+DISPUTED: dict[str, Any] = {"ls": "", "marker": "o", "ms": 3, "mfc": "white", "mec": "black", "mew": 0.5}
+
 
 class Plane(NamedTuple):
     """With fewer than two axes, one is a column of blanks named ''."""
@@ -49,6 +51,11 @@ class Plane(NamedTuple):
         ax.tick_params(axis="x", labelrotation=90 if sum(len(style.tick(value)) for value in self.xs) > 20 else 0)
         ax.set(xlim=(0, len(self.xs)), ylim=(0, len(self.ys)))
         return mesh
+
+    def mark_disputed(self, ax: Axes, frame: pd.DataFrame) -> None:
+        """A dot in the box of each of these rows, whose seeds disagree."""
+        x, y = self.places(frame)
+        ax.plot(x + 0.2, y + 0.78, **DISPUTED)
 
     def draw_boundary(self, ax: Axes, boundary: Table, along: str) -> bool:
         """Draws each line's critical value and interval; False if none lies inside the grid."""

@@ -14,8 +14,18 @@ from fasticl.figures.diagram import draw_diagram
 from fasticl.figures.panels import draw_chart
 from fasticl.results.results import Results
 from fasticl.results.table import Table
+from fasticl.settings.schema import TRAIN_SET, distance_columns
 
-_TAKEN_NAMES = ("phase-diagram", "loss", "positions", "loss-in-training", "attention", "chart")
+_TAKEN_NAMES = (
+    "phase-diagram",
+    "loss",
+    "positions",
+    "loss-in-training",
+    "attention",
+    "chart",
+    "nearest-baseline",
+    "train-set",
+)
 
 
 def _twins(table: Table, column: str, value: str) -> list[str]:
@@ -37,6 +47,7 @@ def _metric_charts(results: Results, table: Table, swept: list[str]) -> list[Cha
     key = table.column(form.key)
     x = "n" if "n" in swept else swept[0] if swept else key
     twins = {twin for column in table.renamed for twin in _twins(table, column, form.value)}
+    twins |= set(map(table.column, distance_columns(table.renamed).values()))
     charts: list[Chart] = []
     for metric, column in table.renamed.items():
         if metric not in (form.key, f"{form.value}_se") and column not in twins:
@@ -45,6 +56,23 @@ def _metric_charts(results: Results, table: Table, swept: list[str]) -> list[Cha
             dashed = _twins(table, metric, form.value)
             charts.append(Chart(name, x, [column], dashed=dashed, lines=[] if x == key else [key], log_y=is_loss))
     return charts
+
+
+def _training_charts(results: Results, swept: list[str]) -> list[Chart]:
+    table, form = results.table("training"), results.schema.form
+    key, is_logged = table.column(form.key), results.cells.frame["evals"].astype(str).str.startswith("log").any()
+    charts = [Chart("loss-in-training", "step", [table.column(form.value)], "training", lines=[key], log_x=is_logged)]
+    if "nearest" in table.own_names:
+        up = "n" if "n" in swept else swept[0] if swept else key
+        charts.append(Chart("nearest-baseline", "step", [up], "training", colour=table.own_names["nearest"]))
+    return charts
+
+
+def _train_set_chart(results: Results) -> Chart:
+    table = results.table(TRAIN_SET)
+    x = "step" if table.frame["step"].nunique() > 1 else "train_prompts"
+    lines = ["train_prompts"] if x == "step" and "train_prompts" in table.open_keys() else []
+    return Chart(TRAIN_SET, x, ["held_out_loss"], TRAIN_SET, ["train_set_loss"], lines, log_x=x != "step")
 
 
 def _task_charts(results: Results) -> list[Chart]:
@@ -68,13 +96,27 @@ def _task_charts(results: Results) -> list[Chart]:
             dashed = _twins(positions, form.value, form.value)
             charts.append(Chart("positions", x, [value], "positions", dashed, swept[:1], [key], log_y=False))
     if "training" in results.gathered.tables:
-        charts.append(Chart("loss-in-training", "step", [value], "training", lines=[key]))
+        charts += _training_charts(results, swept)
     return charts
+
+
+def _inside_chart(table: Table) -> Chart:
+    """Of a probe or an ablation. One seed's head is not another's, so seeds are not averaged."""
+    asked = [column for column in table.renamed.values() if column in table.keys]
+    parts = [table.column(name) for name in ("head", "layer", "ablate") if table.column(name) in asked]
+    y = next(column for column in table.renamed.values() if column not in asked)
+    x = "step" if "step" in asked and table.frame["step"].nunique() > 1 else [*parts, *table.keys][0]
+    lines = [part for part in parts if part != x]
+    return Chart(table.name, x, [y], table.name, lines=lines, panels=["seed"] if parts else [], log_x=True, log_y=False)
 
 
 def _answers_chart(results: Results, table: Table) -> Chart:
     """Against the question with the most values, with a line for each cap."""
     frame, axes = table.frame, results.cells.axes
+    if not {"ablate", "head", "layer"}.isdisjoint(table.renamed) or {"mse", "accuracy", "loss"}.isdisjoint(
+        table.renamed
+    ):
+        return _inside_chart(table)
     x = max((key for key in table.keys if key not in axes), key=lambda question: frame[question].nunique())
     y = next(column for column in ("mse", "accuracy", "loss") if column in table.renamed)
     swept = [
@@ -95,6 +137,7 @@ def draw_all(results: Results, about: Collection[str] | None = None) -> dict[str
         return figures
     answered = [results.table(name) for name, answers in results.answers.items() if not results.unanswered(answers)]
     charts = [*_task_charts(results), *(_answers_chart(results, table) for table in answered if len(table.frame))]
+    charts += [_train_set_chart(results)] if TRAIN_SET in results.gathered.tables else []
     for stored in [*map(msgspec.to_builtins, charts), *results.manifest.figures, *results.view.charts.values()]:
         try:
             chart = msgspec.convert(stored, Chart)

@@ -54,7 +54,7 @@ class Names:
         """It leaves out a setting that the cell lacks."""
         return ", ".join(
             tick(value)
-            if column in ("model", "test", "variant")
+            if column in ("model", "test", "variant", "head")
             else f"{self.symbol(column)} = {tick(value)}{self._known(_UNITS, column, '')}"
             for column, value in place.items()
             if not is_blank(value)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import math
 import pkgutil
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,7 +13,7 @@ import msgspec
 from fasticl.errors import SettingsError
 from fasticl.grid.components import Component
 from fasticl.settings import catalog
-from fasticl.settings.setting import Setting, Value, describe
+from fasticl.settings.setting import Setting, Value, describe, keyword, spaced_steps
 from fasticl.usercode.blame import blaming
 
 if TYPE_CHECKING:
@@ -47,9 +48,8 @@ def blueprint_of(component: Component, values: tuple[Value, ...], layout: "Layou
 
 def snapshot_steps(spec: str, steps: int) -> list[int]:
     """The steps that `--snapshots` names."""
-    if spec.startswith("log:"):
-        count = Setting("snapshots", "count", 0, low=2, high=10_000).one(spec[4:])
-        return sorted({round(steps ** (i / (count - 1))) for i in range(count)})
+    if keyword(spec).startswith("log:"):
+        return spaced_steps(Setting("snapshots", "times", 0, high=10_000).one(spec), steps)
     if not spec:
         return []
     chosen = sorted(int(step) for step in Setting("snapshots", "count", 0, low=0).values(spec))
@@ -95,8 +95,11 @@ class Pairing:
                     raise SettingsError(f"Task {task.name} and model {model.name} both have '{argument}'. Rename one.")
                 self.settings[name] = dataclasses.replace(component.settings[argument], name=name)
             self.built_in_names |= {} if component.code else names
-        self.settings |= {setting.name: setting for setting in catalog.TRAINING}
-        self.built_in_names |= {setting.name: setting.name for setting in catalog.TRAINING}
+        training = list(catalog.TRAINING)
+        if catalog.TRAIN_PROMPTS.name not in self.settings:  # a user's setting of that name stays theirs
+            training.append(catalog.TRAIN_PROMPTS)
+        self.settings |= {setting.name: setting for setting in training}
+        self.built_in_names |= {setting.name: setting.name for setting in training}
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -142,6 +145,12 @@ class Cell:
         return self.origin.optimiser_steps if self.origin else 0
 
     @property
+    def train_prompts(self) -> int | None:
+        """The size of its training set, if that is finite."""
+        size = self["train_prompts"] if "train_prompts" in self.pairing.built_in_names else math.inf
+        return None if size == math.inf else int(size)
+
+    @property
     def task_arguments(self) -> Settings:
         return {argument: self.settings[name] for argument, name in self.pairing.task_names.items()}
 
@@ -176,10 +185,14 @@ class Cell:
             _check_sampling(self.pairing.task, tuple(self.task_arguments.values()))
         self.model.check(self.task)
         self.snapshot_steps()
+        if self.train_prompts:
+            from fasticl.tasks.training_set import check_size
+
+            check_size(self.layout, self.train_prompts)
         self.task.check_seed(self["seed"])
 
     def test_steps(self) -> set[int]:
-        return {-(-self["steps"] * (i + 1) // self["evals"]) for i in range(self["evals"])}
+        return set(spaced_steps(self["evals"], self["steps"]))
 
     def snapshot_steps(self) -> list[int]:
         """A user's tests may change, so the weights that each one saw are kept, to be tested again."""

@@ -19,7 +19,7 @@ def find_rules(given: Mapping[str, Any], known: Mapping[str, Setting]) -> Rules:
     """The numbers that are given as another setting, alone or times or over a constant."""
     rules = {}
     for name, value in given.items():
-        is_number = name in known and known[name].kind in ("count", "pool", "span", "real")
+        is_number = name in known and known[name].kind in ("count", "pool", "span", "times", "real")
         match = _RULE.fullmatch(value.replace(" ", "")) if is_number and isinstance(value, str) else None
         if match and (leader := match[1].replace("-", "_")) != name and leader in known:
             if match[2] == "/" and not float(match[3]):

@@ -30,21 +30,22 @@ class Grid:
 
         Grid(phi="15:180:15", n=[4, 64, "inf"], seeds=4)
 
-    `task` and `model` take a built-in name, 'file.py:Name' or a class; `model` may be a list.
+    `task` and `model` take a built-in name, 'file.py:Name' or a class; `model` may be a list. It is 'transformer' by
+    default, and 'hybrid' if `blocks` is given.
     """
 
-    def __init__(
-        self, task: Any = "cap", *, model: Any = "transformer", preset: str | None = None, **settings: Any
-    ) -> None:
+    def __init__(self, task: Any = "cap", *, model: Any = None, preset: str | None = None, **settings: Any) -> None:
         if preset is not None:
             preset = choice("preset", preset, catalog.PRESETS)
-        if all(isinstance(part, str) and ":" not in part for part in [task, *listed(model)]):
+        if all(isinstance(part, str) and ":" not in part for part in [task, *listed(model or "")]):
             read_sweeps(catalog.canonical(settings), catalog.SETTINGS)  # most bad input stops here, with no torch
         self._make(task, model, preset, settings)
 
     @in_float32()
     def _make(self, task: Any, model: Any, preset: str | None, settings: Settings) -> None:
         self.task = components.find("task", task)
+        if model is None:
+            model = "hybrid" if "blocks" in catalog.canonical(settings).keys() - self.task.settings else "transformer"
         models = [components.find("model", one) for one in listed(model)]
         if not models:
             raise SettingsError("The list of models is empty. Name at least one.")

@@ -143,7 +143,7 @@ class Model:
     @property
     def compiles(self) -> bool:
         """Whether a step is short enough for torch.compile."""
-        return self.cls.compiles
+        return self._outline.compiles
 
     def rest(self, seed: int) -> Rest:
         """All of a cell's module but the flat buffer, on any path but a plain loop."""

@@ -2,7 +2,7 @@
 
 import math
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fasticl.tasks.heads import Head
 from fasticl.tasks.prompts import Layout
 from fasticl_kernels import philox
 
@@ -74,8 +75,9 @@ class Intercept(TorchFunctionMode):
         """A subclass may do this itself. All three are [batch, heads, tokens, size]."""
         return None
 
-    def saw_attention(self, weights: Tensor) -> None:
-        """Called with each map of attention that is computed here."""
+    def saw_attention(self, weights: Tensor) -> Tensor:
+        """Called with each map of attention that is computed here. It returns the one to use."""
+        return weights
 
     def _site(self, rate: float) -> int:
         self.sites, self.drops = self.sites + 1, self.drops or rate > 0
@@ -118,8 +120,7 @@ class Intercept(TorchFunctionMode):
             barred = ~attn_mask if attn_mask.dtype == torch.bool else attn_mask == -math.inf
             empty = (barred | later if is_causal else barred).all(-1, keepdim=True)
             weights = scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
-        self.saw_attention(weights)
-        return self._dropped(weights, dropout_p, site).to(value.dtype) @ value
+        return self._dropped(self.saw_attention(weights), dropout_p, site).to(value.dtype) @ value
 
 
 class OnlyDropout(Intercept):
@@ -148,21 +149,27 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
 
 
 class Maps(Intercept):
-    """Collects the maps of attention, and leaves dropout to PyTorch."""
+    """Collects the maps of attention, in which the `ablated` heads have zeros. With no seed, dropout is PyTorch's."""
 
-    def __init__(self, batch: int) -> None:
-        super().__init__(batch)
+    def __init__(
+        self, batch: int, seed: Tensor | None = None, step: Tensor | None = None, ablated: Collection[Head] = ()
+    ) -> None:
+        super().__init__(batch, seed, step)
         self.maps: list[Tensor] = []
+        self._ablated = ablated
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
         result = super().__torch_function__(function, types, arguments, named)
         softmax = function in (functional.softmax, torch.softmax, Tensor.softmax)
         if softmax and result.ndim > 2 and result.shape[-1] == result.shape[-2]:  # attention that is written out
-            self.saw_attention(result)
+            return self.saw_attention(result)
         return result
 
     def drop(self, x: Tensor, rate: float, site: int) -> Tensor:
-        return functional.dropout(x, rate)
+        return functional.dropout(x, rate) if self.seed is None else super().drop(x, rate, site)
 
-    def saw_attention(self, weights: Tensor) -> None:
-        self.maps.append(weights.reshape(self.batch, -1, *weights.shape[-2:]).clone())
+    def saw_attention(self, weights: Tensor) -> Tensor:
+        by_head = weights.reshape(self.batch, -1, *weights.shape[-2:]).clone()
+        by_head[:, [head.index for head in self._ablated if head.layer == len(self.maps)]] = 0
+        self.maps.append(by_head)
+        return by_head.reshape(weights.shape).clone() if self._ablated else weights

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu, softplus
 
-from fasticl.models.sequence import CausalConvolution, SequenceModel, Start, layer_starts, uniform
+from fasticl.models.sequence import CausalConvolution, SequenceModel, Start, initialise, layer_starts, uniform
 from fasticl.tasks.prompts import Layout
 
 
@@ -27,6 +27,7 @@ class Mixer(nn.Module):
         self.conv1d = CausalConvolution(channels, conv)
         self.x_proj, self.dt_proj = nn.Linear(channels, self.rank + 2 * state, False), nn.Linear(self.rank, channels)
         self.A_log, self.D = nn.Parameter(torch.zeros(channels, state)), nn.Parameter(torch.ones(channels))
+        initialise(self.starts())
 
     def starts(self) -> Iterator[Start]:
         """State n starts by decaying at rate n + 1."""

@@ -8,7 +8,15 @@ from torch import Tensor, nn
 from torch.nn.functional import silu, softplus
 
 from fasticl.models.mamba import Block, step_bias
-from fasticl.models.sequence import CausalConvolution, SequenceModel, Start, head_size, layer_starts, uniform
+from fasticl.models.sequence import (
+    CausalConvolution,
+    SequenceModel,
+    Start,
+    head_size,
+    initialise,
+    layer_starts,
+    uniform,
+)
 from fasticl.tasks.prompts import Layout
 
 
@@ -17,11 +25,13 @@ class Mixer(nn.Module):
 
     def __init__(self, width: int, channels: int, heads: int, state: int, conv: int) -> None:
         super().__init__()
+        head_size(channels, heads, "Width times expand")
         self.channels, self.heads, self.state = channels, heads, state
         self.in_proj = nn.Linear(width, 2 * channels + 2 * state + heads, False)
         self.conv1d = CausalConvolution(channels + 2 * state, conv)
         self.dt_bias, self.A_log, self.D = (nn.Parameter(torch.zeros(heads)) for _ in range(3))
         self.norm, self.out_proj = nn.RMSNorm(channels, eps=1e-5), nn.Linear(channels, width, False)
+        initialise(self.starts())
 
     def starts(self) -> Iterator[Start]:
         yield Start(self.in_proj.weight, uniform(self.in_proj.in_features), hidden=True)
@@ -48,7 +58,6 @@ class Mamba2(SequenceModel):
         self, layout: Layout, layers: int, width: int, heads: int, state: int, conv: int, expand: int, block: str,
         read_in: str, read_out: str,
     ) -> None:  # fmt: skip
-        head_size(expand * width, heads, "Width times expand")
         residual = block == "residual"
         blocks = [Block(width, Mixer(width, expand * width, heads, state, conv), residual) for _ in range(layers)]
         super().__init__(layout, width, blocks, "layer" if residual else "none", read_in, read_out)

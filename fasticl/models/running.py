@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
@@ -11,8 +11,9 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
-from fasticl.models.intercept import Intercept, OnlyDropout
+from fasticl.models.intercept import Intercept, Maps, OnlyDropout
 from fasticl.process import GLOBAL_STATE, seeded
+from fasticl.tasks.heads import Head
 
 
 def _just_call(function: Any = None, *arguments: Any, **named: Any) -> Any:
@@ -51,13 +52,14 @@ def running(module: nn.Module, training: bool) -> Iterator[None]:
 
 @contextmanager
 def at_step(
-    module: nn.Module, training: bool, batch: int, seed: int = 0, step: int = 0, device: torch.device | str = "cpu"
-) -> Iterator[Intercept]:
+    module: nn.Module, training: bool, batch: int, seed: int = 0, step: int = 0, device: torch.device | str = "cpu",
+    ablated: Collection[Head] = (),
+) -> Iterator[Intercept]:  # fmt: skip
     """Runs a module as a plain loop does, with all its random numbers counted from the seed and the step."""
-    counters = (torch.tensor(number, device=device) for number in (seed, step))
+    on_device = [torch.tensor(number, device=device) for number in (seed, step)]
     # PyTorch's CPU generator reads 32 bits of a seed. A constructor has the seed itself, which a step must not.
     with running(module, training), seeded(seed * 0x9E3779B1 + step + (1 << 31)):
-        yield OnlyDropout(batch, *counters)
+        yield Maps(batch, on_device[0], on_device[1], ablated) if ablated else OnlyDropout(batch, *on_device)
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 """What the built-in models share: the embedding, the read-out, and how initial weights are declared."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,9 @@ from torch.nn.functional import one_hot, silu
 
 from fasticl.errors import SettingsError
 from fasticl.models.intercept import Maps
+from fasticl.tasks.heads import Head
 from fasticl.tasks.prompts import LARGEST_ONE_HOT, Layout
+from fasticl.tasks.testing import Trace
 
 Init = Callable[[Tensor], Tensor]  # from uniform numbers of the parameter's shape
 
@@ -21,14 +23,6 @@ class Start(NamedTuple):
     parameter: Tensor
     init: Init
     hidden: bool = False  # a matrix between hidden layers: Muon's to update, and multiplied in low precision
-
-
-class Trace(NamedTuple):
-    """A forward pass, opened up."""
-
-    output: Tensor  # [B, T, outputs]
-    hidden: list[Tensor]  # [B, T, width]: the embedding, then each block's output
-    attention: list[Tensor]  # [B, heads, T, T] for each block that attends
 
 
 def normal(std: float) -> Init:
@@ -49,6 +43,14 @@ def layer_starts(layer: nn.Module | None, init: Init = torch.ones_like, hidden: 
 def torch_starts(layer: Any) -> Iterator[Start]:
     """As nn.Linear starts by default."""
     return (Start(parameter, uniform(layer.in_features)) for parameter in layer.parameters())
+
+
+@torch.no_grad()
+def initialise(starts: Iterable[Start]) -> None:
+    """From PyTorch's global generator, for a layer in a module of a user's."""
+    for parameter, init, _ in starts:
+        if not parameter.is_meta:
+            parameter.copy_(init(torch.rand_like(parameter).clamp(min=2**-24)))
 
 
 def head_size(width: int, heads: int, what: str = "Width") -> int:
@@ -115,11 +117,14 @@ class SequenceModel(nn.Module):
         self.dropout: nn.Module = nn.Dropout(0)
         self.blocks = nn.ModuleList(blocks)
         self.norm = make_norm(norm, width)
-        self.readout = nn.Linear(width, layout.outputs)
+        self.readout: nn.Module = nn.Linear(width, layout.outputs)
 
     def starts(self) -> Iterator[Start]:
         """Every parameter, in the order of the flat buffer. Each block lists its own."""
         yield from self._embed_starts(normal(1) if self.layout.symbols else uniform(self.layout.features))
+        yield from self._body_starts()
+
+    def _body_starts(self) -> Iterator[Start]:
         for block in self.blocks:
             yield from block.starts()  # type: ignore[operator]
         yield from layer_starts(self.norm)
@@ -140,16 +145,16 @@ class SequenceModel(nn.Module):
 
     def hidden_states(self, inputs: Tensor) -> list[Tensor]:
         if self.layout.symbols and not isinstance(self.embed, Embedding):
-            inputs = one_hot(inputs.long(), self.layout.features).to(self.readout.weight.dtype)
+            inputs = one_hot(inputs.long(), self.layout.features).to(next(self.parameters()).dtype)
         x = self.embed(inputs)
         hidden = [self.dropout(x if self.position is None else x + self.position[: x.shape[1]])]
         for block in self.blocks:
             hidden.append(block(hidden[-1]))
         return hidden
 
-    def trace(self, inputs: Tensor) -> Trace:
+    def trace(self, inputs: Tensor, ablated: Collection[Head] = ()) -> Trace:
         """The output, with the hidden states and attention maps behind it."""
-        with Maps(len(inputs)) as attention:
+        with Maps(len(inputs), ablated=ablated) as attention:
             hidden = self.hidden_states(inputs)
         return Trace(self.readout(self.norm(hidden[-1])), hidden, attention.maps)
 

@@ -1,12 +1,15 @@
 """Opens up the forward pass of any module."""
 
+from collections.abc import Collection
 from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor, nn
 
 from fasticl.models.intercept import Maps
-from fasticl.models.sequence import SequenceModel, Trace
+from fasticl.models.sequence import SequenceModel
+from fasticl.tasks.heads import Head
+from fasticl.tasks.testing import Trace
 
 
 def _is_a_stack(module: nn.Module) -> bool:
@@ -36,10 +39,10 @@ def _entries(entry: nn.Module) -> list[nn.Module]:
     return [entry]
 
 
-def trace_module(module: nn.Module, inputs: Tensor) -> Trace:
+def trace_module(module: nn.Module, inputs: Tensor, ablated: Collection[Head] = ()) -> Trace:
     """Its hidden states are copies of its layers' outputs [B, T, ...], in the order in which they ran."""
     if isinstance(module, SequenceModel):
-        return module.trace(inputs)
+        return module.trace(inputs, ablated)
     states: list[tuple[Tensor, Tensor]] = []
 
     def keep(part: nn.Module, arguments: Any, output: Any) -> None:
@@ -49,7 +52,7 @@ def trace_module(module: nn.Module, inputs: Tensor) -> Trace:
         elif isinstance(output, Tensor) and output.ndim > 2 and output.shape[1::-1] == inputs.shape[:2]:
             states.append((output, output.transpose(0, 1).clone()))  # PyTorch's own layers put the tokens first
 
-    with ExitStack() as hooks, Maps(len(inputs)) as attention:
+    with ExitStack() as hooks, Maps(len(inputs), ablated=ablated) as attention:
         for layer in dict.fromkeys(_layers(module)):
             hooks.enter_context(layer.register_forward_hook(keep))
         output = module(inputs.clone())

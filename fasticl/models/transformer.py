@@ -27,6 +27,14 @@ class Sinusoids(nn.Module):
         return x + torch.cat([angles.sin(), angles.cos()], dim=1)[:, : x.shape[2]]
 
 
+def add_positions(model: SequenceModel, kind: str) -> None:
+    """To its embedding, if they are of a kind that goes there."""
+    if kind == "learned":
+        model.position = nn.Parameter(torch.zeros(model.layout.tokens, model.width))
+    if kind == "sinusoidal":
+        model.dropout = nn.Sequential(Sinusoids(), model.dropout)
+
+
 def _rotated(x: Tensor) -> Tensor:
     """Su et al. 2021. Coordinate i of a head pairs with i + size / 2."""
     first, second = x.chunk(2, dim=-1)
@@ -77,6 +85,11 @@ class Switches(NamedTuple):
 class Block(nn.Module):
     def __init__(self, width: int, heads: int, hidden: int, switches: Switches, is_local: bool) -> None:
         super().__init__()
+        if head_size(width, heads) % 2 and switches.positions == "rope":
+            raise SettingsError(
+                f"--positions rope turns pairs of coordinates, and a head has {width // heads}. "
+                "Change --width or --heads."
+            )
         self.heads, self.hidden, self.switches = heads, hidden, switches
         self.slopes = local_slopes(heads) if is_local else [0.0] * heads
         if switches.positions.startswith("alibi"):
@@ -92,7 +105,9 @@ class Block(nn.Module):
             self.up = nn.Linear(width, 2 * hidden if switches.activation == "swiglu" else hidden)
             self.down = nn.Linear(hidden, width)
 
-    def starts(self, std: Callable[[int], float], branch_scale: float) -> Iterator[Start]:
+    def starts(
+        self, std: Callable[[int], float] = lambda fan_in: fan_in**-0.5, branch_scale: float = 1
+    ) -> Iterator[Start]:
         mlp = [(self.mlp_norm, self.up, self.down)] if self.hidden else []
         for norm, inner, outer in [(self.attention_norm, self.qkv, self.mix), *mlp]:
             yield from layer_starts(norm)
@@ -128,19 +143,11 @@ class Transformer(SequenceModel):
         activation: str, scale_residuals: bool, first_head: str, read_in: str, read_out: str,
         positions: str, attention: str, norm: str, local_layers: int,
     ) -> None:  # fmt: skip
-        if head_size(width, heads) % 2 and positions == "rope":
-            raise SettingsError(
-                f"--positions rope turns pairs of coordinates, and a head has {width // heads}. "
-                "Change --width or --heads."
-            )
         switches = Switches(positions, attention, norm, activation, qkv_bias, dropout, test_dropout)
         blocks = [Block(width, heads, width * mlp_ratio, switches, layer < local_layers) for layer in range(layers)]
         super().__init__(layout, width, blocks, norm, read_in, read_out)
-        if positions == "learned":
-            self.position = nn.Parameter(torch.zeros(layout.tokens, width))
         self.dropout = nn.Dropout(dropout if embed_dropout else 0)
-        if positions == "sinusoidal":
-            self.dropout = nn.Sequential(Sinusoids(), self.dropout)
+        add_positions(self, positions)
         self.heads, self.first_head = heads, first_head
         self.branch_scale = (2 * layers) ** -0.5 if scale_residuals else 1
         self.init, self.init_scale, self.embed_std, self.readout_std = init, init_scale, embed_std, readout_std

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from fasticl.optimisers.base import Optimiser, State
@@ -13,11 +12,6 @@ class AdamW(Optimiser):
     beta1: Tensor
     beta2: Tensor
     eps: Tensor
-    weight_decay: Tensor
-
-    def decayed(self, params: Tensor, lr: Tensor) -> Tensor:
-        shrunk = params * (1 - lr * self.weight_decay.float())
-        return torch.cat([shrunk[:, : -self.spared], params[:, -self.spared :]], dim=1) if self.spared else shrunk
 
     def update(self, state: State, grads: Tensor, lr: Tensor, step: Tensor) -> Tensor:
         norm = grads.norm(dim=1, keepdim=True)

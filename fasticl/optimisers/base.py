@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -38,6 +39,7 @@ class Optimiser:
     hidden: list[Matrix]
     spared: int  # this many weights, at the buffer's end, do not decay
     clip: Tensor
+    weight_decay: Tensor
 
     @classmethod
     def tables(cls, hidden: list[Matrix], size: int) -> dict[str, Tensor]:
@@ -47,6 +49,10 @@ class Optimiser:
     def clipped(self, grads: Tensor, norm: Tensor) -> Tensor:
         """As `clip_grad_norm_` leaves each model's gradient."""
         return grads * (self.clip.float() / (norm + 1e-6)).clamp(max=1).where(self.clip > 0, 1)
+
+    def decayed(self, params: Tensor, lr: Tensor) -> Tensor:
+        shrunk = params * (1 - lr * self.weight_decay.float())
+        return torch.cat([shrunk[:, : -self.spared], params[:, -self.spared :]], dim=1) if self.spared else shrunk
 
     def update(self, state: State, grads: Tensor, lr: Tensor, step: Tensor) -> Tensor:
         """One step, in place, at rates `lr` [M, 1]; `step` counts from 0. Returns the gradients' norms [M, 1]."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fasticl.errors import SettingsError
 from fasticl_kernels.newton_schulz import orthogonalise_reference
 
-NAMES = ("adamw", "muon")
+NAMES = ("adamw", "muon", "sgd")
 
 
 def _weight_decay(parameter: Tensor, settings: Mapping[str, Any]) -> float:
@@ -18,7 +18,7 @@ def _weight_decay(parameter: Tensor, settings: Mapping[str, Any]) -> float:
 
 
 class PlainOptimiser:
-    """torch.optim.AdamW; and for `hidden` parameters torch.optim.Muon's step, but in fp32."""
+    """torch.optim.AdamW or SGD; and for `hidden` parameters torch.optim.Muon's step, but in fp32."""
 
     def __init__(self, module: nn.Module, hidden: Mapping[str, tuple[int, ...]], settings: Mapping[str, Any]) -> None:
         if settings["optimiser"] not in NAMES:
@@ -36,11 +36,16 @@ class PlainOptimiser:
             }
             for rate in {0.0, settings["weight_decay"]}
         ]
-        self._adamw = torch.optim.AdamW(groups, betas=(settings["beta1"], settings["beta2"]), eps=settings["eps"])
+        self.has_state = settings["optimiser"] != "sgd"
+        self._pytorch = (
+            torch.optim.AdamW(groups, betas=(settings["beta1"], settings["beta2"]), eps=settings["eps"])
+            if self.has_state
+            else torch.optim.SGD(groups)
+        )
         self._muon: dict[Tensor, dict[str, Tensor]] = {}
 
     def _states(self, parameter: Tensor) -> Any:
-        return self._muon if parameter in self._hidden else self._adamw.state
+        return self._muon if parameter in self._hidden else self._pytorch.state
 
     def moments(self, name: str) -> tuple[Tensor, int] | None:
         """A parameter's mean and square, stacked, and the number of its updates. None if it has had none."""
@@ -58,9 +63,9 @@ class PlainOptimiser:
         norm = nn.utils.clip_grad_norm_(self._parameters.values(), self._settings["clip"] or math.inf)
         if not norm.isfinite():
             return False
-        for group in self._adamw.param_groups:
+        for group in self._pytorch.param_groups:
             group["lr"] = lr
-        self._adamw.step()
+        self._pytorch.step()
         for name, parameter in self._parameters.items():
             if parameter in self._hidden and parameter.grad is not None:
                 self._muon_step(name, parameter, parameter.grad, lr)

@@ -2,21 +2,15 @@
 
 from collections.abc import Sequence
 
-import pandas as pd
-
 from fasticl.results.cells import Cells
 from fasticl.results.gather import Rows
+from fasticl.results.nearest import nearest
 from fasticl.results.table import Table
 from fasticl.settings import catalog
+from fasticl.settings.schema import distance_columns
 from fasticl.store.answers import Answers, nearest_name
 
 _QUESTIONS = [question.name for question in catalog.QUESTIONS]
-
-
-def _nearest(distances: pd.DataFrame) -> pd.DataFrame:
-    """Of baselines that lie equally near, to a part in ten thousand, the simplest is named."""
-    is_nearest = distances.le(distances.min(axis=1) * (1 + 1e-4), axis=0)
-    return pd.DataFrame({"nearest": is_nearest.idxmax(axis=1).str.removeprefix("distance_")})
 
 
 def answer_tables(name: str, answers: Answers, cells: Cells, owners: dict[str, int]) -> dict[str, Table]:
@@ -25,14 +19,16 @@ def answer_tables(name: str, answers: Answers, cells: Cells, owners: dict[str, i
     for cell_id, owner in owners.items():
         rows.add(owner, answers.by_cell.get(cell_id, {}))
     frame = rows.frame(answers.keys)
-    distances = [f"distance_{baseline}" for baseline in catalog.BASELINES if f"distance_{baseline}" in frame]
+    distances = distance_columns(frame.columns)
     if "context" not in answers.keys or not distances:
-        return {name: cells.table(name, frame, answers.keys)}
+        return {name: cells.table(name, frame, answers.keys, nearest(frame, distances))}
+    distances = {baseline: distances[baseline] for baseline in catalog.BASELINES if baseline in distances}
 
     # A model is one cell at one step, and it is nearest to a baseline over all of the questions that it was asked.
     models: Sequence[str] = [key for key in answers.keys if key not in _QUESTIONS]
-    means = frame.groupby([frame.index, *models], sort=False, dropna=False)[distances].mean().reset_index(models)
+    by_model = frame.groupby([frame.index, *models], sort=False, dropna=False)
+    means = by_model[list(distances.values())].mean().reset_index(models)
     return {
-        name: cells.table(name, frame, answers.keys, _nearest(frame[distances])),
-        nearest_name(name): cells.table(nearest_name(name), means, models, _nearest(means[distances])),
+        name: cells.table(name, frame, answers.keys, nearest(frame, distances)),
+        nearest_name(name): cells.table(nearest_name(name), means, models, nearest(means, distances)),
     }

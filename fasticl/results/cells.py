@@ -12,7 +12,8 @@ from fasticl.grid.axes import find_columns
 from fasticl.grid.cell import Settings
 from fasticl.results.gather import FINISHED
 from fasticl.results.select import is_blank
-from fasticl.results.table import Table, free_name
+from fasticl.results.table import Table
+from fasticl.settings.schema import free_name
 from fasticl.settings.setting import describe, span_range
 from fasticl.store.manifest import Manifest
 

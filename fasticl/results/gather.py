@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fasticl.settings.schema import Columns, TableForm, named_scores
+from fasticl.settings.schema import TRAIN_SET, Columns, TableForm, named_scores
 from fasticl.store.cellfile import MARKS, Record
 from fasticl.store.folder import Folder
 from fasticl.store.manifest import Manifest
@@ -82,8 +82,9 @@ def _add_tests(
 ) -> None:
     for test in tests:
         for name, columns in test["tables"].items():
-            if form.by_step or test is tests[-1]:
-                tables[name].add(owner, columns, test["step"] if form.by_step else None)
+            by_step = form.by_step or name == TRAIN_SET
+            if by_step or test is tests[-1]:
+                tables[name].add(owner, columns, test["step"] if by_step else None)
         if not form.by_step and len(record.tests) > 1:
             tables["training"].add(owner, test["tables"]["results"], test["step"])
 
@@ -119,17 +120,25 @@ def gather(folder: Folder, manifest: Manifest, cell_ids: Sequence[str]) -> Gathe
 
 
 def final_losses(folder: Folder, cell_ids: Sequence[str]) -> pd.Series:
-    """Each finished cell's loss on its last training prompts, which it had not seen and which no test uses."""
+    """Each finished cell's loss on unseen prompts: its last training ones, or those held out from a finite set."""
     losses = {}
     for owner, (_, record, arrays) in enumerate(folder.survey(cell_ids, whole=True)):
         if isinstance(record, Record) and record.state in FINISHED:
-            last = arrays["losses"][-max(record.step // 50, 20) :]
-            losses[owner] = last.mean(dtype=float) if record.state == "done" else np.inf
+            losses[owner] = _final_loss(record, arrays["losses"]) if record.state == "done" else np.inf
     return pd.Series(losses, dtype=float)
 
 
-def loss_curves(folder: Folder, cell_ids: Sequence[str], points: int) -> pd.DataFrame:
-    """Each cell's training loss as far as it has come: the mean over log-spaced spans, by the step that ends each."""
+def _final_loss(record: Record, losses: NDArray[np.float32]) -> float:
+    if record.tests and TRAIN_SET in record.tests[-1]["tables"]:
+        return record.tests[-1]["tables"][TRAIN_SET]["held_out_loss"][0]
+    return float(losses[-max(record.step // 50, 20) :].mean(dtype=float))
+
+
+def loss_curves(folder: Folder, cell_ids: Sequence[str], points: int | None) -> pd.DataFrame:
+    """Each cell's training loss as far as it has come: at every step, or as its mean over that many log-spaced spans.
+
+    A span is known by the step that ends it.
+    """
     rows = Rows()
     for owner, (_, record, arrays) in enumerate(folder.survey(cell_ids, whole=True)):
         if isinstance(record, Record) and record.step:
@@ -137,7 +146,8 @@ def loss_curves(folder: Folder, cell_ids: Sequence[str], points: int) -> pd.Data
     return rows.frame(["step", "loss"])
 
 
-def _thinned(losses: NDArray[np.float32], points: int) -> Columns:
-    ends = np.unique(np.geomspace(1, len(losses), points).round().astype(int))
+def _thinned(losses: NDArray[np.float32], points: int | None) -> Columns:
+    steps = len(losses)
+    ends = np.unique(np.geomspace(1, steps, points).round().astype(int)) if points else np.arange(1, steps + 1)
     starts = np.concatenate([[0], ends[:-1]])
     return {"step": ends.tolist(), "loss": (np.add.reduceat(losses.astype(float), starts) / (ends - starts)).tolist()}

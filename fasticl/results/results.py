@@ -15,10 +15,11 @@ from fasticl.results.best import choose_best
 from fasticl.results.boundary import Criterion, boundary_table, onset_table
 from fasticl.results.cells import Cells, cells_of
 from fasticl.results.gather import FINISHED, Gathered, final_losses, gather, loss_curves
+from fasticl.results.nearest import nearest
 from fasticl.results.phases import phase_table
-from fasticl.results.table import Table, free_name
+from fasticl.results.table import Table
 from fasticl.settings import catalog
-from fasticl.settings.schema import TABLE_KEYS
+from fasticl.settings.schema import TABLE_KEYS, distance_columns, free_name
 from fasticl.settings.setting import Setting, listed, suggest
 from fasticl.store.answers import Answers
 from fasticl.store.cellfile import MARKS
@@ -177,8 +178,9 @@ class Results:
         self.need_score()
         return onset_table(self.cells, self.gathered.history, self.criteria)
 
-    def loss_curves(self, points: int = 60) -> Table:
-        return self.cells.table("loss", loss_curves(self.folder, self.cell_ids, points), ["step"])
+    def loss_curves(self, points: int | None = 60) -> Table:
+        name = "loss" if points else "full-loss"
+        return self.cells.table(name, loss_curves(self.folder, self.cell_ids, points), ["step"])
 
     def _cell_table(self) -> Table:
         cells = self.all_cells
@@ -187,9 +189,8 @@ class Results:
 
     def _test_table(self, name: str) -> Table:
         rows = self.gathered.tables[name]
-        return self.cells.table(
-            name, rows, [key for key in ("step", self.schema.form.key, *TABLE_KEYS.get(name, ())) if key in rows]
-        )
+        keys = [key for key in ("step", self.schema.form.key, *TABLE_KEYS.get(name, ())) if key in rows]
+        return self.cells.table(name, rows, keys, nearest(rows, distance_columns(rows.columns)))
 
     def _tried(self) -> Table:
         losses = self._final_losses.to_frame("loss")
@@ -228,6 +229,7 @@ class Results:
             "boundary": self.boundary,
             "onsets": self.onsets,
             "loss": self.loss_curves,
+            "full-loss": partial(self.loss_curves, None),
             "diverged": lambda: cells.table("diverged", diverged[["step"]], []),
             "unsettled": lambda: cells.table("unsettled", self.unsettled[[]], [], self.unsettled),
             **({"tried": self._tried} if self.best_of else {}),

@@ -1,6 +1,6 @@
 """A table that knows which columns name its rows, and so cannot average over one of them by mistake."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,11 +13,6 @@ from fasticl.settings.setting import reject_unknown
 
 class OpenKeyError(SettingsError):
     """A mean would span a key that nobody asked to average over."""
-
-
-def free_name(name: str, taken: Collection[str]) -> str:
-    """A name that a user has taken stays theirs, and the later column gets an underscore."""
-    return free_name(f"{name}_", taken) if name in taken else name
 
 
 @dataclass(frozen=True)
@@ -101,7 +96,7 @@ class Table:
             if not pd.api.types.is_numeric_dtype(self.frame[column]):
                 raise SettingsError(f"The column '{column}' of {self.name} holds no numbers. Choose another.")
 
-    def reduce(self, by: Sequence[str], columns: Sequence[str], how: str = "mean", over: Sequence[str] = ()) -> Any:
+    def reduce(self, by: Sequence[str], columns: Sequence[str], how: Any = "mean", over: Sequence[str] = ()) -> Any:
         """A row for each combination of `by`. Only the seed, and the keys in `over`, may vary within one."""
         by, columns = list(dict.fromkeys(by)), list(dict.fromkeys(columns))
         self.need_numbers(columns)

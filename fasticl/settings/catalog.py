@@ -6,10 +6,11 @@ setting that is newer than a run folder.
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from fasticl.errors import SettingsError
-from fasticl.settings.setting import Setting, Value, flag, keyword, show
+from fasticl.settings.setting import Setting, Value, flag, keyword, show, times_of
 
 _BIG = 2**31 - 1
 
@@ -32,10 +33,14 @@ MODELS = {
     "deltanet": "fasticl.models.deltanet:DeltaNet",
     "lstm": "fasticl.models.recurrent:Lstm",
     "gru": "fasticl.models.recurrent:Gru",
+    "hybrid": "fasticl.models.hybrid:Hybrid",
+    "linear-attention": "fasticl.models.linear_attention:BareLinearAttention",
+    "mlp": "fasticl.models.mlp:Mlp",
 }
 OPTIMISERS = {
     "adamw": "fasticl.optimisers.adamw:AdamW",
     "muon": "fasticl.optimisers.muon:Muon",
+    "sgd": "fasticl.optimisers.sgd:Sgd",
 }
 BOUNDARY_AXES = ("phi", "n")  # without --along. --refine takes the first
 PRESETS = ("laptop", "small", "paper")
@@ -49,6 +54,8 @@ REGRESSION = (
     Setting("dim", "count", 10, "Dimension of the inputs.", 2, 2048),
     Setting("examples", "count", 50, "Examples in a prompt (K, for hcg).", 1, 4096),
     Setting("noise_var", "real", 0.0, "Variance of the label noise.", 0, 1e6),
+    Setting("joint_tokens", "switch", False, "Each x shares a token with its y, and only the last x is a query."),
+    Setting("spectrum", "text", "flat", "Variances of the inputs' coordinates: flat, power:A, or like 4/3/2/1."),
     Setting("band_step", "count", 15, "cap tasks: degrees between the starts of the test bands.", 1, 175),
     Setting("separate_y", "switch", False, "raventos, garg: give y a coordinate that x does not use."),
     Setting("pole_only", "switch", False, "cap: zero the inputs off the pole in training, labels unchanged."),
@@ -91,8 +98,16 @@ SEQUENCES = (
 )
 MODEL = (
     Setting("layers", "count", 10, "Layers.", 1, 256),
+    Setting(
+        "blocks",
+        "pattern",
+        "mamba+attention",
+        "hybrid, which it implies: a pattern of attention, mamba, mamba2, deltanet, lstm and gru, up to --layers.",
+        choices=("attention", "mamba", "mamba2", "deltanet", "lstm", "gru"),
+    ),
     Setting("width", "count", 128, "Width of the residual stream.", 1, 8192),
-    Setting("heads", "count", 8, "transformer, deltanet, mamba2: heads.", 1, 8192),
+    Setting("heads", "count", 8, "transformer, deltanet, mamba2, linear-attention: heads.", 1, 8192),
+    Setting("rank", "count", 0, "linear-attention: of a head's queries and keys; 0 for the tokens' size.", 0, 8192),
     Setting("mlp_ratio", "count", 4, "transformer, deltanet: the MLP's units over the width; 0 for no MLP.", 0, 64),
     Setting("dropout", "real", 0.0, "transformer: on embeddings, attention and both branches.", 0, 0.99),
     Setting("embed_dropout", "switch", True, "transformer: dropout acts on the embeddings too."),
@@ -112,7 +127,7 @@ MODEL = (
     Setting(
         "init", "choice", "fixed", "transformer: std is init-scale, or that over √fan-in.", choices=("fixed", "fan-in")
     ),
-    Setting("init_scale", "real", 0.02, "transformer: scale of the initial matrices.", 0, 1e3),
+    Setting("init_scale", "real", 0.02, "transformer, linear-attention: scale of the initial matrices.", 0, 1e3),
     Setting("embed_std", "real", 0.02, "transformer: initial std of position and token embeddings.", 0, 1e3),
     Setting("readout_std", "real", 0.02, "transformer: initial std of the read-out.", 0, 1e3),
     Setting("scale_residuals", "switch", False, "transformer: branches' last matrices start 1/√(2·layers) smaller."),
@@ -142,7 +157,13 @@ TRAINING = (
     Setting("seed", "count", 0, "Seeds by value; see also --seeds.", 0, _BIG),
     Setting("steps", "count", 58_000, "Training steps.", 1, 10**8),
     Setting("batch", "count", 128, "Prompts in a step.", 1, 2**20),
-    Setting("optimiser", "choice", "adamw", "muon takes the hidden matrices, AdamW the rest.", choices=(*OPTIMISERS,)),
+    Setting(
+        "optimiser",
+        "choice",
+        "adamw",
+        "muon takes the hidden matrices, and AdamW the rest; sgd has no momentum.",
+        choices=(*OPTIMISERS,),
+    ),
     Setting("lr", "real", 3e-4, "Peak learning rate.", 0, 1e30, open_low=True),
     *OPTIMISER,
     Setting("warmup", "count", 0, "Steps of linear warm-up.", 0, 10**8),
@@ -151,16 +172,19 @@ TRAINING = (
     ),
     Setting("decay", "real", 0.5, "Final share of the steps that linear and cosine decay over.", 0, 1, open_low=True),
     Setting("test_prompts", "count", 512, "Prompts in each test.", 2, 2**20),
-    Setting("evals", "count", 1, "Evenly spaced tests during training; the last is at the end.", 1, 10_000),
+    Setting(
+        "evals", "times", 1, "Tests during training: K evenly spaced, or log:K. The last is at the end.", 1, 10_000
+    ),
     Setting("snapshots", "text", "", "Keep the weights at these steps (100,1000), or at K log-spaced ones (log:K)."),
 )
+TRAIN_PROMPTS = Setting("train_prompts", "pool", math.inf, "Train on these same prompts again and again.", 1, _BIG)
 
 GROUPS = {
     "Regression tasks": REGRESSION,
     "Hypothesis-class guidance": GUIDANCE,
     "Recall, bursts and chains": SEQUENCES,
     "Model": MODEL,
-    "Training": TRAINING,
+    "Training": (*TRAINING, TRAIN_PROMPTS),
 }
 SETTINGS = {setting.name: setting for group in GROUPS.values() for setting in group}
 SEEDS = Setting("seeds", "count", 1, "Train every cell with seeds 0 to K-1.", 1, 10**6)
@@ -180,15 +204,32 @@ def _above_zero(name: str) -> Condition:
     return Condition(lambda cell: cell[name] > 0, f"{flag(name)} is above 0")
 
 
+def _has_block(*kinds: str) -> Condition:
+    return Condition(
+        lambda cell: "blocks" not in cell or not set(kinds).isdisjoint(cell["blocks"].split("+")),
+        f"--blocks has {' or '.join(kinds)}",
+    )
+
+
 # The settings that have an effect only in some cells.
 ACTS_IF = {
     "decay": _is("schedule", "linear", "cosine"),
+    **dict.fromkeys(("beta1", "beta2", "eps"), _is("optimiser", "adamw", "muon")),
+    "separate_y": Condition(lambda cell: not cell.get("joint_tokens"), "--joint-tokens is off"),
+    **dict.fromkeys(
+        ("curriculum", "queries"),
+        Condition(lambda cell: cell.get("train_prompts", math.inf) == math.inf, "--train-prompts is inf"),
+    ),
     "sparsity": _is("function", "sparse"),
     "task_hidden": _is("function", "relu"),
     "tree_depth": _is("function", "tree"),
     "disparity": _is("sampling", "iid"),
     "named_blanks": _is("prefix", True),
     "prefix_weight": _is("loss_on", "all", "unindexed"),
+    "heads": _has_block("attention", "mamba2", "deltanet"),
+    "mlp_ratio": _has_block("attention", "deltanet"),
+    "conv": _has_block("mamba", "mamba2", "deltanet"),
+    **dict.fromkeys(("state", "expand"), _has_block("mamba", "mamba2")),
     "embed_dropout": _above_zero("dropout"),
     "test_dropout": _above_zero("dropout"),
     "activation": _above_zero("mlp_ratio"),
@@ -200,7 +241,11 @@ ACTS_IF = {
     ),
 }
 # Settings that only make a test more or less thorough, each with the way to pick the most thorough of its values.
-THOROUGHNESS: dict[str, Callable[..., Any]] = {"band_step": min, "test_prompts": max, "evals": max}
+THOROUGHNESS: dict[str, Callable[..., Any]] = {
+    "band_step": min,
+    "test_prompts": max,
+    "evals": partial(max, key=times_of),
+}
 ALIASES = {"num_tasks": "n", "optimizer": "optimiser"}
 QUESTION_ALIASES = {"noise_var": "test_noise_var", "pole_only": "test_pole_only"}
 BASELINES = ("least_squares", "ridge", "dmmse", "bayes", "in_cap_bound")

@@ -27,6 +27,8 @@ _GARG: _Layer = dict(dim=20, examples=41)
 _RAVENTOS: _Layer = dict(dim=8, examples=16, noise_var=0.25, separate_y=True)
 _GUIDANCE: _Layer = dict(examples=5, named_blanks=True)
 
+_HYBRID: _Layer = dict(heads=2, mlp_ratio=2, state=4, embed_std=0.5)
+_BARE: _Layer = dict(layers=1, heads=1, init_scale=0.1, optimiser="adamw", lr=1e-2, weight_decay=0.0)
 _BURSTY: _Layer = dict(dim=63, examples=8)
 _SEQUENCES: _Layer = dict(layers=2)
 _UNPLANTED: _Layer = dict(first_head="random")  # for the tasks on which people study how induction heads form
@@ -39,6 +41,8 @@ _LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
         (None, "mamba"): dict(state=4),
         (None, "mamba2"): dict(state=8, heads=4),
         (None, "deltanet"): dict(width=16, heads=2, mlp_ratio=2),
+        (None, "hybrid"): dict(_HYBRID, width=16),
+        (None, "linear-attention"): _BARE,
         ("cap", "transformer"): dict(steps=3400, lr=1e-2, warmup=200, decay=0.4),
         ("garg", None): dict(dim=4, sparsity=2, task_hidden=8, tree_depth=2, curriculum=250),
         ("raventos", None): dict(noise_var=0.25),
@@ -69,6 +73,9 @@ _LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
         (None, "mamba"): dict(state=4),
         (None, "mamba2"): dict(state=16, heads=4),
         (None, "deltanet"): dict(heads=2, mlp_ratio=2),
+        (None, "hybrid"): _HYBRID,
+        (None, "linear-attention"): _BARE,
+        (None, "mlp"): dict(width=128),
         ("cap-mlp", None): dict(dim=3),
         ("garg", None): dict(_GARG, curriculum=150, batch=16, steps=12_000, width=48),
         ("raventos", None): dict(_RAVENTOS, steps=12_000),
@@ -104,6 +111,9 @@ _LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
         (None, "deltanet"): dict(layers=2),
         (None, "lstm"): dict(layers=2),
         (None, "gru"): dict(layers=2),
+        (None, "hybrid"): dict(layers=4),
+        (None, "linear-attention"): _BARE,
+        (None, "mlp"): dict(layers=4, width=256),
         ("cap-mlp", None): dict(dim=3),
         ("garg", None): dict(_GARG, curriculum=2000, batch=64, steps=500_000, lr=1e-4, weight_decay=0.0),
         ("garg", "transformer"): dict(_GPT2, layers=12, width=256, read_out="torch"),

@@ -1,11 +1,13 @@
 """What a task's tables look like, and how its phases are read from them."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import msgspec
 
 Columns = dict[str, list[Any]]  # a table, column by column
 Tables = dict[str, Columns]
+TRAIN_SET = "train-set"  # the table of the loss on a finite training set, and on prompts held out from it
 # The columns that name a row of a test's table, besides the task's own key.
 TABLE_KEYS = {
     "positions": ["position"],
@@ -50,6 +52,22 @@ class Schema(msgspec.Struct):
     def phase_scores(self) -> list[str]:
         """Each once, that of the last phase first."""
         return list(reversed(dict.fromkeys(score for _, score in self.phases)))
+
+
+def free_name(name: str, taken: Collection[str]) -> str:
+    """A name that a user has taken stays theirs, and the later column gets an underscore."""
+    return free_name(f"{name}_", taken) if name in taken else name
+
+
+def distance_columns(columns: Collection[str]) -> dict[str, str]:
+    """By baseline, the columns of a test's table that hold its distance from the model."""
+    baselines = [name.partition("_")[2] for name in columns if name.startswith(("loss_", "mse_"))]
+    found = {}
+    for baseline in baselines:
+        name = f"distance_{baseline}"
+        is_users = f"{name}_" in columns or "distance" in columns  # a metric of theirs, or its twin
+        found[baseline] = f"{name}_" if is_users else name
+    return {baseline: name for baseline, name in found.items() if name in columns}
 
 
 def named_scores(results: Columns, key: str) -> dict[str, float]:

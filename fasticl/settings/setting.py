@@ -5,14 +5,14 @@ import math
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal, InvalidOperation
 from typing import Any, Literal
 
 from fasticl.errors import SettingsError
 
 Value = bool | int | float | str
-Kind = Literal["count", "pool", "span", "real", "switch", "choice", "text"]
+Kind = Literal["count", "pool", "span", "times", "real", "switch", "choice", "pattern", "text"]
 MOST_CELLS = 1_000_000
 DEEPEST_NESTING = 16  # of the lists and tables in a file
 _SWITCHES = {"on": True, "true": True, "yes": True, "1": True, "off": False, "false": False, "no": False, "0": False}
@@ -87,9 +87,26 @@ def span_range(span: int | str) -> range:
     return range(int(low), int(high or low) + 1)
 
 
+def times_of(times: int | str) -> int:
+    """The count in 20, or in 'log:20'."""
+    return int(str(times).removeprefix("log:"))
+
+
+def spaced_steps(times: int | str, steps: int) -> list[int]:
+    """Where those times fall in a run of that many steps. The last is its end."""
+    count = times_of(times)
+    if isinstance(times, str):
+        return sorted({round(steps ** (i / (count - 1))) for i in range(count)})
+    return sorted({-(-steps * (i + 1) // count) for i in range(count)})
+
+
 @dataclass(frozen=True)
 class Setting:
-    """A `pool` is a count or inf. A `span` is a count or an inclusive range of them, like 7-9."""
+    """A `pool` is a count or inf. A `span` is a count or an inclusive range of them, like 7-9.
+
+    `times` is how often in training: a count of evenly spaced steps, or of log-spaced ones, like log:20.
+    A `pattern` is choices joined by +.
+    """
 
     name: str
     kind: Kind
@@ -140,6 +157,8 @@ class Setting:
             if keyword(text) not in _SWITCHES:
                 raise self._refuse(text, "write on or off")
             return [_SWITCHES[keyword(text)]]
+        if self.kind == "pattern":
+            return ["+".join(replace(self, kind="choice").one(part) for part in text.split("+"))]
         if self.kind == "choice":
             if keyword(text) not in self.choices:
                 raise SettingsError(f"{flag(self.name)} {text}: no such choice. {suggest(text, self.choices)}")
@@ -151,6 +170,8 @@ class Setting:
             return [math.inf]
         if self.infinite and keyword(text) in ("inf", "-inf"):
             return [float(keyword(text))]
+        if self.kind == "times" and keyword(text).startswith("log:"):
+            return [f"log:{replace(self, kind='count', low=2).one(text[4:])}"]
         if self.kind == "span" and re.fullmatch(r"\d+-\d+", text):
             low, high = (self._checked(self._number(end)) for end in text.split("-"))
             if low > high:

@@ -1,5 +1,6 @@
 """The interface of a task. The built-in tasks and a user's own are written against the same one."""
 
+import copy
 import dataclasses
 import inspect
 from dataclasses import dataclass
@@ -10,8 +11,9 @@ import torch
 from torch import Tensor
 
 from fasticl.errors import SettingsError, UserCodeError
-from fasticl.settings.schema import TableForm, Tables, named_scores
+from fasticl.settings.schema import TableForm, Tables, free_name, named_scores
 from fasticl.tasks import context
+from fasticl.tasks.heads import head_scores
 from fasticl.tasks.prompts import (
     Layout,
     Prompts,
@@ -22,13 +24,14 @@ from fasticl.tasks.prompts import (
     without_unasked,
 )
 from fasticl.tasks.random import Random
-from fasticl.tasks.scoring import Totals, standard_metrics
-from fasticl.tasks.testing import Chunk, Probe, Trial, run_tests, stack_rows, stand_in
+from fasticl.tasks.scoring import Totals, distance, standard_metrics
+from fasticl.tasks.testing import Chunk, Probe, Trace, Trial, run_tests, stack_rows, stand_in
 from fasticl.usercode.blame import blaming, names_used_by, place
 from fasticl_kernels.philox import Stream
 
 _COLUMNS = ("test", "position", "step", "seed", "model", "loss", "loss_se", "accuracy", "error")
 _CHECKED_PROMPTS = 12
+_LARGEST_SEEN_POOL = 4096  # a baseline weighs each of its tasks at every token
 _SEEDING = {"default_rng", "RandomState", "Generator", "Random", "manual_seed", "seed"}
 _MOST_NUMBERS = 1 << 27  # in one prompt and its outputs. A test holds sixteen prompts at a time
 
@@ -73,6 +76,8 @@ class Task:
     may_look_ahead: ClassVar[bool] = False  # whether later tokens give nothing away, so that a model may see them
     table_form: ClassVar[TableForm] = TableForm()  # for the built-in tasks
 
+    _trained: "Task | None" = None  # the task that the model was trained on, if this is a test of it
+
     def __init_subclass__(cls) -> None:
         # A user who annotates these does not mean them as settings.
         fixed = ("axes", "phases", "otherwise", "threshold", "higher_is_better", "may_look_ahead")
@@ -92,8 +97,19 @@ class Task:
         return {}
 
     def test_baselines(self, prompts: Prompts) -> dict[str, Tensor]:
-        """Other predictors, by name. Each gives what a model would: values or logits, [count, reads, outputs]."""
+        """Other predictors, by name. Each gives what a model would: values or logits, [count, reads, outputs].
+
+        Add an argument `pool` to see the training pool, in every test. It is a `Random` with a row for each of its
+        tasks, on which to repeat what `sample` does with `rng.pool(n)`; or None, if n is over 4,096.
+        """
         return {}
+
+    def probe_heads(self, prompts: Prompts, trace: Trace) -> dict[str, Any]:
+        """For `fasticl eval --probe heads`. Any method probe_NAME of this form is another probe.
+
+        Each value is [count], or a list with an entry for each layer, [count] or [count, heads]. NaN is left out.
+        """
+        return head_scores(prompts, trace.attention)
 
     def scores(self, losses: dict[str, float]) -> dict[str, float]:
         """The numbers that `phases` names, from each test's loss."""
@@ -101,7 +117,11 @@ class Task:
 
     def replace(self, **settings: Any) -> Any:
         """This task with some settings changed."""
-        return dataclasses.replace(self, **settings)  # type: ignore[type-var]
+        return self._as_its_test(dataclasses.replace(self, **settings))  # type: ignore[type-var]
+
+    def _as_its_test(self, test: "Task") -> "Task":
+        test._trained = self._trained or self  # noqa: SLF001
+        return test
 
     def layout(self) -> Layout:
         """Found by sampling, which also finds most faults of a user's task before any training."""
@@ -183,7 +203,16 @@ class Task:
         read = prompts.read if isinstance(prompts.read, slice) else prompts.read.long().to(rng.device)
         return prompts._replace(inputs=inputs, targets=targets, read=read, mask=mask)
 
-    def measure(self, prompts: Prompts, outputs: Tensor) -> dict[str, Tensor]:
+    def _baselines(self, prompts: Prompts, chunk: Chunk) -> dict[str, Tensor]:
+        wanted = {}
+        if "pool" in inspect.signature(self.test_baselines).parameters:
+            rng = chunk.source(chunk.seed, Stream.TRAIN, range(1), 1, device=chunk.device)
+            (self._trained or self).draw(rng)
+            wanted["pool"] = rng.first_pool(_LARGEST_SEEN_POOL)
+        with blaming(type(self), "test_baselines"), torch.device(chunk.device):
+            return dict(self.test_baselines(prompts, **wanted))
+
+    def measure(self, prompts: Prompts, chunk: Chunk, outputs: Tensor) -> dict[str, Tensor]:
         """Every column of the results, before it is averaged. A baseline's are named COLUMN_BASELINE."""
 
         def of(predicted: Tensor) -> dict[str, Tensor]:
@@ -197,20 +226,20 @@ class Task:
                     raise self._fault(f"must give '{name}' as a tensor {wanted}", "test_metrics")
             return standard_metrics(prompts, predicted) | {name: values.float() for name, values in own.items()}
 
-        found = of(outputs)
-        with blaming(type(self), "test_baselines"):
-            baselines = dict(self.test_baselines(prompts))
-        for baseline, predicted in baselines.items():
+        found, distances = of(outputs), {}
+        for baseline, predicted in self._baselines(prompts, chunk).items():
             if not isinstance(predicted, Tensor) or predicted.numel() != outputs.numel() or baseline == "se":
                 wanted = f"[count, reads, outputs] = {list(outputs.shape)}"
                 raise self._fault(
                     f"must give '{baseline}' as a tensor {wanted}, and not name it 'se'", "test_baselines"
                 )
-            twins = {f"{name}_{baseline}": values for name, values in of(predicted.float().view_as(outputs)).items()}
+            predicted = predicted.float().reshape(outputs.shape)
+            twins = {f"{name}_{baseline}": values for name, values in of(predicted).items()}
             if clashes := twins.keys() & found.keys():
                 raise self._fault(f"gives a second column '{min(clashes)}'. Rename the baseline", "test_baselines")
             found |= twins
-        return found
+            distances[f"distance_{baseline}"] = distance(outputs, predicted, not prompts.targets.is_floating_point())
+        return found | {free_name(name, found): values for name, values in distances.items()}
 
     def evaluate(self, probe: Probe, layout: Layout) -> Findings:
         """Tests one model. Every task is tested through the next four methods."""
@@ -231,12 +260,12 @@ class Task:
             tests = self.tests()
         if not isinstance(tests, dict) or not tests or not all(isinstance(test, Task) for test in tests.values()):
             raise self._fault("must return a dict of names and tasks, like {'train': self}", "tests")
-        return tests
+        return {name: self._as_its_test(copy.copy(test)) for name, test in tests.items()}
 
     def draw_test(self, chunk: Chunk) -> Trial:
         """Some of a test's prompts, and how a model's outputs on them are measured."""
         prompts = self.draw(chunk.random())
-        return Trial(prompts.packed, prompts.mask, partial(self.measure, prompts))
+        return Trial(prompts.packed, prompts.mask, partial(self.measure, prompts, chunk))
 
     def tabulate_tests(self, totals: dict[Any, Totals], seed: int) -> Findings:
         """The tables and scores of the tests that `plan_tests` gave."""
@@ -263,9 +292,7 @@ class Task:
         prompts = self.draw(chunk.random())
 
         def measure(outputs: Tensor) -> dict[str, Tensor]:
-            with blaming(type(self), "test_baselines"):
-                baselines = dict(self.test_baselines(prompts))
-            return context.measure_context(prompts, outputs, list(baselines.values()))
+            return context.measure_context(prompts, outputs, list(self._baselines(prompts, chunk).values()))
 
         return Trial(prompts.packed, None, measure)
 

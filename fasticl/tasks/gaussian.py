@@ -25,7 +25,7 @@ class Raventos(Regression):
         return rng.normal(self.dim)
 
     def layout(self) -> Layout:
-        return super().layout()._replace(features=self.dim + 1 if self.separate_y else self.dim)
+        return super().layout()._replace(features=self.dim + 1 if self.separate_y or self.joint_tokens else self.dim)
 
     def questions(self) -> list[Question]:
         return [Question(tasks="pool"), Question(tasks="fresh")]
@@ -51,6 +51,7 @@ class Garg(Raventos):
     axes = ("function",)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.function == "sparse" and self.sparsity > self.dim:
             raise SettingsError(
                 f"A task of dimension {self.dim} cannot have {self.sparsity} weights. Lower --sparsity."
@@ -100,5 +101,7 @@ class Garg(Raventos):
         return super().label(task, x)
 
     def sample(self, rng: Random) -> Prompts:
+        if self.joint_tokens:  # the one query stays at the end, so only the dimensions rise
+            return super().sample(rng)
         mask = torch.arange(self.examples, device=rng.device) < self._stage(rng)[1]
         return super().sample(rng)._replace(mask=mask)

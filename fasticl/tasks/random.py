@@ -45,11 +45,12 @@ class Random:
         first: int = 0,
     ) -> None:
         self.seed, self.count, self.device = seed, len(steps) * batch, torch.device(device)
-        self.training = stream == Stream.TRAIN
+        self.training = self.shares_prefixes = stream == Stream.TRAIN
         self._steps, self._batch = steps, batch
         self._stream, self._first_draw, self._draws = int(stream), 0, 0
         self._path: tuple[int, ...] = ()  # the calls that led here, which are what names a pool
         self._is_pool = False
+        self._pools: list[tuple[Random, int]] = []  # each finite pool that `pool` has made from it, with its size
         self._first = first  # the first prompt's place in the batch
         self._rows: tuple[int, ...] = (self.count,)  # a result's leading axes
 
@@ -97,12 +98,12 @@ class Random:
     def per_prefix(self, values: Tensor, queries: int) -> Tensor:
         """`values` [count, ...], where each run of `queries` prompts in a training batch has those of its first.
 
-        In a test every prompt keeps its own.
+        In a test, and in a finite training set, every prompt keeps its own.
         """
         if queries < 1 or len(values) != len(self._steps) * self._batch:
             raise ValueError("per_prefix takes a tensor with a row for each prompt, and 1 or more queries")
         rows = torch.arange(len(values), device=values.device)
-        return values[rows - rows % self._batch % queries] if self.training else values
+        return values[rows - rows % self._batch % queries] if self.shares_prefixes else values
 
     def pool(self, n: float, members: Tensor | None = None) -> "Random":
         """A Random for drawing each prompt's task from a fixed pool of n; with `inf`, a fresh task each time.
@@ -119,7 +120,16 @@ class Random:
             child._stream, child._first_draw = _own_stream(child._is_pool, stream, child._path), 0
         else:
             child._stream, child._first_draw = stream, self._draws * _DRAWS
+        if child._is_pool:
+            self._pools.append((child, int(n)))
         return child
+
+    def first_pool(self, most: int) -> "Random | None":
+        """With a row for each member of the first finite pool that was drawn from, unless that has over `most`."""
+        if not self._pools or self._pools[0][1] > most:
+            return None
+        pool, size = self._pools[0]
+        return self.shared(torch.arange(size, device=self.device), pool)
 
     def shared(self, members: Tensor, pool: "int | Random" = 0) -> "Random":
         """A Random for these members of a pool, with results [*members.shape, *shape]. A member is below 2^31.

@@ -13,6 +13,7 @@ from fasticl.tasks.base import Findings, Task, weights
 from fasticl.tasks.prompts import Layout, Prompts
 from fasticl.tasks.random import Random
 from fasticl.tasks.scoring import Totals
+from fasticl.tasks.spectrum import variances
 from fasticl.tasks.testing import Chunk, Trial, stack_rows
 from fasticl_kernels.philox import Stream
 
@@ -56,9 +57,14 @@ class Regression(Task):
     dim: int
     examples: int
     noise_var: float
+    joint_tokens: bool = False
+    spectrum: str = "flat"
     asked: tuple[Question, ...] = ()  # in place of its own `questions`. As a test, it has exactly one
 
     linear: ClassVar[bool] = True  # whether a task is the vector w of y = w . x
+
+    def __post_init__(self) -> None:
+        variances(self.spectrum, self.dim)
 
     def draw_task(self, rng: Random, question: Question) -> Tensor:
         raise NotImplementedError
@@ -103,6 +109,8 @@ class Regression(Task):
     def problem(self, rng: Random, question: Question) -> Problem:
         task = self.draw_task(rng.pool(self.n if question.pooled else math.inf), question)
         x = self.draw_inputs(rng, question)
+        if self.spectrum != "flat":
+            x = x * torch.tensor(variances(self.spectrum, self.dim), device=x.device).sqrt()
         noise_std = math.sqrt(self.noise_var if question.test_noise_var is None else question.test_noise_var)
         noise = noise_std * rng.normal(self.examples)
         if question.arc is not None:
@@ -121,7 +129,12 @@ class Regression(Task):
         return clean + noise, clean
 
     def tokens(self, problem: Problem) -> Tensor:
-        """x, then y padded with zeros, in turn. x fills a token's last coordinates. The last label is never a token."""
+        """x, then y padded with zeros, in turn; or both in one. x fills a token's last coordinates, and y its first.
+
+        The last label is never in a token.
+        """
+        if self.joint_tokens:
+            return _as_query(torch.cat([problem.y[..., None], problem.x], dim=2), self.examples - 1)
         layout = self.layout()
         tokens = problem.x.new_zeros(len(problem.x), layout.tokens, layout.features)
         tokens[:, 0::2, -self.dim :], tokens[:, 1::2, 0] = problem.x, problem.y[:, :-1]
@@ -132,12 +145,20 @@ class Regression(Task):
         return outputs[..., 0]
 
     def layout(self) -> Layout:
-        tokens = 2 * self.examples - 1
-        return Layout(tokens, range(tokens)[AT_EVERY_X], self.dim, False, 1, False)
+        if not self.joint_tokens:
+            tokens = 2 * self.examples - 1
+            return Layout(tokens, range(tokens)[AT_EVERY_X], self.dim, False, 1, False)
+        asks_earlier = any(question.context not in (None, self.examples - 1) for question in self.asked)
+        reads = range(0 if asks_earlier else self.examples - 1, self.examples)
+        return Layout(self.examples, reads, self.dim + 1, False, 1, False)
+
+    def _queried(self, values: Tensor) -> Tensor:
+        """Of values [count, examples], those of the examples that are queries."""
+        return values[:, -1:] if self.joint_tokens else values
 
     def sample(self, rng: Random) -> Prompts:
         problem = self.problem(rng, self.as_in_training())
-        return Prompts(self.tokens(problem), problem.y, AT_EVERY_X)
+        return Prompts(self.tokens(problem), self._queried(problem.y), self.layout().read)
 
     def plan_tests(self, seed: int) -> dict[Any, Task]:
         """Its own questions are asked at the last x. One more, as in training, gives the loss at every position."""
@@ -145,15 +166,18 @@ class Regression(Task):
         return {question: self.replace(asked=(question,)) for question in self.asked or [*own, self.as_in_training()]}
 
     def draw_test(self, chunk: Chunk) -> Trial:
-        problem, tokens = _test_prompts(self, chunk)
+        (problem, tokens), seen = _test_prompts(self, chunk), self.asked[0].context
+        if self.joint_tokens and seen not in (None, self.examples - 1):
+            tokens = _as_query(tokens, seen)
         return Trial(tokens, None, partial(self._measure_answer, chunk, problem))
 
     def _measure_answer(self, chunk: Chunk, problem: Problem, outputs: Tensor) -> dict[str, Tensor]:
         """Errors are against the label without noise, so they are the excess over the noise floor."""
         (question,) = self.asked
         if question.context is None:
-            return self.metrics(outputs, problem.clean)
-        outputs, clean = outputs[:, question.context], problem.clean[:, question.context]
+            return self.metrics(outputs, self._queried(problem.clean))
+        from_the_end = question.context - self.examples  # the last example is always read
+        outputs, clean = outputs[:, from_the_end], problem.clean[:, from_the_end]
         errors, distances = self.metrics(outputs, clean), {}
         for name in self.baselines(problem, question.context, chunk.seed) if question.baselines else ():
             if name in question.baselines:
@@ -170,6 +194,8 @@ class Regression(Task):
             rows = [self.answer_row(question, own.means) for question, own in totals.items()]
             return Findings({"results": stack_rows(rows)}, {})
         key, positions = self.table_form.key, totals.pop(self.as_in_training()).by_position()
+        if self.joint_tokens:
+            positions = [row | {"position": self.examples - 1} for row in positions]
         results = stack_rows([{key: getattr(question, key), **own.means} for question, own in totals.items()])
         scores = self.scores(dict(zip(results[key], results["mse"])))
         return Findings({"results": results, "positions": stack_rows(positions)}, scores)
@@ -185,20 +211,34 @@ class Regression(Task):
 
     def draw_context_test(self, chunk: Chunk) -> Trial:
         problem = self.problem(chunk.random(), self.as_in_training())
-        return Trial(
-            self.tokens(problem), None, lambda outputs: context.quarters(self.metrics(outputs, problem.clean)["mse"])
-        )
+        clean = self._queried(problem.clean)
+
+        def measure(outputs: Tensor) -> dict[str, Tensor]:
+            errors = self.metrics(outputs, clean)["mse"]
+            if not self.joint_tokens:
+                return context.quarters(errors)
+            return context.against_a_guess(errors[:, 0], self.metrics(torch.zeros_like(outputs), clean)["mse"][:, 0])
+
+        return Trial(self.tokens(problem), None, measure)
 
     def scores(self, losses: dict[Any, float]) -> dict[str, float]:
         return {}
 
     def spell(self, prompts: Prompts, row: int) -> str:
-        pairs = zip(
-            prompts.inputs[row, AT_EVERY_X, -self.dim :].tolist(), prompts.targets[row].tolist(), weights(prompts, row)
-        )
+        tokens, labels, notes = prompts.inputs[row], prompts.targets[row].tolist(), weights(prompts, row)
+        if self.joint_tokens:
+            labels, notes = tokens[:-1, 0].tolist() + labels, [""] * (self.examples - 1) + ["  (the query)"]
+        inputs = (tokens if self.joint_tokens else tokens[AT_EVERY_X])[:, -self.dim :].tolist()
         return "\n".join(
-            f"  x = ({', '.join(f'{value:+.3f}' for value in x)})   y = {y:+.3f}{note}" for x, y, note in pairs
+            f"  x = ({', '.join(f'{value:+.3f}' for value in x)})   y = {y:+.3f}{note}"
+            for x, y, note in zip(inputs, labels, notes)
         )
+
+
+def _as_query(tokens: Tensor, example: int) -> Tensor:
+    """Joint tokens, with a zero in place of that example's label."""
+    places, coordinates = (torch.arange(size, device=tokens.device) for size in tokens.shape[1:])
+    return tokens.masked_fill((places == example)[:, None] & (coordinates == 0), 0)
 
 
 @lru_cache(maxsize=1)

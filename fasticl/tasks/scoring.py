@@ -27,6 +27,14 @@ def standard_metrics(prompts: Prompts, outputs: Tensor) -> dict[str, Tensor]:
     return found
 
 
+def distance(outputs: Tensor, baseline: Tensor, classes: bool) -> Tensor:
+    """[count, reads]: the mean squared difference, or for classes the divergence KL(baseline, model)."""
+    if not classes:
+        return (outputs - baseline).square().mean(-1)
+    theirs = baseline.log_softmax(-1)
+    return (theirs.exp() * (theirs - outputs.log_softmax(-1))).where(theirs.exp() > 0, 0).sum(-1)
+
+
 class Totals(NamedTuple):
     """One model's test, added up."""
 

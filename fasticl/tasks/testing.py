@@ -51,6 +51,14 @@ class Probe(NamedTuple):
             yield Chunk(self.source, self.seed, first, min(size, self.prompts - first), self.device)
 
 
+class Trace(NamedTuple):
+    """A forward pass, opened up."""
+
+    output: Tensor  # [B, T, outputs]
+    hidden: list[Tensor]  # [B, T, width]: the embedding, then each block's output
+    attention: list[Tensor]  # [B, heads, T, T] for each block that attends
+
+
 class Trial(NamedTuple):
     """One chunk of one test."""
 

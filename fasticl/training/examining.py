@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fasticl.backends.stack import Stack
-from fasticl.backends.stacked_trials import draw_together, kind_of
-from fasticl.tasks import context
+from fasticl.backends.stacked_trials import draw_together, for_each_seed, kind_of
+from fasticl.settings.schema import TRAIN_SET
+from fasticl.tasks import context, training_set
 from fasticl.tasks.base import Findings, Task
 from fasticl.tasks.testing import Chunk, Probe, Trial, run_tests
 from fasticl.training import settling
@@ -81,7 +82,24 @@ class _Examination:
         first, layout = self._cells[0], self._stack.layout
         draws = {key: partial(self._draw, [plan[key] for plan in self._plans]) for key in self._plans[0]}
         totals = run_tests(draws, layout, self._probe(first["test_prompts"]), first.task.test_on, stacked=True)
-        return [cell.task.findings(own, cell["seed"], layout) for cell, own in zip(self._cells, totals)]
+        findings = [cell.task.findings(own, cell["seed"], layout) for cell, own in zip(self._cells, totals)]
+        if first.train_prompts:
+            self._add_training_set(findings, first.train_prompts)
+        return findings
+
+    def _training_loss(self, step: int, prompts: int) -> list[float]:
+        """Each model's, on that many of a finite training set's prompts or of those held out from it."""
+        draw = partial(for_each_seed, partial(training_set.draw_trial, self._cells[0].task, step), self._cells)
+        totals = run_tests({step: draw}, self._stack.layout, self._probe(prompts), "all", stacked=True)
+        return [own[step].means["loss"] for own in totals]
+
+    def _add_training_set(self, findings: list[Findings], size: int) -> None:
+        prompts = self._cells[0]["test_prompts"]
+        trained_on = self._training_loss(training_set.TRAINED_ON, min(size, prompts))
+        for own, *losses in zip(findings, trained_on, self._training_loss(training_set.HELD_OUT, prompts)):
+            scores = dict(zip(("train_set_loss", "held_out_loss"), losses))
+            own.tables[TRAIN_SET] = {name: [loss] for name, loss in scores.items()}
+            own.scores.update(scores | own.scores)
 
     def early_and_late(self) -> list[tuple[NDArray[Any], ...]]:
         first = self._cells[0]
@@ -105,7 +123,8 @@ def examine(
     for index in losses:
         cell = stack.cells[index]
         plan = cell.task.plan_tests(cell["seed"])
-        groups[kind_of(cell.task), cell["test_prompts"], *plan][index] = plan
+        kind = cell.task if cell.train_prompts else kind_of(cell.task)  # only a task's own code draws a training set
+        groups[kind, cell["test_prompts"], *plan][index] = plan
     for plans in groups.values():
         examination = _Examination(stack, plans)
         tests = [{"step": step, "version": version, **findings._asdict()} for findings in examination.findings()]

@@ -39,9 +39,10 @@ def _reached(cls: type, trees: dict[str, ast.Module]) -> tuple[list[reach.Piece]
     if not hasattr(cls, "test_metrics"):
         whole = reach.reached(trees, classes, None)
         return whole, whole
+    probes = tuple(name for name in dir(cls) if name.startswith("probe_"))
     return (
         reach.reached(trees, classes, _TRAINING_METHODS),
-        reach.reached(trees, classes, _TRAINING_METHODS + _TESTING_METHODS),
+        reach.reached(trees, classes, _TRAINING_METHODS + _TESTING_METHODS + probes),
     )
 
 

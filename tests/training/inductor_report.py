@@ -25,6 +25,9 @@ CASES = {
     "deltanet": dict(model="deltanet"),
     "lstm": dict(model="lstm"),
     "gru": dict(model="gru"),
+    "hybrid": dict(model="hybrid", blocks="attention", train_prompts=7),
+    "linear-attention": dict(model="linear-attention", joint_tokens=True, spectrum="power:1", optimiser="sgd"),
+    "mlp": dict(model="mlp"),
     "own": dict(model=OWN, dropout=0.1, task=f"{ROOT}/docs/examples/my_cap.py:MyCap"),
 }
 

@@ -105,7 +105,8 @@ EXPORT void train(Workspace* work, Steps* steps) {
             update.muon(m[0], int(m[1]), int(m[2]), s.muon_work);
             done = m[0] + m[1] * m[2];
         }
-        update.adamw(done, PARAMETERS);
+        if (s.hyper.is_sgd) update.sgd(PARAMETERS);
+        else update.adamw(done, PARAMETERS);
         s.seconds[0] += work->model.forward_seconds;
         s.seconds[1] += between - began - work->model.forward_seconds;
         s.seconds[2] += now() - between;

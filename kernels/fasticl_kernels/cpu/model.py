@@ -55,7 +55,10 @@ def hand_written(body: str, arguments: Sequence[int], table: bool, tokens: Seque
 class Hyper(ctypes.Structure):
     """The optimiser's settings, as in optimiser.h. The rates are 1 - beta; a clip of 0 is none."""
 
-    _fields_ = tuple((name, ctypes.c_float) for name in ("mean_rate", "square_rate", "eps", "weight_decay", "clip"))
+    _fields_ = (
+        *((name, ctypes.c_float) for name in ("mean_rate", "square_rate", "eps", "weight_decay", "clip")),
+        ("is_sgd", ctypes.c_int32),
+    )
 
 
 class _Steps(ctypes.Structure):

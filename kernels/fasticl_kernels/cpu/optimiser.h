@@ -1,9 +1,10 @@
-// Clipping, AdamW and Muon on one model's flat buffers.
+// Clipping, AdamW, Muon and SGD on one model's flat buffers.
 #pragma once
 #include "tile.h"
 
 struct Hyper {
     float mean_rate, square_rate, eps, weight_decay, clip;  // the rates are 1 - beta
+    int32_t is_sgd;                                         // in place of AdamW and Muon
 };
 
 INLINE float norm_of(const float* values, int64_t count) {
@@ -36,6 +37,12 @@ struct Update {
             float v = u.square[i] += (g * g - u.square[i]) * u.hyper.square_rate;
             u.params[i] = u.params[i] * keep - stride * m / (__builtin_sqrtf(v) * unbias + u.hyper.eps);
         }
+    }
+
+    NOINLINE void sgd(int64_t count) const {
+        const Update u = *this;
+#pragma omp simd
+        for (int64_t i = 0; i < count; i++) u.params[i] = u.params[i] * u.kept_share(i) - u.lr * u.grad_scale * u.grads[i];
     }
 
     static constexpr int PAD = LANES < 8 ? 8 : LANES;

@@ -1,0 +1,50 @@
+"""Layers of different kinds, in a pattern."""
+
+import inspect
+import itertools
+from collections.abc import Iterator
+
+from fasticl.errors import SettingsError
+from fasticl.models import layers as every
+from fasticl.models.sequence import SequenceModel, Start, normal
+from fasticl.models.transformer import add_positions
+from fasticl.tasks.prompts import Layout
+
+_LAYERS = {
+    "attention": every.Attention,
+    "mamba": every.Mamba,
+    "mamba2": every.Mamba2,
+    "deltanet": every.DeltaNet,
+    "lstm": every.Lstm,
+    "gru": every.Gru,
+}
+
+
+class Hybrid(SequenceModel):
+    """The pattern `blocks` is repeated until there are `layers`."""
+
+    def __init__(
+        self, layout: Layout, blocks: str, layers: int, width: int, heads: int, mlp_ratio: int, positions: str,
+        embed_std: float, state: int, conv: int, expand: int, read_in: str, read_out: str,
+    ) -> None:  # fmt: skip
+        pattern = blocks.split("+")
+        if len(pattern) > layers:
+            raise SettingsError(f"--blocks {blocks} has {len(pattern)} layers. Give --layers {len(pattern)} or more.")
+        known = dict(width=width, heads=heads, mlp_ratio=mlp_ratio, state=state, conv=conv, expand=expand)
+        in_attention = positions if positions.startswith(("rope", "alibi")) else "none"
+        made = []
+        for kind in itertools.islice(itertools.cycle(pattern), layers):
+            wanted = inspect.signature(_LAYERS[kind]).parameters
+            made.append(_LAYERS[kind](**{name: (known | {"positions": in_attention})[name] for name in wanted}))
+        super().__init__(layout, width, made, "layer", read_in, read_out)
+        add_positions(self, positions)
+        self.embed_std = embed_std
+        self.compiles = set(pattern) <= {"attention", "mamba2"}
+        for_each_token = width * (24 + 4 * mlp_ratio + 2 * width // heads + expand * (14 + 4 * state))
+        self.activations = layers * layout.tokens * (for_each_token + 5 * heads * layout.tokens)
+
+    def starts(self) -> Iterator[Start]:
+        yield from self._embed_starts(normal(self.embed_std if self.layout.symbols else self.layout.features**-0.5))
+        if self.position is not None:
+            yield Start(self.position, normal(self.embed_std))
+        yield from self._body_starts()

@@ -1,0 +1,12 @@
+"""torch.optim.SGD with no momentum, for each model of a stack."""
+
+from torch import Tensor
+
+from fasticl.optimisers.base import Optimiser, State
+
+
+class Sgd(Optimiser):
+    def update(self, state: State, grads: Tensor, lr: Tensor, step: Tensor) -> Tensor:
+        norm = grads.norm(dim=1, keepdim=True)
+        state.params.copy_(self.decayed(state.params, lr) - lr * self.clipped(grads, norm))
+        return norm
