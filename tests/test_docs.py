@@ -69,6 +69,6 @@ def test_the_notebook_runs_on_a_cpu(tmp_path, monkeypatch):
 def test_the_public_names_are_documented():
     text = (ROOT / "docs/python.md").read_text()
     methods = [name for name in vars(fasticl.Run) if not name.startswith("_") and callable(getattr(fasticl.Run, name))]
-    for name in [*fasticl.__all__, *methods]:
+    for name in [*fasticl.__all__, *fasticl.nn.__all__, *methods]:
         assert f"`{name}" in text
     assert all(getattr(fasticl, name).__doc__ for name in fasticl.__all__)

@@ -42,6 +42,8 @@ def ask(results: Results, code: FolderCode, options: dict[str, Any], cell_ids: S
             "Run its train-grid again first: that tests the stored models, and trains none."
         )
     questions = Questions(options, cells)
+    if len(cell_ids) == len(results.done):  # cells that are added later may be of a model with no heads
+        questions.refuse_if_no_model_can_answer()
     questions.warn_of_idle_settings(cells[0])
     steps = steps_at_hand(results.folder, cells, questions.steps)
     answers = Answers(options, results.manifest.tests_version, questions.keys)
@@ -78,5 +80,6 @@ def ask_the_rest(folder: Folder, code: FolderCode, backend: str, say: Callable[[
             continue
         if old.tests_version == new.tests_version:
             new.by_cell |= old.by_cell
+            new.keys = max(new.keys, old.keys, key=len)
         with folder.outputs():
             folder.write_answers(name, new)

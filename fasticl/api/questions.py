@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -62,12 +62,14 @@ class Questions:
             self._check_fit(cell, change)
         if self._ablations:
             self._heads = {model: _heads(_untrained(cell)) for model, cell in one_of_each.items()}
-            self._ablations.check(list(self._heads.values()))
+        tried = [self._probed(_untrained(cell), cell.task, 2) for cell in one_of_each.values()] if self._probe else []
+        self._probe_finds_nothing = bool(self._probe) and not any(tried)
+        parts = [key for key in PART_KEYS if any(key in table for table in tried)]
         self.keys = [
             *(["step"] if self.steps else []),
             *(f"set_{name}" for name in self._sweeps),
             *(["ablate"] if self._ablations else []),
-            *(self._keys_of_probe(one_of_each.values()) if self._probe else self._keys_of_tests(cells[0].task)),
+            *(parts if self._probe else self._keys_of_tests(cells[0].task)),
         ]
 
     def _keys_of_tests(self, task: Task) -> list[str]:
@@ -76,13 +78,12 @@ class Questions:
             names.insert(0, task.table_form.key)
         return names + (["context"] if isinstance(task, Regression) and "context" not in names else [])
 
-    def _keys_of_probe(self, cells: Iterable[Cell]) -> list[str]:
-        """Found by trying it, which also finds its faults."""
-        tables = [self._probed(_untrained(cell), cell.task, 2) for cell in cells]
-        if not any(tables):
+    def refuse_if_no_model_can_answer(self) -> None:
+        if self._ablations:
+            self._ablations.check(list(self._heads.values()))
+        if self._probe_finds_nothing:
             name = self._probe.removeprefix("probe_")
             raise SettingsError(f"--probe {name} finds nothing in these models. Only softmax attention has maps.")
-        return [key for key in PART_KEYS if any(key in table for table in tables)]
 
     def _probed(self, stack: PlainStack, task: Task, prompts: int) -> Columns:
         chunks = stack.probe(0, prompts).chunks(min(stack.piece_size(), _MOST_TRACED))

@@ -102,7 +102,9 @@ class Recipe:
         for asked in self.evals:
             reject_unknown(asked, _EVAL_KEYS, "[[eval]] has no key")
             options = eval_options(**asked)
-            keys[table_name(str(options["name"]))] = Questions(options, self.grid.cells).keys
+            questions = Questions(options, self.grid.cells)
+            questions.refuse_if_no_model_can_answer()
+            keys[table_name(str(options["name"]))] = questions.keys
         return keys
 
     @property

@@ -60,7 +60,7 @@ def _metric_charts(results: Results, table: Table, swept: list[str]) -> list[Cha
 
 def _training_charts(results: Results, swept: list[str]) -> list[Chart]:
     table, form = results.table("training"), results.schema.form
-    key, is_logged = table.column(form.key), results.cells.frame["evals"].astype(str).str.startswith("log").any()
+    key, is_logged = table.column(form.key), any(isinstance(times, str) for times in results.cells.frame["evals"])
     charts = [Chart("loss-in-training", "step", [table.column(form.value)], "training", lines=[key], log_x=is_logged)]
     if "nearest" in table.own_names:
         up = "n" if "n" in swept else swept[0] if swept else key

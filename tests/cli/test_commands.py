@@ -11,7 +11,7 @@ import pytest
 
 import fasticl
 from fasticl.settings import catalog
-from tests.helpers import cli, options, spawn, tiny, train
+from tests.helpers import ROOT, cli, options, spawn, tiny, train
 
 
 @pytest.mark.renders
@@ -262,3 +262,19 @@ def test_train_takes_one_grid_and_names_an_option_with_no_effect(tmp_path):
     assert (
         "--resolution has no effect without --refine" in cli("train-grid", *options(resolution=2, out=tmp_path)).output
     )
+
+
+def test_with_a_task_or_a_model_help_has_only_their_settings():
+    every, markov = cli("train-grid --help").output, cli("train-grid --help --task markov --model=gru").output
+    for option, is_kept in {
+        "states": True,
+        "width": True,
+        "lr": True,
+        "vocab": False,
+        "disparity": False,
+        "state": False,
+    }.items():
+        assert f"  --{option} " in every and (f"  --{option} " in markov) == is_kept
+    own = cli(f"sample --task {ROOT}/docs/examples/markov.py:Markov -h").output
+    assert "--sharpness X  [default: 2]" in own and "--pairs" not in own
+    assert "Did you mean 'markov'" in cli("train-grid --task markof --help").output

@@ -26,9 +26,11 @@ from tests.helpers import RAMP_OPTIONS, cli, copy_project, edit, ramp, stop_afte
 SLOPES, RATES, STEPS = ["1", "2", "4"], ["0.001", "0.03"], 6
 STACKED_SEEDS = (10, 11, 12)  # which train on `reference`, whose last bits follow the size of its stack
 FIXED = dict(evals=2, warmup=0)
+HYBRID = dict(blocks="attention+gru", heads=1, mlp_ratio=0, layers=2)
 # What a command may answer, where the cells that the folder has make it meaningless.
 REFUSALS = re.compile(
     "Choose another --out|do not vary in that|No cell|That is all|nothing to restore|No row of|other code for Ramp"
+    "|softmax attention"
 )
 NOT_SETTINGS = [
     "seed",
@@ -40,6 +42,7 @@ NOT_SETTINGS = [
     "layers",
     "read_out",
     "direct_input",
+    *["blocks", "heads", "mlp_ratio", "positions", "embed_std", "read_in", "beta1", "beta2", "eps"],
 ]
 ACTIONS = {}
 
@@ -68,11 +71,12 @@ def scratch():
 
 
 @cache
-def alone(steep, model, slope, lr, seed, steps, steps_before):
+def alone(steep, model, slope, lr, seed, steps, steps_before, optimiser, train_prompts):
     """The folder of one cell, trained by itself with this version of the tests."""
     home = copy_project(Path(tempfile.mkdtemp(dir=scratch())) / "project")
     edit(home / "levels.py", "STEEP = 2.0", f"STEEP = {steep}")
     settings = dict(slope=slope, lr=lr, seed=seed, steps=steps_before or steps, width=5, **FIXED)
+    settings |= dict(optimiser=optimiser, train_prompts=train_prompts) | (HYBRID if model == "hybrid" else {})
     grid = ramp(model_in(home, model), f"{home}/ramp.py:Ramp", **settings)
     run = train(grid, home / "first", "reference" if seed in STACKED_SEEDS else "cpu")
     return (train(run.continued(steps=steps), home / "second") if steps_before else run).path
@@ -97,6 +101,8 @@ class Commands(RuleBasedStateMachine):
 
     def train_grid(self, *more, out=None, slope="1", lr="0.001", seed="0", steps=STEPS, model="gru"):
         words = [*RAMP_OPTIONS, "--evals=2", "--warmup=0", f"--task={self.home}/ramp.py:Ramp", f"--steps={steps}"]
+        if "--optimiser=sgd" in more:
+            del words[words.index("--optimiser") : words.index("--optimiser") + 2]
         if model != "gru":
             del words[words.index("--layers") : words.index("--layers") + 2]
             words[words.index("--model") + 1] = model_in(self.home, model)
@@ -164,6 +170,22 @@ class Commands(RuleBasedStateMachine):
         assert self.train_grid(out=other, slope=slope, seed=seed, model="Normed").exit_code == 0
         self.merge(other)
 
+    @action(slope=some(SLOPES), size=some(["3", "12"]))
+    def merge_gradient_descent_on_a_finite_set(self, slope, size):
+        other = self.side_folder()
+        self.train_grid("--optimiser=sgd", f"--train-prompts={size}", out=other, slope=slope)
+        self.merge(other)
+
+    @action(seed=some("01"), question=st.sampled_from([dict(probe="heads"), dict(ablate="each")]))
+    def merge_a_hybrid_and_look_inside(self, seed, question):
+        other = self.side_folder()
+        words = [f"--{name.replace('_', '-')}={value}" for name, value in HYBRID.items()]
+        assert self.train_grid(*words, out=other, seed=seed, model="hybrid").exit_code == 0
+        self.merge(other)
+        ((option, value),) = question.items()
+        if self.command("eval", self.folder, f"--{option}={value}", "--step=all", "--name=inside").exit_code == 0:
+            self.evals["inside"] = question | {"step": "all"}
+
     def merge(self, other):
         result = cli("merge", self.folder, other)
         assert (result.exit_code == 0) == (self.stored_steep() == self.steep), result.output
@@ -171,7 +193,7 @@ class Commands(RuleBasedStateMachine):
     @action(name=st.sampled_from(["eval", "other"]), slopes=some(SLOPES))
     def ask(self, name, slopes):
         if self.command("eval", self.folder, f"--set=slope={slopes}", f"--name={name}").exit_code == 0:
-            self.evals[name] = slopes
+            self.evals[name] = {"set": {"slope": slopes}}
 
     @action(option=st.sampled_from(["--slope=1", "--slope=2,4", "--lr=0.03", "--seed=1", "--steps=4"]))
     def remove(self, option):
@@ -230,7 +252,8 @@ class Commands(RuleBasedStateMachine):
         folder = Folder(Path(tempfile.mkdtemp(dir=self.root)) / "run")
         for cell in cells.itertuples():
             before = int(cell.origin.removeprefix("steps=")) if cell.origin != "scratch" else 0
-            source = alone(self.stored_steep(), cell.model, cell.slope, cell.lr, cell.seed, cell.steps, before)
+            training = cell.steps, before, cell.optimiser, cell.train_prompts
+            source = alone(self.stored_steep(), cell.model, cell.slope, cell.lr, cell.seed, *training)
             if folder.is_run():
                 merge(folder, Folder(source))
             else:
@@ -238,8 +261,10 @@ class Commands(RuleBasedStateMachine):
             if cell.status != "done":
                 folder.cell(folder.manifest().cell_ids[-1]).unlink()
         folder.write_view(Folder(self.folder).view())
-        for name, slopes in self.evals.items() if (cells["status"] == "done").any() else ():
-            fasticl.Run(folder.path).evaluate(name=name, set={"slope": slopes})
+        done = cells.query("status == 'done'")
+        for name, question in self.evals.items() if len(done) else ():
+            if name != "inside" or "hybrid" in set(done["model"]):
+                fasticl.Run(folder.path).evaluate(name=name, **question)
         publish(folder, draw=False)
         return folder.path
 

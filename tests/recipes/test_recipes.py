@@ -223,3 +223,9 @@ def test_a_figure_with_no_rows_is_not_written(tmp_path):
 def test_a_misspelt_column_or_table_is_refused_before_training(old, new, tmp_path):
     assert f"Did you mean '{old.strip(chr(34))}'" in recipe(tmp_path, CLAIM.replace(old, new)).output
     assert not (tmp_path / "run").exists()
+
+
+def test_a_variant_may_fix_a_setting_that_the_recipe_sweeps(tmp_path, no_figures):
+    recipe(tmp_path, "phi = [60, 120]\n[variants]\nother = { phi = 90, noise_var = 1 }")
+    cells = fasticl.Run(tmp_path / "run").table("cells")
+    assert cells[["phi", "variant"]].to_numpy().tolist() == [[60, "preset"], [90, "other"], [120, "preset"]]

@@ -29,6 +29,7 @@ FORGOTTEN = {
     "hcg": dict(loss_on="labels"),
     "adamw": dict(weight_decay=5),
     "muon": dict(beta1=0.5),
+    "sgd": dict(weight_decay=5),
 }
 
 
@@ -116,6 +117,9 @@ CHANGES = [
     (dict(), dict(positions="rope", norm="rms", attention="linear")),
     (dict(dropout=0.4), dict(embed_dropout=False)),
     (dict(model="gru"), dict(direct_input=True)),
+    (dict(), dict(joint_tokens=True, spectrum="power:2", train_prompts=3)),
+    (dict(model="hybrid", width=4, blocks="attention"), dict(blocks="gru")),
+    (dict(model="linear-attention", init_scale=0.5), dict(rank=1)),
     (dict(task="raventos"), dict(separate_y=True)),
     (dict(task="hcg"), dict(named_blanks=True, test_share=0.8, loss_on="unindexed", read_in="torch")),
     (dict(task="hcg", batch=4), dict(queries=2, prefix_weight=0.1, local_layers=1)),
