@@ -106,6 +106,11 @@ IDLE = {
     "first_head": (dict(positions="none"), ["random", "previous"]),
     "readout_std": (dict(read_out="torch"), [0.05, 0.5]),
     "embed_std": (dict(positions="rope"), [0.05, 0.5]),
+    **dict.fromkeys(["beta1", "beta2", "eps"], (dict(optimiser="sgd"), [0.1, 0.5])),
+    "separate_y": (dict(task="raventos", joint_tokens=True), [True, False]),
+    "curriculum": (dict(task="garg", train_prompts=7), [0, 1]),
+    "queries": (dict(task="hcg", train_prompts=7), [1, 5]),
+    **dict.fromkeys(["heads", "mlp_ratio", "conv", "state", "expand"], (dict(model="hybrid", blocks="gru"), [1, 2])),
 }
 
 
@@ -125,7 +130,8 @@ def test_it_still_multiplies_the_cells_in_which_it_acts():
 
 
 @pytest.mark.parametrize(
-    ("name", "values", "kept"), [("band_step", "45,15", 15), ("test_prompts", "8,16", 16), ("evals", "1,3", 3)]
+    ("name", "values", "kept"),
+    [("band_step", "45,15", 15), ("test_prompts", "8,16", 16), ("evals", "1,log:3", "log:3")],
 )
 def test_a_setting_of_the_tests_alone_trains_no_model_twice(name, values, kept):
     with pytest.warns(UserWarning, match="trained once"):

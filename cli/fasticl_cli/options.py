@@ -98,7 +98,7 @@ def grid_options(hidden: bool = False) -> Decorator:
             "--task",
             metavar="NAME",
             hidden=hidden,
-            help=f"{', '.join(catalog.TASKS)}, or file.py:Name. --help then has only its settings.  [default: cap]",
+            help=f"{', '.join(catalog.TASKS)}, or file.py:Name. It narrows this help.  [default: cap]",
         ),
         click.option(
             "--model",

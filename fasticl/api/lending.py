@@ -9,12 +9,10 @@ from fasticl.settings import catalog
 from fasticl.store.cellfile import Record
 from fasticl.store.folder import Folder
 
-_DEFAULTS = {name: setting.default for name, setting in catalog.SETTINGS.items()}
-
 
 def _identity(task: str, settings: Settings) -> Hashable:
     """A setting that is newer than a folder has its catalog default there."""
-    return task, frozenset((name, value) for name, value in settings.items() if value != _DEFAULTS.get(name))
+    return task, frozenset(catalog.without_defaults(settings).items())
 
 
 def identity_of(cell: Cell) -> Hashable:

@@ -75,8 +75,8 @@ class Origin(msgspec.Struct, frozen=True):
 
     @property
     def key(self) -> str:
-        """Equal for origins that give the same starting state."""
-        stages = "; ".join(describe(stage, sorted(stage)) for stage in self.history)
+        """Equal for origins that give the same starting state. One that is older than a setting had its default."""
+        stages = "; ".join(describe(dict(sorted(catalog.without_defaults(stage).items()))) for stage in self.history)
         return f"{stages or self.id} {self.optimiser_steps}"
 
 

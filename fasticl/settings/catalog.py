@@ -275,6 +275,10 @@ def idle_settings(built_in: Mapping[str, Any], symbols: bool) -> list[str]:
     return [name for name, condition in ACTS_IF.items() if name in built_in and not condition.holds(cell)]
 
 
+def without_defaults(settings: Mapping[str, Value]) -> dict[str, Value]:
+    return {name: value for name, value in settings.items() if name not in SETTINGS or value != SETTINGS[name].default}
+
+
 def _standard_spelling(name: str) -> str:
     name = keyword(name).replace("-", "_")
     return ALIASES.get(name, name)

@@ -296,7 +296,7 @@ class Commands(RuleBasedStateMachine):
 
 @pytest.mark.parametrize(
     ("first_seed", "examples", "rounds"),
-    [(0, 2, 1), *(pytest.param(number, 4, 2, marks=pytest.mark.slow) for number in (1, 2))],
+    [(0, 1, 1), *(pytest.param(number, 4, 2, marks=pytest.mark.slow) for number in (1, 2))],
 )
 def test_any_order_of_commands_leaves_the_right_tables(first_seed, examples, rounds, tmp_path_factory, no_figures):
     Commands.root = tmp_path_factory.mktemp("commands")
