@@ -28,7 +28,7 @@ _RAVENTOS: _Layer = dict(dim=8, examples=16, noise_var=0.25, separate_y=True)
 _GUIDANCE: _Layer = dict(examples=5, named_blanks=True)
 
 _HYBRID: _Layer = dict(heads=2, mlp_ratio=2, state=4, embed_std=0.5)
-_BARE: _Layer = dict(layers=1, heads=1, init_scale=0.1, optimiser="adamw", lr=1e-2, weight_decay=0.0)
+_BARE: _Layer = dict(layers=1, heads=4, init_scale=0.1, optimiser="adamw", lr=1e-2, weight_decay=0.0)
 _BURSTY: _Layer = dict(dim=63, examples=8)
 _SEQUENCES: _Layer = dict(layers=2)
 _UNPLANTED: _Layer = dict(first_head="random")  # for the tasks on which people study how induction heads form
