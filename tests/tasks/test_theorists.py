@@ -43,7 +43,13 @@ def test_a_spectrum_that_cannot_be_read_is_refused(spectrum):
 def test_a_layer_set_to_the_known_optimum_has_the_known_loss():
     dim, seen = 3, 8
     (cell,) = fasticl.Grid(
-        "raventos", model="linear-attention", heads=1, preset="laptop", joint_tokens=True, noise_var=0, examples=seen + 1
+        "raventos",
+        model="linear-attention",
+        heads=1,
+        preset="laptop",
+        joint_tokens=True,
+        noise_var=0,
+        examples=seen + 1,
     ).cells
     module, of_x = cell.model.module(), torch.diag(torch.tensor([0.0, *[1] * dim]))[None]
     weights = dict(query=of_x * seen / (seen + dim + 1), key=of_x, value=torch.eye(dim + 1) - of_x)
