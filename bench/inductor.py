@@ -17,7 +17,9 @@ from torch.utils._pytree import tree_leaves
 
 from fasticl.backends.capture import INDUCTOR_OPTIONS
 from fasticl.backends.reference import ReferenceStack
+from fasticl.backends.triton import TritonStack
 from fasticl.process import trace_without_values
+from fasticl.tasks.random import Random
 
 _CONFIG = INDUCTOR_OPTIONS | {
     "fx_graph_cache": False,
@@ -52,6 +54,7 @@ def pretending(capability: int) -> Iterator[None]:
         mock.patch("torch.utils._triton.triton_hash_with_backend", lambda: "0"),
         mock.patch("torch._inductor.runtime.triton_helpers.set_driver_to_gpu"),
         mock.patch.object(GraphLowering, "compile_to_module", _generate),
+        mock.patch.object(TritonStack, "source", Random),  # data from outside the step is really drawn
         torch._inductor.config.patch(_CONFIG),  # noqa: SLF001
     ]
     for owner in (torch.cuda, CudaInterface, CudaInterface.Worker):
