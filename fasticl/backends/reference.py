@@ -27,11 +27,11 @@ from fasticl.models.base import Counters, Forward, Model
 from fasticl.models.intercept import Intercept
 from fasticl.models.rest import Rest
 from fasticl.optimisers.base import Optimiser, State
+from fasticl.optimisers.schedule import RATE_SETTINGS
 from fasticl.tasks.prompts import mean_loss
 from fasticl_kernels.calls import Call, listing
 
 FlatForward = Callable[[Tensor, Tensor, Counters | None], Tensor]  # a `Forward` that takes the flat buffer [M, P]
-_RATE_SETTINGS = "lr", "warmup", "schedule", "decay"
 
 
 def _on_views(model: Model, forward: Forward, flat: Tensor, inputs: Tensor, counters: Counters | None) -> Tensor:
@@ -186,7 +186,7 @@ class ReferenceStack(Stack):
         return torch.cat(outputs, 1)
 
     def _prepare(self, block: range) -> None:
-        schedules = [(*(cell[name] for name in _RATE_SETTINGS), cell.origin and cell.id) for cell in self.cells]
+        schedules = [(*(cell[name] for name in RATE_SETTINGS), cell.origin and cell.id) for cell in self.cells]
         rates = {schedule: self.rates(cell, block) for schedule, cell in dict(zip(schedules, self.cells)).items()}
         self.buffers.rates.copy_(torch.stack(self._filled([rates[schedule] for schedule in schedules]), dim=1))
         for index, cell in enumerate(self.cells if self._sample is None else ()):

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 from fasticl.errors import SettingsError
 from fasticl.models import layers as every
@@ -30,12 +31,12 @@ class Hybrid(SequenceModel):
         pattern = blocks.split("+")
         if len(pattern) > layers:
             raise SettingsError(f"--blocks {blocks} has {len(pattern)} layers. Give --layers {len(pattern)} or more.")
-        known = dict(width=width, heads=heads, mlp_ratio=mlp_ratio, state=state, conv=conv, expand=expand)
-        in_attention = positions if positions.startswith(("rope", "alibi")) else "none"
+        known = dict[str, Any](width=width, heads=heads, mlp_ratio=mlp_ratio, state=state, conv=conv, expand=expand)
+        known["positions"] = positions if positions.startswith(("rope", "alibi")) else "none"
         made = []
         for kind in itertools.islice(itertools.cycle(pattern), layers):
             wanted = inspect.signature(_LAYERS[kind]).parameters
-            made.append(_LAYERS[kind](**{name: (known | {"positions": in_attention})[name] for name in wanted}))
+            made.append(_LAYERS[kind](**{name: known[name] for name in wanted}))
         super().__init__(layout, width, made, "layer", read_in, read_out)
         add_positions(self, positions)
         self.embed_std = embed_std

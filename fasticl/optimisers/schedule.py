@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+RATE_SETTINGS = "lr", "warmup", "schedule", "decay", "steps"  # all that `learning_rates` reads
+
 
 def learning_rates(settings: dict[str, Any], steps: range, first: int = 0, rate_before: float = math.inf) -> Tensor:
     """For a cell's settings. Steps count from 0.

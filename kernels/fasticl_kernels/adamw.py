@@ -7,6 +7,11 @@ from fasticl_kernels.calls import listed
 from fasticl_kernels.validate import FP32, INT64, Arguments
 
 
+def clipped_gradients(grads: Tensor, norm: Tensor, clip: Tensor) -> Tensor:
+    """As `clip_grad_norm_` leaves grads [M, P], whose norms are [M, 1]. A `clip` of 0 is none."""
+    return grads * torch.where(clip > 0, (clip / (norm + 1e-6)).clamp(max=1), 1)
+
+
 def adamw_reference(
     params: Tensor, grads: Tensor, mean: Tensor, square: Tensor, hyper: Tensor, lr: Tensor, step: Tensor,
     only_decay: Tensor | None = None,
@@ -24,7 +29,7 @@ def adamw_reference(
     """
     rate1, rate2, eps, decay, clip = hyper[:, :, None].unbind(1)
     norm = grads.square().sum(1, keepdim=True).sqrt()
-    clipped = grads * torch.where(clip > 0, (clip / (norm + 1e-6)).clamp(max=1), 1)
+    clipped = clipped_gradients(grads, norm, clip)
     mean.lerp_(clipped, rate1)
     square.lerp_(clipped.square(), rate2)
     filled1, filled2 = (-((step + 1) * (-rate).log1p()).expm1() for rate in (rate1, rate2))  # 1 - beta^t

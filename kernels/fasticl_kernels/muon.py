@@ -2,9 +2,9 @@
 
 import math
 
-import torch
 from torch import Tensor
 
+from fasticl_kernels.adamw import clipped_gradients
 from fasticl_kernels.calls import listed
 from fasticl_kernels.newton_schulz import RATE_SCALE
 from fasticl_kernels.newton_schulz import orthogonalise_reference as orthogonalise_reference
@@ -34,7 +34,7 @@ def muon_reference(
     shorter side is over `short_side`.
     """
     rate1, clip = hyper[:, :1], hyper[:, 4:]
-    ahead = mean.lerp(grads * torch.where(clip > 0, (clip / (norm[:, None] + 1e-6)).clamp(max=1), 1), rate1)
+    ahead = mean.lerp(clipped_gradients(grads, norm[:, None], clip), rate1)
     for model, own in enumerate(matrices.tolist()):
         for offset, rows, columns in own:
             place = model, slice(offset, offset + rows * columns)

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +15,7 @@ from fasticl.backends.choose import choose, make_stack
 from fasticl.backends.stack import Engine, initial_state
 from fasticl.backends.triton import TritonStack
 from fasticl.process import trace_without_values
-from tests.helpers import options, pretend_gpu, spawn, tiny, train
+from tests.helpers import ROOT, options, pretend_gpu, spawn, tiny, train
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py covers this on a card")
@@ -143,17 +142,21 @@ def test_a_paper_step_moves_at_most_1400_calculated_megabytes():
     assert traffic.gflops(cell, fused=False) == pytest.approx(169, abs=1)
 
 
+def printed_without_the_interpreter(code):
+    ran = subprocess.run(
+        [sys.executable, "-c", code], cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True, text=True, check=True,
+    )  # fmt: skip
+    return ran.stdout.split()
+
+
 @pytest.mark.slow
 def test_a_laptop_step_with_muon_is_at_most_75_launches_in_inductors_code():
     code = (
         "import fasticl; from bench import traffic; (cell,) = fasticl.Grid(preset='laptop').cells\n"
         "print(cell['optimiser'], cell['layers'], traffic.compiled_launches(cell))"
     )
-    ran = subprocess.run(
-        [sys.executable, "-c", code], cwd=Path(__file__).parents[2], env=os.environ | {"TRITON_INTERPRET": "0"},
-        capture_output=True, text=True, check=True,
-    )  # fmt: skip
-    optimiser, layers, launches = ran.stdout.split()
+    optimiser, layers, launches = printed_without_the_interpreter(code)
     assert (optimiser, layers) == ("muon", "4")
     assert 4 * 9 + 10 < int(launches) <= 75  # a block has nine kernels
 
@@ -164,11 +167,7 @@ def test_whole_blocks_are_calculated_to_be_faster_than_layer_by_layer():
         "from bench import traffic as t; cell = t.cell_of('cap-paper')\n"
         "for whole in True, False: print(sum(t.milliseconds(cell, t.count(cell, whole_blocks=whole)).values()))"
     )
-    ran = subprocess.run(
-        [sys.executable, "-c", code], cwd=Path(__file__).parents[2], env=os.environ | {"TRITON_INTERPRET": "0"},
-        capture_output=True, text=True, check=True,
-    )  # fmt: skip
-    whole, by_layer = map(float, ran.stdout.split())
+    whole, by_layer = map(float, printed_without_the_interpreter(code))
     assert 1400e6 / 3.35e12 * 1000 < whole < 0.9 * by_layer  # no faster than its bytes allow
 
 
