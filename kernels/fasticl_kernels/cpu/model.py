@@ -5,6 +5,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from fasticl_kernels.philox import drop_threshold
 
 # A part costs a few more passes over the weights, which this many uses of each weight make negligible.
 _PART_TOKENS, _MOST_PARTS = 512, 16
+_WIDEST_VECTOR = 64  # bytes
 _WIDE_READ_OUT = 256  # outputs, past which most weights are used only at the reads
 
 
@@ -103,8 +105,10 @@ class Kernel:
         self._muon_work = torch.zeros(floats, dtype=torch.float32)
 
     def _workspace(self) -> Tensor:
-        """PyTorch aligns its allocations to 64 bytes, as the widest vector needs."""
-        work = torch.zeros(call(self._library.workspace_bytes), dtype=torch.uint8)
+        """From numpy, which asks Linux for huge pages. It starts at a multiple of the widest vector's size."""
+        size = call(self._library.workspace_bytes)
+        room = torch.from_numpy(np.zeros(size + _WIDEST_VECTOR, np.uint8))
+        work = room[-room.data_ptr() % _WIDEST_VECTOR :][:size]
         if self.shape.constants is not None:
             work.view(torch.float32)[: len(self.shape.constants)] = self.shape.constants
         return work

@@ -44,20 +44,26 @@ INLINE void multiply(vec (&sum)[R][C], int begin, int end, Left left, Right righ
     for (int k = begin; k < end; k++) {
         if constexpr (R <= C) {
             vec held[R];
-            UNROLL for (int r = 0; r < R; r++) held[r] = left(r, k);
+            UNROLL for (int r = 0; r < R; r++) held[r] = in_register(left(r, k));
             UNROLL for (int c = 0; c < C; c++) {
-                vec passing = right(c, k);
+                vec passing = in_register(right(c, k));
                 UNROLL for (int r = 0; r < R; r++) sum[r][c] += held[r] * passing;
             }
         } else {
             vec held[C];
-            UNROLL for (int c = 0; c < C; c++) held[c] = right(c, k);
+            UNROLL for (int c = 0; c < C; c++) held[c] = in_register(right(c, k));
             UNROLL for (int r = 0; r < R; r++) {
-                vec passing = left(r, k);
+                vec passing = in_register(left(r, k));
                 UNROLL for (int c = 0; c < C; c++) sum[r][c] += passing * held[c];
             }
         }
     }
+}
+
+// The same for k below K. A short sum is written out, so that all its addresses are constants.
+template <int K, int R, int C, class Left, class Right> INLINE void multiply(vec (&sum)[R][C], Left left, Right right) {
+    if constexpr (K > 8) multiply(sum, 0, K, left, right);
+    else UNROLL for (int k = 0; k < K; k++) multiply(sum, k, k + 1, left, right);
 }
 
 template <int R, int C, class F> INLINE void for_each(vec (&sum)[R][C], F f) {

@@ -1,7 +1,8 @@
 // A pre-norm GPT-2-style body with learned positions. The last block runs only where the loss reads.
 #pragma once
+#include "attention.h"
+#include "long_attention.h"
 #include "norm.h"
-#include "prefix_attention.h"
 
 template <class Tokens, class Reads, int D, int LAYERS, int HEADS, int F, bool QKV_BIAS, bool DROPS, bool DROPS_EMBEDDING, bool GELU,
           int LOCAL_LAYERS>
@@ -42,7 +43,9 @@ struct Transformer {
 
     template <class At> struct Block {
         static constexpr int Q = At::COUNT;
-        using Head = std::conditional_t<SHARES, PrefixAttentionHead<Tokens, SIZE>, AttentionHead<T, SIZE, At, DROPS>>;
+        // Working out a weight again is cheaper than fetching it from memory only in a narrow head.
+        static constexpr bool LONG = SHARES || (!DROPS && Q == T && T > 128 && SIZE <= 16);
+        using Head = std::conditional_t<LONG, LongAttentionHead<Tokens, SIZE>, AttentionHead<T, SIZE, At, DROPS>>;
         Folded<D, 3 * D> project;
         Normed<T, D> normed;
         Buffer<Head::KEYS, 3 * D> qkv;
@@ -101,7 +104,7 @@ struct Transformer {
                 auto query = At::of(all).from_feature(i);
                 auto k = all.from_feature(D + i), v = all.from_feature(2 * D + i);
                 auto out = attended.view().from_feature(i);
-                if constexpr (SHARES) heads[h].forward(query, k, v, out, of_heads, dropout, local_slope(layer, h));
+                if constexpr (LONG) heads[h].forward(query, k, v, out, of_heads, local_slope(layer, h));
                 else heads[h].forward(query, k, v, out, dropout, site, h, local_slope(layer, h));
             }
             add_branch(p.mix, attended.view(), x, scratch, dropout, site + 1);
@@ -130,9 +133,12 @@ struct Transformer {
                 auto k = all.from_feature(D + i), v = all.from_feature(2 * D + i);
                 auto d = grad.from_feature(i);  // the gradient of the head's output, then of its queries
                 auto out = attended.view().from_feature(i);
-                if constexpr (SHARES) heads[h].backward(query, k, v, out, d, of_heads, dropout);
-                else heads[h].template backward<false, false, false>(query, k, v, out, d, v, d, k, d, of_heads, dropout);
-                for (int q = 0; q < Q; q++) std::memcpy(query[q], d[q], SIZE * sizeof(vec));
+                if constexpr (LONG) {
+                    heads[h].backward(query, k, v, out, d, of_heads);
+                } else {
+                    heads[h].template backward<false, false, false>(query, k, v, out, d, v, d, k, d, of_heads, dropout);
+                    for (int q = 0; q < Q; q++) std::memcpy(query[q], d[q], SIZE * sizeof(vec));
+                }
             }
             if constexpr (Q == T) {
                 linear_weight_grad<T>(project.grad, all, normed.value.view());

@@ -1,5 +1,5 @@
 // The vector type and its arithmetic. Each lane holds a different sequence of the batch, so layer code reads as
-// scalar code and needs no shuffles. Only GCC/Clang vector extensions are used, but for one instruction in philox.h.
+// scalar code and needs no shuffles. Only GCC/Clang vector extensions are used, but for a few instructions here and in philox.h.
 // Of the C++ library, only what lies wholly in its headers is used: build.py does not always link it.
 #pragma once
 #include <time.h>
@@ -43,11 +43,23 @@ template <int COUNT> INLINE vec load(const float* from) {  // zeros past COUNT
     std::memcpy(&x, from, COUNT * sizeof(float));
     return x;
 }
+// Left alone, GCC often loads an operand again for each of its uses.
+INLINE vec in_register(vec x) {
+#if defined(__AVX__) && !defined(__clang__)
+    asm("" : "+v"(x));
+#endif
+    return x;
+}
 INLINE vec to_float(ivec x) { return __builtin_convertvector(x, vec); }
 
 // These three keep a NaN in x, so that a diverged model is seen to diverge.
+#if defined(__AVX__) && !defined(__clang__)  // against a constant, GCC would compare and then blend
+INLINE vec at_least(vec x, vec low) { asm("vmaxps %2, %1, %0" : "=v"(x) : "v"(low), "v"(x)); return x; }
+INLINE vec at_most(vec x, vec high) { asm("vminps %2, %1, %0" : "=v"(x) : "v"(high), "v"(x)); return x; }
+#else
 INLINE vec at_least(vec x, vec low) { return low > x ? low : x; }
 INLINE vec at_most(vec x, vec high) { return high < x ? high : x; }
+#endif
 INLINE vec relu(vec x) { return at_least(x, vec{}); }
 
 INLINE float lane_sum(vec x) {

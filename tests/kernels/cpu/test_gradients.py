@@ -19,6 +19,7 @@ CASES = {
     "wide": (dict(layers=1, width=66, heads=2, mlp_ratio=2), 53, range(53), 7, True, 9, True, 3),
     "gelu": (dict(layers=2, width=10, heads=2, mlp_ratio=3, activation="gelu", read_in="torch"),
              7, range(0, 7, 2), 5, True, 4, True, 11),
+    "long": (dict(layers=2, width=10, heads=2, mlp_ratio=1), 131, range(2, 131, 16), 3, False, 1, False, 5),
     "last-only": (dict(layers=2, width=4, heads=1, mlp_ratio=1), 10, range(9, 10), 2, False, 3, True, 33),
     "in-parts": (dict(layers=1, width=4, heads=1, mlp_ratio=1), 30, range(30), 2, False, 1, False, 71),
     "mamba": (dict(model="mamba", layers=2, width=17, state=5, conv=4, expand=1),
@@ -77,7 +78,7 @@ def test_loss_gradients_and_predictions_match_autograd(name):
     torch.testing.assert_close(kernel.predict(params, prompts.inputs).double(), outputs, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["odd", "mamba", "lstm", "gru"])
+@pytest.mark.parametrize("name", ["odd", "long", "mamba", "lstm", "gru"])
 def test_no_prediction_depends_on_a_later_token(name):
     cell, layout, params, prompts = example(name)
     kernel, weights = Kernel(shape_of(cell)), cell.model.views(params[None])

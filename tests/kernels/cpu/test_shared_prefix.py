@@ -45,7 +45,7 @@ MODELS = {
     ("task", "settings"),
     [
         ("hcg", dict(prefix_weight=0.3)),
-        pytest.param(Lookup, {}, marks=pytest.mark.slow),
+        pytest.param(Lookup, dict(table=101, tail=54), marks=pytest.mark.slow),  # both longer than a chunk of keys
         pytest.param(Lookup, dict(table=1, tail=2), marks=pytest.mark.slow),  # both shorter than the convolution
     ],
 )
