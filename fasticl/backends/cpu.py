@@ -138,7 +138,7 @@ class CpuStack(Stack):
     @staticmethod
     def obstacle() -> str | None:
         try:
-            build.load("static_assert(__cplusplus >= 201703L);")  # quick, and shows that compiling and loading work
+            build.check()
         except build.BuildError as error:
             return str(error)
         return None

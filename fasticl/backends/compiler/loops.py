@@ -11,7 +11,7 @@ _RUN = 48  # tokens between sums over the lanes: enough to spread their cost, an
 
 def literal(number: float) -> str:
     if not abs(number) < 3.4028235e38:
-        return "NAN" if math.isnan(number) else "INFINITY" if number > 0 else "-INFINITY"
+        return "NOT_A_NUMBER" if math.isnan(number) else "INFINITE" if number > 0 else "-INFINITE"
     return f"float({number!r})"
 
 
@@ -131,7 +131,7 @@ class LoopCode:
         shifts = {axis: shift for axis, shift in ((rows, " + r"), (columns, " + c")) if axis is not None}
         code = "vec sum[R()][C()] = {}; "
         if loop.largest:
-            code += "for_each(sum, [](int, int, vec& s) ALWAYS { s = splat(-INFINITY); }); "
+            code += "for_each(sum, [](int, int, vec& s) ALWAYS { s = splat(-INFINITE); }); "
         code += self._over(self.summed[:-1], add)
         if loop.sums_lanes:
             first = self._element(loop.out, {} if rows is None else {rows: " + r"}, 0)

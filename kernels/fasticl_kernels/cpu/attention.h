@@ -79,10 +79,10 @@ template <int T, int SIZE, class Queries, bool DROPS> struct AttentionHead {
             score([](vec s, int) ALWAYS { return s; });
         } else {
             float biases[T + KEYS];
-            for (int e = 0; e < T + KEYS; e++) biases[e] = slope * std::sqrt(float(SIZE)) * float(e - T);
+            for (int e = 0; e < T + KEYS; e++) biases[e] = slope * __builtin_sqrtf(float(SIZE)) * float(e - T);
             score([&](vec s, int ahead) ALWAYS { return s + biases[T + ahead]; });
         }
-        const float to_exponent = LOG2E / std::sqrt(float(SIZE));
+        const float to_exponent = LOG2E / __builtin_sqrtf(float(SIZE));
         for (int q = 0; q < Q; q++) {
             vec* row = weight[q];
             int seen = Queries::at(q) + 1;
@@ -110,7 +110,7 @@ template <int T, int SIZE, class Queries, bool DROPS> struct AttentionHead {
             for (int i = 0; i < SIZE; i++) sum += (scaled[q][i] = d_out[q][i] * inverse) * out[q][i];
             expected[q] = sum;
         }
-        float boost = DROPS ? dropout.scale : 1.f, scale = 1 / std::sqrt(float(SIZE));
+        float boost = DROPS ? dropout.scale : 1.f, scale = 1 / __builtin_sqrtf(float(SIZE));
         pair_products(scaled, v, [&](int q, int key, auto& sum) ALWAYS {
             auto from = weight.view().from_token(q).from_feature(key), to = d_score.view().from_token(q).from_feature(key);
             for_each(sum, [&](int r, int c, vec& s) ALWAYS {

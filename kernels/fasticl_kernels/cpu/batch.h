@@ -9,8 +9,8 @@ template <int T_, class Reads_, int FEATURES_, bool SYMBOLS_, int OUTPUTS_, bool
     static constexpr int T = T_, R = Reads::COUNT, FEATURES = FEATURES_, OUTPUTS = OUTPUTS_;
     static constexpr bool SYMBOLS = SYMBOLS_, CLASSES = CLASSES_;
     static constexpr int INPUT_SIZE = SYMBOLS ? T : T * FEATURES, TARGET_SIZE = CLASSES ? R : R * OUTPUTS;
-    using Input = std::conditional_t<SYMBOLS, int64_t, float>;
-    using Target = std::conditional_t<CLASSES, int64_t, float>;
+    using Input = Either<SYMBOLS, int64_t, float>;
+    using Target = Either<CLASSES, int64_t, float>;
 };
 
 // Element e of each of `count` sequences; spare lanes repeat the last one.
@@ -22,7 +22,7 @@ template <class Value> INLINE vec gather(const Value* values, int size, int e, i
         for (int lane = 0; lane < LANES; lane++) lanes[lane] = float(values[ptrdiff_t(least(lane, count - 1)) * size + e]);
     }
     vec out;
-    std::memcpy(&out, lanes, sizeof out);
+    __builtin_memcpy(&out, lanes, sizeof out);
     return out;
 }
 
@@ -69,7 +69,7 @@ template <class Form, class Core> struct Batched {
                    int begin, int end, Dropout dropout) {
         float counted = mask ? 0 : float(batch) * R, total = 0;
         for (ptrdiff_t e = 0; mask && e < ptrdiff_t(batch) * R; e++) counted += mask[e];
-        std::memset(&g, 0, sizeof g);
+        __builtin_memset(&g, 0, sizeof g);
         core.prepare(p, true);
         for (ptrdiff_t first = begin; first < end; first += LANES) {
             int count = least(LANES, end - int(first));

@@ -9,6 +9,7 @@ import platform
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from contextlib import ExitStack, suppress
 from functools import cache, partial
@@ -23,8 +24,12 @@ SOURCES = Path(__file__).parent
 # No -ffast-math: it deletes the NaN checks that find a diverged model.
 _FLAGS = ("-std=gnu++17", "-O2", "-fPIC", "-shared", "-fvisibility=hidden", "-fno-math-errno", "-fno-trapping-math",
           "-ffp-contract=fast", "-fopenmp-simd", "-fno-strict-aliasing", "-fno-exceptions", "-w")  # fmt: skip
+# MinGW's GCC does not align vectors on the stack, and ctypes would not find its own DLLs.
+_MINGW_FLAGS = ("-Wa,-muse-unaligned-vector-move", "-static")
+_READING = ("-I", str(SOURCES), "-x", "c++", "-")
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _FULL_WORDS = ("No space left on device", "quota exceeded", "File too large", "File size limit exceeded")
+_PROBE = '#include "system.h"\nEXPORT void probe() { now(), yield(); }\n'
 _LOCK_SECONDS = 120  # longer than a build: the holder may be a suspended job
 
 
@@ -35,7 +40,7 @@ class BuildError(RuntimeError):
 def _run(command: list[str], source: str, **variables: str) -> subprocess.CompletedProcess[str]:
     english = {"LC_ALL": "C"}  # its messages are searched for words
     env = os.environ | english | {"ZIG_GLOBAL_CACHE_DIR": str(cache_folder() / "zig")} | variables
-    return subprocess.run(command, input=source, env=env, capture_output=True, text=True, errors="replace")
+    return subprocess.run(command, input=source, env=env, capture_output=True, encoding="utf-8", errors="replace")
 
 
 def _first_error(result: subprocess.CompletedProcess[str]) -> str:
@@ -44,9 +49,17 @@ def _first_error(result: subprocess.CompletedProcess[str]) -> str:
 
 
 def _usual_compilers() -> list[list[str]]:
+    """On Windows, zig is installed with fasticl. Its bare clang is used: `zig c++` would first build a C library."""
     zig = importlib.util.find_spec("ziglang")
-    last = [[str(Path(zig.origin).with_name("zig")), "c++"]] if zig and zig.origin else []
-    return [["c++"], ["g++"], ["clang++"], *last]
+    program = shutil.which("zig", path=Path(zig.origin).parent) if zig and zig.origin else None
+    if sys.platform == "win32":
+        return [[program, "clang"]] if program else []
+    return [["c++"], ["g++"], ["clang++"], *([[program, "c++"]] if program else [])]
+
+
+def _words(command: str) -> list[str]:
+    """A program's path may have spaces, and on Windows backslashes."""
+    return [command] if shutil.which(command) else shlex.split(command.replace(os.sep, "/"))
 
 
 @cache
@@ -56,13 +69,14 @@ def _toolchain(chosen: str, flags: str | None) -> tuple[list[str], str]:
     failure = f"no C++ compiler ({cause})"
     x86 = platform.machine().lower() in ("x86_64", "amd64")
     native = ["-march=native -mprefer-vector-width=512"] if x86 else ["-mcpu=native", ""]
-    for compiler in [shlex.split(chosen)] if chosen.strip() else _usual_compilers():
+    for compiler in [_words(chosen)] if chosen.strip() else _usual_compilers():
         for target in (native if flags is None else [flags]) if shutil.which(compiler[0]) else ():
             command = [*compiler, *_FLAGS, *shlex.split(target)]
             # The predefined macros name the compiler's version and every CPU feature that it will use.
-            probe = _run([*command, "-dM", "-E", "-x", "c++", "-"], "#include <cstdint>\n")
+            probe = _run([*command, "-dM", "-E", *_READING], _PROBE)
             if probe.returncode == 0:
-                return command, "\n".join(sorted(probe.stdout.splitlines()))
+                is_mingw = "__MINGW64__" in probe.stdout and "__clang__" not in probe.stdout
+                return [*command, *(_MINGW_FLAGS if is_mingw else ())], "\n".join(sorted(probe.stdout.splitlines()))
             failure = (
                 f"the C++ compiler '{compiler[0]}' does not work ({_first_error(probe)}); set CXX to another, "
                 "or pip install ziglang"
@@ -114,15 +128,24 @@ def _no_room(folder: Path) -> BuildError:
     )
 
 
+def _zig_link(command: tuple[str, ...], code: Path, built: Path) -> list[str]:
+    """To link as C++, zig would first spend a minute building a library that the kernels do not use."""
+    if command[1] == "c++":
+        return [command[0], "cc", *command[2:], str(code), "-o", str(built)]
+    system = Path(os.environ["SYSTEMROOT"], "System32")
+    libraries = [str(system / f"{name}.dll") for name in ("ucrtbase", "kernel32", "ntdll")]
+    options = ["-lldmingw", "-dll", "-noentry", "-alternatename:___chkstk_ms=__chkstk"]
+    return [command[0], "lld-link", *options, f"-out:{built}", str(code), *libraries]
+
+
 def _compile(source: str, command: tuple[str, ...], built: Path) -> subprocess.CompletedProcess[str]:
     """The compiler's own temporary files go beside the result, where they are found after a kill."""
-    run, reading = partial(_run, source=source, TMPDIR=str(built.parent)), ["-I", str(SOURCES), "-x", "c++", "-"]
-    if Path(command[0]).name != "zig":
-        return run([*command, *reading, "-o", str(built)])
-    # To link as C++, zig would first spend a minute building a library that the kernels do not use.
-    code = str(built.with_suffix(".o"))
-    result = run([*command, "-g0", "-c", *reading, "-o", code])
-    return result if result.returncode else run([command[0], "cc", *command[2:], code, "-o", str(built)])
+    run = partial(_run, source=source, TMPDIR=str(built.parent))
+    if Path(command[0]).stem != "zig":
+        return run([*command, *_READING, "-o", str(built)])
+    code = built.with_suffix(".o")
+    result = run([*command, "-g0", "-c", *_READING, "-o", str(code)])
+    return result if result.returncode else run(_zig_link(command, code, built))
 
 
 def _build(source: str, command: tuple[str, ...], library: Path) -> None:
@@ -168,6 +191,11 @@ def load(source: str) -> ctypes.CDLL:
     """The library built from `source`, which may include the files of this folder."""
     command, fingerprint = toolchain()
     return _load(source, tuple(command), fingerprint)
+
+
+def check() -> None:
+    """Raises a BuildError unless a small library that calls the system can be built and loaded."""
+    load(_PROBE)
 
 
 def call(function: "ctypes._NamedFuncPointer", *arguments: object) -> int:

@@ -71,7 +71,7 @@ struct Compiled {
         for (int e = 0; e < Form::INPUT_SIZE; e++) lanes[program->input + e] = gather(inputs, Form::INPUT_SIZE, e, count);
         run(program->forward, p, nullptr, dropout);
         if (lane_sum(truth(fault != 0)) > 0)
-            for (int e = 0; e < Form::R * Form::OUTPUTS; e++) lanes[program->output + e] = splat(NAN);
+            for (int e = 0; e < Form::R * Form::OUTPUTS; e++) lanes[program->output + e] = splat(NOT_A_NUMBER);
     }
 
     void backward(const Params& p, Params& g, const Dropout& dropout) { run(program->backward, p, &g, dropout); }

@@ -42,8 +42,8 @@ INLINE vec exponential_minus_one(vec x) {
 }
 
 INLINE vec any_logarithm(vec x) {
-    vec edge = x == 0 ? splat(-INFINITY) : x < 0 ? splat(NAN) : x;
-    return (x > 0) & (x < INFINITY) ? logarithm(magnitude(x)) : edge;
+    vec edge = x == 0 ? splat(-INFINITE) : x < 0 ? splat(NOT_A_NUMBER) : x;
+    return (x > 0) & (x < INFINITE) ? logarithm(magnitude(x)) : edge;
 }
 
 INLINE vec logarithm_of_one_plus(vec x) { return magnitude(x) < 0.5f ? log_ratio(x / (2.f + x)) : any_logarithm(1.f + x); }
@@ -51,7 +51,7 @@ INLINE vec logarithm_of_one_plus(vec x) { return magnitude(x) < 0.5f ? log_ratio
 INLINE vec power(vec x, vec exponent) {
     vec y = exponent == 0 ? splat(1.f) : exponential(exponent * any_logarithm(magnitude(x)));
     vec odd = exponent - 2.f * round_down(0.5f * exponent);
-    return x < 0 ? (odd == 0 ? y : odd == 1 ? -y : splat(NAN)) : y;
+    return x < 0 ? (odd == 0 ? y : odd == 1 ? -y : splat(NOT_A_NUMBER)) : y;
 }
 
 INLINE vec softplus(vec x) {

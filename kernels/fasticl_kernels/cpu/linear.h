@@ -73,18 +73,18 @@ NOINLINE void add_weight_grad(float* weight_grad, float* bias_grad, DY dy, X x) 
             if constexpr (with_bias()) add_lane_sums(bias_grad + o, bias_sum);
         };
         auto first_tile = [&](auto outputs, int o) ALWAYS {
-            if constexpr (FIRST > 0) tile(outputs, o, Number<FIRST>{}, 0, std::true_type{});
+            if constexpr (FIRST > 0) tile(outputs, o, Number<FIRST>{}, 0, Number<true>{});
             if constexpr (BESIDE) add_token_sums<T, outputs()>(bias_grad + o, dy.from_feature(o));
         };
         if constexpr (IN <= OUT || IN <= 64) {
             for_tiles<OUT, SQUARE_ROWS>([&](auto outputs, int o) ALWAYS {
                 first_tile(outputs, o);
-                for_tiles<IN - FIRST, 4>([&](auto inputs, int i) ALWAYS { tile(outputs, o, inputs, FIRST + i, std::false_type{}); });
+                for_tiles<IN - FIRST, 4>([&](auto inputs, int i) ALWAYS { tile(outputs, o, inputs, FIRST + i, Number<false>{}); });
             });
         } else {
             for_tiles<OUT, SQUARE_ROWS>(first_tile);
             for_tiles<IN - FIRST, 4>([&](auto inputs, int i) ALWAYS {
-                for_tiles<OUT, SQUARE_ROWS>([&](auto outputs, int o) ALWAYS { tile(outputs, o, inputs, FIRST + i, std::false_type{}); });
+                for_tiles<OUT, SQUARE_ROWS>([&](auto outputs, int o) ALWAYS { tile(outputs, o, inputs, FIRST + i, Number<false>{}); });
             });
         }
     }

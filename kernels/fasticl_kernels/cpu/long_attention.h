@@ -36,13 +36,13 @@ template <class Tokens, int SIZE> struct LongAttentionHead {
 
     // Scores are in bits, so that a weight is a power of two.
     template <class Query> INLINE void start(Query query, Scratch& s) {
-        const float scale = LOG2E / std::sqrt(float(SIZE));
+        const float scale = LOG2E / __builtin_sqrtf(float(SIZE));
         for (int t = 0; t < T; t++)
             for (int i = 0, row = row_of(t); i < SIZE; i++) s.query[row][i] = query[t][i] * scale;
-        for (int ahead = -LEVEL; ahead < BAND + COLUMNS; ahead++) s.biases[LEVEL + ahead] = ahead > 0 ? -INFINITY : slope * LOG2E * float(ahead);
+        for (int ahead = -LEVEL; ahead < BAND + COLUMNS; ahead++) s.biases[LEVEL + ahead] = ahead > 0 ? -INFINITE : slope * LOG2E * float(ahead);
         for (int row = 0; row < ROWS; row++)
             for (int i = 0; i < SIZE && is_padding(row); i++) s.query[row][i] = s.d_out[row][i] = s.offset[row] = vec{};
-        std::memset(s.sum, 0, sizeof s.sum);
+        __builtin_memset(s.sum, 0, sizeof s.sum);
     }
 
     struct Chunk {
@@ -112,7 +112,7 @@ template <class Tokens, int SIZE> struct LongAttentionHead {
     template <class In, class Out> NOINLINE void forward(In query, In k, In v, Out out, Scratch& s, float local_slope) {
         slope = local_slope;
         start(query, s);
-        for (int row = 0; row < ROWS; row++) largest[row] = splat(-INFINITY), total[row] = vec{};
+        for (int row = 0; row < ROWS; row++) largest[row] = splat(-INFINITE), total[row] = vec{};
         for_chunks<FORWARD_CHUNK>([&](Chunk chunk) ALWAYS {
             for_bands(chunk, s, [&](int row, int seen, const float* bias) ALWAYS {
                 vec weight[round_up(FORWARD_CHUNK, COLUMNS)][BAND], most[BAND], shrink[BAND], sum[BAND];
@@ -161,7 +161,7 @@ template <class Tokens, int SIZE> struct LongAttentionHead {
             for (int key = 0; key < chunk.count; key++)
                 for (int i = 0; i < SIZE; i++) keys[key][i] = dk[key][i] * LN2, values[key][i] = dv[key][i];
         });
-        const float scale = 1 / std::sqrt(float(SIZE));
+        const float scale = 1 / __builtin_sqrtf(float(SIZE));
         for (int t = 0; t < T; t++)
             for (int i = 0, row = row_of(t); i < SIZE; i++) query[t][i] = s.sum[row][i] * scale;
     }

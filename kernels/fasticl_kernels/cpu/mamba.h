@@ -68,7 +68,7 @@ template <class Tokens, class Reads, int D, int LAYERS, int E, int N, int W, int
             linear_weight_grad<T>(g.select, b.selected.view(), b.u.view());
             linear_input_grad<ADD, T>(p.select, b.selected.view(), du);
             b.convolution.backward(p.convolution, g.convolution, b.xz.view(), du);
-            if constexpr (!RESIDUAL) std::memset(dx[0], 0, sizeof scratch);
+            if constexpr (!RESIDUAL) __builtin_memset(dx[0], 0, sizeof scratch);
             b.expand.backward(p.expand, g.expand, b.xz.view(), dx, scratch.view());
         }
     }

@@ -35,7 +35,7 @@ static Dropout dropout_of(const Steps& s, int64_t i, bool training) {
 // Takes parts until none is on offer, and adds them to the step's loss and to `total`.
 static void take_parts(Workspace& work, Params& total, Steps& s) {
     const int64_t vectors = (s.batch + LANES - 1) / LANES;
-    for (int64_t number; (number = s.team.take()) >= 0; s.team.summed++) {
+    for (int64_t number; (number = s.team.take()) >= 0; s.team.summed = number + 1) {
         const int64_t i = number / s.parts, part = number % s.parts, at = i * s.batch;
         const int batch = int(s.batch), begin = int(vectors * part / s.parts) * LANES, end = least(int(vectors * (part + 1) / s.parts) * LANES, batch);
         float loss = work.model.gradient(*(const Params*)s.params, part ? work.part_grads : total, s.inputs + at * Model::INPUT_SIZE,
@@ -71,13 +71,13 @@ EXPORT void predict(Workspace* work, const Steps* steps, float* outputs) {
 EXPORT void gradients(Workspace* work, Steps* steps, float* grads) {
     [[maybe_unused]] FlushDenormals flush;
     gradient(*work, *steps, 0);
-    std::memcpy(grads, &work->grads, sizeof(Params));
+    __builtin_memcpy(grads, &work->grads, sizeof(Params));
 }
 
 // On another thread, with a workspace of its own, until `finish`.
 EXPORT void help(Workspace* work, Workspace* trainer, Steps* steps) {
     [[maybe_unused]] FlushDenormals flush;
-    for (; !steps->team.finished; sched_yield()) take_parts(*work, trainer->grads, *steps);
+    for (; !steps->team.finished; yield()) take_parts(*work, trainer->grads, *steps);
 }
 
 EXPORT void finish(Steps* steps) { steps->team.finished = 1; }
@@ -87,17 +87,17 @@ EXPORT void train(Workspace* work, Steps* steps) {
     [[maybe_unused]] FlushDenormals flush;
     Steps& s = *steps;
     const float* grads = (const float*)&work->grads;
-    for (int64_t i = 0; i < s.count; i++) s.losses[i] = NAN;
+    for (int64_t i = 0; i < s.count; i++) s.losses[i] = NOT_A_NUMBER;
     for (int64_t i = 0; i < s.count; i++) {
         double began = now();
         gradient(*work, s, i);
         double between = now();
         float norm = norm_of(grads, PARAMETERS);
-        if (!std::isfinite(s.losses[i] + norm)) {
-            s.losses[i] = NAN;
+        if (!__builtin_isfinite(s.losses[i] + norm)) {
+            s.losses[i] = NOT_A_NUMBER;
             return;
         }
-        float scale = s.hyper.clip > 0 ? std::fmin(1.f, s.hyper.clip / (norm + 1e-6f)) : 1.f;
+        float scale = s.hyper.clip > 0 && s.hyper.clip < norm + 1e-6f ? s.hyper.clip / (norm + 1e-6f) : 1.f;
         Update update = {s.params, s.mean, s.square, grads, s.hyper, s.lr[i], scale, s.first + i, PARAMETERS - s.spared};
         int64_t done = 0;
         for (const int64_t* m = s.matrices; m < s.matrices + 3 * s.matrix_count; m += 3) {

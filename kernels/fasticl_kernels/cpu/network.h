@@ -11,7 +11,7 @@ template <class Form, class Body, bool TABLE> struct Network {
     using Readout = Projection<R, D, OUTPUTS, true, Body::FINAL_NORM>;
 
     struct Params {  // in the order of the flat buffer
-        std::conditional_t<TABLE, Linear<D, FEATURES, false>, Linear<FEATURES, D>> embed;
+        Either<TABLE, Linear<D, FEATURES, false>, Linear<FEATURES, D>> embed;
         typename Body::Params body;
         typename Readout::Params readout;
     };

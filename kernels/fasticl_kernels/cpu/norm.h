@@ -71,7 +71,7 @@ template <int IN, int OUT> struct Folded {
                 layer.bias[o] = BIAS ? bias[c] + p.linear.bias[o] : bias[c];
             }
         });
-        std::memset(&grad, 0, sizeof grad);
+        __builtin_memset(&grad, 0, sizeof grad);
     }
 
     template <bool BIAS> NOINLINE void unfold(const NormLinear<IN, OUT, BIAS>& p, NormLinear<IN, OUT, BIAS>& g) const {
@@ -117,7 +117,7 @@ template <int T, int IN, int OUT, bool BIAS> struct Projection<T, IN, OUT, BIAS,
     void finish(const Params&, Params&) {}
 
     template <Finish FINISH = STORE, class X, class Y> void forward(const Params& p, X x, Y y) {
-        for (int t = 0; t < T; t++) std::memcpy(input[t], x[t], IN * sizeof(vec));
+        for (int t = 0; t < T; t++) __builtin_memcpy(input[t], x[t], IN * sizeof(vec));
         linear<FINISH, T>(p, input.view(), y);
     }
 

@@ -11,7 +11,7 @@ INLINE float norm_of(const float* values, int64_t count) {
     float sum = 0;
 #pragma omp simd reduction(+ : sum)
     for (int64_t i = 0; i < count; i++) sum += values[i] * values[i];
-    return std::sqrt(sum);
+    return __builtin_sqrtf(sum);
 }
 
 struct Update {
@@ -27,8 +27,8 @@ struct Update {
     NOINLINE void adamw(int64_t begin, int64_t end) const {
         if (begin < decay_end && decay_end < end) return adamw(begin, decay_end), adamw(decay_end, end);
         const Update u = *this;  // a local copy, which the stores below cannot alias
-        float stride = float(lr / (1 - std::pow(1.0 - hyper.mean_rate, double(step + 1))));
-        float unbias = float(1 / std::sqrt(1 - std::pow(1.0 - hyper.square_rate, double(step + 1))));
+        float stride = float(lr / (1 - __builtin_pow(1.0 - hyper.mean_rate, double(step + 1))));
+        float unbias = float(1 / __builtin_sqrt(1 - __builtin_pow(1.0 - hyper.square_rate, double(step + 1))));
         float keep = kept_share(begin);
 #pragma omp simd
         for (int64_t i = begin; i < end; i++) {
@@ -78,7 +78,7 @@ struct Update {
         const int tall = round_up(flip ? columns : rows, PAD), width = round_up(flip ? rows : columns, PAD);
         const ptrdiff_t size = ptrdiff_t(tall) * width, row_step = flip ? 1 : width, column_step = flip ? width : 1;
         float *x = work, *next = x + size, *gram = next + size, *polynomial = gram + ptrdiff_t(width) * width;
-        std::memset(x, 0, size * sizeof(float));
+        __builtin_memset(x, 0, size * sizeof(float));
         for (int64_t r = 0; r < rows; r++)
 #pragma omp simd
             for (int c = 0; c < columns; c++) {
@@ -86,16 +86,17 @@ struct Update {
                 float g = u.grads[i] * u.grad_scale, m = u.mean[i] += (g - u.mean[i]) * u.hyper.mean_rate;
                 x[r * row_step + c * column_step] = m + (g - m) * u.hyper.mean_rate;
             }
-        float inverse = 1 / std::fmax(norm_of(x, size), 1e-7f);
+        float inverse = 1 / __builtin_fmaxf(norm_of(x, size), 1e-7f);
 #pragma omp simd
         for (ptrdiff_t i = 0; i < size; i++) x[i] *= inverse;
         for (int iteration = 0; iteration < 5; iteration++) {
             small_product(gram, 0, x, 1, x, 1, width, x, width, tall, width);
             small_product(polynomial, -4.775f, gram, 2.0315f, gram, width, 1, gram, width, width, width);
             small_product(next, 3.4445f, x, 1, x, width, 1, polynomial, tall, width, width);
-            std::swap(x, next);
+            float* older = x;
+            x = next, next = older;
         }
-        float keep = kept_share(begin), stride = lr * 0.2f * std::sqrt(float(flip ? columns : rows));
+        float keep = kept_share(begin), stride = lr * 0.2f * __builtin_sqrtf(float(flip ? columns : rows));
         for (int64_t r = 0; r < rows; r++)
 #pragma omp simd
             for (int c = 0; c < columns; c++) {

@@ -51,12 +51,12 @@ template <class Tokens, class Reads, int D, int LAYERS, int GATES> struct Recurr
                 else return extra.view();
             }();
             // The outputs are no longer read, so row t can be the state that token t started from.
-            for (int j = 1; j < Tokens::QUERIES; j++) std::memcpy(state[Tokens::first_of(j)], state[Tokens::PREFIX], D * sizeof(vec));
+            for (int j = 1; j < Tokens::QUERIES; j++) __builtin_memcpy(state[Tokens::first_of(j)], state[Tokens::PREFIX], D * sizeof(vec));
             vec d_cell[D] = {}, d_cell_after_prefix[D] = {};
             for (int t = T - 1; t >= 0; t--) {
                 vec *g = gates[t], *e = extra[t];
                 const int before = Tokens::before(t);
-                if (t == Tokens::PREFIX - 1) std::memcpy(d_cell, d_cell_after_prefix, sizeof d_cell);
+                if (t == Tokens::PREFIX - 1) __builtin_memcpy(d_cell, d_cell_after_prefix, sizeof d_cell);
                 for (int i = 0; i < D; i++) {
                     vec dh = dx[t][i];
                     if constexpr (LSTM) {
@@ -92,9 +92,9 @@ template <class Tokens, class Reads, int D, int LAYERS, int GATES> struct Recurr
     void finish(const Params&, Params&) {}
 
     void forward(const Params& p, Stream x, const Dropout&) {
-        std::memcpy(embedded[0], x[0], sizeof embedded);
+        __builtin_memcpy(embedded[0], x[0], sizeof embedded);
         for (int l = 0; l < LAYERS; l++) layers[l].forward(p.layers[l], input_of(l));
-        std::memcpy(x[0], input_of(LAYERS)[0], sizeof embedded);
+        __builtin_memcpy(x[0], input_of(LAYERS)[0], sizeof embedded);
     }
 
     void backward(const Params& p, Params& g, Stream dx, const Dropout&) {

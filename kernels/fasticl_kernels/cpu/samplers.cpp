@@ -37,7 +37,7 @@ EXPORT void cap_batch(int64_t seed, int64_t stream, int64_t first_step, int64_t 
                       int64_t pool, double noise_std, int64_t examples, int64_t dim, float* tokens, float* labels) {
     const int64_t sequences = steps * batch, size = (2 * examples - 1) * dim;
     vec room[dim + examples], *w = room, *y = room + dim;
-    std::memset(tokens, 0, sequences * size * sizeof(float));
+    __builtin_memset(tokens, 0, sequences * size * sizeof(float));
     for (int64_t first = 0; first < sequences; first += LANES) {
         const int lanes = lanes_left(first, sequences);
         Random random = sequences_from(seed, stream, first_step, batch, first), task = random;
@@ -56,7 +56,7 @@ EXPORT void cap_batch(int64_t seed, int64_t stream, int64_t first_step, int64_t 
         task.normals(TASK_DRAW + 1, int(dim - 1), [&](int e, vec value) { w[e + 1] = value, length += value * value; });
         for (int i = 1; i < dim; i++) w[i] *= sine / square_root(length);
 
-        std::memset(y, 0, examples * sizeof(vec));
+        __builtin_memset(y, 0, examples * sizeof(vec));
         float* out = tokens + first * size;
         int64_t k = 0, i = 0;
         random.normals(1, int(examples * dim), [&](int, vec x) {
@@ -115,7 +115,7 @@ EXPORT void hcg_prompts(int64_t seed, int64_t stream, int64_t first_step, int64_
         random.words(3, int(K), [&](int k, uvec word) {
             pick[k] = word, independent[k] = ivec{};
             for (int x = 0; x + 1 < X; x++)
-                if (thresholds[x] <= UINT32_MAX) independent[k] -= word >= uint32_t(thresholds[x]);
+                if (thresholds[x] <= __UINT32_MAX__) independent[k] -= word >= uint32_t(thresholds[x]);
         });
 
         for (int lane = 0; lane < lanes_left(first, sequences); lane++) {
@@ -124,7 +124,7 @@ EXPORT void hcg_prompts(int64_t seed, int64_t stream, int64_t first_step, int64_
             for (int j = 0; j < L; j++) size += members[j] >= 0;
             const int truth = to_integer(choice[1][lane], size);
             int64_t *prompt = tokens + (first + lane) * (length - 1), *shifted = targets + (first + lane) * (length - 1);
-            std::memcpy(prompt, frame, (length - 1) * sizeof(int64_t));
+            __builtin_memcpy(prompt, frame, (length - 1) * sizeof(int64_t));
 
             for (int j = 0; prefix && j < L; j++) {
                 int64_t* row = prompt + row_of[j][lane] * row_length + 2;
@@ -149,6 +149,6 @@ EXPORT void hcg_prompts(int64_t seed, int64_t stream, int64_t first_step, int64_
         }
         // Afterwards, since a wide load stalls on the narrow stores just before it.
         for (int64_t s = first; s < first + lanes_left(first, sequences); s++)
-            std::memcpy(targets + s * (length - 1), tokens + s * (length - 1) + 1, (length - 2) * sizeof(int64_t));
+            __builtin_memcpy(targets + s * (length - 1), tokens + s * (length - 1) + 1, (length - 2) * sizeof(int64_t));
     }
 }

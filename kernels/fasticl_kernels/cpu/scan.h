@@ -86,7 +86,7 @@ template <class Tokens, int E, int N> struct Scan {
 
     void prepare(const Params& p) {
         for (int e = 0; e < E; e++)
-            for (int n = 0; n < N; n++) rate[e][n] = -std::exp(p.a_log[e][n]) * LOG2E;
+            for (int n = 0; n < N; n++) rate[e][n] = -__builtin_expf(p.a_log[e][n]) * LOG2E;
     }
 
     // dt holds the raw values on entry. bc is B then C.
@@ -125,11 +125,11 @@ template <class Tokens, int E, int N> struct Scan {
                 z[t][e] = grad[t][e] * ungated[t][e] * (gate + silu * (1.f - gate));
                 grad[t][e] *= silu;
             }
-        std::memset(&s, 0, sizeof s);
+        __builtin_memset(&s, 0, sizeof s);
         for (int span = SPANS - 1; span >= 0; span--) {
             const Span own = span_at(span);
             const int first = own.first, count = own.count;
-            if (span == PREFIX_SPANS - 1) std::memcpy(s.d_state, s.d_after_prefix, sizeof s.d_state);
+            if (span == PREFIX_SPANS - 1) __builtin_memcpy(s.d_state, s.d_after_prefix, sizeof s.d_state);
             vec d_bc[SPAN][2 * N] = {}, decay[SPAN][N], carried[SPAN][N];
             for (int e = 0; e < E; e++) {
                 vec h[N];
@@ -158,7 +158,7 @@ template <class Tokens, int E, int N> struct Scan {
                 }
                 UNROLL for (int n = 0; n < N; n++) s.d_state[e][n] = dh[n], s.d_rate[e][n] = d_rate[n];
             }
-            for (int i = 0; i < count; i++) std::memcpy(bc[first + i], d_bc[i], sizeof d_bc[i]);
+            for (int i = 0; i < count; i++) __builtin_memcpy(bc[first + i], d_bc[i], sizeof d_bc[i]);
             if (Tokens::starts_query(first))
                 for (int e = 0; e < E; e++)
                     for (int n = 0; n < N; n++) s.d_after_prefix[e][n] += s.d_state[e][n], s.d_state[e][n] = vec{};

@@ -1,24 +1,27 @@
 // Lets threads share the parts of each step's batch. Any thread may take any part, and may join late or never.
 // Parts are summed in their order, so the result does not depend on who took which.
 #pragma once
-#include <sched.h>
+#include "system.h"
 
-#include <atomic>
-#include <cstdint>
+struct Atomic {
+    int64_t value;
+    operator int64_t() const { return __atomic_load_n(&value, __ATOMIC_SEQ_CST); }
+    void operator=(int64_t next) { __atomic_store_n(&value, next, __ATOMIC_SEQ_CST); }
+    bool advance_from(int64_t seen) { return __sync_bool_compare_and_swap(&value, seen, seen + 1); }
+};
 
 // Zeroed by the caller. Parts are numbered on from step to step.
 struct Team {
-    std::atomic<int64_t> offered, taken, summed, finished;
+    Atomic offered, taken, summed, finished;
 
     // A part that nobody has, or -1.
     int64_t take() {
-        int64_t part = taken;
-        while (part < offered)
-            if (taken.compare_exchange_weak(part, part + 1)) return part;
+        for (int64_t part; (part = taken) < offered;)
+            if (taken.advance_from(part)) return part;
         return -1;
     }
 
     void wait_until_summed(int64_t parts) const {
-        while (summed < parts) sched_yield();
+        while (summed < parts) yield();
     }
 };

@@ -15,7 +15,7 @@ template <int TOKENS, int FEATURES> struct Buffer {
     vec data[size_t(TOKENS) * (FEATURES | 1)];
     INLINE View<(FEATURES | 1)> view() { return {data}; }
     INLINE vec* operator[](int token) { return view()[token]; }
-    void clear() { std::memset(data, 0, sizeof data); }
+    void clear() { __builtin_memset(data, 0, sizeof data); }
 };
 
 // COUNT token positions: START, START + STEP, ...
@@ -26,7 +26,9 @@ template <int COUNT_, int START = 0, int STEP = 1> struct Positions {
     template <int STRIDE> static INLINE View<STRIDE * STEP> of(View<STRIDE> all) { return {all[START]}; }
 };
 
-template <int N> using Number = std::integral_constant<int, N>;
+template <int N> struct Number {
+    constexpr int operator()() const { return N; }
+};
 
 // Calls f(size, first) over [0, N) in tiles of TILE, then once for the rest; `size` is a compile-time constant.
 template <int N, int TILE, class F> INLINE void for_tiles(F f) {
@@ -79,12 +81,13 @@ constexpr int weight_rows(int inner) { return REGISTERS == 16 ? 3 : inner > 64 ?
 constexpr int weight_columns(int inner) { return REGISTERS == 32 && inner > 64 ? 6 : 4; }
 
 // In each group of four lanes: (a0 + a1, a2 + a3, b0 + b1, b2 + b3).
-template <int... LANE> INLINE vec add_pairs(vec a, vec b, std::integer_sequence<int, LANE...>) {
+template <int... LANE> INLINE vec add_pairs(vec a, vec b) {
 #define PICK(odd) ((LANE & ~3) + (LANE & 1) * 2 + (LANE & 2 ? LANES : 0) + odd)
+    if constexpr (sizeof...(LANE) < LANES) return add_pairs<LANE..., sizeof...(LANE)>(a, b);
 #ifdef __clang__
-    return __builtin_shufflevector(a, b, PICK(0)...) + __builtin_shufflevector(a, b, PICK(1)...);
+    else return __builtin_shufflevector(a, b, PICK(0)...) + __builtin_shufflevector(a, b, PICK(1)...);
 #else
-    return __builtin_shuffle(a, b, ivec{PICK(0)...}) + __builtin_shuffle(a, b, ivec{PICK(1)...});
+    else return __builtin_shuffle(a, b, ivec{PICK(0)...}) + __builtin_shuffle(a, b, ivec{PICK(1)...});
 #endif
 #undef PICK
 }
@@ -100,8 +103,7 @@ template <class Half, class Whole> INLINE void add_halves(Half& sum, const Whole
 // out[c] += the sum over lanes of sums[c]: the only place where sequences meet. Four sums share their shuffles.
 template <int C> INLINE void add_lane_sums(float* out, const vec (&sums)[C]) {
     static_assert(C <= 4);
-    constexpr auto lanes = std::make_integer_sequence<int, LANES>{};
-    vec mixed = add_pairs(add_pairs(sums[0], sums[1 % C], lanes), add_pairs(sums[2 % C], sums[3 % C], lanes), lanes);
+    vec mixed = add_pairs(add_pairs(sums[0], sums[1 % C]), add_pairs(sums[2 % C], sums[3 % C]));
     quad total, before;
     if constexpr (LANES == 16) {
         octet half;
@@ -109,12 +111,12 @@ template <int C> INLINE void add_lane_sums(float* out, const vec (&sums)[C]) {
     } else if constexpr (LANES == 8) {
         add_halves(total, mixed);
     } else {
-        std::memcpy(&total, &mixed, sizeof total);
+        __builtin_memcpy(&total, &mixed, sizeof total);
     }
     if constexpr (C == 4) {
-        std::memcpy(&before, out, sizeof before);
+        __builtin_memcpy(&before, out, sizeof before);
         total += before;
-        std::memcpy(out, &total, sizeof total);
+        __builtin_memcpy(out, &total, sizeof total);
     } else {
         UNROLL for (int c = 0; c < C; c++) out[c] += total[c];
     }

@@ -30,7 +30,7 @@ struct Transformer {
 
     // `local_slopes` in transformer.py
     static float local_slope(int layer, int head) {
-        return layer >= LOCAL_LAYERS || (head && head == HEADS - 1) ? 0.f : std::ldexp(1.f, -2 * head);
+        return layer >= LOCAL_LAYERS || (head && head == HEADS - 1) ? 0.f : __builtin_powf(0.25f, float(head));
     }
 
     // to <- (to +) dropout(from), on the tokens in At
@@ -45,7 +45,7 @@ struct Transformer {
         static constexpr int Q = At::COUNT;
         // Working out a weight again is cheaper than fetching it from memory only in a narrow head.
         static constexpr bool LONG = SHARES || (!DROPS && Q == T && T > 128 && SIZE <= 16);
-        using Head = std::conditional_t<LONG, LongAttentionHead<Tokens, SIZE>, AttentionHead<T, SIZE, At, DROPS>>;
+        using Head = Either<LONG, LongAttentionHead<Tokens, SIZE>, AttentionHead<T, SIZE, At, DROPS>>;
         Folded<D, 3 * D> project;
         Normed<T, D> normed;
         Buffer<Head::KEYS, 3 * D> qkv;
@@ -137,7 +137,7 @@ struct Transformer {
                     heads[h].backward(query, k, v, out, d, of_heads);
                 } else {
                     heads[h].template backward<false, false, false>(query, k, v, out, d, v, d, k, d, of_heads, dropout);
-                    for (int q = 0; q < Q; q++) std::memcpy(query[q], d[q], SIZE * sizeof(vec));
+                    for (int q = 0; q < Q; q++) __builtin_memcpy(query[q], d[q], SIZE * sizeof(vec));
                 }
             }
             if constexpr (Q == T) {

@@ -1,15 +1,7 @@
 // The vector type and its arithmetic. Each lane holds a different sequence of the batch, so layer code reads as
 // scalar code and needs no shuffles. Only GCC/Clang vector extensions are used, but for a few instructions here and in philox.h.
-// Of the C++ library, only what lies wholly in its headers is used: build.py does not always link it.
 #pragma once
-#include <time.h>
-
-#include <cmath>
-#include <cstddef>
-#include <cstdint>
-#include <cstring>
-#include <type_traits>
-#include <utility>
+#include "system.h"
 
 #if defined(__AVX512VL__) && defined(HALF_VECTORS)  // half as much memory, for a batch that could not fill more
 constexpr int LANES = 8, REGISTERS = 32;
@@ -27,7 +19,6 @@ constexpr int LANES = 4, REGISTERS = 16;
 #define INLINE inline ALWAYS
 #define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")  // GCC ignores it if the loop's condition has a call
-#define EXPORT extern "C" __attribute__((visibility("default")))
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
@@ -40,7 +31,7 @@ constexpr int round_up(int n, int multiple) { return (n + multiple - 1) / multip
 INLINE vec splat(float x) { return x - vec{}; }
 template <int COUNT> INLINE vec load(const float* from) {  // zeros past COUNT
     vec x = {};
-    std::memcpy(&x, from, COUNT * sizeof(float));
+    __builtin_memcpy(&x, from, COUNT * sizeof(float));
     return x;
 }
 // Left alone, GCC often loads an operand again for each of its uses.
@@ -71,10 +62,10 @@ INLINE float lane_sum(vec x) {
 
 INLINE vec square_root(vec x) {
     alignas(vec) float lanes[LANES];
-    std::memcpy(lanes, &x, sizeof x);
+    __builtin_memcpy(lanes, &x, sizeof x);
 #pragma omp simd simdlen(LANES)
     for (int lane = 0; lane < LANES; lane++) lanes[lane] = __builtin_sqrtf(lanes[lane]);
-    std::memcpy(&x, lanes, sizeof x);
+    __builtin_memcpy(&x, lanes, sizeof x);
     return x;
 }
 
@@ -115,12 +106,6 @@ INLINE void sine_cosine(vec turns, vec& sine, vec& cosine) {
     vec c = 1.f + z * (-0.5f + z * (1.f / 24 + z * (-1.f / 720 + z * (1.f / 40320))));
     sine = (quarter & 1) != 0 ? c : s, cosine = (quarter & 1) != 0 ? -s : c;
     sine = (quarter & 2) != 0 ? -sine : sine, cosine = (quarter & 2) != 0 ? -cosine : cosine;
-}
-
-inline double now() {
-    timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return double(time.tv_sec) + 1e-9 * double(time.tv_nsec);
 }
 
 // Denormals cost some processors a hundred cycles each, and attention weights underflow all the time.
