@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import sys
 
 import pytest
 import torch
@@ -16,12 +17,16 @@ torch.set_num_threads(1)  # tests run side by side
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("posix") and sys.platform == "win32":
+        pytest.skip("not for Windows")
 
 
 @pytest.fixture(scope="session", autouse=True)
 def data_folder(tmp_path_factory):
     """So that no test adds to the code that this user trusts."""
-    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
+    from tests.helpers import DATA_FOLDER_VARIABLE
+
+    os.environ[DATA_FOLDER_VARIABLE] = str(tmp_path_factory.mktemp("data"))
 
 
 @pytest.fixture(autouse=True)

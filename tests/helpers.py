@@ -21,6 +21,7 @@ from fasticl.training.progress import Progress
 from fasticl_cli.main import main
 
 ROOT = Path(__file__).parents[1]
+DATA_FOLDER_VARIABLE = "WIN_PD_OVERRIDE_LOCAL_APPDATA" if sys.platform == "win32" else "XDG_DATA_HOME"
 TRAINING = dict(
     batch=5, steps=30, test_prompts=16, evals=1, optimiser="adamw", lr=2e-3, beta1=0.9, beta2=0.99, warmup=5,
     schedule="linear", decay=0.5, clip=1, weight_decay=0.01,

@@ -46,6 +46,9 @@ ReturnToService=2
 NodeName=node NodeHostname={host} NodeAddr=127.0.0.1 CPUs=4
 PartitionName=main Nodes=node Default=YES MaxTime=INFINITE State=UP
 PartitionName=short Nodes=node MaxTime=1 State=UP
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
+PartitionName=spare Nodes=node PriorityTier=0 GraceTime=300 State=UP
 """
 
 

@@ -3,10 +3,11 @@
 import errno
 import json
 import os
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
@@ -14,11 +15,29 @@ from fasticl.errors import FolderError
 from fasticl.settings.setting import DEEPEST_NESTING, reject_deep_nesting
 from fasticl_kernels import scratch
 
-_STALE_PAUSES_SECONDS = (0, 0.01, 0.1, 0.5, 2)
+_PAUSES_SECONDS = (0.01, 0.1, 0.5, 2, 5)
+Result = TypeVar("Result")
 
 
 class ReadOnlyError(FolderError):
     """A folder that this user may only read."""
+
+
+def _is_in_use(error: OSError) -> bool:
+    """Windows cannot replace or delete a file that another program has open, nor open one that is being replaced."""
+    return sys.platform == "win32" and isinstance(error, PermissionError)
+
+
+def patiently(action: Callable[[], Result]) -> Result:
+    """Tries again for some seconds while a file is in use, or has gone stale on NFS since it was replaced elsewhere."""
+    for pause in _PAUSES_SECONDS:
+        try:
+            return action()
+        except OSError as error:
+            if error.errno != errno.ESTALE and not _is_in_use(error):
+                raise
+        time.sleep(pause)
+    return action()
 
 
 def write_whole(path: Path, data: bytes | str) -> None:
@@ -31,24 +50,30 @@ def write_whole(path: Path, data: bytes | str) -> None:
                 file.write(data.encode() if isinstance(data, str) else data)
                 file.flush()
                 os.fsync(file.fileno())
-            temporary.replace(path)
+            patiently(lambda: temporary.replace(path))
         finally:
             temporary.unlink(missing_ok=True)
     except OSError as error:
         raise cannot_write(path, error) from error
 
 
+def delete(path: Path) -> None:
+    try:
+        patiently(lambda: path.unlink(missing_ok=True))
+    except OSError as error:
+        raise cannot_write(path, error) from None
+
+
 def read_whole(path: Path, read: Callable[[BinaryIO], bytes] = lambda file: file.read()) -> bytes:
-    """On NFS, an open file goes stale when another machine replaces it. Then the new one is read from its start."""
-    for pause in _STALE_PAUSES_SECONDS:
-        if pause:
-            time.sleep(pause)
-        try:
-            with path.open("rb") as file:
-                return read(file)
-        except OSError as error:
-            if error.errno != errno.ESTALE:
-                raise
+    def from_its_start() -> bytes:
+        with path.open("rb") as file:
+            return read(file)
+
+    try:
+        return patiently(from_its_start)
+    except OSError as error:
+        if error.errno != errno.ESTALE:
+            raise
     raise FolderError(f"Cannot read {path}: its handle stays stale. Check the mount, and run the same command.")
 
 
@@ -77,6 +102,8 @@ def cannot_read(path: Path, error: OSError) -> FolderError:
 
 
 def cannot_write(path: Path, error: OSError) -> FolderError:
+    if _is_in_use(error) and path.is_file() and os.access(path, os.W_OK):
+        return FolderError(f"{path} is open in another program. Close it and run the same command: it carries on.")
     full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     fix = (
         "Free some space and run the same command: it carries on." if full else "Choose a folder that you can write to."

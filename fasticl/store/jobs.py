@@ -108,6 +108,14 @@ class Jobs:
     def alive(self) -> dict[str, State]:
         return {job_id: state for job_id, state in self.states().items() if state.alive}
 
+    def is_in_grace_time(self, job_id: str) -> bool:
+        """Whether the job has been chosen for pre-emption, and Slurm lets it run a little longer."""
+        with suppress(QueueError):
+            if self.submission.cluster != "local":
+                words = f"--jobs={job_id}", "--states=running", "--noheader", "--Format=PreemptTime"
+                return any(character.isdigit() for character in self._ask("squeue", *words))
+        return False
+
     def cancel(self) -> None:
         if self.submission.cluster != "local":
             self._ask("scancel")

@@ -5,12 +5,13 @@ import itertools
 import os
 import warnings
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
-from fasticl.store.files import cannot_write, read_json, write_json, write_whole
+from fasticl.store.files import cannot_write, delete, patiently, read_json, write_json, write_whole
 
 LEDGER = "written.json"
 _Name = Annotated[str, msgspec.Meta(pattern=r"^[\w-]+\.(csv|png|pdf|html)\Z")]
@@ -47,10 +48,7 @@ class Outputs:
             names = [name for name in names if Path(name).stem.removesuffix("-fasticl") in stems]
         self._set_aside_edited(names)
         for name in names:
-            try:
-                (self._folder / name).unlink(missing_ok=True)
-            except OSError as error:
-                raise cannot_write(self._folder / name, error) from None
+            delete(self._folder / name)
             del self._ledger[name]
 
     def holds(self, files: dict[str, bytes]) -> bool:
@@ -76,11 +74,11 @@ class Outputs:
             return
         places = (self._folder / "replaced" / str(number) for number in itertools.count(1))
         place = next(place for place in places if not place.exists())
-        try:
-            place.mkdir(parents=True)
-            for path in edited:
-                path.rename(place / path.name)
-        except OSError as error:
-            raise cannot_write(place, error) from None
+        for path in edited:
+            try:
+                place.mkdir(parents=True, exist_ok=True)
+                patiently(partial(path.rename, place / path.name))
+            except OSError as error:
+                raise cannot_write(path, error) from None
         listing = ", ".join(path.name for path in edited)
         warnings.warn(f"These may hold changes of yours, so they are kept in {place}: {listing}.", stacklevel=2)

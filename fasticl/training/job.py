@@ -78,10 +78,10 @@ class _Job(NamedTuple):
             stride = max(1, int(0.25 * losses.shape[1] / max(time.monotonic() - began, 1e-6)))
             stopping = self.watch.stop.is_set()
             due = stopping or step == stop or time.monotonic() - saved_at >= self.orders.checkpoint_seconds
-            saved_at = time.monotonic() if due else saved_at
             for index, trainee in group.items():
                 trainee.took(stack, index, losses[index])
             self._arrive(group, step, due)
+            saved_at = time.monotonic() if due else saved_at  # after the save, which may outlast the interval
             if stopping:
                 return
 

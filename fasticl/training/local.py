@@ -4,7 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
@@ -21,6 +21,7 @@ from fasticl.training.orders import Orders, Watch
 from fasticl.training.writer import Write, at_once, in_background
 
 _TIMINGS = threading.Lock()
+_SIGNAL_SECONDS = 0.1  # on Windows, a thread hears Ctrl-C only between waits
 _FILES_WAITING = 4  # for each model of a stack: what one halt may hand to the writer
 
 
@@ -43,6 +44,8 @@ def train_cells(cells: Sequence[Cell], orders: Orders, watch: Watch, threads: in
             try:
                 cpu.build_samplers()  # beside the model's kernels
                 watch.meanwhile()
+                while wait(workers, _SIGNAL_SECONDS).not_done:
+                    pass
                 for worker in workers:
                     worker.result()
             except BaseException:

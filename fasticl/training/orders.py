@@ -1,6 +1,7 @@
 """What a worker is told, and how it is stopped and heard."""
 
 import signal
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,6 +11,11 @@ from dataclasses import dataclass
 from fasticl.backends.stack import Voice
 from fasticl.grid.cell import Cell
 from fasticl.store.folder import Folder
+
+if sys.platform == "win32":
+    HANG_UP = signal.SIGBREAK  # Ctrl-Break, or the window is closed
+else:
+    HANG_UP = signal.SIGHUP
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ class Watch(Voice):
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
-        """Ctrl-C, SIGTERM and SIGHUP set `stop`, so that checkpoints are written. A second Ctrl-C does not wait."""
+        """Ctrl-C, SIGTERM and a hang-up set `stop`, so checkpoints are written. A second Ctrl-C does not wait."""
 
         def handle(number: int, frame: object) -> None:
             if self.interrupted and number == signal.SIGINT:
@@ -44,7 +50,7 @@ class Watch(Voice):
             self.stop.set()
 
         main = threading.current_thread() is threading.main_thread()
-        hang_up = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []  # nohup ignores it
+        hang_up = [HANG_UP] if signal.getsignal(HANG_UP) != signal.SIG_IGN else []  # nohup ignores it
         before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM, *hang_up) if main}
         try:
             yield

@@ -41,6 +41,7 @@ class Progress(Watch):
         self._bar: tqdm | None = None
         self._steps: dict[str, int] = {}  # of the unfinished cells
         self._begun: set[str] = set()
+        self._fallbacks: set[str] = set()  # those of other processes that have been told
         self._first: tuple[float, int] | None = None
 
     def say(self, message: str) -> None:
@@ -95,8 +96,14 @@ class Progress(Watch):
             unfinished = {cell.id: cell for cell in cells if cell.id in self._steps}
             for cell_id, record, _ in folder.survey(unfinished):
                 if isinstance(record, Record):
+                    self._tell_fallback(record)
                     self.reached(unfinished[cell_id], record.step, record.state != "training")
             self._looked_at = self._looked_at if force else time.monotonic()
+
+    def _tell_fallback(self, record: Record) -> None:
+        if record.fallback and record.fallback not in self._fallbacks:
+            self._fallbacks.add(record.fallback)
+            self.say(f"A worker takes a slower path ({record.backend}): {record.fallback}.")
 
     def unfinished(self, cells: Sequence[Cell]) -> list[Cell]:
         return [cell for cell in cells if cell.id in self._steps]

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -16,6 +17,7 @@ from fasticl.training.progress import Progress, step_cost
 
 _RETRIES = 10
 _CLUSTER_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+_APPLE = re.compile(r"accelerator_type:M\d(-\w+)?")
 _CPU_JOB_COST = 2e10  # about a second of a core: short cells travel together
 
 
@@ -78,11 +80,16 @@ def _cluster(workers: int | None) -> Iterator[Any]:
             ray.shutdown()
 
 
+def _cards(nodes: list[dict[str, Any]]) -> int:
+    """Ray counts Apple Silicon as a GPU, but fasticl trains on its cores."""
+    resources = [node["Resources"] for node in nodes if node["Alive"]]
+    return sum(int(own.get("GPU", 0)) for own in resources if not any(map(_APPLE.fullmatch, own)))
+
+
 def train_on_ray(cells: Sequence[Cell], orders: Orders, watch: Progress, workers: int | None) -> None:
     with _cluster(workers) as ray, watch.catching_signals():  # Ray sets handlers of its own as it starts
-        resources = ray.cluster_resources()
-        gpus = int(resources.get("GPU", 0)) if orders.backend != "cpu" else 0
-        slots = workers or gpus or int(resources.get("CPU", 1))
+        gpus = _cards(ray.nodes()) if orders.backend != "cpu" else 0
+        slots = workers or gpus or int(ray.cluster_resources().get("CPU", 1))
         watch.say(f"Ray: {slots} workers, each with one {'GPU' if gpus else 'core'}.")
         jobs = []
         for group in by_shape(cells):

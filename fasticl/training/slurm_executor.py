@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import sys
 import threading
 import time
 from collections import Counter
@@ -30,6 +31,8 @@ _CANCEL_SECONDS = 45.0  # Slurm kills a cancelled job after 30, by default
 
 def check_options(options: dict[str, Any]) -> dict[str, Any]:
     """The options, with their numbers read."""
+    if sys.platform == "win32":
+        raise SettingsError("--executor slurm does not run on Windows. Run the command on the cluster's login node.")
     reject_unknown(options, _OPTIONS, "--slurm has no option")
     for name in options.keys() & set(NUMBERS):
         if not str(options[name]).isdecimal():

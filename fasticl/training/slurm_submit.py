@@ -1,6 +1,7 @@
 """Submits shares of cells through submitit, and is what each job runs."""
 
 import os
+import signal
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -28,7 +29,7 @@ class _Job(submitit.helpers.Checkpointable):
     """Queued again with the same arguments: all its state is in the cells' files."""
 
     def __call__(self, cells: Sequence[Cell], orders: Orders, jobs: Jobs) -> None:
-        watch, fault = Watch(), ""
+        watch, fault, job_id = Watch(), "", submitit.JobEnvironment().job_id
         with watch.catching_signals():  # submitit would ignore the SIGTERM by which Slurm ends a job
             try:
                 train_cells(cells, orders, watch)
@@ -36,8 +37,10 @@ class _Job(submitit.helpers.Checkpointable):
                 fault = str(error)
             if watch.interrupted:
                 time.sleep(_REQUEUE_SIGNAL_SECONDS)  # in a pre-emption, the signal on which submitit requeues follows
+                if jobs.is_in_grace_time(job_id):  # that signal would come only at its end
+                    signal.raise_signal(signal.Signals[f"SIG{submitit.JobEnvironment.USR_SIG}"])
                 sys.exit("Stopped by a signal, with checkpoints written.")
-        jobs.leave_report(submitit.JobEnvironment().job_id, fault)
+        jobs.leave_report(job_id, fault)
 
 
 @contextmanager

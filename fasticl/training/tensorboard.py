@@ -1,5 +1,7 @@
 """Loss curves and test results for TensorBoard."""
 
+import re
+
 import numpy as np
 from numpy.typing import NDArray
 from torch.utils.tensorboard import SummaryWriter
@@ -11,11 +13,12 @@ from fasticl.store.folder import Folder
 from fasticl.tasks.base import Task
 
 _POINTS = 500
+_NOT_IN_A_FILE_NAME = re.compile(r'[/\\:*?"<>|]')
 
 
 def log_curves(folder: Folder, name: str, task: Task, record: Record, losses: NDArray[np.float32], since: int) -> None:
     """Adds what has happened after step `since`. `losses` has room for the whole run."""
-    path = folder.path / "tensorboard" / name.replace("/", "_")
+    path = folder.path / "tensorboard" / _NOT_IN_A_FILE_NAME.sub("_", name)
     form, width = task.table_form, -(-len(losses) // _POINTS)
     try:
         with SummaryWriter(str(path), purge_step=since + 1, filename_suffix=f".{since}") as writer:

@@ -1,10 +1,8 @@
 import os
-import pty
 import shlex
 import shutil
 import subprocess
 import sys
-import termios
 
 import pandas as pd
 import pytest
@@ -167,7 +165,8 @@ def test_a_dry_run_lists_the_cells_and_their_cost_and_writes_nothing(tmp_path):
 
 @pytest.mark.slow
 def test_a_terminal_gets_a_bar_with_the_time_left(tmp_path):
-    ours, theirs = pty.openpty()
+    termios = pytest.importorskip("termios")
+    ours, theirs = os.openpty()
     termios.tcsetwinsize(theirs, (24, 100))
     command = [sys.executable, "-m", "fasticl_cli", "train-grid", *options(steps=100_000, out=tmp_path)]
     process = subprocess.Popen(command, stdout=theirs, stderr=theirs, env=os.environ | {"NO_COLOR": ""})

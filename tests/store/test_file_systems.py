@@ -1,7 +1,6 @@
 """Run folders and the kernel cache on file systems with no flock, with stale handles, full, or after a kill."""
 
 import errno
-import fcntl
 import io
 import os
 import signal
@@ -10,13 +9,14 @@ import sys
 import time
 import uuid
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from fasticl.errors import FolderError
 from fasticl.store.cellfile import DamagedFileError, Record, read_cell, write_cell
-from fasticl.store.files import write_whole
+from fasticl.store.files import delete, read_whole, write_whole
 from fasticl.store.folder import Folder
 from fasticl_kernels.cpu import build
 from tests.helpers import wait_for
@@ -28,7 +28,7 @@ def python(code, *words, **how):
 
 def source():
     """One that no process has loaded yet."""
-    return f'extern "C" __attribute__((visibility("default"))) long seven() {{ return 7; }} // {uuid.uuid4()}'
+    return f'#include "system.h"\nEXPORT long seven() {{ return 7; }} // {uuid.uuid4()}'
 
 
 def compiler_that(script, tmp_path, monkeypatch):
@@ -50,7 +50,7 @@ def no_flock(request, monkeypatch):
     def flock(*arguments):
         raise OSError(getattr(errno, request.param), "no flock")
 
-    monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", flock)
     return request.param
 
 
@@ -134,6 +134,39 @@ def test_a_handle_that_stays_stale_is_not_taken_for_damage_and_trained_over(cell
         read_cell(cell, "id")
 
 
+def refuse_as_windows_does(method, times, monkeypatch):
+    real, refusals = getattr(Path, method), []
+
+    def refusing(path, *arguments, **keywords):
+        if len(refusals) < times:
+            refusals.append(path)
+            raise PermissionError(errno.EACCES, "Access is denied")
+        return real(path, *arguments, **keywords)
+
+    monkeypatch.setattr(Path, method, refusing)
+    monkeypatch.setattr("fasticl.store.files.sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+
+
+def test_on_windows_a_file_that_is_open_for_a_moment_is_waited_for(tmp_path, monkeypatch):
+    path = tmp_path / "results.csv"
+    refuse_as_windows_does("replace", 2, monkeypatch)
+    write_whole(path, "new")
+    refuse_as_windows_does("open", 2, monkeypatch)
+    assert read_whole(path) == b"new"
+    refuse_as_windows_does("unlink", 2, monkeypatch)
+    delete(path)
+    assert not path.exists()
+
+
+def test_on_windows_a_file_that_stays_open_is_named_and_kept(tmp_path, monkeypatch):
+    write_whole(tmp_path / "results.csv", "old")
+    refuse_as_windows_does("replace", 1000, monkeypatch)
+    with pytest.raises(FolderError, match=r"results\.csv is open in another program\. Close it"):
+        write_whole(tmp_path / "results.csv", "new")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
 KILLED_WRITER = """
 import os, pathlib, sys
 from fasticl.store.files import write_whole
@@ -164,6 +197,7 @@ def test_a_killed_commands_temporary_files_are_removed_and_a_live_ones_are_not(t
     assert set(tmp_path.rglob("*.partial")) == {elsewhere, users}
 
 
+@pytest.mark.posix
 def test_a_killed_builds_files_are_removed_and_a_live_ones_are_not(cache, tmp_path, monkeypatch):
     def workshops():
         return [path for path in cache.iterdir() if path.is_dir()]
@@ -182,6 +216,7 @@ def test_a_killed_builds_files_are_removed_and_a_live_ones_are_not(cache, tmp_pa
     assert not workshops()
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("cause", ["No space left on device", "Disk quota exceeded"])
 def test_a_full_disk_in_a_build_is_named_and_the_compiler_is_not_blamed(cause, cache, tmp_path, monkeypatch):
     said = f"/usr/bin/ld: final link failed: {cause}\ncollect2: error: ld returned 1 exit status"

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 import fasticl
+from fasticl.training import ray_executor
 from tests.helpers import ROOT, assert_same_cells, checkpoints, cli, options, spawn, tiny, train, wait_for
 
 LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
@@ -151,6 +152,7 @@ def test_slurm_jobs_survive_a_pre_emption(tmp_path, single):
     assert "Requeued job" in logs
 
 
+@pytest.mark.posix
 def test_a_users_task_file_reaches_workers(tmp_path):
     pytest.importorskip("submitit")
     grid = tiny(f"{ROOT}/docs/examples/my_cap.py:MyCap", examples=4, phi="30,60")
@@ -158,6 +160,22 @@ def test_a_users_task_file_reaches_workers(tmp_path):
     assert_same_cells(sent, train(grid, tmp_path / "here"))
 
 
+@pytest.mark.slow
+def test_a_worker_with_no_compiler_is_announced_once(tmp_path, monkeypatch):
+    pytest.importorskip("submitit")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    how = dict(backend="auto", executor="slurm", slurm="cluster=local", workers=1, out=tmp_path)
+    output = cli("train-grid", *options(phi="30,60", **how)).output
+    assert output.count("A worker takes a slower path (reference fp32): no C++ compiler") == 1
+
+
+def test_apple_silicon_is_not_taken_for_a_card():
+    kinds = [("M1", 1), ("M3-Max", 1), ("M60", 2), ("H100", 8)]
+    nodes = [{"Alive": True, "Resources": {"GPU": count, f"accelerator_type:{kind}": 1.0}} for kind, count in kinds]
+    assert (ray_executor._cards(nodes[:2]), ray_executor._cards(nodes)) == (0, 10)
+
+
+@pytest.mark.posix
 def test_slurm_options_are_checked_before_anything_is_written(tmp_path):
     pytest.importorskip("submitit")
     result = cli("train-grid", *options(executor="slurm", slurm="partiton=gpu", out=tmp_path / "run"))

@@ -90,14 +90,14 @@ def test_a_requeued_a_suspended_and_a_cancelled_job_end_in_a_single_processs_res
     assert_same_cells(single, fasticl.Run(tmp_path))
 
 
-@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGINT])
-def test_a_closed_terminal_leaves_the_jobs_and_the_folder_in_use_and_ctrl_c_cancels(number, slurm, submit, tmp_path):
+@pytest.mark.parametrize("name", ["SIGHUP", "SIGINT"])
+def test_a_closed_terminal_leaves_the_jobs_and_the_folder_in_use_and_ctrl_c_cancels(name, slurm, submit, tmp_path):
     process = submit(steps=10_000_000)
     wait_for(lambda: step(tmp_path, tiny(steps=10_000_000).cells[0]))
-    process.send_signal(number)
+    process.send_signal(signal.Signals[name])
     process.wait(60)
 
-    if number == signal.SIGINT:
+    if name == "SIGINT":
         assert "the same command carries on" in finish(process, 130)
         assert not slurm.queue()
         assert "Not running" in cli("status", tmp_path).output
@@ -108,6 +108,15 @@ def test_a_closed_terminal_leaves_the_jobs_and_the_folder_in_use_and_ctrl_c_canc
         assert "still at work" in second.output
         slurm.run(*second.output.split("stop them with: ")[1].split())
         wait_for(lambda: "Not running" in cli("status", tmp_path).output, 60)
+
+
+def test_a_job_that_is_pre_empted_with_a_grace_time_queues_itself_again(slurm, submit, tmp_path):
+    finish(submit("--slurm", "partition=spare", "--slurm", "detach=on", steps=10_000_000), 0)
+    wait_for(lambda: step(tmp_path, tiny(steps=10_000_000).cells[0]))
+    (job,) = slurm.queue()
+    slurm.run("sbatch", "--cpus-per-task=4", "--output=/dev/null", "--wrap=sleep 300")
+    wait_for(lambda: slurm.queue().get(job) not in ("RUNNING", "COMPLETING"), 60)
+    assert slurm.queue().get(job) == "PENDING"
 
 
 def test_a_job_that_asks_for_more_time_than_its_partition_gives_is_not_waited_for(submit):

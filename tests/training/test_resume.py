@@ -1,9 +1,10 @@
 import json
-import resource
 import shutil
 import signal
 import time
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 import fasticl
@@ -11,6 +12,7 @@ from fasticl.backends.choose import make_stack
 from fasticl.backends.stack import Engine
 from fasticl.errors import FolderError
 from fasticl.settings import presets
+from fasticl.store.cellfile import write_cell
 from fasticl.store.folder import Folder
 from fasticl.training.job import train_stack
 from fasticl.training.orders import Orders, Watch
@@ -36,7 +38,7 @@ def assert_carries_on(folder, unbroken):
 def test_after_kill_9_the_same_command_ends_with_the_same_numbers(tmp_path, unbroken):
     process = spawn("train-grid", *options(**LONG, out=tmp_path, checkpoint_every=0, workers=1))
     wait_for(lambda: any(1000 < step < 40_000 for step in checkpoints(tmp_path)))
-    process.send_signal(signal.SIGSTOP)
+    psutil.Process(process.pid).suspend()
 
     assert "Running" in cli("status", tmp_path).output
     second = cli("train-grid", *options(**LONG, out=tmp_path))
@@ -49,6 +51,7 @@ def test_after_kill_9_the_same_command_ends_with_the_same_numbers(tmp_path, unbr
     assert_carries_on(tmp_path, unbroken)
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
 def test_ctrl_c_writes_checkpoints_and_leaves_no_traceback(number, tmp_path, unbroken):
     process = spawn("train-grid", *options(**LONG, out=tmp_path, workers=1))
@@ -68,7 +71,7 @@ def test_ctrl_c_writes_checkpoints_and_leaves_no_traceback(number, tmp_path, unb
 def test_a_full_disk_is_named_and_loses_nothing(tmp_path, unbroken):
     process = spawn("train-grid", *options(**LONG, out=tmp_path, checkpoint_every=0))
     wait_for(lambda: checkpoints(tmp_path))
-    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (2000, 2000))  # from now on every checkpoint is cut short
+    psutil.Process(process.pid).rlimit(psutil.RLIMIT_FSIZE, (2000, 2000))  # from now on every checkpoint is cut short
     output = process.communicate()[0]
 
     assert process.returncode == 1
@@ -95,6 +98,26 @@ def test_a_stack_whose_files_stand_at_different_steps_catches_up(tmp_path):
 
     resumed, whole = (train(grid, tmp_path / name, "reference").results() for name in ("broken", "whole"))
     assert resumed["mse"].tolist() == pytest.approx(whole["mse"].tolist(), rel=1e-4)
+
+
+def test_a_save_that_outlasts_the_interval_leaves_a_whole_interval_to_train(tmp_path, monkeypatch):
+    clock, saves = [0.0], []
+    (cell,) = tiny(steps=40).cells
+    stack = make_stack(Engine("cpu"), cell, 1)
+    advance = stack.advance
+
+    def a_second_a_step(start, stop):
+        clock[0] += 1
+        return advance(start, start + 1)
+
+    def slow_write(job):
+        clock[0] += 100
+        saves.append(job)
+
+    monkeypatch.setattr(stack, "advance", a_second_a_step)
+    monkeypatch.setattr("fasticl.training.job.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    train_stack(stack, [cell], Orders(Folder(tmp_path), checkpoint_seconds=10), Watch(), slow_write)
+    assert [job.args[1].step for job in saves if job.func is write_cell] == [10, 20, 30, 40]
 
 
 def test_a_wider_grid_trains_only_the_new_cells(tmp_path):

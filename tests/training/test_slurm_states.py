@@ -11,6 +11,7 @@ import pytest
 import fasticl
 from tests.helpers import assert_same_cells, cli, options, tiny, train, wait_for
 
+pytestmark = pytest.mark.posix
 slurm_executor = pytest.importorskip("fasticl.training.slurm_executor")
 
 GRID = dict(phi="40,120")

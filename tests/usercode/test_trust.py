@@ -11,7 +11,7 @@ import pytest
 
 import fasticl
 from fasticl.errors import FolderError
-from tests.helpers import cli, edit, ramp, train
+from tests.helpers import DATA_FOLDER_VARIABLE, cli, edit, ramp, train
 
 NOTE = "import os\nopen(os.environ['RAN'], 'a').write(__file__ + '\\n')\n"
 
@@ -42,7 +42,7 @@ def sent(project, ran):
 @pytest.fixture
 def received(sent, tmp_path, monkeypatch):
     """The same folder, as another user has it."""
-    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "another-user"))
+    monkeypatch.setenv(DATA_FOLDER_VARIABLE, str(tmp_path / "another-user"))
     return shutil.copytree(sent, tmp_path / "received")
 
 

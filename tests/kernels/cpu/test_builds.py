@@ -2,6 +2,7 @@
 
 import os
 import platform
+import shlex
 import shutil
 import subprocess
 import sys
@@ -92,6 +93,16 @@ def test_processes_that_start_at_once_share_one_build_and_a_cut_off_one_is_rebui
     (library,) = tmp_path.glob("*.so")
     library.write_bytes(library.read_bytes()[:1000])
     assert start().communicate()[0] == "7\n"
+
+
+@pytest.mark.posix
+def test_a_compilers_path_may_have_spaces(tmp_path, monkeypatch):
+    compiler = tmp_path / "Program Files" / "c++"
+    compiler.parent.mkdir()
+    compiler.write_text(f'#!/bin/sh\nexec {shlex.join(build.toolchain()[0])} "$@"\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    assert build.toolchain()[0][0] == str(compiler)
 
 
 def test_the_cache_tells_cpu_features_apart(monkeypatch):
