@@ -74,12 +74,19 @@ INLINE vec near_power_of_two(vec f) {
     return 1.f + f * (0.693146978f + f * (0.240222420f + f * (0.0555073376f + f * (0.00967151800f + f * 0.00132647425f))));
 }
 
-// 2^x for x below 127, and no less than 2^-100.
+// 2^x for x below 127. Below -100, it is anything from 0 to 2^-100.
 INLINE vec power_of_two(vec x) {
+#ifdef __AVX512DQ__
+    vec fraction, power;
+    asm("vreduceps $8, %1, %0" : "=v"(fraction) : "v"(x));  // x less the nearest whole number
+    asm("vscalefps %2, %1, %0" : "=v"(power) : "v"(near_power_of_two(fraction)), "v"(x - fraction));
+    return power;
+#else
     x = at_least(x, splat(-100.f));
     constexpr float ROUNDER = 12582912.f + 127;  // adding it leaves round(x) + 127 in the low bits
     vec shifted = x + ROUNDER;
     return near_power_of_two(x - (shifted - ROUNDER)) * (vec)((uvec)shifted << 23);
+#endif
 }
 
 // log((1 + s) / (1 - s)) for |s| up to 1/3.
