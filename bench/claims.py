@@ -2,7 +2,8 @@
 
     python -m bench.claims runs/all-small
 
-A recipe's findings are replaced only by ones that decide at least as many of its claims.
+So the claims can be decided over several runs. A kept verdict stays if the new one is about the same models and has
+fewer seeds, whichever way either falls. A recipe's figure stays likewise.
 """
 
 import shutil
@@ -12,7 +13,6 @@ from pathlib import Path
 import msgspec
 
 from fasticl.api.reproducing import FINDINGS
-from fasticl.results.claims import FAILS, HOLDS
 from fasticl.results.findings import Findings, page
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -23,8 +23,8 @@ The models are far smaller than the papers', so a claim that fails here says
 nothing against its paper. No `paper` preset has been trained to the end.
 [Recipes](recipes.md#verdicts) has the rules.
 
-`fasticl reproduce --all "task diversity,guidance" --preset small` made these, on two cores of an AMD EPYC (Zen 3).
-It had under two hours, and most of the open claims have not been trained at all.
+`fasticl reproduce --all "task diversity,guidance" --preset small` made these, a few claims at a time,
+on two cores of an AMD EPYC (Zen 3 or 4). Most of the open claims have not been trained at all.
 `python -m bench.claims` writes this page from [each seed's values](results)."""
 
 
@@ -36,19 +36,30 @@ def kept() -> list[Findings]:
     return [read(path) for path in sorted((DOCS / "results").glob(f"*/{FINDINGS}"))]
 
 
-def _decided(findings: Findings) -> int:
-    return sum(verdict.outcome in (HOLDS, FAILS) for verdict in findings.verdicts)
+def _values_shown(findings: Findings) -> int:
+    return sum(len(comparison.seeds) for comparison in findings.comparisons)
+
+
+def merged(old: Findings, new: Findings) -> Findings:
+    """A claim that only `old` has is kept."""
+    rows = {verdict.claim: (verdict, seconds) for verdict, seconds in zip(old.verdicts, old.seconds_left)}
+    for verdict, seconds in zip(new.verdicts, new.seconds_left):
+        before = rows.get(verdict.claim, (verdict,))[0]
+        if before.about != verdict.about or len(before.seeds) <= len(verdict.seeds):
+            rows[verdict.claim] = verdict, seconds
+    verdicts, seconds_left = map(list, zip(*rows.values()))
+    shown = old if _values_shown(old) > _values_shown(new) else new
+    return msgspec.structs.replace(shown, verdicts=verdicts, seconds_left=seconds_left, figures=[])
 
 
 def take(source: Path) -> None:
     """One recipe's findings, and its headline figure."""
-    findings, target = read(source), DOCS / "results" / source.parent.name / FINDINGS
-    if target.exists() and _decided(read(target)) > _decided(findings):
-        return
+    new, target = read(source), DOCS / "results" / source.parent.name / FINDINGS
+    findings = merged(read(target) if target.exists() else new, new)
     target.parent.mkdir(parents=True, exist_ok=True)
-    target.write_bytes(msgspec.json.encode(msgspec.structs.replace(findings, figures=[])) + b"\n")
-    if findings.headline:
-        shutil.copy(source.with_name(f"{findings.headline}.png"), target.parent)
+    target.write_bytes(msgspec.json.encode(findings) + b"\n")
+    if new.headline and findings.comparisons is new.comparisons:
+        shutil.copy(source.with_name(f"{new.headline}.png"), target.parent)
 
 
 def results_page() -> str:
