@@ -14,6 +14,9 @@ from torch.utils.checkpoint import checkpoint
 import fasticl
 from fasticl.backends.choose import choose, fresh_stack
 from fasticl.backends.compiler import scalars
+from fasticl.backends.compiler.plan import plan
+from fasticl.backends.compiler.statements import Loop
+from fasticl.backends.compiler.trace import trace
 from fasticl.backends.stack import Engine
 from fasticl.backends.triton import TritonStack
 from fasticl.process import trace_without_values
@@ -218,3 +221,13 @@ def test_on_a_gpu_a_users_module_is_one_graph_that_calls_the_attention_kernel(mo
     pretend_gpu(monkeypatch, (9, 0))  # only now, since torch.optim would ask the card a question
     assert choose("auto", None, cell).compiled
     assert dataclasses.astuple(choose("auto", None, branching))[:4] == ("plain", "cuda", "fp32", False)
+
+
+@pytest.mark.parametrize("model", ["lstm", "gru"])
+def test_a_recurrence_sums_its_lanes_no_more_often_for_more_tokens(model):
+    def sums(examples):
+        built = tiny(model=model, examples=examples).cells[0].model
+        program = plan(trace(built, built.template(), training=True))
+        return sum(isinstance(statement, Loop) and statement.sums_lanes for statement in program.backward)
+
+    assert sums(12) == sums(5)

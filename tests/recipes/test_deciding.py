@@ -5,7 +5,8 @@ import pytest
 import fasticl
 from bench import claims as results_page
 from fasticl.api.reproducing import recipes_matching
-from fasticl.results.findings import tally
+from fasticl.results.claims import Verdict
+from fasticl.results.findings import Findings, tally
 from fasticl.training.progress import Progress
 from tests.helpers import ROOT, assert_same_cells, cli, options, stop_after
 
@@ -164,3 +165,17 @@ def test_the_results_page_and_the_readme_say_what_the_kept_findings_do():
     papers = recipes_matching("task diversity,guidance")
     claims = {name: [claim.says for claim in fasticl.Recipe(name, "small", seeds=1).claims] for name in papers}
     assert {own.recipe: [verdict.claim for verdict in own.verdicts] for own in findings} == claims
+
+
+def test_a_kept_verdict_gives_way_only_to_as_many_seeds_or_to_other_models():
+    def findings(*rows):
+        verdicts = [
+            Verdict(claim, "", outcome, about, {seed: [0.0] for seed in range(seeds)})
+            for claim, outcome, about, seeds in rows
+        ]
+        return Findings("recipe", "", verdicts, [0.0] * len(verdicts))
+
+    old = findings(*((claim, "holds", "small", 6) for claim in "abcd"))
+    new = findings(("a", "undecided", "small", 2), ("b", "undecided", "small", 6), ("c", "undecided", "wider", 0))
+    outcomes = [verdict.outcome for verdict in results_page.merged(old, new).verdicts]
+    assert outcomes == ["holds", "undecided", "undecided", "holds"]

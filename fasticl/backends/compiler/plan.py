@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from fasticl.backends.compiler.fuse import fuse
 from fasticl.backends.compiler.gradient import begin_sums, differentiate, keep_costly, without_stops
+from fasticl.backends.compiler.merge import merge
 from fasticl.backends.compiler.narrow import narrow, prune
 from fasticl.backends.compiler.statements import Attention, Loop, Program, Statement, Traced
 from fasticl.backends.compiler.values import Buffer, View
@@ -58,7 +59,8 @@ def plan(traced: Traced) -> Program:
     forward = keep_costly(forward)
     backward, d_output = differentiate(forward, traced.output)
     everything = prune([without_stops(statement) for statement in (*forward, *backward)], traced.output)
-    everything = _spread(fuse(begin_sums(everything), traced.output, sums=True))
+    everything = fuse(begin_sums(everything), traced.output, sums=True)
+    everything = _spread(merge(everything, (traced.input, traced.output, d_output)))
     end = max(number for number, statement in enumerate(everything) if statement.writes[0].buffer is traced.output)
     program = Program([], [], [], [], traced.input, traced.output, d_output)
     for number, statement in enumerate(everything):
