@@ -34,7 +34,7 @@ def model_bytes(engine: Engine, cell: Cell) -> int:
     kept = cell.model.activations + 3 * _ends(engine, cell)
     # The CPU kernel works on 16 sequences at a time. Fused kernels keep under half of what plain PyTorch does.
     sequences = {"cpu": 8.0, "triton": cell["batch"] / 2}.get(engine.backend, cell["batch"])
-    data = (block_steps(engine, cell) + 2) * step_numbers(cell)  # the prompts that are drawn ahead, and their making
+    data = (block_steps(cell) + 2) * step_numbers(cell)  # the prompts that are drawn ahead, and their making
     data += 2 * set_numbers(cell.layout, cell.train_prompts or 0)
     return int(4 * (kept * sequences + data + 10 * cell.model.size + 2 * cell["steps"]))
 

@@ -96,8 +96,9 @@ def step_numbers(cell: Cell) -> int:
     return cell["batch"] * cell.layout.tokens * (3 if cell.layout.symbols else cell.layout.features)
 
 
-def block_steps(engine: Engine, cell: Cell) -> int:
-    return max(1, min((1 << 20 if engine.device == "cuda" else 1 << 18) // step_numbers(cell), 256, cell["steps"]))
+def block_steps(cell: Cell) -> int:
+    """Each block costs about a millisecond under Python's lock, so smaller ones would keep many workers waiting."""
+    return max(1, min((1 << 20) // step_numbers(cell), 256, cell["steps"]))
 
 
 def optimiser_settings(cells: Sequence[Cell]) -> dict[str, Tensor]:
@@ -163,7 +164,7 @@ class Stack:
     def __init__(self, engine: Engine, cell: Cell, size: int) -> None:
         """An empty stack for up to `size` models like this cell."""
         self.engine, self.model, self.layout, self.batch = engine, cell.model, cell.layout, cell["batch"]
-        self.block = block_steps(engine, cell)
+        self.block = block_steps(cell)
         self.skipped = cell.steps_before - cell.first_step  # steps of data that the optimiser's count leaves out
         self.between_pieces: Callable[[], None] = lambda: None  # of a test; it may raise to end the test
         self.threads: Callable[[], int] = lambda: 1  # that `cpu` may use just now
