@@ -99,7 +99,7 @@ _LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
             steps=12_000,
             decay=0.2,
         ),
-        ("hcg", "mamba"): dict(conv=16, state=8, weight_decay=1e-3),
+        ("hcg", "mamba"): dict(conv=16, state=8, weight_decay=1e-3, steps=60_000, decay=0.2),
     },
     "paper": {
         (None, None): dict(band_step=5),
