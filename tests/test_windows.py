@@ -26,7 +26,6 @@ def windows_python(tmp_path_factory):
     subprocess.run([ROOT / ".ci/windows-python", home], check=True)
     yield home / "python"
     subprocess.run(["/usr/lib/wine/wineserver", "--kill"], env=os.environ | {"WINEPREFIX": str(home / "wine")})
-    shutil.rmtree(home)
 
 
 def start(python, folder, **settings):
