@@ -43,12 +43,14 @@ def _values_shown(findings: Findings) -> int:
 def merged(old: Findings, new: Findings) -> Findings:
     """A claim that only `old` has is kept."""
     rows = {verdict.claim: (verdict, seconds) for verdict, seconds in zip(old.verdicts, old.seconds_left)}
+    same_models = True
     for verdict, seconds in zip(new.verdicts, new.seconds_left):
         before = rows.get(verdict.claim, (verdict,))[0]
+        same_models &= before.about == verdict.about
         if before.about != verdict.about or len(before.seeds) <= len(verdict.seeds):
             rows[verdict.claim] = verdict, seconds
     verdicts, seconds_left = map(list, zip(*rows.values()))
-    shown = old if _values_shown(old) > _values_shown(new) else new
+    shown = old if same_models and _values_shown(old) > _values_shown(new) else new
     return msgspec.structs.replace(shown, verdicts=verdicts, seconds_left=seconds_left, figures=[])
 
 
