@@ -115,7 +115,7 @@ def test_a_job_that_is_pre_empted_with_a_grace_time_queues_itself_again(slurm, s
     wait_for(lambda: step(tmp_path, tiny(steps=10_000_000).cells[0]))
     (job,) = slurm.queue()
     slurm.run("sbatch", "--cpus-per-task=4", "--output=/dev/null", "--wrap=sleep 300")
-    wait_for(lambda: slurm.queue().get(job) not in ("RUNNING", "COMPLETING"), 60)
+    wait_for(lambda: slurm.queue().get(job) in ("PENDING", None), 60)
     assert slurm.queue().get(job) == "PENDING"
 
 
