@@ -14,7 +14,7 @@ from fasticl.errors import FolderError
 from fasticl.store import lock, migrate
 from fasticl.store.answers import TABLE_NAME, Answers
 from fasticl.store.cellfile import Arrays, DamagedFileError, Record, read_cell, write_cell
-from fasticl.store.files import cannot_write, read_json, write_json
+from fasticl.store.files import cannot_write, delete, read_json, write_json
 from fasticl.store.jobs import Jobs
 from fasticl.store.manifest import FORMAT, Manifest
 from fasticl.store.outputs import LEDGER, Outputs
@@ -93,10 +93,7 @@ class Folder:
         unshared = self._untouched_of(doomed) if (self.path / "untouched").is_dir() else set()
         unshared -= self._untouched_of(set(paths) - doomed) if unshared else set()
         for path in [*doomed, *map(self._untouched, unshared)]:
-            try:
-                path.unlink(missing_ok=True)
-            except OSError as error:
-                raise cannot_write(path, error) from None
+            delete(path)
 
     @staticmethod
     def _untouched_of(paths: Iterable[Path]) -> set[str]:
