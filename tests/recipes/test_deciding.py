@@ -4,6 +4,7 @@ import pytest
 
 import fasticl
 from bench import claims as results_page
+from fasticl.api.estimate import CellCosts
 from fasticl.api.reproducing import recipes_matching
 from fasticl.results.claims import Verdict
 from fasticl.results.findings import Findings, tally
@@ -130,6 +131,7 @@ def every(out, *more):
 
 @pytest.mark.slow
 def test_all_shares_cells_writes_one_page_and_carries_on_after_a_stop(tmp_path, monkeypatch):
+    monkeypatch.setattr(CellCosts, "seconds", lambda self, cell: 1.0)  # the order must not hang on a timing
     whole = every(tmp_path / "whole")
     assert whole.exit_code == 0, whole.output
     assert whole.output.index("Round 1, cap-stages") < whole.output.index("cap-bound:")
