@@ -36,6 +36,14 @@ def blank_pictures(request, monkeypatch):
         monkeypatch.setattr("fasticl.figures.style.render", lambda figure, *_: figure.get_suptitle().encode())
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_wait_for_the_disk():
+    """It guards only against a power cut, and takes up to a fifth of a test. Commands in other processes still wait."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda file: None)
+        yield
+
+
 @pytest.fixture
 def no_figures(monkeypatch):
     monkeypatch.setattr("fasticl.figures.standard.draw_all", lambda *_: {})

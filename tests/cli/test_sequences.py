@@ -89,6 +89,7 @@ class Commands(RuleBasedStateMachine):
         super().__init__()
         self.home = copy_project(Path(tempfile.mkdtemp(dir=self.root)) / "project")
         self.evals, self.side_folders, self.steep, self.untried = {}, 0, 2.0, []
+        self.rebuilt = {}
 
     @property
     def folder(self):
@@ -268,11 +269,18 @@ class Commands(RuleBasedStateMachine):
         publish(folder, draw=False)
         return folder.path
 
+    def expected(self, cells):
+        """Many commands change nothing that it is made from."""
+        key = repr((cells.to_csv(), self.stored_steep(), Folder(self.folder).view(), self.evals))
+        if key not in self.rebuilt:
+            self.rebuilt[key] = self.from_scratch(cells)
+        return self.rebuilt[key]
+
     @invariant()
     def every_table_is_right(self):
         written = {path.name: pd.read_csv(path) for path in self.folder.glob("*.csv")}
         cells, results = written.pop("cells.csv"), fasticl.Run(self.folder).data
-        all_done, expected = (cells["status"] == "done").all(), self.from_scratch(cells)
+        all_done, expected = (cells["status"] == "done").all(), self.expected(cells)
         closeness = dict(rtol=1e-3, atol=1e-5) if cells["seed"].isin(STACKED_SEEDS).any() else dict(check_exact=True)
 
         for name, frame in written.items():

@@ -36,6 +36,9 @@ def rerun(*options, leave_out="kolmogorov", **environment):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 instruction sets")
 @pytest.mark.parametrize("flags", ["-mavx2 -mfma", "-march=x86-64"], ids=["avx2", "sse2"])
 def test_other_instruction_sets(flags):
+    macros = build.toolchain()[1]
+    if "avx2" in flags and "__AVX2__" in macros and "__AVX512F__" not in macros:
+        pytest.skip("it is this machine's own, on which all the other tests run")
     rerun(FASTICL_CXXFLAGS=flags)
 
 
