@@ -139,14 +139,20 @@ class Evidence:
         return len(begun) >= looks()[0] and is_trained and 0 < cells <= 2 * unsettled
 
     def _unsettled(self, seeds: Sequence[int]) -> tuple[int, int]:
-        """How many of the models that the claim rests on have not settled, and how many there are."""
-        results = self._results
-        if not self.claim.control:
-            cells = self._of(self._readings[0].cells.index, seeds).intersection(results.with_status("done").index)
-            return int(cells.isin(results.unsettled.index).sum()), len(cells)
-        cells = self._of(self._control, seeds)
-        settled = results.with_status("done").index.difference(results.unsettled.index)
-        return len(cells.difference(settled)), len(cells)
+        """How many of the models that the claim rests on have not settled, and how many there are.
+
+        Of two measures, it is the less settled that counts. But a model may be shown to beat one that never learns.
+        """
+        claim, done = self.claim, self._results.with_status("done").index
+        if claim.control:
+            groups = [self._of(self._control, seeds)]
+        else:
+            rests_on_both = claim.relation == "near" or claim.outcome(self.gaps(seeds)) == FAILS
+            readings = self._readings if rests_on_both else self._readings[:1]
+            groups = [self._of(reading.cells.index, seeds).intersection(done) for reading in readings]
+        settled = done.difference(self._results.unsettled.index)
+        counts = [(len(cells.difference(settled)), len(cells)) for cells in groups]
+        return max(counts, key=lambda count: count[0] / max(count[1], 1))
 
     def _numbers(self, seeds: Sequence[int], gaps: Sequence[SeedValue]) -> str:
         words = " against ".join(_text([reading.value(seed) for seed in seeds]) for reading in self._readings)

@@ -50,6 +50,15 @@ def test_too_few_seeds_another_task_or_a_plateau_decide_nothing(tmp_path):
     assert [outcome(k, control={"k": 3 - k}) for k in (1, 2)] == ["undecided", "holds"]
 
 
+def test_a_plateau_may_be_beaten_but_nothing_is_near_it_or_fails_against_it(tmp_path):
+    grid = tiny(Plain, k="1,2", seeds=6)
+    results = made_up(tmp_path, grid, lambda cell: cell["k"], marked=lambda cell: cell["k"] == 2).data
+    settled, plateau = (Measure("loss", where={"k": k}) for k in (1, 2))
+    claims = [("below", 0), ("above", 0), ("near", 0.1), ("near", 5)]
+    outcomes = [Claim("", settled, relation, plateau, margin).judge(results).outcome for relation, margin in claims]
+    assert outcomes == ["holds", "undecided", "undecided", "undecided"]
+
+
 @pytest.mark.parametrize(
     ("value", "count", "outcome"),
     [
