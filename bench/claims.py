@@ -24,7 +24,7 @@ nothing against its paper. No `paper` preset has been trained to the end.
 [Recipes](recipes.md#verdicts) has the rules.
 
 `fasticl reproduce --all "task diversity,guidance" --preset small` made these, a few claims at a time,
-on two cores of an AMD EPYC (Zen 3 or 4). Most of the open claims have not been trained at all.
+on two cores of an AMD EPYC (Zen 3 or 4). Some of the open claims have not been trained at all.
 `python -m bench.claims` writes this page from [each seed's values](results)."""
 
 
@@ -40,27 +40,31 @@ def _values_shown(findings: Findings) -> int:
     return sum(len(comparison.seeds) for comparison in findings.comparisons)
 
 
+def _keeps_its_figure(old: Findings, new: Findings) -> bool:
+    about = {verdict.claim: verdict.about for verdict in old.verdicts}
+    same_models = all(about.get(verdict.claim, verdict.about) == verdict.about for verdict in new.verdicts)
+    return same_models and _values_shown(old) > _values_shown(new)
+
+
 def merged(old: Findings, new: Findings) -> Findings:
     """A claim that only `old` has is kept."""
     rows = {verdict.claim: (verdict, seconds) for verdict, seconds in zip(old.verdicts, old.seconds_left)}
-    same_models = True
     for verdict, seconds in zip(new.verdicts, new.seconds_left):
         before = rows.get(verdict.claim, (verdict,))[0]
-        same_models &= before.about == verdict.about
         if before.about != verdict.about or len(before.seeds) <= len(verdict.seeds):
             rows[verdict.claim] = verdict, seconds
     verdicts, seconds_left = map(list, zip(*rows.values()))
-    shown = old if same_models and _values_shown(old) > _values_shown(new) else new
+    shown = old if _keeps_its_figure(old, new) else new
     return msgspec.structs.replace(shown, verdicts=verdicts, seconds_left=seconds_left, figures=[])
 
 
 def take(source: Path) -> None:
     """One recipe's findings, and its headline figure."""
     new, target = read(source), DOCS / "results" / source.parent.name / FINDINGS
-    findings = merged(read(target) if target.exists() else new, new)
+    old = read(target) if target.exists() else new
     target.parent.mkdir(parents=True, exist_ok=True)
-    target.write_bytes(msgspec.json.encode(findings) + b"\n")
-    if new.headline and findings.comparisons is new.comparisons:
+    target.write_bytes(msgspec.json.encode(merged(old, new)) + b"\n")
+    if new.headline and not _keeps_its_figure(old, new):
         shutil.copy(source.with_name(f"{new.headline}.png"), target.parent)
 
 
