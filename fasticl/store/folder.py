@@ -194,7 +194,8 @@ class Folder:
     def _refuse_a_users_folder(self) -> None:
         if self.path.is_file():
             raise FolderError(f"{self.path} is a file. Give a folder as --out.")
-        was_run = (self.path / "cells").is_dir() and any(self.path.glob(".lock*"))
+        has_cells = any(self.path.glob(f"cells/{'[0-9a-f]' * 16}.safetensors"))  # Windows keeps no lock file
+        was_run = has_cells or ((self.path / "cells").is_dir() and any(self.path.glob(".lock*")))
         taken = [name for name in _OWN_NAMES if os.path.lexists(self.path / name)]
         if taken and not (self.is_run() or was_run):
             raise FolderError(

@@ -187,6 +187,7 @@ def test_a_damaged_manifest_says_how_to_rebuild_it(tmp_path):
     (tmp_path / "run.json").write_text("{")
     assert "Move it away and run the same train-grid again" in cli("plot", tmp_path).output
     (tmp_path / "run.json").unlink()
+    (tmp_path / ".lock").unlink(missing_ok=True)  # as on Windows, or in a copy without hidden files
     assert "already trained" in cli("train-grid", *options(out=tmp_path)).output
 
 
