@@ -1,7 +1,6 @@
 """What --dry-run expects against what a run then takes, at ten times the laptop preset's size in each direction."""
 
 import json
-import resource
 import subprocess
 import sys
 import tempfile
@@ -11,7 +10,7 @@ from typing import Any
 
 import click
 
-from bench.machine import describe_machine, markdown
+from bench.machine import describe_machine, markdown, peak_memory
 
 _OWN = f"{Path(__file__).parents[1]}/docs/examples/my_models.py:Transformer"
 # Each has as many steps as take a few seconds.
@@ -52,11 +51,7 @@ def one(name: str, what: str) -> None:
         began = time.perf_counter()
         run = fasticl.train(grid, folder, backend=backend, draw=False, quiet=True)
         seconds = time.perf_counter() - began - run.seconds["tables and figures"]
-    print(
-        json.dumps(
-            [seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)]
-        )
-    )
+    print(json.dumps([seconds, peak_memory()]))
 
 
 @click.command(help=__doc__)

@@ -2,10 +2,12 @@
 
 import platform
 import statistics
+import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+import psutil
 import torch
 from joblib import cpu_count
 
@@ -24,6 +26,15 @@ def describe_machine(gpu: bool = False) -> str:
     name = fields.get("model name") or platform.processor() or platform.machine()
     family = f" (family {fields['cpu family']}, model {fields['model']})" if "cpu family" in fields else ""
     return f"{name}{family}, {torch.backends.cpu.get_cpu_capability()}, {cpu_count()} cores, torch {torch.__version__}"
+
+
+def peak_memory() -> int:
+    """This process's, in bytes."""
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def figure(value: float) -> str:

@@ -1,8 +1,6 @@
 """Where the main job's wall time goes, from empty caches: fasticl train-grid --phi 15:180:15 --n 4:2048."""
 
 import os
-import resource
-import sys
 import tempfile
 import time
 from typing import Any
@@ -10,7 +8,7 @@ from typing import Any
 import click
 import psutil
 
-from bench.machine import CACHES, describe_machine, markdown
+from bench.machine import CACHES, describe_machine, markdown, peak_memory
 
 STEP_PARTS = ("data", "forward", "backward", "optimiser", "steps")
 
@@ -25,7 +23,7 @@ def _report(run: Any, started: float, total: float, gpu: bool) -> None:
     parts |= {"tables and figures": run.seconds["tables and figures"]}
     parts["the rest" if gpu else "the rest (mostly a core idle at the end)"] = total - sum(parts.values())
     rest = 1 - sum(parts.get(part, 0) for part in STEP_PARTS) / total
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
+    peak = peak_memory() / 1e9
     print(f"{describe_machine(gpu)}\n")
     print(markdown(["Part", "Seconds", "Share"], [[name, f"{s:.1f}", f"{s / total:.1%}"] for name, s in parts.items()]))
     print(f"\n{total:.0f} s in all, {rest:.1%} of it outside the training steps; peak memory {peak:.2f} GB.")

@@ -17,6 +17,8 @@ torch.set_num_threads(1)  # tests run side by side
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("triton"):
+        pytest.importorskip("triton")
     if item.get_closest_marker("posix") and sys.platform == "win32":
         pytest.skip("not for Windows")
 

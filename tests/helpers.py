@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from click.testing import CliRunner
 
@@ -33,6 +34,7 @@ MODELS = dict(
     gru=dict(layers=2, width=5),
 )
 REGRESSION = dict(dim=3, examples=4)
+TRITON = pytest.param("triton", marks=pytest.mark.triton)  # as a test's back end
 GUIDANCE = dict(inputs=3, examples=3, class_size=2, rows=3, id_pool=5, ood_pool=3)
 
 

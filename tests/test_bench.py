@@ -112,6 +112,7 @@ def test_the_comparisons_are_timed(capsys):
     ("code", "seconds", "verdict"),
     [("pass", 60, "Done"), ("1 / 0", 60, "FAILED"), ("time.sleep(60)", 1, "Out of time")],
 )
+@pytest.mark.posix
 def test_a_job_of_the_gpu_command_needs_no_install_and_keeps_its_output_however_it_ends(code, seconds, verdict):
     lines, command = [], f"python -S -c 'import time, fasticl_cli; print(fasticl_cli.__file__); {code}'"
     assert gpu.run_job(command, gpu._environment("caches"), seconds, lines.append) == (verdict == "Done")

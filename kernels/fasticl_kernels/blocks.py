@@ -123,9 +123,9 @@ def flat_blocks(
     starts = [span.start + layer * size(width, hidden, span.qkv_bias) for layer in range(span.layers + 1)]
     check.number("P", flat.shape[1], starts[-1])
     uses = check.dropout(map_dropout), check.dropout(dropout)
+    settings = starts, span.qkv_bias, heads, hidden, is_gelu(activation, "flat_blocks"), dtype
     from fasticl_kernels.gpu import blocks as gpu
 
-    settings = starts, span.qkv_bias, heads, hidden, is_gelu(activation, "flat_blocks"), dtype
     return gpu.transformer_blocks(x.contiguous(), flat.contiguous(), *settings, *uses[0], *uses[1])[0]
 
 

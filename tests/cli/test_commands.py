@@ -108,7 +108,7 @@ def test_it_trains_without_triton_or_any_extra(tmp_path):
         ("--task mqar --vocab 1048576 --pairs 1024 --length 8192", "the most is 134,217,728"),
         ("--stpes 10", "Did you mean 'steps'?"),
         ("--task hgc", "Did you mean 'hcg'?"),
-        ("--task missing.py:Mine", "missing.py: No such file"),
+        ("--task missing.py:Mine", "Write the path and class as file.py:Name"),
         ("--model lstm --heads 2", "--heads is not a setting"),
         ("--schedule linera", "Did you mean 'linear'?"),
         ("--snapshots 10,99999999", "training ends at"),
@@ -274,6 +274,6 @@ def test_with_a_task_or_a_model_help_has_only_their_settings():
         "state": False,
     }.items():
         assert f"  --{option} " in every and (f"  --{option} " in markov) == is_kept
-    own = cli(f"sample --task {ROOT}/docs/examples/markov.py:Markov -h").output
+    own = cli("sample --task", f"{ROOT}/docs/examples/markov.py:Markov", "-h").output
     assert "--sharpness X  [default: 2]" in own and "--pairs" not in own
     assert "Did you mean 'markov'" in cli("train-grid --task markof --help").output

@@ -101,7 +101,7 @@ def test_every_back_end_draws_the_same_dropout_and_follows_shared_weights(model,
 def test_an_export_has_the_whole_state_dict(tmp_path):
     run = train(tiny("hcg", Tied, snapshots="10"), tmp_path)
     for step in (None, 10):
-        weights = safetensors.torch.load_file(run.export(tmp_path / "cell.safetensors", step))
+        weights = safetensors.torch.load_file(run.export(tmp_path / f"{step}.safetensors", step))
         torch.testing.assert_close(weights, dict(run.model(step).state_dict()), rtol=0, atol=0)
 
 
@@ -209,6 +209,7 @@ def test_stacking_that_would_be_wrong_is_caught_and_the_models_train_one_at_a_ti
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="pretends to have a card")
+@pytest.mark.triton
 def test_on_a_gpu_a_users_module_is_one_graph_that_calls_the_attention_kernel(monkeypatch):
     (cell,) = tiny(model=Checkpointed).cells
     stack = TritonStack(Engine("triton"), cell, 2)

@@ -137,7 +137,9 @@ def test_an_old_folders_file_is_not_run_unasked_and_changed_code_is_refused(name
     folder = copy_of(name)
     with pytest.raises(FolderError, match="has no copy of Ramp yet"):
         fasticl.Run(folder).evaluate()
-    edit(folder / "run.json", '/example/project/ramp.py:Ramp",', f'{Path("project/ramp.py").resolve()}:Ramp",')
+    edit(
+        folder / "run.json", '/example/project/ramp.py:Ramp",', f'{Path("project/ramp.py").resolve().as_posix()}:Ramp",'
+    )
     with pytest.raises(FolderError, match=r"Read .*ramp.py, levels.py"):
         fasticl.Run(folder).prompts(label="1", model="gru")
     assert len(fasticl.Run(folder, trust=True).prompts(label="1", model="gru").inputs) == 8

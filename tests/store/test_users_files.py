@@ -114,7 +114,7 @@ def test_the_report_names_the_back_end_that_trained_the_cells(tmp_path, no_figur
 def test_a_file_that_is_nested_too_deep_is_refused(name, depth, folder):
     (folder / name).parent.mkdir(exist_ok=True)
     (folder / name).write_text('{"a":' * depth + "1" + "}" * depth)
-    assert f"{name} is nested more than 16 deep" in cli("plot", folder).output
+    assert f"{folder / name} is nested more than 16 deep" in cli("plot", folder).output
 
 
 @pytest.mark.parametrize(

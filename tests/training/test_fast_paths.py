@@ -11,7 +11,7 @@ from fasticl.backends import cpu, fast_path, triton, triton_models
 from fasticl.backends.choose import BACKENDS, by_shape, choose, fresh_stack
 from fasticl.optimisers.base import Optimiser
 from fasticl.settings import catalog
-from tests.helpers import ROOT, tiny
+from tests.helpers import ROOT, TRITON, tiny
 
 FAST = ["cpu", "triton"]
 SHORT = dict(layers=1, steps=3, batch=2, warmup=0, lr=0.02, eps=1e-5, decay=1, clip=0)
@@ -52,7 +52,12 @@ def losses(backend, cell):
 
 @pytest.mark.parametrize(
     ("backend", "role", "name"),
-    [(backend, role, name) for backend in FAST for role, table in TABLES[backend].items() for name in table],
+    [
+        pytest.param(backend, role, name, marks=[pytest.mark.triton] if backend == "triton" else [])
+        for backend in FAST
+        for role, table in TABLES[backend].items()
+        for name in table
+    ],
 )
 def test_a_setting_that_a_fast_path_does_not_declare_takes_the_general_path(backend, role, name, monkeypatch):
     cell, (setting,), path = cell_of(**{role: name}, **FORGOTTEN[name]), FORGOTTEN[name], TABLES[backend][role][name]
@@ -76,6 +81,7 @@ def test_cells_on_different_paths_never_share_a_stack():
     assert [len(group) for group in by_shape(tiny(pole_only="off,on", seeds=2).cells)] == [2, 2]
 
 
+@pytest.mark.triton
 def test_triton_does_not_ask_for_a_cpp_body(monkeypatch):
     monkeypatch.delitem(cpu.MODELS, "transformer")
     assert BACKENDS["cpu"].no_fast_path(cell_of())
@@ -89,7 +95,8 @@ class SignDescent(Optimiser):
         return grads.norm(dim=1, keepdim=True)
 
 
-def test_a_new_optimiser_is_never_taken_for_adamw(monkeypatch):
+@pytest.mark.parametrize("backend", ["cpu", TRITON])
+def test_a_new_optimiser_is_never_taken_for_adamw(backend, monkeypatch):
     monkeypatch.setattr("fasticl.optimisers.base.SignDescent", SignDescent, raising=False)
     monkeypatch.setitem(catalog.OPTIMISERS, "sign", "fasticl.optimisers.base:SignDescent")
     choices = dataclasses.replace(catalog.SETTINGS["optimiser"], choices=("adamw", "sign"))
@@ -97,8 +104,7 @@ def test_a_new_optimiser_is_never_taken_for_adamw(monkeypatch):
     monkeypatch.setattr(catalog, "TRAINING", [catalog.SETTINGS[setting.name] for setting in catalog.TRAINING])
     expected = losses("reference", cell_of(optimiser="sign"))
     assert not torch.allclose(expected, losses("reference", cell_of()), rtol=1e-2)
-    for backend in FAST:
-        torch.testing.assert_close(losses(backend, cell_of(optimiser="sign")), expected, rtol=2e-4, atol=0)
+    torch.testing.assert_close(losses(backend, cell_of(optimiser="sign")), expected, rtol=2e-4, atol=0)
 
 
 def test_a_count_that_a_fast_path_has_only_in_part_takes_the_general_path():

@@ -10,7 +10,7 @@ from fasticl.backends.choose import choose, fresh_stack
 from fasticl.optimisers.schedule import learning_rates
 from fasticl.tasks.random import Random
 from fasticl_kernels.philox import Stream
-from tests.helpers import stored, tiny, train
+from tests.helpers import TRITON, stored, tiny, train
 from tests.oracle import oracle_loss, oracle_with
 
 STEPS = 60
@@ -89,7 +89,8 @@ def test_muon_follows_torchs_muon(tmp_path, monkeypatch):
     assert_follows(tiny(steps=STEPS, eps=1e-5, optimiser="muon", seeds=2), tmp_path, True, 1e-3, 1e-2)
 
 
-def test_attention_dropout_can_stay_on_in_tests_with_the_same_masks_on_every_back_end():
+@pytest.mark.parametrize("backend", ["cpu", TRITON])
+def test_attention_dropout_can_stay_on_in_tests_with_the_same_masks_on_every_back_end(backend):
     def predictions(backend, **settings):
         (cell,) = tiny(dropout=0.3, layers=1, readout_std=1, **settings).cells
         stack = fresh_stack(replace(choose(backend, "fp32", cell), compiled=False), [cell])
@@ -99,9 +100,8 @@ def test_attention_dropout_can_stay_on_in_tests_with_the_same_masks_on_every_bac
     dropped, plain = predictions("reference", test_dropout=True), predictions("reference")
     assert len(dropped.unique(dim=0)) == 7
     torch.testing.assert_close(plain, plain[:1].expand_as(plain))
-    for backend in ("cpu", "triton"):
-        torch.testing.assert_close(predictions(backend, test_dropout=True), dropped, rtol=1e-4, atol=1e-4)
-        torch.testing.assert_close(predictions(backend), plain, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(predictions(backend, test_dropout=True), dropped, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(predictions(backend), plain, rtol=1e-4, atol=1e-4)
 
 
 def test_dropout_draws_the_same_masks_on_both_back_ends(tmp_path):

@@ -10,14 +10,17 @@ import torch
 from torch.utils._pytree import tree_map
 
 import fasticl
+from fasticl.backends import triton_models
 from fasticl.backends.choose import choose, make_stack
 from fasticl.backends.stack import Engine, initial_state
 from fasticl.backends.triton import TritonStack
 from fasticl.process import trace_without_values
 from tests.helpers import ROOT, options, pretend_gpu, spawn, tiny, train
 
-triton_models = pytest.importorskip("fasticl.backends.triton_models")
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py covers this on a card")
+pytestmark = [
+    pytest.mark.triton,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py covers this on a card"),
+]
 SHORT = dict(steps=4, batch=2, test_prompts=2, warmup=0)
 TOLERANCE = 1e-4  # relative; fp32 sums in another order
 

@@ -51,6 +51,7 @@ def last_tests(stack):
         ("reference", MY_CAP, dict(model=OWN_MODEL, examples=4), dict(seeds=3), dict(seeds=9)),
     ],
 )
+@pytest.mark.triton
 def test_the_ops_of_a_test_do_not_grow_with_the_models(backend, task, settings, few, many):
     from fasticl_kernels.gpu.launch import record
 

@@ -29,7 +29,7 @@ def test_a_change_that_only_one_cell_of_many_meets_is_refused():
 def test_so_is_one_too_late_in_training_for_any_probe():
     train(ramp(), "run")
     edit("ramp.py", "x = rng", "x = (rng.step[0] != 17) * rng")
-    with pytest.raises(FolderError, match=r"other code.*code/\w+/ramp.py"):
+    with pytest.raises(FolderError, match=r"other code.*code.\w+.ramp.py"):
         train(ramp(), "run")
 
 

@@ -127,6 +127,7 @@ def test_a_recipe_finds_its_files_in_a_folder_with_a_comma(tmp_path):
     assert [cell["model"] for cell in fasticl.Recipe(folder / "mine.toml", "laptop").grid] == ["Net", "gru"]
 
 
+@pytest.mark.posix
 def test_text_that_an_ascii_locale_hands_over_is_the_text_that_was_typed(project):
     typed = "é".encode().decode("ascii", "surrogateescape")
     assert os.fsencode(typed) == "é".encode()

@@ -47,10 +47,10 @@ def received(sent, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "words", ["eval {}", "attention {}", "train-grid --from {} --out on", "train-grid --from {} --out on --dry-run"]
+    "words", ["eval", "attention", "train-grid --out on --from", "train-grid --out on --dry-run --from"]
 )
 def test_no_command_runs_a_received_folders_code_and_the_refusal_names_the_file(words, received, ran):
-    result = cli(words.format(received))
+    result = cli(words, received)
     assert result.exit_code == 1
     assert f"Read {next(received.glob('code/*/ramp.py'))}, levels.py" in result.output
     assert not ran()
@@ -67,8 +67,9 @@ def test_nor_does_any_method(received, ran):
 @pytest.mark.filterwarnings("ignore:eval.csv")
 def test_all_else_needs_no_trust(received, ran, tmp_path):
     other = shutil.copytree(received, tmp_path / "other")
-    for words in ("status", "plot", "report", f"merge {other}", "purge"):
+    for words in ("status", "plot", "report", "purge"):
         assert cli(words, received).exit_code == 0
+    assert cli("merge", other, received).exit_code == 0
     assert cli("export", received, "weights.safetensors").exit_code == 0
     assert len(fasticl.Run(received).table("eval")) == 2
     assert not ran()
@@ -187,4 +188,4 @@ def test_a_package_beside_the_file_is_copied_and_reaches_a_worker(project):
     message = pickle.dumps(grid.task.code)
     shutil.rmtree("shared")
     code = "import pickle, sys; print(pickle.load(sys.stdin.buffer).cls().tests()['steep'].slope)"
-    assert subprocess.run([sys.executable, "-c", code], input=message, capture_output=True).stdout == b"2.0\n"
+    assert subprocess.run([sys.executable, "-c", code], input=message, capture_output=True).stdout.strip() == b"2.0"
