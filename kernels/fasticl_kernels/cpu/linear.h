@@ -56,8 +56,11 @@ template <int T, int IN, int OUT, bool BIAS, class DY, class X>
 NOINLINE void add_weight_grad(float* weight_grad, float* bias_grad, DY dy, X x) {
     // Long runs of tokens spread the cost of summing lanes; the narrower operand is reread and must stay in L2.
     constexpr int RUNS = (T + 47) / 48, RUN = (T + RUNS - 1) / RUNS, FIRST = BIAS && REGISTERS == 32 ? least(IN, 4) : 0;
+    // A panel of the wider operand stays in the L1 cache while the other goes by.
+    constexpr int PANEL = LANES == 16 ? 4 : 12;
+    constexpr bool HOLDS_OUTPUTS = IN <= OUT || IN <= 64;
     // With no registers to spare for the bias, it is summed beside the tiles, while their rows are in the L1 cache.
-    constexpr bool BESIDE = BIAS && !FIRST && RUNS == 1 && (IN <= OUT || IN <= 64);
+    constexpr bool BESIDE = BIAS && !FIRST && RUNS == 1 && HOLDS_OUTPUTS;
     for (int begin = 0; begin < T; begin += RUN) {
         auto tile = [&](auto outputs, int o, auto inputs, int i, auto with_bias) ALWAYS {
             constexpr int R = outputs();
@@ -76,15 +79,21 @@ NOINLINE void add_weight_grad(float* weight_grad, float* bias_grad, DY dy, X x) 
             if constexpr (FIRST > 0) tile(outputs, o, Number<FIRST>{}, 0, Number<true>{});
             if constexpr (BESIDE) add_token_sums<T, outputs()>(bias_grad + o, dy.from_feature(o));
         };
-        if constexpr (IN <= OUT || IN <= 64) {
-            for_tiles<OUT, SQUARE_ROWS>([&](auto outputs, int o) ALWAYS {
-                first_tile(outputs, o);
-                for_tiles<IN - FIRST, 4>([&](auto inputs, int i) ALWAYS { tile(outputs, o, inputs, FIRST + i, Number<false>{}); });
+        if constexpr (HOLDS_OUTPUTS) {
+            for_tiles<OUT, PANEL>([&](auto panel, int first) ALWAYS {
+                constexpr int HELD = panel();
+                for_tiles<HELD, SQUARE_ROWS>([&](auto outputs, int o) ALWAYS { first_tile(outputs, first + o); });
+                for_tiles<IN - FIRST, 4>([&](auto inputs, int i) ALWAYS {
+                    for_tiles<HELD, SQUARE_ROWS>([&](auto outputs, int o) ALWAYS { tile(outputs, first + o, inputs, FIRST + i, Number<false>{}); });
+                });
             });
         } else {
             for_tiles<OUT, SQUARE_ROWS>(first_tile);
-            for_tiles<IN - FIRST, 4>([&](auto inputs, int i) ALWAYS {
-                for_tiles<OUT, SQUARE_ROWS>([&](auto outputs, int o) ALWAYS { tile(outputs, o, inputs, FIRST + i, Number<false>{}); });
+            for_tiles<IN - FIRST, PANEL>([&](auto panel, int first) ALWAYS {
+                constexpr int HELD = panel();
+                for_tiles<OUT, SQUARE_ROWS>([&](auto outputs, int o) ALWAYS {
+                    for_tiles<HELD, 4>([&](auto inputs, int i) ALWAYS { tile(outputs, o, inputs, FIRST + first + i, Number<false>{}); });
+                });
             });
         }
     }

@@ -7,7 +7,7 @@
 template <class Tokens, class Reads, int D, int LAYERS, int E, int N, int W, int RANK, bool RESIDUAL> struct Mamba {
     static constexpr int T = Tokens::COUNT, WIDTH = D;
     static constexpr bool FINAL_NORM = RESIDUAL;
-    using Stream = View<(D | 1)>;
+    using Stream = View<padded(D)>;
     using Expand = Projection<T, D, 2 * E, false, RESIDUAL>;
 
     struct BlockParams {

@@ -102,7 +102,7 @@ template <int T, int IN, int OUT, bool BIAS, bool NORM> struct Projection {
     }
 
     // Adds to dx.
-    template <class DY, class DX> void backward(const Params&, Params&, DY dy, DX dx, View<(IN | 1)> scratch) {
+    template <class DY, class DX> void backward(const Params&, Params&, DY dy, DX dx, View<padded(IN)> scratch) {
         linear_weight_grad<T>(folded.grad, dy, normed.value.view());
         linear_input_grad<STORE, T>(folded.layer, dy, scratch);
         normed.backward(scratch, dx);
@@ -121,7 +121,7 @@ template <int T, int IN, int OUT, bool BIAS> struct Projection<T, IN, OUT, BIAS,
         linear<FINISH, T>(p, input.view(), y);
     }
 
-    template <class DY, class DX> void backward(const Params& p, Params& g, DY dy, DX dx, View<(IN | 1)>) {
+    template <class DY, class DX> void backward(const Params& p, Params& g, DY dy, DX dx, View<padded(IN)>) {
         linear_weight_grad<T>(g, dy, input.view());
         linear_input_grad<ADD, T>(p, dy, dx);
     }

@@ -6,7 +6,7 @@
 template <class Tokens, class Reads, int D, int LAYERS, int GATES> struct Recurrent {
     static constexpr int T = Tokens::COUNT, WIDTH = D, G = GATES * D;
     static constexpr bool FINAL_NORM = false, LSTM = GATES == 4;
-    using Stream = View<(D | 1)>;
+    using Stream = View<padded(D)>;
 
     struct LayerParams {
         Linear<D, G> from_input, from_state;

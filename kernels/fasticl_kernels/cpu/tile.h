@@ -10,10 +10,18 @@ template <int STRIDE> struct View {
     INLINE View from_token(int token) const { return {(*this)[token]}; }
 };
 
-// An odd stride spreads a column over all cache sets. With a power of two it would land in one.
+// The stride of a buffer's rows. An odd number of cache lines spreads a column over all the L1 cache's sets. One line
+// more than a multiple of the sets would put each row nearly on top of the last, so that stride is passed over.
+constexpr int CACHE_LINE = 64, CACHE_SETS = 64;
+constexpr int padded(int features) {
+    constexpr int PER_LINE = CACHE_LINE / sizeof(vec);
+    const int lines = round_up(features, PER_LINE) / PER_LINE | 1;
+    return PER_LINE * (lines > 1 && lines % CACHE_SETS == 1 ? lines + 2 : lines);
+}
+
 template <int TOKENS, int FEATURES> struct Buffer {
-    vec data[size_t(TOKENS) * (FEATURES | 1)];
-    INLINE View<(FEATURES | 1)> view() { return {data}; }
+    alignas(CACHE_LINE) vec data[size_t(TOKENS) * padded(FEATURES)];
+    INLINE View<padded(FEATURES)> view() { return {data}; }
     INLINE vec* operator[](int token) { return view()[token]; }
     void clear() { __builtin_memset(data, 0, sizeof data); }
 };

@@ -10,7 +10,7 @@ struct Transformer {
     static constexpr int T = Tokens::COUNT, WIDTH = D, SIZE = D / HEADS;
     static constexpr bool FINAL_NORM = true, SHARES = Tokens::QUERIES > 0;
     static_assert(!SHARES || (!DROPS && Reads::COUNT == T));
-    using Stream = View<(D | 1)>;
+    using Stream = View<padded(D)>;
 
     struct BlockParams {
         NormLinear<D, 3 * D, QKV_BIAS> qkv;
@@ -69,7 +69,7 @@ struct Transformer {
         void prepare(const BlockParams& p) { project.fold(p.qkv), up.prepare(p.up); }
         void finish(const BlockParams& p, BlockParams& g) { project.unfold(p.qkv, g.qkv), up.finish(p.up, g.up); }
 
-        template <int IN> static INLINE void add_branch(const Linear<IN, D>& layer, View<(IN | 1)> in, Stream x,
+        template <int IN> static INLINE void add_branch(const Linear<IN, D>& layer, View<padded(IN)> in, Stream x,
                                                         Scratch& scratch, const Dropout& dropout, int site) {
             if (DROPS && dropout.active) {
                 linear<STORE, Q>(layer, in, scratch.branch.view());
