@@ -2,6 +2,16 @@
 #pragma once
 #include "tile.h"
 
+// finish(e, start(e)) for e below N. Four are started together, since each is a long chain of dependent steps.
+template <int N, class Start, class End> INLINE void four_at_a_time(Start start, End finish) {
+    for_tiles<N, 4>([&](auto count, int first) ALWAYS {
+        constexpr int COUNT = count();
+        vec started[COUNT];
+        UNROLL for (int i = 0; i < COUNT; i++) started[i] = start(first + i);
+        UNROLL for (int i = 0; i < COUNT; i++) finish(first + i, started[i]);
+    });
+}
+
 // u = silu(depthwise causal convolution of x)
 template <class Tokens, int E, int W> struct Convolution {
     static constexpr int T = Tokens::COUNT;
@@ -21,9 +31,12 @@ template <class Tokens, int E, int W> struct Convolution {
             for (int e = 0; e < E; e++) {
                 vec sum = splat(p.bias[e]);
                 UNROLL for (int w = 0; w < W; w++) sum += p.weight[e][w] * rows[w][e];
-                vec gate = sigmoid(sum), out = sum * gate;
-                u[t][e] = out, slope[t][e] = gate + out * (1.f - gate);
+                u[t][e] = sum;
             }
+            four_at_a_time<E>([&](int e) ALWAYS { return sigmoid(u[t][e]); }, [&](int e, vec gate) ALWAYS {
+                vec out = u[t][e] * gate;
+                u[t][e] = out, slope[t][e] = gate + out * (1.f - gate);
+            });
         }
     }
 
@@ -55,7 +68,7 @@ template <class Tokens, int E, int W> struct Convolution {
 
 // h[t] = exp(dt[t] A) h[t - 1] + dt[t] u[t] B[t];  out[t] = (C[t] . h[t] + skip u[t]) silu(z[t])
 // with dt = softplus(raw) and A = -exp(a_log). States are kept only every SPAN tokens and recomputed between, so
-// that all the backward pass works on fits the L1 cache.
+// that all the backward pass works on fits the L1 cache. A small scan also keeps its decays, exp(dt A).
 template <class Tokens, int E, int N> struct Scan {
     static constexpr int T = Tokens::COUNT, SPAN = 8;
     static constexpr int PREFIX_SPANS = (Tokens::PREFIX + SPAN - 1) / SPAN, QUERY_SPANS = (Tokens::LENGTH + SPAN - 1) / SPAN;
@@ -78,7 +91,9 @@ template <class Tokens, int E, int N> struct Scan {
     };
     float rate[E][N];  // A log2(e)
     vec start[SPANS + 1][E][N];
-    Buffer<T, E> dt, dt_slope, ungated;
+    static constexpr bool KEEPS_DECAYS = sizeof(vec) * SPANS * E * SPAN * N <= 512 * 1024;
+    vec decays[KEEPS_DECAYS ? SPANS : 1][KEEPS_DECAYS ? E : 1][SPAN][N];
+    Buffer<T, E> dt, dt_slope, gates;  // gates is silu(z)
 
     struct Scratch {
         vec d_state[E][N], d_after_prefix[E][N], d_rate[E][N], d_skip[E];
@@ -89,56 +104,61 @@ template <class Tokens, int E, int N> struct Scan {
             for (int n = 0; n < N; n++) rate[e][n] = -__builtin_expf(p.a_log[e][n]) * LOG2E;
     }
 
-    // dt holds the raw values on entry. bc is B then C.
+    // dt holds the raw values on entry. bc is B then C. z is replaced by the slope of `out` along it.
     template <class U, class Z, class BC> NOINLINE void forward(const Params& p, U u, Z z, BC bc, U out) {
         for (int t = 0; t < T; t++)
-            for (int e = 0; e < E; e++) {
-                vec raw = dt[t][e], small = power_of_two(at_most(raw, -raw) * LOG2E);
+            four_at_a_time<E>([&](int e) ALWAYS { return power_of_two(at_most(dt[t][e], -dt[t][e]) * LOG2E); }, [&](int e, vec small) ALWAYS {
+                vec raw = dt[t][e];
                 dt[t][e] = relu(raw) + log_ratio(small / (2.f + small));
                 dt_slope[t][e] = (raw > 0 ? splat(1.f) : small) / (1.f + small);
-            }
+            });
         for (int span = 0; span < SPANS; span++) {
             const Span own = span_at(span);
             for (int e = 0; e < E; e++) {
                 vec h[N];
                 UNROLL for (int n = 0; n < N; n++) h[n] = start[own.start][e][n];  // start[0] stays zero
-                for (int t = own.first; t < own.first + own.count; t++) {
+                for (int i = 0, t = own.first; i < own.count; i++, t++) {
                     vec step = dt[t][e], drive = step * u[t][e], y = p.skip[e] * u[t][e];
                     UNROLL for (int n = 0; n < N; n++) {
-                        h[n] = power_of_two(step * rate[e][n]) * h[n] + drive * bc[t][n];
+                        vec decay = power_of_two(step * rate[e][n]);
+                        if constexpr (KEEPS_DECAYS) decays[span][e][i][n] = decay;
+                        h[n] = decay * h[n] + drive * bc[t][n];
                         y += h[n] * bc[t][N + n];
                     }
-                    ungated[t][e] = y;
+                    out[t][e] = y;
                 }
                 UNROLL for (int n = 0; n < N; n++) start[span + 1][e][n] = h[n];
             }
         }
         for (int t = 0; t < T; t++)
-            for (int e = 0; e < E; e++) out[t][e] = ungated[t][e] * z[t][e] * sigmoid(z[t][e]);
+            four_at_a_time<E>([&](int e) ALWAYS { return sigmoid(z[t][e]); }, [&](int e, vec gate) ALWAYS {
+                vec y = out[t][e], silu = z[t][e] * gate;
+                out[t][e] = y * silu, gates[t][e] = silu, z[t][e] = y * (gate + silu * (1.f - gate));
+            });
     }
 
     // `grad` is out's gradient on entry and u's on return. Those of z, bc and the raw dt take their places.
     template <class U, class Z, class BC> NOINLINE void backward(const Params& p, Params& g, U u, Z z, BC bc, U grad, Scratch& s) {
         for (int t = 0; t < T; t++)
             for (int e = 0; e < E; e++) {
-                vec gate = sigmoid(z[t][e]), silu = z[t][e] * gate;
-                z[t][e] = grad[t][e] * ungated[t][e] * (gate + silu * (1.f - gate));
-                grad[t][e] *= silu;
+                vec d_out = grad[t][e];
+                z[t][e] *= d_out, grad[t][e] = d_out * gates[t][e];
             }
         __builtin_memset(&s, 0, sizeof s);
         for (int span = SPANS - 1; span >= 0; span--) {
             const Span own = span_at(span);
             const int first = own.first, count = own.count;
             if (span == PREFIX_SPANS - 1) __builtin_memcpy(s.d_state, s.d_after_prefix, sizeof s.d_state);
-            vec d_bc[SPAN][2 * N] = {}, decay[SPAN][N], carried[SPAN][N];
+            vec d_bc[SPAN][2 * N] = {}, recomputed[SPAN][N], carried[SPAN][N];
             for (int e = 0; e < E; e++) {
+                auto& decay = KEEPS_DECAYS ? decays[span][e] : recomputed;
                 vec h[N];
                 UNROLL for (int n = 0; n < N; n++) h[n] = start[own.start][e][n];
                 for (int i = 0, t = first; i < count; i++, t++) {
                     vec step = dt[t][e], drive = step * u[t][e], dy = grad[t][e];
                     UNROLL for (int n = 0; n < N; n++) {
-                        vec a = decay[i][n] = power_of_two(step * rate[e][n]);
-                        h[n] = (carried[i][n] = a * h[n]) + drive * bc[t][n];
+                        if constexpr (!KEEPS_DECAYS) decay[i][n] = power_of_two(step * rate[e][n]);
+                        h[n] = (carried[i][n] = decay[i][n] * h[n]) + drive * bc[t][n];
                         d_bc[i][N + n] += dy * h[n];
                     }
                 }

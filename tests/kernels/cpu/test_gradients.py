@@ -24,6 +24,8 @@ CASES = {
     "in-parts": (dict(layers=1, width=4, heads=1, mlp_ratio=1), 30, range(30), 2, False, 1, False, 71),
     "mamba": (dict(model="mamba", layers=2, width=17, state=5, conv=4, expand=1),
               19, range(0, 19, 2), 3, False, 1, False, 17),
+    "large-mamba": (dict(model="mamba", layers=1, width=17, state=16),  # too large to keep its decays
+                    67, range(67), 2, False, 1, False, 3),
     "bare-mamba": (dict(model="mamba", layers=2, width=3, state=1, conv=5, block="bare"),
                    3, range(3), 4, True, 4, True, 2),
     "lstm": (dict(model="lstm", layers=2, width=7), 9, range(2, 9, 2), 3, False, 2, False, 18),

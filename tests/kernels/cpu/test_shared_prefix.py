@@ -34,7 +34,7 @@ class Lookup(fasticl.Task):
 
 MODELS = {
     "transformer": dict(layers=3, width=9, heads=3, local_layers=2),
-    "mamba": dict(conv=5),
+    "mamba": dict(conv=5, state=8),
     "lstm": {},
     "gru": {},
 }
