@@ -24,7 +24,7 @@ CORES, SAMPLES = 16, 2000
 _SAMPLER = """
 #include <pthread.h>
 #include <signal.h>
-#include "system.h"
+#include <system.h>
 static int (*has_lock)();
 static pthread_t waiting;
 static int64_t counts[2];

@@ -29,7 +29,7 @@ _MINGW_FLAGS = ("-Wa,-muse-unaligned-vector-move", "-static")
 _READING = ("-I", str(SOURCES), "-x", "c++", "-")
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _FULL_WORDS = ("No space left on device", "quota exceeded", "File too large", "File size limit exceeded")
-_PROBE = '#include "system.h"\nEXPORT void probe() { now(), yield(); }\n'
+_PROBE = '#include <system.h>\nEXPORT void probe() { now(), yield(); }\n'
 _LOCK_SECONDS = 120  # longer than a build: the holder may be a suspended job
 
 
@@ -188,7 +188,10 @@ def _load(source: str, command: tuple[str, ...], fingerprint: str) -> ctypes.CDL
 
 
 def load(source: str) -> ctypes.CDLL:
-    """The library built from `source`, which may include the files of this folder."""
+    """The library built from `source`, which may include the files of this folder.
+
+    It names them in angle brackets: GCC would look for a name in quotes in the user's working directory first.
+    """
     command, fingerprint = toolchain()
     return _load(source, tuple(command), fingerprint)
 
