@@ -21,7 +21,8 @@ They are those of Goddard et al. on task diversity and of Lin et al. on guidance
 each judged on its paper's own task at the `small` preset, on seeds from 0.
 The models are far smaller than the papers', so a claim that fails here says
 nothing against its paper. No `paper` preset has been trained to the end.
-[Recipes](recipes.md#verdicts) has the rules.
+[Recipes](recipes.md#verdicts) has the rules. A crossing given as "never" means that the typical seed
+did not cross the claim's level, in the claim's direction, anywhere on the axis.
 
 `fasticl reproduce --all "task diversity,guidance" --preset small` made these, a few claims at a time,
 on two cores of an AMD EPYC (Zen 3 or 4). Some of the open claims have not been trained at all.
