@@ -28,7 +28,7 @@ def python(code, *words, **how):
 
 def source():
     """One that no process has loaded yet."""
-    return f'#include <system.h>\nEXPORT long seven() {{ return 7; }} // {uuid.uuid4()}'
+    return f"#include <system.h>\nEXPORT long seven() {{ return 7; }} // {uuid.uuid4()}"
 
 
 def compiler_that(script, tmp_path, monkeypatch):

@@ -111,6 +111,6 @@ def emit(
         tables.append(f"static const Program {name} = {{{fields}}};")
     vectors, floats = map(max, zip(*rooms))
     core = f"Compiled<Form, {size}, {vectors}, {floats}, {count}, run, training, testing>"
-    code = "\n".join(['#include <compiled.h>', library.code(), *tables, f"using Core = {core};"])
+    code = "\n".join(["#include <compiled.h>", library.code(), *tables, f"using Core = {core};"])
     values = torch.from_numpy(np.frombuffer(b"".join(starts), np.float32).copy())
     return Shape(code, *layout.packed, values)

@@ -29,7 +29,7 @@ _MINGW_FLAGS = ("-Wa,-muse-unaligned-vector-move", "-static")
 _READING = ("-I", str(SOURCES), "-x", "c++", "-")
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _FULL_WORDS = ("No space left on device", "quota exceeded", "File too large", "File size limit exceeded")
-_PROBE = '#include <system.h>\nEXPORT void probe() { now(), yield(); }\n'
+_PROBE = "#include <system.h>\nEXPORT void probe() { now(), yield(); }\n"
 _LOCK_SECONDS = 120  # longer than a build: the holder may be a suspended job
 
 

@@ -37,7 +37,7 @@ class Shape:
         ends = f"{self.features}, {int(self.symbols)}, {self.outputs}, {int(self.classes)}"
         form = f"using Form = Layout<{self.tokens}, {reads}, {ends}>;"
         lanes = "#define HALF_VECTORS\n" if self.half_vectors else ""
-        return f'{lanes}#include <batch.h>\n{form}\n{self.code}\n#include <model.cpp>\n'
+        return f"{lanes}#include <batch.h>\n{form}\n{self.code}\n#include <model.cpp>\n"
 
 
 def fits_half_a_vector(sequences: int) -> bool:
@@ -51,7 +51,7 @@ def hand_written(body: str, arguments: Sequence[int], table: bool, tokens: Seque
     """
     numbers, runs = (", ".join(str(int(number)) for number in group) for group in (arguments, tokens))
     core = f"Network<Form, {body}<Tokens<{runs}>, Form::Reads, {numbers}>, {int(table)}>"
-    return f'#include <network.h>\n#include <{body.lower()}.h>\nusing Core = {core};'
+    return f"#include <network.h>\n#include <{body.lower()}.h>\nusing Core = {core};"
 
 
 class Hyper(ctypes.Structure):

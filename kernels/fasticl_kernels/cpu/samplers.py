@@ -11,7 +11,7 @@ from fasticl_kernels.hcg_tokens import HcgTables, prompt_length
 
 def library() -> ctypes.CDLL:
     """Raises BuildError where the samplers cannot be built."""
-    return load('#include <samplers.cpp>\n')
+    return load("#include <samplers.cpp>\n")
 
 
 def _fill(normal: bool, seed: int, stream: int, draw: int, index: Tensor, step: Tensor, count: int) -> Tensor:

@@ -66,7 +66,7 @@ def test_arm_under_emulation():
 def test_the_kernels_build_against_the_headers_and_the_system_library_of_macos(tmp_path):
     """zig carries both. A missing function is an error at the link."""
     command = (*build._usual_compilers()[-1], *build._FLAGS, "-target", "aarch64-macos", "-mcpu=apple_m1")
-    for source in ('#include <samplers.cpp>', shape_of(tiny().cells[0]).source()):
+    for source in ("#include <samplers.cpp>", shape_of(tiny().cells[0]).source()):
         build._build(source, command, tmp_path / "library.so")
         assert (tmp_path / "library.so").read_bytes().startswith(bytes.fromhex("cffaedfe0c000001"))  # Mach-O, arm64
 
@@ -85,7 +85,7 @@ def test_address_and_undefined_behaviour_sanitizers():
 
 
 def test_processes_that_start_at_once_share_one_build_and_a_cut_off_one_is_rebuilt(tmp_path):
-    source = '#include <vec.h>\nEXPORT int f() { return 7; }'
+    source = "#include <vec.h>\nEXPORT int f() { return 7; }"
     code = f"from fasticl_kernels.cpu import build; print(build.load({source!r}).f())"
 
     def start():
@@ -119,7 +119,7 @@ def test_files_in_the_working_directory_are_not_taken_for_the_kernels_own(tmp_pa
     for source in build.SOURCES.iterdir():
         if source.suffix in (".h", ".cpp"):
             (tmp_path / source.name).write_text("#error this file is the user's own\n")
-    words = "--task cap --model transformer,mlp --steps 2 --backend cpu --out run".split()
+    words = ["--task", "cap", "--model", "transformer,mlp", "--steps", "2", "--backend", "cpu", "--out", "run"]
     environment = {"FASTICL_CACHE": str(tmp_path / "cache"), "CXX": "g++"}  # g++ looks there first for quoted names
     process = spawn("train-grid", *words, env=environment, cwd=tmp_path)
     output = process.communicate()[0]
