@@ -5,7 +5,11 @@
 
 template <int T, int SIZE, class Queries, bool DROPS> struct AttentionHead {
     static constexpr int Q = Queries::COUNT, KEYS = round_up(T, 4), ROWS = SQUARE_ROWS;
-    using Scores = Buffer<Q, KEYS>;
+    struct Scores {  // not a Buffer: the compiler sets aside its room without knowing how wide a vector is
+        vec data[size_t(Q) * (KEYS + 1)];
+        INLINE View<KEYS + 1> view() { return {data}; }
+        INLINE vec* operator[](int query) { return view()[query]; }
+    };
     using Scratch = Scores;  // of the backward pass
 
     // exp(score - the row's largest), zero past the diagonal as far as any tile reads. A dropped one is negated.
