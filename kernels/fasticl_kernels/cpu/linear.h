@@ -56,7 +56,7 @@ template <int T, int IN, int OUT, bool BIAS, class DY, class X>
 NOINLINE void add_weight_grad(float* weight_grad, float* bias_grad, DY dy, X x) {
     // Long runs of tokens spread the cost of summing lanes; the narrower operand is reread and must stay in L2.
     constexpr int RUNS = (T + 47) / 48, RUN = (T + RUNS - 1) / RUNS, FIRST = BIAS && REGISTERS == 32 ? least(IN, 4) : 0;
-    // A panel of the wider operand stays in the L1 cache while the other goes by.
+    // A panel of one operand stays in the L1 cache while the other goes by.
     constexpr int PANEL = LANES == 16 ? 4 : 12;
     constexpr bool HOLDS_OUTPUTS = IN <= OUT || IN <= 64;
     // With no registers to spare for the bias, it is summed beside the tiles, while their rows are in the L1 cache.
