@@ -19,7 +19,6 @@ from fasticl.grid.probe import probe_cell
 from fasticl.settings import catalog
 from fasticl.settings.schema import Schema
 from fasticl.settings.setting import flag, show
-from fasticl.store.cellfile import Record
 from fasticl.store.folder import Folder
 from fasticl.store.manifest import Manifest, StoredCell, key_of
 
@@ -121,8 +120,8 @@ class Roll:
         self._index: dict[Hashable, list[str]] = manifest.index()
 
     def precision_of(self, cell_id: str) -> str:
-        _, record, _ = next(self._folder.survey([cell_id]))
-        return record.precision if isinstance(record, Record) else self._manifest.cells[cell_id].precision
+        record = self._folder.record(cell_id)
+        return record.precision if record else self._manifest.cells[cell_id].precision
 
     def find(self, entry: StoredCell) -> str | None:
         """Where no precision is asked for, any will do."""

@@ -138,11 +138,11 @@ def draw_all(results: Results, about: Collection[str] | None = None) -> dict[str
     answered = [results.table(name) for name, answers in results.answers.items() if not results.unanswered(answers)]
     charts = [*_task_charts(results), *(_answers_chart(results, table) for table in answered if len(table.frame))]
     charts += [_train_set_chart(results)] if TRAIN_SET in results.gathered.tables else []
-    for stored in [*map(msgspec.to_builtins, charts), *results.manifest.figures, *results.view.charts.values()]:
+    for source, stored in [*((results, msgspec.to_builtins(chart)) for chart in charts), *results.stored_charts()]:
         try:
             chart = msgspec.convert(stored, Chart)
             if about is None or chart.table in about:
-                figures[chart.name] = draw_chart(results, chart)
+                figures[chart.name] = draw_chart(source, chart)
         except (FasticlError, msgspec.ValidationError) as error:
             warnings.warn(f"Figure '{stored.get('name')}' is not drawn. {error}", stacklevel=2)
     return figures

@@ -33,8 +33,10 @@ def _task_and_layout(component: Component, values: tuple[Value, ...]) -> "tuple[
 
 
 @lru_cache(maxsize=4096)
-def _check_sampling(component: Component, values: tuple[Value, ...]) -> None:
-    _task_and_layout(component, values)[0].check_sampling()
+def _check_sampler(component: Component, values: tuple[Value, ...], steps: int) -> None:
+    from fasticl.tasks.sampler_check import check_sampler
+
+    check_sampler(_task_and_layout(component, values)[0], steps)
 
 
 @lru_cache(maxsize=256)
@@ -182,7 +184,7 @@ class Cell:
     def check(self) -> None:
         """Raises if the settings do not fit together."""
         if self.pairing.task.code:
-            _check_sampling(self.pairing.task, tuple(self.task_arguments.values()))
+            _check_sampler(self.pairing.task, tuple(self.task_arguments.values()), self.steps_before + self["steps"])
         self.model.check(self.task)
         self.snapshot_steps()
         if self.train_prompts:

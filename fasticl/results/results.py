@@ -216,6 +216,10 @@ class Results:
         is_current = answers.tests_version == self.manifest.tests_version
         return answer_tables(name, answers, self.cells, self.done if is_current else {})
 
+    def stored_charts(self) -> list[tuple["Results", dict[str, Any]]]:
+        """A recipe's figures and the user's charts, each with the results that it reads."""
+        return [(self, chart) for chart in (*self.manifest.figures, *self.view.charts.values())]
+
     def makers(self) -> dict[str, Callable[[], Table]]:
         """Of every table but those of `eval`."""
         cells, diverged = self.cells, self.with_status("diverged")

@@ -164,6 +164,10 @@ class Folder:
     def write_answers(self, name: str, answers: Answers) -> None:
         write_json(self.path / "answers" / f"{name}.json", answers)
 
+    def record(self, cell_id: str) -> Record | None:
+        _, record, _ = next(self.survey([cell_id]))
+        return record if isinstance(record, Record) else None
+
     def survey(self, cell_ids: Iterable[str], whole: bool = False) -> Iterator[tuple[str, Record | str | None, Arrays]]:
         """Each cell's record and arrays; in place of the record, None if it has not begun, or what is wrong."""
         for cell_id in cell_ids:

@@ -26,13 +26,11 @@ from fasticl.tasks.prompts import (
 from fasticl.tasks.random import Random
 from fasticl.tasks.scoring import Totals, distance, standard_metrics
 from fasticl.tasks.testing import Chunk, Probe, Trace, Trial, run_tests, stack_rows, stand_in
-from fasticl.usercode.blame import blaming, names_used_by, place
+from fasticl.usercode.blame import blaming, place
 from fasticl_kernels.philox import Stream
 
 _COLUMNS = ("test", "position", "step", "seed", "model", "loss", "loss_se", "accuracy", "error")
-_CHECKED_PROMPTS = 12
 _LARGEST_SEEN_POOL = 4096  # a baseline weighs each of its tasks at every token
-_SEEDING = {"default_rng", "RandomState", "Generator", "Random", "manual_seed", "seed"}
 _MOST_NUMBERS = 1 << 27  # in one prompt and its outputs. A test holds sixteen prompts at a time
 
 
@@ -125,10 +123,7 @@ class Task:
 
     def layout(self) -> Layout:
         """Found by sampling, which also finds most faults of a user's task before any training."""
-        first, again = (self.draw(Random(0, Stream.TRAIN, range(1), 5)) for _ in range(2))
-        if not (torch.equal(first.inputs, again.inputs) and torch.equal(first.targets, again.targets)):
-            raise self._fault("gave different prompts for the same rng. Take all randomness from rng, none from torch")
-        layout = layout_of(first)
+        layout = layout_of(self.draw(Random(0, Stream.TRAIN, range(1), 5)))
         if layout.numbers > _MOST_NUMBERS:
             raise SettingsError(
                 f"One prompt of {type(self).__name__} and its outputs hold {layout.numbers:,} numbers, and the most is "
@@ -138,29 +133,6 @@ class Task:
             test.draw(Random(0, Stream.TEST, range(1), 3), layout)
         self._check_score_names(self.evaluate(stand_in(layout, 3), layout))
         return layout
-
-    def check_sampling(self) -> None:
-        """Refuses a `sample` whose prompts would repeat, wholly or in part."""
-
-        def drawn(seed: int, steps: range) -> list[Tensor]:
-            prompts = self.draw(Random(seed, Stream.TRAIN, steps, _CHECKED_PROMPTS))
-            return [tensor[-_CHECKED_PROMPTS:].double() for tensor in (prompts.packed, prompts.targets)]
-
-        def same(ours: list[Tensor], theirs: list[Tensor]) -> bool:
-            return all((a - b).norm() <= 1e-4 * a.norm() for a, b in zip(ours, theirs))
-
-        alone = drawn(0, range(1, 2))
-        if all(same(alone, drawn(seed, range(step, step + 1))) for seed, step in enumerate((0, 2, 101, 10_007), 1)):
-            raise self._fault(
-                "gave the same prompts at every step and for every seed, so a model would be tested on what it has "
-                "learned by heart. Take all randomness from rng, and none from a generator of your own"
-            )
-        # Rows may take turns, as in arange(rng.count) % n, and a generator may make a constant. But not both.
-        if _SEEDING & names_used_by(type(self)) and not same(alone, drawn(0, range(2))):
-            raise self._fault(
-                "gave a step other prompts when it was drawn together with the step before, so a generator of its "
-                "own repeats its numbers. Take all randomness from rng"
-            )
 
     def _check_score_names(self, findings: Findings) -> None:
         for score in findings.scores:
