@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import pkgutil
+import re
 from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
@@ -88,6 +89,9 @@ def _user_setting(cls: type, parameter: inspect.Parameter) -> Setting:
             f"{cls.__name__}'s setting '{name}' needs a default that is an int, float, bool or str. "
             f"Write, for example, {name}: int = 4"
         )
-    kind = _KINDS.get(getattr(annotation, "__name__", str(annotation)), _KINDS[type(default).__name__])
+    # The annotation may be a union, or text. Where it allows several kinds, the default's counts, but for a number.
+    allowed = [word for word in re.findall(r"\w+", str(annotation)) if word in _KINDS]
+    own = type(default).__name__
+    kind = _KINDS["float" if own == "int" and "float" in allowed else allowed[0] if len(allowed) == 1 else own]
     setting = catalog.SETTINGS["n"] if name == "n" else Setting(name, kind, default, infinite=kind != "switch")
     return dataclasses.replace(setting, default=default if kind == "text" else setting.one(default))

@@ -56,7 +56,7 @@ class Random:
 
     @cached_property
     def step(self) -> Tensor:
-        steps = torch.arange(self._steps.start, self._steps.stop, device=self.device)
+        steps = torch.arange(self._steps.start, self._steps.stop, self._steps.step, device=self.device)
         return steps[:, None].expand(-1, self._batch).flatten()
 
     @cached_property

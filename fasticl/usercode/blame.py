@@ -35,7 +35,8 @@ def user_methods(cls: type, static: bool = False) -> list[types.FunctionType]:
     if static:
         members = [getattr(member, "__func__", member) for member in members]
     functions = [inspect.unwrap(member) for member in members if isinstance(member, types.FunctionType)]
-    return [function for function in functions if function.__code__.co_filename != "<string>"]
+    written = [function for function in functions if isinstance(function, types.FunctionType)]  # not a built-in one
+    return [function for function in written if function.__code__.co_filename != "<string>"]
 
 
 def names_in(code: types.CodeType) -> Iterator[str]:
@@ -44,16 +45,6 @@ def names_in(code: types.CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from names_in(constant)
-
-
-def names_used_by(cls: type) -> set[str]:
-    """In a user's class, and in the user's functions that it names."""
-    names, functions = set[str](), user_methods(cls, static=True)
-    for function in functions:  # grows as helpers are found
-        names |= (own := set(names_in(function.__code__)))
-        helpers = [helper for name in own if isinstance(helper := function.__globals__.get(name), types.FunctionType)]
-        functions += [f for f in helpers if f not in functions and not is_installed(f.__code__.co_filename)]
-    return names
 
 
 def place(cls: type, method: str) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 # Of a task, even if annotated.
-_NOT_SETTINGS = {"axes", "phases", "otherwise", "threshold", "higher_is_better", "may_look_ahead"}
+_NOT_SETTINGS = {"axes", "phases", "otherwise", "threshold", "higher_is_better", "may_look_ahead", "learns_in_context"}
 
 
 @dataclass(eq=False)

@@ -57,31 +57,6 @@ def test_a_long_run_of_draws_does_not_reach_a_pools():
     assert not torch.equal(source.words(2), first)
 
 
-class Seeded(fasticl.Task):
-    part: str = "all"
-
-    def sample(self, rng):
-        own = torch.tensor(np.random.default_rng(0).normal(size=(rng.count, 4, 3)))
-        x = own if self.part == "all" else rng.normal(4, 3)
-        return fasticl.Prompts(x, (x * (own[0] if self.part == "teacher" else own)).sum(-1))
-
-
-@pytest.mark.parametrize(("part", "cause"), [("all", "the same prompts at every step"), ("weights", "other prompts")])
-def test_a_sampler_that_ignores_rng_is_refused(part, cause):
-    with pytest.raises(UserCodeError, match=rf"test_own_tasks.py:\d+ \(Seeded.sample\) gave .*{cause}"):
-        tiny(Seeded, part=part)
-
-
-class Stratified(fasticl.Task):
-    def sample(self, rng):
-        weights, x = rng.pool(5, torch.arange(rng.count) % 5).normal(1, 3), rng.normal(4, 3)
-        return fasticl.Prompts(x, (x * weights).sum(-1))
-
-
-def test_a_fixed_teacher_from_a_generator_of_its_own_is_fine_and_so_are_rows_that_take_turns():
-    assert len(tiny(Seeded, part="teacher")) == len(tiny(Stratified)) == 1
-
-
 class Masked(fasticl.Task):
     """A third of its prompts have no question."""
 

@@ -41,8 +41,9 @@ class Shaped(fasticl.Task):
     def layout(self):
         return Layout(*CASES[self.case][1:-1])
 
-    def check_sampling(self):
+    def sample(self, rng):
         """The tests make their own prompts."""
+        return Prompts(rng.normal(2, 1), rng.normal(2))
 
 
 def example(name):

@@ -1,0 +1,47 @@
+"""Refuses a member of a user's task that seems meant for fasticl, which would never use it."""
+
+import dataclasses
+import difflib
+import inspect
+import re
+from typing import Any
+
+from fasticl.errors import UserCodeError
+from fasticl.tasks.base import Task
+from fasticl.usercode.blame import is_installed, names_in, place, user_classes, user_methods
+
+_LOSS = re.compile(r"((compute|get|train|training|custom)_)?(loss|losses|criterion|objective)(_fn|_func|_function)?")
+_HOOKS = (
+    "tests", "test_on", "test_metrics", "test_baselines", "scores", "early_and_late", "phases", "otherwise",
+    "threshold", "higher_is_better", "may_look_ahead", "learns_in_context",
+)  # fmt: skip
+
+
+def _unused_members(cls: Any) -> list[str]:
+    """The public members that are not settings or `Task`'s, and that neither a method nor its helpers name."""
+    used, functions = {field.name for field in dataclasses.fields(cls)}, user_methods(cls, static=True)
+    for function in functions:  # grows as helpers are found
+        used |= (names := set(names_in(function.__code__)))
+        helpers = [helper for name in names if inspect.isfunction(helper := function.__globals__.get(name))]
+        functions += [f for f in helpers if f not in functions and not is_installed(f.__code__.co_filename)]
+    members = [name for base in user_classes(cls) for name in vars(base) if not name.startswith(("_", "probe_"))]
+    return [name for name in members if name not in used and not hasattr(Task, name)]
+
+
+def check_hooks(cls: Any) -> None:
+    if cls.test_on not in ("last", "all"):
+        raise UserCodeError(f"{cls.__name__}.test_on is {cls.test_on!r}. Set it to 'last' or 'all'.")
+    missing = [hook for hook in _HOOKS if not any(hook in vars(base) for base in user_classes(cls))]
+    spellings = {spelling: hook for hook in missing for spelling in (hook, re.sub("^test_(?!on)", "", hook))}
+    for name in _unused_members(cls):
+        if _LOSS.fullmatch(name):
+            raise UserCodeError(
+                f"{place(cls, name)} would be ignored: a task cannot have its own loss yet. Training uses squared "
+                "error for float targets and cross-entropy for integer ones, weighted by the mask. Remove it, or "
+                "call it from test_metrics to report it."
+            )
+        for near in difflib.get_close_matches(re.sub("^(get|compute|eval)_", "", name), spellings, 1, cutoff=0.85):
+            raise UserCodeError(
+                f"{place(cls, name)} would be ignored. Rename it to {spellings[near]} if you meant that, and "
+                f"otherwise to _{name}."
+            )
