@@ -90,9 +90,7 @@ def train(grid, out, backend="cpu", draw=False, **how):
 
 def stored(run):
     """Each cell's record and arrays, by id."""
-    return {
-        cell_id: (record, arrays) for cell_id, record, arrays in run.data.folder.survey(run.data.cell_ids, whole=True)
-    }
+    return {cell.id: (cell.record, cell.arrays) for cell in run.data.folder.survey(run.data.cell_ids, whole=True)}
 
 
 def assert_same_cells(part, whole):

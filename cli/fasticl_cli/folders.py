@@ -102,6 +102,7 @@ def status(folder: str) -> None:
 @click.option("--step", metavar="STEPS", help="Ask the snapshots of these steps, log:K or all.  [default: the last]")
 @click.option("--probe", metavar="NAME", help="Measure inside the models: heads, or a probe of your task's.")
 @click.option("--ablate", metavar="HEADS", help="Switch off a head (L1H0), several (L0H0+L1H1), none, or each.")
+@click.option("--remove", is_flag=True, help="Delete the evaluation that --name gives, and ask nothing.")
 @click.option("--task", metavar="FILE:NAME", help="Your own file for the folder's task, in place of its copy.")
 @click.option("--model", metavar="FILE:NAME", help="The same for its models.")
 @trust_option
@@ -123,6 +124,10 @@ def evaluate(folder: str, baselines: bool, changes: Any, task: Any, model: Any, 
         fasticl eval DIR --tasks fresh --radius 0.25:2:0.25
     """
     run = fasticl.Run(folder, task=task, model=model, trust=trust)
+    if options.pop("remove"):
+        run.remove_evaluation(options["name"] or options["probe"] or "eval")
+        click.echo("Removed that evaluation.")
+        return
     table = run.evaluate(baselines=baselines, set=pairs("--set", "length=64", changes), **given(options))
     output.show_table(table.drop(columns=list(distance_columns(table.columns).values())), 20)
     if run.written:

@@ -74,6 +74,11 @@ def _once(ctx: click.Context, parameter: click.Parameter, values: Sequence[str])
     return values[0] if values else None
 
 
+def _joined(ctx: click.Context, parameter: click.Parameter, values: Sequence[str]) -> str | None:
+    """For an option that takes a list, which may also be given one item at a time."""
+    return ",".join(values) if values else None
+
+
 def together(*decorators: Decorator) -> Decorator:
     def apply(command: Any) -> Any:
         for decorator in reversed(decorators):
@@ -123,10 +128,11 @@ def grouped(group: str) -> Callable[..., Decorator]:
 
 
 _where, _boundaries = grouped("Where and how to train"), grouped("Boundaries and tables")
+_listed = partial(_boundaries, multiple=True, callback=_joined)
 backend_option = _where("--backend", type=click.Choice(catalog.BACKENDS), help="[default: auto]")
 view_options = together(
-    _boundaries("--along", metavar="AXIS", help="Find boundaries along this numeric setting, or along step."),
-    _boundaries("--criterion", metavar="SCORE=LEVEL", help="What makes a boundary, like train_error=0.1."),
+    _listed("--along", metavar="AXIS", help="Find boundaries along this numeric setting, or along step."),
+    _listed("--criterion", metavar="SCORE=LEVEL", help="What makes a boundary, like train_error=0.1. It may repeat."),
     _boundaries(
         "--best-of", metavar="AXIS", help="Show only the best value of this setting, such as lr, for each cell."
     ),

@@ -55,8 +55,8 @@ def show_run(run: "Run") -> None:
         _show_means(results)
     if results.cells.frame["model"].nunique() > 1:
         click.echo(textwrap.fill(f"Models: {models(results)}", 110))
-    if results.cells.frame["seed"].nunique() == 1 and not results.boundary().frame.empty:
-        click.echo("One seed gives boundary.csv no intervals; --seeds 6 adds them.")
+    if results.cells.frame["seed"].nunique() < 6 and not results.boundary().frame.empty:
+        click.echo("Fewer than six seeds give boundary.csv no intervals; --seeds 6 adds them.")
     files = sorted(path.name for path in run.path.iterdir() if path.suffix in (".csv", ".png"))
     click.echo(
         textwrap.fill(f"In {run.path}: {', '.join(files)} (each figure also as PDF)", 110, break_on_hyphens=False)

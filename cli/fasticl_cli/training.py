@@ -105,7 +105,7 @@ def train_grid(ctx: click.Context, /, **options: Any) -> None:
     if config is not None:
         recipe = Recipe(Path(config), **settings)
         recipe.options.trust = trust
-        recipe.evals += [{}] if baselines else []
+        recipe.evals += [{"name": "baselines" if recipe.evals else "eval"}] if baselines else []
         _run_recipe(recipe, dry_run)
         return
     how = Options(trust=trust, **{name: settings.pop(name) for name in RUN_OPTIONS if name in settings})

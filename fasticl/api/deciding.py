@@ -1,6 +1,5 @@
 """Trains only the cells that claims read, adds seeds until each is decided, and takes the cheapest claim first."""
 
-import copy
 import itertools
 import time
 import warnings
@@ -11,7 +10,7 @@ from functools import cached_property, partial
 
 from fasticl.api.estimate import CellCosts
 from fasticl.api.lending import Lenders, identity_of
-from fasticl.api.options import eval_options, folder_for
+from fasticl.api.options import folder_for
 from fasticl.api.planning import plan_training
 from fasticl.api.recipe import Recipe
 from fasticl.api.train import Training
@@ -22,7 +21,6 @@ from fasticl.process import in_float32
 from fasticl.results.claims import FAILS, HOLDS, NOT_TESTABLE, Evidence, Verdict
 from fasticl.results.typical import looks
 from fasticl.settings.setting import Setting
-from fasticl.store.answers import Answers
 from fasticl.training.progress import say
 
 HOURS = Setting("hours", "real", 8.0, low=0, high=10_000)
@@ -42,31 +40,6 @@ class Standing:
         return {*self.now, *self.later}
 
 
-def _answers_to(recipe: Recipe, stored: dict[str, Answers]) -> dict[str, Answers]:
-    """Those that some cell has given to the recipe's very questions."""
-    asked = [eval_options(**options) for options in recipe.evals]
-    return {name: answers for name, answers in stored.items() if answers.options in asked and answers.by_cell}
-
-
-def _without_unread_monte_carlo(recipe: Recipe) -> Recipe:
-    """The `bayes` baseline can take longer than training. It is asked for only if a claim reads it."""
-    columns = [column for claim in recipe.claims for measure in claim.measures for column in measure.columns]
-    if any("bayes" in column or column == "nearest" for column in columns):
-        return recipe
-    frugal = copy.copy(recipe)
-    frugal.evals = [
-        asked | {"baselines": [name for name in eval_options(**asked)["baselines"] if name != "bayes"]}
-        for asked in recipe.evals
-    ]
-    frugal.charts = [
-        replace(chart, dashed=[column for column in chart.dashed if not column.endswith("_bayes")])
-        if chart.table.startswith("eval")
-        else chart
-        for chart in recipe.charts
-    ]
-    return frugal
-
-
 class Inquiry:
     """One recipe's claims, and its folder."""
 
@@ -74,8 +47,7 @@ class Inquiry:
         if recipe.options.refine:
             raise SettingsError("--decide picks its own cells, so it cannot go with --refine. Leave one out.")
         self.folder, self._lenders, self._quiet = folder_for(recipe.grid, recipe.options.out), lenders, quiet
-        has_answers = self.folder.is_run() and _answers_to(recipe, self.folder.answers())
-        self.recipe = recipe if has_answers else _without_unread_monte_carlo(recipe)
+        self.recipe = recipe
         self._seeds = list(dict.fromkeys(cell["seed"] for cell in recipe.grid.cells))
         self._seeds += range(max(self._seeds) + 1, max(self._seeds) + 1 + MOST_SEEDS)
         self._tried: set[str] = set()  # the ids of cells that have had their turn
@@ -91,10 +63,9 @@ class Inquiry:
         self._planned_seeds, self._grids = count, self.recipe.grids_on(self._seeds[:count])
 
     def _review(self) -> None:
-        self.plan = plan_training(self._grids, self.recipe.options, self.recipe.variant_settings)
+        self.plan = plan_training(self._grids, self.recipe.options, list(self.recipe.variants))
         results = self.plan.results
-        if self.recipe.evals:
-            results.answers = _answers_to(self.recipe, results.answers)
+        results.keep_only_answers_to(self.recipe.eval_options)
         self.standings: list[Standing] = []
         for claim in self.recipe.claims:
             with warnings.catch_warnings(action="ignore"):  # whatever the folder lacks is about to be wanted
@@ -126,7 +97,7 @@ class Inquiry:
         """These cells, for at most that long. It also takes any other of its own that a lender has."""
         lent = [cell for cell in self.plan.cells.values() if self._lenders.has(cell)]
         if cells or lent:
-            finished = self._training.run_part([*cells, *lent], self._lenders.lend, seconds)
+            finished = self._training.run_part([*cells, *lent], self.plan.cells, self._lenders.lend, seconds)
             self._tried.update(cell.id for cell in finished)
             self._lenders.read(self.folder)
             self._review()
@@ -167,7 +138,7 @@ class Campaign:
                 cells |= dict.fromkeys(standing.now)
         return inquiry, list(cells), first
 
-    def run(self, deadline: float, keep: Callable[[Inquiry], None] = lambda inquiry: None) -> None:
+    def run(self, deadline: float, keep: Callable[[Inquiry], object] = lambda inquiry: None) -> None:
         """Until `time.monotonic` reaches the deadline. `keep` is called with each inquiry that has moved on."""
         for number in itertools.count(1):
             found = self._next_round()

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
-from fasticl.api.admit import Roll, admit, components_of
-from fasticl.api.code import FolderCode
-from fasticl.api.options import Options, folder_for
+from fasticl.api.options import Options
+from fasticl.api.planning import plan_training
 from fasticl.backends.choose import by_shape, checked, choose, fresh_stack, stack_key
 from fasticl.backends.memory import check_memory, halving, model_bytes, stack_size, test_bytes
 from fasticl.backends.stack import Engine, Voice
@@ -20,7 +19,7 @@ from fasticl.grid.cell import Cell
 from fasticl.grid.grid import Grid
 from fasticl.grid.machine import cores
 from fasticl.process import in_float32
-from fasticl.store.cellfile import Record
+from fasticl.store.state import FINISHED
 from fasticl.training import local
 from fasticl.training.examining import examine
 from fasticl.training.progress import step_cost
@@ -31,7 +30,7 @@ _USUAL_STACK = 6  # one claim's seeds
 
 
 class Estimate(NamedTuple):
-    cells: int  # still to train
+    cells: int  # still to train, or to evaluate again
     seconds: float  # of training and testing on this machine
     memory_bytes: int
 
@@ -103,22 +102,11 @@ def estimate(grid: Grid, out: str | os.PathLike[str] | None = None, **options: A
     return estimate_grids([grid], Options(out, **options))
 
 
-def _steps_left(grids: Sequence[Grid], options: Options) -> dict[Cell, int]:
-    """Of each cell that the folder has not finished."""
-    folder = folder_for(grids[0], options.out)
-    code = FolderCode(folder, [(part.role, part) for part in components_of(grids)], options.trust)
-    manifest, groups = admit(folder, grids, code)
-    cells = Roll(folder, manifest).enter_cells((cell for group in groups for cell in group), options.precision)
-    left = {}
-    for cell, (_, record, _) in zip(cells, folder.survey(cell.id for cell in cells)):
-        if not isinstance(record, Record) or record.state == "training":
-            left[cell] = cell["steps"] - (record.step if isinstance(record, Record) else 0)
-    return left
-
-
 @in_float32()
 def estimate_grids(grids: Sequence[Grid], options: Options, voice: Voice | None = None) -> Estimate:
-    left = _steps_left(grids, options)
+    results, cells = plan_training(grids, options, [])
+    stored = results.folder.survey(cells, results.manifest.tests_version)
+    left = {cells[own.id]: cells[own.id]["steps"] - own.step for own in stored if own.state not in FINISHED}
     waiting = list(left)
     by_model = defaultdict(list)
     for group in sorted(by_shape(waiting), key=lambda group: step_cost(group[0])):

@@ -6,8 +6,8 @@ from pathlib import Path
 from fasticl.api.merging import copy_cell
 from fasticl.grid.cell import Cell, Settings
 from fasticl.settings import catalog
-from fasticl.store.cellfile import Record
 from fasticl.store.folder import Folder
+from fasticl.store.state import FINISHED
 
 
 def _identity(task: str, settings: Settings) -> Hashable:
@@ -24,7 +24,7 @@ class Lenders:
     """The finished cells of some folders, of built-in tasks and models, and of one precision if that is given."""
 
     def __init__(self, paths: Iterable[Path], precision: str | None) -> None:
-        self._precision, self._cells = precision, dict[Hashable, tuple[Folder, str]]()
+        self._precision, self._cells = precision, dict[Hashable, tuple[Folder, str, list[int]]]()
         for path in paths:
             self.read(Folder(path))
 
@@ -32,11 +32,11 @@ class Lenders:
         if not folder.is_run() or (manifest := folder.manifest()).task_code or manifest.model_code:
             return
         from_scratch = [cell_id for cell_id in manifest.cell_ids if not manifest.cells[cell_id].origin]
-        for cell_id, record, _ in folder.survey(from_scratch, whole=True):
-            if not isinstance(record, Record) or record.state == "training":
-                continue
-            if self._precision in (None, record.precision):
-                self._cells.setdefault(_identity(manifest.task, manifest.effective(cell_id)), (folder, cell_id))
+        snapshots = folder.snapshot_steps()
+        for cell in folder.survey(from_scratch, whole=True):
+            if cell.record and cell.state in FINISHED and self._precision in (None, cell.record.precision):
+                identity = _identity(manifest.task, manifest.effective(cell.id))
+                self._cells.setdefault(identity, (folder, cell.id, snapshots[cell.id]))
 
     def has(self, cell: Cell) -> bool:
         return identity_of(cell) in self._cells
@@ -44,5 +44,4 @@ class Lenders:
     def lend(self, cells: Sequence[Cell], folder: Folder) -> None:
         """Copies those of the cells that it has, unless the folder has finished them."""
         for cell in filter(self.has, cells):
-            source, their_id = self._cells[identity_of(cell)]
-            copy_cell(folder, cell.id, source, their_id, {"": ""})
+            copy_cell(folder, cell.id, *self._cells[identity_of(cell)], {"": ""})

@@ -10,7 +10,7 @@ from fasticl.errors import FolderError
 from fasticl.grid.probe import Sketch, alike
 from fasticl.settings import catalog
 from fasticl.store.answers import Answers
-from fasticl.store.cellfile import Record, write_cell
+from fasticl.store.cellfile import write_cell
 from fasticl.store.folder import Folder
 from fasticl.store.manifest import Manifest, StoredCode, built_in_setting
 from fasticl.usercode.source import read_copy
@@ -66,19 +66,18 @@ def _take_models(folder: Folder, ours: Manifest, source: Folder, theirs: Manifes
             copy_source(folder, read_copy(source.path / "code" / code.copy, code.entry), code.copy)
 
 
-def copy_cell(folder: Folder, cell_id: str, source: Folder, their_id: str, versions: dict[str, str]) -> bool:
+def copy_cell(
+    folder: Folder, cell_id: str, source: Folder, their_id: str, snapshots: list[int], versions: dict[str, str]
+) -> bool:
     """Only if it is further on there. `versions` has this folder's name for the tests that are current there."""
-    (_, new, arrays), (_, old, _) = (
-        next(source.survey([their_id], whole=True)),
-        next(folder.survey([cell_id], whole=True)),
-    )
-    if isinstance(new, str):
-        warnings.warn(f"{new}, so it is not copied.", stacklevel=2)
-    if not isinstance(new, Record) or (isinstance(old, Record) and old.progress >= new.progress):
+    (_, _, new, arrays, damage), old = source.read(their_id), folder.read(cell_id).record
+    if damage:
+        warnings.warn(f"{damage}, so its cell is not copied.", stacklevel=2)
+    if new is None or (old and old.progress >= new.progress):
         return False
     if new.untouched:
         folder.keep_untouched(source.read_untouched(new))
-    for step in source.snapshot_steps(their_id):
+    for step in snapshots:
         snapshot, weights = source.read_weights(their_id, step)
         if snapshot.untouched not in ("", new.untouched):
             folder.keep_untouched(source.read_untouched(snapshot))
@@ -94,9 +93,10 @@ def _copy_answers(folder: Folder, source: Folder, copied: dict[str, str], versio
         every = folder.answers()
         for name, theirs in source.answers().items():
             version = versions.get(theirs.tests_version)
-            ours = every.get(name, Answers(theirs.options, version or "", theirs.keys))
+            ours = every.get(name, Answers(theirs.options, version or "", theirs.keys, recipe=theirs.recipe))
             if (ours.options, ours.tests_version) == (theirs.options, version) and (ours.options or name not in every):
-                ours.by_cell |= {copied[cell_id]: rows for cell_id, rows in theirs.by_cell.items() if cell_id in copied}
+                rows = {} if theirs.has_users_probe else theirs.by_cell
+                ours.by_cell |= {copied[cell_id]: own for cell_id, own in rows.items() if cell_id in copied}
                 folder.write_answers(name, ours)
 
 
@@ -114,10 +114,10 @@ def merge(folder: Folder, source: Folder) -> int:
         new_ids[their_id] = our_roll.enter(entry, their_id)
     ours.follows, ours.variants = theirs.follows | ours.follows, theirs.variants | ours.variants
     ours.add_commands(theirs.commands)
-    unfinished = [cell_id for cell_id, record, _ in folder.survey(new_ids.values()) if not isinstance(record, Record)]
+    unfinished = [cell.id for cell in folder.survey(new_ids.values()) if cell.needs_training]
     folder.change(ours, forgetting=unfinished)
 
-    versions = {theirs.tests_version: ours.tests_version}
-    copied = {old: new for old, new in new_ids.items() if copy_cell(folder, new, source, old, versions)}
+    versions, snapshots = {theirs.tests_version: ours.tests_version}, source.snapshot_steps()
+    copied = {old: new for old, new in new_ids.items() if copy_cell(folder, new, source, old, snapshots[old], versions)}
     _copy_answers(folder, source, copied, versions)
     return len(copied)

@@ -4,10 +4,11 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from fasticl.errors import SettingsError
 from fasticl.results.csv_text import to_csv
 from fasticl.results.results import Results
 from fasticl.results.table import Table
-from fasticl.store.answers import Answers, nearest_name
+from fasticl.store.answers import Answers, name_for_recipe, nearest_name
 from fasticl.store.folder import Folder
 from fasticl.store.view import View
 
@@ -27,11 +28,10 @@ def _tables(results: Results) -> Iterator[Table]:
     yield from (table for table in map(results.table, ("diverged", "unsettled")) if len(table.frame))
     for name, answers in results.answers.items():
         if count := len(results.unanswered(answers)):
-            warnings.warn(
-                f"{name}.csv is not written, since it lacks {count} cells. Run its `fasticl eval` again.", stacklevel=2
-            )
+            fix = "The next train-grid asks them." if answers.options else "Run its `fasticl eval` again."
+            warnings.warn(f"{name}.csv is not written, since it lacks {count} cells. {fix}", stacklevel=2)
         else:
-            yield from results.answer_tables(name, answers).values()
+            yield from (make() for make in results.answer_makers(name, answers).values())
 
 
 def _table_files(tables: Iterable[Table]) -> dict[str, bytes]:
@@ -66,15 +66,18 @@ def publish(
 
 
 def publish_answers(folder: Folder, name: str, answers: Answers) -> tuple[Results, list[Path]]:
-    """Stores one `eval`, and writes what that changes."""
+    """Stores one `eval` of the user's, and writes what that changes. A recipe's of that name gets another."""
     with folder.outputs() as outputs:
-        folder.write_answers(name, answers)
-        results, about = Results(folder), [name, nearest_name(name)]
-        charts = [
-            chart.get("name")
-            for chart in (*results.manifest.figures, *results.view.charts.values())
-            if chart.get("table") in about
-        ]
+        every, stored = folder.answers(), {name: answers}
+        if twins := [other for other in every if other != name and other.lower() == name.lower()]:
+            raise SettingsError(f"Some file systems cannot tell {name} from {twins[0]}. Choose another --name.")
+        if name in every and every[name].recipe:
+            stored = {name_for_recipe(name, every[name].recipe, every): every[name], name: answers}
+        for table, own in stored.items():
+            folder.write_answers(table, own)
+        results, about = Results(folder), [*stored, *map(nearest_name, stored)]
+        charts = [chart.get("name") for _, chart in results.stored_charts() if chart.get("table") in about]
         outputs.withdraw(stems=[*about, *charts])
-        tables = results.answer_tables(name, answers)
-        return results, outputs.write(_table_files(tables.values()) | _figure_files(results, True, about))
+        whole = {table: own for table, own in stored.items() if not results.unanswered(own)}
+        tables = [make() for table, own in whole.items() for make in results.answer_makers(table, own).values()]
+        return results, outputs.write(_table_files(tables) | _figure_files(results, True, about))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fasticl.api.ablations import Ablation, Ablations, heads_of, name_of
 from fasticl.api.snapshots import Steps, read_steps
+from fasticl.backends.memory import free_bytes
 from fasticl.backends.plain import PlainStack
 from fasticl.backends.stack import Engine, Stack, initial_state
 from fasticl.errors import SettingsError
@@ -18,7 +19,7 @@ from fasticl.grid.cell import Cell, Settings
 from fasticl.models.rest import Rest
 from fasticl.settings import catalog
 from fasticl.settings.schema import Columns
-from fasticl.settings.setting import MOST_CELLS, Setting, describe, flag, reject_unknown
+from fasticl.settings.setting import MOST_CELLS, Setting, counted, describe, flag, reject_unknown
 from fasticl.tasks.base import Task
 from fasticl.tasks.cap import OnCap
 from fasticl.tasks.heads import Head
@@ -31,7 +32,8 @@ from fasticl.usercode.blame import blaming
 _QUESTIONS = {setting.name: setting for setting in catalog.QUESTIONS}
 _SOURCES = ("delta", "tasks", "arc")
 _MOST_ROWS = 10 * MOST_CELLS
-_MOST_TRACED = 256  # prompts at a time
+_PROBE_ROOM = 4  # times the size of a trace: for the forward pass that makes it, and for the probe's own tensors
+_HEADS_BYTES = 1 << 29  # the built-in probe scores each prompt by itself, and so takes only this much at a time
 
 
 class Questions:
@@ -86,8 +88,19 @@ class Questions:
             raise SettingsError(f"--probe {name} finds nothing in these models. Only softmax attention has maps.")
 
     def _probed(self, stack: PlainStack, task: Task, prompts: int) -> Columns:
-        chunks = stack.probe(0, prompts).chunks(min(stack.piece_size(), _MOST_TRACED))
-        return run_probe(task, self._probe, chunks, stack.trace)
+        """A user's probe may fit something to its prompts, so it is given them all at once."""
+        probe, name = stack.probe(0, prompts), self._probe.removeprefix("probe_")
+        trace = stack.trace(task.draw(stack.probe(0, 1).random()).inputs)
+        each = _PROBE_ROOM * sum(tensor.nbytes for tensor in (trace.output, *trace.hidden, *trace.attention))
+        free, is_built_in = free_bytes(stack.engine), getattr(type(task), self._probe) is Task.probe_heads
+        size = max(min(_HEADS_BYTES // each, stack.piece_size()), 1) if is_built_in else prompts
+        if size * each > free:
+            fix = f"Give --prompts {free // each} or fewer." if free >= each else "Use shorter prompts."
+            raise SettingsError(
+                f"--probe {name} would take about {size * each / 1e9:,.1f} GB to see {counted(size, 'prompt')} "
+                f"at once, and {free / 1e9:,.1f} GB are free. {fix}"
+            )
+        return run_probe(task, self._probe, probe.chunks(size), stack.trace)
 
     def _task(self, cell: Cell, change: Settings) -> tuple[Task, Layout]:
         if not change and not isinstance(cell.task, Regression):
@@ -150,6 +163,10 @@ class Questions:
             measured = [name for name in results if name not in Question._fields]
             return {name: results[name] for name in (*self.keys, *measured) if name in results}
         return results
+
+    def rehearse(self, cell: Cell, step: int) -> Iterator[Columns]:
+        """The rows that a cell would give, from its untrained model."""
+        return self.answers(_untrained(cell), step)
 
     def warn_of_idle_settings(self, cell: Cell) -> None:
         """A task's tests may replace a setting themselves, or never read it."""

@@ -2,15 +2,17 @@
 
 import os
 import re
+import tempfile
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from fasticl.api.options import RUN_OPTIONS, Options, eval_options
-from fasticl.errors import SettingsError
+from fasticl.errors import FasticlError, SettingsError
 from fasticl.grid import components
 from fasticl.grid.cell import Settings
 from fasticl.grid.grid import Grid
@@ -86,26 +88,27 @@ class Recipe:
             settings = _without_other_models(settings, overrides)
         self._settings, self._variant_tables, self._overridden = settings, merged.get("variants", {}), set(overrides)
         self.grid = Grid(preset=preset, **settings)
-        self.variants, self.variant_settings = _variants(self.grid, settings, self._variant_tables)
-        self._eval_keys()
+        self.variants = _variants(self.grid, settings, self._variant_tables)
+        self._check_evals()
 
     @property
     def grids(self) -> list[Grid]:
         """Its own, and that of each variant."""
         return list(self.variants.values()) or [self.grid]
 
-    def _eval_keys(self) -> dict[str, list[str]]:
-        """Of each `eval`'s table. Finding them checks its questions."""
+    @property
+    def eval_options(self) -> list[dict[str, Any]]:
+        return [eval_options(**asked) for asked in self.evals]
+
+    def _check_evals(self) -> None:
         from fasticl.api.questions import Questions
 
-        keys = {}
         for asked in self.evals:
             reject_unknown(asked, _EVAL_KEYS, "[[eval]] has no key")
-            options = eval_options(**asked)
-            questions = Questions(options, self.grid.cells)
-            questions.refuse_if_no_model_can_answer()
-            keys[table_name(str(options["name"]))] = questions.keys
-        return keys
+            Questions(eval_options(**asked), self.grid.cells).refuse_if_no_model_can_answer()
+        names = [table_name(str(options["name"])).lower() for options in self.eval_options]
+        if len(set(names)) < len(names):
+            raise SettingsError("two [[eval]] sections have the same name. Give each a `name` of its own.")
 
     @property
     def name(self) -> str:
@@ -116,30 +119,38 @@ class Recipe:
         settings = {name: value for name, value in self._settings.items() if name != "seeds"} | {"seed": list(seeds)}
         with warnings.catch_warnings(action="ignore"):  # they have been given once
             grid = Grid(preset=self.grid.preset, **settings)
-            return list(_variants(grid, settings, self._variant_tables)[0].values()) or [grid]
+            return list(_variants(grid, settings, self._variant_tables).values()) or [grid]
 
     def training(self, quiet: bool) -> "Training":
-        from fasticl.api.train import Extras, Training
+        from fasticl.api.train import RecipeParts, Training
 
-        evals = [eval_options(**asked) for asked in self.evals]
-        extras = Extras(self.variant_settings, msgspec.to_builtins(self.charts), evals)
-        return Training(self.grids, self.options, quiet, extras)
+        parts = RecipeParts(self.name, list(self.variants), msgspec.to_builtins(self.charts), self.eval_options)
+        return Training(self.grids, self.options, quiet, parts)
 
     def check(self, may_be_open: bool = True) -> None:
-        """Refuses what would go wrong after training. An axis that an option has added `may_be_open` in a claim."""
-        from fasticl.api.columns import check_columns
-        from fasticl.api.planning import plan_training
-        from fasticl.api.rehearsing import check_claim
+        """Refuses what would go wrong after training. An axis that an option has added `may_be_open` in a claim.
 
-        used = [(chart.table, chart.columns) for chart in self.charts]
-        used += [(measure.table, measure.columns) for claim in self.claims for measure in claim.measures]
-        used += [("scores", list(claim.control)) for claim in self.claims]
-        if used and self.path.parent != _FOLDER:
-            check_columns([cell for grid in self.grids for cell in grid.cells], self._eval_keys(), used)
-        if self.claims:
-            plan = plan_training(self.grids, self.options, self.variant_settings)
-            for claim in self.claims:
-                check_claim(claim, plan, self._overridden if may_be_open else set())
+        If a selector picks nothing only because of the options, the recipe runs, and that claim stays undecided.
+        """
+        from fasticl.api.planning import plan_training
+        from fasticl.api.rehearsing import NoRowsError, check_axes, rehearse
+
+        if not (self.claims or self.charts):
+            return
+        plan = plan_training(self.grids, self.options, list(self.variants))
+        check_axes(self.claims, plan, self._overridden if may_be_open else set())
+        try:
+            if self.path.parent != _FOLDER:  # the tests rehearse the built-in ones
+                rehearse(self.claims, self.charts, self.eval_options, plan)
+        except NoRowsError:
+            if not (self._overridden - set(RUN_OPTIONS) and self._is_sound_without_options()):
+                raise
+
+    def _is_sound_without_options(self) -> bool:
+        with suppress(FasticlError), tempfile.TemporaryDirectory() as empty, warnings.catch_warnings(action="ignore"):
+            Recipe(self.path, self.grid.preset, out=empty).check()
+            return True
+        return False
 
     @in_float32()
     def run(self, quiet: bool = False) -> "Run":
@@ -155,13 +166,12 @@ class Recipe:
         """
         from fasticl.api.planning import on_the_same_lines, plan_in
 
-        stored = run.data
-        folder = stored.folder
-        results, cells = plan_in(folder, folder.manifest(), stored.view, self.grids, self.options.precision)
-        if self.options.refine:
-            results = on_the_same_lines(stored, cells.values())
+        stored, folder = run.data, run.data.folder
+        plan = plan_in(folder, folder.manifest(), stored.view, self.grids, list(self.variants), self.options.precision)
+        results = on_the_same_lines(plan) if self.options.refine else plan.results
         if stored.manifest.task != self.grid.task.name or not set(results.cell_ids) & set(stored.cell_ids):
             raise SettingsError(f"{run.path} holds none of the cells of {self.path.name}. Run the recipe first.")
+        results.keep_only_answers_to(self.eval_options)
         return [claim.judge(results) for claim in self.claims]
 
 
@@ -187,14 +197,14 @@ def _merged(table: dict[str, Any], preset: str | None, overrides: Settings) -> t
     return preset, merged
 
 
-def _variants(base: Grid, settings: Settings, tables: Any) -> tuple[dict[str, Grid], dict[str, Settings]]:
-    """The recipe's own grid as 'preset', and one for each table of changes; and the settings that tell them apart."""
+def _variants(base: Grid, settings: Settings, tables: Any) -> dict[str, Grid]:
+    """The recipe's own grid as 'preset', and one for each table of changes."""
     if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
         raise SettingsError("variants is a section of named changes: write [variants], then wide = { width = 64 }.")
     if "preset" in tables:
         raise SettingsError("'preset' is the name of the recipe's own grid. Give that variant another.")
     if not tables:
-        return {}, {}
+        return {}
     changes = {name: catalog.canonical(table, _KEYS) for name, table in tables.items()}
     grids = {"preset": base} | {name: Grid(preset=base.preset, **settings | change) for name, change in changes.items()}
     known = {name for grid in grids.values() for cell in grid.cells for name in cell.settings}
@@ -202,15 +212,13 @@ def _variants(base: Grid, settings: Settings, tables: Any) -> tuple[dict[str, Gr
     counts = {}
     for name in varied:
         counts[name] = max(len({cell.settings.get(name) for cell in grid.cells} - {None}) for grid in grids.values())
-    fixed = [name for name in varied if counts[name] == 1]
-    told = {variant: {name: grid.cells[0].settings.get(name) for name in fixed} for variant, grid in grids.items()}
-    are_apart = len({tuple(own.values()) for own in told.values()}) == len(told)
-    if unclear := [name for name in varied if not counts[name] or (counts[name] > 1 and not are_apart)]:
+    told = {tuple(grid.cells[0].settings.get(name) for name in varied if counts[name] == 1) for grid in grids.values()}
+    if unclear := [name for name in varied if not counts[name] or (counts[name] > 1 and len(told) < len(grids))]:
         raise SettingsError(
             f"variants change '{unclear[0]}', so it, or another that tells them apart, must be a setting with one "
             "value in each."
         )
-    return grids, told
+    return grids
 
 
 def _without_other_models(settings: Settings, overrides: Settings) -> Settings:

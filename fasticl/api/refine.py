@@ -1,23 +1,26 @@
 """Chooses the cells that locate a boundary along one axis, and no others."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from fasticl.errors import SettingsError
 from fasticl.grid.cell import Cell
 from fasticl.grid.follows import Rules, apply_rules
-from fasticl.results.boundary import Criterion, in_logs
-from fasticl.results.crossing import split
+from fasticl.results.boundary import Criterion
+from fasticl.results.crossing import curves_of, in_logs
+from fasticl.results.typical import typical
 from fasticl.settings.setting import flag, show
 
 # Trains the cells so far, and gives the criterion with each one's score: NaN if it diverged, None if it is beaten.
 Judge = Callable[[Sequence[Cell]], tuple[Criterion, list[float | None]]]
+_MOST_PLACES = 100_000
 
 
 @dataclass
@@ -51,13 +54,24 @@ class Search:
             raise SettingsError(
                 f"The coarse grid alone has {len(self._first)} cells, over the budget of {self.budget}. Raise --budget."
             )
-        self._logs, self._whole = in_logs(self.axis, values), isinstance(values[0], int)
-        if self._logs and self.resolution is not None and self.resolution <= 1:
+        self._places = self._fine_grid(values)
+
+    def _fine_grid(self, coarse: list[Any]) -> list[Any]:
+        """The coarse values, and those that lie whole steps of the resolution above each."""
+        logs = in_logs(self.axis, coarse)
+        if logs and self.resolution is not None and self.resolution <= 1:
             raise SettingsError(
                 f"{flag(self.axis)} is spread geometrically, so --resolution is a ratio above 1, like 1.2."
             )
-        usual = 5.0 if self.axis == "phi" else np.diff(self._place(np.array(values))).min() / 4
-        self._step = usual if self.resolution is None else self._place(self.resolution)
+        scale: Any = np.log if logs else np.asarray
+        usual = 5.0 if self.axis == "phi" else np.diff(scale(coarse)).min() / 4
+        step = usual if self.resolution is None else scale(self.resolution)
+        if np.ptp(scale(coarse)) / step > _MOST_PLACES:
+            raise SettingsError(f"That --resolution gives over {_MOST_PLACES:,} places to choose from. Raise it.")
+        parts = [np.arange(low + step, high - step / 100, step) for low, high in itertools.pairwise(scale(coarse))]
+        between = np.concatenate(parts).tolist()
+        between = [float(f"{math.exp(place):.4g}" if logs else show(round(place, 9))) for place in between]
+        return sorted({*coarse, *(map(round, between) if isinstance(coarse[0], int) else between)})
 
     def run(self, judge: Judge) -> bool:
         """False if the budget ran out.
@@ -77,16 +91,14 @@ class Search:
             criterion, scores = judge(asked)
             if len(affordable) < len(wanted):
                 return False
-            lines: dict[Hashable, dict[Any, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
+            lines: dict[Hashable, dict[tuple[int, Any], float]] = defaultdict(dict)  # by seed and place
             for cell, score in zip(asked, scores):
                 if score is not None and self.axis in cell.settings:
-                    lines[self._line(cell)][cell[self.axis]][cell["seed"]] = score
+                    lines[self._line(cell)][cell["seed"], cell[self.axis]] = score
             wanted = [
-                [self._cell(like, value, seed) for like in cells.values()]
+                group
                 for line, cells in candidates.items()
-                for value in self._next_values(lines[line], criterion, next(iter(cells.values())))
-                for seed in self._seeds
-                if seed not in lines[line].get(value, ())
+                for group in self._next_cells(lines[line], criterion, list(cells.values()))
             ]
         return True
 
@@ -94,47 +106,31 @@ class Search:
         free = (self.axis, self.best_of, "seed", *self.rules)
         return tuple(value for name, value in cell.settings.items() if name not in free)
 
-    def _place(self, value: Any) -> Any:
-        return np.log(value) if self._logs else value
+    def _cell(self, like: Cell, place: float, seed: int) -> Cell:
+        settings = like.settings | {self.axis: like.pairing.settings[self.axis].one(place), "seed": seed}
+        cell = Cell(like.pairing, apply_rules(self.rules, settings, like.pairing.settings))
+        cell.check()
+        return cell
 
-    def _cell(self, like: Cell, value: Any, seed: int) -> Cell:
-        settings = like.settings | {self.axis: value, "seed": seed}
-        return Cell(like.pairing, apply_rules(self.rules, settings, like.pairing.settings))
-
-    def _between(self, like: Cell, place: float, low: Any, high: Any) -> list[Any]:
-        """The value nearest a place that lies strictly between two others and makes a valid cell, if there is one."""
-        value = float(np.exp(place)) if self._logs else place
-        near = sorted(range(round(value) - 64, round(value) + 65), key=lambda whole: abs(whole - value))
-        for candidate in near if self._whole else [float(f"{value:.4g}" if self._logs else show(round(value, 9)))]:
-            with suppress(SettingsError):  # such as a width that does not split into the heads
-                if low < candidate < high:
-                    self._cell(like, like.pairing.settings[self.axis].one(candidate), like["seed"]).check()
-                    return [candidate]
-        return []
-
-    def _next_values(self, scores: dict[Any, dict[int, float]], criterion: Criterion, like: Cell) -> list[Any]:
-        """Confirm the bracket with every seed; then halve it; then add a neighbour on each side, for the interval."""
-        finite = {value: [score for score in scores[value].values() if np.isfinite(score)] for value in sorted(scores)}
-        values = [value for value in finite if finite[value] and np.isfinite(value)]
-        if not values:
-            return []
-        means, counts = (np.array([measure(finite[value]) for value in values]) for measure in (np.mean, len))
-        if criterion.rises(self.axis, means, counts):
-            cut = len(values) - int(split(means[::-1], counts[::-1], criterion.level))
-        else:
-            cut = int(split(means, counts, criterion.level))
-        bracket = values[max(cut - 1, 0) : cut + 1]
-        if unconfirmed := [value for value in bracket if len(scores[value]) < len(self._seeds)]:
-            return unconfirmed
-        if len(bracket) < 2:
-            return []
-        low, high = map(self._place, bracket)
-        halfway = low + max(round((high - low) / 2 / self._step), 1) * self._step
-        if high - low > self._step * 1.01 and (middle := self._between(like, halfway, *bracket)):
-            return middle
-        below, above = low - self._step, high + self._step
-        ends = [
-            value for value, place in ((values[0], below), (values[-1], above)) if np.isclose(self._place(value), place)
-        ]
-        beside = self._between(like, below, values[0], bracket[0]) + self._between(like, above, bracket[1], values[-1])
-        return [*ends, *beside] if len(self._seeds) > 1 else []
+    def _next_cells(
+        self, scores: dict[tuple[int, Any], float], criterion: Criterion, candidates: list[Cell]
+    ) -> list[list[Cell]]:
+        """The first seed narrows its bracket down to the resolution. The others then start where it ended."""
+        places = list(self._places)
+        while True:
+            keys = itertools.product(self._seeds, places)
+            rows = [(*key, scores.get(key, math.nan), not math.isfinite(scores.get(key, 0))) for key in keys]
+            points = pd.DataFrame(rows, columns=["seed", "place", "score", "diverged"])
+            curves = curves_of(self.axis, points, criterion.level, criterion.rises(self.axis, points))
+            guess = typical([curve.value() for curve in curves.values()]).value
+            seeds = self._seeds[:1] if curves[self._seeds[0]].next_places(guess) else self._seeds
+            wanted = [(place, seed) for seed in seeds for place in curves[seed].next_places(guess)[:1]]
+            groups = []
+            for place, seed in wanted:
+                try:
+                    groups.append([self._cell(like, place, seed) for like in candidates])
+                except SettingsError:  # such as a width that does not split into the heads
+                    places.remove(place)
+                    break
+            else:
+                return groups

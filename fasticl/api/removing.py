@@ -47,6 +47,8 @@ def remove(folder: Folder, where: Mapping[str, Any]) -> int:
 def restore(folder: Folder) -> int:
     """Undoes the last `remove` that can be undone. A cell that has been trained again since stays removed."""
     manifest = folder.manifest()
+    if manifest.restoring:  # the last one was interrupted, and this one only finishes it
+        return manifest.restoring
     roll, restorable = Roll(folder, manifest), {}
     for cell_id in _removed(manifest):
         cell = manifest.cells[cell_id]
@@ -59,7 +61,7 @@ def restore(folder: Folder) -> int:
     restored = [cell for cell in restorable.values() if cell.removed == last]
     for cell in restored:
         cell.removed = 0
-    folder.change(manifest)
+    folder.change(manifest, restoring=len(restored))
     return len(restored)
 
 

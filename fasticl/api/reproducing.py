@@ -13,7 +13,7 @@ import numpy as np
 from fasticl.api.deciding import Campaign, Inquiry, deadline_after
 from fasticl.api.lending import Lenders
 from fasticl.api.recipe import Recipe
-from fasticl.errors import FolderError, SettingsError
+from fasticl.errors import SettingsError
 from fasticl.figures.chart import Chart
 from fasticl.grid.machine import default_preset
 from fasticl.process import in_float32
@@ -21,7 +21,8 @@ from fasticl.recipes.reading import read_toml
 from fasticl.results.findings import Comparison, Findings, page
 from fasticl.results.results import Results
 from fasticl.settings.setting import describe, keyword, listed
-from fasticl.store.files import write_whole
+from fasticl.store.files import read_json, write_whole
+from fasticl.store.outputs import Outputs
 
 PAGE, FINDINGS = "results.md", "findings.json"
 
@@ -70,9 +71,12 @@ def _findings(campaign: Campaign, inquiry: Inquiry) -> Findings:
     )
 
 
-def _refuse_a_users_page(out: Path) -> None:
-    if (out / PAGE).exists() and not any(out.glob(f"*/{FINDINGS}")):
-        raise FolderError(f"{out / PAGE} is not fasticl's, and would be overwritten. Choose another --out.")
+def _write_page(out: Path) -> Path:
+    """From the findings of every recipe in the folder, also of those that an earlier command ran."""
+    fix = "Delete it, and run its recipe again."
+    findings = [read_json(path, Findings, fix) for path in sorted(out.glob(f"*/{FINDINGS}"))]
+    (path,) = Outputs(out).write({PAGE: page(findings).encode()})
+    return path
 
 
 @in_float32()
@@ -89,21 +93,21 @@ def reproduce_all(
     """Each recipe has a run folder under `out`. Returns the page and what it is made from."""
     deadline, preset = deadline_after(hours), preset or default_preset(overrides.get("backend", "auto"))
     out = Path("runs", f"all-{preset}") if out is None else Path(out).expanduser()
-    _refuse_a_users_page(out)
     recipes = [Recipe(name, preset, out=out / name, **overrides) for name in recipes_matching(words)]
     campaign = Campaign(recipes, Lenders(sorted(out.glob("*/")), recipes[0].options.precision), quiet)
     findings = {inquiry: _findings(campaign, inquiry) for inquiry in campaign.inquiries}
 
-    def keep(inquiry: Inquiry, has_ended: bool = False) -> None:
+    def keep(inquiry: Inquiry, has_ended: bool = False) -> Path:
         if has_ended or not inquiry.open:
             inquiry.conclude()
         findings[inquiry] = _findings(campaign, inquiry)
         text = json.dumps(msgspec.to_builtins(findings[inquiry]), ensure_ascii=False)
         write_whole(inquiry.folder.path / FINDINGS, text + "\n")
-        write_whole(out / PAGE, page(list(findings.values())))
+        return _write_page(out)
 
+    written = out / PAGE
     if not dry_run:
         campaign.run(deadline, keep)
         for inquiry in campaign.inquiries:
-            keep(inquiry, has_ended=True)
-    return out / PAGE, list(findings.values())
+            written = keep(inquiry, has_ended=True)
+    return written, list(findings.values())

@@ -19,7 +19,7 @@ from fasticl.errors import SettingsError
 from fasticl.grid.grid import Grid
 from fasticl.process import in_float32, seeded
 from fasticl.results.results import Results
-from fasticl.settings.setting import Setting, keyword, listed
+from fasticl.settings.setting import Setting, keyword, listed, reject_unknown
 from fasticl.store.answers import table_name
 from fasticl.store.files import ReadOnlyError
 from fasticl.store.folder import Folder
@@ -110,6 +110,8 @@ class Run:
             cells, schema = results.all_cells, results.schema
             values = {axis: cells.frame[axis].unique().tolist() for axis in cells.axes}
             view, has_criteria = results.at_threshold(threshold).view, bool(schema.phases or schema.form.criteria)
+            if criterion:  # it takes the place of a stored one that was misspelt
+                view = view.with_criteria([old for old in view.criteria if old[0] in results.scores])
             return changed_view(view, values, has_criteria, along=along, criterion=criterion, best_of=best_of)
 
         self.data, paths = publish(self.data.folder, change)
@@ -165,7 +167,16 @@ class Run:
             self.data, self.written = publish_answers(folder, name, answers)
         except ReadOnlyError as error:
             warnings.warn(f"The answers are not kept. {error}", stacklevel=2)
-        return results.answer_tables(name, answers)[name].frame
+        return results.answer_makers(name, answers)[name]().frame
+
+    def remove_evaluation(self, name: str = "eval") -> None:
+        """Deletes the results of one `evaluate`, with its tables and figures. The models stay."""
+        folder, table = self.data.folder, name if name in self.data.folder.answers() else table_name(name)
+        with folder.outputs() as outputs:
+            reject_unknown([table], folder.answers(), f"{self.path} has no evaluation")
+            outputs.withdraw()
+            folder.delete_answers(table)
+        self.data, _ = publish(folder)
 
     def continued(self, where: dict[str, Any] | None = None, keep_optimiser: bool = False, **settings: Any) -> Grid:
         """The grid that goes on from these cells, or from those that `where` picks. Train it in another folder."""
@@ -195,11 +206,13 @@ class Run:
         folder = self.data.folder
         with folder.writing():
             count = edit(folder)
-            if folder.answers():
-                from fasticl.api.evaluate import ask_the_rest
+            if folder.answers() or folder.manifest().task_code:
+                from fasticl.api.evaluate import bring_up_to_date
 
-                ask_the_rest(folder, self.code, "auto", lambda _: None)
+                bring_up_to_date(folder, self.code)
             self.data, _ = publish(folder)
+            if self.data.manifest.restoring:
+                folder.change(self.data.manifest, stale=False)
         return count
 
     def status(self) -> Status:

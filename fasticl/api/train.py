@@ -4,24 +4,25 @@ import importlib
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fasticl.api.admit import Roll, admit, components_of
 from fasticl.api.announce import announce
 from fasticl.api.code import FolderCode, keep_code
 from fasticl.api.estimate import estimate_grids
 from fasticl.api.options import Options, folder_for
+from fasticl.api.planning import variant_settings
 from fasticl.api.viewing import view_for
 from fasticl.errors import FasticlError
-from fasticl.grid.cell import Cell, Settings
+from fasticl.grid.cell import Cell
 from fasticl.grid.grid import Grid
 from fasticl.process import in_float32
 from fasticl.settings import catalog
 from fasticl.settings.setting import duration
 from fasticl.store.folder import Folder
+from fasticl.store.manifest import StoredRecipe
 from fasticl.training import retest
 from fasticl.training.complete import complete, executor_for, steps_taken
 from fasticl.training.orders import Orders
@@ -46,22 +47,21 @@ def train(
     return Training([grid], Options(out, **options), quiet).run(draw)
 
 
-@dataclass
-class Extras:
+class RecipeParts(NamedTuple):
     """What a recipe adds to a folder besides its cells."""
 
-    variants: dict[str, Settings] = field(default_factory=dict)
-    figures: list[dict[str, Any]] | None = None
-    evals: list[dict[str, Any]] = field(default_factory=list)
+    name: str
+    variants: list[str]  # one for each grid, or none
+    figures: list[dict[str, Any]]
+    evals: list[dict[str, Any]]
 
 
 class Training:
     """One command. Making it refuses what it can, and `run` does the rest."""
 
     @in_float32()
-    def __init__(self, grids: Sequence[Grid], options: Options, quiet: bool, extras: Extras | None = None) -> None:
-        self.grids, self.options, self.extras = grids, options, extras or Extras()
-        self.quiet = quiet
+    def __init__(self, grids: Sequence[Grid], options: Options, quiet: bool, recipe: RecipeParts | None = None) -> None:
+        self.grids, self.options, self.quiet, self.recipe = grids, options, quiet, recipe
         self.folder = folder_for(grids[0], options.out)
         self.code = FolderCode(self.folder, [(part.role, part) for part in components_of(grids)], options.trust)
         self.execute = executor_for(options.executor, options.workers, options.slurm or {}, options.tensorboard)
@@ -104,11 +104,14 @@ class Training:
             return self._write_results(draw)
 
     @in_float32()
-    def run_part(self, cells: Sequence[Cell], lend: Lend, seconds: float) -> list[Cell]:
-        """Trains only these cells, for at most that long, and returns those that are finished. It writes no tables."""
+    def run_part(self, cells: Sequence[Cell], planned: Iterable[str], lend: Lend, seconds: float) -> list[Cell]:
+        """Trains only these of the `planned` cells, for at most that long, and returns those that are finished.
+
+        It writes no tables.
+        """
         timer = threading.Timer(max(seconds, 0), self.progress.stop.set)
         with self.folder.writing(), self._writing_tables_if_interrupted():
-            self._admit()
+            self._admit(planned)
             timer.start()
             try:
                 cells = self._finish(cells, lend)
@@ -134,12 +137,13 @@ class Training:
                 publish(self.folder, draw=False)
             raise
 
-    def _admit(self) -> list[tuple[Cell, ...]]:
+    def _admit(self, planned: Iterable[str] = ()) -> list[tuple[Cell, ...]]:
         manifest, cells = admit(self.folder, self.grids, self.code)
         manifest.add_commands([*grid.options(self.folder.path), *self.options.words()] for grid in self.grids)
         manifest.environment = self.environment
-        manifest.variants |= self.extras.variants
-        manifest.figures = manifest.figures if self.extras.figures is None else self.extras.figures
+        if self.recipe:
+            manifest.variants, manifest.figures = variant_settings(self.recipe.variants, cells), self.recipe.figures
+            manifest.recipe = StoredRecipe(list(planned), self.recipe.evals)
         self.manifest, self.roll = manifest, Roll(self.folder, manifest)
         self.orders = Orders(
             folder=self.folder.absolute(),
@@ -160,9 +164,9 @@ class Training:
         manifest = self.manifest
         cells = self.roll.enter_cells(cells, self.options.precision)
         steps = steps_taken(cells, self.folder, self.progress)
-        stale = (
-            retest.cells_to_test(self.folder, manifest.cell_ids, manifest.tests_version) if manifest.task_code else []
-        )
+        if self.recipe and manifest.recipe:
+            manifest.recipe.cells = sorted({*manifest.recipe.cells, *(cell.id for cell in cells)})
+        stale = retest.cells_to_test(self.folder, manifest)
         to_test = self.code.cells(manifest, stale) if stale else []
         view = None if self.view_is_stored or self.view == self.folder.view() else self.view
         self.folder.change(manifest, forgetting=steps, stale=bool(steps or stale or view), view=view)
@@ -172,7 +176,7 @@ class Training:
             steps = steps_taken(cells, self.folder, self.progress)
         if to_test:
             self.progress.say(f"The tests of {manifest.task} may have changed, so its stored models are tested again.")
-            retest.test_again(to_test, self.orders)
+            retest.test_again(to_test, self.folder, manifest.tests_version, self.orders.backend, self.orders.precision)
         complete(cells, steps, self.orders, self.progress, self.execute)
         return cells
 
@@ -189,8 +193,8 @@ class Training:
     def _ask(self) -> None:
         from fasticl.api import evaluate
 
-        for options in self.extras.evals:
-            evaluate.pose(self.folder, options)
+        if self.recipe:
+            evaluate.pose(self.folder, self.recipe.name, self.recipe.evals)
         evaluate.ask_the_rest(self.folder, self.code, self.options.backend, self.progress.say)
 
     def _write_results(self, draw: bool) -> "Run":

@@ -31,14 +31,22 @@ def _criterion(given: Any) -> tuple[str, float]:
     return score.strip(), Setting("criterion", "real", 0).one(level)
 
 
+def _criteria(stored: list[tuple[str, float]], given: Any) -> list[tuple[str, float]]:
+    """The new ones come first. One that is stored stays, unless its score is given a new level."""
+    if given is None or keyword(str(given)) == "none":
+        return stored if given is None else []
+    new = list(dict.fromkeys(map(_criterion, listed(given))))
+    return new + [old for old in stored if old[0] not in dict(new)]
+
+
 def changed_view(view: View, values: Mapping[str, Any], has_criteria: bool, **options: Any) -> View:
     """`values` has those that each axis takes. An option that is None stays as it was, and 'none' is taken away."""
     axes = [axis for axis in values if axis != "seed"]
     readers = {
         "best_of": lambda given: _axis("best_of", given, axes),
         "along": lambda given: [_axis("along", one, [*axes, "step"]) for one in listed(given)],
-        "criterion": _criterion,
     }
+    view = view.with_criteria(_criteria(view.criteria, options.pop("criterion")))
     changes = {
         name: getattr(View(), name) if keyword(str(given)) == "none" else readers[name](given)
         for name, given in options.items()

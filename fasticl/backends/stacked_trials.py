@@ -17,7 +17,6 @@ from fasticl.backends.stack import Samplers
 from fasticl.grid.cell import Cell
 from fasticl.process import GLOBAL_STATE
 from fasticl.settings import catalog
-from fasticl.tasks import context
 from fasticl.tasks.base import Task
 from fasticl.tasks.cap import CapRegression
 from fasticl.tasks.hcg import Guidance, accuracy, training_tables
@@ -53,9 +52,9 @@ def _cap(cells: Sequence[Cell], tests: Sequence[Any] | None, chunk: Chunk, sampl
         clean = sample(*what, torch.zeros_like(noise_std), *sizes)[1]
 
     def measure(outputs: Tensor) -> dict[str, Tensor]:
-        errors = task.metrics(outputs, clean)["mse"]
         if tests is None:
-            return context.quarters(errors)
+            return task.measure_context(clean, outputs)
+        errors = task.metrics(outputs, clean)["mse"]
         return {"mse": errors if question.context is None else errors[..., question.context]}
 
     return Trial(tokens, None, measure)

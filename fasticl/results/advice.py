@@ -10,7 +10,7 @@ def settling_advice(results: Results) -> list[str]:
     unsettled = results.unsettled
     if unsettled.empty:
         return []
-    words = "not yet using their context", "still learning fast"
+    words = "no better than a constant", "not yet using their context", "still learning fast"
     kinds = ", ".join(f"{count} {word}" for count, word in zip(unsettled.sum(), words) if count)
     without_context = results.cells.frame.loc[unsettled.index[unsettled["no_context"]]]
     head = " or --first-head previous" if "random" in list(without_context.get("first_head", ())) else ""

@@ -1,34 +1,35 @@
 """The tables of one `eval`: its answers, and each cell's nearest baseline."""
 
-from collections.abc import Sequence
-
 from fasticl.results.cells import Cells
 from fasticl.results.gather import Rows
-from fasticl.results.nearest import nearest
+from fasticl.results.nearest import split_nearest
 from fasticl.results.table import Table
 from fasticl.settings import catalog
-from fasticl.settings.schema import distance_columns
+from fasticl.settings.schema import NO_NEAREST, distance_columns
 from fasticl.store.answers import Answers, nearest_name
 
 _QUESTIONS = [question.name for question in catalog.QUESTIONS]
 
 
-def answer_tables(name: str, answers: Answers, cells: Cells, owners: dict[str, int]) -> dict[str, Table]:
-    """`owners` has the place in the table of cells of each cell that is done."""
+def has_nearest_table(answers: Answers) -> bool:
+    return "context" in answers.keys and any(map(distance_columns, answers.by_cell.values()))
+
+
+def answer_table(name: str, answers: Answers, cells: Cells, owners: dict[str, int], by_model: bool = False) -> Table:
+    """`owners` has the place in the table of cells of each cell that is done.
+
+    A model is one cell at one step. `by_model`, it has one row, and the baseline that is nearest over all questions.
+    """
     rows = Rows()
     for cell_id, owner in owners.items():
         rows.add(owner, answers.by_cell.get(cell_id, {}))
-    frame = rows.frame(answers.keys)
+    frame, keys = rows.frame(answers.keys), answers.keys
     distances = distance_columns(frame.columns)
-    if "context" not in answers.keys or not distances:
-        return {name: cells.table(name, frame, answers.keys, nearest(frame, distances))}
-    distances = {baseline: distances[baseline] for baseline in catalog.BASELINES if baseline in distances}
-
-    # A model is one cell at one step, and it is nearest to a baseline over all of the questions that it was asked.
-    models: Sequence[str] = [key for key in answers.keys if key not in _QUESTIONS]
-    by_model = frame.groupby([frame.index, *models], sort=False, dropna=False)
-    means = by_model[list(distances.values())].mean().reset_index(models)
-    return {
-        name: cells.table(name, frame, answers.keys, nearest(frame, distances)),
-        nearest_name(name): cells.table(nearest_name(name), means, models, nearest(means, distances)),
-    }
+    if "context" in keys:
+        distances = {baseline: distances[baseline] for baseline in catalog.BASELINES if baseline in distances}
+    if by_model:
+        name, keys = nearest_name(name), [key for key in keys if key not in _QUESTIONS]
+        averaged = [column for column in (*distances.values(), NO_NEAREST) if column in frame]
+        frame = frame.groupby([frame.index, *keys], sort=False, dropna=False)[averaged].mean().reset_index(keys)
+    frame, nearest = split_nearest(frame, distances)
+    return cells.table(name, frame, keys, nearest)

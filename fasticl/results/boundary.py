@@ -1,5 +1,6 @@
 """Where a score crosses a level along one axis, for each line of cells."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -8,11 +9,10 @@ import numpy as np
 import pandas as pd
 
 from fasticl.results.cells import Cells
-from fasticl.results.crossing import Floats, Interval, critical_point, fit
+from fasticl.results.crossing import curves_of, fits, heights
+from fasticl.results.crossing import in_logs as in_logs
 from fasticl.results.table import Table
-from fasticl.results.typical import SeedValue, typical
-
-IN_LOGS = ("n", "train_classes")
+from fasticl.results.typical import typical
 
 
 class Criterion(NamedTuple):
@@ -23,124 +23,72 @@ class Criterion(NamedTuple):
     higher_is_better: bool = False
     falls_along: tuple[str, ...] = ()  # the axes on which the task knows the direction
 
-    def rises(self, axis: str, means: Floats, weights: Floats) -> bool:
-        """Along one line. With no crossing to go by, it is the direction in which the score would get better."""
-        falling, rising = fit(means, weights, self.level), fit(means[::-1], weights[::-1], self.level)
-        return axis not in self.falls_along and (
-            self.higher_is_better if np.isclose(falling, rising) else rising > falling
-        )
+    def rises(self, axis: str, points: pd.DataFrame) -> bool:
+        """Along one line of points. With no crossing to go by, it is the direction in which the score gets better."""
+        if axis in self.falls_along:
+            return False
+        points = points[np.isfinite(points["score"].to_numpy(float) + points["place"].to_numpy(float))]
+        by_place = points.assign(score=heights(points["score"].to_numpy(float), self.level)).groupby("place")
+        above = by_place["score"].sum().to_numpy()
+        falling, rising = fits(above).max(), fits(above[::-1]).max()
+        return self.higher_is_better if np.isclose(falling, rising) else bool(rising > falling)
 
 
-def in_logs(axis: str, places: Any) -> bool:
-    """Pool sizes are, and so is any axis but the angle whose values are spread more like a geometric range."""
-    low, middle, high = np.quantile(places, [0, 0.5, 1])
-    geometric = axis != "phi" and low > 0 and middle < (np.sqrt(low * high) + (low + high) / 2) / 2
-    return bool(axis in IN_LOGS or geometric)
-
-
-class Line(NamedTuple):
-    """One score of some cells, at rising finite places along an axis."""
-
-    axis: str
-    places: Floats
-    scores: Floats  # [seeds, places], with NaN for gaps
-
-    @classmethod
-    def of(cls, axis: str, seeds: Any, places: Any, scores: Any) -> "Line":
-        """From one entry for each seed and place. An endless pool is left out."""
-        seeds, places, scores = (np.asarray(values, dtype=float) for values in (seeds, places, scores))
-        finite = np.isfinite(places) & np.isfinite(scores)
-        distinct_places, column = np.unique(places[finite], return_inverse=True)
-        distinct_seeds, row = np.unique(seeds[finite], return_inverse=True)
-        matrix = np.full((len(distinct_seeds), len(distinct_places)), np.nan)
-        matrix[row, column] = scores[finite]
-        return cls(axis, distinct_places, matrix)
-
-    def rises(self, criterion: Criterion) -> bool:
-        return criterion.rises(self.axis, np.nanmean(self.scores, axis=0), np.isfinite(self.scores).sum(axis=0))
-
-    def crossing(self, level: float, rising: bool = False) -> Interval:
-        """It needs two places or more."""
-        logs = in_logs(self.axis, self.places)
-        places = np.log2(self.places) if logs else self.places
-        if rising:  # the same as a fall, seen from the other end
-            value, low, high = critical_point(-places[::-1], self.scores[:, ::-1], level)
-            found = Interval(-value, -high, -low)
-        else:
-            found = critical_point(places, self.scores, level)
-        return Interval(*(2**end if logs and np.isfinite(end) else end for end in found))
-
-
-def _typical_onset(line: Line, level: float, rising: bool) -> Interval:
-    """Seeds leave a plateau at different steps, so the crossing of their mean curve would be that of none."""
-    values = []
-    for scores in line.scores:
-        tested = np.isfinite(scores)
-        step = Line(line.axis, line.places[tested], scores[None, tested]).crossing(level, rising).value
-        values.append(SeedValue.exactly(step))
-    return typical(values)
-
-
-def _boundary_row(line: Line, criterion: Criterion) -> dict[str, Any]:
-    rising = line.rises(criterion)
-    find = _typical_onset if line.axis == "step" else Line.crossing
-    critical, low, high = find(line, criterion.level, rising)
-    if np.isfinite(critical):
-        met = "above" if rising == criterion.higher_is_better else "below"
+def _boundary_row(axis: str, points: pd.DataFrame, criterion: Criterion) -> dict[str, Any]:
+    """The median of the seeds' own crossings. That of their mean curve might be no seed's."""
+    rising = criterion.rises(axis, points)
+    values = [curve.value() for curve in curves_of(axis, points, criterion.level, rising).values()]
+    (critical, low, high), improves = typical(values), rising == criterion.higher_is_better
+    if math.isnan(critical):
+        met = values[0].barred
+    elif math.isfinite(critical):
+        met = "above" if improves else "below"
     else:
+        critical, low, high = (critical, low, high) if improves else (-critical, math.nan, math.nan)
         met = "nowhere" if critical > 0 else "everywhere"
     return {"critical": critical, "low": low, "high": high, "met": met}
 
 
 def _crossings(
-    cells: Cells, axis: str, places: Any, scores: pd.DataFrame, criteria: dict[str, Criterion], over: list[str]
+    cells: Cells, axis: str, scores: pd.DataFrame, criteria: dict[str, Criterion], over: list[str]
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The criterion and the findings of each line: the cells that differ only in the axes `over`."""
+    """The criterion and the findings of each line: the cells that differ only in the axes `over`.
+
+    `scores` has a row for each cell, or along the steps for each cell and step. It is blank where a cell diverged.
+    """
+    ranks = cells.frame.index.get_indexer(scores.index.get_level_values(0))
+    scores = scores.iloc[np.argsort(ranks, kind="stable")[(ranks < 0).sum() :]]  # in the table's order
     owners = scores.index.get_level_values(0)
-    lines, seeds = cells.groups(over)[owners], cells.frame["seed"][owners].to_numpy()
+    places = scores.index.get_level_values(1) if axis == "step" else cells.frame[axis][owners]
+    every = pd.DataFrame({"seed": cells.frame["seed"][owners].to_numpy(), "place": places.to_numpy(float)})
     index, names, rows = [], [], []
-    for members in lines.groupby(lines.to_numpy()).indices.values():
+    for members in every.groupby(cells.groups(over)[owners].to_numpy()).indices.values():
         for name, criterion in criteria.items():
-            line = Line.of(axis, seeds[members], places[members], scores[criterion.score].to_numpy()[members])
-            if len(line.places) > 1:
+            own = scores[criterion.score].to_numpy()[members] if criterion.score in scores else math.nan
+            points = every.iloc[members].assign(score=own, diverged=~np.isfinite(own))
+            if points["place"][~points["diverged"] & np.isfinite(points["place"])].nunique() > 1:
                 index.append(owners[members[0]])
                 names.append(name)
-                rows.append(_boundary_row(line, criterion))
+                rows.append(_boundary_row(axis, points, criterion))
     return pd.DataFrame({"criterion": names}, index), pd.DataFrame(rows, index, ["critical", "low", "high", "met"])
-
-
-def _in_order(history: pd.DataFrame, cells: pd.Index) -> pd.DataFrame:
-    """The rows of these cells, in their order and not in the one in which they were trained."""
-    ranks = cells.get_indexer(history.index.get_level_values(0))
-    return history.iloc[np.argsort(ranks, kind="stable")[(ranks < 0).sum() :]]
 
 
 def onset_table(cells: Cells, history: pd.DataFrame, criteria: dict[str, Criterion]) -> Table:
     """The step at which each cell by itself crosses each criterion."""
-    history = _in_order(history, cells.frame.index)
-    scores = history.reindex(columns=list(dict.fromkeys(criterion.score for criterion in criteria.values())))
-    names, found = _crossings(cells, "step", history.index.get_level_values(1).to_numpy(), scores, criteria, [])
+    names, found = _crossings(cells, "step", history, criteria, [])
     return cells.table("onsets", names, ["criterion"], found[["critical", "met"]])
-
-
-def _along(cells: Cells, axis: str, places: Any, scores: pd.DataFrame, criteria: dict[str, Criterion]) -> Table:
-    names, found = _crossings(cells, axis, places, scores, criteria, ["seed", axis])
-    table = cells.table("boundary", names, ["criterion"], found, ["seed", axis])
-    table.frame.insert(0, "along", axis)
-    return table
 
 
 def boundary_table(
     cells: Cells, scores: pd.DataFrame, history: pd.DataFrame, criteria: dict[str, Criterion], along: Sequence[str]
 ) -> Table:
     """The critical value along each axis, for each place on the others, by each criterion."""
-    names = list(dict.fromkeys(criterion.score for criterion in criteria.values()))
-    history = _in_order(history, scores.index)
-    parts = [_along(cells, "", np.empty(0), scores.iloc[:0], {})]  # it gives the columns, if nothing else does
-    for axis in along:
-        source = history if axis == "step" else scores
-        places = history.index.get_level_values(1) if axis == "step" else cells.frame[axis][scores.index]
-        parts.append(_along(cells, axis, places.to_numpy(), source.reindex(columns=names), criteria))
+    parts = []
+    for axis in along or ["step"]:  # with no axis, it still has its columns
+        over, source = ["seed", axis], history if axis == "step" else scores
+        names, found = _crossings(cells, axis, source, criteria if along else {}, over)
+        parts.append(cells.table("boundary", names, ["criterion"], found, over))
+        parts[-1].frame.insert(0, "along", axis)
     parts = [part for part in parts if not part.frame.empty] or parts[:1]
     frame = pd.concat([part.frame for part in parts], ignore_index=True)
     blank = [column for column in cells.dependents if frame[column].isna().all()]

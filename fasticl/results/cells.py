@@ -10,12 +10,12 @@ import pandas as pd
 
 from fasticl.grid.axes import find_columns
 from fasticl.grid.cell import Settings
-from fasticl.results.gather import FINISHED
 from fasticl.results.select import is_blank
 from fasticl.results.table import Table
 from fasticl.settings.schema import free_name
 from fasticl.settings.setting import describe, span_range
 from fasticl.store.manifest import Manifest
+from fasticl.store.state import FINISHED
 
 
 @dataclass(frozen=True)
@@ -95,9 +95,11 @@ def cells_of(manifest: Manifest, cell_ids: Sequence[str], facts: pd.DataFrame) -
     for name, indices in reversed(variants.items()):
         frame.loc[indices, variant] = name
     if variants and frame[variant].notna().all():  # it then stands for the settings that the variants change
-        changed = {name for settings in manifest.variants.values() for name in settings}
-        dependents = [*(axis for axis in axes if axis in changed), *dependents]
-        axes = [*(axis for axis in axes if axis not in changed or axis == "seed"), variant]
+        values = {(name, value) for settings in manifest.variants.values() for name, value in settings.items()}
+        changed = [axis for axis in axes if axis != "seed" and sum(name == axis for name, _ in values) > 1]
+        changed = [axis for axis in changed if frame.groupby(variant)[axis].nunique().max() <= 1]
+        dependents = [*changed, *dependents]
+        axes = [*(axis for axis in axes if axis not in changed), variant]
     elif variants:
         dependents.append(variant)
     order = np.lexsort([_ranks(frame[axis]) for axis in reversed(axes)])

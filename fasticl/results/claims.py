@@ -10,13 +10,13 @@ import pandas as pd
 
 from fasticl.errors import SettingsError
 from fasticl.results.describe import describe_models
-from fasticl.results.gather import FINISHED
 from fasticl.results.measures import Measure, Reading, Wanted
 from fasticl.results.results import Results
 from fasticl.results.select import picked
 from fasticl.results.table import OpenKeyError
 from fasticl.results.typical import MISSING, SeedValue, at_their_worst, ends, looks, typical
 from fasticl.settings.setting import counted, describe
+from fasticl.store.state import FINISHED
 
 RELATIONS = ("below", "above", "near")
 HOLDS, FAILS, UNDECIDED, NOT_TESTABLE = "holds", "fails", "undecided", "not testable at this preset"
@@ -167,7 +167,10 @@ class Evidence:
         if len(seeds) < looks()[0]:
             notes.append(f"a verdict needs {looks()[0]}")
         unsettled, cells = self._unsettled(seeds)
-        if unsettled and barred[MISSING] < len(seeds):
+        if claim.control and not cells:
+            outcome = UNDECIDED
+            notes.append(f"no control model has {describe(claim.control)}")
+        elif unsettled and barred[MISSING] < len(seeds):
             outcome = UNDECIDED if 2 * unsettled >= cells else outcome
             notes.append(f"{unsettled} of {cells} {'control ' if claim.control else ''}models have not settled")
         if lacking := claim.lacks([results.manifest.settings(cell_id) for cell_id in results.cell_ids]):

@@ -1,82 +1,115 @@
-"""Where a score falls through a level along one axis, with a bootstrap interval over seeds."""
+"""Where one seed's score crosses a level along an axis, and the place to train next in order to find out.
 
-from typing import NamedTuple
+`boundary.csv`, `--refine` and the claims of a recipe all use this.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
+from fasticl.results.typical import DIVERGED, REVERSED, SeedValue
+
 Floats = NDArray[np.float64]
-CONFIDENCE = 0.95
-_RESAMPLES = 1000
+IN_LOGS = ("n", "train_classes")
 
 
-class Interval(NamedTuple):
-    """`low` and `high` are NaN with too few seeds."""
+def in_logs(axis: str, places: Any) -> bool:
+    """Pool sizes are, and so is any axis but the angle whose values are spread more like a geometric range."""
+    low, middle, high = np.quantile(places, [0, 0.5, 1])
+    geometric = axis != "phi" and low > 0 and middle < (np.sqrt(low * high) + (low + high) / 2) / 2
+    return bool(axis in IN_LOGS or geometric)
 
-    value: float
-    low: float
-    high: float
 
-
-def _height(scores: Floats, level: float) -> Floats:
-    """Above the level or below it: in logs, since losses span decades, unless some are not positive."""
+def heights(scores: Floats, level: float) -> Floats:
+    """How far each is above the level: in logs, since losses span decades, unless some are not positive."""
     return np.log(scores / level) if level > 0 and (scores > 0).all() else scores - level
 
 
-def _gains(scores: Floats, weights: Floats, level: float) -> Floats:
-    """How well a fall after none, one, ... or all of the points [..., points] would fit them."""
-    gain = np.cumsum(_height(scores, level) * weights, axis=-1)
-    return np.concatenate([np.zeros_like(gain[..., :1]), gain], axis=-1)
+def fits(heights: Floats) -> Floats:
+    """How well a fall after none, one, ... or all of the points would fit them. One stray point changes that little."""
+    return np.concatenate([[0], np.cumsum(heights)])
 
 
-def fit(scores: Floats, weights: Floats, level: float) -> float:
-    """How well the best fall fits one line of points."""
-    return float(_gains(scores, weights, level).max())
+@dataclass(frozen=True)
+class Curve:
+    """A score that should fall through `level`, or rise through it, at increasing places along an axis."""
+
+    places: Floats
+    scores: Floats  # NaN where there is none
+    diverged: NDArray[np.bool_]
+    level: float
+    rising: bool = False
+    logs: bool = False  # whether a crossing is interpolated between the places' logarithms
+
+    @cached_property
+    def _heights(self) -> Floats:
+        """Of the scores that are known, turned over if they should rise."""
+        return heights(self.scores[np.isfinite(self.scores)], self.level) * (-1 if self.rising else 1)
+
+    def _bracket(self) -> tuple[int, int, int]:
+        """The known points either side of the crossing, and how many known points lie before it.
+
+        -1 and the number of places stand for beyond the ends.
+        """
+        cut = int(fits(self._heights).argmax())
+        points = [-1, *np.flatnonzero(np.isfinite(self.scores)).tolist(), len(self.places)]
+        return points[cut], points[cut + 1], cut
+
+    def _untried(self) -> list[int]:
+        before, after, _ = self._bracket()
+        return [point for point in range(before + 1, after) if not self.diverged[point]]
+
+    def value(self) -> SeedValue:
+        """It needs the points either side of the crossing, and no others."""
+        (before, after, cut), known = self._bracket(), self._heights
+        if self._untried() or not len(self.places):
+            return SeedValue.missing()
+        if after - before > 1:
+            return SeedValue.contrary(DIVERGED)
+        if before >= 0 and after < len(self.places):
+            low, high = self.places[[before, after]].tolist()
+            share = float(known[cut - 1] / (known[cut - 1] - known[cut]))
+            return SeedValue.exactly(low * (high / low) ** share if self.logs else low + share * (high - low))
+        if fits(known[::-1]).max() > fits(known).max() + 1e-9:
+            return SeedValue.contrary(REVERSED)
+        barred = REVERSED if known[-1] > known[0] else ""
+        first, last = self.places[[0, -1]].tolist()
+        return SeedValue(-math.inf, first, barred) if before < 0 else SeedValue(last, math.inf, barred)
+
+    def next_places(self, guess: float) -> list[float]:
+        """The place to train now, then a neighbour that is likely to be needed too. None once the crossing is found.
+
+        The search starts at the guess, walks from it in growing strides, and then halves the bracket.
+        """
+        untried, (before, after, _), tried = self._untried(), self._bracket(), len(self._heights)
+        if not untried:
+            return []
+        if not tried:
+            place = np.median(self.places) if math.isnan(guess) else np.clip(guess, *self.places[[0, -1]])
+            return sorted(self.places[untried].tolist(), key=lambda other: abs(other - place))[:2]
+        if before < 0:
+            point = untried[-min(tried, len(untried))]
+        elif after == len(self.places):
+            point = untried[min(tried, len(untried)) - 1]
+        else:
+            point = untried[len(untried) // 2]
+        return [float(self.places[point])]
 
 
-def split(scores: Floats, weights: Floats, level: float) -> NDArray[np.intp]:
-    """How many of the points [..., points] lie before the fall.
-
-    It is where the best non-increasing fit passes the level, so one stray point does not move it far.
-    """
-    return _gains(scores, weights, level).argmax(axis=-1)
-
-
-def crossing(places: Floats, scores: Floats, weights: Floats, level: float) -> Floats:
-    """Interpolated between the points either side of the fall; -inf if it lies before them all, inf if after."""
-    cut, height = split(scores, weights, level), _height(scores, level)
-    before, after = np.maximum(cut - 1, 0), np.minimum(cut, len(places) - 1)
-    above, below = (np.take_along_axis(height, index[..., None], -1)[..., 0] for index in (before, after))
-    share = above / np.where(above > below, above - below, 1)
-    inside = places[before] + share * (places[after] - places[before])
-    return np.where(cut == 0, -np.inf, np.where(cut == len(places), np.inf, inside))
-
-
-def resampled_means(values: Floats) -> Floats:
-    """[resamples, points] from [seeds, points] with NaN for gaps. Whole seeds are drawn: their cells share a pool."""
-    counts = np.random.default_rng(0).multinomial(len(values), np.full(len(values), 1 / len(values)), _RESAMPLES)
-    totals, present = counts @ np.nan_to_num(values), counts @ np.isfinite(values)
-    return np.where(present > 0, totals / np.maximum(present, 1), np.nanmean(values, axis=0))
-
-
-def half_width(resampled: Floats, seeds: int) -> float:
-    """Student's t times the bootstrap's standard error. Plain percentiles are far too narrow with a few seeds."""
-    from scipy.special import stdtrit
-
-    return float(stdtrit(seeds - 1, (1 + CONFIDENCE) / 2) * np.sqrt(seeds / (seeds - 1)) * resampled.std())
-
-
-def critical_point(places: Floats, scores: Floats, level: float) -> Interval:
-    """Of the seeds' mean, from scores [seeds, points] at rising `places`. An end past the places is infinite."""
-    weights = np.isfinite(scores).sum(axis=0).astype(float)
-    value = float(crossing(places, np.nanmean(scores, axis=0), weights, level))
-    if len(scores) < 2:
-        return Interval(value, np.nan, np.nan)
-    resampled = crossing(places, resampled_means(scores), weights, level)
-    if np.isfinite(value):
-        half = half_width(resampled.clip(places[0], places[-1]), len(scores))
-        low, high = value - half, value + half
-    else:  # all that is known is how far in the resamples come
-        low, high = min(resampled.min(), places[-1]), max(resampled.max(), places[0])
-        low, high = (low, np.inf) if value > 0 else (-np.inf, high)
-    return Interval(value, float(low) if low >= places[0] else -np.inf, float(high) if high <= places[-1] else np.inf)
+def curves_of(axis: str, points: pd.DataFrame, level: float, rising: bool) -> dict[int, Curve]:
+    """By seed. `points` has a row for each `seed` and `place`, with its `score` and whether it `diverged`."""
+    seeds, places, scores, diverged = (
+        points[name].to_numpy(kind) for name, kind in dict(seed=int, place=float, score=float, diverged=bool).items()
+    )
+    scored = np.unique(places[np.isfinite(places) & np.isfinite(scores)])
+    logs, curves = len(scored) > 0 and in_logs(axis, scored), {}
+    for seed in np.unique(seeds).tolist():
+        rows = np.flatnonzero((seeds == seed) & np.isfinite(places))  # an endless pool has no place on an axis
+        rows = rows[places[rows].argsort()]
+        curves[seed] = Curve(places[rows], scores[rows], diverged[rows], level, rising, logs)
+    return curves

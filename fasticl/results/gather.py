@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fasticl.settings.schema import TRAIN_SET, Columns, TableForm, named_scores
+from fasticl.settings.schema import NO_NEAREST, TRAIN_SET, Columns, TableForm, named_scores
 from fasticl.store.cellfile import MARKS, Record
 from fasticl.store.folder import Folder
 from fasticl.store.manifest import Manifest
+from fasticl.store.state import FINISHED, CellFiles, CellState
 
-FINISHED = ("done", "diverged")
 _MOST_LOOSE_ROWS = 5_000  # Python's numbers take four times the memory of a frame's
 
 
@@ -26,9 +26,10 @@ class Rows:
         self._owners: list[int] = []
         self._columns: Columns = defaultdict(list)
 
-    def add(self, owner: int, columns: Columns, step: int | None = None) -> None:
+    def add(self, owner: int, columns: Columns, **constants: Any) -> None:
+        """`constants` are further columns, which have one value in all these rows and come first."""
         if count := len(next(iter(columns.values()), ())):
-            columns = columns if step is None else {"step": [step] * count, **columns}
+            columns = {name: [value] * count for name, value in constants.items()} | columns
             if columns.keys() != self._columns.keys() or len(self._owners) > _MOST_LOOSE_ROWS:
                 self._pack()
             self._owners += [owner] * count
@@ -55,38 +56,26 @@ class Gathered:
     damaged: list[str]
 
 
-def _status(record: Record | str | None, version: str) -> str:
-    if not isinstance(record, Record):
-        return "damaged" if record else "waiting"
-    is_tested = any(test["step"] == record.step for test in record.tests_of(version))
-    return "untested" if record.state == "done" and not is_tested else record.state
-
-
-def _facts(record: Record | str | None, status: str) -> tuple[Any, ...]:
-    if not isinstance(record, Record):
-        return status, 0, np.nan, None, "", None, *(False for _ in MARKS)
-    marks = record.tests[-1].get("marks", {}) if status == "done" else {}
-    return (
-        status,
-        record.step,
-        record.size,
-        record.backends,
-        record.precision,
-        record.fallback or None,
-        *(marks.get(mark, False) for mark in MARKS),
-    )
+def _facts(cell: CellFiles) -> tuple[Any, ...]:
+    if (record := cell.record) is None:
+        return cell.state.value, 0, np.nan, None, "", None, *(False for _ in MARKS)
+    marks = record.tests[-1].get("marks", {}) if cell.state == CellState.DONE else {}
+    training = record.step, record.size, record.backends, record.precision, record.fallback or None
+    return cell.state.value, *training, *(marks.get(mark, False) for mark in MARKS)
 
 
 def _add_tests(
     tables: dict[str, Rows], owner: int, record: Record, tests: list[dict[str, Any]], form: TableForm
 ) -> None:
     for test in tests:
+        constants = {NO_NEAREST: test[NO_NEAREST]} if NO_NEAREST in test else {}
         for name, columns in test["tables"].items():
-            by_step = form.by_step or name == TRAIN_SET
-            if by_step or test is tests[-1]:
-                tables[name].add(owner, columns, test["step"] if by_step else None)
+            if form.by_step or name == TRAIN_SET:
+                tables[name].add(owner, columns, step=test["step"], **constants)
+            elif test is tests[-1]:
+                tables[name].add(owner, columns, **constants)
         if not form.by_step and len(record.tests) > 1:
-            tables["training"].add(owner, test["tables"]["results"], test["step"])
+            tables["training"].add(owner, test["tables"]["results"], step=test["step"], **constants)
 
 
 def gather(folder: Folder, manifest: Manifest, cell_ids: Sequence[str]) -> Gathered:
@@ -96,12 +85,11 @@ def gather(folder: Folder, manifest: Manifest, cell_ids: Sequence[str]) -> Gathe
     facts, damaged = [], []
     scores: dict[int, dict[str, float]] = {}
     history: dict[tuple[int, int], dict[str, float]] = {}
-    for owner, (_, record, _) in enumerate(folder.survey(cell_ids)):
-        status = _status(record, version)
-        facts.append(_facts(record, status))
-        if isinstance(record, str):
-            damaged.append(record)
-        elif record and status == "done":
+    for owner, cell in enumerate(folder.survey(cell_ids, version)):
+        facts.append(_facts(cell))
+        if cell.damage:
+            damaged.append(cell.damage)
+        elif (record := cell.record) and cell.state == CellState.DONE:
             tests = record.tests_of(version)
             _add_tests(tables, owner, record, tests, form)
             each = [named_scores(test["tables"]["results"], form.key) | test.get("scores", {}) for test in tests]
@@ -119,12 +107,12 @@ def gather(folder: Folder, manifest: Manifest, cell_ids: Sequence[str]) -> Gathe
     )
 
 
-def final_losses(folder: Folder, cell_ids: Sequence[str]) -> pd.Series:
+def final_losses(folder: Folder, cell_ids: Sequence[str], version: str) -> pd.Series:
     """Each finished cell's loss on unseen prompts: its last training ones, or those held out from a finite set."""
     losses = {}
-    for owner, (_, record, arrays) in enumerate(folder.survey(cell_ids, whole=True)):
-        if isinstance(record, Record) and record.state in FINISHED:
-            losses[owner] = _final_loss(record, arrays["losses"]) if record.state == "done" else np.inf
+    for owner, cell in enumerate(folder.survey(cell_ids, version, whole=True)):
+        if cell.record and cell.state in FINISHED:
+            losses[owner] = _final_loss(cell.record, cell.arrays["losses"]) if cell.state == CellState.DONE else np.inf
     return pd.Series(losses, dtype=float)
 
 
@@ -140,9 +128,9 @@ def loss_curves(folder: Folder, cell_ids: Sequence[str], points: int | None) -> 
     A span is known by the step that ends it.
     """
     rows = Rows()
-    for owner, (_, record, arrays) in enumerate(folder.survey(cell_ids, whole=True)):
-        if isinstance(record, Record) and record.step:
-            rows.add(owner, _thinned(arrays["losses"], points))
+    for owner, cell in enumerate(folder.survey(cell_ids, whole=True)):
+        if cell.step:
+            rows.add(owner, _thinned(cell.arrays["losses"], points))
     return rows.frame(["step", "loss"])
 
 

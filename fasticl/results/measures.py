@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from fasticl.results.bracket import Curve
-from fasticl.results.gather import FINISHED
+from fasticl.results.crossing import Curve, curves_of
 from fasticl.results.results import Results
 from fasticl.results.table import Table
 from fasticl.results.typical import DIVERGED, SeedValue, typical
+from fasticl.store.state import FINISHED
 
 _SCOUTS = 2  # seeds that look for a crossing before the others, which then start where those found it
 
@@ -59,17 +59,20 @@ class Measure:
         by_place = [self.along] if self.along in cells.frame else []
         return [axis for axis in cells.open_keys(by_place) if axis not in (*self.spanned, results.best_of)]
 
-    def means(self, results: Results, cells: pd.Index) -> pd.Series:
-        """Of these cells' rows: by seed, and by place along any axis."""
-        asked = self.table.replace("nearest", "eval", 1)
-        if asked.startswith("eval") and asked not in results.answers:
-            return pd.Series(dtype=float)
+    def rows(self, results: Results, cells: pd.Index) -> Table | None:
+        """Those of these cells that `where` picks. None while its table has no row of theirs."""
+        if self.table not in results.makers():
+            return None
         table = results.table(self.table)
         rows = table.rows(table.cell_indices.isin(cells))
-        if rows.frame.empty:
+        where = {name: given for name, given in self.where.items() if name not in results.all_cells.frame}
+        return None if rows.frame.empty else rows.having(self.columns).select(where)
+
+    def means(self, results: Results, cells: pd.Index) -> pd.Series:
+        """Of these cells' rows: by seed, and by place along any axis."""
+        rows = self.rows(results, cells)
+        if rows is None:
             return pd.Series(dtype=float)
-        rows = rows.having(self.columns)
-        rows = rows.select({name: given for name, given in self.where.items() if name not in results.all_cells.frame})
         if self.range_over:
             spans = rows.frame.groupby([key for key in rows.keys if key != self.range_over], dropna=False)[self.column]
             rows = rows.changed((spans.transform("max") - spans.transform("min")).to_frame())
@@ -99,23 +102,21 @@ class Reading:
         whole = self.cells.index[is_whole.astype(bool)]
         self._means = measure.means(results, whole) if len(whole) else pd.Series(dtype=float)
         self._by_seed = dict(list(self.cells.groupby("seed")))
-        self._curves = {seed: self._curve(seed) for seed in self._by_seed} if measure.along else {}
+        self._curves = self._find_curves() if measure.along else {}
 
     @property
     def seeds(self) -> list[int]:
         return [int(seed) for seed in self._by_seed]
 
-    def _curve(self, seed: int) -> Curve:
-        measure, cells = self._measure, self._by_seed[seed]
-        scores = self._means[seed] if seed in self._means.index else pd.Series(dtype=float)
-        scores.index = pd.to_numeric(scores.index, errors="coerce")
+    def _find_curves(self) -> dict[int, Curve]:
+        measure, rows = self._measure, [(*key, score) for key, score in self._means.items()]
+        points = pd.DataFrame(rows, columns=["seed", "place", "score"]).apply(pd.to_numeric, errors="coerce")
         if self._is_searched:
-            diverged = cells.groupby("place")["diverged"].any()
+            places = self.cells.groupby(["seed", "place"], as_index=False)["diverged"].any()
+            points = places.astype({"place": float}).merge(points.astype(float), how="left")
         else:
-            diverged = pd.Series(False, scores.index[np.isfinite(scores.index)].sort_values())
-        sign, places = -1 if measure.rising else 1, diverged.index
-        values = sign * scores[scores.index.isin(places)].reindex(places).to_numpy(float)
-        return Curve(measure.along, places.to_numpy(float), values, diverged.to_numpy(bool), sign * measure.level)
+            points["diverged"] = False
+        return curves_of(measure.along, points, measure.level, measure.rising)
 
     def value(self, seed: int) -> SeedValue:
         if seed not in self._by_seed:
@@ -123,7 +124,7 @@ class Reading:
         if not self._is_searched and self._by_seed[seed]["diverged"].any():
             return SeedValue.contrary(DIVERGED)
         if self._measure.along:
-            return self._curves[seed].value()
+            return self._curves[seed].value() if seed in self._curves else SeedValue.missing()
         return SeedValue.exactly(float(self._means[seed])) if seed in self._means.index else SeedValue.missing()
 
     def wanted(self, seeds: Sequence[int], guess: float) -> Wanted:

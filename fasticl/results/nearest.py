@@ -4,11 +4,18 @@ from collections.abc import Mapping
 
 import pandas as pd
 
+from fasticl.settings.schema import NO_NEAREST
 
-def nearest(rows: pd.DataFrame, columns: Mapping[str, str]) -> pd.DataFrame | None:
-    """`columns` hold the baselines' distances. Of those equally near, to a part in 10,000, it names the first."""
+
+def split_nearest(rows: pd.DataFrame, columns: Mapping[str, str]) -> tuple[pd.DataFrame, pd.DataFrame | None]:
+    """The rows as they are shown, and their column `nearest`. `columns` hold the baselines' distances.
+
+    Of baselines that are equally near, to a part in 10,000, it names the first.
+    """
+    shown = rows.drop(columns=NO_NEAREST, errors="ignore")
     if not columns:
-        return None
+        return shown, None
     distances = rows[list(columns.values())].set_axis(list(columns), axis=1).clip(lower=0)
     is_nearest = distances.le(distances.min(axis=1) * (1 + 1e-4), axis=0)
-    return pd.DataFrame({"nearest": is_nearest.idxmax(axis=1).where(is_nearest.any(axis=1))})
+    has_one = is_nearest.any(axis=1) & (rows.get(NO_NEAREST, 0) != 1)
+    return shown, pd.DataFrame({"nearest": is_nearest.idxmax(axis=1).where(has_one)})

@@ -10,21 +10,22 @@ import msgspec
 import pandas as pd
 
 from fasticl.errors import FolderError, SettingsError
-from fasticl.results.answers import answer_tables
+from fasticl.results.answers import answer_table, has_nearest_table
 from fasticl.results.best import choose_best
 from fasticl.results.boundary import Criterion, boundary_table, onset_table
 from fasticl.results.cells import Cells, cells_of
-from fasticl.results.gather import FINISHED, Gathered, final_losses, gather, loss_curves
-from fasticl.results.nearest import nearest
+from fasticl.results.gather import Gathered, final_losses, gather, loss_curves
+from fasticl.results.nearest import split_nearest
 from fasticl.results.phases import phase_table
 from fasticl.results.table import Table
 from fasticl.settings import catalog
 from fasticl.settings.schema import TABLE_KEYS, distance_columns, free_name
 from fasticl.settings.setting import Setting, listed, suggest
-from fasticl.store.answers import Answers
+from fasticl.store.answers import Answers, nearest_name, table_name
 from fasticl.store.cellfile import MARKS
 from fasticl.store.folder import Folder
 from fasticl.store.manifest import Manifest
+from fasticl.store.state import FINISHED
 from fasticl.store.view import View
 
 
@@ -49,7 +50,7 @@ class Results:
     def gathered(self) -> Gathered:
         gathered = gather(self.folder, self.manifest, self.cell_ids)
         for message in gathered.damaged:
-            warnings.warn(f"{message}; it is left out until train-grid trains it again.", stacklevel=2)
+            warnings.warn(f"{message}; its cell is left out until train-grid trains it again.", stacklevel=2)
         return gathered
 
     @cached_property
@@ -63,8 +64,7 @@ class Results:
 
     @cached_property
     def _final_losses(self) -> pd.Series:
-        losses = final_losses(self.folder, self.cell_ids)
-        return losses[self.gathered.facts["status"][losses.index].isin(FINISHED)]
+        return final_losses(self.folder, self.cell_ids, self.manifest.tests_version)
 
     @cached_property
     def cells(self) -> Cells:
@@ -90,6 +90,11 @@ class Results:
     @property
     def unsettled(self) -> pd.DataFrame:
         return self.marks[self.marks.any(axis=1)]
+
+    @property
+    def _unlearned(self) -> pd.Series:
+        """Whether each model is denied a phase, however low its scores. A user's task may have one without context."""
+        return self.marks["at_chance"] | (self.marks["no_context"] & (self.manifest.task_code is None))
 
     @property
     def scores(self) -> pd.DataFrame:
@@ -144,11 +149,12 @@ class Results:
             else {}
         )
         criteria |= {score: Criterion(score, level, False, known) for score, level in self.schema.form.criteria}
-        if self.view.criterion is None:
-            return criteria
-        score, level = self.view.criterion
-        criteria.pop(score, None)
-        return {score: Criterion(score, level, self._higher_is_better(score))} | criteria
+        given: dict[str, Criterion] = {}
+        for score, level in self.view.criteria:
+            given[f"{score}={level:g}" if score in given else score] = Criterion(
+                score, level, self._higher_is_better(score)
+            )
+        return given | {name: criterion for name, criterion in criteria.items() if name not in given}
 
     def _higher_is_better(self, score: str) -> bool:
         results, higher = self.gathered.tables["results"], ("accuracy", "bayes", *self.schema.higher_is_better)
@@ -162,17 +168,22 @@ class Results:
 
     def places(self) -> Table:
         """The table of phases. For a task that has none, its other columns still say how each place's seeds fared."""
-        return phase_table(self.cells, self.scores, self.marks, self.schema, self.threshold)
+        return phase_table(self.cells, self.scores, self._unlearned, self.marks, self.schema, self.threshold)
 
     def need_score(self) -> None:
-        """That of the user's own criterion."""
+        """Those of the user's own criteria."""
         known = self.gathered.scores.columns
-        if self.view.criterion and len(known) and (score := self.view.criterion[0]) not in known:
-            raise SettingsError(f"There is no score '{score}'. {suggest(score, known)} Give it to `fasticl plot`.")
+        for score, _ in self.view.criteria if len(known) else ():
+            if score not in known:
+                raise SettingsError(f"There is no score '{score}'. {suggest(score, known)} Give it to `fasticl plot`.")
 
     def boundary(self) -> Table:
+        """A model that has not learned has no phase, so it does not count as past the phases' threshold."""
         self.need_score()
-        return boundary_table(self.cells, self.scores, self.gathered.history, self.criteria, self.along)
+        scores = self.scores
+        if self.schema.phases:
+            scores = scores[~(self._unlearned & (scores[self.schema.phases[0][1]] < self.threshold))]
+        return boundary_table(self.cells, scores, self.gathered.history, self.criteria, self.along)
 
     def onsets(self) -> Table:
         self.need_score()
@@ -190,7 +201,8 @@ class Results:
     def _test_table(self, name: str) -> Table:
         rows = self.gathered.tables[name]
         keys = [key for key in ("step", self.schema.form.key, *TABLE_KEYS.get(name, ())) if key in rows]
-        return self.cells.table(name, rows, keys, nearest(rows, distance_columns(rows.columns)))
+        rows, nearest = split_nearest(rows, distance_columns(rows.columns))
+        return self.cells.table(name, rows, keys, nearest)
 
     def _tried(self) -> Table:
         losses = self._final_losses.to_frame("loss")
@@ -212,20 +224,42 @@ class Results:
         current = answers.by_cell if answers.tests_version == self.manifest.tests_version else {}
         return [cell_id for cell_id in self.done if cell_id not in current]
 
-    def answer_tables(self, name: str, answers: Answers) -> dict[str, Table]:
-        is_current = answers.tests_version == self.manifest.tests_version
-        return answer_tables(name, answers, self.cells, self.done if is_current else {})
+    def answer_makers(self, name: str, answers: Answers) -> dict[str, Callable[[], Table]]:
+        """Of the tables of one `eval`."""
+
+        def make(by_model: bool) -> Table:
+            if count := len(self.unanswered(answers)):
+                warnings.warn(f"{name} lacks {count} finished cells. The next train-grid asks them.", stacklevel=2)
+            is_current = answers.tests_version == self.manifest.tests_version
+            return answer_table(name, answers, self.cells, self.done if is_current else {}, by_model)
+
+        names = [name, nearest_name(name)] if has_nearest_table(answers) else [name]
+        return {own: partial(make, own != name) for own in names}
+
+    def keep_only_answers_to(self, evals: list[dict[str, Any]]) -> None:
+        """A recipe reads the answers to its own questions, under the names that it gives them."""
+        stored = sorted(self.answers.values(), key=lambda answers: not answers.recipe)
+        found = [next((answers for answers in stored if answers.options == options), None) for options in evals]
+        self.answers = {table_name(options["name"]): answers for options, answers in zip(evals, found) if answers}
 
     def stored_charts(self) -> list[tuple["Results", dict[str, Any]]]:
         """A recipe's figures and the user's charts, each with the results that it reads."""
-        return [(self, chart) for chart in (*self.manifest.figures, *self.view.charts.values())]
+        own, recipe = self.with_view(self.view), self.manifest.recipe
+        if recipe and self.manifest.figures:
+            if set(self.cell_ids) - set(recipe.cells):
+                own = Results(self.folder, self.view, set(recipe.cells), self.manifest)
+            own.keep_only_answers_to(recipe.evals)
+        of_recipe = self.manifest.figures if own.cell_ids else []
+        return [(own, chart) for chart in of_recipe] + [(self, chart) for chart in self.view.charts.values()]
 
     def makers(self) -> dict[str, Callable[[], Table]]:
-        """Of every table but those of `eval`."""
+        """Of every table, by its name."""
         cells, diverged = self.cells, self.with_status("diverged")
         makers: dict[str, Callable[[], Table]] = {
             name: partial(self._test_table, name) for name in self.gathered.tables
         }
+        for name, answers in self.answers.items():
+            makers |= self.answer_makers(name, answers)
         return makers | {
             "cells": self._cell_table,
             "scores": lambda: cells.table("scores", self.scores, [], self.marks),
@@ -240,14 +274,9 @@ class Results:
         }
 
     def table(self, name: str) -> Table:
-        if maker := self.makers().get(name):
-            return maker()
-        asked = name.replace("nearest", "eval", 1)
-        if asked in self.answers and name in (tables := self.answer_tables(asked, self.answers[asked])):
-            if count := len(self.unanswered(self.answers[asked])):
-                warnings.warn(f"{name} lacks {count} finished cells. Run its `fasticl eval` again.", stacklevel=2)
-            return tables[name]
-        raise FolderError(f"{self.folder.path} has no table '{name}'. {suggest(name, [*self.makers(), *self.answers])}")
+        if name not in (makers := self.makers()):
+            raise FolderError(f"{self.folder.path} has no table '{name}'. {suggest(name, makers)}")
+        return makers[name]()
 
     def select(self, name: str, where: Mapping[str, Any]) -> Table:
         """Some rows of a table. Two variants may be the same cells, which their column names by the first."""

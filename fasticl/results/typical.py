@@ -12,10 +12,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fasticl.results.crossing import CONFIDENCE, Interval
-
+CONFIDENCE = 0.95
 _MOST_SEEDS = 1000  # past this many, no further values are left out
 MISSING, DIVERGED, REVERSED = "missing", "diverged", "crosses the other way"
+
+
+class Interval(NamedTuple):
+    """`low` and `high` are NaN with too few seeds."""
+
+    value: float
+    low: float
+    high: float
 
 
 class SeedValue(NamedTuple):

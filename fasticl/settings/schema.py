@@ -8,6 +8,8 @@ import msgspec
 Columns = dict[str, list[Any]]  # a table, column by column
 Tables = dict[str, Columns]
 TRAIN_SET = "train-set"  # the table of the loss on a finite training set, and on prompts held out from it
+TRAIN_SET_SCORES = ("train_set_loss", "held_out_loss")
+NO_NEAREST = "no nearest"  # true in the stored rows of a model that is at chance, or that lacks a baseline
 # The columns that name a row of a test's table, besides the task's own key.
 TABLE_KEYS = {
     "positions": ["position"],

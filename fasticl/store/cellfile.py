@@ -18,7 +18,7 @@ from fasticl.store.files import cannot_read, read_whole, write_whole
 
 Arrays = dict[str, NDArray[Any]]
 FIXED = "fixed."  # begins the name of each array of a user's model's state dict that is not among the `params`
-MARKS = ("no_context", "still_falling")  # the ways in which a finished model may not have settled
+MARKS = ("at_chance", "no_context", "still_falling")  # the ways in which a finished model may not have converged
 _ALWAYS_WRITTEN = ("layout", "parameters", "step")  # other fields are left out where they are empty
 _ALWAYS_CHECKED_BYTES = 1 << 20
 
@@ -39,6 +39,7 @@ class Record:
     backend: str = ""  # each back end that has trained it, with its precision: "triton bf16, cpu fp32"
     tests: list[dict[str, Any]] = field(default_factory=list)  # each has a step, tables, scores and a version
     scores: dict[str, float] = field(default_factory=dict)  # of the last test
+    snapshots: list[int] = field(default_factory=list)  # the steps of those that it has written
     fallback: str = ""  # why it took a slower path
     # The rest of a user's module. See `fasticl.models.rest.Rest`.
     shared: dict[str, str] = field(default_factory=dict)
@@ -50,13 +51,17 @@ class Record:
     other_weights: int = 0  # that train, and are not fp32
 
     @property
+    def buffer_size(self) -> int:
+        return sum(math.prod(shape) for _, shape in self.parameters)
+
+    @property
     def progress(self) -> tuple[bool, int]:
         """Greater for a cell that is further on."""
         return self.state != "training", self.step
 
     @property
     def size(self) -> int:
-        return sum(math.prod(shape) for _, shape in self.parameters) + self.other_weights
+        return self.buffer_size + self.other_weights
 
     @property
     def backends(self) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,6 +19,7 @@ from fasticl.store.files import cannot_write, delete, read_json, write_json
 from fasticl.store.jobs import Jobs
 from fasticl.store.manifest import FORMAT, Manifest
 from fasticl.store.outputs import LEDGER, Outputs
+from fasticl.store.state import CellFiles, CellState
 from fasticl.store.view import View
 from fasticl_kernels import scratch
 
@@ -39,9 +41,13 @@ class Folder:
     def snapshot(self, cell_id: str, step: int) -> Path:
         return self.path / "snapshots" / f"{cell_id}-{step}.safetensors"
 
-    def snapshot_steps(self, cell_id: str) -> list[int]:
-        steps = [path.stem.partition("-")[2] for path in (self.path / "snapshots").glob(f"{cell_id}-*.safetensors")]
-        return sorted(int(step) for step in steps if step.isdecimal())
+    def snapshot_steps(self) -> dict[str, list[int]]:
+        """The steps of the snapshots that are there, by the cell's id."""
+        steps: dict[str, list[int]] = defaultdict(list)
+        for path in (self.path / "snapshots").glob("*.safetensors"):
+            cell_id, _, step = path.stem.partition("-")
+            steps[cell_id] += [int(step)] if step.isdecimal() else []
+        return steps
 
     def read_weights(self, cell_id: str, step: int | None) -> tuple[Record, Arrays]:
         """The snapshot of a step, or with None the file of a cell that is done."""
@@ -49,13 +55,13 @@ class Folder:
         try:
             stored = read_cell(path, cell_id)
         except DamagedFileError as error:
-            raise FolderError(f"{error}. Delete {self.cell(cell_id)}, and run train-grid again.") from None
+            raise FolderError(f"{error}. Delete it, and run train-grid again.") from None
         if stored and (step is not None or stored[0].state == "done"):
             return stored
         if step is None:
             state = "has diverged" if stored and stored[0].state == "diverged" else "is not trained yet"
             raise FolderError(f"The cell in {path} {state}. Pick another, or run train-grid again.")
-        kept = ", ".join(map(str, self.snapshot_steps(cell_id)))
+        kept = ", ".join(map(str, sorted(self.snapshot_steps()[cell_id])))
         fix = f"There are: {kept}." if kept else "Train with --snapshots to keep some."
         raise FolderError(f"That cell has no snapshot of step {step}. {fix}")
 
@@ -81,10 +87,8 @@ class Folder:
         with suppress(DamagedFileError):
             if stored := read_cell(self._untouched(record.untouched), record.untouched):
                 return stored[1]
-        raise FolderError(
-            f"{self._untouched(record.untouched)} is missing or damaged. Delete {self.cell(record.id)}, and run "
-            "train-grid again."
-        )
+        path = self._untouched(record.untouched)
+        raise FolderError(f"{path} is missing or damaged. Delete it, and run train-grid again.")
 
     def delete_cells(self, cell_ids: Collection[str]) -> None:
         """With their snapshots, and the untouched tensors that no other cell has."""
@@ -132,8 +136,9 @@ class Folder:
         return manifest
 
     def change(
-        self, manifest: Manifest, forgetting: Collection[str] = (), stale: bool = True, view: View | None = None
-    ) -> None:
+        self, manifest: Manifest, forgetting: Collection[str] = (), stale: bool = True, view: View | None = None,
+        restoring: int = 0,
+    ) -> None:  # fmt: skip
         """Stores a manifest. First it takes away the outputs if they will be `stale`, and the answers of some cells."""
         with self.outputs() as outputs:
             if stale:
@@ -141,7 +146,7 @@ class Folder:
             for name, answers in self.answers().items() if forgetting and self.is_run() else ():
                 if any([answers.by_cell.pop(cell_id, None) is not None for cell_id in forgetting]):
                     self.write_answers(name, answers)
-            write_json(self.path / "run.json", manifest)
+            write_json(self.path / "run.json", msgspec.structs.replace(manifest, restoring=restoring))
             self.write_view(view or self.view())
 
     def view(self) -> View:
@@ -164,18 +169,37 @@ class Folder:
     def write_answers(self, name: str, answers: Answers) -> None:
         write_json(self.path / "answers" / f"{name}.json", answers)
 
-    def record(self, cell_id: str) -> Record | None:
-        _, record, _ = next(self.survey([cell_id]))
-        return record if isinstance(record, Record) else None
+    def delete_answers(self, name: str) -> None:
+        delete(self.path / "answers" / f"{name}.json")
 
-    def survey(self, cell_ids: Iterable[str], whole: bool = False) -> Iterator[tuple[str, Record | str | None, Arrays]]:
-        """Each cell's record and arrays; in place of the record, None if it has not begun, or what is wrong."""
-        for cell_id in cell_ids:
-            try:
-                record, arrays = read_cell(self.cell(cell_id), cell_id, whole) or (None, {})
-                yield cell_id, record, arrays
-            except DamagedFileError as error:
-                yield cell_id, str(error), {}
+    def record(self, cell_id: str) -> Record | None:
+        return self.read(cell_id, whole=False).record
+
+    def survey(
+        self, cell_ids: Iterable[str], tests_version: str | None = None, whole: bool = False
+    ) -> Iterator[CellFiles]:
+        return (self.read(cell_id, tests_version, whole) for cell_id in cell_ids)
+
+    def read(self, cell_id: str, tests_version: str | None = None, whole: bool = True) -> CellFiles:
+        """Decides a cell's state. With no `tests_version`, evaluations of any version count."""
+        try:
+            record, arrays = read_cell(self.cell(cell_id), cell_id, whole) or (None, {})
+        except DamagedFileError as error:
+            return CellFiles(cell_id, CellState.DAMAGED, damage=str(error))
+        if record is None:
+            return CellFiles(cell_id, CellState.WAITING)
+        if lost := self._lost_file(record):
+            return CellFiles(cell_id, CellState.DAMAGED, damage=f"{lost} is missing or damaged")
+        tests = record.tests if tests_version is None else record.tests_of(tests_version)
+        is_outdated = record.state == "done" and all(test["step"] != record.step for test in tests)
+        return CellFiles(cell_id, CellState.UNTESTED if is_outdated else CellState(record.state), record, arrays)
+
+    def _lost_file(self, record: Record) -> Path | None:
+        """The first of a cell's other files that is gone, or too short to hold its weights."""
+        least_bytes = {self.snapshot(record.id, step): 4 * record.buffer_size for step in record.snapshots}
+        least_bytes |= {self._untouched(record.untouched): 0} if record.untouched else {}
+        lost = (path for path, least in least_bytes.items() if not path.is_file() or path.stat().st_size <= least)
+        return next(lost, None)
 
     @contextmanager
     def outputs(self) -> Iterator[Outputs]:
@@ -219,11 +243,8 @@ class Folder:
                 if alive := jobs.alive():
                     raise jobs.busy(alive)
                 jobs.forget()
-            for folder in (
-                "cells",
-                "snapshots",
-                "untouched",
-            ):  # only trainers write here, and there is none on any machine
+            # Only trainers write to these folders, and there is none on any machine.
+            for folder in ("cells", "snapshots", "untouched"):
                 for leftover in (self.path / folder).glob(f".*.safetensors{scratch.PATTERN}"):
                     leftover.unlink(missing_ok=True)
             everything = (Path(parent, name) for parent, _, names in os.walk(self.path) for name in names)

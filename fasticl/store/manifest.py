@@ -45,6 +45,13 @@ class StoredCell(msgspec.Struct, omit_defaults=True):
     removed: int = 0  # by which `remove`, counted from 1. Its files stay until a `purge`
 
 
+class StoredRecipe(msgspec.Struct):
+    """What the figures of the last recipe that was run in a folder may read."""
+
+    cells: list[str]
+    evals: list[dict[str, Any]]  # the options of each
+
+
 class Manifest(msgspec.Struct, kw_only=True):
     format: int = FORMAT
     task: str
@@ -57,8 +64,10 @@ class Manifest(msgspec.Struct, kw_only=True):
     fits_short_runs: bool = False  # whether the preset's warm-up and curriculum shrink with --steps
     cells: dict[CellId, StoredCell] = {}
     follows: dict[str, str] = {}
-    variants: dict[str, dict[str, Value | None]] = {}  # a recipe's, with the settings that tell them apart
-    figures: list[dict[str, Any]] = []  # a recipe's
+    variants: dict[str, dict[str, Value | None]] = {}  # the last recipe's, each with the settings that its cells share
+    figures: list[dict[str, Any]] = []  # the last recipe's
+    recipe: StoredRecipe | None = None
+    restoring: int = 0  # the cells of a `restore` that has not yet written its tables
     commands: list[list[str]] = []  # the options of each train-grid that added to the folder
     environment: dict[str, Any] = {}
 

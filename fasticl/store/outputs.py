@@ -14,7 +14,7 @@ import msgspec
 from fasticl.store.files import cannot_write, delete, patiently, read_json, write_json, write_whole
 
 LEDGER = "written.json"
-_Name = Annotated[str, msgspec.Meta(pattern=r"^[\w-]+\.(csv|png|pdf|html)\Z")]
+_Name = Annotated[str, msgspec.Meta(pattern=r"^[\w-]+\.(csv|png|pdf|html|md)\Z")]
 
 
 def _digest(data: bytes) -> str:
@@ -32,7 +32,11 @@ class Outputs:
 
     def write(self, files: dict[str, bytes]) -> list[Path]:
         """Returns where each file is. One whose name a user's own file has gets another."""
-        files = {self._free_name(name, data): data for name, data in files.items()}
+        names = {name: self._free_name(name, data) for name, data in files.items()}
+        for name, other in names.items():
+            if other != name:
+                warnings.warn(f"fasticl did not write {self._folder / name}, so it writes {other}.", stacklevel=2)
+        files = {names[name]: data for name, data in files.items()}
         self._set_aside_edited(files)
         for name, data in files.items():  # noted first, so that a kill leaves no file of ours unknown
             self._ledger[name] = [*self._ledger.get(name, [])[-3:], _digest(data)]
@@ -54,15 +58,13 @@ class Outputs:
     def holds(self, files: dict[str, bytes]) -> bool:
         """Whether these are the very tables that the folder has."""
         tables = {name: digests[-1:] for name, digests in self._ledger.items() if name.endswith(".csv")}
-        return tables == {name: [_digest(data)] for name, data in files.items()}
+        return tables == {self._free_name(name, data): [_digest(data)] for name, data in files.items()}
 
     def _free_name(self, name: str, data: bytes) -> str:
         path = self._folder / name
         if name in self._ledger or not os.path.lexists(path) or self._holds(path, [_digest(data)]):
             return name
-        other = f"{path.stem}-fasticl{path.suffix}"
-        warnings.warn(f"fasticl did not write {path}, so it leaves that file be and writes {other}.", stacklevel=2)
-        return self._free_name(other, data)
+        return self._free_name(f"{path.stem}-fasticl{path.suffix}", data)
 
     def _holds(self, path: Path, digests: list[str]) -> bool:
         return path.is_file() and os.access(path, os.R_OK) and _digest(path.read_bytes()) in digests

@@ -13,15 +13,17 @@ from fasticl.store.files import read_json
 from fasticl.store.folder import Folder
 from fasticl.store.jobs import Jobs, listed
 from fasticl.store.manifest import Manifest
+from fasticl.store.state import CellState
 
 
 @dataclass(frozen=True)
 class Status:
-    """Every cell is done, under way, waiting, diverged or damaged."""
+    """Every cell is done, under way, waiting, untested, diverged or damaged."""
 
     done: int
     under_way: int
     waiting: int
+    untested: int
     diverged: list[str]
     damaged: list[str]
     share: float  # of all steps
@@ -32,7 +34,7 @@ class Status:
 
     def __str__(self) -> str:
         counts = {
-            "done": self.done, "under way": self.under_way, "waiting": self.waiting,
+            "done": self.done, "under way": self.under_way, "waiting": self.waiting, "untested": self.untested,
             "diverged": len(self.diverged), "damaged": len(self.damaged),
         }  # fmt: skip
         summary = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
@@ -41,7 +43,7 @@ class Status:
             lines.append(
                 "Running" + ("." if self.seconds_left is None else f", about {duration(self.seconds_left)} left.")
             )
-        elif self.under_way or self.waiting or self.damaged:
+        elif self.under_way or self.waiting or self.untested or self.damaged:
             lines.append("Not running. The same train-grid command carries on.")
         elif self.jobs:
             lines.append("Trained. The same train-grid command writes the results.")
@@ -94,28 +96,24 @@ def _name_cells(manifest: Manifest, steps: dict[str, int]) -> list[str]:
 def read_status(folder: Folder) -> Status:
     manifest, locked, live = folder.manifest(), folder.locked(), _live_progress(folder)
     queued, jobs, fault = _ask_slurm(folder)
-    counts: Counter[str] = Counter()
-    diverged: dict[str, int] = {}
-    damaged = []
-    for cell_id, record, _ in folder.survey(manifest.cell_ids):
-        steps = manifest.settings(cell_id)["steps"]
-        counts["all steps"] += steps
-        if isinstance(record, str):
-            damaged.append(record)
-        elif record is None or record.state == "training":
-            step = max(record.step if record else 0, live.steps.get(cell_id, 0) if locked else 0)
-            counts.update({"steps taken": step, "under way" if step else "waiting": 1})
-        else:
-            counts.update({"steps taken": steps, record.state: 1})
-            diverged |= {cell_id: record.step} if record.state == "diverged" else {}
+    counts: Counter[CellState] = Counter()
+    diverged, damaged, all_steps, steps_taken = dict[str, int](), [], 0, 0
+    for cell in folder.survey(manifest.cell_ids, manifest.tests_version):
+        steps = manifest.settings(cell.id)["steps"]
+        step = max(cell.step, live.steps.get(cell.id, 0) if locked else 0) if cell.needs_training else steps
+        all_steps, steps_taken = all_steps + steps, steps_taken + step
+        counts[CellState.TRAINING if cell.state == CellState.WAITING and step else cell.state] += 1
+        diverged |= {cell.id: cell.step} if cell.state == CellState.DIVERGED else {}
+        damaged += [cell.damage] if cell.damage else []
     left = live.seconds_left if locked else None
     return Status(
-        done=counts["done"],
-        under_way=counts["under way"],
-        waiting=counts["waiting"],
+        done=counts[CellState.DONE],
+        under_way=counts[CellState.TRAINING],
+        waiting=counts[CellState.WAITING],
+        untested=counts[CellState.UNTESTED],
         diverged=_name_cells(manifest, diverged),
         damaged=damaged,
-        share=counts["steps taken"] / max(counts["all steps"], 1),
+        share=steps_taken / max(all_steps, 1),
         running=locked or queued,
         seconds_left=None if left is None else max(left - (time.time() - live.time), 0),
         error=live.error or fault,

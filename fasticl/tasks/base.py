@@ -30,7 +30,6 @@ from fasticl.usercode.blame import blaming, place
 from fasticl_kernels.philox import Stream
 
 _COLUMNS = ("test", "position", "step", "seed", "model", "loss", "loss_se", "accuracy", "error")
-_LARGEST_SEEN_POOL = 4096  # a baseline weighs each of its tasks at every token
 _MOST_NUMBERS = 1 << 27  # in one prompt and its outputs. A test holds sixteen prompts at a time
 
 
@@ -72,13 +71,14 @@ class Task:
     test_on: ClassVar[str] = "last"  # position that counts, or "all" of them
     higher_is_better: ClassVar[tuple[str, ...]] = ()  # of its own metrics and scores. An accuracy always is
     may_look_ahead: ClassVar[bool] = False  # whether later tokens give nothing away, so that a model may see them
+    learns_in_context: ClassVar[bool] = False  # whether the loss should fall along a prompt, for the flag `no_context`
     table_form: ClassVar[TableForm] = TableForm()  # for the built-in tasks
 
     _trained: "Task | None" = None  # the task that the model was trained on, if this is a test of it
 
     def __init_subclass__(cls) -> None:
         # A user who annotates these does not mean them as settings.
-        fixed = ("axes", "phases", "otherwise", "threshold", "higher_is_better", "may_look_ahead")
+        fixed = ("axes", "phases", "otherwise", "threshold", "higher_is_better", "may_look_ahead", "learns_in_context")
         cls.__annotations__ = {name: kind for name, kind in inspect.get_annotations(cls).items() if name not in fixed}
         dataclass(cls, unsafe_hash=True, kw_only=True)
 
@@ -175,12 +175,23 @@ class Task:
         read = prompts.read if isinstance(prompts.read, slice) else prompts.read.long().to(rng.device)
         return prompts._replace(inputs=inputs, targets=targets, read=read, mask=mask)
 
+    def _largest_pool(self) -> int:
+        """That its baselines are given. They weigh each of a pool's tasks at every token."""
+        return 4096
+
+    def has_all_baselines(self) -> bool:
+        """False if its pool is too large for the baselines that read it. No baseline is then named the nearest."""
+        if "pool" not in inspect.signature(self.test_baselines).parameters:
+            return True
+        self.draw(rng := Random(0, Stream.TRAIN, range(1), 1))
+        return rng.first_pool(self._largest_pool()) is not None or not rng._pools  # noqa: SLF001
+
     def _baselines(self, prompts: Prompts, chunk: Chunk) -> dict[str, Tensor]:
         wanted = {}
         if "pool" in inspect.signature(self.test_baselines).parameters:
             rng = chunk.source(chunk.seed, Stream.TRAIN, range(1), 1, device=chunk.device)
             (self._trained or self).draw(rng)
-            wanted["pool"] = rng.first_pool(_LARGEST_SEEN_POOL)
+            wanted["pool"] = rng.first_pool(self._largest_pool())
         with blaming(type(self), "test_baselines"), torch.device(chunk.device):
             return dict(self.test_baselines(prompts, **wanted))
 
@@ -260,7 +271,7 @@ class Task:
         return torch.from_numpy(early), torch.from_numpy(late)
 
     def draw_context_test(self, chunk: Chunk) -> Trial:
-        """Prompts like the training ones, and how to measure what `context.early_and_late` takes."""
+        """Prompts like the training ones, and how to measure what the convergence flags need."""
         prompts = self.draw(chunk.random())
 
         def measure(outputs: Tensor) -> dict[str, Tensor]:

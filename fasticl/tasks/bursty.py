@@ -33,6 +33,7 @@ class Bursty(Task):
     axes = ("n", "burst")
     phases: ClassVar = {"in-context": "novel_error", "in-weights": "absent_error"}
     threshold = 0.25
+    learns_in_context = True
 
     def __post_init__(self) -> None:
         if self.burst and self.examples % self.burst:

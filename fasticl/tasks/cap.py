@@ -14,6 +14,7 @@ from fasticl.tasks.cap_posterior import cap_posterior_mean
 from fasticl.tasks.prompts import Layout, Prompts
 from fasticl.tasks.random import Random
 from fasticl.tasks.regression import Problem, Question, Regression
+from fasticl.tasks.spectrum import variances
 
 
 class OnCap(Regression):
@@ -62,8 +63,16 @@ class CapRegression(OnCap):
         """The largest squared distance between two tasks of the cap, which the paper divides its losses by."""
         return max(4 * math.sin(math.radians(min(self.phi, 90))) ** 2, 1e-300)
 
+    @property
+    def _label_variance(self) -> float:
+        """In the two bands at the poles. It is 1 with the paper's inputs, and `spectrum` changes it."""
+        first, *others = variances(self.spectrum, self.dim)
+        off_pole = math.sin(math.radians(Question().band_width)) ** 2 * (self.dim - 1) / (self.dim + 1)
+        return max(first + off_pole * (statistics.fmean(others) - first), 1e-300)
+
     def scores(self, losses: dict[Any, float]) -> dict[str, float]:
-        return {"loss_id": losses[0.0] / self.widest, "loss_ood": losses[175.0] / 4, **super().scores(losses)}
+        near, far = (losses[delta] / self._label_variance for delta in (0.0, 175.0))
+        return {"loss_id": near / self.widest, "loss_ood": far / 4, **super().scores(losses)}
 
     def baselines(self, problem: Problem, seen: int, seed: int) -> dict[str, Callable[[], Tensor]]:
         x, y = problem.x[:, :seen], problem.y[:, :seen]
@@ -75,7 +84,7 @@ class CapRegression(OnCap):
     def answer_row(self, question: Question, means: dict[str, float]) -> dict[str, Any]:
         row = super().answer_row(question, means)
         if question.arc is not None and "mse_dmmse" in row:
-            row["excess_over_dmmse"] = (row["mse"] - row["mse_dmmse"]) / self.widest
+            row["excess_over_dmmse"] = (row["mse"] - row["mse_dmmse"]) / self.trained.widest
         return row
 
     def as_in_training(self) -> Question:

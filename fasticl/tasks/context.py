@@ -1,4 +1,4 @@
-"""Each prompt's loss with little context and with much, from which a model is marked as not using its context."""
+"""Each prompt's loss beside that of the best constant prediction, and with little context and with much."""
 
 from typing import Any
 
@@ -13,13 +13,36 @@ from fasticl.tasks.scoring import mean_and_error
 Losses = NDArray[Any]
 
 
-def _counted(losses: Tensor, mask: Tensor | None) -> Tensor:
-    return torch.ones_like(losses, dtype=torch.bool) if mask is None else mask > 0
+def against_constant(outputs: Tensor, targets: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
+    """For outputs [..., count, reads, outputs]: each prompt's share of the `model`'s loss and of the best `constant`
+    prediction's, and whether the model `is_right` about all its classes.
+
+    The best constant is the targets' mean, or the classes' frequencies. If all targets are one value, it would be
+    perfect, so an output of zero takes its place.
+    """
+    losses = position_losses(outputs, targets)
+    weights = torch.ones_like(losses) if mask is None else mask
+    weights = weights / weights.sum((-2, -1), keepdim=True).clamp(min=1e-30)
+    if targets.is_floating_point():
+        prediction = (targets.view_as(outputs) * weights[..., None]).sum((-3, -2), keepdim=True)
+        is_right = weights == 0
+    else:
+        is_target = targets[..., None] == torch.arange(outputs.shape[-1], device=outputs.device)
+        prediction = (is_target * weights[..., None]).sum((-3, -2), keepdim=True).log()
+        is_right = (outputs.argmax(-1) == targets) | (weights == 0)
+    best = position_losses(prediction.expand_as(outputs), targets)
+    model, best, zero = (
+        (each.where(weights > 0, 0) * weights).sum(-1) * losses.shape[-2]
+        for each in (losses, best, position_losses(torch.zeros_like(outputs), targets))
+    )
+    fallback = zero.where(zero.sum(-1, keepdim=True) > 0, 1)
+    is_trivial = best.sum(-1, keepdim=True) <= 1e-5 * zero.sum(-1, keepdim=True)
+    return {"model": model, "constant": fallback.where(is_trivial, best), "is_right": is_right.all(-1)}
 
 
 def quarters(losses: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
     """Of losses [..., reads]: the number of positions that count, and the means over their first and last quarter."""
-    counts = _counted(losses, mask)
+    counts = torch.ones_like(losses, dtype=torch.bool) if mask is None else mask > 0
     rank, total = counts.cumsum(-1), counts.sum(-1, keepdim=True)
     quarter = (total // 4).clamp(min=1)
     early, late = (
@@ -28,18 +51,13 @@ def quarters(losses: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
     return {"early": early, "late": late, "positions": total[..., 0]}
 
 
-def against_a_guess(losses: Tensor, guess: Tensor | float) -> dict[str, Tensor]:
-    """For a task whose every question has all its context: the loss of a blind guess stands for little context."""
-    return {"early": torch.zeros_like(losses) + guess, "late": losses}
-
-
 def measure_context(prompts: Prompts, outputs: Tensor, baselines: list[Tensor]) -> dict[str, Tensor]:
-    """What `early_and_late` needs of any task's prompts. Each has the prompts as its first axis."""
+    """All that the convergence flags need of any task's prompts. Each has the prompts as its first axis."""
 
     def of(predicted: Tensor) -> dict[str, Tensor]:
         return quarters(position_losses(predicted.float().view_as(outputs), prompts.targets), prompts.mask)
 
-    found = of(outputs) | {"blind": of(torch.zeros_like(outputs))["late"]}
+    found = of(outputs) | against_constant(outputs, prompts.targets, prompts.mask)
     if baselines:
         found["baselines"] = torch.stack([torch.stack([own["early"], own["late"]], 1) for own in map(of, baselines)], 1)
     return found
@@ -50,9 +68,8 @@ def early_and_late(measured: dict[str, Losses]) -> tuple[Losses, Losses]:
     early, late = measured["early"], measured["late"]
     if "positions" not in measured:
         return early, late
-    usable, asked = measured["positions"] > 1, measured["positions"] > 0
-    if not usable.any():  # one position has no earlier one
-        return (measured["blind"][asked], late[asked]) if "blind" in measured else (early[:0], late[:0])
+    if not (usable := measured["positions"] > 1).any():  # one position has no earlier one
+        return measured["constant"], measured["model"]
     floors = []
     for own_early, own_late in np.moveaxis(measured["baselines"][usable], 0, 2) if "baselines" in measured else ():
         fall, error = mean_and_error(own_early - own_late)

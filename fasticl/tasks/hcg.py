@@ -65,6 +65,7 @@ class Guidance(Task):
     asked: HcgTables | None = None  # as a test: what its prompts are drawn from
 
     axes = ("model",)
+    learns_in_context = True
     table_form = TableForm("test", "accuracy", by_step=True, criteria=(("id_error", 0.25),))
 
     def __post_init__(self) -> None:
@@ -257,10 +258,12 @@ class Guidance(Task):
 
     def measure_context(self, targets: Tensor, blind_loss: Tensor | float, outputs: Tensor) -> dict[str, Tensor]:
         """Of the index: a blind guess's loss, and the model's. Where no index is learned, of the labels."""
-        losses = position_losses(outputs, targets)
+        reads = slice(-1, None) if self.learns_index else slice(-3 * self.examples, None, 3)
+        outputs, targets = outputs[..., reads, :], targets[..., reads]
+        found = context.against_constant(outputs, targets)
         if self.learns_index:
-            return context.against_a_guess(losses[..., -1], blind_loss)
-        return context.quarters(losses[..., -3 * self.examples :: 3])
+            return found | {"early": torch.zeros_like(found["model"]) + blind_loss, "late": found["model"]}
+        return found | context.quarters(position_losses(outputs, targets))
 
     def draw_context_test(self, chunk: Chunk) -> Trial:
         prompts = self.draw(chunk.random())

@@ -26,6 +26,10 @@ class Markov(Task):
     otherwise = "memorises"
     threshold = 0.02
     test_on = "all"
+    learns_in_context = True
+
+    def _largest_pool(self) -> int:
+        return min(super()._largest_pool(), _MOST_PROBABILITIES // self.states**2)
 
     def _rows(self, rng: Random) -> Tensor:
         """[count, states, states]: a chain's, each in proportion to its probabilities."""
@@ -52,7 +56,7 @@ class Markov(Task):
         seen = torch.nn.functional.one_hot(tokens, self.states).float()
         same = (tokens[:, :, None] == tokens[:, None, :-1]).tril(-1)  # the earlier visits to this state
         counted = {"unigram": (1 + seen.cumsum(1)).log(), "bigram": (1 + same.float() @ seen[:, 1:]).log()}
-        if pool is None or pool.count * self.states**2 > _MOST_PROBABILITIES:
+        if pool is None:
             return counted
         rows = self._rows(pool)
         return counted | _retrieving(tokens, rows / rows.sum(-1, keepdim=True))

@@ -1,17 +1,14 @@
 """Multi-query associative recall (Arora et al. 2023, "Zoology")."""
 
-import math
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from fasticl.errors import SettingsError
-from fasticl.tasks import context
 from fasticl.tasks.base import Task
-from fasticl.tasks.prompts import Prompts, position_losses
+from fasticl.tasks.prompts import Prompts
 from fasticl.tasks.random import Random
-from fasticl.tasks.testing import Chunk, Trial
 
 _POWER = 0.01  # a query comes after a gap g with a weight of g^(_POWER - 1), as in that paper
 
@@ -57,12 +54,3 @@ class Recall(Task):
         tokens = torch.nn.functional.pad(listed, (0, self.length - 2 * self.pairs))
         tokens = tokens.scatter(1, positions, keys.gather(1, asked))
         return Prompts(tokens, values.gather(1, asked), read=positions, vocabulary=self.vocab)
-
-    def draw_context_test(self, chunk: Chunk) -> Trial:
-        """Every query has all the pairs behind it, so the loss is held against a blind guess's."""
-        prompts, blind = self.draw(chunk.random()), math.log(self.vocab - self.vocab // 2)
-        return Trial(
-            prompts.packed,
-            None,
-            lambda outputs: context.against_a_guess(position_losses(outputs, prompts.targets).mean(1), blind),
-        )

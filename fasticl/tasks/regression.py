@@ -62,6 +62,7 @@ class Regression(Task):
     asked: tuple[Question, ...] = ()  # in place of its own `questions`. As a test, it has exactly one
 
     linear: ClassVar[bool] = True  # whether a task is the vector w of y = w . x
+    learns_in_context = True
 
     def __post_init__(self) -> None:
         variances(self.spectrum, self.dim)
@@ -89,6 +90,14 @@ class Regression(Task):
         if self.linear and self.n <= LARGEST_LISTED_POOL:
             found["dmmse"] = lambda: baselines.dmmse(x, y, _whole_pool(self, seed, x.device), self.noise_var)
         return found
+
+    def has_all_baselines(self) -> bool:
+        return not (self.linear and LARGEST_LISTED_POOL < self.n < math.inf)
+
+    @property
+    def trained(self) -> Any:
+        """The task that the model was trained on. The baselines know its pool and its noise, and not a test's."""
+        return self._trained or self
 
     def as_in_training(self) -> Question:
         return Question()
@@ -179,10 +188,11 @@ class Regression(Task):
         from_the_end = question.context - self.examples  # the last example is always read
         outputs, clean = outputs[:, from_the_end], problem.clean[:, from_the_end]
         errors, distances = self.metrics(outputs, clean), {}
-        for name in self.baselines(problem, question.context, chunk.seed) if question.baselines else ():
+        for name in self.trained.baselines(problem, question.context, chunk.seed) if question.baselines else ():
             if name in question.baselines:
-                knows_pool = name == "dmmse" or question.pooled
-                runs = _baseline_guesses(self if knows_pool else self.replace(n=math.inf), chunk, name)
+                test = self if question.pooled else self.replace(n=math.inf)
+                prior = self.trained if name == "dmmse" else self.trained.replace(n=math.inf)
+                runs = _baseline_guesses(test, prior, chunk, name)
                 errors[f"mse_{name}"] = (runs.mean(0) - clean).square()
                 if len(runs) > 1:
                     errors[f"{name}_mc_error"] = runs.var(0) / len(runs)  # squared, until it is tabulated
@@ -209,17 +219,13 @@ class Regression(Task):
         """Each has the shape of `clean`."""
         return {"mse": (self.guesses(outputs) - clean).square()}
 
+    def measure_context(self, clean: Tensor, outputs: Tensor) -> dict[str, Tensor]:
+        errors = self.metrics(outputs, clean)["mse"]
+        return context.quarters(errors) | context.against_constant(self.guesses(outputs)[..., None], clean)
+
     def draw_context_test(self, chunk: Chunk) -> Trial:
         problem = self.problem(chunk.random(), self.as_in_training())
-        clean = self._queried(problem.clean)
-
-        def measure(outputs: Tensor) -> dict[str, Tensor]:
-            errors = self.metrics(outputs, clean)["mse"]
-            if not self.joint_tokens:
-                return context.quarters(errors)
-            return context.against_a_guess(errors[:, 0], self.metrics(torch.zeros_like(outputs), clean)["mse"][:, 0])
-
-        return Trial(self.tokens(problem), None, measure)
+        return Trial(self.tokens(problem), None, partial(self.measure_context, self._queried(problem.clean)))
 
     def scores(self, losses: dict[Any, float]) -> dict[str, float]:
         return {}
@@ -264,10 +270,10 @@ def _test_prompts(test: Regression, chunk: Chunk) -> tuple[Problem, Tensor]:
 
 
 @lru_cache(maxsize=4096)
-def _baseline_guesses(test: Regression, chunk: Chunk, name: str) -> Tensor:
+def _baseline_guesses(test: Regression, prior: Regression, chunk: Chunk, name: str) -> Tensor:
     """[runs, count]. They are kept, since Monte Carlo is slow and cells that differ in their model share them."""
     problem, seen = _test_prompts(test, chunk)[0], test.asked[0].context or 0
-    estimate = test.baselines(problem, seen, chunk.seed)[name]()
+    estimate = prior.baselines(problem, seen, chunk.seed)[name]()
     return (estimate * problem.x[:, seen]).sum(-1).reshape(-1, chunk.prompts)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fasticl.errors import SettingsError
 from fasticl.tasks.base import Task
+from fasticl.tasks.context import against_constant
 from fasticl.tasks.prompts import Layout, Prompts, position_losses
 from fasticl.tasks.random import Random
 from fasticl.tasks.testing import Chunk, Trial
@@ -42,6 +43,12 @@ def _draw(task: Task, step: int, chunk: Chunk) -> Prompts:
 
 def _losses(targets: Tensor, outputs: Tensor) -> dict[str, Tensor]:
     return {"loss": position_losses(outputs, targets)}
+
+
+def draw_against_constant(task: Task, chunk: Chunk) -> Trial:
+    """Some of the prompts that are trained on. A model that knows them by heart has learned something."""
+    prompts = _draw(task, TRAINED_ON, chunk)
+    return Trial(prompts.packed, None, partial(against_constant, targets=prompts.targets, mask=prompts.mask))
 
 
 def draw_trial(task: Task, step: int, chunk: Chunk) -> Trial:

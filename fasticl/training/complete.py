@@ -9,7 +9,6 @@ from typing import Any
 from fasticl.errors import Detached, FasticlError, SettingsError
 from fasticl.grid.cell import Cell
 from fasticl.settings.setting import counted, duration
-from fasticl.store.cellfile import Record
 from fasticl.store.folder import Folder
 from fasticl.training import local
 from fasticl.training.orders import Orders
@@ -45,11 +44,11 @@ def executor_for(name: str, workers: int | None, slurm: dict[str, Any], tensorbo
 def steps_taken(cells: Sequence[Cell], folder: Folder, progress: Progress) -> dict[str, int]:
     """By id, for those of the cells that are not finished."""
     steps = {}
-    for cell_id, record, _ in folder.survey((cell.id for cell in cells), whole=True):
-        if isinstance(record, str):
-            progress.say(f"{record}; training it again.")
-        if not isinstance(record, Record) or record.state == "training":
-            steps[cell_id] = record.step if isinstance(record, Record) else 0
+    for cell in folder.survey((cell.id for cell in cells), whole=True):
+        if cell.damage:
+            progress.say(f"{cell.damage}; training its cell again.")
+        if cell.needs_training:
+            steps[cell.id] = cell.step
     return steps
 
 

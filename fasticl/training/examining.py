@@ -1,8 +1,9 @@
 """Tests a stack's models, all at once: the ops that it issues do not grow with their number."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, cached_property, partial
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +13,11 @@ from torch import Tensor
 
 from fasticl.backends.stack import Stack
 from fasticl.backends.stacked_trials import draw_together, for_each_seed, kind_of
-from fasticl.settings.schema import TRAIN_SET
+from fasticl.settings.schema import NO_NEAREST, TRAIN_SET, TRAIN_SET_SCORES, distance_columns
 from fasticl.tasks import context, training_set
 from fasticl.tasks.base import Findings, Task
 from fasticl.tasks.testing import Chunk, Probe, Trial, run_tests
-from fasticl.training import settling
+from fasticl.training.convergence import LEAST_PROMPTS, PromptLosses
 
 _COMPARED_PROMPTS = 48  # of a test, spread over all its parts
 
@@ -24,6 +25,7 @@ _COMPARED_PROMPTS = 48  # of a test, spread over all its parts
 class Outcome(NamedTuple):
     test: dict[str, Any]  # one entry of a record's tests. The last step's also has the marks
     all_finite: bool
+    has_blown_up: bool
     sample: Callable[[], tuple[Tensor, Tensor]]  # of a user's module: a few prompts, and its outputs on them
 
 
@@ -70,7 +72,7 @@ class _Examination:
     def __init__(self, stack: Stack, plans: dict[int, dict[Any, Task]]) -> None:
         self._stack, self._indices, self._plans = stack, list(plans), list(plans.values())
         self._cells = [stack.cells[index] for index in plans]
-        self.witness = _Witness(stack, self._indices)
+        self.witness, self._has_all_baselines = _Witness(stack, self._indices), cache(methodcaller("has_all_baselines"))
 
     def _probe(self, prompts: int) -> Probe:
         return self._stack.probe(self._indices[0], prompts)._replace(predict=self.witness.predict)
@@ -97,22 +99,50 @@ class _Examination:
         prompts = self._cells[0]["test_prompts"]
         trained_on = self._training_loss(training_set.TRAINED_ON, min(size, prompts))
         for own, *losses in zip(findings, trained_on, self._training_loss(training_set.HELD_OUT, prompts)):
-            scores = dict(zip(("train_set_loss", "held_out_loss"), losses))
+            scores = dict(zip(TRAIN_SET_SCORES, losses))
             own.tables[TRAIN_SET] = {name: [loss] for name, loss in scores.items()}
             own.scores.update(scores | own.scores)
 
-    def early_and_late(self) -> list[tuple[NDArray[Any], ...]]:
+    @cached_property
+    def _flag_prompts(self) -> int:
         first = self._cells[0]
-        prompts = max(first["test_prompts"], min(settling.LEAST_PROMPTS, 16 * first["batch"]))
-        prompts = min(prompts, max(first.layout.test_chunk, settling.LEAST_PROMPTS))
-        if type(first.task).early_and_late is not Task.early_and_late:  # a user's own takes one model at a time
-            probes = (self._stack.probe(index, prompts) for index in self._indices)
-            each = (cell.task.early_and_late(probe) for cell, probe in zip(self._cells, probes))
-            return [tuple(losses.numpy(force=True) for losses in pair) for pair in each]
-        trial = self._draw(None, self._probe(prompts).whole())
+        prompts = max(first["test_prompts"], min(LEAST_PROMPTS, 16 * first["batch"]))
+        return min(prompts, max(first.layout.test_chunk, LEAST_PROMPTS))
+
+    def _measure(self, trial: Trial) -> list[dict[str, NDArray[Any]]]:
         measured = trial.measure(self.witness.predict(trial.inputs))
         arrays = {name: values.numpy(force=True) for name, values in measured.items()}
-        return [context.early_and_late(dict(zip(arrays, own))) for own in zip(*arrays.values())]
+        return [dict(zip(arrays, own)) for own in zip(*arrays.values())]
+
+    @cached_property
+    def _on_fresh_prompts(self) -> list[dict[str, NDArray[Any]]]:
+        return self._measure(self._draw(None, self._probe(self._flag_prompts).whole()))
+
+    @cached_property
+    def prompt_losses(self) -> list[PromptLosses]:
+        """On prompts like the training ones, or on those of a finite training set."""
+        first = self._cells[0]
+        if first.train_prompts:
+            chunk = self._probe(min(self._flag_prompts, first.train_prompts)).whole()
+            draw = partial(training_set.draw_against_constant, first.task)
+            return [PromptLosses(**own) for own in self._measure(for_each_seed(draw, self._cells, chunk))]
+        return [PromptLosses(*(own[name] for name in PromptLosses._fields)) for own in self._on_fresh_prompts]
+
+    def early_and_late(self, place: int) -> Iterable[NDArray[Any]]:
+        """Both are empty for a task that has not asked for the flag `no_context`."""
+        task = self._cells[place].task
+        if type(task).early_and_late is not Task.early_and_late:
+            probe = self._stack.probe(self._indices[place], self._flag_prompts)
+            return [losses.numpy(force=True) for losses in task.early_and_late(probe)]
+        return context.early_and_late(self._on_fresh_prompts[place]) if task.learns_in_context else np.empty((2, 0))
+
+    def has_no_nearest(self, place: int) -> bool:
+        return not self._has_all_baselines(self._cells[place].task) or self.prompt_losses[place].at_chance
+
+
+def has_no_nearest(stack: Stack) -> bool:
+    """Whether no baseline is to be named the nearest to the stack's one model."""
+    return _Examination(stack, {0: {}}).has_no_nearest(0)
 
 
 def examine(
@@ -128,9 +158,15 @@ def examine(
     for plans in groups.values():
         examination = _Examination(stack, plans)
         tests = [{"step": step, "version": version, **findings._asdict()} for findings in examination.findings()]
-        if step == stack.cells[0]["steps"]:
-            for index, test, early_and_late in zip(plans, tests, examination.early_and_late()):
-                test["marks"] = settling.marks(losses[index], *early_and_late)
+        blown_up = [False] * len(tests)
+        for place, (index, test) in enumerate(zip(plans, tests)):
+            if distance_columns(test["tables"]["results"]):
+                test[NO_NEAREST] = examination.has_no_nearest(place)
+            if step == stack.cells[0]["steps"]:
+                own = examination.prompt_losses[place]
+                test["marks"] = own.marks(losses[index], *examination.early_and_late(place))
+                blown_up[place] = own.has_blown_up(losses[index])
         all_finite = examination.witness.all_finite.tolist()
         for place, index in enumerate(plans):
-            yield index, Outcome(tests[place], all_finite[place], partial(examination.witness.sample, place))
+            sample = partial(examination.witness.sample, place)
+            yield index, Outcome(tests[place], all_finite[place], blown_up[place], sample)

@@ -69,7 +69,8 @@ class Progress(Watch):
     def begin(self, cells: Sequence[Cell], steps: dict[str, int], finished: int) -> None:
         """`steps` says where each of the unfinished `cells` stands."""
         self._steps, self._finished, self._cells = dict(steps), finished, finished + len(cells)
-        self._total = sum((cell["steps"] - steps[cell.id]) * step_cost(cell) for cell in cells)
+        # A cell that was stopped in its last evaluation has no steps left.
+        self._total = max(sum((cell["steps"] - steps[cell.id]) * step_cost(cell) for cell in cells), 1)
         self._done, self._first = 0, None
         self._printed_at = self._written_at = self._looked_at = time.monotonic()
         if self._has_bars:
@@ -94,10 +95,10 @@ class Progress(Watch):
         """Reads how far other processes have come from their cells' files, every few seconds."""
         if force or time.monotonic() - self._looked_at >= _LINE_SECONDS / 2:
             unfinished = {cell.id: cell for cell in cells if cell.id in self._steps}
-            for cell_id, record, _ in folder.survey(unfinished):
-                if isinstance(record, Record):
-                    self._tell_fallback(record)
-                    self.reached(unfinished[cell_id], record.step, record.state != "training")
+            for files in folder.survey(unfinished):
+                if files.record:
+                    self._tell_fallback(files.record)
+                    self.reached(unfinished[files.id], files.step, not files.needs_training)
             self._looked_at = self._looked_at if force else time.monotonic()
 
     def _tell_fallback(self, record: Record) -> None:

@@ -1,4 +1,4 @@
-"""Tests stored weights again, when a user's tests have changed and the training has not."""
+"""Evaluates stored weights again, when a user's tests have changed and the training has not."""
 
 from collections.abc import Sequence
 
@@ -7,8 +7,8 @@ from fasticl.backends.stack import Stack
 from fasticl.grid.cell import Cell
 from fasticl.store.cellfile import Record, write_cell
 from fasticl.store.folder import Folder
+from fasticl.store.manifest import Manifest
 from fasticl.training.examining import examine
-from fasticl.training.orders import Orders
 from fasticl.training.saved import load_stored
 
 
@@ -19,28 +19,29 @@ def _stale_steps(folder: Folder, record: Record, version: str) -> list[int]:
     return [] if record.state == "diverged" else kept
 
 
-def cells_to_test(folder: Folder, cell_ids: Sequence[str], version: str) -> list[str]:
-    records = (record for _, record, _ in folder.survey(cell_ids) if isinstance(record, Record))
-    return [record.id for record in records if _stale_steps(folder, record, version)]
+def cells_to_test(folder: Folder, manifest: Manifest) -> list[str]:
+    """The untested cells, and those in training whose earlier evaluations are out of date."""
+    cells = folder.survey(manifest.cell_ids if manifest.task_code else ())
+    return [cell.id for cell in cells if cell.record and _stale_steps(folder, cell.record, manifest.tests_version)]
 
 
-def test_again(cells: Sequence[Cell], orders: Orders) -> None:
+def test_again(cells: Sequence[Cell], folder: Folder, version: str, backend: str, precision: str | None) -> None:
     for group in by_shape(cells):
-        stack = stack_for_tests(orders.backend, orders.precision, group[0])
+        stack = stack_for_tests(backend, precision, group[0])
         for cell in group:
-            _test_cell(stack, cell, orders)
+            _test_cell(stack, cell, folder, version)
 
 
-def _test_cell(stack: Stack, cell: Cell, orders: Orders) -> None:
-    _, record, arrays = next(orders.folder.survey([cell.id], whole=True))
-    if not isinstance(record, Record):
+def _test_cell(stack: Stack, cell: Cell, folder: Folder, version: str) -> None:
+    _, _, record, arrays, _ = folder.read(cell.id)
+    if record is None:
         return
     tests = {test["step"]: test for test in record.tests}
-    for step in _stale_steps(orders.folder, record, orders.tests_version):
-        stored = (record, arrays) if step == record.step else orders.folder.read_weights(cell.id, step)
-        load_stored(stack, cell, orders.folder, *stored)
-        ((_, outcome),) = examine(stack, {0: arrays["losses"]}, step, orders.tests_version)
+    for step in _stale_steps(folder, record, version):
+        stored = (record, arrays) if step == record.step else folder.read_weights(cell.id, step)
+        load_stored(stack, cell, folder, *stored)
+        ((_, outcome),) = examine(stack, {0: arrays["losses"]}, step, version)
         tests[step] = outcome.test
     record.tests = list(tests.values())
     record.scores = record.tests[-1].get("scores", {})
-    write_cell(orders.folder.cell(cell.id), record, arrays)
+    write_cell(folder.cell(cell.id), record, arrays)

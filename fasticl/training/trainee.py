@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from fasticl.backends import compare
 from fasticl.backends.stack import Stack, initial_state
-from fasticl.errors import FolderError
 from fasticl.grid.cell import Cell, Origin
 from fasticl.models.rest import Rest
 from fasticl.optimisers.base import State
@@ -21,15 +20,10 @@ from fasticl.training.examining import Outcome
 from fasticl.training.orders import Orders
 from fasticl.training.writer import Write
 
-BLOWN_UP = 1000  # a finite loss this many times the first one has diverged all the same
-
 
 def _inherited(cell: Cell, origin: Origin) -> tuple[State, Rest]:
     folder = Folder(origin.folder)
-    _, record, arrays = next(folder.survey([origin.id], whole=True))
-    if not isinstance(record, Record) or record.state != "done":
-        raise FolderError(f"{folder.cell(origin.id)} is gone or damaged. Train that folder again first.")
-    state, rest = saved.read_state(folder, cell.model, record, arrays)
+    state, rest = saved.read_state(folder, cell.model, *folder.read_weights(origin.id, None))
     if not origin.optimiser_steps:
         state, rest.moments, rest.updates = State.of_weights(state.params), {}, {}
     return state, saved.inherited_rest(cell.model, rest)
@@ -41,8 +35,8 @@ class Trainee:
     def __init__(self, cell: Cell, folder: Folder) -> None:
         self.cell, self.losses, self._folder = cell, np.empty(cell["steps"], dtype=np.float32), folder
         self.tests, self.snapshots = cell.test_steps(), set(cell.snapshot_steps())
-        _, record, arrays = next(folder.survey([cell.id], whole=True))
-        if isinstance(record, Record):
+        _, _, record, arrays, _ = folder.read(cell.id)
+        if record:
             self.losses[: record.step] = arrays["losses"]
             self._begin(record, *saved.read_state(folder, cell.model, record, arrays))
         else:
@@ -102,18 +96,16 @@ class Trainee:
             record.state = "diverged"
 
     def conclude(self) -> None:
-        record = self.record
-        if self.training and record.step == self.cell["steps"]:
-            end = self.losses[-max(record.step // 20, 1) :].mean(dtype=np.float64)
-            record.state = "diverged" if end > BLOWN_UP * float(self.losses[0]) > 0 else "done"
+        if self.training and self.record.step == self.cell["steps"]:
+            self.record.state = "done"
 
     def was_tested(self, stack: Stack, index: int, outcome: Outcome) -> None:
         is_last = self.record.step == self.cell["steps"] or not outcome.all_finite
-        is_compared = is_last and self.cell.pairing.model.code
+        is_compared = is_last and self.cell.pairing.model.code and not outcome.has_blown_up
         if is_compared and not compare.after_training(stack, index, stack.rest(index) or self.rest, *outcome.sample()):
             self._begin_afresh()
             self.plain_cause = f"trained on {stack.engine.path}, it gave other outputs than in PyTorch"
-        elif outcome.all_finite:
+        elif outcome.all_finite and not outcome.has_blown_up:
             self.record.tests.append(outcome.test)
             self.record.scores = outcome.test["scores"]
         else:
@@ -150,5 +142,6 @@ class Trainee:
 
     def snapshot(self, orders: Orders, stack: Stack, index: int, write: Write) -> None:
         arrays = self._arrays(stack, index, with_optimiser=False)
-        record = dataclasses.replace(self.record, tests=[], scores={})
+        record = dataclasses.replace(self.record, tests=[], scores={}, snapshots=[])
+        self.record.snapshots = sorted({*self.record.snapshots, record.step})
         write(partial(write_cell, orders.folder.snapshot(self.cell.id, record.step), record, arrays))

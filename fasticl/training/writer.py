@@ -14,11 +14,19 @@ def at_once(job: Callable[[], None]) -> None:
 
 @contextmanager
 def in_background(most_waiting: int) -> Iterator[Write]:
-    """All is written when the block ends, unless Ctrl-C ends it. A job's error is raised by a later call."""
+    """All is written when the block ends, unless Ctrl-C ends it. A job's error is raised by a later call.
+
+    No job runs after one that has failed, so a cell's file is never ahead of its snapshots.
+    """
     waiting: deque[Future[None]] = deque()
 
+    def after(earlier: list[Future[None]], job: Callable[[], None]) -> None:
+        for future in earlier:
+            future.result()
+        job()
+
     def write(job: Callable[[], None]) -> None:
-        waiting.append(pool.submit(job))
+        waiting.append(pool.submit(after, [waiting[-1]] if waiting else [], job))
         while waiting and (waiting[0].done() or len(waiting) > most_waiting):
             waiting.popleft().result()
 

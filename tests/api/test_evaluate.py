@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import fasticl
+from fasticl.store.cellfile import write_cell
 from fasticl.tasks.prompts import Layout
 from tests.helpers import cli, ramp, tiny, train
 
@@ -103,12 +104,18 @@ def test_a_test_in_chunks_gives_the_same_results(task, tmp_path, monkeypatch, no
 
 def test_missing_cells_and_snapshots_are_mentioned(tmp_path, no_figures):
     run = train(tiny(seeds=3, snapshots="10"), tmp_path)
-    first, second, _ = run.data.cell_ids
+    first, second, third = run.data.cell_ids
     run.data.folder.cell(first).unlink()
     run.data.folder.snapshot(second, 10).unlink()
     for command in ("plot", "report", "eval --no-baselines"):
-        assert "1 of 3 cells are not finished" in cli(command, tmp_path).output
-    assert "1 of the snapshots" in cli("eval --no-baselines --step 10", tmp_path).output
+        assert "2 of 3 cells are not finished" in cli(command, tmp_path).output
+    assert "1 of the snapshots" in cli("eval --no-baselines --step 10,20", tmp_path).output
+    _, _, record, arrays, _ = run.data.folder.read(third)
+    record.snapshots = []  # as in a file of 0.2.0, which stays done without them
+    write_cell(run.data.folder.cell(third), record, arrays)
+    train(tiny(seeds=2, snapshots="10"), tmp_path)
+    run.data.folder.snapshot(third, 10).unlink()
+    assert "1 of the snapshots" in cli("eval --no-baselines --step all", tmp_path).output
 
 
 def test_the_best_rates_answers_are_shown_whenever_they_were_asked(project):

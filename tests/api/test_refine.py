@@ -27,13 +27,16 @@ def refined(truths, budget=None):
     return searched(tiny(phi="30:180:30", n=list(truths), seeds=4), "phi", score, 0.01, resolution=5, budget=budget)
 
 
-def test_refining_brackets_each_boundary_with_every_seed_and_spends_little():
+def test_refining_brackets_each_seeds_own_boundary_and_spends_little():
     finished, asked = refined({4: 400, 16: 131, 64: 87})
     assert finished
     assert len({cell.id for cell in asked}) == len(asked) <= 3 * 36 * 4 / 3
-    for n, bracket in ((4, [180]), (16, [130, 135]), (64, [85, 90])):
-        for phi in bracket:
-            assert sorted(cell["seed"] for cell in asked if (cell["n"], cell["phi"]) == (n, phi)) == [0, 1, 2, 3]
+    trained = {(cell["n"], cell["seed"], cell["phi"]) for cell in asked}
+    for seed in range(4):
+        assert (4, seed, 180) in trained
+        for n, truth in ((16, 131), (64, 87)):
+            below = (truth + 8 * (seed - 1.5) - 1e-9) // 5 * 5
+            assert {(n, seed, below), (n, seed, below + 5)} <= trained
 
 
 def test_refining_stops_at_its_budget_and_a_larger_budget_goes_on_from_there():

@@ -1,6 +1,5 @@
 import os
 import shlex
-import shutil
 import subprocess
 import sys
 
@@ -10,13 +9,14 @@ import pytest
 import fasticl
 from fasticl.settings import catalog
 from tests.helpers import ROOT, cli, options, spawn, tiny, train
+from tests.made_up import made_up
 
 
 @pytest.mark.renders
 def test_train_grid_writes_the_tables_and_figures_and_shows_the_diagram(tmp_path):
     result = cli("train-grid --num-tasks 4:8", *options(phi="30:90:30", lr="1e-3,2e-3", out=tmp_path))
     assert result.exit_code == 0
-    for text in ("Preset laptop", "W in-weights", "One seed gives boundary.csv no intervals"):
+    for text in ("Preset laptop", "W in-weights", "Fewer than six seeds give boundary.csv no intervals"):
         assert text in result.output
     results = pd.read_csv(tmp_path / "results.csv")
     assert list(results) == ["phi", "n", "seed", "lr", "delta", "mse", "mse_se"]
@@ -48,16 +48,15 @@ def test_hcg_results_have_their_own_columns(tmp_path):
     assert "no rule for phases" in cli("plot --threshold 0.1", tmp_path).output
 
 
-def test_plot_redraws_under_another_threshold_without_torch(small_run, tmp_path):
-    folder = shutil.copytree(small_run.path, tmp_path / "copy")
+def test_plot_redraws_under_another_threshold_without_torch(tmp_path):
+    folder = tmp_path / "run"
+    before = made_up(folder, tiny(phi="30,90", n="4,inf")).phases()
     code = "import sys; sys.modules['torch'] = None; from fasticl_cli.main import main; main()"
     done = subprocess.run(
         [sys.executable, "-c", code, "plot", folder, "--threshold", "5"], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert (
-        set(pd.read_csv(folder / "phases.csv")["phase"]) == {"out-of-distribution"} != set(small_run.phases()["phase"])
-    )
+    assert set(pd.read_csv(folder / "phases.csv")["phase"]) == {"out-of-distribution"} != set(before["phase"])
     assert (folder / "phase-diagram.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -5,9 +5,11 @@ import re
 import shutil
 import tempfile
 import warnings
+from collections import Counter
 from functools import cache
 from pathlib import Path
 
+import msgspec
 import pandas as pd
 import pytest
 from hypothesis import HealthCheck, Phase, seed, settings
@@ -25,6 +27,7 @@ from tests.helpers import RAMP_OPTIONS, cli, copy_project, edit, ramp, stop_afte
 
 SLOPES, RATES, STEPS = ["1", "2", "4"], ["0.001", "0.03"], 6
 STACKED_SEEDS = (10, 11, 12)  # which train on `reference`, whose last bits follow the size of its stack
+NAMES = ["eval", "nearest", "nearest-eval", "results", "x-eval-"]  # of evaluations
 FIXED = dict(evals=2, warmup=0)
 HYBRID = dict(blocks="attention+gru", heads=1, mlp_ratio=0, layers=2)
 # What a command may answer, where the cells that the folder has make it meaningless.
@@ -39,6 +42,7 @@ NOT_SETTINGS = [
     "status",
     "precision",
     "fallback",
+    "variant",
     "layers",
     "read_out",
     "direct_input",
@@ -89,7 +93,7 @@ class Commands(RuleBasedStateMachine):
         super().__init__()
         self.home = copy_project(Path(tempfile.mkdtemp(dir=self.root)) / "project")
         self.evals, self.side_folders, self.steep, self.untried = {}, 0, 2.0, []
-        self.rebuilt = {}
+        self.rebuilt, self.recipe_slope = {}, None
 
     @property
     def folder(self):
@@ -138,6 +142,42 @@ class Commands(RuleBasedStateMachine):
         (self.home / "claim.toml").write_text(text)
         words = [*RAMP_OPTIONS, "--evals=2", "--warmup=0", f"--task={self.home}/ramp.py:Ramp", f"--steps={STEPS}"]
         self.command("reproduce --decide", self.home / "claim.toml", *words, "--lr=0.001", "--out", self.folder)
+
+    @action(
+        slope=st.sampled_from(SLOPES), variant=st.sampled_from(["", "fast = { lr = 0.03 }", "short = { steps = 4 }"])
+    )
+    def edit_the_recipe_and_reproduce(self, slope, variant):
+        """Its figure and its claim read an evaluation that has no name, as a user's may."""
+        where = 'where = { test = "train", slope = 1, lr = 0.001, steps = 6 }'
+        (recipe := self.home / "recipe.toml").write_text(
+            f'task = "ramp.py:Ramp"\nslope = 1\nlr = 0.001\nsteps = {STEPS}\n[[eval]]\nset = {{ slope = {slope} }}\n'
+            '[[figure]]\nname = "mine"\ntable = "eval"\nx = "set_slope"\ny = "loss"\n'
+            '[[claim]]\nsays = "It"\nrelation = "above"\nagainst = 0\n'
+            f'measure = {{ table = "eval", column = "loss", {where} }}\n'
+            f"[variants]\n{variant}"
+        )
+        result = self.command("reproduce", recipe, *RAMP_OPTIONS, "--evals=2", "--warmup=0", "--out", self.folder)
+        if result.exit_code == 0:
+            self.recipe_slope = slope
+            alone_there = fasticl.Run(alone(self.steep, "gru", 1, 0.001, 0, STEPS, 0, "adamw", math.inf))
+            loss = alone_there.evaluate(set={"slope": slope}, name="check").query("test == 'train'")["loss"].item()
+            alone_there.remove_evaluation("check")
+            assert f"Ours:      {loss:.3g} (1 seed" in result.output
+
+    @action(rank=st.integers(0, 99))
+    def delete_a_snapshot(self, rank):
+        cell_ids = list(fasticl.Run(self.folder).data.done)
+        snapshots = sorted(path for one in cell_ids for path in self.folder.glob(f"snapshots/{one}-*"))
+        if len(cell_ids) > 1:
+            snapshots[rank % len(snapshots)].unlink()
+            assert fasticl.Run(self.folder).status().done == len(cell_ids) - 1
+            self.command("plot", self.folder)
+
+    @action(name=st.sampled_from(NAMES))
+    def remove_an_evaluation(self, name):
+        if name in self.evals:
+            self.command("eval", self.folder, "--remove", f"--name={name}")
+            del self.evals[name]
 
     @action(lr=some(RATES))
     def refine(self, lr):
@@ -191,7 +231,7 @@ class Commands(RuleBasedStateMachine):
         result = cli("merge", self.folder, other)
         assert (result.exit_code == 0) == (self.stored_steep() == self.steep), result.output
 
-    @action(name=st.sampled_from(["eval", "other"]), slopes=some(SLOPES))
+    @action(name=st.sampled_from(NAMES), slopes=some(SLOPES))
     def ask(self, name, slopes):
         if self.command("eval", self.folder, f"--set=slope={slopes}", f"--name={name}").exit_code == 0:
             self.evals[name] = {"set": {"slope": slopes}}
@@ -262,19 +302,40 @@ class Commands(RuleBasedStateMachine):
             if cell.status != "done":
                 folder.cell(folder.manifest().cell_ids[-1]).unlink()
         folder.write_view(Folder(self.folder).view())
+        folder.change(msgspec.structs.replace(folder.manifest(), variants=Folder(self.folder).manifest().variants))
         done = cells.query("status == 'done'")
-        for name, question in self.evals.items() if len(done) else ():
+        for name, question in self.every_eval().items() if len(done) else ():
             if name != "inside" or "hybrid" in set(done["model"]):
                 fasticl.Run(folder.path).evaluate(name=name, **question)
         publish(folder, draw=False)
         return folder.path
 
+    def every_eval(self):
+        """The user's, and the recipe's under whichever name was free."""
+        own = [name for name, answers in Folder(self.folder).answers().items() if answers.recipe]
+        assert len(own) == (self.recipe_slope is not None) and not set(own) & set(self.evals)
+        return self.evals | {name: {"set": {"slope": self.recipe_slope}} for name in own}
+
     def expected(self, cells):
         """Many commands change nothing that it is made from."""
-        key = repr((cells.to_csv(), self.stored_steep(), Folder(self.folder).view(), self.evals))
+        key = repr((cells.to_csv(), self.stored_steep(), Folder(self.folder).view(), self.every_eval()))
         if key not in self.rebuilt:
             self.rebuilt[key] = self.from_scratch(cells)
         return self.rebuilt[key]
+
+    @invariant()
+    def status_and_the_tables_agree_on_every_cell(self):
+        run, cells = fasticl.Run(self.folder), pd.read_csv(self.folder / "cells.csv")
+        status, states = run.status(), cells["status"].tolist()
+        assert states == run.table("cells")["status"].tolist()
+        counts = dict(done=status.done, training=status.under_way, waiting=status.waiting, untested=status.untested)
+        counts |= dict(diverged=len(status.diverged), damaged=len(status.damaged))
+        assert Counter(states) == Counter(counts)
+        assert ("Finished." in str(status)) == (set(states) <= {"done", "diverged"})
+        shown = run.data.cells.frame.query("status == 'done'").index
+        assert set(run.data.table("results").owners) == set(shown)
+        for cell_id in run.data.done:
+            assert any(self.folder.glob(f"snapshots/{cell_id}-*"))
 
     @invariant()
     def every_table_is_right(self):

@@ -8,11 +8,12 @@ from fasticl.api.estimate import CellCosts
 from fasticl.api.reproducing import recipes_matching
 from fasticl.results.claims import Verdict
 from fasticl.results.findings import Findings, tally
+from fasticl.training.convergence import PromptLosses
 from fasticl.training.progress import Progress
 from tests.helpers import ROOT, assert_same_cells, cli, options, stop_after
 
 TASK = '''
-import torch, fasticl
+import fasticl
 
 class Dial(fasticl.Task):
     """Its metrics do not depend on training."""
@@ -26,9 +27,6 @@ class Dial(fasticl.Task):
     def test_metrics(self, prompts, outputs):
         seed = prompts.inputs[:, 0, 0]
         return {"fall": 5.1 + 0.1 * seed - self.k, "wins": (seed != 2).float(), "odd": seed % 2}
-
-    def early_and_late(self, probe):
-        return torch.empty(0), torch.empty(0)
 '''
 HEAD = 'task = "dial.py:Dial"\nk = "1:12:1"\nmodel = "gru"\nwidth = 5\nsteps = 2\nbatch = 5\ntest_prompts = 2\n'
 
@@ -39,7 +37,9 @@ def claim(measure, relation="above", against=0.5, margin=0):
 
 
 @pytest.fixture
-def recipe_of(tmp_path, no_figures):
+def recipe_of(tmp_path, no_figures, monkeypatch):
+    monkeypatch.setattr(PromptLosses, "marks", lambda *_: {})  # as if two steps were enough to converge
+
     def write(*claims):
         (tmp_path / "dial.py").write_text(TASK)
         (tmp_path / "mine.toml").write_text(HEAD + "".join(claims))
@@ -69,14 +69,10 @@ def test_near_a_crossing_only_the_cells_that_bracket_it_are_trained(recipe_of):
     assert trained(recipe) == {5: list(range(6)), 6: list(range(6)), 7: [0, 1], 8: [0, 1]}
 
 
-def test_it_gives_up_on_a_claim_that_lies_on_its_edge_or_has_no_rows(recipe_of):
-    recipe = recipe_of(
-        claim('{ column = "odd", where = { k = 1 } }'), claim('{ column = "odd", where = { k = 1, test = "x" } }')
-    )
-    edge, empty = fasticl.decide(recipe, quiet=True)
-    assert (edge.outcome, empty.outcome) == ("undecided", "undecided")
+def test_it_gives_up_on_a_claim_that_lies_on_its_edge(recipe_of):
+    (edge,) = fasticl.decide(recipe_of(claim('{ column = "odd", where = { k = 1 } }')), quiet=True)
+    assert edge.outcome == "undecided"
     assert 20 <= len(edge.seeds) <= 40
-    assert "no data" in empty.ours
 
 
 def test_answers_that_were_broken_off_or_are_to_other_questions_are_asked_again(recipe_of, monkeypatch):
@@ -104,6 +100,7 @@ def test_when_the_time_is_spent_it_stops(recipe_of, tmp_path):
 @pytest.mark.parametrize(
     ("measure", "message"),
     [
+        ('{ column = "odd", where = { k = 1, test = "x" } }', "picks test=x, which no row"),
         ('{ column = "loss" }', "several values of k. Pick one"),
         ('{ table = "positions", column = "loss", where = { k = 1 } }', "several values of position"),
         ('{ column = "fall", along = "k", level = 0, rising = true }', "fall falls along k. Delete `rising`"),
@@ -137,7 +134,11 @@ def test_all_shares_cells_writes_one_page_and_carries_on_after_a_stop(tmp_path, 
     assert whole.output.index("Round 1, cap-stages") < whole.output.index("cap-bound:")
     stages, bound = (fasticl.Run(tmp_path / "whole" / name) for name in ("cap-stages", "cap-bound"))
     assert set(bound.table("cells")["phi"]) == {45, 60, 75, 90, 105}
-    assert [name for name in bound.table("eval") if name.startswith("mse_")] == ["mse_se", "mse_in_cap_bound"]
+    assert [name for name in bound.table("eval") if name.startswith("mse_")] == [
+        "mse_se",
+        "mse_bayes",
+        "mse_in_cap_bound",
+    ]
     assert sum(int(line.split()[1]) for line in whole.output.splitlines() if line.startswith("Training ")) == 36
     page = (tmp_path / "whole/results.md").read_text()
     assert "Of 4 claims" in page
@@ -155,7 +156,8 @@ def test_all_leaves_a_users_page_alone_and_a_dry_run_writes_nothing(tmp_path):
     assert "for at least" in every(tmp_path / "dry", "--dry-run").output
     assert not (tmp_path / "dry").exists()
     (tmp_path / "results.md").write_text("mine")
-    assert "is not fasticl's" in every(tmp_path).output
+    assert "results-fasticl.md has the figures" in every(tmp_path, "--hours=0").output
+    assert (tmp_path / "results.md").read_text() == "mine"
     assert "No recipe's name" in cli("reproduce --all nothing").output
     assert "--hours needs" in cli("reproduce cap-stages --hours 1").output
 

@@ -213,9 +213,9 @@ def test_a_claim_rests_on_its_recipes_own_cells(tmp_path, no_figures):
     assert "against" in first and "several values of lr" in wider
 
 
-def test_a_figure_with_no_rows_is_not_written(tmp_path):
-    result = recipe(tmp_path, '[[figure]]\nname = "mine"\nx = "phi"\ny = "mse"\nwhere = { delta = 1 }')
-    assert "No row of results has delta=1" in result.output
+def test_a_figure_that_an_option_has_left_with_no_rows_is_not_written(tmp_path):
+    result = recipe(tmp_path, '[[figure]]\nname = "mine"\nx = "phi"\ny = "mse"\nwhere = { delta = 15 }', band_step=90)
+    assert "No row of results has delta=15" in result.output
     assert not (tmp_path / "run/mine.png").exists()
 
 

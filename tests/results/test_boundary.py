@@ -4,42 +4,76 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fasticl.results.crossing import critical_point
-from tests.helpers import tiny
+from fasticl.results.claims import Claim
+from fasticl.results.crossing import Curve
+from fasticl.results.measures import Measure
+from fasticl.results.typical import typical
+from tests.helpers import cli, tiny
 from tests.made_up import Plain, made_up
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 ANGLES = np.arange(15.0, 181, 15)
 
 
-def synthetic(random, seeds, places, critical, per_unit, shift, scatter):
-    """Scores whose expectation crosses 0.01 at `critical`. Each seed has its own offset, and each cell its own."""
-    logs = shift * random.normal(size=(seeds, 1)) + scatter * random.normal(size=(seeds, len(places)))
-    return 0.01 * np.exp((critical - places) * per_unit + logs - (shift**2 + scatter**2) / 2)
+def critical_point(scores, level):
+    """From scores [seeds, angles]."""
+    return typical([Curve(ANGLES, own, np.zeros(12, bool), level).value() for own in scores])
 
 
-@pytest.mark.parametrize("seeds", [2, 3, 4, 8, 16])
+@pytest.mark.parametrize("seeds", [6, 10, 15])
 @pytest.mark.parametrize(("shift", "scatter"), [(0.3, 0.15), (0.1, 0.3)])
-def test_intervals_cover_a_known_boundary_95_times_in_100(seeds, shift, scatter):
-    random, trials = np.random.default_rng(seeds), 500
-    truths = random.uniform(70, 130, trials)
-    found = [
-        critical_point(ANGLES, synthetic(random, seeds, ANGLES, truth, 0.05, shift, scatter), 0.01) for truth in truths
-    ]
-    covered = np.mean([interval.low <= truth <= interval.high for interval, truth in zip(found, truths)])
-    assert covered == pytest.approx(0.95, abs=3 * math.sqrt(0.95 * 0.05 / trials))
+def test_intervals_cover_a_known_boundary_at_least_95_times_in_100(seeds, shift, scatter):
+    """Each seed has its own offset, and each cell its own."""
+    random, covered, trials = np.random.default_rng(seeds), 0, 500
+    for truth in random.uniform(70, 130, trials):
+        noise = shift * random.normal(size=(seeds, 1)) + scatter * random.normal(size=(seeds, 12))
+        _, low, high = critical_point(0.01 * np.exp((truth - ANGLES) / 20 + noise), 0.01)
+        covered += low <= truth <= high
+        assert high - low < 60
+    assert covered / trials >= 0.95 - 3 * math.sqrt(0.95 * 0.05 / trials)
 
 
 def test_one_stray_point_does_not_move_the_boundary():
     scores = 0.01 * np.exp((100 - ANGLES) / 20)[None]
     scores[0, 10] = 0.02
-    assert critical_point(ANGLES, scores, 0.01).value == pytest.approx(100)
+    assert critical_point(scores, 0.01).value == pytest.approx(100)
 
 
-def test_a_boundary_outside_the_grid_is_infinite_and_one_seed_has_no_interval():
-    assert critical_point(ANGLES, np.ones((3, 12)), 0.01) == (math.inf, 180, math.inf)
-    assert critical_point(ANGLES, np.ones((3, 12)), 2) == (-math.inf, -math.inf, 15)
-    assert math.isnan(critical_point(ANGLES, 1 / ANGLES[None], 0.01).low)
+def test_a_boundary_outside_the_grid_is_infinite_and_five_seeds_have_no_interval():
+    assert critical_point(np.ones((6, 12)), 0.01) == (math.inf, 180, math.inf)
+    assert critical_point(np.ones((6, 12)), 2) == (-math.inf, -math.inf, 15)
+    assert math.isnan(critical_point(np.tile(1 / ANGLES, (5, 1)), 0.01).low)
+
+
+@pytest.mark.parametrize(("places", "rising"), [("1:7:1", False), ("1,2,4,8", False), ("1,2,4,8", True)])
+def test_the_table_and_a_verdict_give_the_same_numbers_for_one_transition(places, rising, tmp_path):
+    def loss(cell):
+        return (cell["k"] / (2.2 + cell["seed"] ** 2 / 9)) ** (3 if rising else -3)
+
+    run = made_up(tmp_path, tiny(Plain, k=places, seeds=6), loss)
+    ((critical, low, high),) = boundary(run, along="k")[["critical", "low", "high"]].to_numpy()
+    verdict = Claim("", Measure("loss", along="k", level=1, rising=rising), "below", 9).judge(run.data)
+    assert verdict.ours == f"{critical:.3g} [{low:.3g}, {high:.3g}] (6 seeds)"
+    assert (critical, low, high) == pytest.approx((2.2 + 6.5 / 9, 2.2, 2.2 + 25 / 9), rel=0.02)
+
+
+def test_a_seed_has_no_crossing_where_a_diverged_cell_would_hold_it(tmp_path):
+    run = made_up(tmp_path, tiny(Plain, k="1,2,3"), lambda cell: [9, math.nan, 0.1][int(cell["k"]) - 1])
+    ((critical, met),) = boundary(run, along="k")[["critical", "met"]].to_numpy()
+    assert math.isnan(critical) and met == "diverged"
+
+
+def test_a_second_criterion_joins_the_first(tmp_path):
+    made_up(tmp_path, tiny(Plain, k="1:4:1"), lambda cell: {"loss": 2.0 ** -cell["k"], "loss_se": 0})
+
+    def critical(*words):
+        assert cli("plot", tmp_path, "--along=k", *words).exit_code == 0
+        return pd.read_csv(tmp_path / "boundary.csv").set_index("criterion")["critical"].to_dict()
+
+    both = critical("--criterion=train=0.25", "--criterion=train=0.125")
+    assert both == {"train": 2, "train=0.125": 3, "threshold": -math.inf}
+    assert critical("--criterion=train_loss=0.25") == {"train_loss": 2} | both
+    assert critical("--criterion=none") == {"threshold": -math.inf}
 
 
 def test_the_table_gives_critical_phi_and_critical_n(tmp_path):

@@ -4,8 +4,8 @@ import math
 import numpy as np
 import pytest
 
-from fasticl.results.bracket import Curve
 from fasticl.results.claims import Claim
+from fasticl.results.crossing import Curve
 from fasticl.results.measures import Measure
 from fasticl.results.typical import DIVERGED, SeedValue, looks
 from tests.helpers import tiny
@@ -147,13 +147,16 @@ def test_rises_and_ranges_are_each_seeds_own(tmp_path):
 @pytest.mark.parametrize("guess", [math.nan, -5, 3, 99])
 def test_a_search_finds_every_crossing_of_the_whole_curve_from_few_of_its_points(guess):
     places = np.arange(12.0)
+
+    def curve(scores):
+        return Curve(places, scores, np.zeros(12, bool), 0)
+
     for fall in np.arange(-0.5, 12):
         whole, scores = fall - places, np.full(12, np.nan)
-        curve = Curve("phi", places, scores, np.zeros(12, bool), 0)
-        while wanted := curve.next_places(guess):
-            assert curve.value() == SeedValue.missing()
+        while wanted := curve(scores).next_places(guess):
+            assert curve(scores).value() == SeedValue.missing()
             scores[int(wanted[0])] = whole[int(wanted[0])]
-        assert curve.value() == Curve("phi", places, whole, np.zeros(12, bool), 0).value()
+        assert curve(scores).value() == curve(whole).value()
         assert np.isfinite(scores).sum() <= (3 if abs(fall - guess) < 1 else 7)
 
 

@@ -41,6 +41,8 @@ def assert_has_its_tables(folder, original):
         written = written.query("decay == 0.2").drop(columns="decay") if "decay" in written else written
         # The first release gave a phase to models that had not settled.
         columns = [column for column in written if column != "phase" or "3fcacae" not in str(original)]
+        if path.name == "boundary.csv":  # their two seeds had a bootstrap interval, where six are now needed
+            columns = [column for column in columns if column not in ("low", "high")]
         if "label" in written:
             again = again[again["label"].isin(written["label"])]
         pd.testing.assert_frame_equal(

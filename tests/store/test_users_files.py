@@ -96,7 +96,8 @@ def test_a_view_that_is_set_during_a_run_outlasts_it(tmp_path, monkeypatch, no_f
 
 
 def test_the_report_keeps_up_with_the_other_files(tmp_path, no_figures):
-    train(tiny(phi=60), tmp_path).report()
+    made_up(tmp_path, tiny(phi=60)).report()
+    made_up(tmp_path, tiny(phi=90))
     train(tiny(phi="60,90"), tmp_path)
     assert "2 models" in (tmp_path / "report.html").read_text()
     for command in ("plot --threshold 100", "report"):
@@ -137,10 +138,14 @@ def test_a_manifest_that_makes_no_sense_is_named(command, change, tmp_path):
     assert "run.json is damaged" in cli(command, tmp_path).output
 
 
-def test_sorting_the_manifests_keys_changes_no_phase(small_run, folder):
-    (folder / "run.json").write_text(json.dumps(json.loads((folder / "run.json").read_text()), sort_keys=True))
-    assert set(fasticl.Run(folder).phases(100)["phase"]) == {"out-of-distribution"}
-    assert fasticl.Run(folder).boundary().equals(small_run.boundary())
+def test_sorting_the_manifests_keys_changes_no_phase(tmp_path):
+    boundary, path = (
+        made_up(tmp_path, tiny(phi="30,90"), lambda cell: 2 / cell["phi"]).boundary(),
+        tmp_path / "run.json",
+    )
+    path.write_text(json.dumps(json.loads(path.read_text()), sort_keys=True))
+    assert set(fasticl.Run(tmp_path).phases(100)["phase"]) == {"out-of-distribution"}
+    assert fasticl.Run(tmp_path).boundary().equals(boundary)
 
 
 def test_a_folder_from_a_later_release_asks_for_an_upgrade(folder):

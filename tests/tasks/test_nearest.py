@@ -8,6 +8,7 @@ import torch
 
 import fasticl
 from fasticl.tasks.testing import stand_in
+from fasticl.training.convergence import PromptLosses
 from tests.helpers import tiny, train
 
 TASK = """
@@ -71,7 +72,13 @@ def test_a_pool_too_large_to_list_has_no_retrieval(n):
     assert [name for name in results if name.startswith("distance")] == ["distance_unigram", "distance_bigram"]
 
 
-def test_every_tested_step_has_the_distances_and_the_nearest(tmp_path, no_figures):
+@pytest.fixture
+def past_chance(monkeypatch):
+    """So that models of a few steps have a nearest baseline."""
+    monkeypatch.setattr(PromptLosses, "at_chance", False)
+
+
+def test_every_tested_step_has_the_distances_and_the_nearest(tmp_path, no_figures, past_chance):
     run = train(tiny("markov", "gru", n="2,inf", length=6, steps=16, evals="log:3"), tmp_path, "reference")
     table = run.table("training")
     assert sorted(set(table["step"])) == [1, 4, 16]
@@ -87,7 +94,7 @@ def test_every_tested_step_has_the_distances_and_the_nearest(tmp_path, no_figure
 
 
 @pytest.mark.parametrize("own_metric", ["", "distance", "distance_zero"])
-def test_a_users_baseline_sees_the_training_pool_in_every_test(own_metric, tmp_path, no_figures):
+def test_a_users_baseline_sees_the_training_pool_in_every_test(own_metric, tmp_path, no_figures, past_chance):
     metric = (
         f"\n    def test_metrics(self, prompts, outputs):\n        return dict({own_metric}=99 + 0 * prompts.targets)\n"
     )

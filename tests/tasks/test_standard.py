@@ -12,7 +12,7 @@ import fasticl
 from fasticl.backends.choose import choose, fresh_stack
 from fasticl.errors import SettingsError
 from fasticl.tasks.testing import stand_in
-from fasticl.training.settling import marks
+from fasticl.training.convergence import PromptLosses
 from tests.helpers import tiny
 
 
@@ -84,7 +84,11 @@ def test_a_model_as_good_as_bayes_is_not_marked_though_its_loss_hardly_falls(len
         return task.test_baselines(fasticl.Prompts(inputs, inputs))["bigram"] * uses_context
 
     probe = stand_in(task.layout(), 256)._replace(predict=predict)
-    assert marks(np.ones(1), *map(torch.Tensor.numpy, task.early_and_late(probe)))["no_context"] != uses_context
+    trial = task.draw_context_test(probe.whole())
+    measured = trial.measure(predict(trial.inputs))
+    own = PromptLosses(*(measured[name].numpy() for name in PromptLosses._fields))
+    marks = own.marks(np.ones(1), *map(torch.Tensor.numpy, task.early_and_late(probe)))
+    assert marks["no_context"] == marks["at_chance"] != uses_context
 
 
 def test_the_bigram_is_counted_from_the_past_and_is_calibrated_on_fresh_chains():

@@ -43,7 +43,7 @@ def submit(slurm, tmp_path, monkeypatch):
 
 
 def step(folder, cell):
-    _, record, _ = next(Folder(folder).survey([cell.id]))
+    record = Folder(folder).record(cell.id)
     return record.step if isinstance(record, Record) and record.state == "training" else 0
 
 

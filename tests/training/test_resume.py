@@ -92,7 +92,7 @@ def test_a_stack_whose_files_stand_at_different_steps_catches_up(tmp_path):
 
     for cell in grid.cells[:2]:
         train_stack(make_stack(Engine("reference"), cell, 1), [cell], orders, StopAt())
-    steps = {record.step for _, record, _ in orders.folder.survey(cell.id for cell in grid.cells[:2])}
+    steps = {files.step for files in orders.folder.survey(cell.id for cell in grid.cells[:2])}
     assert len(steps) == 2
     assert max(steps) < 40
 

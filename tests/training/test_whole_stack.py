@@ -17,9 +17,10 @@ from fasticl.backends.stack import Engine
 from fasticl.errors import FolderError
 from fasticl.models.rest import Rest
 from fasticl.tasks.prompts import Layout
+from fasticl.tasks.training_set import draw_against_constant
 from fasticl.training import trainee
+from fasticl.training.convergence import PromptLosses
 from fasticl.training.examining import examine
-from fasticl.training.settling import marks
 from tests.helpers import ROOT, stored, tiny, train
 
 MY_CAP = f"{ROOT}/docs/examples/my_cap.py:MyCap"
@@ -117,7 +118,13 @@ def test_each_model_gets_the_results_that_it_gets_alone_in_a_plain_loop(backend,
             )
             assert our_form == their_form
             assert ours == [x if isinstance(x, str) else pytest.approx(x, 1e-3, 1e-6, nan_ok=True) for x in theirs]
-            assert found["marks"] == marks(LOSSES, early.numpy(), late.numpy())
+            trial = cell.task.draw_context_test(alone.probe(0, 16).whole())
+            if cell.train_prompts:
+                trial = draw_against_constant(cell.task, alone.probe(0, min(16, cell.train_prompts)).whole())
+            measured = trial.measure(alone.predict(0, trial.inputs))
+            own = PromptLosses(*(measured[name].numpy() for name in PromptLosses._fields))
+            early, late = (part.numpy()[: 16 * cell.task.learns_in_context] for part in (early, late))
+            assert found["marks"] == own.marks(LOSSES, early, late)
 
 
 class WrongForOneSeed(fasticl.Task):
