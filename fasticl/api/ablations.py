@@ -46,7 +46,10 @@ class Ablations:
     def check(self, models: list[list[Head]]) -> None:
         """Each must fit some model, of those with these heads."""
         if not (most := max(models, key=len)):
-            raise SettingsError("No model here has softmax attention, so --ablate has no head to switch off.")
+            raise SettingsError(
+                "--ablate finds no head to switch off. It sees softmax attention over the tokens, but not linear "
+                "attention, or weights that are divided by their sum only after they have been used."
+            )
         for ablation in self._named:
             if not any(ablation in self.of(heads) for heads in models):
                 raise SettingsError(f"No model has {name_of(ablation)}. The heads run from L0H0 to {most[-1]}.")

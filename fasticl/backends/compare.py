@@ -13,7 +13,7 @@ from fasticl.errors import UserCodeError
 from fasticl.grid.cell import Cell
 from fasticl.models.attributes import Attributes, as_written
 from fasticl.models.base import Model
-from fasticl.models.inspection import shaken
+from fasticl.models.inspection import shake
 from fasticl.models.own import OwnModel
 from fasticl.models.rest import Rest
 from fasticl.optimisers.base import State
@@ -53,9 +53,9 @@ def _trial(cell: Cell) -> Cell:
 
 def _starts(cell: Cell) -> list[Tensor]:
     """The true starting weights, and shaken ones."""
-    start, generator = cell.model.initial(cell["seed"]), torch.Generator().manual_seed(0)
-    pieces = [shaken(values, generator).flatten() for values in cell.model.views(start).values()]
-    return [start, torch.cat([start[:0], *pieces])]
+    start, shaken = cell.model.initial(cell["seed"]), cell.model.initial(cell["seed"]).clone()
+    shake(cell.model.views(shaken).values())
+    return [start, shaken]
 
 
 def _go_on(stack: Stack, first: int) -> _Outcome:
@@ -122,7 +122,10 @@ def after_training(stack: Stack, index: int, rest: Rest, inputs: Tensor, outputs
     if isinstance(stack, PlainStack):
         outputs, expected = stack.live_and_stored(inputs)
     else:  # dropout's masks follow a prompt's place in its batch
-        outputs, expected = stack.predict(index, inputs) if model.drops_in_tests else outputs, plain.predict(0, inputs)
+        outputs, expected = (
+            stack.predict(index, inputs) if model.facts.drops_in_tests else outputs,
+            plain.predict(0, inputs),
+        )
     if not agree(outputs, expected, TOLERANCES[stack.engine.precision], 1e-5):
         if isinstance(stack, PlainStack):
             raise _cannot_be_repeated(cell)

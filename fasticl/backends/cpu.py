@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,6 @@ from fasticl.backends.shared_prefix import Sharing, joined, sharing_of
 from fasticl.backends.stack import Engine, Stack, optimiser_settings
 from fasticl.errors import FasticlError
 from fasticl.grid.cell import Cell
-from fasticl.models.base import Model
 from fasticl.models.rest import Rest
 from fasticl.optimisers.base import State
 from fasticl.tasks.hcg import training_tables
@@ -89,11 +88,19 @@ TASKS = {
         loss_on=("all", "context", "labels", "index", "unindexed"),
     ),
 }
-# Each gives the matrices that take Muon's step in optimiser.h, where the rest take AdamW's or SGD's.
-OPTIMISERS: dict[str, FastPath[Callable[[Model], Sequence[tuple[int, int, int]]]]] = {
-    "adamw": FastPath(lambda model: [], "beta1 beta2 eps weight_decay clip"),
-    "muon": FastPath(lambda model: model.hidden_matrices, "beta1 beta2 eps weight_decay clip"),
-    "sgd": FastPath(lambda model: [], "beta1 beta2 eps weight_decay clip"),
+
+
+class _Update(NamedTuple):
+    """All the steps that optimiser.h can take. Any other optimiser needs C++ of its own before it gets a row here."""
+
+    has_moments: bool  # AdamW's step, and otherwise SGD's
+    has_muon: bool  # on the hidden matrices
+
+
+OPTIMISERS = {
+    "adamw": FastPath(_Update(has_moments=True, has_muon=False), "beta1 beta2 eps weight_decay clip"),
+    "muon": FastPath(_Update(has_moments=True, has_muon=True), "beta1 beta2 eps weight_decay clip"),
+    "sgd": FastPath(_Update(has_moments=False, has_muon=False), "beta1 beta2 eps weight_decay clip"),
 }
 
 
@@ -104,7 +111,7 @@ def shape_of(cell: Cell, sharing: Sharing | None = None) -> Shape:
         assert isinstance(shape, Shape), f"{shape}, so `choose` picks another back end"
         return shape
     body, *arguments = MODELS[cell["model"]].code(dict(cell.model.settings))
-    table = "embed.bias" not in [parameter.name for parameter in cell.model.parameters]
+    table = "embed.bias" not in cell.model.shapes
     layout = cell.layout._replace(tokens=sharing.tokens, reads=range(sharing.tokens)) if sharing else cell.layout
     code = hand_written(body, arguments, table, sharing or [layout.tokens])
     sequences = cell["batch"] // sharing.queries if sharing else cell["batch"]
@@ -159,7 +166,7 @@ class CpuStack(Stack):
     def __init__(self, engine: Engine, cell: Cell, size: int) -> None:
         super().__init__(engine, cell, size)
         self._fused_optimiser = optimiser_path(OPTIMISERS, cell)
-        self._muon = self._fused_optimiser(self.model) if self._fused_optimiser else []
+        self._muon = self.model.hidden_matrices if self._fused_optimiser and self._fused_optimiser.has_muon else []
         self._dropout = 0.0 if self.no_fast_path(cell) else dict(self.model.settings).get("dropout", 0.0)
         self._can_share = not (self.no_fast_path(cell) or self._dropout)  # each prompt drops its own parts of a prefix
         self._cell, self._kernels = cell, dict[Sharing | None, Kernel]()
@@ -175,7 +182,7 @@ class CpuStack(Stack):
         if sharing not in self._kernels:
             with self.timing("compiling"), _explained():
                 shape = shape_of(self._cell, sharing)
-                self._kernels[sharing] = Kernel(shape, self._dropout, self._muon, self.model.spared)
+                self._kernels[sharing] = Kernel(shape, self._dropout, self._muon, self.model.facts.spared)
         return self._kernels[sharing]
 
     def load(self, cells: Sequence[Cell], states: Sequence[State], rests: Sequence[Rest] = ()) -> None:
@@ -211,7 +218,7 @@ class CpuStack(Stack):
         hyper = Hyper(
             mean_rate=1 - cell["beta1"],
             square_rate=1 - cell["beta2"],
-            is_sgd=cell["optimiser"] == "sgd",
+            is_sgd=not self._fused_optimiser.has_moments,
             **{name: cell[name] for name in ("eps", "weight_decay", "clip")},
         )
         batches = self._batches(steps)
@@ -226,7 +233,7 @@ class CpuStack(Stack):
         batch = self._batches(range(step, step + 1))
         loss, grads = self._kernel.gradients(self._state.params, *batch, self._cell["seed"], step)
         optimiser = self._cell.optimiser(
-            self.model.hidden_matrices, self.model.spared, **optimiser_settings(self.cells)
+            self.model.hidden_matrices, self.model.facts.spared, **optimiser_settings(self.cells)
         )
         stacked = State(*(buffer[None] for buffer in self._state))
         norm = optimiser.update(stacked, grads[None], rate.view(1, 1), torch.tensor(step))

@@ -31,7 +31,7 @@ def _ends(engine: Engine, cell: Cell) -> int:
 
 def model_bytes(engine: Engine, cell: Cell) -> int:
     """An estimate, on the high side, of one model's memory in training."""
-    kept = cell.model.activations + 3 * _ends(engine, cell)
+    kept = cell.model.facts.activations + 3 * _ends(engine, cell)
     # The CPU kernel works on 16 sequences at a time. Fused kernels keep under half of what plain PyTorch does.
     sequences = {"cpu": 8.0, "triton": cell["batch"] / 2}.get(engine.backend, cell["batch"])
     data = (block_steps(cell) + 2) * step_numbers(cell)  # the prompts that are drawn ahead, and their making
@@ -47,7 +47,7 @@ def test_bytes(cell: Cell) -> int:
 
 def test_piece(model: Model, batch: int) -> int:
     """How many prompts a test of a whole stack gives each model at a time."""
-    return max(batch, _TEST_PIECE_NUMBERS // model.activations)
+    return max(batch, _TEST_PIECE_NUMBERS // model.facts.activations)
 
 
 def free_bytes(engine: Engine) -> int:

@@ -1,17 +1,20 @@
 """The `plain` back end: one cell in a module of its own, under torch.optim. It defines what the others must give."""
 
-from collections.abc import Collection, Sequence
-from contextlib import nullcontext
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
 
 from fasticl.backends.stack import Engine, Stack
-from fasticl.errors import UserCodeError
+from fasticl.errors import SettingsError, UserCodeError
 from fasticl.grid.cell import Cell
 from fasticl.models.attributes import Attributes, CannotRestoreError
+from fasticl.models.axes import axes_of
+from fasticl.models.intercept import Intercept
+from fasticl.models.maps import Maps
 from fasticl.models.rest import Rest
-from fasticl.models.running import at_step
+from fasticl.models.running import at_step, has_fast_path
 from fasticl.models.tracing import trace_module
 from fasticl.optimisers.base import State
 from fasticl.optimisers.plain import PlainOptimiser
@@ -30,7 +33,7 @@ class PlainStack(Stack):
 
     def __init__(self, engine: Engine, cell: Cell, size: int = 1) -> None:
         super().__init__(engine, cell, size)
-        self._names = [parameter.name for parameter in self.model.parameters]
+        self._names = self.model.facts.trained
         self.ablated: Collection[Head] = ()  # the heads that are switched off
 
     @classmethod
@@ -97,16 +100,43 @@ class PlainStack(Stack):
         self._read()
         return self._rest
 
-    def _outputs(self, module: nn.Module, inputs: Tensor, training: bool, step: int) -> Tensor:
-        device = self.engine.device
+    @contextmanager
+    def _step_of(self, module: nn.Module, training: bool, batch: int, step: int) -> Iterator[Intercept]:
+        """Nothing stands between the module and PyTorch, unless it has dropout whose masks can be counted."""
+        device, facts = self.engine.device, self.model.facts
+        drops = facts.drops_in_training if training else facts.drops_in_tests
         on_device = torch.device(device) if device != "cpu" else nullcontext()
-        seed = self._cell["seed"]
-        with at_step(module, training, len(inputs), seed, step, device, self.ablated) as calls, calls, on_device:
-            return calls.read(module, inputs.clone(), self.layout)
+        with (
+            at_step(module, training, batch, self._cell["seed"], step, device) as calls,
+            calls if drops and not has_fast_path(module) else nullcontext(),
+            on_device,
+        ):
+            yield calls
+
+    def _outputs(self, module: nn.Module, inputs: Tensor, step: int = 0) -> Tensor:
+        with self._step_of(module, False, len(inputs), step) as calls:
+            return calls.read(module, inputs.clone(), self.layout).float()
+
+    def _ablated_outputs(self, module: nn.Module, inputs: Tensor, step: int, ablated: Collection[Head]) -> Tensor:
+        with at_step(module, False, len(inputs), self._cell["seed"], step, inputs.device) as counted, inputs.device:
+            axes = axes_of(module, self.layout.unpack(inputs)[0] if self.layout.picks else inputs)
+            with Maps(len(inputs), axes, ablated, counted.seed, counted.step) as calls:
+                outputs = calls.read(module, inputs.clone(), self.layout).float()
+        calls.check_count()
+        return outputs
+
+    def _refuse_other_fast_path(self, module: nn.Module, inputs: Tensor) -> None:
+        """An ablation cannot take PyTorch's fast path, so the two must agree while every head is on."""
+        plain, opened = self._outputs(module, inputs), self._ablated_outputs(module, inputs, 0, ())
+        if not torch.allclose(plain, opened, rtol=1e-3, atol=1e-4, equal_nan=True):
+            raise SettingsError(
+                f"--ablate cannot switch off a head of {self.model.cls.__name__}: its outputs depend on PyTorch's fast "
+                "path, which gives zeros at padding. Give nn.TransformerEncoder enable_nested_tensor=False."
+            )
 
     def piece_size(self) -> int:
         longer = max(self.layout.tokens / self.model.layout.tokens, 1)
-        return max(int(_PIECE_NUMBERS / (self.model.activations * longer**2)), 1)
+        return max(int(_PIECE_NUMBERS / (self.model.facts.activations * longer**2)), 1)
 
     def _has_changed(self, module: nn.Module, before: Attributes) -> bool:
         return bool(self.model.impurity and Attributes.of(module).changed_since(before))
@@ -121,7 +151,11 @@ class PlainStack(Stack):
     def _predict(self, index: int, inputs: Tensor, step: int | None) -> Tensor:
         module = self._module_to_test()
         with blaming(self.model.cls, "forward"):
-            return self._outputs(module, inputs, False, step or 0).float()
+            if not self.ablated:
+                return self._outputs(module, inputs, step or 0)
+            if step is None and has_fast_path(module.eval()):
+                self._refuse_other_fast_path(module, inputs)
+            return self._ablated_outputs(module, inputs, step or 0, self.ablated)
 
     @torch.no_grad()
     def trace(self, inputs: Tensor) -> Trace:
@@ -135,9 +169,9 @@ class PlainStack(Stack):
         """The test outputs of the very module that trained, and of a fresh one with its state. Training ends here."""
         stored = self.stored_module()
         with blaming(self.model.cls, "forward"):
-            live = self._outputs(self.stored_module() if self._trained is None else self._trained, inputs, False, 0)
+            live = self._outputs(self.stored_module() if self._trained is None else self._trained, inputs)
             self._trained = None
-            return live.float(), self._outputs(stored, inputs, False, 0).float()
+            return live, self._outputs(stored, inputs)
 
     def _prepare(self, block: range) -> None:
         self._prompts, self._rates = self.draw(self._cell, self.data_steps(block)), self.rates(self._cell, block)
@@ -159,8 +193,9 @@ class PlainStack(Stack):
         rows = slice(step % self.block * self.batch, (step % self.block + 1) * self.batch)
         inputs, targets, _, mask = self._prompts[:4]
         module.zero_grad()
-        outputs = self._outputs(module, inputs[rows], True, step)
-        loss = mean_loss(outputs.float(), targets[rows], None if mask is None else mask[rows])
-        if loss.requires_grad:
-            loss.backward()
+        with self._step_of(module, True, self.batch, step) as calls:  # a checkpoint runs again in the backward pass
+            outputs = calls.read(module, inputs[rows].clone(), self.layout)
+            loss = mean_loss(outputs.float(), targets[rows], None if mask is None else mask[rows])
+            if loss.requires_grad:
+                torch.autograd.backward([loss])  # which, unlike the method, lets dropout still be counted
         return loss.detach()

@@ -136,7 +136,7 @@ class ReferenceStack(Stack):
             (grads,) = torch.autograd.grad(loss.sum(), flat)  # models share nothing, so each gets its own gradient
         buffers.losses.index_copy_(0, slot, loss.detach()[None])  # before the update: see capture.INDUCTOR_OPTIONS
 
-        optimiser = self._optimiser(self.model.hidden_matrices, self.model.spared, **buffers.settings)
+        optimiser = self._optimiser(self.model.hidden_matrices, self.model.facts.spared, **buffers.settings)
         norm = optimiser.update(buffers.state, grads, buffers.rates.index_select(0, slot).T, buffers.step)
         buffers.losses.index_add_(0, slot, torch.where(norm.T.isfinite(), 0.0, torch.nan))
         buffers.step.add_(1)
@@ -177,7 +177,7 @@ class ReferenceStack(Stack):
     def predict_each(self, indices: Sequence[int], inputs: Tensor) -> Tensor:
         """Fewer models take more prompts at a time. Dropout that stays on in tests counts its masks by batches."""
         prompts = test_piece(self.model, self.batch) * (self._size // len(indices))
-        chosen, drops, outputs = torch.tensor(indices, device=inputs.device), self.model.drops_in_tests, []
+        chosen, drops, outputs = torch.tensor(indices, device=inputs.device), self.model.facts.drops_in_tests, []
         flat, seeds = self.buffers.state.params[chosen], self.buffers.seeds[chosen]
         for step, piece in enumerate(inputs.split(self.batch if drops else prompts, 1), FIRST_TEST_STEP):
             self.between_pieces()

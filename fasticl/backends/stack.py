@@ -194,7 +194,7 @@ class Stack:
 
     def predict(self, index: int, inputs: Tensor) -> Tensor:
         """One model's outputs [count, reads, outputs], as in a test."""
-        drops = self.model.drops_in_tests
+        drops = self.model.facts.drops_in_tests
         pieces, outputs = inputs.split(self.batch if drops else min(self.piece_size(), len(inputs))), []
         for step, piece in enumerate(pieces, FIRST_TEST_STEP):
             self.between_pieces()

@@ -136,7 +136,7 @@ class TritonStack(ReferenceStack):
         )
 
     def _pick_optimiser(self, cell: Cell) -> type[Optimiser]:
-        fused = None if self.model.spared else optimiser_path(OPTIMISERS, cell)  # those decay every weight
+        fused = None if self.model.facts.spared else optimiser_path(OPTIMISERS, cell)  # those decay every weight
         return fused or cell.optimiser
 
     @classmethod

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -41,6 +41,29 @@ class Parameter(NamedTuple):
     hidden: bool
 
 
+@dataclass(frozen=True)
+class Facts:
+    """What is known of a module. A built-in one declares it, and a user's is inspected."""
+
+    parameters: list[Parameter]  # of the flat buffer: those in fp32 that get a gradient, with the `spared` last
+    shapes: dict[str, tuple[int, ...]]  # of every parameter, trained or not
+    hidden: dict[str, tuple[int, ...]]  # Muon's parameters, each with the rows and columns of its matrices
+    activations: int  # the numbers that a forward pass makes for one sequence
+    drops_in_training: bool
+    drops_in_tests: bool
+    spared: int = 0  # weights that do not decay
+    other_weights: int = 0  # that train, but are not fp32
+    unread: set[str] = field(default_factory=set)  # parameters that no op reads
+    fills_itself: bool = False  # whether its first calls leave something behind, such as a table
+    scratch: set[str] = field(default_factory=set)  # attributes that each call sets, and that none reads
+    impurity: str | None = None  # why it needs an instance of its own
+    refusal: str | None = None  # why it cannot be trained as its author meant
+
+    @property
+    def trained(self) -> list[str]:
+        return [parameter.name for parameter in self.parameters]
+
+
 def size_of(parameters: list[Parameter]) -> int:
     return sum(math.prod(parameter.shape) for parameter in parameters)
 
@@ -70,30 +93,36 @@ class Model:
             return self.cls(self.layout, **dict(self.settings))
 
     @cached_property
-    def parameters(self) -> list[Parameter]:
-        """In the order of the flat buffer."""
-        names = {parameter: name for name, parameter in self._outline.named_parameters()}
-        found = [Parameter(names.pop(own), tuple(own.shape), hidden) for own, _, hidden in self._outline.starts()]
+    def facts(self) -> Facts:
+        module = self._outline
+        names = {parameter: name for name, parameter in module.named_parameters()}
+        found = [Parameter(names.pop(own), tuple(own.shape), hidden) for own, _, hidden in module.starts()]
         assert not names, f"{self.cls.__name__}.starts leaves out {', '.join(names.values())}"
-        return found
+        dropouts = [part for part in module.modules() if isinstance(part, nn.Dropout) and part.p]
+        return Facts(
+            parameters=found,
+            shapes={name: shape for name, shape, _ in found},
+            hidden={name: shape for name, shape, hidden in found if hidden},
+            activations=module.activations,
+            drops_in_training=bool(dropouts),
+            drops_in_tests=any(isinstance(part, TestDropout) for part in dropouts),
+        )
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        return self.facts.parameters
 
     @cached_property
     def size(self) -> int:
         return size_of(self.parameters)
 
     @property
-    def activations(self) -> int:
-        return self._outline.activations
-
-    @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of every parameter, trained or not."""
-        return {parameter.name: parameter.shape for parameter in self.parameters}
+        return self.facts.shapes
 
     @property
     def hidden(self) -> dict[str, tuple[int, ...]]:
-        """Muon's parameters, each with the rows and columns of the matrices that it is made of."""
-        return {parameter.name: parameter.shape for parameter in self.parameters if parameter.hidden}
+        return self.facts.hidden
 
     @property
     def hidden_matrices(self) -> list[Matrix]:
@@ -107,13 +136,7 @@ class Model:
 
     @property
     def other_weights(self) -> int:
-        """How many train that are not fp32, and so are not in the flat buffer."""
-        return 0
-
-    @property
-    def spared(self) -> int:
-        """How many weights, at the flat buffer's end, do not decay."""
-        return 0
+        return self.facts.other_weights
 
     def views(self, flat: Tensor) -> Weights:
         """Named views of flat [..., P]."""
@@ -125,10 +148,6 @@ class Model:
         flat = torch.cat([start.init(u).float().flatten() for start, u in zip(self._outline.starts(), numbers)])
         self._outline.adjust_start(self.views(flat))
         return flat
-
-    @property
-    def drops_in_tests(self) -> bool:
-        return any(part.p for part in self._outline.modules() if isinstance(part, TestDropout))
 
     @property
     def impurity(self) -> str | None:
@@ -165,7 +184,7 @@ class Model:
         """The general path: the module under vmap."""
         module = self.template().to(device)
         first = {parameter: name for name, parameter in module.named_parameters()}
-        trained = {parameter.name for parameter in self.parameters}
+        trained = set(self.facts.trained)
         # A module that is used twice is named once here, and a weight that two modules share is named in each.
         slots = {
             f"{path}.{name}".lstrip("."): first[parameter]

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from fasticl.usercode.blame import users_line
 
+ON_THE_HOST = "control flow or shapes that depend on data"
 READS_VALUES = ("_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select")
 READS_SHAPE = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
 UNFILLED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
@@ -28,6 +29,10 @@ def is_view(op: Any) -> bool:
     return op.is_view or torch.Tag.inplace_view in op.tags or name.startswith(("_unsafe_view", "unsafe_split"))
 
 
+def _op_and_line(name: str) -> str:
+    return name.strip("_") + users_line(traceback.extract_stack())
+
+
 class Source(NamedTuple):
     """What a tensor is made from."""
 
@@ -36,6 +41,7 @@ class Source(NamedTuple):
     embedded: bool = False  # from the inputs, through a matrix or a table
     matrices: frozenset[str] = frozenset()  # for one that is made from weights alone
     last: frozenset[str] = frozenset()  # the matrices whose products reach it with no other in between
+    meetings: frozenset[tuple[int, str]] = frozenset()  # the ops behind it that mix a batch's sequences, numbered
 
     def __or__(self, other: "Source") -> "Source":  # type: ignore[override]
         return Source(*(ours | theirs for ours, theirs in zip(self, other)))  # type: ignore[operator]
@@ -58,7 +64,7 @@ class Flow(TorchDispatchMode):
         self.filters: set[str] = set()  # the weights of convolutions
         self.read: set[int] = set()  # storages
         self.written: dict[int, str] = {}  # storages that were changed in place, each with the user's line
-        self.sightings: dict[str, str] = {}  # of 'random', 'host' and 'meeting': the first op, with the user's line
+        self.causes: list[str] = []  # why it is no pure function of its weights and one sequence
 
     @property
     def hidden(self) -> set[str]:
@@ -75,11 +81,13 @@ class Flow(TorchDispatchMode):
 
     def end(self, outputs: Tensor) -> None:
         self._ends |= self.source(outputs).last
+        if meetings := self.source(outputs).meetings:
+            self.causes.append(f"the sequences of a batch meet in {min(meetings)[1]}")
 
     def __torch_dispatch__(self, op: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
         result, name = op(*arguments, **named), op.overloadpacket.__name__
         if torch.Tag.nondeterministic_seeded in op.tags:
-            self._sight("random", name)
+            self.causes.append(f"it draws random numbers other than dropout's, in {_op_and_line(name)}")
         if is_view(op) or name in (*READS_SHAPE, *UNFILLED):
             return result
         given = [value for value in tree_leaves((arguments, named)) if isinstance(value, Tensor)]
@@ -89,7 +97,11 @@ class Flow(TorchDispatchMode):
             if isinstance(value, Tensor) and declared.alias_info and declared.alias_info.is_write:
                 self.written[storage_of(value)] = users_line(traceback.extract_stack())
         source = self._source_of_result(name, arguments, given)
-        self._notice(name, source, given, made)
+        if name in READS_VALUES and (source.prompted or source.learned):
+            self.causes.append(f"it has {ON_THE_HOST}, in {_op_and_line(name)}")
+        has_batch = any(self.source(tensor).prompted and tensor.numel() % self._batch == 0 for tensor in given)
+        if has_batch and made and made[0].numel() % self._batch:  # it counts only if it reaches the outputs
+            source |= Source(meetings=frozenset([(len(self._alive), _op_and_line(name))]))
         self._sources |= {storage_of(value): source for value in made if storage_of(value) not in self._parameters}
         self._alive.append(made)
         self.numbers += sum(value.numel() for value in made) if source.prompted else 0
@@ -112,14 +124,3 @@ class Flow(TorchDispatchMode):
                 added = self.source(arguments[0]).last if _PRODUCTS[name][0] else frozenset()
                 source = source._replace(embedded=True, last=weights.matrices | added)
         return source._replace(matrices=frozenset()) if source.prompted else source
-
-    def _notice(self, name: str, source: Source, given: list[Tensor], made: list[Tensor]) -> None:
-        if name in READS_VALUES and (source.prompted or source.learned):
-            self._sight("host", name)
-        has_batch = any(self.source(tensor).prompted and tensor.numel() % self._batch == 0 for tensor in given)
-        if has_batch and made and made[0].numel() % self._batch:
-            self._sight("meeting", name)
-
-    def _sight(self, kind: str, name: str) -> None:
-        if kind not in self.sightings:
-            self.sightings[kind] = name.strip("_") + users_line(traceback.extract_stack())

@@ -8,16 +8,17 @@ import pickle
 import random
 import traceback
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointFunction
 
 from fasticl.errors import UserCodeError
 from fasticl.models.attributes import ITERATOR, Attributes, as_written, holds, outline, same
+from fasticl.models.base import Facts, Parameter
 from fasticl.models.blueprint import Blueprint
 from fasticl.models.flow import Flow, storage_of
 from fasticl.models.intercept import Intercept
@@ -26,44 +27,40 @@ from fasticl.models.shared_state import shared_state
 from fasticl.tasks.prompts import Prompts
 from fasticl.usercode.blame import blaming, place, users_line
 
-ON_THE_HOST = "control flow or shapes that depend on data"
 _PRIMES = (3, 5, 7, 11, 13, 17, 19, 23, 29, 31)
+_NO_OTHER_LOSS = "fasticl trains on the task's loss alone, and cannot add an auxiliary one"
 
 
-@dataclass(frozen=True)
-class Facts:
-    shapes: dict[str, tuple[int, ...]]  # of every parameter
-    trained: list[str]  # the fp32 parameters that get a gradient, with those that do not decay last
-    spared: int  # weights, among those, that do not decay
-    others: int  # weights of other types that get a gradient
-    unread: set[str]  # parameters that no op reads
-    hidden: dict[str, tuple[int, int]]  # Muon's parameters, each with the rows and columns of its matrices
-    activations: int  # the numbers that a forward pass makes for one sequence
-    drops_in_tests: bool
-    fills_itself: bool  # whether its first calls leave something behind, such as a table
-    scratch: set[str]  # attributes that each call sets, and that none reads
-    impurity: str | None  # why it needs an instance of its own
-
-
-def shaken(values: Tensor, generator: torch.Generator) -> Tensor:
-    """Weights that start at zero would hide what lies behind them."""
-    spread = 0.05 if values.ndim < 2 else min(0.05, 0.3 / math.sqrt(max(values.shape)))
-    return values + spread * torch.randn(values.shape, generator=generator)
+def shake(weights: Iterable[Tensor], seed: int = 0) -> None:
+    """Perturbs them in place, since weights that start at zero would hide what lies behind them."""
+    generator = torch.Generator().manual_seed(seed)
+    for values in weights:
+        spread = 0.05 if values.ndim < 2 else min(0.05, 0.3 / math.sqrt(max(values.shape)))
+        values.detach().add_(spread * torch.randn(values.shape, generator=generator, device="cpu").to(values.device))
 
 
 def _global_generators() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
-def _own_gradients(outputs: Tensor) -> list[str]:
-    waiting, seen = [outputs.grad_fn], set()
-    for node in waiting:  # grows
-        if isinstance(node, torch.autograd.function.BackwardCFunction):
-            return [f"it has a backward pass of its own ({type(node).__name__})"]
-        if node is not None and node not in seen:
+def _graph_of(outputs: Tensor) -> list[Any]:
+    """The nodes of its backward pass."""
+    nodes, seen = [outputs.grad_fn], set[Any]([None])
+    for node in nodes:  # grows
+        if node not in seen:
             seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return []
+            nodes += [following for following, _ in node.next_functions]  # type: ignore[union-attr]
+    return nodes
+
+
+def _own_gradients(graph: list[Any]) -> list[str]:
+    return [
+        "it has a reentrant checkpoint (use_reentrant=False would be faster)"
+        if isinstance(node, CheckpointFunction._backward_cls)  # noqa: SLF001
+        else f"it has a backward pass of its own ({type(node).__name__})"
+        for node in graph
+        if isinstance(node, torch.autograd.function.BackwardCFunction)
+    ]
 
 
 class _Calls(Intercept):
@@ -96,7 +93,8 @@ class _Inspection:
         self.flow, self.read = Flow(self.module, self.batch), set[int]()
         self.causes: list[str] = []  # of impurity
         self.scratch: set[str] = set()
-        self.drops_in_tests = False
+        self.drops = {True: False, False: False}  # in training, and in a test
+        self.penalty: str | None = None
 
         self.attributes = made = Attributes.of(self.module)
         self._refuse_iterators()
@@ -104,10 +102,8 @@ class _Inspection:
         self._call(0)
         self._call(1)
         self.fills_itself = bool(self.attributes.changed_since(made).keys() - self.scratch)
-        shared, generator = shared_state(self.module), torch.Generator().manual_seed(0)
-        for value in self.parameters.values():
-            if value.grad is not None:
-                value.detach().copy_(shaken(value.detach(), generator))
+        shared = shared_state(self.module)
+        shake(value for value in self.parameters.values() if value.grad is not None)
         self._call(2)
         self._call(3)
         self._refuse_shared_changes(shared)
@@ -124,15 +120,27 @@ class _Inspection:
             self._check_shape(outputs, inputs, training)
             if generators != _global_generators():
                 self.causes.append("it draws random numbers outside PyTorch")
+            graph = _graph_of(outputs)
+            self.causes += _own_gradients(graph)
             if outputs.requires_grad:
-                self.causes += _own_gradients(outputs)
                 outputs.backward(torch.ones_like(outputs))
         self.flow.end(outputs)
         self.read |= self.flow.read
-        self.drops_in_tests |= calls.drops and not training
+        self.drops[training] |= calls.drops
         self._notice_parameters()
         self.attributes = Attributes.of(self.module)
         self._notice_attributes(before, varying, is_settled=number > 1)
+        if training:
+            self._notice_penalty(graph)
+
+    def _notice_penalty(self, graph: list[Any]) -> None:
+        """It is one number, or one for each sequence, with a gradient that no loss on the outputs would reach."""
+        for path, tensors in self.attributes.live.items():
+            if any(t.numel() in (1, self.batch) and t.grad_fn and t.grad_fn not in graph for t in tensors):
+                self.penalty = (
+                    f"{place(self.cls, 'forward')} keeps a penalty in {as_written(path)}: it needs a gradient, and no "
+                    f"output depends on it. {_NO_OTHER_LOSS}. Remove it, or detach it if it is only to look at."
+                )
 
     def _varies(self, tensor: Tensor) -> bool:
         source = self.flow.source(tensor)
@@ -145,6 +153,7 @@ class _Inspection:
             raise UserCodeError(
                 f"{place(self.cls, 'forward')} gave {got} for inputs {list(inputs.shape)}"
                 f"{'' if training else ' in eval mode'}. It must give [batch, tokens, outputs] = {wanted}."
+                + (f" {_NO_OTHER_LOSS}." if isinstance(outputs, tuple | list | dict) else "")
             )
         if not outputs.is_floating_point():
             raise UserCodeError(f"{place(self.cls, 'forward')} gave {outputs.dtype}. It must give real numbers.")
@@ -203,10 +212,10 @@ class _Inspection:
                 causes.append(f"{name} has a hook on its gradient")
         return causes
 
-    def _hidden(self) -> dict[str, tuple[int, int]]:
+    def _hidden(self) -> dict[str, tuple[int, ...]]:
         """A matrix that these calls never reached may be used later, and is hidden unless it is a table."""
         tables = [part.weight for part in self.module.modules() if isinstance(part, nn.Embedding)]
-        hidden = {}
+        hidden: dict[str, tuple[int, ...]] = {}
         for name, value in self.parameters.items():
             is_unreached = value.grad is None and value.ndim == 2 and not any(value is table for table in tables)
             if (name in self.flow.hidden or is_unreached) and not value.is_complex():
@@ -220,30 +229,21 @@ class _Inspection:
         learning = {name: value for name, value in self.parameters.items() if value.grad is not None}
         spared = [name for name, value in learning.items() if getattr(value, "_no_weight_decay", False)]
         trained = sorted((name for name in learning if learning[name].dtype == torch.float32), key=spared.__contains__)
-        sightings = self.flow.sightings
-        causes = [
-            *self.causes,
-            *self._causes_in_parameters(),
-            *([f"it has {ON_THE_HOST}, in {sightings['host']}"] if "host" in sightings else []),
-            *(
-                [f"it draws random numbers other than dropout's, in {sightings['random']}"]
-                if "random" in sightings
-                else []
-            ),
-            *([f"the sequences of a batch meet in {sightings['meeting']}"] if "meeting" in sightings else []),
-        ]
+        causes, hidden = [*self.causes, *self._causes_in_parameters(), *self.flow.causes], self._hidden()
         if not (learning or (causes and any(value.requires_grad for value in self.parameters.values()))):
             raise UserCodeError(f"{self.cls.__name__} has no parameters to train: none gets a gradient.")
         return Facts(
+            parameters=[Parameter(name, tuple(learning[name].shape), name in hidden) for name in trained],
             shapes={name: tuple(value.shape) for name, value in self.parameters.items()},
-            trained=trained,
             spared=sum(learning[name].numel() for name in trained if name in spared),
-            others=sum(value.numel() for name, value in learning.items() if name not in trained),
+            other_weights=sum(value.numel() for name, value in learning.items() if name not in trained),
             unread={name for name, storage in self.storages.items() if storage not in self.read},
-            hidden=self._hidden(),
+            hidden=hidden,
             activations=max(self.flow.numbers // self.batch, 1),
-            drops_in_tests=self.drops_in_tests,
+            drops_in_training=self.drops[True],
+            drops_in_tests=self.drops[False],
             fills_itself=self.fills_itself,
             scratch=self.scratch,
             impurity=next(iter(causes), None),
+            refusal=self.penalty,
         )

@@ -2,15 +2,16 @@
 
 import math
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fasticl.tasks.heads import Head
 from fasticl.tasks.prompts import Layout
 from fasticl_kernels import philox
 
@@ -43,8 +44,15 @@ class Intercept(TorchFunctionMode):
             functional.one_hot: _one_hot,
             functional.conv1d: _conv1d,
             functional.linear: self._remembered_linear,
+            torch._nested_tensor_from_mask_left_aligned: lambda *_: False,  # noqa: SLF001  it only picks a fast path
         }
-        return ours.get(function, function)(*arguments, **named or {})
+        with self._keeping_activations():
+            return ours.get(function, function)(*arguments, **named or {})
+
+    def _keeping_activations(self) -> AbstractContextManager[None]:
+        """A checkpoint would run its block again once the weights and the sites have gone. The innermost hooks win."""
+        in_checkpoint = torch._C._autograd._top_saved_tensors_default_hooks(False)  # noqa: SLF001
+        return saved_tensors_hooks(Tensor.detach, lambda kept: kept) if in_checkpoint else nullcontext()
 
     def read(self, module: Callable[[Tensor], Tensor], packed: Tensor, layout: Layout) -> Tensor:
         """A module's outputs at the positions that are read.
@@ -75,8 +83,8 @@ class Intercept(TorchFunctionMode):
         """A subclass may do this itself. All three are [batch, heads, tokens, size]."""
         return None
 
-    def saw_attention(self, weights: Tensor) -> Tensor:
-        """Called with each map of attention that is computed here. It returns the one to use."""
+    def saw_attention(self, scores: Tensor, weights: Tensor) -> Tensor:
+        """Called with each softmax of attention that is computed here. It returns the weights to use."""
         return weights
 
     def _site(self, rate: float) -> int:
@@ -120,14 +128,30 @@ class Intercept(TorchFunctionMode):
             barred = ~attn_mask if attn_mask.dtype == torch.bool else attn_mask == -math.inf
             empty = (barred | later if is_causal else barred).all(-1, keepdim=True)
             weights = scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
-        return self._dropped(self.saw_attention(weights), dropout_p, site).to(value.dtype) @ value
+        return self._dropped(self.saw_attention(scores, weights), dropout_p, site).to(value.dtype) @ value
 
 
 class OnlyDropout(Intercept):
     """For a plain loop: every call is PyTorch's own, unless it drops."""
 
+    def __init__(self, batch: int, seed: Tensor, step: Tensor) -> None:
+        super().__init__(batch, seed, step)
+        self._trains, self._first_sites = torch.is_grad_enabled(), dict[int, int]()
+
+    def _keeping_activations(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def drop(self, x: Tensor, rate: float, site: int) -> Tensor:
+        """A checkpoint rewinds the global generator to run its block again, so a draw from that identifies the site."""
+        if self._trains:
+            site = self._first_sites.setdefault(int(torch.randint(1 << 62, (), device="cpu")), site)
+        return super().drop(x, rate, site)
+
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
         named = named or {}
+        if function is torch.autograd.backward:  # given edges, it leaves this mode on for a checkpoint's second run
+            with self:
+                return function([get_gradient_edge(tensor) for tensor in arguments[0]], **named)
         attends = function is functional.scaled_dot_product_attention
         if attends and not named.get("dropout_p", next(iter(arguments[4:]), 0)):
             self._site(0)
@@ -146,30 +170,3 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     classes = torch.arange(num_classes if num_classes > 0 else int(tensor.max()) + 1, device=tensor.device)
     checked = functional.embedding(tensor, classes[:, None]) if tensor.is_cpu else tensor[..., None]
     return (checked == classes).long()
-
-
-class Maps(Intercept):
-    """Collects the maps of attention, in which the `ablated` heads have zeros. With no seed, dropout is PyTorch's."""
-
-    def __init__(
-        self, batch: int, seed: Tensor | None = None, step: Tensor | None = None, ablated: Collection[Head] = ()
-    ) -> None:
-        super().__init__(batch, seed, step)
-        self.maps: list[Tensor] = []
-        self._ablated = ablated
-
-    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
-        result = super().__torch_function__(function, types, arguments, named)
-        softmax = function in (functional.softmax, torch.softmax, Tensor.softmax)
-        if softmax and result.ndim > 2 and result.shape[-1] == result.shape[-2]:  # attention that is written out
-            return self.saw_attention(result)
-        return result
-
-    def drop(self, x: Tensor, rate: float, site: int) -> Tensor:
-        return functional.dropout(x, rate) if self.seed is None else super().drop(x, rate, site)
-
-    def saw_attention(self, weights: Tensor) -> Tensor:
-        by_head = weights.reshape(self.batch, -1, *weights.shape[-2:]).clone()
-        by_head[:, [head.index for head in self._ablated if head.layer == len(self.maps)]] = 0
-        self.maps.append(by_head)
-        return by_head.reshape(weights.shape).clone() if self._ablated else weights

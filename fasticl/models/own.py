@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from fasticl.errors import UserCodeError
 from fasticl.models.attributes import Attributes, same
-from fasticl.models.base import Counters, Forward, Model, Parameter, Weights
+from fasticl.models.base import Counters, Facts, Forward, Model, Weights
 from fasticl.models.blueprint import Blueprint
 from fasticl.models.influence import Run, sees_other_sequences, token_that_sees_ahead
-from fasticl.models.inspection import Facts, inspect_module, shaken
+from fasticl.models.inspection import inspect_module, shake
 from fasticl.models.intercept import Intercept
 from fasticl.models.rest import Rest
 from fasticl.models.running import outputs_of
@@ -65,11 +65,9 @@ class Family:
     def _first_constants(self) -> list[Any]:
         return self._constants(0)
 
-    def _shaken_module(self, shake: int = 0) -> nn.Module:
-        module, generator = self.blueprint.module(), torch.Generator().manual_seed(shake)
-        for name in self.facts.trained:
-            values = module.get_parameter(name).detach()
-            values.copy_(shaken(values, generator))
+    def _shaken_module(self, seed: int = 0) -> nn.Module:
+        module = self.blueprint.module()
+        shake(map(module.get_parameter, self.facts.trained), seed)
         return module
 
     def _runner(self, make: Callable[[], nn.Module], training: bool) -> Run:
@@ -117,33 +115,8 @@ class OwnModel(Model):
         return self.family.blueprint.module(seed)
 
     @cached_property
-    def parameters(self) -> list[Parameter]:
-        facts = self.family.facts
-        return [Parameter(name, facts.shapes[name], name in facts.hidden) for name in facts.trained]
-
-    @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return self.family.facts.shapes
-
-    @property
-    def hidden(self) -> dict[str, tuple[int, ...]]:
-        return dict(self.family.facts.hidden)
-
-    @property
-    def other_weights(self) -> int:
-        return self.family.facts.others
-
-    @property
-    def spared(self) -> int:
-        return self.family.facts.spared
-
-    @property
-    def activations(self) -> int:
-        return self.family.facts.activations
-
-    @property
-    def drops_in_tests(self) -> bool:
-        return self.family.facts.drops_in_tests
+    def facts(self) -> Facts:
+        return self.family.facts
 
     @property
     def impurity(self) -> str | None:
@@ -157,7 +130,7 @@ class OwnModel(Model):
 
     def misfit(self, rest: Rest) -> str | None:
         ours = self.rest(rest.seed)
-        read = rest.tensors.keys() - self.family.facts.unread
+        read = rest.tensors.keys() - self.facts.unread
         fits = self.family.model(rest.seed) is self and not rest.moments and not rest.updates
         if fits and all(same(rest.tensors[name], ours.tensors.get(name)) for name in read):
             return None
@@ -165,7 +138,7 @@ class OwnModel(Model):
 
     def fill(self, module: nn.Module) -> nn.Module:
         """Lets a fresh module fill the tables that it fills at its first calls."""
-        for training in (True, False) if self.family.facts.fills_itself else ():
+        for training in (True, False) if self.facts.fills_itself else ():
             with blaming(self.cls, "forward"):
                 outputs_of(module, self.family.draw(2).inputs, training)
         return module
@@ -204,6 +177,8 @@ class OwnModel(Model):
         return forward
 
     def check(self, task: Task) -> None:
+        if self.facts.refusal:
+            raise UserCodeError(self.facts.refusal)
         if not task.may_look_ahead:
             self._refuse_seeing_ahead(self.family.token_that_sees_ahead)
 
@@ -220,7 +195,7 @@ class OwnModel(Model):
 
     def notes(self, optimiser: str) -> list[str]:
         name, notes = self.cls.__name__, []
-        if self.drops_in_tests:
+        if self.facts.drops_in_tests:
             notes.append(
                 f"Warning: {name} has dropout in eval mode too, so its tests are noisy, as they would be in PyTorch. "
                 "If that is not meant, give a rate of 0 unless self.training."
@@ -233,7 +208,7 @@ class OwnModel(Model):
 @lru_cache(maxsize=4)
 def _start(model: OwnModel, seed: int) -> tuple[Tensor, Rest]:
     """A seed's flat buffer and the rest, with any tables that the module fills for itself."""
-    module, facts = model.module(seed), model.family.facts
+    module, facts = model.module(seed), model.facts
     weights = [module.get_parameter(name).detach().flatten() for name in facts.trained]
     flat, rest = torch.cat([torch.zeros(0), *weights]), Rest.of(module, seed, facts.trained)
     if facts.fills_itself and not model.impurity:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot, silu
 
 from fasticl.errors import SettingsError
-from fasticl.models.intercept import Maps
+from fasticl.models.maps import Maps
 from fasticl.tasks.heads import Head
 from fasticl.tasks.prompts import LARGEST_ONE_HOT, Layout
 from fasticl.tasks.testing import Trace
@@ -154,7 +154,7 @@ class SequenceModel(nn.Module):
 
     def trace(self, inputs: Tensor, ablated: Collection[Head] = ()) -> Trace:
         """The output, with the hidden states and attention maps behind it."""
-        with Maps(len(inputs), ablated=ablated) as attention:
+        with Maps(len(inputs), None, ablated) as attention:
             hidden = self.hidden_states(inputs)
         return Trace(self.readout(self.norm(hidden[-1])), hidden, attention.maps)
 

@@ -1,12 +1,14 @@
 """Opens up the forward pass of any module."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
-from fasticl.models.intercept import Maps
+from fasticl.models.axes import UnknownAxesError, axes_of
+from fasticl.models.maps import Maps
+from fasticl.models.running import has_fast_path
 from fasticl.models.sequence import SequenceModel
 from fasticl.tasks.heads import Head
 from fasticl.tasks.testing import Trace
@@ -39,10 +41,27 @@ def _entries(entry: nn.Module) -> list[nn.Module]:
     return [entry]
 
 
+class _Unknown(Sequence[Tensor]):
+    """Stands for maps whose axes were not found, so that the rest of a trace can still be used."""
+
+    def __init__(self, error: UnknownAxesError) -> None:
+        self._error = error
+
+    def __getitem__(self, index: Any) -> Any:
+        raise self._error
+
+    def __len__(self) -> int:
+        raise self._error
+
+
 def trace_module(module: nn.Module, inputs: Tensor, ablated: Collection[Head] = ()) -> Trace:
     """Its hidden states are copies of its layers' outputs [B, T, ...], in the order in which they ran."""
     if isinstance(module, SequenceModel):
         return module.trace(inputs, ablated)
+    try:
+        axes, unknown = axes_of(module, inputs), None
+    except UnknownAxesError as error:
+        axes, unknown = [], _Unknown(error)
     states: list[tuple[Tensor, Tensor]] = []
 
     def keep(part: nn.Module, arguments: Any, output: Any) -> None:
@@ -52,8 +71,11 @@ def trace_module(module: nn.Module, inputs: Tensor, ablated: Collection[Head] = 
         elif isinstance(output, Tensor) and output.ndim > 2 and output.shape[1::-1] == inputs.shape[:2]:
             states.append((output, output.transpose(0, 1).clone()))  # PyTorch's own layers put the tokens first
 
-    with ExitStack() as hooks, Maps(len(inputs), ablated=ablated) as attention:
+    with ExitStack() as hooks, Maps(len(inputs), axes, ablated) as attention:
         for layer in dict.fromkeys(_layers(module)):
             hooks.enter_context(layer.register_forward_hook(keep))
         output = module(inputs.clone())
-    return Trace(output, [copy for state, copy in states if state is not output], attention.maps)
+    attention.check_count()
+    hidden = [copy for state, copy in states if state is not output]
+    output = module(inputs.clone()) if has_fast_path(module) and not ablated else output
+    return Trace(output, hidden, attention.maps if unknown is None else cast(list[Tensor], unknown))

@@ -61,6 +61,11 @@ class Reentrant(Plain):
         return checkpoint(block, x, use_reentrant=True)
 
 
+class Nested(Plain):
+    def run(self, block, x):
+        return checkpoint(lambda x: checkpoint(block, x, use_reentrant=True), x, use_reentrant=True)
+
+
 class Looped(Plain):
     def __init__(self, features, outputs):
         super().__init__(features, outputs)
@@ -83,9 +88,17 @@ def losses(backend, model, **settings):
     return fresh_stack(engine, cells).advance(0, 4)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
-@pytest.mark.parametrize("model", [Checkpointed, Reentrant])
-def test_checkpointing_changes_no_number(backend, model):
+@pytest.mark.parametrize(
+    ("backend", "model"),
+    [
+        ("cpu", Checkpointed),
+        ("reference", Checkpointed),
+        ("plain", Checkpointed),
+        ("plain", Reentrant),
+        ("plain", Nested),
+    ],
+)
+def test_checkpointing_a_block_with_dropout_changes_no_number(backend, model):
     assert torch.equal(losses(backend, model), losses(backend, Plain))
 
 

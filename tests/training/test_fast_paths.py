@@ -107,6 +107,13 @@ def test_a_new_optimiser_is_never_taken_for_adamw(backend, monkeypatch):
     torch.testing.assert_close(losses(backend, cell_of(optimiser="sign")), expected, rtol=2e-4, atol=0)
 
 
+def test_the_cpu_kernel_takes_the_step_that_an_optimisers_row_names(monkeypatch):
+    expected = losses("cpu", cell_of(optimiser="sgd"))
+    assert not torch.equal(losses("cpu", cell_of(optimiser="adamw")), expected)
+    monkeypatch.setitem(cpu.OPTIMISERS, "adamw", cpu.OPTIMISERS["sgd"])
+    assert torch.equal(losses("cpu", cell_of(optimiser="adamw")), expected)
+
+
 def test_a_count_that_a_fast_path_has_only_in_part_takes_the_general_path():
     assert all("--mlp-ratio 0" in BACKENDS[backend].no_fast_path(cell_of(mlp_ratio=0)) for backend in FAST)
 

@@ -16,8 +16,7 @@ from fasticl.backends.compiler.scalars import stop
 from fasticl.backends.compiler.statements import Attention, Dropout, Traced
 from fasticl.backends.compiler.values import View
 from fasticl.models.base import Model
-from fasticl.models.flow import READS_SHAPE, READS_VALUES, UNFILLED, is_view
-from fasticl.models.inspection import ON_THE_HOST
+from fasticl.models.flow import ON_THE_HOST, READS_SHAPE, READS_VALUES, UNFILLED, is_view
 from fasticl.models.intercept import Intercept
 from fasticl.models.running import running
 
