@@ -7,7 +7,7 @@ from pathlib import Path
 import fasticl
 from bench.machine import markdown
 
-SEEDS = 4
+SEEDS = 6
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,8 +1,10 @@
 """The releases themselves: their folders carry on here, and the programs of the last one's manual run here."""
 
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +15,24 @@ from tests.store.test_migration import assert_has_its_tables
 from tests.store.write_folders import OWN
 from tests.test_docs import run_examples
 
-RELEASES = ["3fcacae", "8b2f2b6"]
+RELEASES = ["3fcacae", "8b2f2b6"]  # that wrote format 1
+RECIPE = """
+preset = "laptop"
+out = "recipe"
+steps = 10
+examples = 4
+seeds = 2
+test_prompts = 8
+eval = [{ delta = 0, baselines = false }]
+variants = { slow = { lr = 0.001 } }
+figure = [{ name = "mine", table = "eval", x = "variant", y = "mse" }]
+
+[[claim]]
+says = "It"
+measure = { table = "eval", column = "mse", where = { variant = "slow" } }
+relation = "above"
+against = 0
+"""
 FROM_PYTHON = """
 import fasticl
 from project.net import Net
@@ -74,14 +93,36 @@ def test_its_folders_open_whole_and_carry_on(release, tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def last_release(tmp_path_factory):
-    return checked_out(RELEASES[-1], tmp_path_factory.mktemp("release") / "tree")
+    return checked_out("baf45fd", tmp_path_factory.mktemp("release") / "tree")
 
 
-def test_what_has_changed_since_leaves_its_cells_as_they_were_trained(last_release, tmp_path, monkeypatch):
+def run_with(tree, *program):
+    path = os.pathsep.join(map(str, [tree, tree / "kernels"]))
+    subprocess.run([sys.executable, *program], env=os.environ | {"PYTHONPATH": path}, check=True)
+
+
+def test_the_last_releases_folders_open_whole_and_carry_on(last_release, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.toml").write_text(RECIPE)
+    run_with(last_release, ROOT / "tests/store/write_folders.py")
+    run_with(last_release, "-c", "import fasticl; fasticl.Recipe('mine.toml').run(quiet=True)")
+    for name in ("cap", "further", "recipe"):
+        original = shutil.copytree(name, f"{name}-original")
+        assert {path.name for path in fasticl.Run(name).plot()} >= {path.name for path in Path(name).glob("*.png")}
+        assert_has_its_tables(tmp_path / name, Path(original))
+    cells = {path: path.read_bytes() for path in tmp_path.glob("*/cells/*")}
+
+    recipe = fasticl.Recipe("mine.toml")
+    (before,) = recipe.verdicts(fasticl.Run("recipe"))
+    assert len(before.seeds) == 2 and recipe.verdicts(recipe.run(quiet=True)) == [before]
+    assert train(fasticl.Grid("project/ramp.py:Ramp", label="1,01", **OWN), "own").status().done == 4
+    assert cells == {path: path.read_bytes() for path in tmp_path.glob("*/cells/*")}
+
+
+def test_what_has_changed_since_leaves_its_cells_as_they_were_trained(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text(OLD_HABITS)
-    path = os.pathsep.join(map(str, [last_release, last_release / "kernels"]))
-    subprocess.run([sys.executable, "-c", WITH_OLD_HABITS], env=os.environ | {"PYTHONPATH": path}, check=True)
+    run_with(checked_out(RELEASES[-1], tmp_path / "release"), "-c", WITH_OLD_HABITS)
     for folder in ("alibi", "own"):
         run = fasticl.Run(folder, trust=True)
         for seed in (0, 1):
@@ -96,7 +137,18 @@ def test_what_has_changed_since_leaves_its_cells_as_they_were_trained(last_relea
 @pytest.mark.renders
 @pytest.mark.parametrize(
     "page",
-    ["boundaries", "clusters", "first-diagram", "guidance", "own-task", "project", "python", "recipes", "sweeps"],
+    [
+        "boundaries",
+        "clusters",
+        "first-diagram",
+        "guidance",
+        "inside",
+        "own-task",
+        "project",
+        "python",
+        "recipes",
+        "sweeps",
+    ],
 )
 def test_the_last_releases_manual_runs_unchanged(page, last_release, tmp_path, monkeypatch):
     assert run_examples(last_release / f"docs/{page}.md", tmp_path, monkeypatch)
