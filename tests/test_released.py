@@ -107,7 +107,7 @@ def test_the_last_releases_folders_open_whole_and_carry_on(last_release, tmp_pat
     run_with(last_release, ROOT / "tests/store/write_folders.py")
     run_with(last_release, "-c", "import fasticl; fasticl.Recipe('mine.toml').run(quiet=True)")
     for name in ("cap", "further", "recipe"):
-        original = shutil.copytree(name, f"{name}-original")
+        original = shutil.copytree(name, f"{name}-format-2")
         assert {path.name for path in fasticl.Run(name).plot()} >= {path.name for path in Path(name).glob("*.png")}
         assert_has_its_tables(tmp_path / name, Path(original))
     cells = {path: path.read_bytes() for path in tmp_path.glob("*/cells/*")}

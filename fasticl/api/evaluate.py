@@ -40,7 +40,7 @@ def answer_columns(parts: Iterable[Columns]) -> Columns:
 def _ask_cell(folder: Folder, stack: Stack, cell: Cell, steps: list[int], questions: Questions) -> Iterator[Columns]:
     for step in steps:
         load_stored(stack, cell, folder, *folder.read_weights(cell.id, None if step == cell["steps"] else step))
-        no_nearest = cache(partial(has_no_nearest, stack))
+        no_nearest = cache(partial(has_no_nearest, stack, step))
         for rows in questions.answers(stack, step):
             if distance_columns(rows):
                 rows[NO_NEAREST] = [no_nearest()] * max(map(len, rows.values()))

@@ -45,9 +45,9 @@ def _losses(targets: Tensor, outputs: Tensor) -> dict[str, Tensor]:
     return {"loss": position_losses(outputs, targets)}
 
 
-def draw_against_constant(task: Task, chunk: Chunk) -> Trial:
-    """Some of the prompts that are trained on. A model that knows them by heart has learned something."""
-    prompts = _draw(task, TRAINED_ON, chunk)
+def draw_against_constant(task: Task, step: int, chunk: Chunk) -> Trial:
+    """Some of the prompts that are `TRAINED_ON`, or of those of a step of training."""
+    prompts = _draw(task, step, chunk)
     return Trial(prompts.packed, None, partial(against_constant, targets=prompts.targets, mask=prompts.mask))
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from operator import methodcaller
 from typing import Any, NamedTuple
@@ -69,8 +70,8 @@ class _Witness:
 class _Examination:
     """Of models whose tests have the same keys and sizes."""
 
-    def __init__(self, stack: Stack, plans: dict[int, dict[Any, Task]]) -> None:
-        self._stack, self._indices, self._plans = stack, list(plans), list(plans.values())
+    def __init__(self, stack: Stack, plans: dict[int, dict[Any, Task]], step: int) -> None:
+        self._stack, self._indices, self._plans, self._step = stack, list(plans), list(plans.values()), step
         self._cells = [stack.cells[index] for index in plans]
         self.witness, self._has_all_baselines = _Witness(stack, self._indices), cache(methodcaller("has_all_baselines"))
 
@@ -120,13 +121,20 @@ class _Examination:
 
     @cached_property
     def prompt_losses(self) -> list[PromptLosses]:
-        """On prompts like the training ones, or on those of a finite training set."""
-        first = self._cells[0]
+        """On prompts like the training ones. A model that knows a finite set by heart has learned something.
+
+        A user's task may draw other prompts in a test, so for it these follow the batch of the last step.
+        """
+        first, prompts = self._cells[0], self._flag_prompts
         if first.train_prompts:
-            chunk = self._probe(min(self._flag_prompts, first.train_prompts)).whole()
-            draw = partial(training_set.draw_against_constant, first.task)
-            return [PromptLosses(**own) for own in self._measure(for_each_seed(draw, self._cells, chunk))]
-        return [PromptLosses(*(own[name] for name in PromptLosses._fields)) for own in self._on_fresh_prompts]
+            step, chunk = training_set.TRAINED_ON, self._probe(min(prompts, first.train_prompts)).whole()
+        elif first.pairing.task.code:
+            step = max(first.steps_before + self._step - 1, 0)
+            chunk = replace(self._probe(prompts).whole(), first=first["batch"])
+        else:
+            return [PromptLosses(*(own[name] for name in PromptLosses._fields)) for own in self._on_fresh_prompts]
+        trial = for_each_seed(partial(training_set.draw_against_constant, first.task, step), self._cells, chunk)
+        return [PromptLosses(**own) for own in self._measure(trial)]
 
     def early_and_late(self, place: int) -> Iterable[NDArray[Any]]:
         """Both are empty for a task that has not asked for the flag `no_context`."""
@@ -140,9 +148,9 @@ class _Examination:
         return not self._has_all_baselines(self._cells[place].task) or self.prompt_losses[place].at_chance
 
 
-def has_no_nearest(stack: Stack) -> bool:
+def has_no_nearest(stack: Stack, step: int) -> bool:
     """Whether no baseline is to be named the nearest to the stack's one model."""
-    return _Examination(stack, {0: {}}).has_no_nearest(0)
+    return _Examination(stack, {0: {}}, step).has_no_nearest(0)
 
 
 def examine(
@@ -156,7 +164,7 @@ def examine(
         kind = cell.task if cell.train_prompts else kind_of(cell.task)  # only a task's own code draws a training set
         groups[kind, cell["test_prompts"], *plan][index] = plan
     for plans in groups.values():
-        examination = _Examination(stack, plans)
+        examination = _Examination(stack, plans, step)
         tests = [{"step": step, "version": version, **findings._asdict()} for findings in examination.findings()]
         blown_up = [False] * len(tests)
         for place, (index, test) in enumerate(zip(plans, tests)):

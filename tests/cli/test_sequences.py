@@ -93,7 +93,7 @@ class Commands(RuleBasedStateMachine):
         super().__init__()
         self.home = copy_project(Path(tempfile.mkdtemp(dir=self.root)) / "project")
         self.evals, self.side_folders, self.steep, self.untried = {}, 0, 2.0, []
-        self.rebuilt, self.recipe_slope = {}, None
+        self.rebuilt, self.recipe_slope, self.has_used_a_stack = {}, None, False
 
     @property
     def folder(self):
@@ -262,6 +262,7 @@ class Commands(RuleBasedStateMachine):
     def interrupt_a_stack_and_carry_on(self, calls):
         """Its models are tested together, and their files are written in the background."""
         seeds = ",".join(map(str, STACKED_SEEDS))
+        self.has_used_a_stack = True  # which also evaluates any other cell whose tests have changed
         with pytest.MonkeyPatch.context() as patch:
             stop_after(patch, ReferenceStack, "predict_each" if calls % 2 else "advance", calls // 2)
             self.train_grid("--backend=reference", seed=seeds)
@@ -342,7 +343,7 @@ class Commands(RuleBasedStateMachine):
         written = {path.name: pd.read_csv(path) for path in self.folder.glob("*.csv")}
         cells, results = written.pop("cells.csv"), fasticl.Run(self.folder).data
         all_done, expected = (cells["status"] == "done").all(), self.expected(cells)
-        closeness = dict(rtol=1e-3, atol=1e-5) if cells["seed"].isin(STACKED_SEEDS).any() else dict(check_exact=True)
+        closeness = dict(rtol=1e-3, atol=1e-5) if self.has_used_a_stack else dict(check_exact=True)
 
         for name, frame in written.items():
             keys = results.table(name.removesuffix(".csv")).keys

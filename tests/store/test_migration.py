@@ -38,7 +38,11 @@ def assert_has_its_tables(folder, original):
             pd.read_csv(file, dtype={"label": str}, keep_default_na=False, na_values=[""])
             for file in (path, folder / path.name)
         )
-        written = written.query("decay == 0.2").drop(columns="decay") if "decay" in written else written
+        written = (
+            written.query("decay == 0.2").drop(columns="decay")
+            if "format-2" not in str(original) and "decay" in written
+            else written
+        )
         # The first release gave a phase to models that had not settled.
         columns = [column for column in written if column != "phase" or "3fcacae" not in str(original)]
         if path.name == "boundary.csv":  # their two seeds had a bootstrap interval, where six are now needed

@@ -121,6 +121,18 @@ def test_a_solved_task_raises_no_alarm_and_only_a_task_that_asks_is_held_to_its_
     assert flags == [False, no_context, False]
 
 
+class HarderInTests(fasticl.Task):
+    phases = {"generalises": "train"}  # noqa: RUF012
+
+    def sample(self, rng):
+        x = rng.normal(4, 1)
+        return fasticl.Prompts(x, x[..., 0] * (1 if rng.training else -1))
+
+
+def test_a_model_that_has_learned_its_training_prompts_and_fails_its_tests_is_not_at_chance(tmp_path):
+    assert not train(tiny(HarderInTests, "gru", steps=100, lr=0.02), tmp_path).table("scores")["at_chance"][0]
+
+
 class Faint(fasticl.Task):
     """Even an untrained model's loss is under the threshold."""
 

@@ -1,5 +1,6 @@
 """A stack's models are tested at once, and their files are written while the next stack trains."""
 
+import dataclasses
 import threading
 
 import numpy as np
@@ -17,7 +18,7 @@ from fasticl.backends.stack import Engine
 from fasticl.errors import FolderError
 from fasticl.models.rest import Rest
 from fasticl.tasks.prompts import Layout
-from fasticl.tasks.training_set import draw_against_constant
+from fasticl.tasks.training_set import TRAINED_ON, draw_against_constant
 from fasticl.training import trainee
 from fasticl.training.convergence import PromptLosses
 from fasticl.training.examining import examine
@@ -120,7 +121,12 @@ def test_each_model_gets_the_results_that_it_gets_alone_in_a_plain_loop(backend,
             assert ours == [x if isinstance(x, str) else pytest.approx(x, 1e-3, 1e-6, nan_ok=True) for x in theirs]
             trial = cell.task.draw_context_test(alone.probe(0, 16).whole())
             if cell.train_prompts:
-                trial = draw_against_constant(cell.task, alone.probe(0, min(16, cell.train_prompts)).whole())
+                trial = draw_against_constant(
+                    cell.task, TRAINED_ON, alone.probe(0, min(16, cell.train_prompts)).whole()
+                )
+            elif cell.pairing.task.code:
+                chunk = dataclasses.replace(alone.probe(0, 16).whole(), first=1)
+                trial = draw_against_constant(cell.task, cell["steps"] - 1, chunk)
             measured = trial.measure(alone.predict(0, trial.inputs))
             own = PromptLosses(*(measured[name].numpy() for name in PromptLosses._fields))
             early, late = (part.numpy()[: 16 * cell.task.learns_in_context] for part in (early, late))
