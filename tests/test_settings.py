@@ -65,6 +65,19 @@ def test_the_advice_for_a_backwards_range_works(given, advice):
 
 
 @pytest.mark.parametrize(
+    ("name", "given"),
+    [("evals", "log:1"), ("evals", "log:"), ("snapshots", "log:1"), ("blocks", "attention+"), ("blocks", "gru++gru")],
+)
+def test_the_advice_for_a_malformed_value_names_it_and_works(name, given):
+    model = "hybrid" if name == "blocks" else "transformer"
+    with pytest.raises(SettingsError) as refusal:
+        tiny(model=model, **{name: given})
+    assert str(refusal.value).startswith(f"--{name} {given}: ")
+    advice = str(refusal.value).split("as in ")[1].rstrip(".")
+    assert tiny(model=model, **{name: advice}).cells[0][name] == advice
+
+
+@pytest.mark.parametrize(
     ("line", "files"),
     [
         ("0::/a/b", {"a/cpu.max": "250000 100000", "a/b/cpu.max": "max 100000"}),

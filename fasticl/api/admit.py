@@ -10,11 +10,12 @@ import msgspec
 
 from fasticl.api.code import FolderCode, stored_code
 from fasticl.errors import FolderError
-from fasticl.grid.axes import find_columns
+from fasticl.grid.axes import DECIDED_BY, find_columns
 from fasticl.grid.cell import Cell, Settings
 from fasticl.grid.components import Component
+from fasticl.grid.equivalent import distinct, merged
 from fasticl.grid.fitting import FITTED
-from fasticl.grid.grid import Grid, distinct
+from fasticl.grid.grid import Grid
 from fasticl.grid.probe import probe_cell
 from fasticl.settings import catalog
 from fasticl.settings.schema import Schema
@@ -56,7 +57,13 @@ def cells_in(manifest: Manifest, grids: Sequence[Grid]) -> list[tuple[Cell, ...]
         for model, pairing in grid.pairings.items():
             newer = {name: setting.default for name, setting in pairing.settings.items()}
             manifest.defaults[model] = newer | manifest.defaults.get(model, grid.defaults[model])
-    return [grid.cells_under(manifest.defaults, manifest.fits_short_runs) for grid in grids]
+    pairings = {model: pairing for grid in grids for model, pairing in grid.pairings.items()}
+    stored = [
+        Cell(pairings[cell.model], manifest.settings(cell_id), cell.origin, cell_id)
+        for cell_id, cell in manifest.cells.items()
+        if cell.model in pairings and not cell.removed
+    ]
+    return [merged(grid.cells_under(manifest.defaults, manifest.fits_short_runs), stored) for grid in grids]
 
 
 def _refusal(folder: Folder, cause: str, fix: str = "") -> FolderError:
@@ -98,8 +105,9 @@ def _refuse_a_forgotten_option(folder: Folder, manifest: Manifest, grids: Sequen
     axes, dependents = find_columns(stored, manifest.schema.axes, manifest.follows)
     old, new = _values(stored), _values(cell.effective for cell in cells)
     for model, name in sorted(old.keys() & new.keys()):
-        goes_with_steps = name in FITTED and old[model, "steps"] != new[model, "steps"]
-        if name in rules or name in axes or goes_with_steps:
+        is_adjusted = name in (*FITTED, *dependents) or any(name in dict(grid.corrected.keys()) for grid in grids)
+        goes_with_another = any(old[model, other] != new[model, other] for other in DECIDED_BY.get(name, ()))
+        if name in rules or name in axes or (is_adjusted and goes_with_another):
             continue
         if name in dependents and name in manifest.follows and not any(name in grid.sweeps for grid in grids):
             raise _refusal(folder, f"was trained with {flag(name)} {manifest.follows[name]}", ", or give the same")

@@ -14,6 +14,7 @@ from fasticl.backends.stack import rate_before
 from fasticl.grid.cell import Cell
 from fasticl.grid.grid import Grid
 from fasticl.grid.machine import card_obstacle, cores
+from fasticl.grid.planted import planted_head
 from fasticl.settings import presets
 from fasticl.settings.setting import counted, flag
 
@@ -35,6 +36,13 @@ def _renaming_notes(grids: Sequence[Grid]) -> list[str]:
     ]
 
 
+def _planted_notes(grids: Sequence[Grid]) -> list[str]:
+    cells = [cell.effective for grid in grids for cell in grid.cells if not cell.origin]
+    task = grids[0].task
+    head = planted_head(cells, task.settings if task.code else ())
+    return [f"The transformer starts with {head}. --first-head random leaves it out."] if head else []
+
+
 def _rising_notes(cells: Sequence[Cell]) -> list[str]:
     return [
         f"The stored optimiser's last rate was {before:.2g}. "
@@ -48,8 +56,9 @@ def announce(grids: Sequence[Grid], options: Options, say: Callable[[str], None]
     """Says what will run, refuses what cannot, and describes this machine for run.json."""
     grid, here = grids[0], options.executor == "local"
     shapes = [group[0] for group in by_shape([cell for one in grids for cell in one.cells])]
-    notes = _renaming_notes(grids) + [note for cell in shapes for note in cell.model.notes(cell["optimiser"])]
-    notes += _rising_notes(shapes)
+    notes = _renaming_notes(grids) + _planted_notes(grids) + _rising_notes(shapes)
+    lacks_muon = any(("optimiser", "muon") in one.corrected for one in grids)
+    notes += [note for cell in shapes for note in cell.model.notes("muon" if lacks_muon else cell["optimiser"])]
     used = set()
     shapes = shapes if here else []  # a cluster's workers choose for themselves
     for cell, engine in zip(shapes, choose_each(options.backend, options.precision, shapes)):

@@ -9,9 +9,10 @@ from fasticl.api.code import FolderCode
 from fasticl.api.stored import matching_best
 from fasticl.errors import FolderError, SettingsError
 from fasticl.grid.cell import Cell, Origin, Settings
-from fasticl.grid.fitting import fitted, refuse_an_endless_warm_up
+from fasticl.grid.equivalent import distinct
+from fasticl.grid.fitting import fitted
 from fasticl.grid.follows import Rules, leader_of
-from fasticl.grid.grid import Grid, distinct, expand, read_given, read_sweeps, warn_of_idle_settings
+from fasticl.grid.grid import Grid, expand, read_given, read_sweeps
 from fasticl.process import in_float32
 from fasticl.results.results import Results
 from fasticl.results.select import not_among
@@ -51,9 +52,7 @@ class ContinuedGrid(Grid):
             )
         ]
         self._warm_up_is_given = "warmup" in changes
-        self.cells = self.cells_under(self.defaults, fits=True)
-        refuse_an_endless_warm_up(self.cells)
-        warn_of_idle_settings(self.cells, self.sweeps)
+        self._set_cells(self.cells_under(self.defaults, fits=True))
 
     def cells_under(self, defaults: Mapping[str, Settings], fits: bool) -> tuple[Cell, ...]:
         """No preset has a say in them. A stored warm-up is fitted only to a run that it would outlast."""

@@ -10,7 +10,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fasticl.results.describe import PLANTED, has_planted_head
+from fasticl.results.describe import planted_among
 from fasticl.results.phases import DIVERGED, UNSETTLED
 from fasticl.results.results import Results
 from fasticl.results.select import is_blank
@@ -131,7 +131,7 @@ def caption(figure: Figure, results: Results, *notes: str) -> None:
         models(results),
         counted(results.cells.frame["seed"][finished.index].nunique(), "seed"),
         *notes,
-        PLANTED if has_planted_head(results, results.cells.frame) else "",
+        planted_among(results, results.cells.frame),
         f"best {results.best_of}" if results.best_of else "",
         f"{results.unfinished} cells unfinished" if results.unfinished else "",
         f"{len(results.unsettled)} of {len(finished)} not settled" if len(results.unsettled) else "",

@@ -9,6 +9,13 @@ from fasticl.grid.follows import Rules, leader_of
 from fasticl.settings import catalog
 
 _RANKS = {name: rank for rank, name in enumerate(["model", *catalog.SETTINGS, "precision", "origin"])}
+# The settings that fasticl may fit or correct in some cells of a grid, each with the settings that then decide it.
+DECIDED_BY = dict.fromkeys(FITTED, ("steps",)) | {
+    "first_head": ("width", "heads"),
+    "local_layers": ("layers",),
+    "positions": ("blocks",),
+    "optimiser": ("layers",),
+}
 
 
 class Columns(NamedTuple):
@@ -22,10 +29,10 @@ def _varying(pairs: Iterable[tuple[str, Any]]) -> set[str]:
     return {name for name, count in Counter(name for name, _ in pairs).items() if count > 1}
 
 
-def _follows(cells: Sequence[Mapping[str, Any]], name: str, leader: str) -> bool:
+def _follows(cells: Sequence[Mapping[str, Any]], name: str, leaders: Sequence[str]) -> bool:
     """A folder may also hold cells that were made without the rule."""
-    pairs = {(cell.get(leader), cell.get(name)) for cell in cells}
-    return leader != "seed" and len(pairs) == len({value for value, _ in pairs})
+    pairs = {(tuple(map(cell.get, leaders)), cell.get(name)) for cell in cells}
+    return "seed" not in leaders and len(pairs) == len({value for value, _ in pairs})
 
 
 def _in_order(names: Iterable[str]) -> list[str]:
@@ -45,7 +52,8 @@ def find_columns(cells: Iterable[Mapping[str, Any]], task_axes: Sequence[str], r
         varying = _varying(pairs)
         leaders = {name: leader_of(rules[name]) for name in varying & rules.keys()}
         leaders = {name: leader for name, leader in leaders.items() if leader not in leaders}
-        leaders |= dict.fromkeys(varying.intersection(FITTED) - {*rules, *leaders.values()}, "steps")
-        free |= varying - {name for name, leader in leaders.items() if _follows(group, name, leader)}
+        deciding = {name: DECIDED_BY[name] for name in varying & DECIDED_BY.keys() - {*rules, *leaders.values()}}
+        deciding |= {name: (leader,) for name, leader in leaders.items()}
+        free |= varying - {name for name, others in deciding.items() if _follows(group, name, others)}
     leading = [*task_axes, "seed"]
     return Columns(leading + _in_order(free - set(leading)), _in_order(_varying(every_pair) - free - set(leading)))

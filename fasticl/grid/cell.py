@@ -126,11 +126,15 @@ class Cell:
         return Cell(self.pairing, self.settings | settings, self.origin)
 
     @property
+    def built_in(self) -> Settings:
+        """The settings of the catalog, under the catalog's names."""
+        return {argument: self.settings[name] for argument, name in self.pairing.built_in_names.items()}
+
+    @property
     def idle(self) -> list[str]:
         """The settings that have no effect on it. They do not tell it from another, and are blank in tables."""
         names = self.pairing.built_in_names
-        built_in = {argument: self.settings[name] for argument, name in names.items()}
-        return [names[argument] for argument in catalog.idle_settings(built_in, self.layout.symbols)]
+        return [names[argument] for argument in catalog.idle_settings(self.built_in, self.layout.symbols)]
 
     @property
     def effective(self) -> Settings:

@@ -4,7 +4,7 @@ import itertools
 import math
 import shlex
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from fasticl.errors import SettingsError
 from fasticl.grid import components
 from fasticl.grid.axes import Columns, find_columns
 from fasticl.grid.cell import Cell, Origin, Pairing, Settings
+from fasticl.grid.equivalent import corrections, distinct, merged
 from fasticl.grid.fitting import FITTED, fitted, refuse_an_endless_warm_up
 from fasticl.grid.follows import Rules, apply_rules, find_rules, leader_of
 from fasticl.grid.machine import default_preset
@@ -56,13 +57,23 @@ class Grid:
         given, self.follows = read_given(settings, self.pairings.values())
         sweeps = {name: read_sweeps(given, pairing.settings) for name, pairing in self.pairings.items()}
         self.sweeps = {name: values for model_sweeps in sweeps.values() for name, values in model_sweeps.items()}
-        self.cells = distinct(
+        self._as_given = distinct(
             self._fitted(cell, self.defaults)
             for name, pairing in self.pairings.items()
             for cell in expand(pairing, self.defaults[name], sweeps[name], self.follows)
         )
+        self._set_cells(self._as_given)
+
+    def _set_cells(self, as_given: Sequence[Cell]) -> None:
+        self.cells = merged(as_given)
+        self.corrected = {(name, cell[name]): why for cell in as_given for name, (_, why) in corrections(cell).items()}
         refuse_an_endless_warm_up(self.cells)
-        warn_of_idle_settings(self.cells, self.sweeps)
+        _warn_of_idle_settings(self.cells, self.sweeps)
+        for (name, value), why in self.corrected.items():
+            if name in self.sweeps:
+                warnings.warn(
+                    f"{flag(name)} {show(value)} has no effect, and makes no more cells, {why}.", stacklevel=5
+                )
 
     @property
     def columns(self) -> Columns:
@@ -79,14 +90,14 @@ class Grid:
         return fitted(cell, defaults[cell["model"]], [name for name in names if name and name not in given])
 
     def cells_under(self, defaults: Mapping[str, Settings], fits: bool) -> tuple[Cell, ...]:
-        """Its cells as they are where the preset has these values, by model, and `fits` them to short runs or not."""
+        """Its unmerged cells where the preset has these values, by model, and `fits` them to short runs or not."""
         if fits and all(ours.items() <= defaults[model].items() for model, ours in self.defaults.items()):
-            return self.cells
+            return self._as_given
         others = {
             model: {name: defaults[model][name] for name in ours if name not in self.sweeps}
             for model, ours in self.defaults.items()
         }
-        moved = (expand(cell.pairing, cell.settings | others[cell["model"]], {}, self.follows) for cell in self.cells)
+        moved = (expand(one.pairing, one.settings | others[one["model"]], {}, self.follows) for one in self._as_given)
         cells = itertools.chain.from_iterable(moved)
         return distinct(self._fitted(cell, defaults) if fits else cell for cell in cells)
 
@@ -173,23 +184,15 @@ def expand(
         yield cell
 
 
-def distinct(cells: Iterable[Cell]) -> tuple[Cell, ...]:
-    """Cells that differ only in settings with no effect are one."""
-    first: dict[str, Cell] = {}
-    for cell in cells:
-        first.setdefault(cell.id, cell)
-    return tuple(first.values())
-
-
-def warn_of_idle_settings(cells: Iterable[Cell], sweeps: Sweeps) -> None:
+def _warn_of_idle_settings(cells: Iterable[Cell], sweeps: Sweeps) -> None:
     for name in sweeps.keys() & {*catalog.ACTS_IF, *catalog.THOROUGHNESS}:
         having = [cell for cell in cells if cell.pairing.built_in_names.get(name) == name]
         if having and name in catalog.THOROUGHNESS and len(sweeps[name]) > 1:
             warnings.warn(
                 f"{flag(name)} changes only how a model is tested, so each is trained once and tested with "
                 f"{flag(name)} {having[0][name]}. `fasticl eval` asks stored models other questions.",
-                stacklevel=5,
+                stacklevel=6,
             )
         elif having and all(name in cell.idle for cell in having):
             condition = catalog.ACTS_IF[name].words
-            warnings.warn(f"{flag(name)} has no effect, and makes no more cells, unless {condition}.", stacklevel=5)
+            warnings.warn(f"{flag(name)} has no effect, and makes no more cells, unless {condition}.", stacklevel=6)

@@ -10,6 +10,7 @@ from torch.nn.functional import elu, scaled_dot_product_attention, silu
 
 from fasticl.errors import SettingsError
 from fasticl.models.sequence import SequenceModel, Start, TestDropout, head_size, layer_starts, make_norm, normal
+from fasticl.settings.catalog import planted_pairs
 from fasticl.tasks.prompts import Layout
 
 
@@ -167,23 +168,14 @@ class Transformer(SequenceModel):
         yield from layer_starts(self.norm)
         yield from self._readout_starts(normal(self.readout_std))
 
-    @property
-    def _planted_pairs(self) -> int:
-        """Of coordinates that the planted head reads, if there is one."""
-        is_planted = self.first_head == "previous" and self.position is not None
-        return min(self.width // self.heads, self.width // 4, 8) // 2 if is_planted else 0
-
-    def notes(self) -> list[str]:
-        note = "The transformer starts with a planted previous-token head. --first-head random leaves it out."
-        return [note] if self._planted_pairs else []
-
     def adjust_start(self, weights: dict[str, Tensor]) -> None:
         """Makes the first head look at the previous token, which training otherwise waits for on a long plateau.
 
         A quarter of the stream, up to 8 coordinates, holds sinusoids of the position and nothing else. The head's
         keys read them, and its queries read them turned back by one token. All else stays random.
         """
-        if not (pairs := self._planted_pairs):
+        pairs = planted_pairs(self.width, self.heads)
+        if self.first_head != "previous" or self.position is None or not pairs:
             return
         used, turn = 2 * pairs, 2 / 2.5 ** torch.arange(pairs, dtype=torch.float64)  # radians a token
         angles = torch.arange(self.layout.tokens)[:, None] * turn

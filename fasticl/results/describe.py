@@ -2,16 +2,14 @@
 
 import pandas as pd
 
+from fasticl.grid.planted import planted_head
 from fasticl.results.results import Results
 from fasticl.settings.setting import show
 
-PLANTED = "a planted previous-token head"
 
-
-def has_planted_head(results: Results, cells: pd.DataFrame) -> bool:
-    """Whether any of these rows of the table of cells started with one."""
-    name = "model_first_head" if "first_head" in results.manifest.users_names() else "first_head"
-    return name in cells and bool((cells[name][cells["model"] == "transformer"] == "previous").any())
+def planted_among(results: Results, cells: pd.DataFrame) -> str:
+    """Which of these rows of the table of cells started with a planted head, if any did."""
+    return planted_head(cells.to_dict("records"), results.manifest.users_names())
 
 
 def _values(cells: pd.DataFrame, name: str) -> str:
@@ -36,7 +34,7 @@ def describe_models(results: Results, owners: pd.Index) -> str:
         parts = [f"{layers} layer{'' if layers == '1' else 's'}" if layers else "", f"width {width}" if width else ""]
         is_local = model == "transformer" and (local := _values(rows, "local_layers")) not in ("", "0")
         parts += [f"a local bias in {local}" if is_local else ""]
-        parts += [PLANTED if has_planted_head(results, rows) else "", f"{steps} steps of {optimiser}"]
+        parts += [planted_among(results, rows), f"{steps} steps of {optimiser}"]
         described.append(f"{model} ({', '.join(filter(None, parts))})")
     if not described:
         return ""

@@ -275,6 +275,11 @@ def idle_settings(built_in: Mapping[str, Any], symbols: bool) -> list[str]:
     return [name for name, condition in ACTS_IF.items() if name in built_in and not condition.holds(cell)]
 
 
+def planted_pairs(width: int, heads: int) -> int:
+    """How many pairs of coordinates `--first-head previous` has room for."""
+    return min(width // heads, width // 4, 8) // 2
+
+
 def without_defaults(settings: Mapping[str, Value]) -> dict[str, Value]:
     return {name: value for name, value in settings.items() if name not in SETTINGS or value != SETTINGS[name].default}
 

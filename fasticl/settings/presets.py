@@ -11,14 +11,7 @@ SCALES = {
 }
 _MUON: _Layer = dict(optimiser="muon", beta2=0.99, warmup=50, schedule="linear", clip=1.0)
 _SMALL_TRANSFORMER: _Layer = dict(
-    layers=4,
-    heads=2,
-    mlp_ratio=2,
-    init="fan-in",
-    init_scale=1.0,
-    embed_std=0.05,
-    readout_std=0.05,
-    first_head="previous",
+    layers=4, heads=2, mlp_ratio=2, init="fan-in", init_scale=1.0, embed_std=0.05, readout_std=0.05
 )
 _GPT2: _Layer = dict(
     dropout=0.0, embed_dropout=True, test_dropout=False, qkv_bias=True, activation="gelu", scale_residuals=True
@@ -31,7 +24,7 @@ _HYBRID: _Layer = dict(heads=2, mlp_ratio=2, state=4, embed_std=0.5)
 _BARE: _Layer = dict(layers=1, heads=4, init_scale=0.1, optimiser="adamw", lr=1e-2, weight_decay=0.0)
 _BURSTY: _Layer = dict(dim=63, examples=8)
 _SEQUENCES: _Layer = dict(layers=2)
-_UNPLANTED: _Layer = dict(first_head="random")  # for the tasks on which people study how induction heads form
+_REGRESSION_TASKS = ("cap", "cap-classify", "cap-mlp", "cap-inputs", "garg", "raventos")
 
 # Keyed by (task, model), where None stands for any. Later entries win; under them all lie the catalog's defaults.
 _LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
@@ -47,11 +40,10 @@ _LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
         ("garg", None): dict(dim=4, sparsity=2, task_hidden=8, tree_depth=2, curriculum=250),
         ("raventos", None): dict(noise_var=0.25),
         ("mqar", None): dict(_SEQUENCES, vocab=64, length=16, width=32, steps=2000),
-        ("mqar", "transformer"): dict(_UNPLANTED, embed_std=0.5),
+        ("mqar", "transformer"): dict(embed_std=0.5),
         ("bursty", None): dict(_SEQUENCES, dim=16, examples=4, labels=8, width=32),
-        ("bursty", "transformer"): _UNPLANTED,
         ("markov", None): dict(_SEQUENCES, length=32, width=16),
-        ("markov", "transformer"): dict(_UNPLANTED, embed_std=0.5),
+        ("markov", "transformer"): dict(embed_std=0.5),
         ("hcg", None): dict(
             inputs=4,
             examples=4,
@@ -64,7 +56,7 @@ _LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
             decay=0.25,
             evals=20,
         ),
-        ("hcg", "transformer"): dict(lr=2e-3, init_scale=0.6, embed_std=0.1, readout_std=0.2, first_head="random"),
+        ("hcg", "transformer"): dict(lr=2e-3, init_scale=0.6, embed_std=0.1, readout_std=0.2),
         ("hcg", "mamba"): dict(lr=2e-3),
     },
     "small": {
@@ -80,24 +72,15 @@ _LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
         ("garg", None): dict(_GARG, curriculum=150, batch=16, steps=12_000, width=48),
         ("raventos", None): dict(_RAVENTOS, steps=12_000),
         ("mqar", None): dict(_SEQUENCES, width=64, steps=8000),
-        ("mqar", "transformer"): dict(_UNPLANTED, embed_std=0.5),
+        ("mqar", "transformer"): dict(embed_std=0.5),
         ("bursty", None): dict(_BURSTY, **_SEQUENCES, width=64, steps=12_000),
-        ("bursty", "transformer"): _UNPLANTED,
         ("markov", None): dict(_SEQUENCES, length=100, width=16),
-        ("markov", "transformer"): dict(_UNPLANTED, embed_std=0.5),
+        ("markov", "transformer"): dict(embed_std=0.5),
         ("hcg", None): dict(
             _GUIDANCE, queries=8, prefix_weight=1 / 8, batch=64, steps=32_000, lr=4e-3, weight_decay=0.03, evals=10
         ),
         ("hcg", "transformer"): dict(
-            _UNPLANTED,
-            layers=3,
-            heads=4,
-            local_layers=2,
-            init_scale=0.6,
-            embed_std=0.1,
-            readout_std=0.1,
-            steps=12_000,
-            decay=0.2,
+            layers=3, heads=4, local_layers=2, init_scale=0.6, embed_std=0.1, readout_std=0.1, steps=12_000, decay=0.2
         ),
         ("hcg", "mamba"): dict(conv=16, state=8, weight_decay=1e-3, steps=60_000, decay=0.2),
     },
@@ -146,7 +129,8 @@ _LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
 
 def preset_values(preset: str, task: str, model: str) -> dict[str, Value]:
     """The preset's values for one task and model, including some for settings that neither has."""
-    values: dict[str, Value] = {}
+    # Only here is the plateau before a previous-token head a mere cost. On other tasks it may be what is measured.
+    values: dict[str, Value] = {"first_head": "previous"} if task in _REGRESSION_TASKS and preset != "paper" else {}
     for (its_task, its_model), layer in _LAYERS[preset].items():
         if its_task in (None, task) and its_model in (None, model):
             values |= layer

@@ -158,6 +158,8 @@ class Setting:
                 raise self._refuse(text, "write on or off")
             return [_SWITCHES[keyword(text)]]
         if self.kind == "pattern":
+            if not all(map(str.strip, text.split("+"))):
+                raise self._refuse(text, f"each + needs a name on both sides, as in {self.default}")
             return ["+".join(replace(self, kind="choice").one(part) for part in text.split("+"))]
         if self.kind == "choice":
             if keyword(text) not in self.choices:
@@ -171,7 +173,10 @@ class Setting:
         if self.infinite and keyword(text) in ("inf", "-inf"):
             return [float(keyword(text))]
         if self.kind == "times" and keyword(text).startswith("log:"):
-            return [f"log:{replace(self, kind='count', low=2).one(text[4:])}"]
+            try:
+                return [f"log:{replace(self, kind='count', low=2).one(text[4:])}"]
+            except SettingsError:
+                raise self._refuse(text, f"log:K needs an integer K from 2 to {self.high:,}, as in log:20") from None
         if self.kind == "span" and re.fullmatch(r"\d+-\d+", text):
             low, high = (self._checked(self._number(end)) for end in text.split("-"))
             if low > high:
