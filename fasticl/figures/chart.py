@@ -39,6 +39,8 @@ class Chart:
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[\w-]{1,100}", self.name, re.ASCII) or not self.y:
             raise SettingsError(f"Figure '{self.name}' needs a name of letters, digits, - and _, and a column as y.")
+        if self.colour and (self.y[1:] or self.dashed):
+            raise SettingsError(f"Figure '{self.name}': a heat map has one column as y, and none that is dashed.")
         if self.size and (len(self.size) != 2 or not all(1 <= side <= 40 for side in self.size)):
             raise SettingsError(f"Figure '{self.name}': a size is a width and a height, from 1 to 40 inches: 3.5x2.5.")
         for mark in self.published:

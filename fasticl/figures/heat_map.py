@@ -1,46 +1,78 @@
-"""One panel of a chart that has a `colour`."""
+"""The panels of a chart whose `colour` is a column of numbers."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import CenteredNorm, LogNorm, Normalize
+from matplotlib.colors import CenteredNorm, ListedColormap, LogNorm, Normalize
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
 
-from fasticl.figures import style
+from fasticl.figures import layout, style
 from fasticl.figures.chart import Chart
-from fasticl.figures.plane import Plane
+from fasticl.figures.plane import DISPUTED, Plane
+from fasticl.figures.values import infinity, over_seeds
 from fasticl.results.results import Results
 from fasticl.results.table import Table
+
+_INFINITE = {-np.inf: "#b9f0d0", np.inf: "#1f5fd6"}
 
 
 def _colours(column: str, values: Any, signed: bool) -> dict[str, Any]:
     """Diverging about zero for a difference; 0 to 1 for a share; in logs for a loss."""
     values = values[np.isfinite(values)]
     if signed or not len(values) or values.min() < 0:
-        return {"cmap": "RdBu", "norm": CenteredNorm()}
+        return {"cmap": "RdBu", "norm": CenteredNorm(halfrange=np.abs(values).max(initial=0) or 1)}
     if column.endswith(("accuracy", "error", "bayes")) and values.max() <= 1:
         return {"cmap": "viridis", "norm": Normalize(0, 1)}
-    return {"cmap": "magma_r", "norm": LogNorm() if values.min() > 0 else Normalize()}
+    return {"cmap": "magma_r", "norm": (LogNorm if values.min() > 0 else Normalize)(values.min(), values.max())}
 
 
-def draw_heat_map(ax: Axes, results: Results, rows: Table, chart: Chart, place: dict[str, Any]) -> None:
-    x, y = chart.x, chart.y[0]
+def _boxes(rows: Table, chart: Chart) -> list[Any]:
+    """By x and y: the middle, lowest and highest value of the seeds."""
+    places = [chart.x, chart.y[0]]
     if chart.minus:
         rows = rows.changed((rows.frame[chart.colour] - rows.frame[chart.minus]).to_frame(chart.colour))
     if chart.least_over:
-        least = rows.reduce([x, y, "seed"], [chart.colour], "min", over=[chart.least_over])
-        means = least.groupby(level=[x, y]).mean()
-    else:
-        means = rows.reduce([x, y], [chart.colour])
-    plane = Plane.over(rows.frame, x, y)
-    values = plane.matrix(means.index.to_frame(), means[chart.colour])
-    ax.set_facecolor(style.NO_VALUE)
-    mesh = plane.draw(ax, values, **_colours(chart.colour, values, bool(chart.minus)))
-    ax.figure.colorbar(mesh, ax=ax, label=style.plain(" − ".join(map(style.Names(results).title, chart.measured))))
+        least = rows.reduce([*places, "seed"], [chart.colour], "min", over=[chart.least_over])
+        rows = replace(rows, frame=least.reset_index(), keys=[*places, "seed"])
+    return [part[chart.colour] for part in over_seeds(rows, places, [chart.colour])]
 
+
+def draw_heat_map(figure: Figure, panels: dict[Axes, Table], chart: Chart, names: style.Names) -> list[Any]:
+    """The panels share one scale of colours. Returns the legend's entries."""
+    boxes, handles = [_boxes(rows, chart) for rows in panels.values()], list[Any]()
+    every_value = np.concatenate([middle for middle, _, _ in boxes])
+    colours = _colours(chart.colour, every_value, bool(chart.minus))
+    for (ax, rows), (middle, low, high) in zip(panels.items(), boxes):
+        plane, places = Plane.over(rows.frame, chart.x, chart.y[0]), middle.index.to_frame()
+        values = plane.matrix(places, middle)
+        mesh = plane.draw(ax, values, **colours)
+        handles += [Patch(color=style.NO_VALUE, label=style.NO_DATA)] if np.isnan(values).any() else []
+        for end, colour in _INFINITE.items():
+            if (values == end).any():
+                ax.pcolormesh(np.where(values == end, 1, np.nan), cmap=ListedColormap([colour]))
+                handles.append(Patch(color=colour, label=infinity(rows, chart.colour, end)))
+        if (is_disputed := (low != high) & (np.isinf(low) | np.isinf(high))).any():
+            plane.mark_disputed(ax, places[is_disputed])
+            handles.append(Line2D([], [], label="seeds disagree", **DISPUTED))
+    if np.isfinite(every_value).any():
+        bar = layout.colour_bar(figure, mesh, list(panels), " − ".join(map(names.title, chart.measured)))
+        if isinstance(mesh.norm, LogNorm):
+            layout.set_log_ticks(bar.ax.yaxis, bar.vmax / bar.vmin)
+    return handles
+
+
+def draw_boundaries(panels: dict[Axes, Table], results: Results, chart: Chart) -> list[Any]:
+    """On a map over two of the cells' axes, if --along named one of them. Returns the legend's entries."""
+    x, y, axes = chart.x, chart.y[0], results.cells.axes
     along = [axis for axis in results.view.along if axis in (x, y)]
-    if along and results.criteria and {x, y} <= set(results.cells.axes):
-        where = {name: value for name, value in (chart.where | place).items() if name in results.cells.axes}
-        where |= {"along": along[0], "criterion": next(iter(results.criteria))}
-        where.pop("seed", None)
-        plane.draw_boundary(ax, results.boundary().select(where), along[0])
+    if not (along and results.criteria and {x, y} <= set(axes)) or chart.table in ("boundary", "onsets"):
+        return []
+    boundary, handles = results.boundary(), []
+    for ax, rows in panels.items():
+        where = {axis: rows.frame[axis].unique().tolist() for axis in axes if axis not in ("seed", along[0])}
+        handles += Plane.over(rows.frame, x, y).draw_boundary(ax, results, boundary.select(where), along[0])
+    return handles

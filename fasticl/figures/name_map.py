@@ -2,11 +2,9 @@
 
 from typing import Any
 
-import matplotlib
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
-from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
@@ -18,52 +16,58 @@ from fasticl.results.results import Results
 from fasticl.results.table import Table
 from fasticl.settings.schema import distance_columns
 
-_MOST_NAMES = 20
+_UNLEARNED = "learned nothing"
 
 
 def shows_names(table: Table, chart: Chart) -> bool:
     is_plain = chart.colour and not (chart.minus or chart.least_over)
-    return bool(is_plain and not pd.api.types.is_numeric_dtype(table.frame[chart.colour]))
+    is_nearest = chart.colour == table.own_names.get("nearest")  # it has no type where it is all blank
+    return bool(is_plain and (is_nearest or not pd.api.types.is_numeric_dtype(table.frame[chart.colour])))
 
 
-def _colours(results: Results, table: Table, column: str) -> dict[str, Any]:
-    """A phase or a baseline has the same colour in every chart, whichever others it shows."""
+def _has_not_learned(results: Results, table: Table) -> pd.Series:
+    """`nearest` is also blank if a model lacks a baseline. Then it stays blank at the end, when it is not at chance."""
+    frame, owners = table.frame, table.cell_indices
+    is_blank = table.own("nearest").isna()
+    is_last = frame["step"] == owners.map(table.cells["steps"]) if "step" in frame else True
+    ends_at_chance = owners.map(results.marks.get("at_chance", {})).eq(True)
+    lacks_a_baseline = (is_blank & is_last & ~ends_at_chance).groupby(owners).transform("any")
+    distances = frame[list(map(table.column, distance_columns(table.renamed).values()))]
+    return is_blank & ~lacks_a_baseline & distances.notna().any(axis=1)
+
+
+def _names(results: Results, table: Table, column: str) -> tuple[pd.Series, dict[str, Any]]:
+    """Each row's name, and the colours. A phase or a baseline has the same one, whichever others a chart shows."""
+    names = table.frame[column].astype(str).where(table.frame[column].notna(), style.NO_DATA)
+    blanks = {_UNLEARNED: style.UNLEARNED, style.NO_DATA: style.NO_VALUE}
     if column == "phase" and results.schema.phases:
-        return style.phase_colours(results.schema)
-    present = sorted(table.frame[column].dropna().astype(str).unique())
-    is_nearest = column == table.own_names.get("nearest")
-    names = list(distance_columns(table.renamed)) if is_nearest else []
-    names += [name for name in present if name not in names]
-    if len(names) > _MOST_NAMES:
+        return names, style.phase_colours(results.schema) | blanks
+    known = []
+    if column == table.own_names.get("nearest"):
+        names, known = names.mask(_has_not_learned(results, table), _UNLEARNED), list(distance_columns(table.renamed))
+    known += sorted(set(names) - {*known, *blanks})
+    if len(known) > style.MOST_COLOURS:
         raise SettingsError(
-            f"{column} has {len(names)} names, and {_MOST_NAMES} colours can be told apart. Use --where."
+            f"{column} has {len(known)} names, and {style.MOST_COLOURS} colours can be told apart. Use --where."
         )
-    return dict(zip(names, map(matplotlib.colormaps["tab10" if len(names) <= 10 else "tab20"], range(len(names)))))
+    return names, style.distinct_colours(known) | blanks
 
 
-def draw_name_map(
-    figure: Figure, panels: list[tuple[Axes, Table]], results: Results, table: Table, chart: Chart
-) -> list[str]:
-    """Each box has the name that most seeds have. Returns notes for the caption."""
-    colours, x, y = _colours(results, table, chart.colour), chart.x, chart.y[0]
-    numbers, shown, any_disputed = {name: number for number, name in enumerate(colours)}, set[float](), False
-    for ax, rows in panels:
-        column = rows.frame[chart.colour]
-        rows = rows.changed(column.astype(str).map(numbers).where(column.notna()).astype(float).to_frame())
+def draw_name_map(panels: dict[Axes, Table], results: Results, table: Table, chart: Chart) -> list[Any]:
+    """Each box has the name that most seeds have, and a blank counts as one. Returns the legend's entries."""
+    (names, colours), x, y = _names(results, table, chart.colour), chart.x, chart.y[0]
+    order, shown, any_disputed = list(colours), set[str](), False
+    for ax, rows in panels.items():
+        rows = rows.changed(names[rows.frame.index].map(order.index).to_frame(chart.colour))
         commonest = rows.reduce([x, y], [chart.colour], lambda own: own.mode().min())[chart.colour]
         is_disputed = rows.reduce([x, y], [chart.colour], "nunique")[chart.colour] > 1
         plane, places = Plane.over(rows.frame, x, y), commonest.index.to_frame()
-        ax.set_facecolor(style.NO_VALUE)
         palette = ListedColormap(list(colours.values()))
         plane.draw(ax, plane.matrix(places, commonest), cmap=palette, vmin=-0.5, vmax=len(colours) - 0.5)
         plane.mark_disputed(ax, places[is_disputed])
-        shown, any_disputed = shown | set(commonest), any_disputed or is_disputed.any()
+        shown |= {order[number] for number in commonest}
+        shown |= {style.NO_DATA} if len(commonest) < len(plane.xs) * len(plane.ys) else set()
+        any_disputed |= is_disputed.any()
     title = style.Names(results).title
-    handles: list[Any] = [
-        Patch(color=colour, label=style.plain(title(name)))
-        for name, colour in colours.items()
-        if numbers[name] in shown
-    ]
-    handles += [Line2D([], [], label="seeds disagree", **DISPUTED)] if any_disputed else []
-    figure.legend(handles=handles, loc="outside right center", fontsize=8, frameon=False)
-    return [f"colour: {chart.colour}"]
+    handles: list[Any] = [Patch(color=colour, label=title(name)) for name, colour in colours.items() if name in shown]
+    return handles + ([Line2D([], [], label="seeds disagree", **DISPUTED)] if any_disputed else [])

@@ -1,32 +1,32 @@
 """Draws a chart of any table: picks its rows, and gives a panel to each key that it does not place."""
 
-import numpy as np
+import math
+
 from matplotlib.figure import Figure
 
 from fasticl.errors import SettingsError
-from fasticl.figures import style
+from fasticl.figures import layout, style
 from fasticl.figures.chart import Chart
-from fasticl.figures.heat_map import draw_heat_map
-from fasticl.figures.lines import draw_lines
+from fasticl.figures.heat_map import draw_boundaries, draw_heat_map
+from fasticl.figures.lines import draw_lines, has_ordered_lines
 from fasticl.figures.name_map import draw_name_map, shows_names
+from fasticl.figures.values import is_critical
 from fasticl.results.results import Results
 from fasticl.results.table import Table
 from fasticl.settings.setting import describe
 
-_MOST_PANELS = 6
 
-
-def _rows(results: Results, chart: Chart) -> tuple[Table, int]:
-    """The rows that have a place in the chart, with infinite values left blank; and how many of those there were."""
+def _rows(results: Results, chart: Chart) -> Table:
+    """A boundary along one of the chart's own axes has no place on it."""
     table = results.select(chart.table, chart.where).having(chart.columns)
-    table = table.rows(table.frame[[chart.x, chart.y[0]] if chart.colour else [chart.x]].notna().all(axis=1))
-    if table.frame.empty:
+    if "along" in table.keys:
+        table = table.rows(~table.frame["along"].isin([chart.x, chart.y[0]]))
+    if table.frame[chart.x].isna().all():
         raise SettingsError(f"No row of {chart.table} has {describe(chart.where) or chart.x}. Check its 'where'.")
     if shows_names(table, chart):
-        return table, 0
+        return table
     table.need_numbers(chart.measured)
-    values = table.frame[list(dict.fromkeys(chart.measured))].astype(float)
-    return table.changed(values.mask(np.isinf(values))), int(np.isinf(values).sum().sum())
+    return table.changed(table.frame[list(dict.fromkeys(chart.measured))].astype(float))
 
 
 def _panel_keys(table: Table, chart: Chart) -> list[str]:
@@ -35,33 +35,55 @@ def _panel_keys(table: Table, chart: Chart) -> list[str]:
     free = table.open_keys(chart.placed) if stands_in else table.open_keys()
     if "model" in table.open_keys() and not any(column in chart.placed for column in ("model", "variant")):
         free = ["model", *free]
-    return [*chart.panels, *(key for key in free if key not in (*chart.placed, "seed"))]
+    averaged = [] if chart.colour and chart.each_seed else ["seed"]
+    return list(dict.fromkeys([*chart.panels, *(key for key in free if key not in (*chart.placed, *averaged))]))
+
+
+def _criterion(results: Results, table: Table, chart: Chart, names: style.Names) -> str:
+    """What the whole chart was judged by. It heads the legend, which stays when the caption goes."""
+    if "criterion" in table.keys and table.frame["criterion"].nunique() == 1:
+        return f"criterion: {names.criterion(table.frame['criterion'].iloc[0])}"
+    return f"threshold {results.threshold:g}" if (chart.table, chart.colour) == ("phases", "phase") else ""
+
+
+def _seeds_note(table: Table, chart: Chart) -> str:
+    if "seed" in chart.placed or "seed" not in table.open_keys():
+        return ""
+    if chart.each_seed:
+        return f"a {'panel' if chart.colour else 'line'} for each seed"
+    median = ["median seed"] if is_critical(table, chart.measured[0]) else []
+    return ", ".join(median if chart.colour else [*median, "band: lowest to highest seed"])
 
 
 def draw_chart(results: Results, chart: Chart) -> Figure:
-    (table, infinite), names = _rows(results, chart), style.Names(results)
-    every_panel = list(table.groups(_panel_keys(table, chart)))
-    panels = style.evenly(every_panel, 4 if len(every_panel) > _MOST_PANELS else _MOST_PANELS)
-    figure, axes = style.panel_grid(len(panels), (3.4, 2.8), 1.7, shared=not chart.colour)
-    if chart.size:
-        figure.set_size_inches(chart.size[0], chart.size[1])
-    drawn = list(zip(axes, (rows for _, rows in panels)))
+    """It shows all the chart's rows, or raises an error that says how to narrow them."""
+    table = _rows(results, chart)
+    names = style.Names(results, table)
+    keys, has_colour_bar = _panel_keys(table, chart), bool(chart.colour) or has_ordered_lines(table, chart)
+    layout.refuse_too_many(table, chart, keys, math.inf if has_colour_bar else style.MOST_COLOURS)
+    places, parts = zip(*table.groups(keys))
+    usual = (3.4, 2.8) if chart.colour or len(parts) <= 4 else (2.2, 1.6)
+    panel = layout.with_room_for_names(usual, table.frame[chart.x].unique(), table.frame[chart.y[0]].unique())
+    figure, axes = layout.panel_grid(len(parts), panel, chart.size, shared=not chart.colour)
+    panels = dict(zip(axes, parts))
     if shows_names(table, chart):
-        notes = draw_name_map(figure, drawn, results, table, chart)
+        handles = draw_name_map(panels, results, table, chart)
     elif chart.colour:
-        notes = []
-        for ax, (place, rows) in zip(axes, panels):
-            draw_heat_map(ax, results, rows, chart, place)
+        handles = draw_heat_map(figure, panels, chart, names) + draw_boundaries(panels, results, chart)
     else:
-        notes = draw_lines(figure, drawn, table, chart, names)
-    for ax, (place, _) in zip(axes, panels):
-        ax.set_title(style.plain(names.label(place)), fontsize=9)
-        ax.set_xlabel(style.plain(chart.x_label or names.title(chart.x)))
-        ax.set_ylabel(style.plain(chart.y_label or names.title(chart.y[0])) if style.is_leftmost(ax) else "")
-    fixed = {name: table.frame[name].iloc[0] for name in chart.where if table.frame[name].nunique() == 1}
-    notes += [style.part_of(panels, every_panel, "panels"), f"{infinite} infinite values left out" if infinite else ""]
+        handles = draw_lines(figure, panels, table, chart, names)
+    x_label, y_label = chart.x_label or names.title(chart.x), chart.y_label or names.title(chart.y[0])
+    for ax, place in zip(axes, places):
+        layout.label_panel(ax, names.label(place), x_label, y_label)
+    layout.legend(figure, handles, _criterion(results, table, chart, names), may_grow=not chart.size)
     if chart.caption:
-        style.caption(figure, results, chart.title, names.label(fixed), *notes)
+        fixed = {name: table.frame[name].iloc[0] for name in chart.where if table.frame[name].nunique() == 1}
+        colour = f"colour: {chart.colour}" if shows_names(table, chart) else ""
+        drawn = None if "along" in table.keys else table.cell_indices.unique()  # a boundary's row has several models
+        style.caption(figure, results, chart.title, names.label(fixed), colour, _seeds_note(table, chart), cells=drawn)
     elif chart.title:
-        figure.suptitle(style.plain(chart.title))
+        points = style.font_size(figure) + 2
+        figure.suptitle(style.wrapped(chart.title, figure.get_figwidth(), points), fontsize=points)
+    if chart.size and not layout.is_legible(figure, axes):
+        raise layout.illegible(table, chart, keys)
     return figure

@@ -5,14 +5,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 
-from fasticl.figures import style
+from fasticl.figures import layout, style
+from fasticl.figures.values import CRITICAL_ENDS
 from fasticl.results.boundary import in_logs
 from fasticl.results.cells import sort_key
+from fasticl.results.results import Results
 from fasticl.results.table import Table
 from fasticl.store.cellfile import MARKS
 
 DISPUTED: dict[str, Any] = {"ls": "", "marker": "o", "ms": 3, "mfc": "white", "mec": "black", "mew": 0.5}
+_CRITICAL: dict[str, Any] = {"ls": "", "color": "black", "mec": "white", "mew": 0.5}
 
 
 class Plane(NamedTuple):
@@ -44,11 +48,10 @@ class Plane(NamedTuple):
 
     def draw(self, ax: Axes, matrix: Any, **look: Any) -> Any:
         """Colours the boxes, and puts ticks at their middles."""
+        ax.set_facecolor(style.NO_VALUE)
         mesh = ax.pcolormesh(matrix, rasterized=matrix.size > 2000, **look)
         for axis, values in ((ax.xaxis, self.xs), (ax.yaxis, self.ys)):
-            shown = range(0, len(values), -(-len(values) // 12))
-            axis.set_ticks([i + 0.5 for i in shown], [style.plain(style.tick(values[i])) for i in shown], fontsize=8)
-        ax.tick_params(axis="x", labelrotation=90 if sum(len(style.tick(value)) for value in self.xs) > 20 else 0)
+            layout.set_ticks(axis, np.arange(len(values)) + 0.5, values)
         ax.set(xlim=(0, len(self.xs)), ylim=(0, len(self.ys)))
         return mesh
 
@@ -57,25 +60,39 @@ class Plane(NamedTuple):
         x, y = self.places(frame)
         ax.plot(x + 0.2, y + 0.78, **DISPUTED)
 
-    def draw_boundary(self, ax: Axes, boundary: Table, along: str) -> bool:
-        """Draws each line's critical value and interval; False if none lies inside the grid."""
-        boundary = boundary.rows(np.isfinite(boundary.own("critical").to_numpy(float)))
-        upright = along == self.y
+    def draw_boundary(self, ax: Axes, results: Results, boundary: Table, along: str) -> list[Any]:
+        """Each line's critical value by the first criterion, with any interval. Returns the legend's entries.
+
+        A triangle at the grid's edge stands for a value beyond it.
+        """
+        names, criterion, upright = style.Names(results), next(iter(results.criteria)), along == self.y
+        boundary = boundary.select({"along": along, "criterion": criterion})
         finite = [value for value in (self.ys if upright else self.xs) if np.isfinite(value)]
+        if boundary.frame.empty or not finite:
+            return []
         scale = (lambda values: np.log2(np.clip(values, 1e-300, None))) if in_logs(along, finite) else np.asarray
+        values = [boundary.own(name).to_numpy(float) for name in ("critical", "low", "high")]
+        edges = 0.15, len(finite) - 0.15
         critical, low, high = (
-            np.interp(
-                scale(boundary.own(name).to_numpy(float)), scale(finite), np.arange(len(finite)) + 0.5, 0, len(finite)
-            )
-            for name in ("critical", "low", "high")
+            np.interp(scale(own), scale(finite), np.arange(len(finite)) + 0.5, *edges) for own in values
         )
-        across = self.places(boundary.frame)[0 if upright else 1] + 0.5
-        errors: dict[str, Any] = {
-            "yerr" if upright else "xerr": np.nan_to_num([critical - low, high - critical]).clip(0)
-        }
+        across, is_inside = self.places(boundary.frame)[0 if upright else 1] + 0.5, np.isfinite(values[0])
         x, y = (across, critical) if upright else (critical, across)
-        ax.errorbar(x, y, **errors, fmt="s", ms=3, color="black", mec="white", mew=0.5, elinewidth=1, capsize=0)
-        return not boundary.frame.empty
+        kinds = [(f"critical {names.symbol(along)}: {names.criterion(criterion)}", "s", 3.5, is_inside)]
+        for (end, label), marker in zip(CRITICAL_ENDS.items(), "v^" if upright else "<>"):
+            kinds.append(
+                (label if is_inside.any() else f"{names.criterion(criterion)} {label}", marker, 6, values[0] == end)
+            )
+        handles = []
+        for label, marker, size, kept in kinds:
+            if kept.any():
+                ax.plot(x[kept], y[kept], marker=marker, ms=size, clip_on=False, **_CRITICAL)
+                handles.append(Line2D([], [], marker=marker, ms=size, label=label, **_CRITICAL))
+        if (kept := is_inside & ~np.isnan(low + high)).any():
+            for colour, width in (("white", 1.8), ("black", 1)):  # so that it shows on dark boxes too
+                (ax.vlines if upright else ax.hlines)(across[kept], low[kept], high[kept], colour, lw=width)
+            handles.append(Line2D([], [], color="black", lw=1, label="95% interval"))
+        return handles
 
 
 def plane_of(places: Table) -> tuple[Plane, list[tuple[dict[str, Any], Table]]]:

@@ -1,8 +1,10 @@
 """Every figure that a folder has: those of its task, of each `eval`, of a recipe, and those that a user has named."""
 
 import re
+import shlex
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import msgspec
@@ -11,7 +13,9 @@ from matplotlib.figure import Figure
 from fasticl.errors import FasticlError
 from fasticl.figures.chart import Chart
 from fasticl.figures.diagram import draw_diagram
+from fasticl.figures.layout import TooLargeError
 from fasticl.figures.panels import draw_chart
+from fasticl.figures.style import MOST_COLOURS, where_options
 from fasticl.results.results import Results
 from fasticl.results.table import Table
 from fasticl.settings.schema import TRAIN_SET, distance_columns
@@ -80,8 +84,9 @@ def _task_charts(results: Results) -> list[Chart]:
     key, value = table.column(form.key), table.column(form.value)
     swept = [axis for axis in table.open_keys() if axis in results.cells.axes and axis != "seed"]
     if form.by_step:
+        lines = swept if len(table.frame[swept].drop_duplicates()) <= MOST_COLOURS else swept[:1]
         by_step = Chart(
-            "identification", "step", [value], "results", [table.column("bayes")], swept, [key], log_y=False
+            "identification", "step", [value], "results", [table.column("bayes")], lines, [key], log_y=False
         )
         position = results.table("labels").column("position")
         return [by_step, replace(by_step, name="labels", table="labels", x=position, where={"step": "last"})]
@@ -128,21 +133,41 @@ def _answers_chart(results: Results, table: Table) -> Chart:
     return Chart(table.name, x, [table.column(y)], table.name, dashed, swept[:1], log_y=y != "accuracy")
 
 
+def _command_for_a_part(results: Results, error: TooLargeError) -> str:
+    chart = error.chart
+    options = {"table": [chart.table], "x": [chart.x], "y": chart.y + chart.dashed, "colour": [chart.colour]}
+    options |= {"lines": chart.lines, "panels": chart.panels}
+    words = [word for name, given in options.items() if any(given) for word in (f"--{name}", ",".join(given))]
+    command = ["fasticl", "plot", str(results.folder.path), *words, *([] if chart.log_y else ["--no-log-y"])]
+    return f"{shlex.join(command)} {where_options(chart.where | error.where)}"
+
+
+@contextmanager
+def _naming_if_not_drawn(results: Results, name: object) -> Iterator[None]:
+    try:
+        yield
+    except TooLargeError as error:
+        command = _command_for_a_part(results, error)
+        warnings.warn(f"Figure '{name}' is not drawn. {error.cause}. To draw a part of it: {command}", stacklevel=4)
+    except (FasticlError, msgspec.ValidationError) as error:
+        warnings.warn(f"Figure '{name}' is not drawn. {error}", stacklevel=4)
+
+
 def draw_all(results: Results, about: Collection[str] | None = None) -> dict[str, Figure]:
     """By the name of their files; with `about`, only the charts of these tables."""
     figures = {}
     if results.schema.phases and not results.marks.empty and about is None:
-        figures["phase-diagram"] = draw_diagram(results)
+        results.need_score()  # a misspelt --criterion is an error, and not one figure fewer
+        with _naming_if_not_drawn(results, "phase-diagram"):
+            figures["phase-diagram"] = draw_diagram(results)
     if results.with_status("done").empty:
         return figures
     answered = [results.table(name) for name, answers in results.answers.items() if not results.unanswered(answers)]
     charts = [*_task_charts(results), *(_answers_chart(results, table) for table in answered if len(table.frame))]
     charts += [_train_set_chart(results)] if TRAIN_SET in results.gathered.tables else []
     for source, stored in [*((results, msgspec.to_builtins(chart)) for chart in charts), *results.stored_charts()]:
-        try:
+        with _naming_if_not_drawn(results, stored.get("name")):
             chart = msgspec.convert(stored, Chart)
             if about is None or chart.table in about:
                 figures[chart.name] = draw_chart(source, chart)
-        except (FasticlError, msgspec.ValidationError) as error:
-            warnings.warn(f"Figure '{stored.get('name')}' is not drawn. {error}", stacklevel=2)
     return figures

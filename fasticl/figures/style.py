@@ -1,13 +1,14 @@
-"""What all figures share: names, colours, panels, the caption, and how they become files."""
+"""What all figures share: names, colours, text, the caption, and how they become files."""
 
 import io
 import math
+import shlex
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import matplotlib
-from matplotlib.axes import Axes
+import pandas as pd
 from matplotlib.figure import Figure
 
 from fasticl.results.describe import planted_among
@@ -16,9 +17,8 @@ from fasticl.results.results import Results
 from fasticl.results.select import is_blank
 from fasticl.results.table import Table
 from fasticl.settings.schema import Schema
-from fasticl.settings.setting import counted, show
+from fasticl.settings.setting import counted, listed, show
 
-T = TypeVar("T")
 _SYMBOLS = {"phi": "φ", "n": "N", "delta": "δ", "noise_var": "σ²", "dim": "d"}
 _UNITS = {"phi": "°", "delta": "°"}
 _TITLES = {
@@ -29,32 +29,46 @@ _TITLES = {
     "excess_over_dmmse": "loss less dMMSE's, normalised",
     "loss_id": "loss at δ = 0°, normalised", "loss_ood": "loss at δ = 175°, normalised",
 }  # fmt: skip
-NO_VALUE = "#b0b8c0"  # a diverged or missing cell; no colour map has it
+NO_VALUE, NO_DATA = "#b0b8c0", "no data"  # a diverged or missing cell; no colour map has its colour
+UNLEARNED = "#f4f1ea"
+BLANK = "n/a"  # a setting that a cell lacks
+MOST_COLOURS = 20
 _PHASE_COLOURS = ("#5b3a8e", "#f2cf3d", "#e07b39", "#4a7fd0", "#c44e72", "#7fb04a")
 
 
 class Names:
     """How columns are written. A user's column is never given the meaning that its name has in a built-in task."""
 
-    def __init__(self, results: Results) -> None:
+    def __init__(self, results: Results, table: Table | None = None) -> None:
         manifest = results.manifest
         users = set(_TITLES) | set(_SYMBOLS) if manifest.task_code else manifest.users_names()
         self._users = users - {"n"}  # a pool size in any task
+        self._criteria, self._titles = results.criteria, dict(_TITLES)
+        if table is not None and "critical" in table.own_names:
+            axes = table.frame["along"].unique() if "along" in table.keys else ["step"]
+            self._titles["critical"] = f"critical {' or '.join(map(self.symbol, axes))}"
 
     def _known(self, words: Mapping[str, str], column: str, otherwise: str) -> str:
         return otherwise if column in self._users else words.get(column, otherwise)
 
     def title(self, column: str) -> str:
-        return self._known(_TITLES, column, column.replace("_", " "))
+        return self._known(self._titles, column, column.replace("_", " "))
 
     def symbol(self, column: str) -> str:
         return self._known(_SYMBOLS, column, column)
+
+    def criterion(self, name: str) -> str:
+        """Its score and its level."""
+        criterion = self._criteria[name]
+        return f"{criterion.score} {'>' if criterion.higher_is_better else '<'} {criterion.level:g}"
 
     def label(self, place: Mapping[str, Any]) -> str:
         """It leaves out a setting that the cell lacks."""
         return ", ".join(
             tick(value)
             if column in ("model", "test", "variant", "head")
+            else self.criterion(value)
+            if column == "criterion"
             else f"{self.symbol(column)} = {tick(value)}{self._known(_UNITS, column, '')}"
             for column, value in place.items()
             if not is_blank(value)
@@ -68,13 +82,13 @@ def plain(text: str) -> str:
 
 def tick(value: Any) -> str:
     value = value.item() if hasattr(value, "item") else value
-    return "∞" if value == math.inf else show(value)
+    return "∞" if value == math.inf else BLANK if is_blank(value) else show(value)
 
 
 def phase_colours(schema: Schema) -> dict[str, str]:
     """The paper's purple, yellow and teal for its three phases."""
     colours = {phase: _PHASE_COLOURS[i % len(_PHASE_COLOURS)] for i, (phase, _) in enumerate(schema.phases)}
-    return colours | {schema.otherwise: "#2a9d96", UNSETTLED: "#f4f1ea", DIVERGED: NO_VALUE}
+    return colours | {schema.otherwise: "#2a9d96", UNSETTLED: UNLEARNED, DIVERGED: NO_VALUE}
 
 
 def phases_shown(schema: Schema, phases: Table) -> list[str]:
@@ -83,38 +97,33 @@ def phases_shown(schema: Schema, phases: Table) -> list[str]:
     return [name for name in phase_colours(schema) if name in present or name not in (UNSETTLED, DIVERGED)]
 
 
-def evenly(items: Sequence[T], most: int) -> list[T]:
-    """At most `most`, the first and last among them."""
-    if len(items) <= most:
-        return list(items)
-    return [items[round(i * (len(items) - 1) / (most - 1))] for i in range(most)]
+def distinct_colours(names: Sequence[str]) -> dict[str, Any]:
+    """For up to MOST_COLOURS names."""
+    return dict(zip(names, map(matplotlib.colormaps["tab10" if len(names) <= 10 else "tab20"], range(len(names)))))
 
 
-def part_of(shown: Sequence[T], every: Sequence[T], what: str) -> str:
-    """For a caption, if some are left out."""
-    return f"{len(shown)} of {len(every)} {what}" if len(shown) < len(every) else ""
+def font_size(figure: Any) -> int:
+    """In points, of ticks, legends and captions. A figure for one column of a paper has the smaller."""
+    return 7 if figure.get_figwidth() < 5 else 8
 
 
-def panel_grid(count: int, size: tuple[float, float], margin: float, shared: bool = True) -> tuple[Figure, list[Axes]]:
-    """`margin` is the width in inches left for a legend."""
-    columns = count if count <= 3 else 2 if count == 4 else 3 if count <= 9 else 4
-    rows = -(-count // columns)
-    figure = Figure(figsize=(max(columns * size[0] + margin, 6.0), rows * size[1] + 0.5), layout="constrained")
-    axes = list(figure.subplots(rows, columns, squeeze=False, sharey=shared).flat)
-    for spare in axes[count:]:
-        spare.remove()
-    return figure, axes[:count]
+def wrapped(text: str, inches: float, points: float) -> str:
+    """As plain text, in lines of about that length."""
+    width = max(int(inches * 72 / (0.55 * points)), 1)
+    return plain("\n".join(textwrap.fill(line, width, break_long_words=False) for line in text.split("\n")))
 
 
-def is_leftmost(ax: Axes) -> bool:
-    return ax.get_subplotspec().is_first_col()  # type: ignore[union-attr]
+def where_options(where: Mapping[str, Any]) -> str:
+    """The options of `fasticl plot` that pick these rows."""
+    pairs = (f"{name}={','.join(map(show, listed(values)))}" for name, values in where.items())
+    return " ".join(f"--where {shlex.quote(pair)}" for pair in pairs)
 
 
-def models(results: Results) -> str:
-    """Each model, with whatever else differs from one to the next."""
+def models(results: Results, among: pd.DataFrame | None = None) -> str:
+    """Each model, or each `among` some rows of the table of cells, with whatever else differs from one to the next."""
     cells, names, described = results.cells, Names(results), []
     columns = [column for column in cells.dependents if column not in ("model", results.best_of)]
-    for model, rows in cells.frame.groupby("model", sort=False):
+    for model, rows in (cells.frame if among is None else among).groupby("model", sort=False):
         own = names.label(
             {column: rows[column].iloc[0] for column in columns if rows[column].nunique(dropna=False) == 1}
         )
@@ -122,35 +131,38 @@ def models(results: Results) -> str:
     return ", ".join(described)
 
 
-def caption(figure: Figure, results: Results, *notes: str) -> None:
-    """Every figure names its preset, so that a laptop run is never taken for the paper's."""
+def caption(figure: Figure, results: Results, *notes: str, cells: Any = None) -> None:
+    """Every figure names its preset, so that a laptop run is never taken for the paper's. `cells` are those shown."""
     finished, diverged = results.marks, results.with_status("diverged")
+    shown = results.cells.frame if cells is None else results.all_cells.frame.loc[cells]
     parts = [
         f"{results.manifest.preset} preset",
         results.manifest.task,
-        models(results),
+        models(results, shown),
         counted(results.cells.frame["seed"][finished.index].nunique(), "seed"),
         *notes,
-        planted_among(results, results.cells.frame),
+        planted_among(results, shown),
         f"best {results.best_of}" if results.best_of else "",
         f"{results.unfinished} cells unfinished" if results.unfinished else "",
         f"{len(results.unsettled)} of {len(finished)} not settled" if len(results.unsettled) else "",
         f"{len(diverged)} diverged" if len(diverged) else "",
     ]
-    width = int(14 * figure.get_figwidth())
+    width = int(124 * figure.get_figwidth() / font_size(figure))
     lines = [""]
     for part in filter(None, parts):  # a line breaks inside a part only if that part is too long for it
         joined = f"{lines[-1]} · {part}".removeprefix(" · ")
         lines[-1:] = [joined] if len(joined) <= width else [lines[-1], *textwrap.wrap(part, width)]
-    figure.suptitle(plain("\n".join(lines)), fontsize=9, color="0.25")
+    figure.suptitle(plain("\n".join(lines).strip()), fontsize=font_size(figure), color="0.25")
 
 
 def render(figure: Figure, kind: str, dpi: int = 200) -> bytes:
     """PDFs get TrueType fonts, which journals ask for, and no date, so that redrawing changes nothing."""
     buffer = io.BytesIO()
+    if engine := figure.get_layout_engine():  # with one in place, each file would cost a second drawing
+        engine.execute(figure)
+        figure.set_layout_engine(None)
     with matplotlib.rc_context({"pdf.fonttype": 42}):
         figure.savefig(buffer, format=kind, dpi=dpi, metadata={"CreationDate": None} if kind == "pdf" else None)
-    figure.set_layout_engine("none")  # laying out costs as much as drawing, and once is enough
     return buffer.getvalue()
 
 

@@ -6,7 +6,7 @@ from fasticl.figures import style
 from fasticl.figures.plane import is_disputed, is_unsettled, plane_of
 from fasticl.results.results import Results
 
-_MOST_PANELS, _MOST_ROWS = 6, 40
+_MOST_LINES = 200
 
 
 def _letters(phases: list[str]) -> list[str]:
@@ -29,7 +29,10 @@ def text_diagram(results: Results, in_colour: bool, width: int) -> str:
     letters = _letters(phases)
     size = max(3, *(len(style.tick(value)) for value in plane.xs)) + 1
     margin = max(len(style.tick(value)) for value in [*plane.ys, plane.y]) + 1
-    columns = style.evenly(range(len(plane.xs)), max((width - margin - len(plane.x) - 3) // size, 2))
+    fitting = max((width - margin - len(plane.x) - 3) // size, 1)  # further columns go in blocks below
+    blocks = [range(len(plane.xs))[start : start + fitting] for start in range(0, len(plane.xs), fitting)]
+    if (count := len(panels) * len(blocks) * (len(plane.ys) + 3)) > _MOST_LINES:
+        return f"The phases would take {count:,} lines here. phases.csv has them all."
 
     def box(code: float, sign: str = "") -> str:
         if np.isnan(code):
@@ -38,19 +41,19 @@ def text_diagram(results: Results, in_colour: bool, width: int) -> str:
         return _painted(text, colours[phases[int(code)]]) if in_colour else text
 
     lines = [f"Phases ({results.manifest.preset} preset, threshold {results.threshold:g})"]
-    for place, rows in panels[:_MOST_PANELS]:
+    for place, rows in panels:
         codes = plane.matrix(rows.frame, rows.frame["phase"].map(phases.index))
         signs = np.select(
             [plane.matrix(rows.frame, test(rows)) == 1 for test in (is_unsettled, is_disputed)], ["*", "?"], ""
         )
-        lines += [*filter(None, [style.Names(results).label(place)]), plane.y.rjust(margin)]
-        for i in reversed(style.evenly(range(len(plane.ys)), _MOST_ROWS)):
-            boxes = "".join(box(codes[i, j], signs[i, j]) for j in columns)
-            lines.append(f"{style.tick(plane.ys[i]):>{margin}} {boxes}")
-        lines.append(" " * margin + "".join(style.tick(plane.xs[j]).rjust(size) for j in columns) + "  " + plane.x)
+        lines += filter(None, [style.Names(results).label(place)])
+        for columns in blocks:
+            lines.append(plane.y.rjust(margin))
+            for i in reversed(range(len(plane.ys))):
+                boxes = "".join(box(codes[i, j], signs[i, j]) for j in columns)
+                lines.append(f"{style.tick(plane.ys[i]):>{margin}} {boxes}")
+            lines.append(" " * margin + "".join(style.tick(plane.xs[j]).rjust(size) for j in columns) + "  " + plane.x)
     key = [f"{box(phases.index(phase)).strip()} {phase}" for phase in style.phases_shown(results.schema, table)]
     notes = {"* a model has not settled": is_unsettled(table), "? seeds disagree": is_disputed(table)}
     lines.append("   ".join(key + [note for note, applies in notes.items() if applies.any()]))
-    if len(panels) > _MOST_PANELS or len(columns) < len(plane.xs) or len(plane.ys) > _MOST_ROWS:
-        lines.append("Only part of the grid fits here; phases.csv has all of it.")
     return "\n".join(line.rstrip() for line in lines)

@@ -159,7 +159,7 @@ class Setting:
             return [_SWITCHES[keyword(text)]]
         if self.kind == "pattern":
             if not all(map(str.strip, text.split("+"))):
-                raise self._refuse(text, f"each + needs a name on both sides, as in {self.default}")
+                raise self._refuse(text, f"a name is missing beside a +. Join names by it, as in {self.default}")
             return ["+".join(replace(self, kind="choice").one(part) for part in text.split("+"))]
         if self.kind == "choice":
             if keyword(text) not in self.choices:

@@ -1,5 +1,3 @@
-import math
-
 import pytest
 
 from tests.helpers import cli, tiny
@@ -49,15 +47,6 @@ def test_a_chart_of_the_rates_that_were_tried_keeps_them_apart(run, no_figures):
     best = run.chart("width", "loss")
     assert lines_of(best) == {"": [[[8, 8], [16, 16]]]}
     assert "best lr" in best.get_suptitle()
-
-
-def test_a_chart_of_boundaries_keeps_the_criteria_apart_and_leaves_out_infinities(run, no_figures):
-    run.plot(along="width", criterion="train=12")
-    figure = run.chart("lr", "critical", table="boundary", lines="criterion")
-    by_own, by_threshold = (line.get_ydata().tolist() for line in figure.axes[0].lines)
-    assert by_own == pytest.approx([8 + 8 * math.log2(12 / 8), math.nan], nan_ok=True)
-    assert by_threshold == pytest.approx([math.nan] * 2, nan_ok=True)
-    assert "3 infinite values left out" in " ".join(figure.get_suptitle().split())
 
 
 def test_a_named_chart_follows_the_cells(run):

@@ -16,7 +16,7 @@ def falling(cell):
     return 0.04 * 2 ** ((90 - cell["phi"]) / 10) * (0.5 + 0.9 * cell["seed"]) * (2 if cell["n"] == 4 else 1)
 
 
-def test_the_diagram_shows_each_cells_phase_the_interval_and_disagreement(tmp_path):
+def test_the_diagram_shows_each_cells_phase_and_disagreement(tmp_path):
     run = made_up(tmp_path, tiny(phi="30,90,180", n="4,inf", seeds=2), falling)
     table, figures = run.phases(), run.figures()
     assert list(figures) == ["phase-diagram", "loss-vs-delta"]
@@ -27,7 +27,6 @@ def test_the_diagram_shows_each_cells_phase_the_interval_and_disagreement(tmp_pa
     expected = table.pivot(index="phi", columns="n", values="phase").to_numpy()
     assert names[mesh.get_array().astype(int)].tolist() == expected.tolist()
     assert len(ax.lines[0].get_xdata()) == (table["agreeing"] < 2).sum() == 1
-    assert ax.containers[0].has_yerr
 
 
 def test_a_diverged_place_has_a_colour_of_its_own(tmp_path):

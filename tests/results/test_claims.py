@@ -35,7 +35,7 @@ def test_the_whole_interval_decides(relation, against, margin, outcome, six_seed
 
 def test_a_verdict_names_its_model_and_optimiser(six_seeds):
     about = Claim("it", LOSS, "below", 2).judge(six_seeds).about
-    assert about == "laptop preset: transformer (2 layers, width 8, a planted previous-token head, 30 steps of adamw)"
+    assert about == "laptop preset: transformer (2 layers, width 8, 30 steps of adamw)"
 
 
 def test_too_few_seeds_another_task_or_a_plateau_decide_nothing(tmp_path):

@@ -1,0 +1,191 @@
+"""Fits panels, ticks and the legend to a figure's size, and refuses a chart that cannot show all its data legibly."""
+
+import itertools
+import math
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, Locator, LogLocator, NullLocator
+
+from fasticl.errors import SettingsError
+from fasticl.figures import style
+from fasticl.figures.chart import Chart
+from fasticl.results.table import Table
+
+_MOST_PANELS = 48
+_LEAST_PANEL_INCHES = 0.6
+
+
+class TooLargeError(SettingsError):
+    """A chart has more than can be told apart. The part of it that `where` picks has not."""
+
+    def __init__(self, cause: str, chart: Chart, where: dict[str, Any]) -> None:
+        super().__init__(f"{cause}. Draw a part of it, as with {style.where_options(where)}.")
+        self.cause, self.chart, self.where = cause, chart, where
+
+
+def _narrowing(table: Table, keys: list[str], most: int) -> dict[str, Any]:
+    """The first value of as many of these keys as must be fixed to leave `most` combinations."""
+    frame, where = table.frame[keys].drop_duplicates(), {}
+    for key in keys:
+        if len(frame) > most and frame[key].nunique(dropna=False) > 1:
+            where[key] = frame[key].dropna().iloc[0]
+            frame = frame[frame[key] == where[key]]
+    return where
+
+
+def refuse_too_many(table: Table, chart: Chart, panel_keys: list[str], most_lines: float = math.inf) -> None:
+    """Raises TooLargeError for more panels than one figure holds, or more lines than it has colours."""
+    causes, where = [], {}
+    for what, keys, most in (("panels", panel_keys, _MOST_PANELS), ("lines", chart.lines, most_lines)):
+        if keys and (count := len(table.frame[keys].drop_duplicates())) > most:
+            causes.append(f"{count:,} {what}, and the most is {most}")
+            where |= _narrowing(table.select(where), keys, int(most))
+    if causes:
+        raise TooLargeError(f"It would have {'; and '.join(causes)}", chart, where)
+
+
+def panel_grid(
+    count: int, panel: Sequence[float], size: Sequence[float] = (), shared: bool = False
+) -> tuple[Figure, list[Axes]]:
+    """A figure of that `size` in inches, or else one with room for each `panel`."""
+    columns = count if count <= 3 else 2 if count == 4 else 3 if count <= 9 else math.ceil(math.sqrt(count))
+    if size:
+        columns = max(range(1, count + 1), key=lambda across: min(size[0] / across, size[1] / -(-count // across)))
+    rows = -(-count // columns)
+    figure = Figure(figsize=tuple(size) or (max(columns * panel[0], 5.0), rows * panel[1] + 0.7), layout="constrained")
+    axes = list(figure.subplots(rows, columns, squeeze=False, sharex=shared, sharey=shared).flat)
+    for ax in axes:
+        ax.tick_params(which="both", labelsize=style.font_size(figure))
+    for spare, above in zip(axes[count:], axes[count - columns :]):
+        spare.remove()
+        above.tick_params(labelbottom=True)
+    return figure, axes[:count]
+
+
+def room(ax: Axes) -> Any:
+    """Roughly the width and height in inches that a panel will have once it is laid out."""
+    rows, columns = ax.get_gridspec().get_geometry()  # type: ignore[union-attr]
+    has_colour_bar = ax.figure.axes[-1].get_label() == "<colorbar>"
+    return (ax.figure.bbox.size / ax.figure.dpi - (0.7 + 0.5 * has_colour_bar, 0.7)) / (columns, rows)
+
+
+def label_panel(ax: Axes, title: str, x: str, y: str) -> None:
+    """The axes are named only at the figure's left edge, and where x has tick labels."""
+    (width, height), points = room(ax), style.font_size(ax.figure) + 1
+    ax.set_title(style.wrapped(title, width, points), fontsize=points, y=1)
+    if ax.xaxis.majorTicks[0].label1.get_visible():
+        ax.set_xlabel(style.wrapped(x, width, points), fontsize=points)
+    if ax.get_subplotspec().is_first_col():  # type: ignore[union-attr]
+        ax.set_ylabel(style.wrapped(y, height, points), fontsize=points)
+
+
+class _SpacedTicks(Locator):
+    """Those of some rising places that lie `inches` apart once the figure is laid out, the last among them."""
+
+    def __init__(self, places: Sequence[float], inches: float) -> None:
+        self._places, self._inches = places, inches
+
+    def __call__(self) -> list[float]:
+        axis: Any = self.axis
+        pixels = axis.axes.transData.transform([(place, place) for place in self._places])
+        kept, last = [], math.inf
+        for place, pixel in reversed(list(zip(self._places, pixels[:, "xy".index(axis.axis_name)]))):
+            if last - pixel >= self._inches * axis.figure.dpi:
+                kept.append(place)
+                last = pixel
+        return kept[::-1]
+
+
+def set_ticks(axis: Axis, places: Sequence[float], values: Sequence[Any], may_turn: bool = True) -> None:
+    """Labels places with values. Numbers are thinned to fit, but no name is, since its neighbours do not imply it."""
+    labels, em = [style.plain(style.tick(value)) for value in values], style.font_size(axis.figure) / 72
+    has_names, needed = any(isinstance(value, str) for value in values), 1.2 * em
+    if axis is axis.axes.xaxis:
+        width = (max(map(len, labels)) + 1) * 0.64 * em
+        if may_turn and width * len(labels) > room(axis.axes)[0]:
+            axis.set_tick_params(labelrotation=90)
+        else:
+            needed = width
+    axis.set_major_locator(_SpacedTicks(places, 0 if has_names else needed))
+    axis.set_major_formatter(FuncFormatter(lambda place, _: dict(zip(places, labels)).get(place, "")))
+    axis.set_minor_locator(NullLocator())
+
+
+def set_log_ticks(axis: Axis, ratio: float) -> None:
+    """For a log scale whose ends have that ratio. Minor ticks and mathtext would take much of the time to draw it."""
+    raised = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+    axis.set_minor_locator(NullLocator())
+    if ratio > 100:
+        axis.set_major_formatter(lambda y, _: "10" + str(round(math.log10(y))).translate(raised) if y > 0 else f"{y:g}")
+    else:
+        axis.set_major_locator(LogLocator(subs=(1, 3) if ratio > 10 else (1, 2, 5)))
+        axis.set_major_formatter("{x:g}")
+
+
+def with_room_for_names(usual: Sequence[float], xs: Iterable[Any], ys: Iterable[Any]) -> list[float]:
+    """A panel's size: larger than `usual` where its axes have many names, or long ones."""
+    across, up = ({value for value in values if isinstance(value, str)} for values in (xs, ys))
+    return [
+        max(side, 1 + 0.15 * len(along)) + 0.07 * max(max(map(len, beside), default=0) - 8, 0)
+        for side, along, beside in zip(usual, (across, up), (up, across))
+    ]
+
+
+def colour_bar(figure: Figure, colours: Any, axes: Sequence[Axes], label: str, **look: Any) -> Any:
+    bar, points = figure.colorbar(colours, ax=axes, pad=0.02, aspect=30, **look), style.font_size(figure)
+    bar.set_label(style.wrapped(label, figure.get_figheight() - 0.7, points), fontsize=points)
+    bar.ax.tick_params(which="both", labelsize=points)
+    return bar
+
+
+def legend(figure: Figure, handles: Iterable[Any], title: str = "", may_grow: bool = True) -> None:
+    """Below the panels, with each label once, in as few rows as the figure's width allows."""
+    handles, points = list({handle.get_label(): handle for handle in handles}.values()), style.font_size(figure)
+    for handle in handles:
+        handle.set_label(style.wrapped(handle.get_label(), figure.get_figwidth() - 0.5, points))
+    look: dict[str, Any] = {"handlelength": 1.8, "handletextpad": 0.4, "columnspacing": 1, "labelspacing": 0.3}
+    look |= {"fontsize": points, "title_fontsize": points, "borderpad": 0, "frameon": False}
+    for columns in sorted({-(-len(handles) // rows) or 1 for rows in range(1, len(handles) + 2)}, reverse=True):
+        if handles or title:
+            drawn = figure.legend(handles=handles, loc="outside lower center", ncols=columns, title=title, **look)
+            if columns == 1 or drawn.get_window_extent().width < 0.98 * figure.bbox.width:
+                if may_grow:
+                    figure.set_figheight(figure.get_figheight() + drawn.get_window_extent().height / figure.dpi)
+                return
+            drawn.remove()
+
+
+def is_legible(figure: Figure, panels: Sequence[Axes]) -> bool:
+    """Whether, once it is laid out, its panels have room and its text lies inside it with no overlap."""
+    with warnings.catch_warnings(action="ignore"):  # matplotlib's own, where it finds no room
+        figure.draw_without_rendering()
+    texts: list[Any] = [*figure.texts, *figure.legends]
+    for ax in figure.axes:
+        texts += [text for text in (ax.title, ax.xaxis.label, ax.yaxis.label) if text.get_text()]
+        for axis in (ax.xaxis, ax.yaxis):
+            low, high = sorted(axis.get_view_interval())
+            texts += [
+                tick.label1 if tick.label1.get_visible() else tick.label2
+                for tick in axis.get_major_ticks()
+                if low <= tick.get_loc() <= high
+            ]
+    boxes = [text.get_window_extent().padded(-1) for text in texts if text.get_visible()]
+    return (
+        all(min(ax.bbox.size) >= _LEAST_PANEL_INCHES * figure.dpi for ax in panels)
+        and all(figure.bbox.contains(*corner) for box in boxes for corner in (box.min, box.max))
+        and not any(first.overlaps(second) for first, second in itertools.combinations(boxes, 2))
+    )
+
+
+def illegible(table: Table, chart: Chart, panel_keys: list[str]) -> SettingsError:
+    """The refusal of a chart that does not fit the size that it was given."""
+    crowded = (_narrowing(table, keys, 1) for keys in (panel_keys, chart.lines, chart.placed[:1]))
+    fixes = ["a larger --size", *(["--no-caption"] if chart.caption else [])]
+    fixes += [f"a part of it, as with {style.where_options(where)}" for where in crowded if where][:1]
+    width, height = chart.size
+    return SettingsError(f"It would not be legible at {width:g}x{height:g} inches. Try {', or '.join(fixes)}.")
