@@ -6,12 +6,11 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PatchCollection
 from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 
 from fasticl.figures import layout, style
 from fasticl.figures.chart import Chart
-from fasticl.figures.plane import DISPUTED, Plane, is_disputed, is_unsettled, plane_of
+from fasticl.figures.plane import Plane, is_disputed, is_unsettled, plane_of
 from fasticl.results.phases import DIVERGED
 from fasticl.results.results import Results
 from fasticl.results.table import Table
@@ -32,7 +31,6 @@ def _draw_phases(ax: Axes, plane: Plane, phases: Table, colours: dict[str, str])
     codes = plane.matrix(phases.frame, phases.frame["phase"].map(list(colours).index))
     edges = {"edgecolors": "white", "lw": 0.3} if codes.size <= 2000 else {}
     plane.draw(ax, codes, cmap=ListedColormap(list(colours.values())), vmin=-0.5, vmax=len(colours) - 0.5, **edges)
-    plane.mark_disputed(ax, phases.frame[is_disputed(phases)])
     boxes = [Rectangle(corner, 1, 1) for corner in zip(*plane.places(phases.frame[is_unsettled(phases)]))]
     ax.add_collection(PatchCollection(boxes, rasterized=len(boxes) > 2000, **_HATCHED))
 
@@ -42,8 +40,6 @@ def _legend(results: Results, phases: Table) -> list[Any]:
     handles: list[Any] = [Patch(color=colours[name], label=name) for name in names]
     if is_unsettled(phases).any():
         handles.append(Patch(label="a model has not settled", **_HATCHED))
-    if is_disputed(phases).any():
-        handles.append(Line2D([], [], label="seeds disagree", **DISPUTED))
     return handles
 
 
@@ -61,9 +57,11 @@ def draw_diagram(results: Results) -> Figure:
     boundary, handles = results.boundary(), _legend(results, table)
     for ax, (place, rows) in zip(axes[len(scores) :], panels):
         _draw_phases(ax, plane, rows, style.phase_colours(results.schema))
+        handles += plane.mark_disputed(ax, rows.frame[is_disputed(rows)])
         handles += plane.draw_boundary(ax, results, boundary.select(place), along) if along else []
     for ax, title in zip(axes, [*map(names.title, scores), *(names.label(place) or "phase" for place, _ in panels)]):
         layout.label_panel(ax, title, names.title(plane.x), names.title(plane.y))
     layout.legend(figure, handles)
     style.caption(figure, results, f"threshold {results.threshold:g}")
+    layout.make_room_for_text(figure)
     return figure

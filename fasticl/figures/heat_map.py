@@ -7,12 +7,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm, ListedColormap, LogNorm, Normalize
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from fasticl.figures import layout, style
 from fasticl.figures.chart import Chart
-from fasticl.figures.plane import DISPUTED, Plane
+from fasticl.figures.plane import Plane
 from fasticl.figures.values import infinity, over_seeds
 from fasticl.results.results import Results
 from fasticl.results.table import Table
@@ -55,9 +54,7 @@ def draw_heat_map(figure: Figure, panels: dict[Axes, Table], chart: Chart, names
             if (values == end).any():
                 ax.pcolormesh(np.where(values == end, 1, np.nan), cmap=ListedColormap([colour]))
                 handles.append(Patch(color=colour, label=infinity(rows, chart.colour, end)))
-        if (is_disputed := (low != high) & (np.isinf(low) | np.isinf(high))).any():
-            plane.mark_disputed(ax, places[is_disputed])
-            handles.append(Line2D([], [], label="seeds disagree", **DISPUTED))
+        handles += plane.mark_disputed(ax, places[(low != high) & (np.isinf(low) | np.isinf(high))])
     if np.isfinite(every_value).any():
         bar = layout.colour_bar(figure, mesh, list(panels), " − ".join(map(names.title, chart.measured)))
         if isinstance(mesh.norm, LogNorm):

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
@@ -30,7 +31,7 @@ class TooLargeError(SettingsError):
 
 def _narrowing(table: Table, keys: list[str], most: int) -> dict[str, Any]:
     """The first value of as many of these keys as must be fixed to leave `most` combinations."""
-    frame, where = table.frame[keys].drop_duplicates(), {}
+    frame, where = table.frame[keys].drop_duplicates(), dict[str, Any]()
     for key in keys:
         if len(frame) > most and frame[key].nunique(dropna=False) > 1:
             where[key] = frame[key].dropna().iloc[0]
@@ -57,7 +58,8 @@ def panel_grid(
     if size:
         columns = max(range(1, count + 1), key=lambda across: min(size[0] / across, size[1] / -(-count // across)))
     rows = -(-count // columns)
-    figure = Figure(figsize=tuple(size) or (max(columns * panel[0], 5.0), rows * panel[1] + 0.7), layout="constrained")
+    width, height = size or (max(columns * panel[0], 5.0), rows * panel[1] + 0.5)
+    figure = Figure(figsize=(width, height), layout="constrained")
     axes = list(figure.subplots(rows, columns, squeeze=False, sharex=shared, sharey=shared).flat)
     for ax in axes:
         ax.tick_params(which="both", labelsize=style.font_size(figure))
@@ -71,7 +73,7 @@ def room(ax: Axes) -> Any:
     """Roughly the width and height in inches that a panel will have once it is laid out."""
     rows, columns = ax.get_gridspec().get_geometry()  # type: ignore[union-attr]
     has_colour_bar = ax.figure.axes[-1].get_label() == "<colorbar>"
-    return (ax.figure.bbox.size / ax.figure.dpi - (0.7 + 0.5 * has_colour_bar, 0.7)) / (columns, rows)
+    return (np.divide(ax.figure.bbox.size, ax.figure.dpi) - (0.7 + 0.5 * has_colour_bar, 0.7)) / (columns, rows)
 
 
 def label_panel(ax: Axes, title: str, x: str, y: str) -> None:
@@ -101,7 +103,7 @@ class _SpacedTicks(Locator):
         return kept[::-1]
 
 
-def set_ticks(axis: Axis, places: Sequence[float], values: Sequence[Any], may_turn: bool = True) -> None:
+def set_ticks(axis: Axis, places: Any, values: Sequence[Any], may_turn: bool = True) -> None:
     """Labels places with values. Numbers are thinned to fit, but no name is, since its neighbours do not imply it."""
     labels, em = [style.plain(style.tick(value)) for value in values], style.font_size(axis.figure) / 72
     has_names, needed = any(isinstance(value, str) for value in values), 1.2 * em
@@ -143,7 +145,7 @@ def colour_bar(figure: Figure, colours: Any, axes: Sequence[Axes], label: str, *
     return bar
 
 
-def legend(figure: Figure, handles: Iterable[Any], title: str = "", may_grow: bool = True) -> None:
+def legend(figure: Figure, handles: Iterable[Any], title: str = "") -> None:
     """Below the panels, with each label once, in as few rows as the figure's width allows."""
     handles, points = list({handle.get_label(): handle for handle in handles}.values()), style.font_size(figure)
     for handle in handles:
@@ -154,27 +156,28 @@ def legend(figure: Figure, handles: Iterable[Any], title: str = "", may_grow: bo
         if handles or title:
             drawn = figure.legend(handles=handles, loc="outside lower center", ncols=columns, title=title, **look)
             if columns == 1 or drawn.get_window_extent().width < 0.98 * figure.bbox.width:
-                if may_grow:
-                    figure.set_figheight(figure.get_figheight() + drawn.get_window_extent().height / figure.dpi)
                 return
             drawn.remove()
+
+
+def make_room_for_text(figure: Figure) -> None:
+    """Makes a figure taller by its caption and its legend, so that they take nothing from the panels."""
+    pixels = sum(artist.get_window_extent().height for artist in (*figure.texts, *figure.legends))
+    figure.set_figheight(figure.get_figheight() + pixels / figure.dpi)
 
 
 def is_legible(figure: Figure, panels: Sequence[Axes]) -> bool:
     """Whether, once it is laid out, its panels have room and its text lies inside it with no overlap."""
     with warnings.catch_warnings(action="ignore"):  # matplotlib's own, where it finds no room
         figure.draw_without_rendering()
-    texts: list[Any] = [*figure.texts, *figure.legends]
+    texts = list(figure.texts)
     for ax in figure.axes:
-        texts += [text for text in (ax.title, ax.xaxis.label, ax.yaxis.label) if text.get_text()]
-        for axis in (ax.xaxis, ax.yaxis):
-            low, high = sorted(axis.get_view_interval())
-            texts += [
-                tick.label1 if tick.label1.get_visible() else tick.label2
-                for tick in axis.get_major_ticks()
-                if low <= tick.get_loc() <= high
-            ]
-    boxes = [text.get_window_extent().padded(-1) for text in texts if text.get_visible()]
+        texts += [ax.title, ax.xaxis.label, ax.yaxis.label]
+        for axis, (low, high) in zip((ax.xaxis, ax.yaxis), np.sort([ax.get_xlim(), ax.get_ylim()])):
+            ticks = [tick for tick in axis.get_major_ticks() if low <= tick.get_loc() <= high]
+            texts += [label for tick in ticks for label in (tick.label1, tick.label2)]
+    shown = [*figure.legends, *(text for text in texts if text.get_visible() and text.get_text())]
+    boxes = [artist.get_window_extent().padded(-1) for artist in shown]
     return (
         all(min(ax.bbox.size) >= _LEAST_PANEL_INCHES * figure.dpi for ax in panels)
         and all(figure.bbox.contains(*corner) for box in boxes for corner in (box.min, box.max))

@@ -22,7 +22,7 @@ from fasticl.figures.values import infinity, over_seeds
 from fasticl.results.table import Table
 
 _DASHES: tuple[Any, ...] = ("--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)), (0, (1, 3)))
-_FURTHER_COLUMNS: list[Any] = [{"ls": dash, "marker": marker} for marker in ("", "x", "s") for dash in _DASHES]
+_FURTHER_COLUMNS: list[Any] = [{"ls": dash, "marker": mark, "lw": 0.9} for mark in ("", "x", "s") for dash in _DASHES]
 _STAR: dict[str, Any] = {"marker": "*", "ms": 8, "mec": "black", "mew": 0.5, "clip_on": False, "label": "published"}
 
 
@@ -63,7 +63,7 @@ def draw_lines(figure: Figure, panels: dict[Axes, Table], table: Table, chart: C
         ax.autoscale()
     for column, look in zip(chart.measured[1:], _FURTHER_COLUMNS):
         label = names.title(column.removeprefix(f"{chart.y[0]}_"))
-        handles.append(Line2D([], [], color="0.3", lw=1, ms=3, label=label, **look))
+        handles.append(Line2D([], [], color="0.3", ms=3, label=label, **look))
     return handles + ([Line2D([], [], ls="", color="white", **_STAR)] if chart.published else [])
 
 
@@ -99,6 +99,7 @@ def _x_axis(axes: list[Axes], column: pd.Series, chart: Chart) -> dict[Any, int]
     if not is_to_scale:
         return {value: spot for spot, value in enumerate(values)}
     if (chart.log_x or (chart.x in ("n", "train_classes", "lr") and values[0] > 0)) and any(values):
+        values = sorted({*values, *(x for mark in chart.published for x in np.ravel(mark.get(chart.x, [])))})
         least = min(abs(value) for value in values if value)
         if values[0] > 0:
             ax.set_xscale("log")
@@ -143,14 +144,14 @@ def _lines(rows: Table, chart: Chart) -> Iterator[tuple[dict[str, Any], _Line]]:
     """The lines of one panel, each with its values of `chart.lines`. They are summed up together, which is quicker."""
     keys = [*chart.lines, *(["seed"] if chart.each_seed and "seed" in rows.frame else [])]
     summary = over_seeds(rows, [*keys, chart.x], chart.measured)
-    points, values = summary[0].index.to_frame(), [part[chart.measured].to_numpy() for part in summary]
+    points, (middle, low, high) = summary[0].index.to_frame(), (part[chart.measured].to_numpy() for part in summary)
     xs, seeds = points[chart.x].to_numpy(float), rows.frame[[chart.x, chart.y[0]]].to_numpy(float)
     of_points, of_rows = (_numbered(frame, keys) for frame in (points, rows.frame))
     for number in range(of_points.max() + 1):
         own = np.flatnonzero(of_points == number)
         own = own[xs[own].argsort()]
         place = {key: points[key].iloc[own[0]] for key in chart.lines}
-        yield place, _Line(xs[own], *(part[own] for part in values), seeds[of_rows == number])
+        yield place, _Line(xs[own], middle[own], low[own], high[own], seeds[of_rows == number])
 
 
 def _numbered(frame: pd.DataFrame, keys: list[str]) -> Any:
@@ -162,16 +163,16 @@ def _numbered(frame: pd.DataFrame, keys: list[str]) -> Any:
 def _draw_line(ax: Axes, line: _Line, chart: Chart, colour: Any) -> None:
     """A point with no neighbour gets a marker, and where no band can be drawn, each seed gets a dot."""
     x, middle, low, high, seeds = (np.where(np.isinf(values), np.nan, values) for values in line)
-    main = {"marker": "o" if len(x) <= 15 else "", "lw": 0.9 if chart.each_seed else 1.4}
+    main: Any = {"marker": "o" if len(x) <= 15 else "", "lw": 0.9 if chart.each_seed else 1.4}
     for y, look in zip(middle.T, [main, *_FURTHER_COLUMNS]):
         if not look["marker"] and (alone := _is_alone(np.isfinite(y))).any():
             look = look | {"marker": "o" if look is main else "_", "markevery": alone}
-        ax.plot(x, y, color=colour, ms=2.5, **{"lw": 0.9} | look)
+        ax.plot(x, y, color=colour, ms=2.5, **look)
     if len(seeds) > len(x):
         ax.fill_between(x, low[:, 0], high[:, 0], color=colour, alpha=0.15, lw=0)
         has_band = np.isfinite(low[:, 0]) & np.isfinite(high[:, 0])
         if len(dots := seeds[np.isin(seeds[:, 0], x[~has_band | _is_alone(has_band)])]):
-            ax.scatter(*dots.T, 6, color=colour, alpha=0.5, lw=0)
+            ax.scatter(dots[:, 0], dots[:, 1], 6, color=colour, alpha=0.5, lw=0)
 
 
 def _mark_infinities(ax: Axes, line: _Line, name_of: Callable[[float], str], colour: Any, number: int) -> list[Any]:
@@ -183,7 +184,7 @@ def _mark_infinities(ax: Axes, line: _Line, name_of: Callable[[float], str], col
             if kept.any():
                 look: dict[str, Any] = {"ls": "", "marker": marker, "ms": 5, "fillstyle": fill}
                 inwards = -np.sign(end) * 4 * (1 + number % 5)  # in points, so that one line's marks hide no other's
-                edge = offset_copy(ax.get_xaxis_transform(), ax.figure, y=inwards, units="points")
+                edge = offset_copy(ax.get_xaxis_transform(), ax.figure.figure, y=inwards, units="points")
                 ax.plot(line.x[kept], np.full(kept.sum(), end > 0), color=colour, transform=edge, **look)
                 ax.update_datalim(np.column_stack([line.x, line.x]), updatey=False)
                 handles.append(Line2D([], [], color="0.3", label=name_of(end) + aside, **look))

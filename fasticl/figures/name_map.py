@@ -5,13 +5,12 @@ from typing import Any
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
-from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from fasticl.errors import SettingsError
 from fasticl.figures import style
 from fasticl.figures.chart import Chart
-from fasticl.figures.plane import DISPUTED, Plane
+from fasticl.figures.plane import Plane
 from fasticl.results.results import Results
 from fasticl.results.table import Table
 from fasticl.settings.schema import distance_columns
@@ -56,7 +55,7 @@ def _names(results: Results, table: Table, column: str) -> tuple[pd.Series, dict
 def draw_name_map(panels: dict[Axes, Table], results: Results, table: Table, chart: Chart) -> list[Any]:
     """Each box has the name that most seeds have, and a blank counts as one. Returns the legend's entries."""
     (names, colours), x, y = _names(results, table, chart.colour), chart.x, chart.y[0]
-    order, shown, any_disputed = list(colours), set[str](), False
+    order, shown, dots = list(colours), set[str](), list[Any]()
     for ax, rows in panels.items():
         rows = rows.changed(names[rows.frame.index].map(order.index).to_frame(chart.colour))
         commonest = rows.reduce([x, y], [chart.colour], lambda own: own.mode().min())[chart.colour]
@@ -64,10 +63,8 @@ def draw_name_map(panels: dict[Axes, Table], results: Results, table: Table, cha
         plane, places = Plane.over(rows.frame, x, y), commonest.index.to_frame()
         palette = ListedColormap(list(colours.values()))
         plane.draw(ax, plane.matrix(places, commonest), cmap=palette, vmin=-0.5, vmax=len(colours) - 0.5)
-        plane.mark_disputed(ax, places[is_disputed])
+        dots += plane.mark_disputed(ax, places[is_disputed])
         shown |= {order[number] for number in commonest}
         shown |= {style.NO_DATA} if len(commonest) < len(plane.xs) * len(plane.ys) else set()
-        any_disputed |= is_disputed.any()
     title = style.Names(results).title
-    handles: list[Any] = [Patch(color=colour, label=title(name)) for name, colour in colours.items() if name in shown]
-    return handles + ([Line2D([], [], label="seeds disagree", **DISPUTED)] if any_disputed else [])
+    return [Patch(color=colour, label=title(name)) for name, colour in colours.items() if name in shown] + dots

@@ -75,7 +75,7 @@ def draw_chart(results: Results, chart: Chart) -> Figure:
     x_label, y_label = chart.x_label or names.title(chart.x), chart.y_label or names.title(chart.y[0])
     for ax, place in zip(axes, places):
         layout.label_panel(ax, names.label(place), x_label, y_label)
-    layout.legend(figure, handles, _criterion(results, table, chart, names), may_grow=not chart.size)
+    layout.legend(figure, handles, _criterion(results, table, chart, names))
     if chart.caption:
         fixed = {name: table.frame[name].iloc[0] for name in chart.where if table.frame[name].nunique() == 1}
         colour = f"colour: {chart.colour}" if shows_names(table, chart) else ""
@@ -84,6 +84,8 @@ def draw_chart(results: Results, chart: Chart) -> Figure:
     elif chart.title:
         points = style.font_size(figure) + 2
         figure.suptitle(style.wrapped(chart.title, figure.get_figwidth(), points), fontsize=points)
-    if chart.size and not layout.is_legible(figure, axes):
+    if not chart.size:
+        layout.make_room_for_text(figure)
+    elif not layout.is_legible(figure, axes):
         raise layout.illegible(table, chart, keys)
     return figure

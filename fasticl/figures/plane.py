@@ -15,7 +15,7 @@ from fasticl.results.results import Results
 from fasticl.results.table import Table
 from fasticl.store.cellfile import MARKS
 
-DISPUTED: dict[str, Any] = {"ls": "", "marker": "o", "ms": 3, "mfc": "white", "mec": "black", "mew": 0.5}
+_DISPUTED: dict[str, Any] = {"ls": "", "marker": "o", "ms": 3, "mfc": "white", "mec": "black", "mew": 0.5}
 _CRITICAL: dict[str, Any] = {"ls": "", "color": "black", "mec": "white", "mew": 0.5}
 
 
@@ -55,10 +55,11 @@ class Plane(NamedTuple):
         ax.set(xlim=(0, len(self.xs)), ylim=(0, len(self.ys)))
         return mesh
 
-    def mark_disputed(self, ax: Axes, frame: pd.DataFrame) -> None:
-        """A dot in the box of each of these rows, whose seeds disagree."""
+    def mark_disputed(self, ax: Axes, frame: pd.DataFrame) -> list[Any]:
+        """A dot in the box of each of these rows, whose seeds disagree. Returns the legend's entry, if there are any."""
         x, y = self.places(frame)
-        ax.plot(x + 0.2, y + 0.78, **DISPUTED)
+        ax.plot(x + 0.2, y + 0.78, **_DISPUTED)
+        return [Line2D([], [], label="seeds disagree", **_DISPUTED)] if len(frame) else []
 
     def draw_boundary(self, ax: Axes, results: Results, boundary: Table, along: str) -> list[Any]:
         """Each line's critical value by the first criterion, with any interval. Returns the legend's entries.

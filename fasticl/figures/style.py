@@ -109,7 +109,7 @@ def font_size(figure: Any) -> int:
 
 def wrapped(text: str, inches: float, points: float) -> str:
     """As plain text, in lines of about that length."""
-    width = max(int(inches * 72 / (0.55 * points)), 1)
+    width = max(int(inches * 72 / (0.58 * points)), 1)
     return plain("\n".join(textwrap.fill(line, width, break_long_words=False) for line in text.split("\n")))
 
 
