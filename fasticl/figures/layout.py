@@ -31,7 +31,8 @@ class TooLargeError(SettingsError):
 
 def _narrowing(table: Table, keys: list[str], most: int) -> dict[str, Any]:
     """The first value of as many of these keys as must be fixed to leave `most` combinations."""
-    frame, where = table.frame[keys].drop_duplicates(), dict[str, Any]()
+    frame = table.frame[keys].drop_duplicates()
+    where: dict[str, Any] = {}
     for key in keys:
         if len(frame) > most and frame[key].nunique(dropna=False) > 1:
             where[key] = frame[key].dropna().iloc[0]

@@ -56,7 +56,7 @@ class Plane(NamedTuple):
         return mesh
 
     def mark_disputed(self, ax: Axes, frame: pd.DataFrame) -> list[Any]:
-        """A dot in the box of each of these rows, whose seeds disagree. Returns the legend's entry, if there are any."""
+        """A dot in the box of each of these rows, whose seeds disagree. Returns any entry for the legend."""
         x, y = self.places(frame)
         ax.plot(x + 0.2, y + 0.78, **_DISPUTED)
         return [Line2D([], [], label="seeds disagree", **_DISPUTED)] if len(frame) else []
