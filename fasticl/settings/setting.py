@@ -176,7 +176,8 @@ class Setting:
             try:
                 return [f"log:{replace(self, kind='count', low=2).one(text[4:])}"]
             except SettingsError:
-                raise self._refuse(text, f"log:K needs an integer K from 2 to {self.high:,}, as in log:20") from None
+                rule = f"K in log:K must be an integer of at least 2 and at most {self.high:,}, as in log:20"
+                raise self._refuse(text, rule) from None
         if self.kind == "span" and re.fullmatch(r"\d+-\d+", text):
             low, high = (self._checked(self._number(end)) for end in text.split("-"))
             if low > high:

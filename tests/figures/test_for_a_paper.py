@@ -37,9 +37,9 @@ def test_a_column_of_names_is_coloured_by_the_commonest_among_the_seeds(run):
     table = run.evaluate(tasks="pool", context=2, baselines=["least_squares", "in_cap_bound", "dmmse"])
     figure = run.chart("n", "phi", table="eval", colour="nearest")
     (ax,) = figure.axes
-    order = list(distance_columns(table.columns))
+    order = [*distance_columns(table.columns), "learned nothing"]
     drawn = np.array(order)[ax.collections[0].get_array().astype(int)].ravel()
-    seeds = table.groupby(["phi", "n"])["nearest"].agg(set).tolist()
+    seeds = table.fillna({"nearest": "learned nothing"}).groupby(["phi", "n"])["nearest"].agg(set).tolist()
     assert all(name in own for name, own in zip(drawn, seeds, strict=True))
     assert len(ax.lines[0].get_xdata()) == sum(len(own) > 1 for own in seeds)
     assert len(figure.legends[0].get_patches()) == len(set(drawn))
