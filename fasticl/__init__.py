@@ -7,38 +7,23 @@ the command line starts without torch.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fasticl.errors import FasticlError
+from fasticl.errors import FasticlError as FasticlError
 
 if TYPE_CHECKING:
-    from fasticl import nn
-    from fasticl.api.deciding import decide
-    from fasticl.api.estimate import estimate
-    from fasticl.api.recipe import Recipe
-    from fasticl.api.reproducing import reproduce_all
-    from fasticl.api.run import Run
-    from fasticl.api.sample import sample_prompts
-    from fasticl.api.train import train
-    from fasticl.grid.grid import Grid
-    from fasticl.tasks.base import Task
-    from fasticl.tasks.prompts import Prompts
-    from fasticl.tasks.random import Random
+    from fasticl import nn as nn
+    from fasticl.api.deciding import decide as decide
+    from fasticl.api.estimate import estimate as estimate
+    from fasticl.api.recipe import Recipe as Recipe
+    from fasticl.api.reproducing import reproduce_all as reproduce_all
+    from fasticl.api.run import Run as Run
+    from fasticl.api.sample import sample_prompts as sample_prompts
+    from fasticl.api.train import train as train
+    from fasticl.grid.grid import Grid as Grid
+    from fasticl.tasks.base import Task as Task
+    from fasticl.tasks.prompts import Prompts as Prompts
+    from fasticl.tasks.random import Random as Random
 
 __version__ = "0.2.0"
-__all__ = [
-    "FasticlError",
-    "Grid",
-    "Prompts",
-    "Random",
-    "Recipe",
-    "Run",
-    "Task",
-    "decide",
-    "estimate",
-    "nn",
-    "reproduce_all",
-    "sample_prompts",
-    "train",
-]
 
 _HOMES = {
     "Grid": "grid.grid",
@@ -53,6 +38,7 @@ _HOMES = {
     "sample_prompts": "api.sample",
     "train": "api.train",
 }
+__all__ = sorted(["FasticlError", "nn", *_HOMES])
 
 
 def __getattr__(name: str) -> Any:

@@ -4,12 +4,12 @@ import itertools
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from fasticl.api.estimate import CellCosts
-from fasticl.api.lending import Lenders, identity_of
+from fasticl.api.lending import Lenders
 from fasticl.api.options import folder_for
 from fasticl.api.planning import plan_training
 from fasticl.api.recipe import Recipe
@@ -106,7 +106,7 @@ class Inquiry:
         """Draws the figures of all that it has, if that is anything."""
         self.train([], 0)
         if self.folder.is_run():
-            self._training.publish()
+            self._training.write_results(draw=True)
 
 
 class Campaign:
@@ -119,15 +119,15 @@ class Campaign:
         self._say("Timing each model, to take the cheapest claims first.")
         self.inquiries = [Inquiry(recipe, lenders, quiet) for recipe in recipes]
 
-    def seconds(self, standing: Standing, sharers: Counter[Hashable] | None = None) -> float:
+    def seconds(self, standing: Standing, sharers: Counter[str] | None = None) -> float:
         """Until its next verdict could come. With `sharers`, each claim that wants a cell pays a part."""
         cells = [cell for cell in standing.cells if not self._lenders.has(cell)]
-        return sum(self._costs.seconds(cell) / (sharers[identity_of(cell)] if sharers else 1) for cell in cells)
+        return sum(self._costs.seconds(cell) / (sharers[cell.id] if sharers else 1) for cell in cells)
 
     def _next_round(self) -> tuple[Inquiry, list[Cell], Standing] | None:
         """The cheapest claim's cells, and those of its recipe's next cheapest while cores would stand idle."""
         pairs = [(inquiry, standing) for inquiry in self.inquiries for standing in inquiry.open]
-        sharers = Counter(identity_of(cell) for _, standing in pairs for cell in standing.cells)
+        sharers = Counter(cell.id for _, standing in pairs for cell in standing.cells)
         pairs.sort(key=lambda pair: self.seconds(pair[1], sharers))
         if not pairs:
             return None

@@ -1,13 +1,12 @@
 """Puts the questions of an `eval` to stored models, and keeps each one's answers."""
 
-import math
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
 import msgspec
+import pandas as pd
 
 from fasticl.api.code import FolderCode
 from fasticl.api.questions import Questions
@@ -29,12 +28,7 @@ from fasticl.training.saved import load_stored
 
 def answer_columns(parts: Iterable[Columns]) -> Columns:
     """Some rows, end to end. A column that only some of them have is NaN in the others."""
-    columns: Columns = defaultdict(list)
-    for rows in parts:
-        before, count = (max(map(len, table.values()), default=0) for table in (columns, rows))
-        for name in [*columns, *(name for name in rows if name not in columns)]:
-            columns[name] += [math.nan] * (before - len(columns[name])) + rows.get(name, [math.nan] * count)
-    return dict(columns)
+    return pd.concat([pd.DataFrame(), *map(pd.DataFrame, parts)]).to_dict("list")
 
 
 def _ask_cell(folder: Folder, stack: Stack, cell: Cell, steps: list[int], questions: Questions) -> Iterator[Columns]:

@@ -1,30 +1,22 @@
 """Recipes have many cells in common. One that a folder has finished is copied to the others, not trained again."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from fasticl.api.merging import copy_cell
-from fasticl.grid.cell import Cell, Settings
-from fasticl.settings import catalog
+from fasticl.grid.cell import Cell
 from fasticl.store.folder import Folder
 from fasticl.store.state import FINISHED
 
 
-def _identity(task: str, settings: Settings) -> Hashable:
-    """A setting that is newer than a folder has its catalog default there."""
-    return task, frozenset(catalog.without_defaults(settings).items())
-
-
-def identity_of(cell: Cell) -> Hashable:
-    """Equal for cells that are the same model, in any folder."""
-    return _identity(cell.pairing.task.name, cell.effective)
-
-
 class Lenders:
-    """The finished cells of some folders, of built-in tasks and models, and of one precision if that is given."""
+    """The finished cells of some folders, of built-in tasks and models, and of one precision if that is given.
+
+    A cell's id is a digest of all that makes its model, so it is the same in any folder.
+    """
 
     def __init__(self, paths: Iterable[Path], precision: str | None) -> None:
-        self._precision, self._cells = precision, dict[Hashable, tuple[Folder, str, list[int]]]()
+        self._precision, self._cells = precision, dict[str, tuple[Folder, list[int]]]()
         for path in paths:
             self.read(Folder(path))
 
@@ -35,13 +27,13 @@ class Lenders:
         snapshots = folder.snapshot_steps()
         for cell in folder.survey(from_scratch, whole=True):
             if cell.record and cell.state in FINISHED and self._precision in (None, cell.record.precision):
-                identity = _identity(manifest.task, manifest.effective(cell.id))
-                self._cells.setdefault(identity, (folder, cell.id, snapshots[cell.id]))
+                self._cells.setdefault(cell.id, (folder, snapshots[cell.id]))
 
     def has(self, cell: Cell) -> bool:
-        return identity_of(cell) in self._cells
+        return cell.id in self._cells
 
     def lend(self, cells: Sequence[Cell], folder: Folder) -> None:
         """Copies those of the cells that it has, unless the folder has finished them."""
         for cell in filter(self.has, cells):
-            copy_cell(folder, cell.id, *self._cells[identity_of(cell)], {"": ""})
+            source, snapshots = self._cells[cell.id]
+            copy_cell(folder, cell.id, source, cell.id, snapshots, {"": ""})

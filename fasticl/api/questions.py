@@ -11,9 +11,10 @@ from torch import Tensor
 
 from fasticl.api.ablations import Ablation, Ablations, heads_of, name_of
 from fasticl.api.snapshots import Steps, read_steps
+from fasticl.backends.choose import fresh_stack
 from fasticl.backends.memory import free_bytes
 from fasticl.backends.plain import PlainStack
-from fasticl.backends.stack import Engine, Stack, initial_state
+from fasticl.backends.stack import Engine, Stack
 from fasticl.errors import SettingsError
 from fasticl.grid.cell import Cell, Settings
 from fasticl.models.rest import Rest
@@ -190,10 +191,8 @@ class Questions:
         return repr((task.evaluate(probe._replace(predict=predict), layout).tables, seen))
 
 
-def _untrained(cell: Cell) -> PlainStack:
-    stack = PlainStack(Engine("plain"), cell)
-    stack.load([cell], [initial_state(cell.model, cell["seed"])], [cell.model.rest(cell["seed"])])
-    return stack
+def _untrained(cell: Cell) -> Any:
+    return fresh_stack(Engine("plain"), [cell])
 
 
 def _heads(stack: PlainStack) -> list[Head]:

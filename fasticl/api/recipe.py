@@ -22,6 +22,7 @@ from fasticl.recipes.reading import build, read_toml, sections
 from fasticl.settings import catalog
 from fasticl.settings.setting import choice, listed, reject_unknown, suggest
 from fasticl.store.answers import table_name
+from fasticl.store.manifest import StoredRecipe
 
 if TYPE_CHECKING:
     from fasticl.api.run import Run
@@ -122,9 +123,9 @@ class Recipe:
             return list(_variants(grid, settings, self._variant_tables).values()) or [grid]
 
     def training(self, quiet: bool) -> "Training":
-        from fasticl.api.train import RecipeParts, Training
+        from fasticl.api.train import Training
 
-        parts = RecipeParts(self.name, list(self.variants), msgspec.to_builtins(self.charts), self.eval_options)
+        parts = StoredRecipe(self.name, list(self.variants), msgspec.to_builtins(self.charts), self.eval_options)
         return Training(self.grids, self.options, quiet, parts)
 
     def check(self, may_be_open: bool = True) -> None:

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from fasticl.api.admit import Roll, admit, components_of
 from fasticl.api.announce import announce
@@ -47,20 +47,13 @@ def train(
     return Training([grid], Options(out, **options), quiet).run(draw)
 
 
-class RecipeParts(NamedTuple):
-    """What a recipe adds to a folder besides its cells."""
-
-    name: str
-    variants: list[str]  # one for each grid, or none
-    figures: list[dict[str, Any]]
-    evals: list[dict[str, Any]]
-
-
 class Training:
     """One command. Making it refuses what it can, and `run` does the rest."""
 
     @in_float32()
-    def __init__(self, grids: Sequence[Grid], options: Options, quiet: bool, recipe: RecipeParts | None = None) -> None:
+    def __init__(
+        self, grids: Sequence[Grid], options: Options, quiet: bool, recipe: StoredRecipe | None = None
+    ) -> None:
         self.grids, self.options, self.quiet, self.recipe = grids, options, quiet, recipe
         self.folder = folder_for(grids[0], options.out)
         self.code = FolderCode(self.folder, [(part.role, part) for part in components_of(grids)], options.trust)
@@ -101,7 +94,7 @@ class Training:
                     )
                 self._ask()
             del self.manifest, self.roll, self.grids, cells  # a large grid needs their memory for its tables
-            return self._write_results(draw)
+            return self.write_results(draw)
 
     @in_float32()
     def run_part(self, cells: Sequence[Cell], planned: Iterable[str], lend: Lend, seconds: float) -> list[Cell]:
@@ -121,11 +114,6 @@ class Training:
             unfinished = steps_taken(cells, self.folder, self.progress)
         return [cell for cell in cells if cell.id not in unfinished]
 
-    @in_float32()
-    def publish(self) -> "Run":
-        """After `run_part`: the tables and figures of all that the folder has."""
-        return self._write_results(draw=True)
-
     @contextmanager
     def _writing_tables_if_interrupted(self) -> Iterator[None]:
         try:
@@ -142,8 +130,9 @@ class Training:
         manifest.add_commands([*grid.options(self.folder.path), *self.options.words()] for grid in self.grids)
         manifest.environment = self.environment
         if self.recipe:
-            manifest.variants, manifest.figures = variant_settings(self.recipe.variants, cells), self.recipe.figures
-            manifest.recipe = StoredRecipe(list(planned), self.recipe.evals)
+            self.recipe.cells = list(planned)
+            manifest.recipe, manifest.variants = self.recipe, variant_settings(self.recipe.variants, cells)
+            manifest.figures = []
         self.manifest, self.roll = manifest, Roll(self.folder, manifest)
         self.orders = Orders(
             folder=self.folder.absolute(),
@@ -164,8 +153,8 @@ class Training:
         manifest = self.manifest
         cells = self.roll.enter_cells(cells, self.options.precision)
         steps = steps_taken(cells, self.folder, self.progress)
-        if self.recipe and manifest.recipe:
-            manifest.recipe.cells = sorted({*manifest.recipe.cells, *(cell.id for cell in cells)})
+        if self.recipe:
+            self.recipe.cells = sorted({*self.recipe.cells, *(cell.id for cell in cells)})
         stale = retest.cells_to_test(self.folder, manifest)
         to_test = self.code.cells(manifest, stale) if stale else []
         view = None if self.view_is_stored or self.view == self.folder.view() else self.view
@@ -197,7 +186,8 @@ class Training:
             evaluate.pose(self.folder, self.recipe.name, self.recipe.evals)
         evaluate.ask_the_rest(self.folder, self.code, self.options.backend, self.progress.say)
 
-    def _write_results(self, draw: bool) -> "Run":
+    @in_float32()
+    def write_results(self, draw: bool) -> "Run":
         from fasticl.api.publish import publish
         from fasticl.api.run import Run
         from fasticl.results import advice

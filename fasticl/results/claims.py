@@ -16,7 +16,6 @@ from fasticl.results.select import picked
 from fasticl.results.table import OpenKeyError
 from fasticl.results.typical import MISSING, SeedValue, at_their_worst, ends, looks, typical
 from fasticl.settings.setting import counted, describe
-from fasticl.store.state import FINISHED
 
 RELATIONS = ("below", "above", "near")
 HOLDS, FAILS, UNDECIDED, NOT_TESTABLE = "holds", "fails", "undecided", "not testable at this preset"
@@ -117,14 +116,9 @@ class Evidence:
         """The cells that a verdict on these seeds still needs."""
         guess = math.nan if isinstance(self.claim.against, Measure) else self.claim.against
         each = [reading.wanted(seeds, guess) for reading in self._readings]
-        control = self._of(self._control, seeds).difference(self._finished).tolist()
+        control = self._of(self._control, seeds).difference(self._results.finished).tolist()
         now = [*(cell for wanted in each for cell in wanted.now), *control]
         return Wanted(list(dict.fromkeys(now)), [cell for wanted in each for cell in wanted.later])
-
-    @property
-    def _finished(self) -> pd.Index:
-        facts = self._results.gathered.facts
-        return facts.index[facts["status"].isin(FINISHED)]
 
     def begun(self, seeds: Sequence[int]) -> list[int]:
         """The seeds up to the last that has a value."""
@@ -135,7 +129,7 @@ class Evidence:
         """Whether the first look at them, or a later one, has found that too few models settle."""
         begun = self.begun(seeds)
         unsettled, cells = self._unsettled(begun)
-        is_trained = self._of(self._control, begun).difference(self._finished).empty
+        is_trained = self._of(self._control, begun).difference(self._results.finished).empty
         return len(begun) >= looks()[0] and is_trained and 0 < cells <= 2 * unsettled
 
     def _unsettled(self, seeds: Sequence[int]) -> tuple[int, int]:

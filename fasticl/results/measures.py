@@ -12,7 +12,6 @@ from fasticl.results.crossing import Curve, curves_of
 from fasticl.results.results import Results
 from fasticl.results.table import Table
 from fasticl.results.typical import DIVERGED, SeedValue, typical
-from fasticl.store.state import FINISHED
 
 _SCOUTS = 2  # seeds that look for a crossing before the others, which then start where those found it
 
@@ -92,7 +91,7 @@ class Reading:
             {
                 "seed": settings["seed"],
                 "place": pd.to_numeric(settings[measure.along], errors="coerce") if self._is_searched else 0.0,
-                "finished": status.isin(FINISHED),
+                "finished": index.isin(results.finished),
                 "diverged": (status == "diverged") & index.isin(results.cells.frame.index),
             }
         )

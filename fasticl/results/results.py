@@ -79,8 +79,12 @@ class Results:
         return facts[facts["status"].isin(statuses)]
 
     @property
+    def finished(self) -> pd.Index:
+        return self.gathered.facts.index[self.gathered.facts["status"].isin(FINISHED)]
+
+    @property
     def unfinished(self) -> int:
-        return int((~self.gathered.facts["status"].isin(FINISHED)).sum())
+        return len(self.cell_ids) - len(self.finished)
 
     @property
     def marks(self) -> pd.DataFrame:
@@ -244,13 +248,13 @@ class Results:
 
     def stored_charts(self) -> list[tuple["Results", dict[str, Any]]]:
         """A recipe's figures and the user's charts, each with the results that it reads."""
-        own, recipe = self.with_view(self.view), self.manifest.recipe
-        if recipe and self.manifest.figures:
-            if set(self.cell_ids) - set(recipe.cells):
-                own = Results(self.folder, self.view, set(recipe.cells), self.manifest)
-            own.keep_only_answers_to(recipe.evals)
-        of_recipe = self.manifest.figures if own.cell_ids else []
-        return [(own, chart) for chart in of_recipe] + [(self, chart) for chart in self.view.charts.values()]
+        charts = [(self, chart) for chart in (*self.manifest.figures, *self.view.charts.values())]
+        if (recipe := self.manifest.recipe) is None or set(recipe.cells).isdisjoint(self.cell_ids):
+            return charts
+        has_others = not set(self.cell_ids) <= set(recipe.cells)
+        own = Results(self.folder, self.view, set(recipe.cells)) if has_others else self.with_view(self.view)
+        own.keep_only_answers_to(recipe.evals)
+        return [(own, chart) for chart in recipe.figures] + charts
 
     def makers(self) -> dict[str, Callable[[], Table]]:
         """Of every table, by its name."""

@@ -46,10 +46,13 @@ class StoredCell(msgspec.Struct, omit_defaults=True):
 
 
 class StoredRecipe(msgspec.Struct):
-    """What the figures of the last recipe that was run in a folder may read."""
+    """The last recipe that was run in a folder."""
 
-    cells: list[str]
+    name: str
+    variants: list[str]  # one for each of its grids, or none
+    figures: list[dict[str, Any]]
     evals: list[dict[str, Any]]  # the options of each
+    cells: list[str] = []  # the only ones that its figures read
 
 
 class Manifest(msgspec.Struct, kw_only=True):
@@ -65,7 +68,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     cells: dict[CellId, StoredCell] = {}
     follows: dict[str, str] = {}
     variants: dict[str, dict[str, Value | None]] = {}  # the last recipe's, each with the settings that its cells share
-    figures: list[dict[str, Any]] = []  # the last recipe's
+    figures: list[dict[str, Any]] = []  # of a recipe that a release before `recipe` ran. They read all cells
     recipe: StoredRecipe | None = None
     restoring: int = 0  # the cells of a `restore` that has not yet written its tables
     commands: list[list[str]] = []  # the options of each train-grid that added to the folder

@@ -227,9 +227,6 @@ class Regression(Task):
         problem = self.problem(chunk.random(), self.as_in_training())
         return Trial(self.tokens(problem), None, partial(self.measure_context, self._queried(problem.clean)))
 
-    def scores(self, losses: dict[Any, float]) -> dict[str, float]:
-        return {}
-
     def spell(self, prompts: Prompts, row: int) -> str:
         tokens, labels, notes = prompts.inputs[row], prompts.targets[row].tolist(), weights(prompts, row)
         if self.joint_tokens:
