@@ -86,7 +86,10 @@ class Questions:
             self._ablations.check(list(self._heads.values()))
         if self._probe_finds_nothing:
             name = self._probe.removeprefix("probe_")
-            raise SettingsError(f"--probe {name} finds nothing in these models. Only softmax attention has maps.")
+            raise SettingsError(
+                f"--probe {name} finds nothing in these models. Only softmax attention has maps, and only if its "
+                "weights are normalised before they are used."
+            )
 
     def _probed(self, stack: PlainStack, task: Task, prompts: int) -> Columns:
         """A user's probe may fit something to its prompts, so it is given them all at once."""

@@ -246,7 +246,7 @@ class Run:
             maps = self.trace(inputs, step, **where).attention
         if not maps:
             raise SettingsError(
-                "That cell's model has no softmax over tokens, and so no map of attention. Pick another."
+                "That cell's model weighs its tokens with no softmax, and so has no map of attention. Pick another."
             )
         place = self.data.all_cells.frame.loc[self.data.cell_ids.index(cell_id), self.axes].to_dict()
         tokens = None if inputs.is_floating_point() else inputs[0].tolist()

@@ -87,8 +87,7 @@ def cells_of(manifest: Manifest, cell_ids: Sequence[str], facts: pd.DataFrame) -
 
     frame = pd.DataFrame(rows).reindex(columns=list(dict.fromkeys([*axes, *dependents, *_names(rows), "precision"])))
     frame = frame.join(facts[["backend", "parameters", "status"]].set_axis(["backend", parameters, status], axis=1))
-    if facts["fallback"].notna().any():
-        frame[free_name("fallback", users_names)] = facts["fallback"]
+    frame[free_name("fallback", users_names)] = facts["fallback"]
     is_finished = frame[status].isin(FINISHED)  # so that no table depends on how far another cell has come
     dependents += [name for name in (parameters, "backend") if frame[name][is_finished].nunique() > 1]
     variants = {name: _variant_cells(manifest, cell_ids, settings) for name, settings in manifest.variants.items()}
