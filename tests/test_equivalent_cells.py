@@ -173,6 +173,16 @@ def test_a_users_task_starts_with_a_random_first_head(preset):
     assert fasticl.Grid(Plain, preset=preset).cells[0]["first_head"] == "random"
 
 
+def test_a_folder_whose_default_was_a_planted_head_keeps_it_and_says_so(tmp_path, monkeypatch, capsys):
+    with monkeypatch.context() as earlier:
+        earlier.setattr("fasticl.settings.presets._REGRESSION_TASKS", ("Plain",))
+        train(tiny(Plain, steps=1), tmp_path, "reference")
+    capsys.readouterr()
+    run = fasticl.train(tiny(Plain, steps=1, seeds=2), tmp_path, backend="reference", draw=False)
+    assert run.table("cells")["first_head"].tolist() == ["previous"] * 2
+    assert "starts with a planted previous-token head." in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("sweep", "which"),
     [

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fasticl.api.options import Options
+from fasticl.api.options import Options, folder_for
 from fasticl.backends.choose import by_shape, choose_each
 from fasticl.backends.memory import check_memory
 from fasticl.backends.stack import rate_before
@@ -17,6 +17,7 @@ from fasticl.grid.machine import card_obstacle, cores
 from fasticl.grid.planted import planted_head
 from fasticl.settings import presets
 from fasticl.settings.setting import counted, flag
+from fasticl.store.folder import Folder
 
 
 def versions(*names: str) -> dict[str, str]:
@@ -36,9 +37,13 @@ def _renaming_notes(grids: Sequence[Grid]) -> list[str]:
     ]
 
 
-def _planted_notes(grids: Sequence[Grid]) -> list[str]:
-    cells = [cell.effective for grid in grids for cell in grid.cells if not cell.origin]
-    task = grids[0].task
+def _planted_notes(grids: Sequence[Grid], folder: Folder) -> list[str]:
+    """A folder keeps the default that it was made with, which may not be the preset's."""
+    task, stored = grids[0].task, folder.manifest().defaults.get("transformer", {}) if folder.is_run() else {}
+    cells = []
+    for grid in grids:
+        kept = {name: stored[name] for name in {"first_head", "model_first_head"} & stored.keys() - grid.sweeps.keys()}
+        cells += [(cell.replace(**kept) if kept else cell).effective for cell in grid.cells if not cell.origin]
     head = planted_head(cells, task.settings if task.code else ())
     return [f"The transformer starts with {head}. --first-head random leaves it out."] if head else []
 
@@ -56,7 +61,7 @@ def announce(grids: Sequence[Grid], options: Options, say: Callable[[str], None]
     """Says what will run, refuses what cannot, and describes this machine for run.json."""
     grid, here = grids[0], options.executor == "local"
     shapes = [group[0] for group in by_shape([cell for one in grids for cell in one.cells])]
-    notes = _renaming_notes(grids) + _planted_notes(grids) + _rising_notes(shapes)
+    notes = _renaming_notes(grids) + _planted_notes(grids, folder_for(grid, options.out)) + _rising_notes(shapes)
     lacks_muon = any(("optimiser", "muon") in one.corrected for one in grids)
     notes += [note for cell in shapes for note in cell.model.notes("muon" if lacks_muon else cell["optimiser"])]
     used = set()
