@@ -3,7 +3,7 @@
 import random
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,11 @@ GLOBAL_STATE = threading.RLock()  # held by the thread that is using the global 
 
 
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
+def seeded(seed: int, locked: bool = True) -> Iterator[None]:
     """A module may draw from PyTorch's, NumPy's or Python's generator, so all are set from the cell, and put back."""
     import torch
 
-    with GLOBAL_STATE:
+    with GLOBAL_STATE if locked else nullcontext():
         generators = [torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())]
         states = [generator.get_state() for generator in generators]
         numpy_state, python_state = np.random.get_state(), random.getstate()

@@ -10,13 +10,14 @@ from fasticl.errors import FolderError, UserCodeError
 from fasticl.grid import components
 from fasticl.grid.cell import Cell, Pairing
 from fasticl.grid.components import Component
-from fasticl.grid.probe import Sketch, alike, probe_cell
+from fasticl.grid.probe import Sketch, alike, fingerprint
 from fasticl.store import migrate
 from fasticl.store.files import write_whole
 from fasticl.store.folder import Folder
 from fasticl.store.manifest import Manifest, StoredCode
 from fasticl.usercode import trust
 from fasticl.usercode.code import from_source
+from fasticl.usercode.load import IN_TRIAL
 from fasticl.usercode.source import Source, read_copy, read_source
 
 
@@ -24,6 +25,8 @@ class FolderCode:
     """`named` has the roles and the classes, files or components that the user has given. `trusted` is --trust."""
 
     def __init__(self, folder: Folder, named: Sequence[tuple[str, Any]] = (), trusted: bool = False) -> None:
+        if IN_TRIAL.get() and any(isinstance(given, Component) for _, given in named):  # as only a grid's parts are
+            raise UserCodeError("it trains when it is imported. Put that under `if __name__ == '__main__':`.")
         self.folder, self._named, self._trusted = folder, named, trusted
 
     @cached_property
@@ -74,8 +77,8 @@ class FolderCode:
         copy = read_copy(self.folder.path / "code" / stored.copy, stored.entry)
         with suppress(UserCodeError):
             if home := trust.home_of(self.folder.path, name):
-                if (original := read_source(home, stored.entry)).digest == copy.digest:
-                    return original
+                if (original := read_source(home, stored.entry)).files.items() <= copy.files.items():
+                    return Source(home, stored.entry, copy.files)
                 warnings.warn(
                     f"{original.path} has changed since the last train-grid, so {copy.path} is used.", stacklevel=2
                 )
@@ -91,7 +94,7 @@ class FolderCode:
             pairing = pairings[stored.model]
             newer = {name: setting.default for name, setting in pairing.settings.items()}
             cells.append(Cell(pairing, newer | manifest.settings(cell_id), stored.origin, cell_id))
-            self.check_probe(manifest, cell_id, probe_cell(cells[-1]))
+            self.check_probe(manifest, cell_id, fingerprint(cells[-1]))
         return cells
 
     def check_probe(self, manifest: Manifest, cell_id: str, probe: dict[str, Sketch]) -> None:
@@ -106,7 +109,7 @@ class FolderCode:
             return False
         same_text = compare_text(manifest.task_code, self.component(manifest, "task", manifest.task))[1]
         return not same_text or not all(
-            alike(probe_cell(cell)["tests"], manifest.cells[cell.id].probe.get("tests", [])) for cell in cells
+            alike(fingerprint(cell)["tests"], manifest.cells[cell.id].probe.get("tests", [])) for cell in cells
         )
 
 
@@ -118,14 +121,15 @@ def compare_text(stored: StoredCode, component: Component) -> tuple[bool, bool]:
         return migrate.compare_code(stored.migrated, component.code)
     same_bytes = stored.copy == component.code.source.digest  # another Python may spell the same text otherwise
     return (
-        same_bytes or stored.training == component.code.training,
-        same_bytes or stored.testing == component.code.testing,
+        same_bytes or stored.training in (component.code.training, *component.code.of_cells[:1]),
+        same_bytes or stored.testing in (component.code.testing, *component.code.of_cells[1:]),
     )
 
 
 def stored_code(component: Component) -> StoredCode | None:
-    if (code := component.code) is None:
+    if component.code is None:
         return None
+    code = component.code.stored
     return StoredCode(list(component.settings), code.source.digest, code.source.entry, code.training, code.testing)
 
 
@@ -138,7 +142,8 @@ def copy_source(folder: Folder, source: Source, digest: str) -> None:
 
 def keep_code(folder: Folder, component: Component) -> None:
     """Copies the code that a user trains with into the folder, and notes that they have run those bytes."""
-    if (code := component.code) is not None:
+    if component.code is not None:
+        code = component.code.stored
         copy_source(folder, code.source, code.source.digest)
         if not code.is_excerpt:
             trust.approve(code.source)

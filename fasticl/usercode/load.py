@@ -2,25 +2,31 @@
 
 import builtins
 import importlib
+import io
 import sys
 import uuid
+import warnings
+from contextlib import redirect_stdout
+from contextvars import ContextVar
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from fasticl.errors import UserCodeError
-from fasticl.process import in_float32
+from fasticl.process import in_float32, seeded
 from fasticl.settings.setting import suggest
 from fasticl.usercode.blame import explain
-from fasticl.usercode.source import Source
+from fasticl.usercode.source import VALUES_SUFFIX, Source
+
+IN_TRIAL = ContextVar("IN_TRIAL", default=False)  # whether a copy of a user's code is being loaded to try it
 
 
 class _Importer:
     """Finds and loads a source's files under a package with a new name. Their imports of each other are sent there."""
 
     def __init__(self, source: Source) -> None:
-        self.source = source
+        self.source, self.is_isolated = source, IN_TRIAL.get()
         self.package = f"_user_{uuid.uuid4().hex}"
         self.files = {self._module_name(file): file for file in source.files if file.endswith(".py")}
         self.entry = self._module_name(source.entry)
@@ -46,11 +52,12 @@ class _Importer:
         if file := self.files.get(module.__name__):
             path = str(self.source.root / file)
             vars(module).update(__file__=path, __builtins__=vars(builtins) | {"__import__": self._import})
-            exec(compile(self.source.files[file], path, "exec"), vars(module))
+            for part in (part for part in (file, file + VALUES_SUFFIX) if part in self.source.files):
+                exec(compile(self.source.files[part], str(self.source.root / part), "exec"), vars(module))
 
     def _is_private(self, name: str) -> bool:
         """A module that the user's program has imported itself is shared with it, with any values set from there."""
-        file = getattr(sys.modules.get(name), "__file__", None)
+        file = None if self.is_isolated else getattr(sys.modules.get(name), "__file__", None)
         if file and Path(file).resolve() in (self.source.root / f"{name}.py", self.source.root / name / "__init__.py"):
             return False
         local = f"{self.package}.{name}"
@@ -79,3 +86,28 @@ def load_class(source: Source, name: str) -> type:
             f"{source.path} has no class '{name}'. {suggest(name, classes) if classes else 'Define it.'}"
         )
     return classes[name]
+
+
+def try_class(source: Source, name: str) -> type:
+    """Loads the class as a colleague would, with none of this program's modules, and without a trace."""
+    token = IN_TRIAL.set(True)
+    try:
+        # No script has set this seed, so numbers that a file draws as it loads are seen to differ. The lock is not
+        # held, since the file may wait for threads that need it.
+        with (
+            seeded(0x5EED_C0DE, locked=False),
+            redirect_stdout(io.StringIO()),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            return load_class(source, name)
+    finally:
+        IN_TRIAL.reset(token)
+
+
+def namespaces(cls: type, source: Source) -> dict[str, dict[str, Any]]:
+    """By file, the globals of the source's modules that the class uses, whether loaded here or by the program."""
+    package = cls.__module__.partition(".")[0]
+    names = {file: file.removesuffix(".py").removesuffix("/__init__").replace("/", ".") for file in source.files}
+    modules = {file: sys.modules.get(f"{package}.{name}", sys.modules.get(name)) for file, name in names.items()}
+    modules[source.entry] = sys.modules.get(cls.__module__)
+    return {file: vars(module) for file, module in modules.items() if module}

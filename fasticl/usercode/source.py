@@ -11,8 +11,10 @@ from importlib.machinery import PathFinder
 from pathlib import Path, PurePosixPath
 
 from fasticl.errors import UserCodeError
+from fasticl.usercode.blame import is_installed
 
-_LARGEST_FILE_BYTES = 1 << 24
+LARGEST_FILE_BYTES = 1 << 24
+VALUES_SUFFIX = ".values"  # of a file of assignments, which runs after the module of the same name
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,13 +49,23 @@ def parse(text: bytes, path: Path) -> ast.Module:
 
 def _read(path: Path) -> bytes:
     try:
-        if path.stat().st_size <= _LARGEST_FILE_BYTES and path.is_file():
+        if path.stat().st_size <= LARGEST_FILE_BYTES and path.is_file():
             return path.read_bytes()
     except OSError as error:
         raise UserCodeError(
             f"Cannot read {path}: {error.strerror}. Write the path and class as file.py:Name."
         ) from None
-    raise UserCodeError(f"{path} is not a file of at most {_LARGEST_FILE_BYTES >> 20} MB. Name a Python file.")
+    raise UserCodeError(f"{path} is not a file of at most {LARGEST_FILE_BYTES >> 20} MB. Name a Python file.")
+
+
+def _without_main(tree: ast.Module, is_entry: bool) -> ast.Module:
+    """Without what runs only in a script: `if __name__ == "__main__"`, and the entry's functions that only it calls."""
+    guards = ("__name__ == '__main__'", "'__main__' == __name__")
+    is_main = {node: isinstance(node, ast.If) and ast.unparse(node.test) in guards for node in tree.body}
+    body = [kept for node in tree.body for kept in (node.orelse if is_main[node] else [node])]  # type: ignore[attr-defined]
+    named = {node.id for statement in body for node in ast.walk(statement) if isinstance(node, ast.Name)}
+    unused = [node for node in body if isinstance(node, ast.FunctionDef) and node.name not in named and is_entry]
+    return ast.Module([node for node in body if node not in unused or node.decorator_list], [])
 
 
 def _imported_modules(tree: ast.Module, file: str) -> Iterator[list[str]]:
@@ -74,17 +86,23 @@ def _installed(name: str) -> bool:
     return spec is not None and spec.origin is not None
 
 
-def read_source(root: Path, entry: str) -> Source:
-    """The entry, and the files under the root that it imports, directly or not. An installed package comes first."""
-    files, names = {}, [entry]
-    for name in names:  # grows as imports are found
-        files[name] = _read(root / name)
-        for module in _imported_modules(parse(files[name], root / name), name):
+def read_source(root: Path, entry: str, text: bytes | None = None, *, with_main: bool = False) -> Source:
+    """The entry, and the files under the root that it imports, directly or not. An installed package comes first.
+
+    An entry that is given as `text` has lost its script's changes to `sys.path`, so the user's folders there count too.
+    """
+    others = [] if text is None else [Path(folder) for folder in sys.path if not is_installed(f"{folder}/")]
+    roots = [root, *(folder for folder in others if not any(folder.glob("*.dist-info")))]
+    files, paths = {}, [(root, entry)]
+    for folder, name in paths:  # grows as imports are found
+        files[name] = _read(folder / name) if text is None or name != entry else text
+        tree = parse(files[name], root / name)
+        for module in _imported_modules(tree if with_main else _without_main(tree, name == entry), name):
             stems = ["/".join(module[: depth + 1]) for depth in range(len(module))]
-            candidates = [file for stem in stems for file in (f"{stem}.py", f"{stem}/__init__.py")]
-            local = [file for file in candidates if file not in names and (root / file).is_file()]
-            if local and not _installed(module[0]):
-                names += local
+            for file in (file for stem in stems for file in (f"{stem}.py", f"{stem}/__init__.py")):
+                homes = [home for home in roots if (home / file).is_file()]
+                if homes and all(file != known for _, known in paths) and not _installed(module[0]):
+                    paths.append((homes[0], file))
     return Source(root, entry, files)
 
 
