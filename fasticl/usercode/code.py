@@ -58,7 +58,7 @@ class UserCode:
         is_script = self.live is None and not self.of_cells
         if not (is_script or isinstance(obstacle, NoTextError) or "<locals>" in self.cls.__qualname__):
             raise UserCodeError(f"A run folder's copy of {name} would not run: {obstacle}\n{_FIX}.") from obstacle
-        warnings.warn(f"The folder's copy of {name} may not run elsewhere: {obstacle}\n{_FIX}.", stacklevel=1)
+        warnings.warn(f"The folder's copy of {name} is untried, and may not run: {obstacle}\n{_FIX}.", stacklevel=1)
         return self
 
     def _with_live_values(self, live: dict[str, dict[str, Any]]) -> "UserCode":
