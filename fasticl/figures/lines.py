@@ -96,6 +96,8 @@ def _x_axis(axes: list[Axes], column: pd.Series, chart: Chart) -> dict[Any, int]
             ax.axhline(chart.level, color="0.4", lw=0.8)
         if not is_to_scale:
             layout.set_ticks(ax.xaxis, range(len(values)), values)
+    ends = (values[0], values[-1]) if is_to_scale else (0, len(values) - 1)
+    ax.update_datalim([(end, 1) for end in ends], updatey=False)  # also where no value is finite
     if not is_to_scale:
         return {value: spot for spot, value in enumerate(values)}
     if (chart.log_x or (chart.x in ("n", "train_classes", "lr") and values[0] > 0)) and any(values):
@@ -122,6 +124,8 @@ def _y_axis(ax: Axes, frame: pd.DataFrame, chart: Chart) -> None:
     published = [y for mark in chart.published for y in np.ravel(mark.get(chart.y[0], []))]
     main = np.append(frame[chart.y[0]], published)
     main = main[np.isfinite(main)]
+    if not np.isfinite(np.append(frame[chart.measured], main)).any():
+        ax.set_yticks([])
     if not (chart.log_y and main.any() and main.min() >= 0):
         return
     floor, drawn = 10 ** np.floor(np.log10(main[main > 0].min())), np.append(frame[chart.measured], main)
@@ -186,7 +190,6 @@ def _mark_infinities(ax: Axes, line: _Line, name_of: Callable[[float], str], col
                 inwards = -np.sign(end) * 4 * (1 + number % 5)  # in points, so that one line's marks hide no other's
                 edge = offset_copy(ax.get_xaxis_transform(), ax.figure.figure, y=inwards, units="points")
                 ax.plot(line.x[kept], np.full(kept.sum(), end > 0), color=colour, transform=edge, **look)
-                ax.update_datalim(np.column_stack([line.x, line.x]), updatey=False)
                 handles.append(Line2D([], [], color="0.3", label=name_of(end) + aside, **look))
     return handles
 

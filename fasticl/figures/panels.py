@@ -22,7 +22,8 @@ def _rows(results: Results, chart: Chart) -> Table:
     if "along" in table.keys:
         table = table.rows(~table.frame["along"].isin([chart.x, chart.y[0]]))
     if table.frame[chart.x].isna().all():
-        raise SettingsError(f"No row of {chart.table} has {describe(chart.where) or chart.x}. Check its 'where'.")
+        wanted = " and ".join(filter(None, [describe(chart.where), f"a value of {chart.x}"]))
+        raise SettingsError(f"No row of {chart.table} has {wanted}. Check its 'where'.")
     if shows_names(table, chart):
         return table
     table.need_numbers(chart.measured)
@@ -35,6 +36,7 @@ def _panel_keys(table: Table, chart: Chart) -> list[str]:
     free = table.open_keys(chart.placed) if stands_in else table.open_keys()
     if "model" in table.open_keys() and not any(column in chart.placed for column in ("model", "variant")):
         free = ["model", *free]
+    free += [key for key in table.open_keys() if key in ("along", "criterion")]  # their values mean different things
     averaged = [] if chart.colour and chart.each_seed else ["seed"]
     return list(dict.fromkeys([*chart.panels, *(key for key in free if key not in (*chart.placed, *averaged))]))
 

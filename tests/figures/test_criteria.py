@@ -83,3 +83,10 @@ def test_the_diagrams_line_marks_both_ends_and_promises_only_the_intervals_that_
     row = run.boundary().query("along == 'phi' and criterion == 'threshold' and n == 4").iloc[0]
     is_drawn = any(isinstance(artist, LineCollection) for artist in ax.collections)
     assert is_drawn == ("95% interval" in legend_of(figure)) == (not math.isnan(row["low"]))
+
+
+def test_boundaries_along_two_axes_never_share_a_panel(tmp_path, no_figures):
+    run = made_up(tmp_path, tiny(Plain, k="1,2", width="8,16", seeds=3, evals=15), loss)
+    run.plot(along="step,k")
+    figure = run.chart("parameters", "critical", table="boundary", lines="k")
+    assert sorted(ax.get_title() for ax in figure.axes) == ["along = k", "along = step"]
