@@ -42,7 +42,8 @@ def _narrowing(table: Table, keys: list[str], most: int) -> dict[str, Any]:
 
 def refuse_too_many(table: Table, chart: Chart, panel_keys: list[str], most_lines: float = math.inf) -> None:
     """Raises TooLargeError for more panels than one figure holds, or more lines than it has colours."""
-    causes, where = [], {}
+    causes = []
+    where: dict[str, Any] = {}
     for what, keys, most in (("panels", panel_keys, _MOST_PANELS), ("lines", chart.lines, most_lines)):
         if keys and (count := len(table.frame[keys].drop_duplicates())) > most:
             causes.append(f"{count:,} {what}, and the most is {most}")
