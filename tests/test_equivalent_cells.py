@@ -135,6 +135,12 @@ def test_a_corrected_setting_is_no_axis_and_the_folder_takes_more_cells(tmp_path
     assert run.table("cells")[["layers", "local_layers"]].to_numpy().tolist() == [[1, 1], [2, 2], [3, 3]]
 
 
+def test_a_search_along_a_setting_that_decides_another_stays_on_one_line(tmp_path):
+    options = dict(along="width", refine=True, criterion="loss_ood=0.25")
+    run = train(tiny(width="4:16", heads=1, steps=3, band_step=175), tmp_path, "reference", **options)
+    assert run.axes == ["phi", "n", "seed", "width"] and run.table("cells")["width"].is_unique
+
+
 def test_a_folder_keeps_its_spelling(tmp_path):
     made_up(tmp_path, tiny(spectrum="flat,power:1"))
     cells = made_up(tmp_path, tiny(spectrum="power:0,power:1.0", seeds=2)).table("cells")

@@ -16,6 +16,7 @@ from fasticl.api.options import Options, folder_for
 from fasticl.api.planning import variant_settings
 from fasticl.api.viewing import view_for
 from fasticl.errors import FasticlError
+from fasticl.grid.axes import DECIDED_BY
 from fasticl.grid.cell import Cell
 from fasticl.grid.grid import Grid
 from fasticl.process import in_float32
@@ -127,6 +128,9 @@ class Training:
 
     def _admit(self, planned: Iterable[str] = ()) -> list[tuple[Cell, ...]]:
         manifest, cells = admit(self.folder, self.grids, self.code)
+        deciding = {axis for grid in self.grids for name, _ in grid.corrected for axis in DECIDED_BY.get(name, ())}
+        if self.options.refine and deciding.intersection(self.view.along[:1]):  # a line's cells may differ only there
+            cells = [grid.cells_under(manifest.defaults, manifest.fits_short_runs) for grid in self.grids]
         manifest.add_commands([*grid.options(self.folder.path), *self.options.words()] for grid in self.grids)
         manifest.environment = self.environment
         if self.recipe:
