@@ -45,6 +45,8 @@ def admit(folder: Folder, grids: Sequence[Grid], code: FolderCode) -> tuple[Mani
     _accept_code(manifest, components_of(grids), code)
     manifest.schema = schema
     cells = cells_in(manifest, grids)
+    for cell in (cell for group in cells for cell in group):
+        probe_cell(cell)  # a copy of a user's code that acts differently is refused before it is stored
     if manifest.cell_ids:
         _refuse_a_forgotten_option(folder, manifest, grids, [cell for group in cells for cell in group])
     manifest.follows |= {name: rule for grid in grids for name, rule in grid.follows.items()}

@@ -110,7 +110,8 @@ class Questions:
         if not change and not isinstance(cell.task, Regression):
             return cell.task, cell.layout
         with blaming(type(cell.task), "sample"):
-            task = cell.task.replace(**change)
+            settings = cell.pairing.task.settings
+            task = cell.task.replace(**{name: settings[name].argument(value) for name, value in change.items()})
             if isinstance(task, Regression) and not self._probe:
                 task = task.replace(examples=max(task.examples, max(self._asked.get("context", [0])) + 1))
                 task = task.replace(asked=tuple(self._questions(task, change)))

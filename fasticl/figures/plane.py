@@ -9,8 +9,8 @@ from matplotlib.lines import Line2D
 
 from fasticl.figures import layout, style
 from fasticl.figures.values import CRITICAL_ENDS
-from fasticl.results.boundary import in_logs
 from fasticl.results.cells import sort_key
+from fasticl.results.crossing import in_logs
 from fasticl.results.results import Results
 from fasticl.results.table import Table
 from fasticl.store.cellfile import MARKS

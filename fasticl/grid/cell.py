@@ -28,7 +28,7 @@ Settings = dict[str, Any]
 @lru_cache(maxsize=4096)
 def _task_and_layout(component: Component, values: tuple[Value, ...]) -> "tuple[Task, Layout]":
     with blaming(component.cls, "sample"):
-        task = component.cls(**dict(zip(component.settings, values)))
+        task = component.cls(**component.arguments(values))
         return task, task.layout()
 
 
@@ -45,7 +45,7 @@ def blueprint_of(component: Component, values: tuple[Value, ...], layout: "Layou
     from fasticl.models.base import Model
     from fasticl.models.blueprint import Blueprint
 
-    return (Blueprint if component.code else Model)(component.cls, tuple(zip(component.settings, values)), layout)
+    return (Blueprint if component.code else Model)(component.cls, tuple(component.arguments(values).items()), layout)
 
 
 def snapshot_steps(spec: str, steps: int) -> list[int]:

@@ -4,13 +4,13 @@ import dataclasses
 import inspect
 import pkgutil
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from fasticl.errors import SettingsError, UserCodeError
 from fasticl.settings import catalog
-from fasticl.settings.setting import Kind, Setting, keyword, suggest
+from fasticl.settings.setting import Kind, Setting, Value, keyword, suggest
 from fasticl.usercode.code import UserCode, from_class, from_file
 
 # Names that an option or a table's key already has.
@@ -35,6 +35,10 @@ class Component:
     @property
     def cls(self) -> Any:
         return self.code.cls if self.code else self.built_in
+
+    def arguments(self, values: Iterable[Value]) -> dict[str, Any]:
+        """For its class, from a value for each of its settings."""
+        return {name: setting.argument(value) for (name, setting), value in zip(self.settings.items(), values)}
 
     def names_beside(self, users_names: Container[str]) -> dict[str, str]:
         """What a cell calls each argument. If a user's class has taken the name, it becomes ROLE_NAME."""
@@ -84,14 +88,20 @@ def user_component(role: str, code: UserCode) -> Component:
 
 def _user_setting(cls: type, parameter: inspect.Parameter) -> Setting:
     name, default, annotation = parameter.name, parameter.default, parameter.annotation
-    if type(default).__name__ not in _KINDS:
+    words = re.findall(r"\w+", str(annotation))  # it may be a union, or text
+    allowed = [word for word in words if word in _KINDS]
+    own = allowed[0] if default is None and allowed else type(default).__name__
+    if own not in _KINDS:
         raise UserCodeError(
-            f"{cls.__name__}'s setting '{name}' needs a default that is an int, float, bool or str. "
-            f"Write, for example, {name}: int = 4"
+            f"{cls.__name__}'s setting '{name}' needs a default that is an int, float, bool or str, or None with one "
+            f"of those in its annotation. Write, for example, {name}: int = 4"
         )
-    # The annotation may be a union, or text. Where it allows several kinds, the default's counts, but for a number.
-    allowed = [word for word in re.findall(r"\w+", str(annotation)) if word in _KINDS]
-    own = type(default).__name__
+    # Where the annotation allows several kinds, the default's counts, but for a number.
     kind = _KINDS["float" if own == "int" and "float" in allowed else allowed[0] if len(allowed) == 1 else own]
     setting = catalog.SETTINGS["n"] if name == "n" else Setting(name, kind, default, infinite=kind != "switch")
-    return dataclasses.replace(setting, default=default if kind == "text" else setting.one(default))
+    setting = dataclasses.replace(
+        setting, optional=default is None or (kind != "text" and bool({"None", "Optional"} & {*words}))
+    )
+    return dataclasses.replace(
+        setting, default=default if isinstance(default, str) and kind == "text" else setting.one(default)
+    )

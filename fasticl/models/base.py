@@ -219,4 +219,4 @@ class Model:
 
     def notes(self, optimiser: str) -> list[str]:
         """What a user should be told before training."""
-        return self._outline.notes()
+        return []

@@ -139,10 +139,6 @@ class SequenceModel(nn.Module):
     def adjust_start(self, weights: dict[str, Tensor]) -> None:
         """May change the initial weights, in place, once `starts` has drawn them."""
 
-    def notes(self) -> list[str]:
-        """What a user should be told before training."""
-        return []
-
     def hidden_states(self, inputs: Tensor) -> list[Tensor]:
         if self.layout.symbols and not isinstance(self.embed, Embedding):
             inputs = one_hot(inputs.long(), self.layout.features).to(next(self.parameters()).dtype)

@@ -10,7 +10,6 @@ import pandas as pd
 
 from fasticl.results.cells import Cells
 from fasticl.results.crossing import curves_of, fits, heights
-from fasticl.results.crossing import in_logs as in_logs
 from fasticl.results.table import Table
 from fasticl.results.typical import typical
 

@@ -118,6 +118,11 @@ class Setting:
     open_high: bool = False
     choices: tuple[str, ...] = ()
     infinite: bool = False  # whether a real may be inf or -inf
+    optional: bool = False  # whether it may be None, which is the value "none" in a cell
+
+    def argument(self, value: Value) -> Any:
+        """A cell's value, as its class is given it."""
+        return None if self.optional and value == "none" else value
 
     def values(self, given: Any) -> tuple[Value, ...]:
         """The values in a number, a sequence, or text like '30,60', '15:180:15', '4:2048' or '1e-4:1e-2:x3'."""
@@ -130,7 +135,7 @@ class Setting:
             found = [value for part in given.split(",") for value in self._part(part.strip(), given)]
         elif isinstance(given, list | tuple | range):
             found = [value for part in given for value in self.values(part)]
-        elif isinstance(given, bool | int | float):
+        elif isinstance(given, bool | int | float) or (given is None and self.optional):
             found = self._part(repr(given), given)
         else:
             raise self._refuse(given, "give a value, or a list of values")
@@ -151,6 +156,8 @@ class Setting:
     def _part(self, text: str, given: Any) -> list[Value]:
         if not text:
             raise self._refuse(given, "a value is missing. Write a list like 30,60,120, with no spaces")
+        if self.optional and keyword(text) == "none":
+            return ["none"]
         if self.kind == "text":
             return [text]
         if self.kind == "switch":

@@ -121,3 +121,20 @@ def test_the_standard_error_of_a_weighted_loss_is_its_spread_over_seeds():
 def test_a_fault_in_a_mask_gets_advice_that_helps(fault, advice):
     with pytest.raises(UserCodeError, match=advice):
         tiny(Masked, fault=fault)
+
+
+class Clipped(fasticl.Task):
+    limit: float | None = None
+
+    def sample(self, rng):
+        x = rng.normal(4, 2)
+        return fasticl.Prompts(x, x[..., 0].clamp(max=9 if self.limit is None else self.limit))
+
+
+def test_a_setting_may_be_none_by_default_in_a_sweep_and_in_an_evaluation(tmp_path):
+    assert tiny(Clipped).cells[0].task.limit is None
+    run = train(tiny(Clipped, "gru", limit=[None, -0.5], steps=2), tmp_path, draw=True)
+    assert run.results()["limit"].tolist() == [-0.5, "none"]
+    assert run.prompts(64, limit=-0.5).targets.max() == -0.5 < run.prompts(64, limit="none").targets.max()
+    asked = run.evaluate(set={"limit": "none,-0.5"})
+    assert asked.query("limit == set_limit")["loss"].tolist() == pytest.approx(run.results()["loss"].tolist())
