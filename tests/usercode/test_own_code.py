@@ -18,7 +18,7 @@ def edited(tmp_path, old="", new=""):
 
 
 def test_a_users_copy_of_the_cap_task_trains_like_the_built_in_one(tmp_path):
-    own = train(tiny(f"{MY_CAP}:MyCap", examples=4, phi=70, n=5), tmp_path / "own")
+    own = train(tiny(f"{MY_CAP}:MyCap", examples=4, phi=70, n=5, first_head="previous"), tmp_path / "own")
     built_in = train(tiny(phi=70, n=5), tmp_path / "built-in")
     assert own.table("loss")["loss"].tolist() == pytest.approx(built_in.table("loss")["loss"].tolist(), rel=1e-4)
     assert {record.backend for record, _ in stored(own).values()} == {"cpu fp32"}
