@@ -36,7 +36,9 @@ def against_constant(outputs: Tensor, targets: Tensor, mask: Tensor | None = Non
         for each in (losses, best, position_losses(torch.zeros_like(outputs), targets))
     )
     fallback = zero.where(zero.sum(-1, keepdim=True) > 0, 1)
-    is_trivial = best.sum(-1, keepdim=True) <= 1e-5 * zero.sum(-1, keepdim=True)
+    values, is_unasked = targets.reshape(*losses.shape, -1).float(), weights[..., None] == 0
+    highest = values.masked_fill(is_unasked, -torch.inf).amax((-3, -2))
+    is_trivial = ((values == highest[..., None, None, :]) | is_unasked).flatten(-3).all(-1, keepdim=True)
     return {"model": model, "constant": fallback.where(is_trivial, best), "is_right": is_right.all(-1)}
 
 

@@ -74,6 +74,13 @@ def test_the_constant_prediction_is_the_best_one_over_the_positions_that_count(c
     assert found["model"].mean().item() == pytest.approx(mean_loss(outputs, targets, mask).item(), rel=1e-5)
 
 
+@pytest.mark.parametrize(("spread", "expected"), [(1.0, 1.0), (0.0, 1e6)])
+def test_zero_stands_in_for_the_constant_only_where_all_targets_are_one_value(spread, expected):
+    targets = 1000 + spread * torch.tensor([[1.0, -1.0, 7.0]]).expand(8, 3)
+    found = against_constant(torch.zeros(8, 3, 1), targets, torch.tensor([1.0, 1, 0]).expand(8, 3))
+    assert found["constant"].mean().item() == pytest.approx(expected, rel=1e-3)
+
+
 @pytest.mark.parametrize(
     ("first", "rest", "end", "constant", "expected"),
     [(1e-6, 1, 1, 1, False), (1e-9, 1e-9, 5e-4, 1, False), (1, 1, 1, 1e-6, False), (1, 1e9, 1e5, 1, True)],
