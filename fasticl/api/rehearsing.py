@@ -63,7 +63,7 @@ class _StandInFolder(Folder):
         found = {"version": tests_version, "tables": tables, "scores": scores}
         tests = [found | {"step": step} for step in sorted(cell.test_steps())]
         record = Record(cell_id, [], [("all", [cell.model.size])], cell["steps"], "done", tests=tests, scores=scores)
-        return CellFiles(cell_id, CellState.DONE, record, {"losses": np.ones(cell["steps"], np.float32)})
+        return CellFiles(cell_id, CellState.DONE, record, {"losses": np.broadcast_to(np.float32(1), cell["steps"])})
 
 
 def _stand_in_results(plan: Plan, shift: float = 0) -> Results:
