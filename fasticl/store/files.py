@@ -82,7 +82,7 @@ def read_json(path: Path, kind: Any, fix: str) -> Any:
     try:
         data = json.loads(read_whole(path))
         reject_deep_nesting(data)
-        return msgspec.convert(data, kind)
+        return msgspec.convert(data, kind, str_keys=True)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:

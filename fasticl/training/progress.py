@@ -49,7 +49,8 @@ class Progress(Watch):
 
     @property
     def _has_bars(self) -> bool:
-        return not self._quiet and (sys.stderr.isatty() or "ipykernel" in sys.modules)
+        is_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+        return not self._quiet and (sys.stderr.isatty() or is_notebook)
 
     def counting(self, items: Iterable[Any], total: int, what: str) -> Iterator[Any]:
         """What is over in a moment, as from a warm cache, is not mentioned."""

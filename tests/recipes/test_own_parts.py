@@ -131,10 +131,10 @@ def test_every_built_in_recipe_passes_the_rehearsal_that_a_copy_of_it_gets(name,
 
 def test_the_page_of_all_recipes_keeps_a_users_notes_and_the_recipes_of_earlier_commands(tmp_path):
     def reproduce(name):
-        assert cli(f"reproduce --all {name} --hours 0", *options(steps=2, out=tmp_path)).exit_code == 0
+        assert cli(f"reproduce --all {name}", *options(steps=3, out=tmp_path)).exit_code == 0
         return (tmp_path / "results.md").read_text()
 
     (tmp_path / "results.md").write_text(reproduce("cap-stages") + "My notes")
-    page = reproduce("cap-inputs")
-    assert "`cap-stages`" in page and "`cap-inputs`" in page
+    page = reproduce("cap-inputs --hours 0")
+    assert "(6 seeds" in page and "`cap-stages`" in page and "`cap-inputs`" in page
     assert (tmp_path / "replaced/1/results.md").read_text().endswith("My notes")
