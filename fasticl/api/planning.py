@@ -62,6 +62,8 @@ def plan_training(grids: Sequence[Grid], options: Options, variants: list[str]) 
 
 def on_the_same_lines(plan: Plan) -> "Results":
     """--refine picks its own values on one axis, so this has the stored cells that differ from a plan's only there."""
+    from fasticl.results.results import Results
+
     results, manifest = plan.results, plan.results.manifest
     free = {*results.along[:1], *manifest.follows}
 
@@ -71,4 +73,4 @@ def on_the_same_lines(plan: Plan) -> "Results":
 
     lines = {line(cell.effective) for cell in plan.cells.values()}
     only = {cell_id for cell_id in results.folder.manifest().cell_ids if line(manifest.effective(cell_id)) in lines}
-    return type(results)(results.folder, results.view, only, manifest)
+    return Results(results.folder, results.view, only, manifest)

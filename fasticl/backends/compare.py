@@ -53,7 +53,8 @@ def _trial(cell: Cell) -> Cell:
 
 def _starts(cell: Cell) -> list[Tensor]:
     """The true starting weights, and shaken ones."""
-    start, shaken = cell.model.initial(cell["seed"]), cell.model.initial(cell["seed"]).clone()
+    start = cell.model.initial(cell["seed"])
+    shaken = start.clone()
     shake(cell.model.views(shaken).values())
     return [start, shaken]
 

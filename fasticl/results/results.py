@@ -147,17 +147,14 @@ class Results:
     def criteria(self) -> dict[str, Criterion]:
         """By name. The first is the one that figures draw and --refine follows."""
         known = () if self.manifest.task_code else catalog.BOUNDARY_AXES
-        criteria = (
-            {"threshold": Criterion(self.schema.phases[0][1], self.threshold, False, known)}
-            if self.schema.phases
-            else {}
-        )
+        criteria: dict[str, Criterion] = {}
+        if self.schema.phases:
+            criteria["threshold"] = Criterion(self.schema.phases[0][1], self.threshold, False, known)
         criteria |= {score: Criterion(score, level, False, known) for score, level in self.schema.form.criteria}
         given: dict[str, Criterion] = {}
         for score, level in self.view.criteria:
-            given[f"{score}={level:g}" if score in given else score] = Criterion(
-                score, level, self._higher_is_better(score)
-            )
+            name = f"{score}={level:g}" if score in given else score
+            given[name] = Criterion(score, level, self._higher_is_better(score))
         return given | {name: criterion for name, criterion in criteria.items() if name not in given}
 
     def _higher_is_better(self, score: str) -> bool:

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,7 +72,8 @@ class _Examination:
     def __init__(self, stack: Stack, plans: dict[int, dict[Any, Task]], step: int) -> None:
         self._stack, self._indices, self._plans, self._step = stack, list(plans), list(plans.values()), step
         self._cells = [stack.cells[index] for index in plans]
-        self.witness, self._has_all_baselines = _Witness(stack, self._indices), cache(methodcaller("has_all_baselines"))
+        self.witness = _Witness(stack, self._indices)
+        self._has_all_baselines = cache(lambda task: task.has_all_baselines())  # seeds share a task, and it may draw
 
     def _probe(self, prompts: int) -> Probe:
         return self._stack.probe(self._indices[0], prompts)._replace(predict=self.witness.predict)

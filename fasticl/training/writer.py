@@ -20,13 +20,13 @@ def in_background(most_waiting: int) -> Iterator[Write]:
     """
     waiting: deque[Future[None]] = deque()
 
-    def after(earlier: list[Future[None]], job: Callable[[], None]) -> None:
-        for future in earlier:
-            future.result()
+    def after(earlier: Future[None] | None, job: Callable[[], None]) -> None:
+        if earlier is not None:
+            earlier.result()
         job()
 
     def write(job: Callable[[], None]) -> None:
-        waiting.append(pool.submit(after, [waiting[-1]] if waiting else [], job))
+        waiting.append(pool.submit(after, waiting[-1] if waiting else None, job))
         while waiting and (waiting[0].done() or len(waiting) > most_waiting):
             waiting.popleft().result()
 
