@@ -18,8 +18,8 @@ import fasticl
 from bench import baselines, library_models
 from bench.machine import describe_machine, figure, markdown
 from bench.speed import Step, keep_freed_memory, ours, rate
-from fasticl.backends import cpu
 from fasticl.backends.choose import choose
+from fasticl.backends.cpu import cpu_stack
 from fasticl.grid.cell import Cell
 
 _OWN = Path(__file__).parents[1] / "docs/examples/my_models.py"
@@ -59,13 +59,13 @@ def measure(name: str, rounds: int, seconds: float, with_vmap: bool) -> list[str
     torch.compiler.reset()  # it would refuse a ninth version of the baseline
     settings, twin = ROWS[name]
     cell, began = _cell(settings), time.perf_counter()
-    with mock.patch.dict(cpu.MODELS, clear=True):  # no hand-written kernel
+    with mock.patch.dict(cpu_stack.MODELS, clear=True):  # no hand-written kernel
         engine = choose("cpu", None, cell)
         built = time.perf_counter() - began
         assert engine.backend == "cpu", engine.why
         steps: dict[str, Step] = {"ours": ours(cell, "cpu")}
     steps["plain"] = baselines.plain_loop(cell, "cpu", cell.model.module)
-    if with_vmap and name not in (*cpu.MODELS, *_LIBRARIES):  # bench.speed has the first
+    if with_vmap and name not in (*cpu_stack.MODELS, *_LIBRARIES):  # bench.speed has the first
         steps["vmap"] = baselines.compiled_vmap(cell, "cpu", 1 if "width" in settings else 8, cell.model.module)
     if twin is not None:
         steps["hand"] = ours(_cell(twin), "cpu")

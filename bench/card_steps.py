@@ -21,8 +21,8 @@ import fasticl
 from bench import baselines
 from bench.machine import describe_machine, figure, markdown
 from bench.speed import Step, rate
-from fasticl.backends import triton_models
 from fasticl.backends.choose import checked, choose, fresh_stack
+from fasticl.backends.gpu import fused_models
 from fasticl.backends.memory import stack_size
 from fasticl.backends.stack import Voice
 from fasticl.grid.machine import cores
@@ -114,7 +114,7 @@ def main(workloads: tuple[str, ...], one_layer: bool) -> None:
         return
     if one_layer:
         (cell,) = fasticl.Grid(preset="paper", batch=3).cells
-        triton_models.one_layer_step(cell, choose("triton", None, cell), models=2)()
+        fused_models.one_layer_step(cell, choose("triton", None, cell), models=2)()
         torch.cuda.synchronize()
         return
     names = list(workloads or WORKLOADS)

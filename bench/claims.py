@@ -12,8 +12,8 @@ from pathlib import Path
 
 import msgspec
 
-from fasticl.api.reproducing import FINDINGS
-from fasticl.results.findings import Findings, page
+from fasticl.recipes.findings import Findings, page
+from fasticl.recipes.reproduce import FINDINGS
 
 DOCS = Path(__file__).parents[1] / "docs"
 INTRODUCTION = """\

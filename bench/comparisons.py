@@ -14,12 +14,16 @@ import fasticl
 from bench.machine import describe_machine, markdown
 from fasticl.backends import compare
 from fasticl.grid.machine import cores
-from fasticl.models import own
+from fasticl.inspection import user_model
 
 _MODEL = f"{Path(__file__).parents[1] / 'docs/examples/my_models.py'}:Transformer"
 # Each part's functions. All but the last run while the other cores wait.
 _PARTS: dict[str, list[tuple[Any, str]]] = {
-    "inspection": [(own, "inspect_module"), (own, "sees_other_sequences"), (own.OwnModel, "check")],
+    "inspection": [
+        (user_model, "inspect_module"),
+        (user_model, "sees_other_sequences"),
+        (user_model.OwnModel, "check"),
+    ],
     "before training": [(compare, "before_training")],
     "after training, for each cell": [(compare, "after_training")],
 }

@@ -42,10 +42,10 @@ def one(name: str, what: str) -> None:
         if what == "expected":
             print(json.dumps(fasticl.estimate(grid, folder, backend=backend)[1:]))
             return
-        import fasticl.api.train
         import fasticl.figures.standard  # loading libraries is start-up, which the estimate leaves out
-        from fasticl.api.announce import announce
-        from fasticl.api.options import Options
+        import fasticl.runs.train
+        from fasticl.runs.announce import announce
+        from fasticl.runs.options import Options
 
         announce([grid], Options(backend=backend), lambda _: None)  # traces and checks a user's model
         began = time.perf_counter()

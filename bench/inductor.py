@@ -15,9 +15,9 @@ from torch._inductor.graph import GraphLowering
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
-from fasticl.backends.capture import INDUCTOR_OPTIONS
+from fasticl.backends.cuda_graph import INDUCTOR_OPTIONS
+from fasticl.backends.gpu.triton_stack import TritonStack
 from fasticl.backends.reference import ReferenceStack
-from fasticl.backends.triton import TritonStack
 from fasticl.process import trace_without_values
 from fasticl.tasks.random import Random
 

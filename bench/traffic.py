@@ -23,8 +23,8 @@ import fasticl
 from bench import inductor
 from bench.machine import markdown
 from bench.speed import cell_of
+from fasticl.backends.gpu.triton_stack import TritonStack
 from fasticl.backends.stack import Engine
-from fasticl.backends.triton import TritonStack
 from fasticl.grid.cell import Cell
 from fasticl_kernels import attention, blocks, layers
 from fasticl_kernels.examples import OPS

@@ -11,10 +11,10 @@ from fasticl.errors import FasticlError as FasticlError
 
 if TYPE_CHECKING:
     from fasticl import nn as nn
-    from fasticl.api.deciding import decide as decide
     from fasticl.api.estimate import estimate as estimate
     from fasticl.api.recipe import Recipe as Recipe
-    from fasticl.api.reproducing import reproduce_all as reproduce_all
+    from fasticl.api.reproduce import decide as decide
+    from fasticl.api.reproduce import reproduce_all as reproduce_all
     from fasticl.api.run import Run as Run
     from fasticl.api.sample import sample_prompts as sample_prompts
     from fasticl.api.train import train as train
@@ -32,8 +32,8 @@ _HOMES = {
     "Recipe": "api.recipe",
     "Run": "api.run",
     "Task": "tasks.base",
-    "decide": "api.deciding",
-    "reproduce_all": "api.reproducing",
+    "decide": "api.reproduce",
+    "reproduce_all": "api.reproduce",
     "estimate": "api.estimate",
     "sample_prompts": "api.sample",
     "train": "api.train",

@@ -3,11 +3,11 @@
 import numpy as np
 
 import fasticl
-from fasticl.api.admit import Roll, admit, components_of
-from fasticl.api.code import FolderCode, keep_code
+from fasticl.runs.register import Roll, admit, components_of
 from fasticl.store.cellfile import Record, write_cell
+from fasticl.store.code import FolderCode, keep_code
 from fasticl.store.folder import Folder
-from fasticl.tasks.testing import stand_in
+from fasticl.tasks.evaluation import stand_in
 
 
 def made_up(path, grid, value=lambda cell: 1.0, *, loss=lambda cell: 1.0, marked=lambda cell: False, engine="cpu fp32"):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from fasticl.backends.cpu import NativeRandom
+from fasticl.backends.cpu.cpu_stack import NativeRandom
 from fasticl.tasks import baselines
 from fasticl.tasks.cap_posterior import NOISE_FLOOR, cap_posterior_mean
 from fasticl.tasks.random import Random

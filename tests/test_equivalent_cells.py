@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fasticl
-from fasticl.api.estimate import estimate
+from fasticl import estimate
 from fasticl.backends.choose import fresh_stack
 from fasticl.backends.stack import Engine
 from fasticl.results.describe import describe_models

@@ -156,7 +156,7 @@ def export(ctx: click.Context, folder: str, file: str, step: int | None) -> None
         raise click.UsageError(
             "Give the file to write before the settings: fasticl export DIR model.safetensors --phi 90"
         )
-    from fasticl.api.stored import export_weights, pick
+    from fasticl.runs.stored_cells import export_weights, pick
 
     results = fasticl.Run(folder).data
     click.echo(export_weights(results, pick(results, given({}, ctx.args)), step, Path(file)))
@@ -189,7 +189,7 @@ def remove(ctx: click.Context, folder: str, dry_run: bool) -> None:
     \b
         fasticl remove DIR --lr 0.1,0.3
     """
-    from fasticl.api.removing import cells_to_remove
+    from fasticl.runs.remove import cells_to_remove
 
     run, where = fasticl.Run(folder), given({}, ctx.args)
     if dry_run:

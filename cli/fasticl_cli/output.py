@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from fasticl.api.options import Options
+from fasticl.runs.options import Options
 from fasticl.settings.schema import free_name
 from fasticl.settings.setting import describe, duration
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from fasticl import Grid, Run
-    from fasticl.results.claims import Verdict
+    from fasticl.recipes.claims import Verdict
     from fasticl.results.results import Results
 
 _MOST_CELLS_SHOWN = 500
@@ -75,7 +75,7 @@ def show_cost(verdict: "Verdict", seconds: float) -> None:
 
 
 def show_plan(grid: "Grid", options: Options) -> None:
-    from fasticl.api.estimate import estimate_grids
+    from fasticl.runs.estimate import estimate_grids
 
     cost, columns = estimate_grids([grid], options), grid.columns
     cells = [cell.effective | {free_name("parameters", cell.settings): cell.model.size} for cell in grid.cells]

@@ -6,9 +6,9 @@ from typing import Any
 import click
 
 import fasticl
-from fasticl.api.options import RUN_OPTIONS, Options
 from fasticl.api.recipe import Recipe
 from fasticl.recipes.reading import read_toml
+from fasticl.runs.options import RUN_OPTIONS, Options
 from fasticl_cli import output
 from fasticl_cli.options import (
     OPEN_ENDED,
@@ -46,7 +46,7 @@ def _run_recipe(recipe: Recipe, dry_run: bool) -> None:
 
 
 def _decide(recipe: Recipe, hours: Any, dry_run: bool) -> None:
-    from fasticl.api.deciding import campaign_of
+    from fasticl.recipes.scheduler import campaign_of
 
     if dry_run:
         campaign = campaign_of(recipe, quiet=True)
@@ -57,8 +57,8 @@ def _decide(recipe: Recipe, hours: Any, dry_run: bool) -> None:
 
 
 def _reproduce_all(words: str | None, hours: Any, dry_run: bool, settings: dict[str, Any]) -> None:
-    from fasticl.api.reproducing import reproduce_all
-    from fasticl.results.findings import tally
+    from fasticl.api.reproduce import reproduce_all
+    from fasticl.recipes.findings import tally
 
     page, findings = reproduce_all(words, hours=hours, dry_run=dry_run, **settings)
     for own in findings:
@@ -117,11 +117,12 @@ def train_grid(ctx: click.Context, /, **options: Any) -> None:
     if dry_run:
         output.show_plan(grid, how)
         return
-    from fasticl.api.train import Training
+    from fasticl.api.train import train_and_open
+    from fasticl.runs.train import Training
 
     training = Training([grid], how, quiet=False)
     del grid  # so that its memory is free when the tables are made
-    run = training.run(draw=True)
+    run = train_and_open(training, draw=True)
     if baselines and not run.results().empty:
         run.evaluate(backend=how.backend)
     output.show_run(run)

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 import torch
 
-from fasticl.api.announce import versions
-from fasticl.backends import cpu
 from fasticl.backends.choose import BACKENDS, choose, fresh_stack
-from fasticl.backends.self_check import build_cases
+from fasticl.backends.cpu import cpu_stack
+from fasticl.backends.gpu.self_check import build_cases
 from fasticl.backends.stack import Engine, Voice
 from fasticl.errors import FasticlError
 from fasticl.grid.grid import Grid
 from fasticl.grid.machine import cores
+from fasticl.runs.announce import versions
 from fasticl_kernels.checks import cases_at, check
 
 _PACKAGES = ("fasticl", "torch", "triton", "numpy", "mamba-ssm", "causal-conv1d", "ray", "submitit", "tensorboard")
@@ -49,7 +49,7 @@ def examine() -> Iterator[tuple[str, bool]]:
     if obstacle := BACKENDS["cpu"].obstacle():
         yield f"cpu kernels: not usable: {obstacle}.", True
     else:
-        yield f"cpu kernels ({cpu.describe_builds()}):", True
+        yield f"cpu kernels ({cpu_stack.describe_builds()}):", True
         for task, model in _CPU_CASES:
             try:
                 yield _verdict(f"{model}, {task} sampler, AdamW", _cpu_error(task, model), _CPU_TOLERANCE)

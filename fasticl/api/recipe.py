@@ -1,163 +1,26 @@
-"""`Recipe`: a grid, with the questions, figures and claims that make it an experiment."""
+"""`Recipe`: a grid, with the evaluations, figures and claims that make it an experiment."""
 
-import os
-import re
-import tempfile
-import warnings
-from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import msgspec
-
-from fasticl.api.options import RUN_OPTIONS, Options, eval_options
-from fasticl.errors import FasticlError, SettingsError
-from fasticl.grid import components
-from fasticl.grid.cell import Settings
-from fasticl.grid.grid import Grid
-from fasticl.grid.machine import default_preset
+from fasticl.errors import SettingsError
 from fasticl.process import in_float32
-from fasticl.recipes.reading import build, read_toml, sections
-from fasticl.settings import catalog
-from fasticl.settings.setting import choice, listed, reject_unknown, suggest
-from fasticl.store.answers import table_name
-from fasticl.store.manifest import StoredRecipe
+from fasticl.recipes.definition import RecipeDefinition
 
 if TYPE_CHECKING:
     from fasticl.api.run import Run
-    from fasticl.api.train import Training
-    from fasticl.results.claims import Verdict
-
-_FOLDER = Path(__file__).parents[1] / "recipes"
-_SECTIONS = ("description", "eval", "figure", "claim", "variants", *catalog.PRESETS)
-_KEYS = (*catalog.SETTINGS, *_SECTIONS, *RUN_OPTIONS, "task", "model", "preset", "seeds")
-_EVAL_KEYS = (
-    "name",
-    "prompts",
-    "baselines",
-    "set",
-    "step",
-    "probe",
-    "ablate",
-    *catalog.QUESTION_ALIASES,
-    *(q.name for q in catalog.QUESTIONS),
-)
+    from fasticl.recipes.claims import Verdict
 
 
-class Recipe:
-    """A TOML file, or a built-in one by name. Keyword arguments override its settings. docs/recipes.md has the keys."""
-
-    def __init__(self, source: str | os.PathLike[str], /, preset: str | None = None, **overrides: Any) -> None:
-        self.path = Recipe.find(source)
-        table = read_toml(self.path)
-        try:
-            self._load(catalog.canonical(table, _KEYS), preset, catalog.canonical(overrides, _KEYS))
-        except SettingsError as error:
-            raise SettingsError(f"{self.path.name}: {error}") from None
-
-    @staticmethod
-    def built_in() -> dict[str, Path]:
-        """The files of the built-in recipes, by name."""
-        return {path.stem: path for path in sorted(_FOLDER.glob("*.toml"))}
-
-    @staticmethod
-    def find(source: str | os.PathLike[str]) -> Path:
-        """Text with no dot or slash is the name of a built-in recipe; anything else is a path."""
-        if not isinstance(source, str) or re.search(r"[./\\]", source):
-            return Path(source).expanduser()
-        if source not in Recipe.built_in():
-            raise SettingsError(f"There is no recipe '{source}'. {suggest(source, Recipe.built_in())}")
-        return Recipe.built_in()[source]
-
-    def _load(self, table: dict[str, Any], preset: str | None, overrides: Settings) -> None:
-        from fasticl.figures.chart import Chart
-        from fasticl.results.claims import Claim
-
-        preset, merged = _merged(table, preset, overrides)
-        for role in {"task", "model"} & merged.keys() - overrides.keys():  # a user's file lies beside the recipe
-            files = [str(self.path.parent / one.strip()) if ":" in str(one) else one for one in listed(merged[role])]
-            merged[role] = files[0] if len(files) == 1 and role == "task" else files
-        self.description = str(merged.get("description", ""))
-        self.evals = [catalog.canonical(asked, _EVAL_KEYS) for asked in sections(merged, "eval")]
-        self.charts = [build(Chart, keys, "[[figure]]") for keys in sections(merged, "figure")]
-        self.claims = [build(Claim, keys, "[[claim]]") for keys in sections(merged, "claim")]
-        merged.setdefault("out", os.path.join("runs", f"{self.path.stem}-{preset}"))
-        self.options = Options(**{key: merged[key] for key in RUN_OPTIONS if key in merged})
-        settings = {key: value for key, value in merged.items() if key not in (*_SECTIONS, *RUN_OPTIONS, "preset")}
-        if "model" in overrides:
-            settings = _without_other_models(settings, overrides)
-        self._settings, self._variant_tables, self._overridden = settings, merged.get("variants", {}), set(overrides)
-        self.grid = Grid(preset=preset, **settings)
-        self.variants = _variants(self.grid, settings, self._variant_tables)
-        self._check_evals()
-
-    @property
-    def grids(self) -> list[Grid]:
-        """Its own, and that of each variant."""
-        return list(self.variants.values()) or [self.grid]
-
-    @property
-    def eval_options(self) -> list[dict[str, Any]]:
-        return [eval_options(**asked) for asked in self.evals]
-
-    def _check_evals(self) -> None:
-        from fasticl.api.questions import Questions
-
-        for asked in self.evals:
-            reject_unknown(asked, _EVAL_KEYS, "[[eval]] has no key")
-            Questions(eval_options(**asked), self.grid.cells).refuse_if_no_model_can_answer()
-        names = [table_name(str(options["name"])).lower() for options in self.eval_options]
-        if len(set(names)) < len(names):
-            raise SettingsError("two [[eval]] sections have the same name. Give each a `name` of its own.")
-
-    @property
-    def name(self) -> str:
-        return self.path.stem
-
-    def grids_on(self, seeds: Sequence[int]) -> list[Grid]:
-        """Its `grids`, with these seeds in place of its own."""
-        settings = {name: value for name, value in self._settings.items() if name != "seeds"} | {"seed": list(seeds)}
-        with warnings.catch_warnings(action="ignore"):  # they have been given once
-            grid = Grid(preset=self.grid.preset, **settings)
-            return list(_variants(grid, settings, self._variant_tables).values()) or [grid]
-
-    def training(self, quiet: bool) -> "Training":
-        from fasticl.api.train import Training
-
-        parts = StoredRecipe(self.name, list(self.variants), msgspec.to_builtins(self.charts), self.eval_options)
-        return Training(self.grids, self.options, quiet, parts)
-
-    def check(self, may_be_open: bool = True) -> None:
-        """Refuses what would go wrong after training. An axis that an option has added `may_be_open` in a claim.
-
-        If a selector picks nothing only because of the options, the recipe runs, and that claim stays undecided.
-        """
-        from fasticl.api.planning import plan_training
-        from fasticl.api.rehearsing import NoRowsError, check_axes, rehearse
-
-        if not (self.claims or self.charts):
-            return
-        plan = plan_training(self.grids, self.options, list(self.variants))
-        check_axes(self.claims, plan, self._overridden if may_be_open else set())
-        try:
-            if self.path.parent != _FOLDER:  # the tests rehearse the built-in ones
-                rehearse(self.claims, self.charts, self.eval_options, plan)
-        except NoRowsError:
-            if not (self._overridden - set(RUN_OPTIONS) and self._is_sound_without_options()):
-                raise
-
-    def _is_sound_without_options(self) -> bool:
-        with suppress(FasticlError), tempfile.TemporaryDirectory() as empty, warnings.catch_warnings(action="ignore"):
-            Recipe(self.path, self.grid.preset, out=empty).check()
-            return True
-        return False
+class Recipe(RecipeDefinition):
+    """A TOML file, or a built-in one by name. Keyword arguments override its settings."""
 
     @in_float32()
     def run(self, quiet: bool = False) -> "Run":
         """Trains what is missing, asks the recipe's questions, and draws its figures."""
+        from fasticl.api.train import train_and_open
+
         self.check()
-        return self.training(quiet).run(draw=True)
+        return train_and_open(self.training(quiet), draw=True)
 
     @in_float32()
     def verdicts(self, run: "Run") -> "list[Verdict]":
@@ -165,7 +28,7 @@ class Recipe:
 
         They rest on the recipe's own cells, whatever else the folder holds. One that it lacks counts against them.
         """
-        from fasticl.api.planning import on_the_same_lines, plan_in
+        from fasticl.runs.plan import on_the_same_lines, plan_in
 
         stored, folder = run.data, run.data.folder
         plan = plan_in(folder, folder.manifest(), stored.view, self.grids, list(self.variants), self.options.precision)
@@ -174,56 +37,3 @@ class Recipe:
             raise SettingsError(f"{run.path} holds none of the cells of {self.path.name}. Run the recipe first.")
         results.keep_only_answers_to(self.eval_options)
         return [claim.judge(results) for claim in self.claims]
-
-
-def _merged(table: dict[str, Any], preset: str | None, overrides: Settings) -> tuple[str, dict[str, Any]]:
-    """The preset, and the file's keys under those of that preset's section and then the overrides."""
-    if not table:
-        raise SettingsError('the file has no settings. Add some, like phi = "15:180:15".')
-    layers = {}
-    for name in catalog.PRESETS:
-        if not isinstance(table.get(name, {}), dict):
-            raise SettingsError(f"'{name}' must be a section, [{name}], of settings for that preset.")
-        layers[name] = catalog.canonical(table.get(name, {}), _KEYS)
-    parts = [table, *layers.values()]
-    if not any(":" in str(part.get(role, "")) for part in (*parts, overrides) for role in ("task", "model")):
-        reject_unknown([key for part in parts for key in part], _KEYS, "there is no key")
-    backend = overrides.get("backend", table.get("backend", "auto"))
-    preset = choice("preset", preset or table.get("preset") or default_preset(backend), catalog.PRESETS)
-    merged: dict[str, Any] = {}
-    for layer in (table, layers[preset], overrides):
-        if layer.keys() & {"seed", "seeds"}:  # either replaces the other
-            merged = {key: value for key, value in merged.items() if key not in ("seed", "seeds")}
-        merged |= layer
-    return preset, merged
-
-
-def _variants(base: Grid, settings: Settings, tables: Any) -> dict[str, Grid]:
-    """The recipe's own grid as 'preset', and one for each table of changes."""
-    if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
-        raise SettingsError("variants is a section of named changes: write [variants], then wide = { width = 64 }.")
-    if "preset" in tables:
-        raise SettingsError("'preset' is the name of the recipe's own grid. Give that variant another.")
-    if not tables:
-        return {}
-    changes = {name: catalog.canonical(table, _KEYS) for name, table in tables.items()}
-    grids = {"preset": base} | {name: Grid(preset=base.preset, **settings | change) for name, change in changes.items()}
-    known = {name for grid in grids.values() for cell in grid.cells for name in cell.settings}
-    varied = list(dict.fromkeys(name for change in changes.values() for name in catalog.canonical(change, known)))
-    counts = {}
-    for name in varied:
-        counts[name] = max(len({cell.settings.get(name) for cell in grid.cells} - {None}) for grid in grids.values())
-    told = {tuple(grid.cells[0].settings.get(name) for name in varied if counts[name] == 1) for grid in grids.values()}
-    if unclear := [name for name in varied if not counts[name] or (counts[name] > 1 and len(told) < len(grids))]:
-        raise SettingsError(
-            f"variants change '{unclear[0]}', so it, or another that tells them apart, must be a setting with one "
-            "value in each."
-        )
-    return grids
-
-
-def _without_other_models(settings: Settings, overrides: Settings) -> Settings:
-    """`--model mamba` on a recipe that sets heads drops heads, since the user did not ask for them."""
-    kept = {name for one in listed(overrides["model"]) for name in components.find("model", one).settings}
-    dropped = {setting.name for setting in catalog.MODEL} - kept - overrides.keys()
-    return {key: value for key, value in settings.items() if key not in dropped}

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import pandas as pd
 
-from fasticl.api import merging, removing, stored
-from fasticl.api.code import FolderCode
-from fasticl.api.options import Options, eval_options, plain
-from fasticl.api.publish import publish, publish_answers
-from fasticl.api.viewing import changed_view
 from fasticl.errors import SettingsError
 from fasticl.grid.grid import Grid
 from fasticl.process import in_float32, seeded
 from fasticl.results.results import Results
+from fasticl.runs import merge, remove, stored_cells
+from fasticl.runs.options import Options, eval_options, plain
+from fasticl.runs.publish import publish, publish_answers
+from fasticl.runs.view_options import changed_view
 from fasticl.settings.setting import Setting, keyword, listed, reject_unknown
-from fasticl.store.answers import table_name
+from fasticl.store.code import FolderCode
+from fasticl.store.evaluations import table_name
 from fasticl.store.files import ReadOnlyError
 from fasticl.store.folder import Folder
 from fasticl.store.status import Status, read_status
@@ -31,8 +31,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from torch import Tensor, nn
 
+    from fasticl.tasks.evaluation import Trace
     from fasticl.tasks.prompts import Prompts
-    from fasticl.tasks.testing import Trace
 
 _INCHES = Setting("size", "real", 1)
 
@@ -157,7 +157,7 @@ class Run:
         **questions: Any,
     ) -> pd.DataFrame:
         """Asks every stored model new questions, and writes the table and its figure. See `fasticl eval --help`."""
-        from fasticl.api.evaluate import ask
+        from fasticl.evaluation.stored_models import ask
 
         options, folder = eval_options(name, prompts, baselines, **questions), self.data.folder
         name, results = table_name(options["name"]), Results(folder)
@@ -180,34 +180,34 @@ class Run:
 
     def continued(self, where: dict[str, Any] | None = None, keep_optimiser: bool = False, **settings: Any) -> Grid:
         """The grid that goes on from these cells, or from those that `where` picks. Train it in another folder."""
-        from fasticl.api.continuing import ContinuedGrid
+        from fasticl.runs.warm_start import ContinuedGrid
 
         return ContinuedGrid(self.data, self.code, where or {}, keep_optimiser, settings)
 
     def remove(self, *, dry_run: bool = False, **where: Any) -> int:
         """Takes the cells with these values out of the folder, and returns how many. `restore` undoes it."""
         if dry_run:
-            return len(removing.cells_to_remove(self.data.folder, where))
-        return self._edit(lambda folder: removing.remove(folder, where))
+            return len(remove.cells_to_remove(self.data.folder, where))
+        return self._edit(lambda folder: remove.remove(folder, where))
 
     def restore(self) -> int:
         """Brings back the cells of the last `remove`, and returns how many."""
-        return self._edit(removing.restore)
+        return self._edit(remove.restore)
 
     def purge(self) -> int:
         """Deletes the files of all removed cells for good, and returns how many cells that was."""
-        return self._edit(removing.purge)
+        return self._edit(remove.purge)
 
     def merge(self, other: str | os.PathLike[str]) -> int:
         """Copies in another folder's cells, and returns how many. That folder is left as it is."""
-        return self._edit(lambda folder: merging.merge(folder, Folder(other)))
+        return self._edit(lambda folder: merge.merge(folder, Folder(other)))
 
     def _edit(self, edit: Callable[[Folder], int]) -> int:
         folder = self.data.folder
         with folder.writing():
             count = edit(folder)
             if folder.answers() or folder.manifest().task_code:
-                from fasticl.api.evaluate import bring_up_to_date
+                from fasticl.evaluation.stored_models import bring_up_to_date
 
                 bring_up_to_date(folder, self.code)
             self.data, _ = publish(folder)
@@ -221,17 +221,17 @@ class Run:
 
     def model(self, step: int | None = None, **where: Any) -> "nn.Module":
         """The one cell that `where` picks, as in `run.model(phi=90, n=64)`; with `step`, its snapshot of that step."""
-        return stored.load_module(self.data, self.code, stored.pick(self.data, where), step)
+        return stored_cells.load_module(self.data, self.code, stored_cells.pick(self.data, where), step)
 
     def prompts(self, count: int = 8, **where: Any) -> "Prompts":
         """Prompts like one cell's training ones, from the tests' random numbers."""
         count = Setting("count", "count", 8, low=1, high=2**20).one(count)
-        return stored.draw_prompts(self.data, self.code, stored.pick(self.data, where), count)
+        return stored_cells.draw_prompts(self.data, self.code, stored_cells.pick(self.data, where), count)
 
     @in_float32()
     def trace(self, inputs: "Tensor", step: int | None = None, **where: Any) -> "Trace":
         """One cell's `output`, `hidden` states and maps of `attention` on these inputs."""
-        from fasticl.models.tracing import trace_module
+        from fasticl.inspection.tracing import trace_module
 
         return trace_module(self.model(step, **where).requires_grad_(False), inputs)
 
@@ -240,8 +240,8 @@ class Run:
         from fasticl.figures.attention import draw_attention
         from fasticl.figures.style import files_of
 
-        cell_id = stored.pick(self.data, where)
-        inputs = stored.draw_prompts(self.data, self.code, cell_id, 1).inputs
+        cell_id = stored_cells.pick(self.data, where)
+        inputs = stored_cells.draw_prompts(self.data, self.code, cell_id, 1).inputs
         with seeded(0):  # for any dropout that stays on
             maps = self.trace(inputs, step, **where).attention
         if not maps:
@@ -257,4 +257,4 @@ class Run:
 
     def export(self, file: str | os.PathLike[str], step: int | None = None, **where: Any) -> Path:
         """Writes one cell's weights as safetensors, under the names in `model(...).state_dict()`."""
-        return stored.export_weights(self.data, stored.pick(self.data, where), step, Path(file))
+        return stored_cells.export_weights(self.data, stored_cells.pick(self.data, where), step, Path(file))

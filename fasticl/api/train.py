@@ -1,41 +1,14 @@
 """`train`: from a grid to a finished run folder."""
 
-import importlib
 import os
-import threading
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-from fasticl.api.admit import Roll, admit, components_of
-from fasticl.api.announce import announce
-from fasticl.api.code import FolderCode, keep_code
-from fasticl.api.estimate import estimate_grids
-from fasticl.api.options import Options, folder_for
-from fasticl.api.planning import variant_settings
-from fasticl.api.viewing import view_for
-from fasticl.errors import FasticlError
-from fasticl.grid.axes import DECIDED_BY
-from fasticl.grid.cell import Cell
 from fasticl.grid.grid import Grid
-from fasticl.process import in_float32
-from fasticl.settings import catalog
-from fasticl.settings.setting import duration
-from fasticl.store.folder import Folder
-from fasticl.store.manifest import StoredRecipe
-from fasticl.training import retest
-from fasticl.training.complete import complete, executor_for, steps_taken
-from fasticl.training.orders import Orders
-from fasticl.training.progress import Progress, step_cost
+from fasticl.runs.options import Options
+from fasticl.runs.train import Training
 
 if TYPE_CHECKING:
-    from fasticl.api.refine import Search
     from fasticl.api.run import Run
-    from fasticl.results.boundary import Criterion
-
-Lend = Callable[[Sequence[Cell], Folder], None]  # copies any of the cells that it can into the folder
-_LONG_RUN = 2e13  # in step_cost: about ten minutes of a laptop
 
 
 def train(
@@ -45,174 +18,14 @@ def train(
 
     The options are those of `fasticl train-grid`. After an interruption, the same call carries on.
     """
-    return Training([grid], Options(out, **options), quiet).run(draw)
+    return train_and_open(Training([grid], Options(out, **options), quiet), draw)
 
 
-class Training:
-    """One command. Making it refuses what it can, and `run` does the rest."""
+def train_and_open(training: Training, draw: bool) -> "Run":
+    """Runs a training, and opens its folder without reading the cells a second time."""
+    results = training.run(draw)
+    from fasticl.api.run import Run  # not before training, since importing pandas would delay the first step
 
-    @in_float32()
-    def __init__(
-        self, grids: Sequence[Grid], options: Options, quiet: bool, recipe: StoredRecipe | None = None
-    ) -> None:
-        self.grids, self.options, self.quiet, self.recipe = grids, options, quiet, recipe
-        self.folder = folder_for(grids[0], options.out)
-        self.code = FolderCode(self.folder, [(part.role, part) for part in components_of(grids)], options.trust)
-        self.execute = executor_for(options.executor, options.workers, options.slurm or {}, options.tensorboard)
-        self.progress = Progress(self.folder, quiet, meanwhile=_load_tables_and_figures)
-        self.view, self.axes = view_for(self.folder, grids, options)
-        if options.refine:
-            self._searches([grid.cells for grid in grids])
-        self.environment = announce(grids, options, self.progress.say)
-
-    def _warn_if_long(self) -> None:
-        is_long = sum(step_cost(cell) * cell["steps"] for grid in self.grids for cell in grid.cells) > _LONG_RUN
-        is_heard = self.options.executor == "local" and not self.quiet
-        if is_long and is_heard and (cost := estimate_grids(self.grids, self.options, self.progress)).cells:
-            self.progress.say(f"This will take about {duration(cost.seconds)}. Ctrl-C loses nothing.")
-
-    def _searches(self, cells: list[tuple[Cell, ...]]) -> "list[Search]":
-        from fasticl.api.refine import Search
-
-        usual = [axis for axis in catalog.BOUNDARY_AXES if axis in self.grids[0].task.settings]
-        axis = next(iter([*self.view.along, *usual, *catalog.BOUNDARY_AXES]))
-        limits = self.options.resolution, self.options.budget
-        return [
-            Search(coarse, grid.follows, axis, self.view.best_of, *limits) for grid, coarse in zip(self.grids, cells)
-        ]
-
-    @in_float32()
-    def run(self, draw: bool) -> "Run":
-        self._warn_if_long()
-        with self.folder.writing():
-            cells = self._admit()
-            with self._writing_tables_if_interrupted():
-                if not self.options.refine:
-                    self._finish([cell for group in cells for cell in group])
-                elif not all([search.run(self._judge) for search in self._searches(cells)]):
-                    self.progress.say(
-                        f"The budget of {self.options.budget} cells ran out before every boundary was refined."
-                    )
-                self._ask()
-            del self.manifest, self.roll, self.grids, cells  # a large grid needs their memory for its tables
-            return self.write_results(draw)
-
-    @in_float32()
-    def run_part(self, cells: Sequence[Cell], planned: Iterable[str], lend: Lend, seconds: float) -> list[Cell]:
-        """Trains only these of the `planned` cells, for at most that long, and returns those that are finished.
-
-        It writes no tables.
-        """
-        timer = threading.Timer(max(seconds, 0), self.progress.stop.set)
-        with self.folder.writing(), self._writing_tables_if_interrupted():
-            self._admit(planned)
-            timer.start()
-            try:
-                cells = self._finish(cells, lend)
-            finally:
-                timer.cancel()
-            self._ask()
-            unfinished = steps_taken(cells, self.folder, self.progress)
-        return [cell for cell in cells if cell.id not in unfinished]
-
-    @contextmanager
-    def _writing_tables_if_interrupted(self) -> Iterator[None]:
-        try:
-            yield
-        except KeyboardInterrupt:
-            from fasticl.api.publish import publish
-
-            with suppress(FasticlError):
-                publish(self.folder, draw=False)
-            raise
-
-    def _admit(self, planned: Iterable[str] = ()) -> list[tuple[Cell, ...]]:
-        manifest, cells = admit(self.folder, self.grids, self.code)
-        deciding = {axis for grid in self.grids for name, _ in grid.corrected for axis in DECIDED_BY.get(name, ())}
-        if self.options.refine and deciding.intersection(self.view.along[:1]):  # a line's cells may differ only there
-            cells = [grid.cells_under(manifest.defaults, manifest.fits_short_runs) for grid in self.grids]
-        manifest.add_commands([*grid.options(self.folder.path), *self.options.words()] for grid in self.grids)
-        manifest.environment = self.environment
-        if self.recipe:
-            self.recipe.cells = list(planned)
-            manifest.recipe, manifest.variants = self.recipe, variant_settings(self.recipe.variants, cells)
-            manifest.figures = []
-        self.manifest, self.roll = manifest, Roll(self.folder, manifest)
-        self.orders = Orders(
-            folder=self.folder.absolute(),
-            backend=self.options.backend,
-            precision=self.options.precision,
-            checkpoint_seconds=self.options.checkpoint_every,
-            tensorboard_axes=tuple(self.axes) if self.options.tensorboard else None,
-            keep_optimiser=self.options.keep_optimiser,
-            tests_version=manifest.tests_version,
-        )
-        for component in components_of(self.grids):
-            keep_code(self.folder, component)
-        self.view_is_stored = False
-        return cells
-
-    def _finish(self, cells: Sequence[Cell], lend: Lend | None = None) -> list[Cell]:
-        """Lists the cells in the folder, tests again what needs it, and trains them. Returns them under their ids."""
-        manifest = self.manifest
-        cells = self.roll.enter_cells(cells, self.options.precision)
-        steps = steps_taken(cells, self.folder, self.progress)
-        if self.recipe:
-            self.recipe.cells = sorted({*self.recipe.cells, *(cell.id for cell in cells)})
-        stale = retest.cells_to_test(self.folder, manifest)
-        to_test = self.code.cells(manifest, stale) if stale else []
-        view = None if self.view_is_stored or self.view == self.folder.view() else self.view
-        self.folder.change(manifest, forgetting=steps, stale=bool(steps or stale or view), view=view)
-        self.view_is_stored = True
-        if lend is not None:
-            lend([cell for cell in cells if cell.id in steps], self.folder)
-            steps = steps_taken(cells, self.folder, self.progress)
-        if to_test:
-            self.progress.say(f"The tests of {manifest.task} may have changed, so its stored models are tested again.")
-            retest.test_again(to_test, self.folder, manifest.tests_version, self.orders.backend, self.orders.precision)
-        complete(cells, steps, self.orders, self.progress, self.execute)
-        return cells
-
-    def _judge(self, cells: Sequence[Cell]) -> "tuple[Criterion, list[float | None]]":
-        from fasticl.results.results import Results
-
-        cell_ids = [cell.id for cell in self._finish(cells)]
-        results = Results(self.folder, self.view, set(cell_ids))
-        results.need_score()
-        criterion = next(iter(results.criteria.values()))
-        scores = results.scores.reindex(columns=[criterion.score])[criterion.score].rename(results.cell_ids.__getitem__)
-        return criterion, [scores.get(cell_id) for cell_id in cell_ids]
-
-    def _ask(self) -> None:
-        from fasticl.api import evaluate
-
-        if self.recipe:
-            evaluate.pose(self.folder, self.recipe.name, self.recipe.evals)
-        evaluate.ask_the_rest(self.folder, self.code, self.options.backend, self.progress.say)
-
-    @in_float32()
-    def write_results(self, draw: bool) -> "Run":
-        from fasticl.api.publish import publish
-        from fasticl.api.run import Run
-        from fasticl.results import advice
-
-        began, run = time.perf_counter(), Run(self.folder.path)
-        results, _ = publish(self.folder, draw=draw)
-        lines = advice.settling_advice(results) + advice.divergence_advice(results)
-        if results.unfinished:
-            lines.append(
-                f"{results.unfinished} cells of earlier commands are not finished, and the tables leave them out."
-            )
-        if results.criteria and not results.along and len(results.cells.axes) > 1:
-            lines.append("--along AXIS gives boundary.csv, and the diagram's line.")
-        for line in lines:
-            self.progress.say(line)
-        run.data, run.code = results, self.code
-        run.seconds = self.progress.seconds | {"tables and figures": time.perf_counter() - began}
-        return run
-
-
-def _load_tables_and_figures() -> None:
-    """It takes over a second, so it is done while the kernels compile."""
-    for module in ("fasticl.api.run", "fasticl.figures.standard", "matplotlib.backends.backend_pdf"):
-        importlib.import_module(module)
+    run = Run(training.folder.path)
+    run.data, run.code, run.seconds = results, training.code, training.seconds
+    return run

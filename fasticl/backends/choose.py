@@ -10,18 +10,18 @@ from functools import lru_cache, partial
 import torch
 
 from fasticl.backends import compare
-from fasticl.backends.cpu import CpuStack
+from fasticl.backends.cpu.cpu_stack import CpuStack
+from fasticl.backends.gpu.self_check import WrongKernelError, check_calls
+from fasticl.backends.gpu.triton_stack import TritonStack, interpreting
 from fasticl.backends.memory import check_memory
 from fasticl.backends.plain import PlainStack
 from fasticl.backends.reference import ReferenceStack
-from fasticl.backends.self_check import WrongKernelError, check_calls
 from fasticl.backends.stack import Engine, Stack, Voice, initial_state
-from fasticl.backends.stacked_trials import has_sampler, kind_of
-from fasticl.backends.triton import TritonStack, interpreting
+from fasticl.backends.stacked_evaluation import has_sampler, kind_of
 from fasticl.errors import SettingsError
 from fasticl.grid import machine
 from fasticl.grid.cell import Cell
-from fasticl.models.base import Model
+from fasticl.stacking.model_spec import Model
 
 BACKENDS: dict[str, type[Stack]] = {
     "reference": ReferenceStack,

@@ -11,13 +11,13 @@ from fasticl.backends.plain import PlainStack
 from fasticl.backends.stack import Engine, Stack
 from fasticl.errors import UserCodeError
 from fasticl.grid.cell import Cell
-from fasticl.models.attributes import Attributes, as_written
-from fasticl.models.base import Model
-from fasticl.models.inspection import shake
-from fasticl.models.own import OwnModel
-from fasticl.models.rest import Rest
+from fasticl.inspection.inspect_module import shake
+from fasticl.inspection.user_model import OwnModel
 from fasticl.optimisers.base import State
-from fasticl.usercode.blame import place
+from fasticl.stacking.attributes import Attributes, as_written
+from fasticl.stacking.extra_state import Rest
+from fasticl.stacking.model_spec import Model
+from fasticl.usercode.tracebacks import place
 
 # Of a tensor's norm. Rounding in fp32 is near 1e-6, and a wrong term is seldom under 1e-2.
 TOLERANCES = {"fp32": 1e-3, "bf16": 0.1}

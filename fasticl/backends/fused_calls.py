@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fasticl.models.intercept import Intercept
+from fasticl.interception.calls import Intercept
 from fasticl_kernels import attention, layers
 from fasticl_kernels.philox import Dropout
 from fasticl_kernels.validate import FLOATS, MAX_HEAD_SIZE

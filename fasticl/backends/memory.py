@@ -10,7 +10,7 @@ import torch
 from fasticl.backends.stack import Engine, block_steps, step_numbers
 from fasticl.errors import FasticlError, SettingsError
 from fasticl.grid.cell import Cell
-from fasticl.models.base import Model
+from fasticl.stacking.model_spec import Model
 from fasticl.tasks.prompts import LARGEST_ONE_HOT
 from fasticl.tasks.training_set import set_numbers
 

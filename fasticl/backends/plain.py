@@ -9,19 +9,19 @@ from torch import Tensor, nn
 from fasticl.backends.stack import Engine, Stack
 from fasticl.errors import SettingsError, UserCodeError
 from fasticl.grid.cell import Cell
-from fasticl.models.attributes import Attributes, CannotRestoreError
-from fasticl.models.axes import axes_of
-from fasticl.models.intercept import Intercept
-from fasticl.models.maps import Maps
-from fasticl.models.rest import Rest
-from fasticl.models.running import at_step, has_fast_path
-from fasticl.models.tracing import trace_module
+from fasticl.inspection.attention_axes import axes_of
+from fasticl.inspection.tracing import trace_module
+from fasticl.interception.attention_maps import Maps
+from fasticl.interception.calls import Intercept
+from fasticl.interception.running import at_step, has_fast_path
 from fasticl.optimisers.base import State
 from fasticl.optimisers.plain import PlainOptimiser
+from fasticl.stacking.attributes import Attributes, CannotRestoreError
+from fasticl.stacking.extra_state import Rest
+from fasticl.tasks.evaluation import Trace
 from fasticl.tasks.heads import Head
 from fasticl.tasks.prompts import mean_loss
-from fasticl.tasks.testing import Trace
-from fasticl.usercode.blame import blaming, place
+from fasticl.usercode.tracebacks import blaming, place
 
 _PIECE_NUMBERS = 1 << 26  # that a test makes at a time
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
 
-from fasticl.backends import capture
+from fasticl.backends import cuda_graph
 from fasticl.backends.fused_calls import FusedDropout
 from fasticl.backends.memory import test_piece
 from fasticl.backends.stack import (
@@ -23,11 +23,11 @@ from fasticl.backends.stack import (
 )
 from fasticl.backends.traced_sampler import form_of, traced_sampler
 from fasticl.grid.cell import Cell
-from fasticl.models.base import Counters, Forward, Model
-from fasticl.models.intercept import Intercept
-from fasticl.models.rest import Rest
+from fasticl.interception.calls import Intercept
 from fasticl.optimisers.base import Optimiser, State
 from fasticl.optimisers.schedule import RATE_SETTINGS
+from fasticl.stacking.extra_state import Rest
+from fasticl.stacking.model_spec import Counters, Forward, Model
 from fasticl.tasks.prompts import mean_loss
 from fasticl_kernels.calls import Call, listing
 
@@ -60,7 +60,7 @@ class ReferenceStack(Stack):
         tables = self._optimiser.tables(self.model.hidden_matrices, self.model.size)
         tables = {name: table.to(engine.device).repeat(size, *[1] * table.ndim) for name, table in tables.items()}
         with torch.device(engine.device):
-            self.buffers = capture.Buffers(
+            self.buffers = cuda_graph.Buffers(
                 state=State(*(torch.zeros(size, self.model.size) for _ in State._fields)),
                 settings=optimiser_settings([cell] * size) | tables,
                 seeds=torch.zeros(size, dtype=torch.int64),
@@ -120,7 +120,7 @@ class ReferenceStack(Stack):
             groups[form_of(cell)].append(cell)
         return list(groups.values())
 
-    def step(self, buffers: capture.Buffers) -> None:
+    def step(self, buffers: cuda_graph.Buffers) -> None:
         """One training step of every model, in place. Nothing in it reads a tensor's value on the host."""
         slot = (buffers.step % self.block)[None]
         if self._sample is not None:
@@ -150,7 +150,7 @@ class ReferenceStack(Stack):
         if not self._is_prepared:
             with self.timing("compiling"):
                 compiles = self.compiles(cells[0])
-                self._take_step = capture.prepare(self.step, self.buffers, self.engine, compiles, self.voice)
+                self._take_step = cuda_graph.prepare(self.step, self.buffers, self.engine, compiles, self.voice)
             self._is_prepared = True
             self._fill(cells, states)  # warming up has overwritten them
 

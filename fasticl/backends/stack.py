@@ -16,13 +16,13 @@ import torch
 from torch import Tensor
 
 from fasticl.grid.cell import Cell
-from fasticl.models.base import Model
-from fasticl.models.rest import Rest
 from fasticl.optimisers.base import State
 from fasticl.optimisers.schedule import learning_rates
+from fasticl.stacking.extra_state import Rest
+from fasticl.stacking.model_spec import Model
+from fasticl.tasks.evaluation import Probe
 from fasticl.tasks.prompts import Prompts
 from fasticl.tasks.random import Random
-from fasticl.tasks.testing import Probe
 from fasticl.tasks.training_set import TrainingSet
 from fasticl_kernels.calls import Call
 from fasticl_kernels.philox import Stream

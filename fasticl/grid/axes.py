@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fasticl.grid.fitting import FITTED
-from fasticl.grid.follows import Rules, leader_of
+from fasticl.grid.derived_settings import Rules, leader_of
+from fasticl.grid.short_runs import FITTED
 from fasticl.settings import catalog
 
 _RANKS = {name: rank for rank, name in enumerate(["model", *catalog.SETTINGS, "precision", "origin"])}

@@ -14,11 +14,11 @@ from fasticl.errors import SettingsError
 from fasticl.grid.components import Component
 from fasticl.settings import catalog
 from fasticl.settings.setting import Setting, Value, describe, keyword, spaced_steps
-from fasticl.usercode.blame import blaming
+from fasticl.usercode.tracebacks import blaming
 
 if TYPE_CHECKING:
-    from fasticl.models.base import Model
     from fasticl.optimisers.base import Optimiser
+    from fasticl.stacking.model_spec import Model
     from fasticl.tasks.base import Task
     from fasticl.tasks.prompts import Layout
 
@@ -42,8 +42,8 @@ def _check_sampler(component: Component, values: tuple[Value, ...], steps: int) 
 @lru_cache(maxsize=256)
 def blueprint_of(component: Component, values: tuple[Value, ...], layout: "Layout") -> Any:
     """What makes a model's modules: a built-in `Model`, or the `Blueprint` of a user's."""
-    from fasticl.models.base import Model
-    from fasticl.models.blueprint import Blueprint
+    from fasticl.inspection.module_factory import Blueprint
+    from fasticl.stacking.model_spec import Model
 
     return (Blueprint if component.code else Model)(component.cls, tuple(component.arguments(values).items()), layout)
 
@@ -177,7 +177,7 @@ class Cell:
     def model(self) -> "Model":
         if not self.pairing.model.code:
             return self.blueprint
-        from fasticl.models.own import Family
+        from fasticl.inspection.user_model import Family
 
         return Family.of(self.blueprint, self.task).model(self["seed"])
 

@@ -12,10 +12,10 @@ from fasticl.errors import SettingsError
 from fasticl.grid import components
 from fasticl.grid.axes import Columns, find_columns
 from fasticl.grid.cell import Cell, Origin, Pairing, Settings
+from fasticl.grid.derived_settings import Rules, apply_rules, find_rules, leader_of
 from fasticl.grid.equivalent import corrections, distinct, merged
-from fasticl.grid.fitting import FITTED, fitted, refuse_an_endless_warm_up
-from fasticl.grid.follows import Rules, apply_rules, find_rules, leader_of
 from fasticl.grid.machine import default_preset
+from fasticl.grid.short_runs import FITTED, fitted, refuse_an_endless_warm_up
 from fasticl.process import in_float32
 from fasticl.settings import catalog
 from fasticl.settings.presets import preset_values

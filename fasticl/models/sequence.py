@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot, silu
 
 from fasticl.errors import SettingsError
-from fasticl.models.maps import Maps
+from fasticl.interception.attention_maps import Maps
+from fasticl.tasks.evaluation import Trace
 from fasticl.tasks.heads import Head
 from fasticl.tasks.prompts import LARGEST_ONE_HOT, Layout
-from fasticl.tasks.testing import Trace
 
 Init = Callable[[Tensor], Tensor]  # from uniform numbers of the parameter's shape
 

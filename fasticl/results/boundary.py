@@ -10,8 +10,8 @@ import pandas as pd
 
 from fasticl.results.cells import Cells
 from fasticl.results.crossing import curves_of, fits, heights
+from fasticl.results.median import typical
 from fasticl.results.table import Table
-from fasticl.results.typical import typical
 
 
 class Criterion(NamedTuple):

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fasticl.results.typical import DIVERGED, REVERSED, SeedValue
+from fasticl.results.median import DIVERGED, REVERSED, SeedValue
 
 Floats = NDArray[np.float64]
 IN_LOGS = ("n", "train_classes")

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from fasticl.grid.planted import planted_head
+from fasticl.grid.planted_head import planted_head
 from fasticl.results.results import Results
 from fasticl.settings.setting import show
 

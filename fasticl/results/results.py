@@ -10,10 +10,10 @@ import msgspec
 import pandas as pd
 
 from fasticl.errors import FolderError, SettingsError
-from fasticl.results.answers import answer_table, has_nearest_table
 from fasticl.results.best import choose_best
 from fasticl.results.boundary import Criterion, boundary_table, onset_table
 from fasticl.results.cells import Cells, cells_of
+from fasticl.results.evaluation_tables import answer_table, has_nearest_table
 from fasticl.results.gather import Gathered, final_losses, gather, loss_curves
 from fasticl.results.nearest import split_nearest
 from fasticl.results.phases import phase_table
@@ -21,8 +21,8 @@ from fasticl.results.table import Table
 from fasticl.settings import catalog
 from fasticl.settings.schema import TABLE_KEYS, distance_columns, free_name
 from fasticl.settings.setting import Setting, listed, suggest
-from fasticl.store.answers import Answers, nearest_name, table_name
 from fasticl.store.cellfile import MARKS
+from fasticl.store.evaluations import Answers, nearest_name, table_name
 from fasticl.store.folder import Folder
 from fasticl.store.manifest import Manifest
 from fasticl.store.state import FINISHED

@@ -41,7 +41,7 @@ class Record:
     scores: dict[str, float] = field(default_factory=dict)  # of the last test
     snapshots: list[int] = field(default_factory=list)  # the steps of those that it has written
     fallback: str = ""  # why it took a slower path
-    # The rest of a user's module. See `fasticl.models.rest.Rest`.
+    # The rest of a user's module. See `fasticl.stacking.extra_state.Rest`.
     shared: dict[str, str] = field(default_factory=dict)
     module_seed: int = 0
     changed: list[str] = field(default_factory=list)

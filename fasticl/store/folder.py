@@ -13,8 +13,8 @@ import numpy as np
 
 from fasticl.errors import FolderError
 from fasticl.store import lock, migrate
-from fasticl.store.answers import TABLE_NAME, Answers
 from fasticl.store.cellfile import Arrays, DamagedFileError, Record, read_cell, write_cell
+from fasticl.store.evaluations import TABLE_NAME, Answers
 from fasticl.store.files import cannot_write, delete, read_json, write_json
 from fasticl.store.jobs import Jobs
 from fasticl.store.manifest import FORMAT, Manifest

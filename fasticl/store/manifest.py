@@ -7,7 +7,7 @@ import msgspec
 
 from fasticl.errors import SettingsError
 from fasticl.grid.cell import Origin, Settings
-from fasticl.grid.probe import Sketch
+from fasticl.grid.fingerprint import Sketch
 from fasticl.settings import catalog
 from fasticl.settings.schema import Schema
 from fasticl.settings.setting import Setting, Value

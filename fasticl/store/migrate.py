@@ -21,12 +21,12 @@ from fasticl.grid.cell import Origin, Settings
 from fasticl.settings import catalog
 from fasticl.settings.schema import TABLE_KEYS, Columns
 from fasticl.settings.setting import show
-from fasticl.store.answers import TABLE_NAME, Answers, nearest_name
 from fasticl.store.cellfile import DamagedFileError, Record, read_cell
+from fasticl.store.evaluations import TABLE_NAME, Answers, nearest_name
 from fasticl.store.files import read_json
 from fasticl.store.manifest import Manifest
-from fasticl.usercode.blame import user_methods
 from fasticl.usercode.code import UserCode
+from fasticl.usercode.tracebacks import user_methods
 
 _PAIRS = "n dim examples noise_var"
 _MAMBA = "layers width state conv expand block"

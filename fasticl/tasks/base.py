@@ -13,6 +13,7 @@ from torch import Tensor
 from fasticl.errors import SettingsError, UserCodeError
 from fasticl.settings.schema import TableForm, Tables, free_name, named_scores
 from fasticl.tasks import context
+from fasticl.tasks.evaluation import Chunk, Probe, Trace, Trial, run_tests, stack_rows, stand_in
 from fasticl.tasks.heads import head_scores
 from fasticl.tasks.prompts import (
     Layout,
@@ -25,8 +26,7 @@ from fasticl.tasks.prompts import (
 )
 from fasticl.tasks.random import Random
 from fasticl.tasks.scoring import Totals, distance, standard_metrics
-from fasticl.tasks.testing import Chunk, Probe, Trace, Trial, run_tests, stack_rows, stand_in
-from fasticl.usercode.blame import blaming, place
+from fasticl.usercode.tracebacks import blaming, place
 from fasticl_kernels.philox import Stream
 
 _COLUMNS = ("test", "position", "step", "seed", "model", "loss", "loss_se", "accuracy", "error")

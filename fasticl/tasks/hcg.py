@@ -15,6 +15,7 @@ from fasticl.settings.schema import TableForm, Tables
 from fasticl.settings.setting import span_range
 from fasticl.tasks import context
 from fasticl.tasks.base import Findings, Task
+from fasticl.tasks.evaluation import Chunk, Trial, stack_rows
 from fasticl.tasks.hypotheses import (
     Integers,
     bayes_accuracy,
@@ -26,7 +27,6 @@ from fasticl.tasks.hypotheses import (
 from fasticl.tasks.prompts import Layout, Prompts, position_losses
 from fasticl.tasks.random import Random
 from fasticl.tasks.scoring import Totals
-from fasticl.tasks.testing import Chunk, Trial, stack_rows
 from fasticl_kernels import hcg_tokens
 from fasticl_kernels.hcg_tokens import HcgTables
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from fasticl.errors import UserCodeError
 from fasticl.tasks.base import Task
-from fasticl.usercode.blame import is_installed, names_in, place, user_classes, user_methods
+from fasticl.usercode.tracebacks import is_installed, names_in, place, user_classes, user_methods
 
 _LOSS = re.compile(r"((compute|get|train|training|custom)_)?(loss|losses|criterion|objective)(_fn|_func|_function)?")
 _HOOKS = (

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from fasticl.tasks import baselines, context
 from fasticl.tasks.base import Findings, Task, weights
+from fasticl.tasks.evaluation import Chunk, Trial, stack_rows
 from fasticl.tasks.prompts import Layout, Prompts
 from fasticl.tasks.random import Random
 from fasticl.tasks.scoring import Totals
 from fasticl.tasks.spectrum import variances
-from fasticl.tasks.testing import Chunk, Trial, stack_rows
 from fasticl_kernels.philox import Stream
 
 AT_EVERY_X = slice(0, None, 2)

@@ -12,7 +12,7 @@ from fasticl.tasks.base import Task
 from fasticl.tasks.hook_check import check_hooks
 from fasticl.tasks.prompts import layout_of
 from fasticl.tasks.random import Random
-from fasticl.usercode.blame import place
+from fasticl.usercode.tracebacks import place
 from fasticl_kernels.philox import Stream
 
 _BATCH = 16

@@ -9,9 +9,9 @@ from torch import Tensor
 from fasticl.errors import SettingsError
 from fasticl.tasks.base import Task
 from fasticl.tasks.context import against_constant
+from fasticl.tasks.evaluation import Chunk, Trial
 from fasticl.tasks.prompts import Layout, Prompts, position_losses
 from fasticl.tasks.random import Random
-from fasticl.tasks.testing import Chunk, Trial
 from fasticl_kernels.philox import Stream
 
 # Steps that no run reaches, so that any curriculum has ended.

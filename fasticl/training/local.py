@@ -10,14 +10,15 @@ from functools import partial
 
 import torch
 
-from fasticl.backends import cpu, memory
+from fasticl.backends import memory
 from fasticl.backends.choose import BACKENDS, by_shape, checked, choose, make_stack, stack_key
+from fasticl.backends.cpu import cpu_stack
 from fasticl.backends.stack import Engine, Stack
 from fasticl.grid.cell import Cell
 from fasticl.grid.machine import cores
 from fasticl.process import in_float32
-from fasticl.training.job import train_stack
-from fasticl.training.orders import Orders, Watch
+from fasticl.training.loop import train_stack
+from fasticl.training.worker import Orders, Watch
 from fasticl.training.writer import Write, at_once, in_background
 
 _TIMINGS = threading.Lock()
@@ -42,7 +43,7 @@ def train_cells(cells: Sequence[Cell], orders: Orders, watch: Watch, threads: in
         with torch_threads(1), ThreadPoolExecutor(count, "fasticl", torch.set_num_threads, (1,)) as pool:
             workers = [pool.submit(_work_through, native, usable, busy, orders, watch) for _ in range(count)]
             try:
-                cpu.build_samplers()  # beside the model's kernels
+                cpu_stack.build_samplers()  # beside the model's kernels
                 watch.meanwhile()
                 while wait(workers, _SIGNAL_SECONDS).not_done:
                     pass

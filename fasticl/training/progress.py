@@ -16,7 +16,7 @@ from fasticl.settings.setting import duration
 from fasticl.store.cellfile import Record
 from fasticl.store.files import write_whole
 from fasticl.store.folder import Folder
-from fasticl.training.orders import Watch
+from fasticl.training.worker import Watch
 
 _LINE_SECONDS, _FILE_SECONDS = 10.0, 2.0
 

@@ -12,8 +12,8 @@ from fasticl.errors import FasticlError
 from fasticl.grid.cell import Cell
 from fasticl.grid.machine import cores
 from fasticl.training.local import train_cells
-from fasticl.training.orders import Orders, Watch
 from fasticl.training.progress import Progress, step_cost
+from fasticl.training.worker import Orders, Watch
 
 _RETRIES = 10
 _CLUSTER_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"

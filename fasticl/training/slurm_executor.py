@@ -16,9 +16,9 @@ from fasticl.errors import Detached, FasticlError, QueueError, SettingsError
 from fasticl.grid.cell import Cell
 from fasticl.settings.setting import counted, duration, reject_unknown
 from fasticl.store.jobs import Jobs, State, Submission, listed
-from fasticl.training.orders import Orders
 from fasticl.training.progress import Progress
 from fasticl.training.slurm_submit import NUMBERS, submit
+from fasticl.training.worker import Orders
 
 _OPTIONS = ("cluster", "detach", "partition", "account", "qos", "constraint", "gres", "exclude", "comment", *NUMBERS)
 _SWITCH = {"on": True, "true": True, "off": False, "false": False}

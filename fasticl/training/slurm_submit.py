@@ -15,7 +15,7 @@ from fasticl.grid.cell import Cell
 from fasticl.store.files import cannot_write
 from fasticl.store.jobs import Jobs
 from fasticl.training.local import train_cells
-from fasticl.training.orders import Orders, Watch
+from fasticl.training.worker import Orders, Watch
 
 NUMBERS = ("timeout_min", "mem_gb", "cpus_per_task", "gpus_per_node")  # submitit takes these with no slurm_ prefix
 _REQUEUES = 1000

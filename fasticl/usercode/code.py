@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from fasticl.errors import UserCodeError
-from fasticl.usercode import reach
-from fasticl.usercode.blame import is_installed, user_classes, user_methods
+from fasticl.usercode import reachable
 from fasticl.usercode.definitions import NoTextError
 from fasticl.usercode.excerpt import Excerpt
 from fasticl.usercode.load import load_class, namespaces, try_class
 from fasticl.usercode.source import VALUES_SUFFIX, Source, parse, read_source
+from fasticl.usercode.tracebacks import is_installed, user_classes, user_methods
 from fasticl.usercode.values import assignments
 
 _TRAINING_METHODS = ("sample", "draw", "layout")
@@ -76,22 +76,22 @@ class UserCode:
         return dataclasses.replace(self, cls=cls, source=source, live=None)
 
 
-def _reached(cls: type, trees: dict[str, ast.Module]) -> tuple[list[reach.Piece], list[reach.Piece]]:
+def _reached(cls: type, trees: dict[str, ast.Module]) -> tuple[list[reachable.Piece], list[reachable.Piece]]:
     """What training reaches, and what training and the tests do."""
     classes = [base.__name__ for base in user_classes(cls)]
     if not hasattr(cls, "test_metrics"):
-        whole = reach.reached(trees, classes, None)
+        whole = reachable.reached(trees, classes, None)
         return whole, whole
     probes = tuple(name for name in dir(cls) if name.startswith("probe_"))
     return (
-        reach.reached(trees, classes, _TRAINING_METHODS),
-        reach.reached(trees, classes, _TRAINING_METHODS + _TESTING_METHODS + probes),
+        reachable.reached(trees, classes, _TRAINING_METHODS),
+        reachable.reached(trees, classes, _TRAINING_METHODS + _TESTING_METHODS + probes),
     )
 
 
 def _digests(cls: type, source: Source) -> tuple[str, str]:
     training, testing = _reached(cls, source.trees())
-    return reach.digest(training), reach.digest(testing)
+    return reachable.digest(training), reachable.digest(testing)
 
 
 def from_source(source: Source, name: str) -> UserCode:

@@ -9,8 +9,8 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from fasticl.errors import UserCodeError
-from fasticl.usercode.blame import is_installed, user_methods
 from fasticl.usercode.source import parse
+from fasticl.usercode.tracebacks import is_installed, user_methods
 
 
 class NoTextError(Exception):

@@ -21,9 +21,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from fasticl.usercode.blame import is_installed
 from fasticl.usercode.definitions import class_node, function_node, own_methods
 from fasticl.usercode.source import LARGEST_FILE_BYTES
+from fasticl.usercode.tracebacks import is_installed
 
 _LONGEST_LITERAL = 1000  # entries of a list or a dictionary
 

@@ -16,8 +16,8 @@ from typing import Any
 from fasticl.errors import UserCodeError
 from fasticl.process import in_float32, seeded
 from fasticl.settings.setting import suggest
-from fasticl.usercode.blame import explain
 from fasticl.usercode.source import VALUES_SUFFIX, Source
+from fasticl.usercode.tracebacks import explain
 
 IN_TRIAL = ContextVar("IN_TRIAL", default=False)  # whether a copy of a user's code is being loaded to try it
 

@@ -11,7 +11,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path, PurePosixPath
 
 from fasticl.errors import UserCodeError
-from fasticl.usercode.blame import is_installed
+from fasticl.usercode.tracebacks import is_installed
 
 LARGEST_FILE_BYTES = 1 << 24
 VALUES_SUFFIX = ".values"  # of a file of assignments, which runs after the module of the same name

@@ -88,7 +88,7 @@ def test_a_probe_sees_all_its_prompts_at_once_or_is_refused_with_the_memory(tmp_
     by_hand = r_squared(run.trace(prompts.inputs).hidden[-1][:, -1], prompts.inputs[:, -2, 0])
     assert found[["seen", "r2"]].iloc[0].tolist() == pytest.approx([3000, by_hand.item()])
 
-    monkeypatch.setattr("fasticl.api.questions.free_bytes", lambda engine: 10**8)
+    monkeypatch.setattr("fasticl.evaluation.request.free_bytes", lambda engine: 10**8)
     with pytest.raises(fasticl.FasticlError, match=r"about 1.0 GB to see 1000000 prompts at once.*--prompts 97656 "):
         run.evaluate(probe="fit", prompts=10**6)
 
@@ -96,10 +96,10 @@ def test_a_probe_sees_all_its_prompts_at_once_or_is_refused_with_the_memory(tmp_
 def test_the_heads_probe_takes_long_prompts_a_few_at_a_time(tmp_path, monkeypatch, no_figures):
     run = train(tiny(), tmp_path)
     whole = run.evaluate(probe="heads", prompts=64)
-    monkeypatch.setattr("fasticl.api.questions._HEADS_BYTES", 20_000)
-    monkeypatch.setattr("fasticl.api.questions.free_bytes", lambda engine: 20_000)
+    monkeypatch.setattr("fasticl.evaluation.request._HEADS_BYTES", 20_000)
+    monkeypatch.setattr("fasticl.evaluation.request.free_bytes", lambda engine: 20_000)
     pd.testing.assert_frame_equal(run.evaluate(probe="heads", prompts=64), whole, rtol=1e-5)
-    monkeypatch.setattr("fasticl.api.questions.free_bytes", lambda engine: 100)
+    monkeypatch.setattr("fasticl.evaluation.request.free_bytes", lambda engine: 100)
     assert "Use shorter prompts" in cli("eval", tmp_path, "--probe=heads").output
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import fasticl
 from fasticl.errors import FasticlError
-from fasticl.models.tracing import trace_module
+from fasticl.inspection.tracing import trace_module
 from fasticl.tasks.heads import head_scores
 from tests.helpers import cli, tiny, train
 

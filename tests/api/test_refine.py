@@ -3,8 +3,8 @@ import math
 import pytest
 
 import fasticl
-from fasticl.api.refine import Search
 from fasticl.results.boundary import Criterion
+from fasticl.runs.refine import Search
 from tests.helpers import cli, options, tiny, train
 
 pytestmark = pytest.mark.usefixtures("no_figures")

@@ -242,7 +242,7 @@ def test_the_help_opens_with_a_few_options():
 
 
 def test_a_dry_run_counts_testing_and_never_takes_a_huge_step(monkeypatch):
-    from fasticl.backends.cpu import CpuStack
+    from fasticl.backends.cpu.cpu_stack import CpuStack
 
     batches, prepare = set(), CpuStack._prepare
     monkeypatch.setattr(CpuStack, "_prepare", lambda self, block: (batches.add(self.batch), prepare(self, block)))

@@ -17,11 +17,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 import fasticl
-from fasticl.api.merging import merge
-from fasticl.api.publish import publish
 from fasticl.backends.reference import ReferenceStack
+from fasticl.evaluation import reevaluate
+from fasticl.runs.merge import merge
+from fasticl.runs.publish import publish
 from fasticl.store.folder import Folder
-from fasticl.training import retest
 from fasticl.training.progress import Progress
 from tests.helpers import RAMP_OPTIONS, cli, copy_project, edit, ramp, stop_after, train
 
@@ -246,7 +246,7 @@ class Commands(RuleBasedStateMachine):
 
     @action(slope=some(SLOPES), seed=some("012"), calls=st.integers(1, 4))
     def interrupt(self, slope, seed, calls):
-        test_cell, left = retest._test_cell, iter(range(calls))
+        test_cell, left = reevaluate._test_cell, iter(range(calls))
 
         def until_ctrl_c(*arguments):
             if next(left, None) is None:
@@ -255,7 +255,7 @@ class Commands(RuleBasedStateMachine):
 
         with pytest.MonkeyPatch.context() as patch:
             stop_after(patch, Progress, "reached", calls)
-            patch.setattr(retest, "_test_cell", until_ctrl_c)
+            patch.setattr(reevaluate, "_test_cell", until_ctrl_c)
             self.train_grid(slope=slope, lr="0.001,0.03", seed=seed)
 
     @action(calls=st.integers(1, 9))

@@ -8,8 +8,8 @@ from torch import nn
 
 from fasticl.backends.compiler.build import generate
 from fasticl.backends.compiler.recorder import RefusedError
-from fasticl.models.blueprint import Blueprint
-from fasticl.models.own import Family
+from fasticl.inspection.module_factory import Blueprint
+from fasticl.inspection.user_model import Family
 from fasticl.tasks.prompts import Layout, Prompts
 from fasticl_kernels.cpu.model import Kernel
 from tests.compiler.pieces import PIECES, Chain

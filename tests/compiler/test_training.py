@@ -17,10 +17,10 @@ from fasticl.backends.compiler import scalars
 from fasticl.backends.compiler.plan import plan
 from fasticl.backends.compiler.statements import Loop
 from fasticl.backends.compiler.trace import trace
+from fasticl.backends.gpu.triton_stack import TritonStack
 from fasticl.backends.stack import Engine
-from fasticl.backends.triton import TritonStack
 from fasticl.process import trace_without_values
-from fasticl.training.trainee import Trainee
+from fasticl.training.cell_progress import Trainee
 from tests.helpers import assert_same_cells, pretend_gpu, stored, tiny, train
 
 

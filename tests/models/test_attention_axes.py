@@ -11,8 +11,8 @@ from torch.nn import functional
 
 import fasticl
 from fasticl.errors import FasticlError
-from fasticl.models.axes import UnknownAxesError
-from fasticl.models.tracing import trace_module
+from fasticl.inspection.attention_axes import UnknownAxesError
+from fasticl.inspection.tracing import trace_module
 from fasticl.tasks.heads import Head, head_scores
 from tests.helpers import train
 from tests.plain_loop import Successor, grid_of, loss_of

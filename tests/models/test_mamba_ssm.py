@@ -2,7 +2,7 @@
 
 import torch
 
-from fasticl.backends.cpu import shape_of
+from fasticl.backends.cpu.cpu_stack import shape_of
 from fasticl_kernels.cpu.model import Kernel
 from tests.helpers import tiny
 from tests.mamba_oracle import load_mamba

@@ -4,10 +4,10 @@ import pytest
 
 import fasticl
 from bench import claims as results_page
-from fasticl.api.estimate import CellCosts
-from fasticl.api.reproducing import recipes_matching
-from fasticl.results.claims import Verdict
-from fasticl.results.findings import Findings, tally
+from fasticl.recipes.claims import Verdict
+from fasticl.recipes.findings import Findings, tally
+from fasticl.recipes.reproduce import recipes_matching
+from fasticl.runs.estimate import CellCosts
 from fasticl.training.convergence import PromptLosses
 from fasticl.training.progress import Progress
 from tests.helpers import ROOT, assert_same_cells, cli, options, stop_after
@@ -85,7 +85,7 @@ def test_answers_that_were_broken_off_or_are_to_other_questions_are_asked_again(
 
     for step in ("pose", "ask"):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(f"fasticl.api.evaluate.{step}", ctrl_c)
+            patch.setattr(f"fasticl.evaluation.stored_models.{step}", ctrl_c)
             fasticl.decide(recipe(1), quiet=True)
     assert [fasticl.decide(recipe(k), quiet=True)[0].outcome for k in (1, 9)] == ["holds", "fails"]
 

@@ -4,10 +4,10 @@ import pandas as pd
 import pytest
 
 import fasticl
-from fasticl.api.planning import plan_training
-from fasticl.api.rehearsing import rehearse
-from fasticl.results.claims import Claim
-from fasticl.results.measures import Measure
+from fasticl.recipes.claims import Claim
+from fasticl.recipes.measures import Measure
+from fasticl.recipes.validation import rehearse
+from fasticl.runs.plan import plan_training
 from tests.helpers import cli, options, tiny, train
 from tests.made_up import Plain, made_up
 

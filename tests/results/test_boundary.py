@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fasticl.results.claims import Claim
+from fasticl.recipes.claims import Claim
+from fasticl.recipes.measures import Measure
 from fasticl.results.crossing import Curve
-from fasticl.results.measures import Measure
-from fasticl.results.typical import typical
+from fasticl.results.median import typical
 from tests.helpers import cli, tiny
 from tests.made_up import Plain, made_up
 

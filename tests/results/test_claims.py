@@ -4,10 +4,10 @@ import math
 import numpy as np
 import pytest
 
-from fasticl.results.claims import Claim
+from fasticl.recipes.claims import Claim
+from fasticl.recipes.measures import Measure
 from fasticl.results.crossing import Curve
-from fasticl.results.measures import Measure
-from fasticl.results.typical import DIVERGED, SeedValue, looks
+from fasticl.results.median import DIVERGED, SeedValue, looks
 from tests.helpers import tiny
 from tests.made_up import Plain, made_up
 

@@ -36,7 +36,7 @@ def test_models_of_other_sizes_say_so_in_the_tables_and_the_dry_run(tmp_path, mo
     assert run.phases()[["model", "width", "parameters"]].to_numpy().tolist() == expected
     assert run.axes == ["phi", "n", "seed", "model"]
 
-    monkeypatch.setattr("fasticl.api.estimate._seconds", lambda *_: (0, 0))
+    monkeypatch.setattr("fasticl.runs.estimate._seconds", lambda *_: (0, 0))
     plan = cli("train-grid --model transformer,mamba --preset laptop --dry-run --out", tmp_path / "new").output
     for line, (model, width, size) in zip(plan.splitlines(), reversed(expected)):
         assert {f"model={model}", f"width={width}", f"parameters={size}"} <= set(line.split())

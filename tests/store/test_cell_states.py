@@ -9,8 +9,8 @@ import pytest
 
 import fasticl
 from fasticl.backends.stack import Stack
+from fasticl.evaluation import reevaluate
 from fasticl.store.folder import Folder
-from fasticl.training import retest
 from fasticl.training.progress import Progress
 from fasticl.training.writer import in_background
 from tests.helpers import assert_same_cells, cli, edit, ramp, stop_after, tiny, train
@@ -80,7 +80,7 @@ def test_after_ctrl_c_in_a_new_evaluation_nothing_says_that_the_run_is_finished(
     train(ramp(seeds=2), "run")
     edit("levels.py", "STEEP = 2.0", "STEEP = 9.0")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(retest, "_test_cell", ctrl_c)
+        patch.setattr(reevaluate, "_test_cell", ctrl_c)
         train(ramp(seeds=2), "run")
     assert seen_as_done(ramp(seeds=2), "run") == {0}
     assert "2 untested" in cli("status run").output and "carries on" in cli("status run").output

@@ -84,7 +84,7 @@ def test_export_overwrites_nothing_but_an_export(name, folder):
 
 
 def test_a_view_that_is_set_during_a_run_outlasts_it(tmp_path, monkeypatch, no_figures):
-    from fasticl.api import train as training
+    from fasticl.runs import train as training
 
     train(tiny(lr="1e-3,2e-3"), tmp_path)
     complete = training.complete

@@ -9,10 +9,10 @@ import pytest
 from scipy import stats
 
 import fasticl
-from fasticl.backends.cpu import NativeRandom
+from fasticl.backends.cpu.cpu_stack import NativeRandom
 from fasticl.errors import SettingsError
+from fasticl.tasks.evaluation import Probe
 from fasticl.tasks.hypotheses import bayes_accuracy, split_universe, teaching_sets
-from fasticl.tasks.testing import Probe
 from fasticl_kernels.philox import Stream
 
 MIXED = dict(class_size="7-9", test_sizes="2-14", rows=16, train_classes=4096)

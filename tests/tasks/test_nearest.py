@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fasticl
-from fasticl.tasks.testing import stand_in
+from fasticl.tasks.evaluation import stand_in
 from fasticl.training.convergence import PromptLosses
 from tests.helpers import tiny, train
 

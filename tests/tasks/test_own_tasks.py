@@ -9,7 +9,7 @@ import torch
 
 import fasticl
 from fasticl.errors import UserCodeError
-from fasticl.tasks.testing import stand_in
+from fasticl.tasks.evaluation import stand_in
 from tests.helpers import tiny, train
 
 

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from fasticl.backends.cpu import NativeRandom
+from fasticl.backends.cpu.cpu_stack import NativeRandom
 from fasticl.tasks.random import Random
 from fasticl.tasks.regression import Question
 from fasticl_kernels.philox import Stream

@@ -11,7 +11,7 @@ from scipy import stats
 import fasticl
 from fasticl.backends.choose import choose, fresh_stack
 from fasticl.errors import SettingsError
-from fasticl.tasks.testing import stand_in
+from fasticl.tasks.evaluation import stand_in
 from fasticl.training.convergence import PromptLosses
 from tests.helpers import tiny
 

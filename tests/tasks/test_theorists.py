@@ -6,8 +6,8 @@ import torch
 import fasticl
 from fasticl.backends.choose import choose, fresh_stack
 from fasticl.errors import SettingsError
+from fasticl.tasks.evaluation import stand_in
 from fasticl.tasks.regression import Question
-from fasticl.tasks.testing import stand_in
 from tests.helpers import tiny, train
 
 REGRESSION = ["cap", "cap-classify", "cap-mlp", "cap-inputs", "raventos", "garg"]

@@ -8,8 +8,8 @@ import torch
 from torch.nn.functional import layer_norm
 
 import fasticl
+from fasticl.backends.gpu.fused_models import forward
 from fasticl.backends.reference import ReferenceStack
-from fasticl.backends.triton_models import forward
 from fasticl_kernels import blocks, layers
 from tests.helpers import train
 

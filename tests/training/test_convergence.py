@@ -7,8 +7,8 @@ from matplotlib.collections import PatchCollection
 
 import fasticl
 from fasticl.tasks.context import against_constant, early_and_late, quarters
+from fasticl.tasks.evaluation import stand_in
 from fasticl.tasks.prompts import mean_loss
-from fasticl.tasks.testing import stand_in
 from fasticl.training.convergence import PromptLosses
 from tests.helpers import cli, options, tiny, train
 

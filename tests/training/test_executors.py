@@ -73,7 +73,7 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = os.environ["RAY_USAGE_STATS_EN
 import ray
 from fasticl.store.folder import Folder
 from fasticl.training import ray_executor
-from fasticl.training.orders import Orders
+from fasticl.training.worker import Orders
 from fasticl.training.progress import Progress
 from tests.helpers import tiny
 

@@ -7,8 +7,10 @@ from functools import cache
 import pytest
 import torch
 
-from fasticl.backends import cpu, fast_path, triton, triton_models
+from fasticl.backends import fast_path
 from fasticl.backends.choose import BACKENDS, by_shape, choose, fresh_stack
+from fasticl.backends.cpu import cpu_stack
+from fasticl.backends.gpu import fused_models, triton_stack
 from fasticl.optimisers.base import Optimiser
 from fasticl.settings import catalog
 from tests.helpers import ROOT, TRITON, tiny
@@ -16,8 +18,8 @@ from tests.helpers import ROOT, TRITON, tiny
 FAST = ["cpu", "triton"]
 SHORT = dict(layers=1, steps=3, batch=2, warmup=0, lr=0.02, eps=1e-5, decay=1, clip=0)
 TABLES = {
-    "cpu": dict(model=cpu.MODELS, task=cpu.TASKS, optimiser=cpu.OPTIMISERS),
-    "triton": dict(model=triton_models.MODELS, task=triton.TASKS, optimiser=triton.OPTIMISERS),
+    "cpu": dict(model=cpu_stack.MODELS, task=cpu_stack.TASKS, optimiser=cpu_stack.OPTIMISERS),
+    "triton": dict(model=fused_models.MODELS, task=triton_stack.TASKS, optimiser=triton_stack.OPTIMISERS),
 }
 # For each fast path, a setting that it implements and a value away from the default.
 FORGOTTEN = {
@@ -83,7 +85,7 @@ def test_cells_on_different_paths_never_share_a_stack():
 
 @pytest.mark.triton
 def test_triton_does_not_ask_for_a_cpp_body(monkeypatch):
-    monkeypatch.delitem(cpu.MODELS, "transformer")
+    monkeypatch.delitem(cpu_stack.MODELS, "transformer")
     assert BACKENDS["cpu"].no_fast_path(cell_of())
     assert not choose("triton", None, cell_of()).fallback
 
@@ -110,7 +112,7 @@ def test_a_new_optimiser_is_never_taken_for_adamw(backend, monkeypatch):
 def test_the_cpu_kernel_takes_the_step_that_an_optimisers_row_names(monkeypatch):
     expected = losses("cpu", cell_of(optimiser="sgd"))
     assert not torch.equal(losses("cpu", cell_of(optimiser="adamw")), expected)
-    monkeypatch.setitem(cpu.OPTIMISERS, "adamw", cpu.OPTIMISERS["sgd"])
+    monkeypatch.setitem(cpu_stack.OPTIMISERS, "adamw", cpu_stack.OPTIMISERS["sgd"])
     assert torch.equal(losses("cpu", cell_of(optimiser="adamw")), expected)
 
 

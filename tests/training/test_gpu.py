@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import fasticl
-from fasticl.backends import memory, self_check
+from fasticl.backends import memory
 from fasticl.backends.choose import checked, choose, fresh_stack
+from fasticl.backends.gpu import self_check
 from fasticl.backends.stack import initial_state
-from fasticl.training.examining import examine
+from fasticl.training.evaluation import examine
 from fasticl_kernels import checks
 from tests.helpers import ROOT, Listener, cli, stored, tiny, train
 
@@ -113,7 +114,7 @@ class Solving(torch.nn.Module):
 
 
 def test_a_step_that_waits_for_the_card_trains_without_a_graph(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("fasticl.models.own._LONGEST_GRAPH", 0)
+    monkeypatch.setattr("fasticl.inspection.user_model._LONGEST_GRAPH", 0)
     grid = tiny(model=Solving, seeds=2)
     ours, theirs = fasticl.train(grid, tmp_path / "card", draw=False), train(grid, tmp_path / "cpu")
     assert "without a CUDA graph" in capsys.readouterr().err

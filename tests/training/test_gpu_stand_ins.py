@@ -15,16 +15,16 @@ import pytest
 import torch
 
 import fasticl
-from fasticl.api.announce import announce
-from fasticl.api.options import Options
-from fasticl.backends import capture, memory, traced_sampler
+from fasticl.backends import cuda_graph, memory, traced_sampler
 from fasticl.backends.choose import choose, choose_each
+from fasticl.backends.gpu.triton_stack import TritonStack
 from fasticl.backends.reference import ReferenceStack
 from fasticl.backends.stack import Engine, Voice
-from fasticl.backends.triton import TritonStack
 from fasticl.grid import machine
-from fasticl.models.running import running
+from fasticl.interception.running import running
 from fasticl.process import trace_without_values
+from fasticl.runs.announce import announce
+from fasticl.runs.options import Options
 from tests.helpers import ROOT, Listener, pretend_gpu, tiny, train
 from tests.training.inductor_report import CASES, OWN
 
@@ -103,7 +103,7 @@ def streams(monkeypatch):
 def test_a_captured_step_dies_with_its_stack_and_nothing_is_collected_under_capture(compiles, streams, monkeypatch):
     stack, collecting = ReferenceStack(Engine("reference"), tiny(layers=1).cells[0], 1), []
     monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: nullcontext(collecting.append(gc.isenabled())))
-    stack._take_step = capture.prepare(stack.step, stack.buffers, ON_A_CARD, compiles, Voice())
+    stack._take_step = cuda_graph.prepare(stack.step, stack.buffers, ON_A_CARD, compiles, Voice())
     assert (collecting, gc.isenabled()) == ([False], True)
     assert stack.buffers.step == 4 + compiles  # to warm up, and the one that is captured
     alive = weakref.ref(stack)
@@ -117,11 +117,11 @@ def test_a_step_that_cannot_be_compiled_or_captured_does_without_and_says_why(br
     monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: nullcontext())
     failing = mock.Mock(side_effect=RuntimeError("It is not permitted.\nHere is much more."))
     monkeypatch.setattr(*(torch, "compile") if broken == "torch.compile" else (torch.cuda, "graph"), failing)
-    assert capture.prepare(stack.step, stack.buffers, ON_A_CARD, True, voice) is not None
+    assert cuda_graph.prepare(stack.step, stack.buffers, ON_A_CARD, True, voice) is not None
     assert voice.said[1:] == [f"Going on more slowly, without {broken}: It is not permitted."]
     failing.side_effect = torch.OutOfMemoryError()
     with pytest.raises(torch.OutOfMemoryError):  # which halves the stack
-        capture.prepare(stack.step, stack.buffers, ON_A_CARD, True, voice)
+        cuda_graph.prepare(stack.step, stack.buffers, ON_A_CARD, True, voice)
 
 
 def test_mamba_is_compiled_only_where_its_scan_is_one_kernel():

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from fasticl.backends import memory
-from fasticl.backends.cpu import CpuStack
+from fasticl.backends.cpu.cpu_stack import CpuStack
 from fasticl.backends.reference import ReferenceStack
 from fasticl.backends.stack import Engine
 from fasticl.training import local

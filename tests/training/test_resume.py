@@ -14,8 +14,8 @@ from fasticl.errors import FolderError
 from fasticl.settings import presets
 from fasticl.store.cellfile import write_cell
 from fasticl.store.folder import Folder
-from fasticl.training.job import train_stack
-from fasticl.training.orders import Orders, Watch
+from fasticl.training.loop import train_stack
+from fasticl.training.worker import Orders, Watch
 from tests.helpers import assert_same_cells, checkpoints, cli, options, spawn, stop_after, stored, tiny, train, wait_for
 
 LONG = dict(phi="40,80,120", steps=60_000, evals=3)
@@ -115,7 +115,7 @@ def test_a_save_that_outlasts_the_interval_leaves_a_whole_interval_to_train(tmp_
         saves.append(job)
 
     monkeypatch.setattr(stack, "advance", a_second_a_step)
-    monkeypatch.setattr("fasticl.training.job.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr("fasticl.training.loop.time", SimpleNamespace(monotonic=lambda: clock[0]))
     train_stack(stack, [cell], Orders(Folder(tmp_path), checkpoint_seconds=10), Watch(), slow_write)
     assert [job.args[1].step for job in saves if job.func is write_cell] == [10, 20, 30, 40]
 
@@ -204,7 +204,7 @@ def test_a_closed_terminal_writes_a_checkpoint(tmp_path):
 
 @pytest.mark.parametrize("evals", [1, 2])
 def test_ctrl_c_ends_a_test_at_once_and_loses_no_step(evals, tmp_path, monkeypatch):
-    from fasticl.backends.cpu import CpuStack
+    from fasticl.backends.cpu.cpu_stack import CpuStack
 
     grid = tiny("hcg", evals=evals, test_prompts=2100)  # too many for its tests to go through the model together
     with monkeypatch.context() as patch:

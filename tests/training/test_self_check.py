@@ -8,12 +8,12 @@ import torch
 
 import fasticl
 from fasticl.backends import choose as choosing
-from fasticl.backends import self_check, triton_models
 from fasticl.backends.choose import checked
-from fasticl.backends.self_check import WrongKernelError, check_calls
+from fasticl.backends.gpu import fused_models, self_check
+from fasticl.backends.gpu.self_check import WrongKernelError, check_calls
+from fasticl.backends.gpu.triton_stack import TritonStack
 from fasticl.backends.stack import Engine, Voice
-from fasticl.backends.triton import TritonStack
-from fasticl.tasks.testing import Chunk
+from fasticl.tasks.evaluation import Chunk
 from fasticl_kernels import checks
 from fasticl_kernels.calls import listing
 from fasticl_kernels.cases import cases_like
@@ -22,7 +22,7 @@ from fasticl_kernels.random import random_words
 from tests.helpers import Listener, cli, pretend_gpu, tiny
 
 pytest.importorskip("triton")
-from fasticl.backends.stacked_trials import draw_together
+from fasticl.backends.stacked_evaluation import draw_together
 from fasticl_kernels.gpu import blocks as gpu_blocks
 from fasticl_kernels.gpu import build, tuning
 from fasticl_kernels.gpu.launch import record
@@ -167,7 +167,7 @@ def card(monkeypatch):
 
     monkeypatch.setattr(checks, "check", check)
     monkeypatch.setattr(build, "build", lambda launches, *_: launches and state.events.append("build"))
-    monkeypatch.setattr(triton_models, "tune", lambda *_: state.events.append("tune"))
+    monkeypatch.setattr(fused_models, "tune", lambda *_: state.events.append("tune"))
     monkeypatch.setattr(TritonStack, "calls", lambda *_: calls)
     of_reference = [call for call in calls if call.name == "dropout"]
     monkeypatch.setattr(choosing.ReferenceStack, "calls", lambda engine, *_: of_reference * engine.compiled)

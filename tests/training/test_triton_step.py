@@ -10,10 +10,10 @@ import torch
 from torch.utils._pytree import tree_map
 
 import fasticl
-from fasticl.backends import triton_models
 from fasticl.backends.choose import choose, make_stack
+from fasticl.backends.gpu import fused_models
+from fasticl.backends.gpu.triton_stack import TritonStack
 from fasticl.backends.stack import Engine, initial_state
-from fasticl.backends.triton import TritonStack
 from fasticl.process import trace_without_values
 from tests.helpers import ROOT, options, pretend_gpu, spawn, tiny, train
 
@@ -182,7 +182,7 @@ def test_tuning_times_the_very_tiles_that_a_step_uses():
     with tuning.noting() as used:
         stack.step(stack.buffers)
     with tuning.noting() as timed:
-        triton_models.one_layer_step(cell, engine)()
+        fused_models.one_layer_step(cell, engine)()
     assert timed == used != {}
 
 

@@ -16,12 +16,12 @@ from fasticl.backends.plain import PlainStack
 from fasticl.backends.reference import ReferenceStack
 from fasticl.backends.stack import Engine
 from fasticl.errors import FolderError
-from fasticl.models.rest import Rest
+from fasticl.stacking.extra_state import Rest
 from fasticl.tasks.prompts import Layout
 from fasticl.tasks.training_set import TRAINED_ON, draw_against_constant
-from fasticl.training import trainee
+from fasticl.training import cell_progress
 from fasticl.training.convergence import PromptLosses
-from fasticl.training.examining import examine
+from fasticl.training.evaluation import examine
 from tests.helpers import ROOT, stored, tiny, train
 
 MY_CAP = f"{ROOT}/docs/examples/my_cap.py:MyCap"
@@ -156,7 +156,7 @@ def test_one_model_whose_outputs_are_not_finite_leaves_the_others_tests_alone():
 
 def test_a_stacks_files_are_written_while_the_next_one_trains(monkeypatch, tmp_path):
     grid, second_stack = tiny(seeds=4, layers=1, steps=6), threading.Event()
-    write, advance = trainee.write_cell, ReferenceStack.advance
+    write, advance = cell_progress.write_cell, ReferenceStack.advance
     monkeypatch.setattr(memory, "stack_size", lambda *_: 2)
     expected = stored(train(grid, tmp_path / "expected", "reference"))
 
@@ -169,7 +169,7 @@ def test_a_stacks_files_are_written_while_the_next_one_trains(monkeypatch, tmp_p
             second_stack.set()
         return advance(self, start, stop)
 
-    monkeypatch.setattr(trainee, "write_cell", late_write)
+    monkeypatch.setattr(cell_progress, "write_cell", late_write)
     monkeypatch.setattr(ReferenceStack, "advance", noting_advance)
     for cell_id, (record, arrays) in stored(train(grid, tmp_path / "late", "reference")).items():
         assert record == expected[cell_id][0]
@@ -180,6 +180,6 @@ def test_a_write_that_fails_in_the_background_ends_the_run_with_its_message(monk
     def full(*_):
         raise FolderError("No space is left.")
 
-    monkeypatch.setattr(trainee, "write_cell", full)
+    monkeypatch.setattr(cell_progress, "write_cell", full)
     with pytest.raises(FolderError, match="No space"):
         train(tiny(seeds=2, layers=1, steps=2), tmp_path, "reference")

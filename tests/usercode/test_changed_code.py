@@ -9,7 +9,7 @@ import torch
 
 import fasticl
 from fasticl.errors import FolderError
-from fasticl.training import retest
+from fasticl.evaluation import reevaluate
 from tests.helpers import cli, edit, ramp, stored, tiny, train
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -151,7 +151,7 @@ def test_other_tests_are_put_to_every_tested_step_and_to_every_eval():
 
 def test_ctrl_c_in_that_and_undoing_the_edit_leaves_no_row_of_the_other_tests(monkeypatch):
     asked("run")
-    first, test_cell = tables("run"), retest._test_cell
+    first, test_cell = tables("run"), reevaluate._test_cell
 
     def once(*arguments):
         test_cell(*arguments)
@@ -159,7 +159,7 @@ def test_ctrl_c_in_that_and_undoing_the_edit_leaves_no_row_of_the_other_tests(mo
 
     edit("levels.py", "STEEP = 2.0", "STEEP = 9.0")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt), pytest.warns(UserWarning, match="eval.csv"):
-        patch.setattr(retest, "_test_cell", once)
+        patch.setattr(reevaluate, "_test_cell", once)
         asked("run")
     assert pd.read_csv("run/cells.csv")["status"].tolist() == ["done", "untested"]
     assert set(pd.read_csv("run/results.csv")["seed"]) == {0}

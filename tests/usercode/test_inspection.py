@@ -7,7 +7,7 @@ from torch.nn import functional
 
 import fasticl
 from fasticl.errors import UserCodeError
-from fasticl.models.tracing import trace_module
+from fasticl.inspection.tracing import trace_module
 from tests.helpers import ROOT, tiny, train
 from tests.plain_loop import Successor, Sums, grid_of
 

@@ -14,7 +14,7 @@ from fasticl.backends import compare
 from fasticl.backends.choose import choose
 from fasticl.backends.plain import PlainStack
 from fasticl.errors import UserCodeError
-from fasticl.models.rest import Rest
+from fasticl.stacking.extra_state import Rest
 from tests.compiler.habits import HABITS, Habitual
 from tests.helpers import assert_same_cells, cli, stop_after, stored, train
 from tests.plain_loop import Successor, Sums, assert_as_in_a_plain_loop, grid_of, loss_of

@@ -7,8 +7,8 @@ from fasticl.backends.compiler.emit import emit
 from fasticl.backends.compiler.plan import plan
 from fasticl.backends.compiler.recorder import RefusedError
 from fasticl.backends.compiler.trace import trace
-from fasticl.models.base import Model
-from fasticl.usercode.blame import users_line
+from fasticl.stacking.model_spec import Model
+from fasticl.usercode.tracebacks import users_line
 from fasticl_kernels.cpu.build import BuildError
 from fasticl_kernels.cpu.model import Kernel, Shape
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from fasticl.backends.compiler.scalars import learns, rough, where
 from fasticl.backends.compiler.statements import Loop, Statement
 from fasticl.backends.compiler.values import Buffer, Mask, Value, View, map_views, views_in
-from fasticl.models.flow import storage_of
+from fasticl.inspection.data_flow import storage_of
 
 _MOST_STATEMENTS = 50_000
 

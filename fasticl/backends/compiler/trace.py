@@ -15,10 +15,10 @@ from fasticl.backends.compiler.recorder import Recorder, RefusedError
 from fasticl.backends.compiler.scalars import stop
 from fasticl.backends.compiler.statements import Attention, Dropout, Traced
 from fasticl.backends.compiler.values import View
-from fasticl.models.base import Model
-from fasticl.models.flow import ON_THE_HOST, READS_SHAPE, READS_VALUES, UNFILLED, is_view
-from fasticl.models.intercept import Intercept
-from fasticl.models.running import running
+from fasticl.inspection.data_flow import ON_THE_HOST, READS_SHAPE, READS_VALUES, UNFILLED, is_view
+from fasticl.interception.calls import Intercept
+from fasticl.interception.running import running
+from fasticl.stacking.model_spec import Model
 
 
 @cache

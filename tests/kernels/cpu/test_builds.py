@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from fasticl.backends.cpu import shape_of
+from fasticl.backends.cpu.cpu_stack import shape_of
 from fasticl_kernels.cpu import build
 from tests.helpers import ROOT, spawn, tiny
 from tests.kernels.cpu import emulated_arm

@@ -5,7 +5,7 @@ import torch
 
 import fasticl
 from fasticl.backends.choose import fresh_stack
-from fasticl.backends.cpu import shape_of
+from fasticl.backends.cpu.cpu_stack import shape_of
 from fasticl.backends.stack import Engine, initial_state
 from fasticl.tasks.prompts import Layout, Prompts
 from fasticl_kernels.cpu.model import Kernel

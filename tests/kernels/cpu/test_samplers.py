@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy import stats
 
-from fasticl.backends.cpu import TASKS, NativeRandom
+from fasticl.backends.cpu.cpu_stack import TASKS, NativeRandom
 from fasticl.tasks.random import Random
 from fasticl_kernels import philox
 from fasticl_kernels.cap import cap_batch_reference

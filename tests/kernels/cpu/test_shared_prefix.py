@@ -5,8 +5,8 @@ import torch
 
 import fasticl
 from fasticl.backends.choose import fresh_stack
-from fasticl.backends.cpu import shape_of
-from fasticl.backends.shared_prefix import joined, sharing_of
+from fasticl.backends.cpu.cpu_stack import shape_of
+from fasticl.backends.cpu.shared_prefix import joined, sharing_of
 from fasticl.backends.stack import Engine
 from fasticl.errors import UserCodeError
 from fasticl.tasks.prompts import mean_loss

@@ -1,0 +1,1 @@
+"""The `cpu` backend, which trains on the C++ kernels."""

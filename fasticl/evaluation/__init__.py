@@ -1,0 +1,1 @@
+"""Evaluates a run folder's stored models: `fasticl eval`, with its conditions, probes, ablations and snapshots."""

@@ -1,0 +1,1 @@
+"""Finds out what a user-defined module does, by running it and following its data."""

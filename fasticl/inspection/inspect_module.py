@@ -1,0 +1,249 @@
+"""One inspection of a user's module, on real prompts: what trains, what it keeps, and whether it is a pure function.
+
+A module that is not needs an instance of its own for each cell. Whatever this misses, the comparisons catch.
+"""
+
+import math
+import pickle
+import random
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointFunction
+
+from fasticl.errors import UserCodeError
+from fasticl.inspection.data_flow import Flow, storage_of
+from fasticl.inspection.module_factory import Blueprint
+from fasticl.inspection.shared_state import shared_state
+from fasticl.interception.calls import Intercept
+from fasticl.interception.running import at_step
+from fasticl.stacking.attributes import ITERATOR, Attributes, as_written, holds, outline, same
+from fasticl.stacking.model_spec import Facts, Parameter
+from fasticl.tasks.prompts import Prompts
+from fasticl.usercode.tracebacks import blaming, place, users_line
+
+_PRIMES = (3, 5, 7, 11, 13, 17, 19, 23, 29, 31)
+_NO_OTHER_LOSS = "fasticl trains on the task's loss alone, and cannot add an auxiliary one"
+
+
+def shake(weights: Iterable[Tensor], seed: int = 0) -> None:
+    """Perturbs them in place, since weights that start at zero would hide what lies behind them."""
+    generator = torch.Generator().manual_seed(seed)
+    for values in weights:
+        spread = 0.05 if values.ndim < 2 else min(0.05, 0.3 / math.sqrt(max(values.shape)))
+        values.detach().add_(spread * torch.randn(values.shape, generator=generator, device="cpu").to(values.device))
+
+
+def _global_generators() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
+
+
+def _graph_of(outputs: Tensor) -> list[Any]:
+    """The nodes of its backward pass."""
+    nodes, seen = [outputs.grad_fn], set[Any]([None])
+    for node in nodes:  # grows
+        if node not in seen:
+            seen.add(node)
+            nodes += [following for following, _ in node.next_functions]  # type: ignore[union-attr]
+    return nodes
+
+
+def _own_gradients(graph: list[Any]) -> list[str]:
+    return [
+        "it has a reentrant checkpoint (use_reentrant=False would be faster)"
+        if isinstance(node, CheckpointFunction._backward_cls)  # noqa: SLF001
+        else f"it has a backward pass of its own ({type(node).__name__})"
+        for node in graph
+        if isinstance(node, torch.autograd.function.BackwardCFunction)
+    ]
+
+
+class _Calls(Intercept):
+    """Sees what passes ATen by."""
+
+    def __init__(self, batch: int, causes: list[str]) -> None:
+        super().__init__(batch)
+        self._causes = causes
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
+        if function is Tensor.register_hook:
+            self._causes.append(f"it sets a hook on a gradient{users_line(traceback.extract_stack())}")
+        return super().__torch_function__(function, types, arguments, named)
+
+
+def inspect_module(blueprint: Blueprint, draw: Callable[[int], Prompts]) -> Facts:
+    """`draw` gives that many prompts. It refuses a module that no path could train."""
+    return _Inspection(blueprint, draw).facts()
+
+
+class _Inspection:
+    """Calls a fresh module four times, in training and in a test by turns. Its weights change half-way."""
+
+    def __init__(self, blueprint: Blueprint, draw: Callable[[int], Prompts]) -> None:
+        self.cls, self.layout, self.module = blueprint.cls, blueprint.layout, blueprint.module()
+        self.parameters = dict(self.module.named_parameters())
+        self.storages = {name: storage_of(value) for name, value in self.parameters.items()}
+        sizes = math.prod({self.layout.tokens, *(size or 1 for p in self.parameters.values() for size in p.shape)})
+        self.batch = next((prime for prime in _PRIMES if sizes % prime), _PRIMES[-1])
+        self.flow, self.read = Flow(self.module, self.batch), set[int]()
+        self.causes: list[str] = []  # of impurity
+        self.scratch: set[str] = set()
+        self.drops = {True: False, False: False}  # in training, and in a test
+        self.penalty: str | None = None
+
+        self.attributes = made = Attributes.of(self.module)
+        self._refuse_iterators()
+        self.inputs = draw(4 * self.batch).inputs.split(self.batch)
+        self._call(0)
+        self._call(1)
+        self.fills_itself = bool(self.attributes.changed_since(made).keys() - self.scratch)
+        shared = shared_state(self.module)
+        shake(value for value in self.parameters.values() if value.grad is not None)
+        self._call(2)
+        self._call(3)
+        self._refuse_shared_changes(shared)
+
+    def _call(self, number: int) -> None:
+        training, inputs, before = number % 2 == 0, self.inputs[number].clone(), self.attributes
+        varying = [(path, storage_of(t)) for path, tensors in before.live.items() for t in tensors if self._varies(t)]
+        self.flow.begin(inputs)
+        plain_recurrence = torch.backends.mkldnn.flags(False, allow_tf32=None)  # oneDNN's LSTM is one opaque op
+        with blaming(self.cls, "forward"), at_step(self.module, training, self.batch), plain_recurrence:
+            generators = _global_generators()
+            with torch.set_grad_enabled(training), _Calls(self.batch, self.causes) as calls, self.flow:
+                outputs = self.module(inputs)
+            self._check_shape(outputs, inputs, training)
+            if generators != _global_generators():
+                self.causes.append("it draws random numbers outside PyTorch")
+            graph = _graph_of(outputs)
+            self.causes += _own_gradients(graph)
+            if outputs.requires_grad:
+                outputs.backward(torch.ones_like(outputs))
+        self.flow.end(outputs)
+        self.read |= self.flow.read
+        self.drops[training] |= calls.drops
+        self._notice_parameters()
+        self.attributes = Attributes.of(self.module)
+        self._notice_attributes(before, varying, is_settled=number > 1)
+        if training:
+            self._notice_penalty(graph)
+
+    def _notice_penalty(self, graph: list[Any]) -> None:
+        """It is one number, or one for each sequence, with a gradient that no loss on the outputs would reach."""
+        for path, tensors in self.attributes.live.items():
+            if any(t.numel() in (1, self.batch) and t.grad_fn and t.grad_fn not in graph for t in tensors):
+                self.penalty = (
+                    f"{place(self.cls, 'forward')} keeps a penalty in {as_written(path)}: it needs a gradient, and no "
+                    f"output depends on it. {_NO_OTHER_LOSS}. Remove it, or detach it if it is only to look at."
+                )
+
+    def _varies(self, tensor: Tensor) -> bool:
+        source = self.flow.source(tensor)
+        return source.prompted or source.learned
+
+    def _check_shape(self, outputs: Any, inputs: Tensor, training: bool) -> None:
+        wanted = [self.batch, self.layout.tokens, self.layout.outputs]
+        if not isinstance(outputs, Tensor) or list(outputs.shape) != wanted:
+            got = f"shape {list(outputs.shape)}" if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
+            raise UserCodeError(
+                f"{place(self.cls, 'forward')} gave {got} for inputs {list(inputs.shape)}"
+                f"{'' if training else ' in eval mode'}. It must give [batch, tokens, outputs] = {wanted}."
+                + (f" {_NO_OTHER_LOSS}." if isinstance(outputs, tuple | list | dict) else "")
+            )
+        if not outputs.is_floating_point():
+            raise UserCodeError(f"{place(self.cls, 'forward')} gave {outputs.dtype}. It must give real numbers.")
+
+    def _notice_parameters(self) -> None:
+        for name, value in self.module.named_parameters():
+            if value is not self.parameters.get(name):
+                raise UserCodeError(
+                    f"{place(self.cls, 'forward')} makes the parameter {name}, which no optimiser would see. "
+                    "Make it in __init__, or use one of PyTorch's lazy modules."
+                )
+            if storage_of(value) != self.storages[name] or storage_of(value) in self.flow.written:
+                self.causes.append(f"it changes {name} as it runs{self.flow.written.get(storage_of(value), '')}")
+
+    def _notice_attributes(self, before: Attributes, varying: list[tuple[str, int]], is_settled: bool) -> None:
+        """Its first calls may fill a table. Later ones may only set what is never read, such as a map to look at."""
+        changed, written = self.attributes.changed_since(before), self.flow.written
+        for path, tensors in self.attributes.live.items():
+            is_scratch = bool(tensors) and all(map(self._varies, tensors)) and not path.endswith("[buffer]")
+            keeps_its_form = same(outline(self.attributes.trees[path]), outline(before.trees.get(path)))
+            if is_scratch and (keeps_its_form or not is_settled):
+                self.scratch.add(path)
+                continue
+            lines = [written[storage_of(tensor)] for tensor in tensors if storage_of(tensor) in written]
+            if is_settled and (path in changed or lines):
+                self.causes.append(f"it changes {as_written(path)} as it runs{''.join(lines[:1])}")
+        kept = [path for path, storage in varying if storage in self.flow.read]
+        self.causes += [f"it keeps {as_written(path)} from one call to the next" for path in kept]
+
+    def _refuse_iterators(self) -> None:
+        for path, tree in self.attributes.trees.items():
+            if holds(tree, ITERATOR):
+                raise UserCodeError(
+                    f"{place(self.cls, '__init__')} keeps an iterator in {as_written(path)}, whose place cannot be "
+                    "stored with a cell. Keep a number or a list."
+                )
+
+    def _refuse_shared_changes(self, before: Attributes) -> None:
+        after = shared_state(self.module)
+        iterators = [name for name, tree in after.trees.items() if holds(tree, ITERATOR)]
+        if names := [*after.changed_since(before), *iterators]:
+            raise UserCodeError(
+                f"{place(self.cls, 'forward')} changes something in {names[0]}, which every cell would share. "
+                "Keep it on self, where each cell has its own."
+            )
+
+    def _causes_in_parameters(self) -> list[str]:
+        causes, users = [], Counter(filter(None, self.storages.values()))
+        for name, value in self.parameters.items():
+            twins = [other for other, storage in self.storages.items() if storage == self.storages[name]]
+            if users[self.storages[name]] > 1:
+                causes.append(f"{' and '.join(twins[:2])} share their memory")
+            if value.grad is not None and (value.dtype != torch.float32 or value.grad.is_sparse):
+                causes.append(f"{name} is {'sparse' if value.grad.is_sparse else value.dtype}")
+            if value._backward_hooks or value._post_accumulate_grad_hooks:  # noqa: SLF001
+                causes.append(f"{name} has a hook on its gradient")
+        return causes
+
+    def _hidden(self) -> dict[str, tuple[int, ...]]:
+        """A matrix that these calls never reached may be used later, and is hidden unless it is a table."""
+        tables = [part.weight for part in self.module.modules() if isinstance(part, nn.Embedding)]
+        hidden: dict[str, tuple[int, ...]] = {}
+        for name, value in self.parameters.items():
+            is_unreached = value.grad is None and value.ndim == 2 and not any(value is table for table in tables)
+            if (name in self.flow.hidden or is_unreached) and not value.is_complex():
+                is_filter = name in self.flow.filters
+                matrix = (len(value), value[0].numel()) if is_filter else (value.shape[-2], value.shape[-1])
+                if min(*matrix, value.shape[1]) > 1:  # a depthwise convolution mixes no features
+                    hidden[name] = matrix
+        return hidden
+
+    def facts(self) -> Facts:
+        learning = {name: value for name, value in self.parameters.items() if value.grad is not None}
+        spared = [name for name, value in learning.items() if getattr(value, "_no_weight_decay", False)]
+        trained = sorted((name for name in learning if learning[name].dtype == torch.float32), key=spared.__contains__)
+        causes, hidden = [*self.causes, *self._causes_in_parameters(), *self.flow.causes], self._hidden()
+        if not (learning or (causes and any(value.requires_grad for value in self.parameters.values()))):
+            raise UserCodeError(f"{self.cls.__name__} has no parameters to train: none gets a gradient.")
+        return Facts(
+            parameters=[Parameter(name, tuple(learning[name].shape), name in hidden) for name in trained],
+            shapes={name: tuple(value.shape) for name, value in self.parameters.items()},
+            spared=sum(learning[name].numel() for name in trained if name in spared),
+            other_weights=sum(value.numel() for name, value in learning.items() if name not in trained),
+            unread={name for name, storage in self.storages.items() if storage not in self.read},
+            hidden=hidden,
+            activations=max(self.flow.numbers // self.batch, 1),
+            drops_in_training=self.drops[True],
+            drops_in_tests=self.drops[False],
+            fills_itself=self.fills_itself,
+            scratch=self.scratch,
+            impurity=next(iter(causes), None),
+            refusal=self.penalty,
+        )

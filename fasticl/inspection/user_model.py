@@ -1,0 +1,219 @@
+"""A user's own nn.Module, as a stack sees it."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fasticl.errors import UserCodeError
+from fasticl.inspection.influence import Run, sees_other_sequences, token_that_sees_ahead
+from fasticl.inspection.inspect_module import inspect_module, shake
+from fasticl.inspection.module_factory import Blueprint
+from fasticl.interception.calls import Intercept
+from fasticl.interception.running import outputs_of
+from fasticl.process import trace_without_values
+from fasticl.stacking.attributes import Attributes, same
+from fasticl.stacking.extra_state import Rest
+from fasticl.stacking.model_spec import Counters, Facts, Forward, Model, Weights
+from fasticl.tasks.base import Task
+from fasticl.tasks.prompts import Prompts
+from fasticl.tasks.random import Random
+from fasticl.usercode.tracebacks import blaming, place
+from fasticl_kernels.philox import Stream
+
+_LONGEST_GRAPH = 3000  # ops in a forward pass. torch.compile would take many minutes over more
+
+
+class Family:
+    """The modules of one blueprint, over all seeds. It is inspected once, on the prompts of one task."""
+
+    def __init__(self, blueprint: Blueprint, draw: Callable[[int], Prompts]) -> None:
+        self.blueprint, self.draw = blueprint, draw
+        self._models: dict[int, OwnModel] = {}
+
+    @classmethod
+    def of(cls, blueprint: Blueprint, task: Task) -> "Family":
+        if blueprint.family is None:
+            blueprint.family = cls(blueprint, lambda count: task.draw(Random(0, Stream.TEST, range(1), count)))
+        return blueprint.family
+
+    @cached_property
+    def facts(self) -> Facts:
+        return inspect_module(self.blueprint, self.draw)
+
+    def model(self, seed: int) -> "OwnModel":
+        """Seeds share a model, and so a stack and a build, unless they differ in more than their trained weights."""
+        if seed not in self._models:
+            blueprint = self.blueprint
+            if seed and (self.impurity or same(self._constants(seed), self._first_constants)):
+                self._models[seed] = self.model(0)
+            else:
+                self._models[seed] = OwnModel(blueprint.cls, blueprint.settings, blueprint.layout, self, seed)
+        return self._models[seed]
+
+    def _constants(self, seed: int) -> list[Any]:
+        module, facts = self.blueprint.module(seed), self.facts
+        trees = [[path, tree] for path, tree in Attributes.of(module).trees.items() if path not in facts.scratch]
+        constant = facts.shapes.keys() - facts.trained - facts.unread
+        return trees + [value.detach() for name, value in module.named_parameters() if name in constant]
+
+    @cached_property
+    def _first_constants(self) -> list[Any]:
+        return self._constants(0)
+
+    def _shaken_module(self, seed: int = 0) -> nn.Module:
+        module = self.blueprint.module()
+        shake(map(module.get_parameter, self.facts.trained), seed)
+        return module
+
+    def _runner(self, make: Callable[[], nn.Module], training: bool) -> Run:
+        """A module that changes as it runs is made again for each run."""
+        module = None if self.facts.impurity else make()
+
+        def run(inputs: Tensor) -> Tensor:
+            with blaming(self.blueprint.cls, "forward"):
+                return outputs_of(make() if module is None else module, inputs, training)
+
+        return run
+
+    @cached_property
+    def _prompts(self) -> Prompts:
+        """Fewer for a large model."""
+        return self.draw(max(min(64, (1 << 25) // self.facts.activations), 16))
+
+    @cached_property
+    def _sequences_meet(self) -> dict[bool, bool]:
+        """In training, and in a test."""
+        inputs = self._prompts.inputs
+        return {mode: sees_other_sequences(self._runner(self._shaken_module, mode), inputs) for mode in (True, False)}
+
+    @cached_property
+    def impurity(self) -> str | None:
+        return self.facts.impurity or ("the sequences of a batch meet" if any(self._sequences_meet.values()) else None)
+
+    @cached_property
+    def token_that_sees_ahead(self) -> int | None:
+        """Each mode is tried on other weights, since a leak may happen to cancel out."""
+        makers = {training: partial(self._shaken_module, int(training)) for training in (False, True)}
+        tokens = (self.token_that_sees_ahead_in(make, training) for training, make in makers.items())
+        return next((token for token in tokens if token is not None), None)
+
+    def token_that_sees_ahead_in(self, make: Callable[[], nn.Module], training: bool = False) -> int | None:
+        return token_that_sees_ahead(self._runner(make, training), self._prompts, self._sequences_meet[training])
+
+
+@dataclass(frozen=True)
+class OwnModel(Model):
+    family: Family
+    seed: int  # whose frozen weights, buffers and other constants it has
+
+    def module(self, seed: int = 0) -> nn.Module:
+        return self.family.blueprint.module(seed)
+
+    @cached_property
+    def facts(self) -> Facts:
+        return self.family.facts
+
+    @property
+    def impurity(self) -> str | None:
+        return self.family.impurity
+
+    def initial(self, seed: int) -> Tensor:
+        return _start(self, seed)[0]
+
+    def rest(self, seed: int) -> Rest:
+        return _start(self, seed)[1]
+
+    def misfit(self, rest: Rest) -> str | None:
+        ours = self.rest(rest.seed)
+        read = rest.tensors.keys() - self.facts.unread
+        fits = self.family.model(rest.seed) is self and not rest.moments and not rest.updates
+        if fits and all(same(rest.tensors[name], ours.tensors.get(name)) for name in read):
+            return None
+        return "it goes on from a model that had other frozen weights or buffers"
+
+    def fill(self, module: nn.Module) -> nn.Module:
+        """Lets a fresh module fill the tables that it fills at its first calls."""
+        for training in (True, False) if self.facts.fills_itself else ():
+            with blaming(self.cls, "forward"):
+                outputs_of(module, self.family.draw(2).inputs, training)
+        return module
+
+    def template(self) -> nn.Module:
+        return self.fill(self.module(self.seed))
+
+    def examples(self, count: int) -> Tensor:
+        return self.family.draw(count).packed
+
+    @cached_property
+    def _graph_length(self) -> int | None:
+        """Of a forward pass on tensors that have no values. None if it needs them."""
+        forward, counters = self.stacked("cpu"), Counters(torch.zeros(1, dtype=torch.int64), torch.tensor(0))
+        try:
+            weights, inputs = self.views(self.initial(self.seed)[None]), self.examples(2)[None]
+            return len(trace_without_values(forward, weights, inputs, counters).graph.nodes)
+        except Exception:  # it runs as it is, so whatever this is, tracing is the cause
+            return None
+
+    @property
+    def captures(self) -> bool:
+        return self._graph_length is not None
+
+    @property
+    def compiles(self) -> bool:
+        return self._graph_length is not None and self._graph_length <= _LONGEST_GRAPH
+
+    def stacked(self, device: str, intercept: type[Intercept] = Intercept) -> Forward:
+        inner = super().stacked(device, intercept)
+
+        def forward(weights: Weights, inputs: Tensor, counters: Counters | None) -> Tensor:
+            with blaming(self.cls, "forward"), torch.device(device):
+                return inner(weights, inputs.clone(), counters)  # it may change its inputs
+
+        return forward
+
+    def check(self, task: Task) -> None:
+        if self.facts.refusal:
+            raise UserCodeError(self.facts.refusal)
+        if not task.may_look_ahead:
+            self._refuse_seeing_ahead(self.family.token_that_sees_ahead)
+
+    def refuse_seeing_ahead_in(self, make: Callable[[], nn.Module]) -> None:
+        self._refuse_seeing_ahead(self.family.token_that_sees_ahead_in(make))
+
+    def _refuse_seeing_ahead(self, token: int | None) -> None:
+        if token is not None:
+            raise UserCodeError(
+                f"{place(self.cls, 'forward')} can see its own labels: its prediction at token {token} depends on "
+                "later tokens. Mask its attention, and pad its convolutions on the left alone. If later tokens give "
+                "nothing away, say so in your task, with may_look_ahead = True."
+            )
+
+    def notes(self, optimiser: str) -> list[str]:
+        name, notes = self.cls.__name__, []
+        if self.facts.drops_in_tests:
+            notes.append(
+                f"Warning: {name} has dropout in eval mode too, so its tests are noisy, as they would be in PyTorch. "
+                "If that is not meant, give a rate of 0 unless self.training."
+            )
+        if optimiser == "muon" and not any(parameter.hidden for parameter in self.parameters):
+            notes.append(f"{name} has no matrix between hidden layers for Muon to take, so AdamW trains all of it.")
+        return notes
+
+
+@lru_cache(maxsize=4)
+def _start(model: OwnModel, seed: int) -> tuple[Tensor, Rest]:
+    """A seed's flat buffer and the rest, with any tables that the module fills for itself."""
+    module, facts = model.module(seed), model.facts
+    weights = [module.get_parameter(name).detach().flatten() for name in facts.trained]
+    flat, rest = torch.cat([torch.zeros(0), *weights]), Rest.of(module, seed, facts.trained)
+    if facts.fills_itself and not model.impurity:
+        before = Attributes.of(module)
+        rest = rest.after_running(model.fill(module), facts.trained, before)
+        kept = {path: tree for path, tree in rest.attributes.items() if path not in facts.scratch}
+        rest = dataclasses.replace(rest, attributes=kept)
+    return flat, rest

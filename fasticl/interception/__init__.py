@@ -1,0 +1,1 @@
+"""Runs a module while intercepting its dropout, attention and softmax calls."""

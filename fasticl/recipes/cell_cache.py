@@ -1,0 +1,39 @@
+"""Recipes have many cells in common. One that a folder has finished is copied to the others, not trained again."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from fasticl.grid.cell import Cell
+from fasticl.runs.merge import copy_cell
+from fasticl.store.folder import Folder
+from fasticl.store.state import FINISHED
+
+
+class Lenders:
+    """The finished cells of some folders, of built-in tasks and models, and of one precision if that is given.
+
+    A cell's id is a digest of all that makes its model, so it is the same in any folder.
+    """
+
+    def __init__(self, paths: Iterable[Path], precision: str | None) -> None:
+        self._precision, self._cells = precision, dict[str, tuple[Folder, list[int]]]()
+        for path in paths:
+            self.read(Folder(path))
+
+    def read(self, folder: Folder) -> None:
+        if not folder.is_run() or (manifest := folder.manifest()).task_code or manifest.model_code:
+            return
+        from_scratch = [cell_id for cell_id in manifest.cell_ids if not manifest.cells[cell_id].origin]
+        snapshots = folder.snapshot_steps()
+        for cell in folder.survey(from_scratch, whole=True):
+            if cell.record and cell.state in FINISHED and self._precision in (None, cell.record.precision):
+                self._cells.setdefault(cell.id, (folder, snapshots[cell.id]))
+
+    def has(self, cell: Cell) -> bool:
+        return cell.id in self._cells
+
+    def lend(self, cells: Sequence[Cell], folder: Folder) -> None:
+        """Copies those of the cells that it has, unless the folder has finished them."""
+        for cell in filter(self.has, cells):
+            source, snapshots = self._cells[cell.id]
+            copy_cell(folder, cell.id, source, cell.id, snapshots, {"": ""})

@@ -1,0 +1,81 @@
+"""Decides the claims of many recipes in one folder, and keeps their findings and one page there."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from fasticl.errors import SettingsError
+from fasticl.figures.chart import Chart
+from fasticl.recipes.definition import RecipeDefinition
+from fasticl.recipes.findings import Comparison, Findings, page
+from fasticl.recipes.reading import read_toml
+from fasticl.recipes.scheduler import Campaign, Inquiry
+from fasticl.results.results import Results
+from fasticl.settings.setting import describe, keyword, listed
+from fasticl.store.files import read_json, write_whole
+from fasticl.store.outputs import Outputs
+
+PAGE, FINDINGS = "results.md", "findings.json"
+
+
+def recipes_matching(words: Any) -> list[str]:
+    """The built-in ones whose name or description has any of the words; with None, all."""
+    texts = {
+        name: keyword(f"{name} {read_toml(path)['description']}") for name, path in RecipeDefinition.built_in().items()
+    }
+    wanted = [""] if words is None else [keyword(str(word)) for word in listed(words)]
+    for word in wanted:
+        if not any(word in text for text in texts.values()):
+            raise SettingsError(f"No recipe's name or description has '{word}'. `fasticl reproduce --list` lists them.")
+    return [name for name, text in texts.items() if any(word in text for word in wanted)]
+
+
+def _published(chart: Chart) -> Iterator[tuple[dict[str, Any], float]]:
+    """Each published value of the chart's y, with its place."""
+    for mark in chart.published:
+        ys = np.ravel(mark.get(chart.y[0], [])).tolist()
+        xs = [{chart.x: x} for x in np.ravel(mark.get(chart.x, [])).tolist()] or [{chart.x: "last"}] * len(ys)
+        others = {name: listed(given) for name, given in mark.items() if name not in (chart.x, chart.y[0])}
+        for values, (x, y) in itertools.product(itertools.product(*others.values()), zip(xs, ys)):
+            yield dict(zip(others, values)) | x, y
+
+
+def _comparisons(results: Results, chart: Chart) -> list[Comparison]:
+    table, comparisons = results.select(chart.table, chart.where), []
+    for place, published in _published(chart):
+        rows = table.select(place)
+        values = [] if set(rows.open_keys()) - {"seed"} else rows.frame[chart.y[0]].tolist()
+        comparisons.append(Comparison(describe(place), published, [float(f"{value:.6g}") for value in values]))
+    return comparisons
+
+
+def findings_of(campaign: Campaign, inquiry: Inquiry) -> Findings:
+    recipe, standings = inquiry.recipe, inquiry.standings
+    drawn = [chart for chart in recipe.charts if (inquiry.folder.path / f"{chart.name}.png").exists()]
+    headline = next((chart for chart in drawn if chart.headline), None)
+    return Findings(
+        recipe=recipe.name,
+        description=recipe.description,
+        verdicts=[standing.verdict for standing in standings],
+        seconds_left=[round(campaign.seconds(standing), 1) for standing in standings],
+        figures=[chart.name for chart in drawn],
+        headline=headline.name if headline else "",
+        comparisons=_comparisons(inquiry.plan.results, headline) if headline else [],
+    )
+
+
+def write_page(out: Path) -> Path:
+    """From the findings of every recipe in the folder, also of those that an earlier command ran."""
+    fix = "Delete it, and run its recipe again."
+    findings = [read_json(path, Findings, fix) for path in sorted(out.glob(f"*/{FINDINGS}"))]
+    (path,) = Outputs(out).write({PAGE: page(findings).encode()})
+    return path
+
+
+def save_findings(folder: Path, findings: Findings) -> None:
+    write_whole(folder / FINDINGS, json.dumps(msgspec.to_builtins(findings), ensure_ascii=False) + "\n")

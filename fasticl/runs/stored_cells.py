@@ -1,0 +1,126 @@
+"""Picks stored cells by their values, and brings one back as an nn.Module or as a file of named weights."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+import safetensors.numpy
+
+from fasticl.errors import FolderError, SettingsError
+from fasticl.grid.cell import blueprint_of
+from fasticl.grid.fingerprint import probe_model
+from fasticl.process import in_float32
+from fasticl.results.results import Results
+from fasticl.results.select import picked
+from fasticl.settings import catalog
+from fasticl.settings.setting import describe, reject_unknown, show
+from fasticl.store.cellfile import FIXED, Arrays, Record, named_pieces, with_prefix
+from fasticl.store.code import FolderCode
+from fasticl.store.files import write_whole
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from fasticl.tasks.prompts import Prompts
+
+
+class NoMatchError(SettingsError):
+    """No cell has the values that a filter gives."""
+
+
+def matching(cells: pd.DataFrame, where: Mapping[str, Any]) -> pd.DataFrame:
+    """The rows with these values. A value may be a list, or a sweep as on the command line."""
+    where = catalog.canonical(where, cells.columns)
+    reject_unknown(where, list(cells.columns), "The cells have no setting")
+    for name, given in where.items():
+        values = cells[name].dropna().unique().tolist()
+        cells = cells[cells[name].isin(picked(values, name, given))]
+        if cells.empty:
+            raise NoMatchError(
+                f"No cell has {describe(where)}. Choose {name} from: {', '.join(map(show, values[:30]))}."
+            )
+    return cells
+
+
+def matching_best(results: Results, where: Mapping[str, Any]) -> pd.DataFrame:
+    """Among the best cells, unless `where` names the setting that they are best in."""
+    names_it = results.best_of in catalog.canonical(where, results.cells.frame.columns)
+    return matching((results.all_cells if names_it else results.cells).frame, where)
+
+
+def pick(results: Results, where: Mapping[str, Any]) -> str:
+    """The id of the one cell with these values."""
+    cells = matching_best(results, where)
+    if len(cells) > 1:
+        open_axes = [axis for axis in results.all_cells.axes if cells[axis].nunique(dropna=False) > 1]
+        raise SettingsError(f"{len(cells)} cells match. Pick one by giving {' and '.join(open_axes)}.")
+    return results.cell_ids[cells.index[0]]
+
+
+def _stored(results: Results, cell_id: str, step: int | None) -> tuple[Record, Arrays]:
+    is_last = step == results.manifest.settings(cell_id)["steps"]
+    return results.folder.read_weights(cell_id, None if is_last else step)
+
+
+def _state_dict(results: Results, record: Record, arrays: Arrays) -> Arrays:
+    named = named_pieces(record, arrays["params"]) | with_prefix(arrays | results.folder.read_untouched(record), FIXED)
+    return named | {name: named[first] for name, first in record.shared.items() if first in named}
+
+
+@in_float32()
+def load_module(results: Results, code: FolderCode, cell_id: str, step: int | None) -> "nn.Module":
+    """It needs the model's code, and not the task's."""
+    from fasticl.tasks.prompts import Layout
+    from fasticl.training.checkpoint import read_rest, read_weights
+
+    manifest, (record, arrays) = results.manifest, _stored(results, cell_id, step)
+    component, settings = code.component(manifest, "model", manifest.cells[cell_id].model), manifest.settings(cell_id)
+    names = component.names_beside(manifest.task_code.settings if manifest.task_code else ())
+    values = tuple(settings.get(name, component.settings[argument].default) for argument, name in names.items())
+    tokens, reads, *others = record.layout
+    blueprint = blueprint_of(component, values, Layout(tokens, range(*reads), *others))
+    if component.code:
+        code.check_probe(manifest, cell_id, {"model": probe_model(blueprint)})
+    module = blueprint.module(record.module_seed)
+    read_rest(results.folder, record, arrays).put_into(module, read_weights(record, arrays))
+    return module.eval()
+
+
+@in_float32()
+def draw_prompts(results: Results, code: FolderCode, cell_id: str, count: int) -> "Prompts":
+    from fasticl.tasks.random import Random
+    from fasticl_kernels.philox import Stream
+
+    (cell,) = code.cells(results.manifest, [cell_id])
+    return cell.task.draw(Random(cell["seed"], Stream.TEST, range(1), count))
+
+
+def _is_an_export(file: Path) -> bool:
+    try:
+        with safetensors.safe_open(file, "numpy") as opened:
+            return (opened.metadata() or {}).keys() == {"task", "step", "settings"}
+    except (OSError, safetensors.SafetensorError):
+        return False
+
+
+def export_weights(results: Results, cell_id: str, step: int | None, file: Path) -> Path:
+    target = file.expanduser().resolve()
+    is_state = (target.parent / "run.json").exists() and target.suffix in (".json", "")
+    if is_state or (
+        target.parent.name in ("cells", "snapshots", "untouched", "answers")
+        and (target.parents[1] / "run.json").exists()
+    ):
+        raise FolderError(f"{file} is among a run folder's own files. Export to another, like model.safetensors.")
+    if target.exists() and not _is_an_export(target):
+        raise FolderError(f"{file} is there already, and is not an earlier export. Export to another file.")
+    record, arrays = _stored(results, cell_id, step)
+    settings = {
+        name: show(value) if value in (math.inf, -math.inf) else value
+        for name, value in results.manifest.settings(cell_id).items()
+    }
+    metadata = {"task": results.manifest.task, "step": str(record.step), "settings": json.dumps(settings)}
+    write_whole(target, safetensors.numpy.save(_state_dict(results, record, arrays), metadata))
+    return file

@@ -1,0 +1,150 @@
+"""The tasks and models of a run folder. A user's are run only with this user's word, and must do what they did."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from fasticl.errors import FolderError, UserCodeError
+from fasticl.grid import components
+from fasticl.grid.cell import Cell, Pairing
+from fasticl.grid.components import Component
+from fasticl.grid.fingerprint import Sketch, alike, fingerprint
+from fasticl.store import migrate
+from fasticl.store.files import write_whole
+from fasticl.store.folder import Folder
+from fasticl.store.manifest import Manifest, StoredCode
+from fasticl.usercode import trust
+from fasticl.usercode.code import from_source
+from fasticl.usercode.load import IN_TRIAL
+from fasticl.usercode.source import Source, read_copy, read_source
+
+
+class FolderCode:
+    """`named` has the roles and the classes, files or components that the user has given. `trusted` is --trust."""
+
+    def __init__(self, folder: Folder, named: Sequence[tuple[str, Any]] = (), trusted: bool = False) -> None:
+        if IN_TRIAL.get() and any(isinstance(given, Component) for _, given in named):  # as only a grid's parts are
+            raise UserCodeError("it trains when it is imported. Put that under `if __name__ == '__main__':`.")
+        self.folder, self._named, self._trusted = folder, named, trusted
+
+    @cached_property
+    def _components(self) -> dict[tuple[str, str], Component]:
+        found = [given if isinstance(given, Component) else components.find(role, given) for role, given in self._named]
+        return {(component.role, component.name): component for component in found}
+
+    def component(self, manifest: Manifest, role: str, name: str) -> Component:
+        """Its text must be that which trained the folder's cells."""
+        stored = manifest.code_of(role, name)
+        if (role, name) not in self._components:
+            self._components[role, name] = (
+                self._load(stored, role, name) if stored else components.find_built_in(role, name)
+            )
+        component = self._components[role, name]
+        if stored and not compare_text(stored, component)[0]:
+            raise self.changed(f"was trained with other code for {name}", stored)
+        return component
+
+    def changed(self, cause: str, stored: StoredCode | None) -> FolderError:
+        copy = f" (it was as in {self.folder.path / stored.path})" if stored and stored.copy else ""
+        return FolderError(f"{self.folder.path} {cause}. Undo the change{copy}, or train in another --out folder.")
+
+    def _load(self, stored: StoredCode, role: str, name: str) -> Component:
+        source = self._source(stored, role, name)
+        is_known = trust.is_approved(source) and (stored.copy or trust.home_of(self.folder.path, name) == source.root)
+        if not (is_known or self._trusted):
+            others = "".join(f", {file}" for file in source.files if file != source.entry)
+            raise FolderError(
+                f"This would run {name}, whose code you have not trained with or approved. Read {source.path}{others}. "
+                f"Then pass --trust (trust=True), or name your own: --{role} FILE:{name}, or Run(path, {role}={name})."
+            )
+        trust.approve(source)
+        if not stored.copy:
+            trust.remember_home(self.folder.path, name, source)
+        return components.user_component(role, from_source(source, name))
+
+    def _source(self, stored: StoredCode, role: str, name: str) -> Source:
+        """The folder's copy. The user's own files serve while they are the same, since data may lie beside them."""
+        if not stored.copy:
+            path = migrate.source_path(stored.migrated)
+            if path is None or not path.is_file():
+                raise FolderError(
+                    f"{self.folder.path} has no copy of {name} yet. Name it: --{role} FILE:{name}, or "
+                    f"Run(path, {role}={name}). The next train-grid keeps a copy."
+                )
+            return read_source(path.parent, path.name)
+        copy = read_copy(self.folder.path / "code" / stored.copy, stored.entry)
+        with suppress(UserCodeError):
+            if home := trust.home_of(self.folder.path, name):
+                if (original := read_source(home, stored.entry)).files.items() <= copy.files.items():
+                    return Source(home, stored.entry, copy.files)
+                warnings.warn(
+                    f"{original.path} has changed since the last train-grid, so {copy.path} is used.", stacklevel=2
+                )
+        return copy
+
+    def cells(self, manifest: Manifest, cell_ids: Iterable[str]) -> list[Cell]:
+        """Stored cells with their code, which must still train them as it did."""
+        task, pairings, cells = self.component(manifest, "task", manifest.task), {}, []
+        for cell_id in cell_ids:
+            stored = manifest.cells[cell_id]
+            if stored.model not in pairings:
+                pairings[stored.model] = Pairing(task, self.component(manifest, "model", stored.model))
+            pairing = pairings[stored.model]
+            newer = {name: setting.default for name, setting in pairing.settings.items()}
+            cells.append(Cell(pairing, newer | manifest.settings(cell_id), stored.origin, cell_id))
+            self.check_probe(manifest, cell_id, fingerprint(cells[-1]))
+        return cells
+
+    def check_probe(self, manifest: Manifest, cell_id: str, probe: dict[str, Sketch]) -> None:
+        stored = manifest.cells[cell_id]
+        for role, name in (("task", manifest.task), ("model", stored.model)):
+            if not alike(probe.get(role, []), stored.probe.get(role, [])):
+                cause = f"was trained when {name} gave other numbers: something that its code reads has changed"
+                raise self.changed(cause, None)
+
+    def tests_changed(self, manifest: Manifest, cells: Iterable[Cell]) -> bool:
+        if manifest.task_code is None:
+            return False
+        same_text = compare_text(manifest.task_code, self.component(manifest, "task", manifest.task))[1]
+        return not same_text or not all(
+            alike(fingerprint(cell)["tests"], manifest.cells[cell.id].probe.get("tests", [])) for cell in cells
+        )
+
+
+def compare_text(stored: StoredCode, component: Component) -> tuple[bool, bool]:
+    """Whether the text that training reaches is as it was, and whether that of the tests is."""
+    if component.code is None:
+        return False, False
+    if stored.migrated:
+        return migrate.compare_code(stored.migrated, component.code)
+    same_bytes = stored.copy == component.code.source.digest  # another Python may spell the same text otherwise
+    return (
+        same_bytes or stored.training in (component.code.training, *component.code.of_cells[:1]),
+        same_bytes or stored.testing in (component.code.testing, *component.code.of_cells[1:]),
+    )
+
+
+def stored_code(component: Component) -> StoredCode | None:
+    if component.code is None:
+        return None
+    code = component.code.stored
+    return StoredCode(list(component.settings), code.source.digest, code.source.entry, code.training, code.testing)
+
+
+def copy_source(folder: Folder, source: Source, digest: str) -> None:
+    """A file that is there already may have been edited, and stays."""
+    for name, data in source.files.items():
+        if not (path := folder.path / "code" / digest / name).exists():
+            write_whole(path, data)
+
+
+def keep_code(folder: Folder, component: Component) -> None:
+    """Copies the code that a user trains with into the folder, and notes that they have run those bytes."""
+    if component.code is not None:
+        code = component.code.stored
+        copy_source(folder, code.source, code.source.digest)
+        if not code.is_excerpt:
+            trust.approve(code.source)
+            trust.remember_home(folder.path, component.name, code.source)

@@ -1,0 +1,83 @@
+"""Finds the cells that a folder lacks, and hands them to an executor."""
+
+import importlib.util
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from fasticl.errors import Detached, FasticlError, SettingsError
+from fasticl.grid.cell import Cell
+from fasticl.settings.setting import counted, duration
+from fasticl.store.folder import Folder
+from fasticl.training import local
+from fasticl.training.progress import Progress
+from fasticl.training.worker import Orders
+
+Executor = Callable[[Sequence[Cell], Orders, Progress], None]
+
+
+def _need(package: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise SettingsError(f"This needs {package}, which is not installed. Run: pip install {package}")
+
+
+def executor_for(name: str, workers: int | None, slurm: dict[str, Any], tensorboard: bool) -> Executor:
+    """It refuses what cannot run here."""
+    if tensorboard:
+        _need("tensorboard")
+    if name == "slurm":
+        _need("submitit")
+        from fasticl.training.slurm_executor import check_options, train_on_slurm
+
+        return partial(train_on_slurm, workers=workers, options=check_options(slurm))
+    if slurm:
+        raise SettingsError("--slurm options need --executor slurm.")
+    if name == "ray":
+        _need("ray")
+        from fasticl.training.ray_executor import train_on_ray
+
+        return partial(train_on_ray, workers=workers)
+    return partial(local.train_cells, threads=workers)
+
+
+def steps_taken(cells: Sequence[Cell], folder: Folder, progress: Progress) -> dict[str, int]:
+    """By id, for those of the cells that are not finished."""
+    steps = {}
+    for cell in folder.survey((cell.id for cell in cells), whole=True):
+        if cell.damage:
+            progress.say(f"{cell.damage}; training its cell again.")
+        if cell.needs_training:
+            steps[cell.id] = cell.step
+    return steps
+
+
+def complete(
+    cells: Sequence[Cell], steps: dict[str, int], orders: Orders, progress: Progress, execute: Executor
+) -> None:
+    """Trains those of the cells that `steps` has."""
+    waiting = [cell for cell in cells if cell.id in steps]
+    if not waiting:
+        progress.say(f"All {len(cells)} cells are already trained.")
+        return
+    finished, resumed = len(cells) - len(waiting), sum(map(bool, steps.values()))
+    from_checkpoints = f", {resumed} of them from checkpoints" if resumed else ""
+    already = f"; {finished} are already trained" if finished else ""
+    progress.say(f"Training {counted(len(waiting), 'cell')}{from_checkpoints}{already}.")
+    began, error = time.monotonic(), None
+    progress.begin(waiting, steps, finished)
+    try:
+        with progress.catching_signals():
+            execute(waiting, orders, progress)
+    except Detached:
+        raise
+    except Exception as failure:
+        if progress.interrupted:  # Ctrl-C reaches a running compiler too
+            raise KeyboardInterrupt from failure
+        error = str(failure) if isinstance(failure, FasticlError) else repr(failure)
+        raise
+    finally:
+        progress.end(error)
+    if progress.interrupted:
+        raise KeyboardInterrupt
+    progress.say(f"Trained in {duration(time.monotonic() - began)}.")
