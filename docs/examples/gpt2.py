@@ -1,4 +1,4 @@
-"""Hugging Face's GPT-2, unchanged, between a read-in and a read-out."""
+"""An adapter that puts Hugging Face's GPT-2, unchanged, between a linear read-in and a linear read-out."""
 
 from torch import nn
 from transformers import GPT2Config, GPT2Model

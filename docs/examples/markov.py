@@ -1,4 +1,4 @@
-"""In-context Markov chains: does a model learn the chains that it was trained on, or how to learn any chain?"""
+"""In-context Markov chains: does a model memorise its training chains, or learn to estimate any chain?"""
 
 import math
 
@@ -13,7 +13,7 @@ class Markov(fasticl.Task):
     states: int = 3
     length: int = 24
 
-    # A cell is in the first phase whose test has a loss below the threshold.
+    # A cell is in the first phase whose evaluation condition has a loss below the threshold.
     phases = {"generalises": "fresh", "memorises": "pool"}
     otherwise = "neither"
     threshold = 0.04
@@ -25,7 +25,7 @@ class Markov(fasticl.Task):
         for roll in dice.unbind(1):
             tokens.append((chain[rows, tokens[-1]].cumsum(-1)[:, :-1] < roll[:, None]).sum(-1))
         tokens = torch.stack(tokens, dim=1)
-        # The target is the true distribution of the next token, so the loss holds no sampling noise.
+        # The target is the true distribution of the next token, so the loss has no sampling noise.
         return fasticl.Prompts(tokens, chain[rows[:, None], tokens], vocabulary=self.states)
 
     def tests(self):

@@ -1,4 +1,4 @@
-"""The cap task again, as a user would write it."""
+"""The built-in cap task, written as a user-defined task."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""The laptop preset's transformer as a user would write it, and one that loops over a single block."""
+"""Two user-defined models: the laptop preset's transformer, and a transformer that applies one block repeatedly."""
 
 import torch
 from torch import nn
