@@ -1,4 +1,4 @@
-"""Gradient clipping and AdamW over a stack's flat buffer, each model with its own settings."""
+"""Gradient clipping and AdamW on a stack's flat parameter buffer, with separate hyperparameters for each model."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from fasticl_kernels.validate import FP32, INT64, Arguments
 
 
 def clipped_gradients(grads: Tensor, norm: Tensor, clip: Tensor) -> Tensor:
-    """As `clip_grad_norm_` leaves grads [M, P], whose norms are [M, 1]. A `clip` of 0 is none."""
+    """Returns grads [M, P] clipped as by `clip_grad_norm_`, given their norms [M, 1]. A `clip` of 0 turns it off."""
     return grads * torch.where(clip > 0, (clip / (norm + 1e-6)).clamp(max=1), 1)
 
 
@@ -16,25 +16,18 @@ def adamw_reference(
     params: Tensor, grads: Tensor, mean: Tensor, square: Tensor, hyper: Tensor, lr: Tensor, step: Tensor,
     only_decay: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    """The definition of `adamw`: update `params`, `mean` and `square`, and return each model's gradient norm [M].
-
-    params, grads, mean, square  [M, P] fp32; `grads` is only read
-    hyper                        [M, 5] fp32: 1 - beta1, 1 - beta2, eps, weight decay, clip (0 for none)
-    lr                           [M] fp32
-    step                         [] int64, counted from 0
-    only_decay                   [M, P] uint8: 1 for the weights that take no step here, such as Muon's
-
-    This is `clip_grad_norm_` and then `torch.optim.AdamW`, for each model. The norm is the one before clipping.
-    The betas come as distances from 1 because fp32 holds 0.001 far better than it holds 0.999.
-    """
-    rate1, rate2, eps, decay, clip = hyper[:, :, None].unbind(1)
+    """The reference implementation of `adamw`, in plain PyTorch."""
+    one_minus_beta1, one_minus_beta2, eps, weight_decay, clip = hyper[:, :, None].unbind(1)
     norm = grads.square().sum(1, keepdim=True).sqrt()
     clipped = clipped_gradients(grads, norm, clip)
-    mean.lerp_(clipped, rate1)
-    square.lerp_(clipped.square(), rate2)
-    filled1, filled2 = (-((step + 1) * (-rate).log1p()).expm1() for rate in (rate1, rate2))  # 1 - beta^t
-    move = lr[:, None] / filled1 * mean / (square.sqrt() / filled2.sqrt() + eps)
-    params.mul_(1 - lr[:, None] * decay).sub_(move if only_decay is None else move.where(only_decay == 0, 0))
+    mean.lerp_(clipped, one_minus_beta1)
+    square.lerp_(clipped.square(), one_minus_beta2)
+    # Adam's bias corrections, 1 - beta^t.
+    correction1, correction2 = (
+        -((step + 1) * (-value).log1p()).expm1() for value in (one_minus_beta1, one_minus_beta2)
+    )
+    update = lr[:, None] / correction1 * mean / (square.sqrt() / correction2.sqrt() + eps)
+    params.mul_(1 - lr[:, None] * weight_decay).sub_(update if only_decay is None else update.where(only_decay == 0, 0))
     return norm[:, 0]
 
 
@@ -43,7 +36,30 @@ def adamw(
     params: Tensor, grads: Tensor, mean: Tensor, square: Tensor, hyper: Tensor, lr: Tensor, step: Tensor,
     only_decay: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    """`adamw_reference` in three launches, whatever the number of models and parameters."""
+    """Clips each model's gradient and takes one AdamW step, in place.
+
+    For each model, this is `clip_grad_norm_` followed by `torch.optim.AdamW`. It takes three kernel launches, whatever
+    the number of models and parameters.
+
+    Args:
+        params: The parameters, [M, P] fp32. Updated in place.
+        grads: Their gradients, [M, P] fp32. Not modified.
+        mean: Adam's first moment (`exp_avg` in PyTorch), [M, P] fp32. Updated in place.
+        square: Adam's second moment (`exp_avg_sq` in PyTorch), [M, P] fp32. Updated in place.
+        hyper: [M, 5] fp32, with the columns 1 - beta1, 1 - beta2, eps, weight decay and the largest gradient norm (0
+            for no clipping). The betas are passed as 1 - beta because fp32 represents 0.001 far more precisely than
+            0.999.
+        lr: The learning rates, [M] fp32.
+        step: The number of steps already taken, [] int64.
+        only_decay: An optional mask, [M, P] uint8. Parameters marked with 1 get weight decay but no Adam update. Use it
+            for the matrices that `muon` updates.
+
+    Returns:
+        Each model's gradient norm before clipping, [M] fp32.
+
+    Raises:
+        ValueError: If a tensor has the wrong shape, dtype or device, or P is above 2^30.
+    """
     check = Arguments("adamw")
     for name, tensor in (("params", params), ("grads", grads), ("mean", mean), ("square", square)):
         check.tensor(name, tensor, "M P", FP32)

@@ -1,4 +1,4 @@
-"""Listing the calls of the public ops, so that the very kernels that a program needs can be built and checked."""
+"""Records calls to the public ops, so that exactly the kernels that a program needs can be compiled and checked."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,31 +11,35 @@ Result = TypeVar("Result")
 
 
 class Call(NamedTuple):
+    """One recorded call to an op."""
+
     name: str
-    arguments: tuple[Any, ...]  # all of them, in order
+    arguments: tuple[Any, ...]  # every argument in positional order, including defaults
 
 
-_lists: dict[int, list[Call]] = {}
+_active_lists: dict[int, list[Call]] = {}
 
 
 @contextmanager
 def listing() -> Iterator[list[Call]]:
-    """Collect the calls made inside the block."""
+    """Yields a list that collects every call to a `listed` op inside the `with` block."""
     calls: list[Call] = []
-    _lists[id(calls)] = calls
+    _active_lists[id(calls)] = calls
     try:
         yield calls
     finally:
-        del _lists[id(calls)]
+        del _active_lists[id(calls)]
 
 
 def listed(op: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Decorates an op so that `listing` records its calls."""
+
     @wraps(op)
-    def call(*arguments: Parameters.args, **named: Parameters.kwargs) -> Result:
-        for calls in _lists.values():
-            bound = signature(op).bind(*arguments, **named)
+    def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        for calls in _active_lists.values():
+            bound = signature(op).bind(*args, **kwargs)
             bound.apply_defaults()
             calls.append(Call(op.__name__, bound.args))
-        return op(*arguments, **named)
+        return op(*args, **kwargs)
 
     return call

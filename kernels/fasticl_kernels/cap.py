@@ -1,4 +1,4 @@
-"""Linear regression prompts whose tasks come from a band of the sphere: from counters to a finished batch."""
+"""Samples linear regression prompts whose task vectors come from a cap or band of the unit sphere."""
 
 import torch
 from torch import Tensor
@@ -13,16 +13,7 @@ def cap_batch_reference(
     seeds: Tensor, step: Tensor, tables: Tensor, pools: Tensor, noise_std: Tensor,
     batch: int, examples: int, dim: int, stream: int = Stream.TRAIN, first: int = 0,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The definition of `cap_batch`: tokens [M, B, 2 * examples - 1, dim] and labels [M, B, examples].
-
-    seeds, pools  [M] int64; a pool of 0 draws a fresh task for each sequence
-    step          [] int64
-    tables        [M, KNOTS] from `band_table`
-    noise_std     [M] fp32
-    first         the first sequence's place in the step's whole batch
-
-    Tokens alternate x and (y, 0, ..., 0). The last label is never a token.
-    """
+    """The reference implementation of `cap_batch`, in plain PyTorch."""
     seed, pool = seeds[:, None], pools[:, None]
     index = torch.arange(first, first + batch, device=seeds.device)
 
@@ -45,7 +36,30 @@ def cap_batch(
     seeds: Tensor, step: Tensor, tables: Tensor, pools: Tensor, noise_std: Tensor,
     batch: int, examples: int, dim: int, stream: int = Stream.TRAIN, first: int = 0,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """`cap_batch_reference` in one launch: the same random bits, and the same values up to fp32 rounding."""
+    """Samples one batch of linear regression prompts for each model, in one kernel launch.
+
+    Each prompt has a unit task vector w, standard normal inputs x, and labels y = w . x + noise. The op draws the same
+    random bits as `cap_batch_reference`, so their values agree up to fp32 rounding.
+
+    Args:
+        seeds: Each model's seed, [M] int64.
+        step: The training step, [] int64.
+        tables: Each model's `sphere.band_table`, [M, 2049] fp32.
+        pools: The number of tasks in each model's pool, [M] int64. With 0, every prompt gets a new task.
+        noise_std: The standard deviation of the label noise, [M] fp32.
+        batch: The number of prompts for each model, B.
+        examples: The number of (x, y) pairs in a prompt, from 1 to 2^18.
+        dim: The dimension of x, from 2 to 2048.
+        stream: The `philox.Stream` to draw from.
+        first: The index of the first prompt in the step's full batch, for sampling a batch in parts.
+
+    Returns:
+        The tokens, [M, B, 2 * examples - 1, dim], and the labels, [M, B, examples], both fp32. Tokens alternate between
+        x and (y, 0, ..., 0). The last label has no token.
+
+    Raises:
+        ValueError: If a tensor has the wrong shape, dtype or device, or an integer is out of range.
+    """
     check = Arguments("cap_batch")
     check.tensor("seeds", seeds, "M", INT64)
     check.tensor("step", step, "", INT64)

@@ -1,4 +1,4 @@
-"""From the calls that a program makes to small examples that launch the same builds of the same kernels."""
+"""Turns recorded op calls into small test cases that launch the same compiled kernel variants."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -9,13 +9,13 @@ from fasticl_kernels.calls import Call
 from fasticl_kernels.examples import Shape
 from fasticl_kernels.philox import Dropout
 
-_MOST_TOKENS = 131  # where the length is not compiled in: enough for several tiles, the last of them ragged
-_MOST_SCANNED_TOKENS = 16  # the scan's definition is a Python loop
-_MOST_PARAMETERS = 8192
+_MAX_TOKENS = 131  # spans several tiles, the last one partial; for kernels that are not compiled per length
+_MAX_SCAN_TOKENS = 16  # the scan's reference implementation is a slow Python loop
+_MAX_PARAMETERS = 8192
 
 
 class Case(NamedTuple):
-    """The arguments of `examples.example`, but for the device."""
+    """The arguments of `examples.example`, except the device."""
 
     name: str
     shape: Shape
@@ -23,14 +23,17 @@ class Case(NamedTuple):
 
 
 def cases_like(calls: Iterable[Call], batch: int) -> list[Case]:
-    """One for each kind of call, with `batch` sequences for each of two models."""
+    """Returns one case for each distinct kind of call. Each case has two models with `batch` sequences each."""
     cases = dict.fromkeys(_case_like(call, Shape(batch=batch)) for call in calls)
     return [case for case in cases if case.name != "dropout" or case.shape.dropout]
 
 
-def _cut(size: int, most: int) -> int:
-    """To about `most`, a multiple of 16. The remainder stays, since a build knows whether 16 divides a size."""
-    return min(size, most + size % 16)
+def _reduce_size(size: int, limit: int) -> int:
+    """Reduces `size` to about `limit`, which must be a multiple of 16.
+
+    The remainder modulo 16 is kept, because Triton specialises a kernel on whether 16 divides a size.
+    """
+    return min(size, limit + size % 16)
 
 
 def _case_like(call: Call, shape: Shape) -> Case:
@@ -38,7 +41,7 @@ def _case_like(call: Call, shape: Shape) -> Case:
     if not any(isinstance(value, Dropout) for value in rest):
         shape = shape._replace(dropout=0)
     if getattr(first, "ndim", 0) == 4:
-        shape = shape._replace(length=min(first.shape[2], _MOST_TOKENS), width=first.shape[3])
+        shape = shape._replace(length=min(first.shape[2], _MAX_TOKENS), width=first.shape[3])
     match name:
         case "attention":
             return Case(name, shape._replace(width=first.shape[3] // 3, heads=rest[0]), first.dtype)
@@ -58,17 +61,19 @@ def _case_like(call: Call, shape: Shape) -> Case:
             return Case(name, shape._replace(channels=first.shape[3], taps=rest[0].shape[2]), first.dtype)
         case "selective_scan":
             sizes = {
-                "length": _cut(first.shape[2], _MOST_SCANNED_TOKENS),
+                "length": _reduce_size(first.shape[2], _MAX_SCAN_TOKENS),
                 "channels": first.shape[3],
                 "states": rest[1].shape[2],
             }
             return Case(name, shape._replace(**sizes), first.dtype)
         case "adamw":
-            shape = shape._replace(parameters=_cut(first.shape[1], _MOST_PARAMETERS), only_decay=rest[6] is not None)
+            shape = shape._replace(
+                parameters=_reduce_size(first.shape[1], _MAX_PARAMETERS), only_decay=rest[6] is not None
+            )
         case "muon":
             shape = shape._replace(width=rest[6])
         case "cap_batch":
-            shape = shape._replace(examples=min(rest[5], _MOST_TOKENS), dim=rest[6])
+            shape = shape._replace(examples=min(rest[5], _MAX_TOKENS), dim=rest[6])
         case "hcg_batch":
             tables, _, examples, prefix = rest[1:5]
             shape = shape._replace(inputs=tables.thresholds.shape[1], rows=tables.classes.shape[2])

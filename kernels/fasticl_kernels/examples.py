@@ -1,4 +1,4 @@
-"""Each op with its definition and random arguments of any shape: what the self-check, tests and benchmarks run."""
+"""Every op with its reference implementation, and random arguments for the self-check, tests and benchmarks."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from fasticl_kernels import adamw, attention, blocks, cap, hcg, layers, muon, ra
 from fasticl_kernels.philox import Dropout, Stream
 from fasticl_kernels.sphere import band_table
 
-OPS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {  # the op, and its definition
+OPS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {  # (op, reference implementation)
     "attention": (attention.attention, attention.attention_reference),
     "norm_linear": (layers.norm_linear, layers.norm_linear_reference),
     "linear_residual": (layers.linear_residual, layers.linear_residual_reference),
@@ -40,7 +40,10 @@ DIFFERENTIABLE = (
 
 
 class Shape(NamedTuple):
-    """The sizes of an example. Each op reads those that concern it. The defaults are small and fill no tile."""
+    """The sizes of an example. Each op uses only the fields that apply to it.
+
+    The defaults are small, and deliberately not multiples of a tile size.
+    """
 
     models: int = 2
     batch: int = 2
@@ -61,12 +64,15 @@ class Shape(NamedTuple):
     prefix: bool = True
     activation: str = "relu"
     layers: int = 1
-    drops: tuple[bool, bool] = (True, True)  # whether a block's map has dropout, and whether its branches have
-    only_decay: bool = False  # whether some of AdamW's weights take no step
+    drops: tuple[bool, bool] = (True, True)  # dropout on (attention probabilities, residual branches)
+    only_decay: bool = False  # whether `adamw` is given an `only_decay` mask
 
 
 def example(name: str, shape: Shape, dtype: torch.dtype, device: torch.device | str) -> tuple[Any, ...]:
-    """Arguments for op `name`, with matrices and activations in `dtype`. The numbers are the same on any device."""
+    """Returns random arguments for op `name`, with matrices and activations in `dtype`.
+
+    The values are the same on every device.
+    """
     M, B, T, D, F = shape.models, shape.batch, shape.length, shape.width, shape.hidden
     E, N = shape.channels, shape.states
     device = torch.device(device)
@@ -84,13 +90,13 @@ def example(name: str, shape: Shape, dtype: torch.dtype, device: torch.device | 
     def stream_and_norm() -> tuple[Tensor, Tensor, Tensor]:
         return normal(M, B, T, D, mean=0.5, std=2), normal(M, D, mean=1, std=0.2), normal(M, D, std=0.2)
 
-    def in_turn(*values: Any) -> Tensor:
+    def per_model(*values: Any) -> Tensor:
         return torch.tensor([values[model % len(values)] for model in range(M)], device=device)
 
     seeds, step = 2**31 - 1 - 977 * torch.arange(M, device=device), torch.tensor(3, device=device)
     dropout = Dropout(shape.dropout, seeds, step, site=1) if shape.dropout else None
-    hyper = in_turn((0.1, 0.001, 1e-8, 0.01, 1.0), (0.2, 0.05, 1e-3, 0.3, 0.0), (0.1, 0.01, 1e-8, 0.0, 1e6))
-    lr = in_turn(0.1, 0.03)
+    hyper = per_model((0.1, 0.001, 1e-8, 0.01, 1.0), (0.2, 0.05, 1e-3, 0.3, 0.0), (0.1, 0.01, 1e-8, 0.0, 1e6))
+    lr = per_model(0.1, 0.03)
     match name:
         case "attention":
             return normal(M, B, T, 3 * D).to(dtype), shape.heads, dropout
@@ -99,7 +105,7 @@ def example(name: str, shape: Shape, dtype: torch.dtype, device: torch.device | 
         case "linear_residual":
             return normal(M, B, T, D).to(dtype), matrix(D, D), bias(D), normal(M, B, T, D), dropout
         case "norm_mlp":
-            x, gain, shift, up, up_bias = _clear_of_zero(*stream_and_norm(), matrix(F, D).float(), bias(F))
+            x, gain, shift, up, up_bias = _away_from_zero(*stream_and_norm(), matrix(F, D).float(), bias(F))
             return x, gain, shift, up.to(dtype), up_bias, matrix(D, F), bias(D), dropout, shape.activation
         case "dropout":
             return normal(M, B, T, D).to(dtype), dropout
@@ -107,19 +113,21 @@ def example(name: str, shape: Shape, dtype: torch.dtype, device: torch.device | 
             shape = _within_blocks(shape, dtype)
             weights = [normal(M, 3), *(_block_weights(shape, normal) for _ in range(shape.layers)), normal(M, 2)]
             x, span = normal(M, B, shape.length, shape.width, mean=0.5, std=2), blocks.Span(3, shape.layers, shape.bias)
-            uses = [dropout._replace(site=site) if dropout and on else None for site, on in enumerate(shape.drops, 1)]
-            return x, shape.heads, F, shape.activation, dtype, *uses, torch.cat(weights, dim=1), span
+            dropouts = [
+                dropout._replace(site=site) if dropout and on else None for site, on in enumerate(shape.drops, 1)
+            ]
+            return x, shape.heads, F, shape.activation, dtype, *dropouts, torch.cat(weights, dim=1), span
         case "orthogonalise":
             return (normal(M, 2, F, min(D, muon.MAX_SHORT_SIDE)),)
         case "muon":
             short = min(D, muon.MAX_SHORT_SIDE)
-            matrices = in_turn([(3, F, short), (5 + F * short, short, F), (5 + 2 * F * short, 1, 2)])
-            params, grads, mean = (normal(M, 9 + 2 * F * short, std=0.1) for _ in range(3))
-            return params, grads, mean, hyper, lr, in_turn(4.0, 0.5), matrices, short
+            matrices = per_model([(3, F, short), (5 + F * short, short, F), (5 + 2 * F * short, 1, 2)])
+            params, grads, exp_avg = (normal(M, 9 + 2 * F * short, std=0.1) for _ in range(3))
+            return params, grads, exp_avg, hyper, lr, per_model(4.0, 0.5), matrices, short
         case "adamw":
-            params, grads, mean, root = (normal(M, shape.parameters) for _ in range(4))
+            params, grads, exp_avg, root = (normal(M, shape.parameters) for _ in range(4))
             only_decay = [(normal(M, shape.parameters) > 0).to(torch.uint8)] if shape.only_decay else []
-            return params, grads, mean, root.square(), hyper, lr, step, *only_decay
+            return params, grads, exp_avg, root.square(), hyper, lr, step, *only_decay
         case "causal_conv":
             return normal(M, B, T, E).to(dtype), normal(M, E, shape.taps, std=0.5), normal(M, E)
         case "selective_scan":
@@ -128,7 +136,7 @@ def example(name: str, shape: Shape, dtype: torch.dtype, device: torch.device | 
         case "cap_batch":
             bands = torch.stack([band_table(shape.dim, *band) for band in ((0.0, 60.0), (175.0, 180.0), (0.0, 180.0))])
             tables = bands[torch.arange(M) % 3].to(device)
-            return seeds, step, tables, in_turn(0, 5, 2**31), in_turn(0.5, 0.0), B, shape.examples, shape.dim
+            return seeds, step, tables, per_model(0, 5, 2**31), per_model(0.5, 0.0), B, shape.examples, shape.dim
         case "hcg_batch":
             return seeds, step, _hcg_tables(shape, device), B, shape.examples, shape.prefix
         case "random_words":
@@ -138,14 +146,17 @@ def example(name: str, shape: Shape, dtype: torch.dtype, device: torch.device | 
 
 
 def _within_blocks(shape: Shape, dtype: torch.dtype) -> Shape:
-    """The shape itself if `flat_blocks` takes it in this dtype, and otherwise the default one's sizes."""
+    """Returns `shape` if `flat_blocks` supports it, and otherwise resets its length, width and heads to defaults."""
     if blocks.takes(shape.length, shape.width, shape.heads, dtype):
         return shape
     return shape._replace(length=Shape().length, width=Shape().width, heads=Shape().heads)
 
 
 def _block_weights(shape: Shape, normal: Callable[..., Tensor]) -> Tensor:
-    """[M, S]. With ReLU, each hidden unit is always on or always off, for the reason that `_clear_of_zero` gives."""
+    """Returns one block's packed parameters, [M, S].
+
+    With ReLU, each hidden unit is always on or always off. `_away_from_zero` explains why.
+    """
     pieces = {}
     for name, size in blocks.shapes(shape.width, shape.hidden, shape.bias).items():
         mean, std = float(name.endswith("norm.weight")), size[1] ** -0.5 if len(size) == 2 else 0.2
@@ -155,14 +166,15 @@ def _block_weights(shape: Shape, normal: Callable[..., Tensor]) -> Tensor:
     return torch.cat(list(pieces.values()), dim=1)
 
 
-def _clear_of_zero(
+def _away_from_zero(
     x: Tensor, gain: Tensor, shift: Tensor, up: Tensor, up_bias: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
-    """Similar arguments for which every hidden unit is an odd multiple of 1/1024, in any dtype.
+    """Adjusts the arguments so that every pre-activation is an odd multiple of 1/1024, in any dtype.
 
-    ReLU's gradient jumps at zero, so one unit rounded to the other side would swamp the errors that a check looks for.
-    Each row of x becomes a shuffle of one list of small integers, with its own mean and scale. The norm then gives
-    eighths, the weights are 64ths, and the first column adds the odd half step.
+    ReLU's gradient jumps at zero, so a single pre-activation rounded across zero would swamp the errors that a check
+    looks for. Each row of x becomes a permutation of one list of small integers, with its own mean and scale. The layer
+    norm's outputs are then multiples of 1/8 and the weights are multiples of 1/64, and the first column adds an odd
+    multiple of 1/1024.
     """
     integers = (torch.arange(x.shape[3]) - (x.shape[3] - 1) / 2).fmod(3).trunc()  # symmetric, so their mean is 0
     rows = integers.to(x.device)[x.argsort(-1)] * (1 + x[..., :1].abs()) + x[..., -1:]
@@ -176,7 +188,10 @@ def _clear_of_zero(
 
 
 def _hcg_tables(shape: Shape, device: torch.device) -> hcg.HcgTables:
-    """Five arbitrary classes for each model, some short of rows. Models differ in mask and in kind of example."""
+    """Returns five random classes for each model, some with fewer hypotheses than rows.
+
+    The models differ in their loss mask, and in whether their examples are i.i.d. or Opt-T.
+    """
     generator, model = torch.Generator().manual_seed(0), torch.arange(shape.models)
     classes, teaching = torch.randint(2**shape.inputs, (2, shape.models, 5, shape.rows), generator=generator)
     sizes = torch.tensor([shape.rows, 1, shape.rows, (shape.rows + 1) // 2, shape.rows])

@@ -1,4 +1,4 @@
-"""Hypothesis-class guidance prompts: from counters to tokens, targets and mask. `hcg_tokens` has their layout."""
+"""Samples prompts for hypothesis-class guidance (HCG). `hcg_tokens` describes the layout of a prompt."""
 
 import itertools
 
@@ -15,15 +15,11 @@ def hcg_batch_reference(
     seeds: Tensor, step: Tensor, tables: HcgTables, batch: int, examples: int, prefix: bool,
     stream: int = Stream.TRAIN, named_blanks: bool = False, first: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """The definition of `hcg_batch`: tokens and targets (int64) and mask (fp32), each [M, B, prompt length - 1].
-
-    `seeds` is [M] and `step` is [], both int64. The targets are the tokens shifted by one. `first` is the first
-    sequence's place in the step's whole batch.
-    """
-    index, number = torch.arange(first, first + batch, device=seeds.device), itertools.count()
+    """The reference implementation of `hcg_batch`, in plain PyTorch."""
+    index, draw_numbers = torch.arange(first, first + batch, device=seeds.device), itertools.count()
 
     def draw(count: int) -> Tensor:
-        return words(seeds[:, None], stream, next(number), index, step, count)
+        return words(seeds[:, None], stream, next(draw_numbers), index, step, count)
 
     prompt = whole_prompts(draw, tables, examples, prefix, named_blanks)
     mask = loss_masks(prompt.shape[-1], examples, prefix, seeds.device)[tables.loss_mask]
@@ -35,7 +31,30 @@ def hcg_batch(
     seeds: Tensor, step: Tensor, tables: HcgTables, batch: int, examples: int, prefix: bool,
     stream: int = Stream.TRAIN, named_blanks: bool = False, first: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """`hcg_batch_reference` in one launch, token for token."""
+    """Samples one batch of hypothesis-class guidance prompts for each model, in one kernel launch.
+
+    The tokens are identical to those of `hcg_batch_reference`. The values in `tables` are not validated, because
+    reading them would synchronise with the GPU.
+
+    Args:
+        seeds: Each model's seed, [M] int64.
+        step: The training step, [] int64.
+        tables: Each model's hypothesis classes and sampling options, with at most 32 inputs and 512 rows. Each count
+            must be from 1 to the number of classes, and each class in use must have a member.
+        batch: The number of prompts for each model, B.
+        examples: The number of (x, y) pairs in a prompt, from 1 to 512.
+        prefix: Whether a prompt starts with a table of its hypothesis class.
+        stream: The `philox.Stream` to draw from.
+        named_blanks: Whether a row of the prefix that holds no hypothesis keeps its index token.
+        first: The index of the first prompt in the step's full batch, for sampling a batch in parts.
+
+    Returns:
+        The tokens (int64), the targets (int64) and the loss mask (fp32), each [M, B, prompt length - 1]. The targets
+        are the tokens shifted by one position.
+
+    Raises:
+        ValueError: If a tensor has the wrong shape, dtype or device, or a size is out of range.
+    """
     check = Arguments("hcg_batch")
     check.tensor("seeds", seeds, "M", INT64)
     check.tensor("step", step, "", INT64)

@@ -1,6 +1,7 @@
-"""The layers of a transformer block around its attention, each model with its own weights.
+"""The layer norm, linear, MLP and dropout layers of a transformer block, with separate weights for each model.
 
-Matrices are [M, out, in], in the compute dtype. The residual stream, gains, shifts and biases are fp32.
+Matrices are [M, out, in], in the compute dtype. The residual stream and the biases are fp32, and so are a layer norm's
+gain and shift (`weight` and `bias` in `nn.LayerNorm`).
 """
 
 import torch
@@ -23,20 +24,14 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def norm_linear_reference(x: Tensor, gain: Tensor, shift: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The definition of `norm_linear`: norm(x) weight^T + bias, [M, B, T, N] in the weight's dtype.
-
-    x [M, B, T, D]; gain and shift [M, D]; weight [M, N, D]; bias [M, N].
-    """
+    """The reference implementation of `norm_linear`, in plain PyTorch."""
     return _linear(_norm(x, gain, shift), weight, bias).to(weight.dtype)
 
 
 def linear_residual_reference(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor, dropout: Dropout | None = None
 ) -> Tensor:
-    """The definition of `linear_residual`: residual + dropout(x weight^T + bias), in the residual's dtype.
-
-    x [M, B, T, K], in the weight's dtype; weight [M, D, K]; bias [M, D]; residual [M, B, T, D].
-    """
+    """The reference implementation of `linear_residual`, in plain PyTorch."""
     return residual + dropout_reference(_linear(x, weight, bias).to(residual.dtype), dropout)
 
 
@@ -44,11 +39,7 @@ def norm_mlp_reference(
     x: Tensor, gain: Tensor, shift: Tensor, up: Tensor, up_bias: Tensor | None, down: Tensor,
     down_bias: Tensor | None, dropout: Dropout | None = None, activation: str = "relu",
 ) -> Tensor:  # fmt: skip
-    """The definition of `norm_mlp`: x + dropout(activation(norm(x) up^T + up_bias) down^T + down_bias).
-
-    x [M, B, T, D]; gain, shift and down_bias [M, D]; up [M, F, D]; up_bias [M, F]; down [M, D, F].
-    `activation` is "relu", or "gelu" in its tanh form.
-    """
+    """The reference implementation of `norm_mlp`, in plain PyTorch."""
     hidden = norm_linear_reference(x, gain, shift, up, up_bias)
     hidden = gelu(hidden, approximate="tanh") if is_gelu(activation, "norm_mlp") else hidden.relu()
     return linear_residual_reference(hidden, down, down_bias, x, dropout)
@@ -56,7 +47,21 @@ def norm_mlp_reference(
 
 @listed
 def norm_linear(x: Tensor, gain: Tensor, shift: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`norm_linear_reference` in one launch."""
+    """Computes `layer_norm(x) @ weight.T + bias` in one kernel launch.
+
+    Args:
+        x: The residual stream, [M, B, T, D] fp32.
+        gain: The layer norm's weight, [M, D] fp32.
+        shift: The layer norm's bias, [M, D] fp32.
+        weight: The linear layer's weight, [M, N, D] in fp32, bf16 or fp16.
+        bias: The linear layer's bias, [M, N] fp32, or None.
+
+    Returns:
+        The output, [M, B, T, N] in the dtype of `weight`.
+
+    Raises:
+        ValueError: If a tensor has the wrong shape, dtype or device, or D is above 512.
+    """
     check = _check_norm("norm_linear", x, gain, shift)
     check.tensor("weight", weight, "M N D", FLOATS)
     bias = _checked_bias(check, "bias", bias, "M N", weight)
@@ -69,7 +74,21 @@ def norm_linear(x: Tensor, gain: Tensor, shift: Tensor, weight: Tensor, bias: Te
 def linear_residual(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor, dropout: Dropout | None = None
 ) -> Tensor:
-    """`linear_residual_reference` in one launch."""
+    """Computes `residual + dropout(x @ weight.T + bias)` in one kernel launch.
+
+    Args:
+        x: The input, [M, B, T, K] in fp32, bf16 or fp16. It is cast to the dtype of `weight`.
+        weight: The linear layer's weight, [M, D, K] in fp32, bf16 or fp16.
+        bias: The linear layer's bias, [M, D] fp32, or None.
+        residual: The residual stream, [M, B, T, D] fp32.
+        dropout: Dropout on the linear layer's output, or None.
+
+    Returns:
+        The new residual stream, [M, B, T, D] fp32.
+
+    Raises:
+        ValueError: If a tensor has the wrong shape, dtype or device, D is above 512, or `dropout` is invalid.
+    """
     check = Arguments("linear_residual")
     check.tensor("x", x, "M B T K", FLOATS)
     check.tensor("weight", weight, "M D K", FLOATS)
@@ -86,7 +105,29 @@ def norm_mlp(
     x: Tensor, gain: Tensor, shift: Tensor, up: Tensor, up_bias: Tensor | None, down: Tensor,
     down_bias: Tensor | None, dropout: Dropout | None = None, activation: str = "relu",
 ) -> Tensor:  # fmt: skip
-    """`norm_mlp_reference` in one launch. The hidden layer is never stored: the backward pass computes it again."""
+    """Computes `x + dropout(mlp(layer_norm(x)))` in one kernel launch.
+
+    The MLP is `activation(h @ up.T + up_bias) @ down.T + down_bias`. Its hidden layer is not stored: the backward pass
+    recomputes it.
+
+    Args:
+        x: The residual stream, [M, B, T, D] fp32.
+        gain: The layer norm's weight, [M, D] fp32.
+        shift: The layer norm's bias, [M, D] fp32.
+        up: The first layer's weight, [M, F, D] in fp32, bf16 or fp16.
+        up_bias: The first layer's bias, [M, F] fp32, or None.
+        down: The second layer's weight, [M, D, F] in the dtype of `up`.
+        down_bias: The second layer's bias, [M, D] fp32, or None.
+        dropout: Dropout on the MLP's output, or None.
+        activation: "relu", or "gelu" for GELU's tanh approximation.
+
+    Returns:
+        The new residual stream, [M, B, T, D] fp32.
+
+    Raises:
+        ValueError: If a tensor has the wrong shape, dtype or device, D is above 512, or `dropout` or `activation` is
+            invalid.
+    """
     check = _check_norm("norm_mlp", x, gain, shift)
     check.tensor("up", up, "M F D", FLOATS)
     check.tensor("down", down, "M D F", (up.dtype,))
@@ -100,7 +141,19 @@ def norm_mlp(
 
 @listed
 def dropout(x: Tensor, dropout: Dropout | None) -> Tensor:
-    """`dropout_reference` on x [M, B, T, D] in one launch, or in none when nothing is dropped."""
+    """Applies dropout with a counter-based mask, in one kernel launch.
+
+    Args:
+        x: The input, [M, B, T, D] in fp32, bf16 or fp16.
+        dropout: The dropout probability and the counters that determine the mask, or None.
+
+    Returns:
+        `x` with the dropped elements zeroed and the others scaled by 1 / (1 - rate). If `dropout` is None or its rate
+        is 0, no kernel runs and `x` itself is returned.
+
+    Raises:
+        ValueError: If `x` has the wrong shape, dtype or device, or `dropout` is invalid.
+    """
     check = Arguments("dropout")
     check.tensor("x", x, "M B T D", FLOATS)
     seeds, step, rate, site = check.dropout(dropout)
@@ -127,7 +180,7 @@ def _check_norm(op: str, x: Tensor, gain: Tensor, shift: Tensor) -> Arguments:
 
 
 def _checked_bias(check: Arguments, name: str, bias: Tensor | None, axes: str, weight: Tensor) -> Tensor:
-    """No bias is a bias of zeros, which costs next to nothing and halves the kernel variants."""
+    """Validates a bias. None becomes zeros, which costs almost nothing and halves the number of kernel variants."""
     if bias is None:
         return weight.new_zeros(weight.shape[:2], dtype=torch.float32)
     check.tensor(name, bias, axes, FP32)

@@ -1,4 +1,4 @@
-"""Muon's step (Jordan et al. 2024), for many small matrices."""
+"""The Muon optimiser's update (Jordan et al. 2024), for many small matrices at once."""
 
 import math
 
@@ -14,7 +14,19 @@ MAX_SHORT_SIDE = 64
 
 
 def orthogonalise(x: Tensor) -> Tensor:
-    """`orthogonalise_reference` in one launch. It has no gradient."""
+    """Approximately orthogonalises each matrix with five Newton-Schulz iterations, in one kernel launch.
+
+    The op is not differentiable.
+
+    Args:
+        x: K matrices for each model, [M, K, rows, columns] fp32.
+
+    Returns:
+        Matrices of the same shape and dtype, with their singular values moved towards 1.
+
+    Raises:
+        ValueError: If `x` has the wrong shape, dtype or device, or both `rows` and `columns` are above 64.
+    """
     check = Arguments("orthogonalise")
     check.tensor("x", x, "M K rows columns", FP32)
     check.number("the shorter side", min(x.shape[2], x.shape[3]), 1, MAX_SHORT_SIDE)
@@ -27,19 +39,14 @@ def muon_reference(
     params: Tensor, grads: Tensor, mean: Tensor, hyper: Tensor, lr: Tensor, norm: Tensor, matrices: Tensor,
     short_side: int,
 ) -> None:  # fmt: skip
-    """The definition of `muon`: move some matrices of `params` against their orthogonalised Nesterov momentum.
-
-    It follows `adamw`, which has only decayed those matrices. The first five arguments are the same as there, and
-    `norm` [M] is what that returned. `matrices` [M, K, 3] gives each one's offset, rows and columns, and no matrix's
-    shorter side is over `short_side`.
-    """
-    rate1, clip = hyper[:, :1], hyper[:, 4:]
-    ahead = mean.lerp(clipped_gradients(grads, norm[:, None], clip), rate1)
-    for model, own in enumerate(matrices.tolist()):
-        for offset, rows, columns in own:
-            place = model, slice(offset, offset + rows * columns)
-            direction = orthogonalise_reference(ahead[place].view(1, 1, rows, columns)).flatten()
-            params[place] -= lr[model] * RATE_SCALE * math.sqrt(max(rows, columns)) * direction
+    """The reference implementation of `muon`, in plain PyTorch."""
+    one_minus_beta1, clip = hyper[:, :1], hyper[:, 4:]
+    nesterov = mean.lerp(clipped_gradients(grads, norm[:, None], clip), one_minus_beta1)
+    for model, model_matrices in enumerate(matrices.tolist()):
+        for offset, rows, columns in model_matrices:
+            index = model, slice(offset, offset + rows * columns)
+            direction = orthogonalise_reference(nesterov[index].view(1, 1, rows, columns)).flatten()
+            params[index] -= lr[model] * RATE_SCALE * math.sqrt(max(rows, columns)) * direction
 
 
 @listed
@@ -47,7 +54,28 @@ def muon(
     params: Tensor, grads: Tensor, mean: Tensor, hyper: Tensor, lr: Tensor, norm: Tensor, matrices: Tensor,
     short_side: int,
 ) -> None:  # fmt: skip
-    """`muon_reference` in one launch, whatever the matrices' shapes. It trusts the values in `matrices`."""
+    """Updates some matrices of `params` in place with their orthogonalised Nesterov momentum.
+
+    Call `adamw` first, with these matrices marked in `only_decay`: it updates their momentum and applies their weight
+    decay. This op takes one kernel launch, whatever the shapes of the matrices.
+
+    Args:
+        params: The parameters, [M, P] fp32. Updated in place.
+        grads: Their gradients before clipping, [M, P] fp32.
+        mean: The momentum (Adam's `exp_avg`) as `adamw` left it, [M, P] fp32. Not modified.
+        hyper: The hyperparameters that were passed to `adamw`, [M, 5] fp32.
+        lr: The learning rates, [M] fp32.
+        norm: The gradient norms that `adamw` returned, [M] fp32.
+        matrices: The offset in `params`, rows and columns of each matrix, [M, K, 3] int64. The values are not
+            validated: the matrices must lie inside the buffer and must not overlap.
+        short_side: An upper bound on min(rows, columns) over all the matrices, from 1 to 64.
+
+    Returns:
+        None.
+
+    Raises:
+        ValueError: If a tensor has the wrong shape, dtype or device, P is above 2^30, or `short_side` is out of range.
+    """
     check = Arguments("muon")
     for name, tensor, axes in (
         ("params", params, "M P"), ("grads", grads, "M P"), ("mean", mean, "M P"), ("hyper", hyper, "M 5"),

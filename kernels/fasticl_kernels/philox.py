@@ -1,12 +1,13 @@
-"""Counter-based randomness: the definition that the CPU and Triton kernels follow bit for bit.
+"""Counter-based random numbers. The CPU and Triton kernels reproduce this implementation bit for bit.
 
-Every random number is Philox 4x32-10 (Salmon et al. 2011) of
+A random word is a 32-bit integer. Philox 4x32-10 (Salmon et al. 2011) computes a block of four words from
 
     key      (seed, stream)
     counter  (block, draw, index, step)
 
-`index` and `step` name a sequence, `draw` names one array of that sequence, and element e of the array is
-word e % 4 of block e // 4. Words are held in int64 tensors, since PyTorch has no uint32 arithmetic.
+`step` and `index` identify a sequence: its training step, and its index in the batch. `draw` identifies one random
+array of that sequence. Element e of the array is word e % 4 of block e // 4. Words are stored in int64 tensors, because
+PyTorch has no uint32 arithmetic.
 """
 
 import math
@@ -16,13 +17,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-TASK_DRAW = 1 << 16  # the draws that make a task start here, clear of the sequence's own
-SITES = 3  # of dropout in a transformer's block: the attention map, then each of the two branches
+TASK_DRAW = 1 << 16  # a task's draw numbers start here, so that they do not collide with those of its sequence
+SITES = 3  # dropout sites per transformer block: the attention probabilities, then the two residual branches
 _LOW = 0xFFFFFFFF
 
 
 class Stream(IntEnum):
-    """The second word of the key. These numbers are part of every stored result: never change one."""
+    """The second word of the key. Every stored result depends on these values, so never change them."""
 
     INIT = 0
     POOL = 1
@@ -37,8 +38,9 @@ def _multiply(word: Tensor, factor: int) -> tuple[Tensor, Tensor]:
 
 
 def philox(c0: Tensor, c1: Tensor | int, c2: Tensor, c3: Tensor, k0: Tensor | int, k1: Tensor | int) -> Tensor:
-    """The four words [..., 4] of counter (c0, c1, c2, c3) under key (k0, k1). Arguments broadcast."""
-    # Inductor would multiply an arange as an index, in int32 (pytorch/pytorch#175966). Masked, it is a value in int64.
+    """Returns the four words [..., 4] for counter (c0, c1, c2, c3) and key (k0, k1). The arguments broadcast."""
+    # Inductor treats an arange as an index and multiplies it in int32 (pytorch/pytorch#175966). Masking it first makes
+    # Inductor treat it as an int64 value.
     c0, c2 = c0 & _LOW, c2 & _LOW
     for _ in range(10):
         high0, low0 = _multiply(c0, 0xD2511F53)
@@ -49,19 +51,22 @@ def philox(c0: Tensor, c1: Tensor | int, c2: Tensor, c3: Tensor, k0: Tensor | in
 
 
 def words(seed: Tensor | int, stream: Tensor | int, draw: int, index: Tensor, step: Tensor, count: int) -> Tensor:
-    """[..., count] words of one draw. `seed`, `stream`, `index` and `step` broadcast to [...]."""
+    """Returns `count` random words of one draw, [..., count]. `seed`, `stream`, `index` and `step` broadcast."""
     k0, k1 = (key[..., None] if isinstance(key, Tensor) else int(key) for key in (seed, stream))
     blocks = torch.arange((count + 3) // 4, device=index.device)
     return philox(blocks, draw, index[..., None], step[..., None], k0, k1).flatten(-2)[..., :count]
 
 
 def to_uniform(word: Tensor) -> Tensor:
-    """(k + 1/2) / 2^23 from the top 23 bits: exact in fp32, as is 1 minus it, and never 0 or 1."""
+    """Converts a word to a uniform number, (k + 1/2) / 2^23, where k is its top 23 bits.
+
+    The result u is never 0 or 1, and both u and 1 - u are exact in fp32.
+    """
     return ((word >> 9).float() + 0.5) * 2.0**-23
 
 
 def to_integer(word: Tensor, bound: Tensor | int) -> Tensor:
-    """An integer in [0, bound), for bound up to 2^31."""
+    """Converts a word to an integer in [0, bound), for a bound of up to 2^31."""
     return (word * bound) >> 32
 
 
@@ -74,24 +79,25 @@ def normals(seed: Tensor | int, stream: Tensor | int, draw: int, index: Tensor, 
 
 
 class Dropout(NamedTuple):
-    """One use of dropout. The mask is a pure function of these, so a backward pass draws it again."""
+    """One application of dropout. These fields determine the mask, so a backward pass can regenerate it."""
 
-    rate: float
+    rate: float  # the probability of dropping an element
     seeds: Tensor  # [M] int64
     step: Tensor  # [] int64, on the device so that a CUDA graph does not freeze it
-    site: int  # tells apart the places in a model that drop
+    site: int  # a different number for each dropout layer of a model
 
 
 def drop_threshold(rate: float) -> int:
-    """An element is kept when its 16 random bits are at least this."""
+    """Returns the value that an element's 16 random bits must reach for the element to be kept."""
     return round(rate * 65536)
 
 
 def dropout_reference(x: Tensor, dropout: Dropout | None) -> Tensor:
-    """Dropout on x [M, B, rows, columns], scaled by 1 / (1 - rate).
+    """The reference implementation of dropout on x [M, B, rows, columns], scaled by 1 / (1 - rate).
 
-    One block serves 8 columns of a row: block = row * ceil(columns / 8) + column // 8, and column % 8 picks
-    the low half of word 0, its high half, the low half of word 1, and so on. `draw` is the site.
+    Each element uses 16 random bits, so one Philox block serves 8 columns of a row. The block's number is row *
+    ceil(columns / 8) + column // 8. Within it, column % 8 selects the low half of word 0, its high half, the low half
+    of word 1, and so on. The draw number is `dropout.site`.
     """
     if dropout is None:
         return x

@@ -1,6 +1,6 @@
 """The two sequence ops of a Mamba mixer (Gu and Dao 2023), each model with its own weights.
 
-Axes: E channels, N states of a channel, W taps of the convolution. Arithmetic is in fp32 at least.
+Axes: E channels, N states per channel, W taps (the convolution's kernel size). Arithmetic is in at least fp32.
 """
 
 import torch
@@ -15,10 +15,7 @@ MAX_STATES = 256  # one warp holds all the states of a channel
 
 
 def causal_conv_reference(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """The definition of `causal_conv`: a depthwise causal convolution and then SiLU, in x's dtype.
-
-    x [M, B, T, E]; weight [M, E, W], whose last tap meets the present token; bias [M, E].
-    """
+    """The reference implementation of `causal_conv`, in plain PyTorch."""
     length, taps = x.shape[2], weight.shape[2]
     padded = pad(x.to(torch.promote_types(x.dtype, torch.float32)), (0, 0, taps - 1, 0))
     total = bias[:, None, None]
@@ -30,27 +27,34 @@ def causal_conv_reference(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 def selective_scan_reference(
     u: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, z: Tensor, dt_bias: Tensor
 ) -> Tensor:
-    """The definition of `selective_scan`: [M, B, T, E] in u's dtype.
-
-    u, dt, z [M, B, T, E]; A [M, E, N], negative; B, C [M, B, T, N]; D, dt_bias [M, E].
-
-        delta = softplus(dt + dt_bias)
-        state[t] = exp(delta[t] A) state[t - 1] + delta[t] u[t] B[t]
-        out[t] = (state[t] . C[t] + D u[t]) silu(z[t])
-    """
+    """The reference implementation of `selective_scan`, in plain PyTorch."""
     dtype = u.dtype
     u, dt, B, C, z = (tensor.to(torch.promote_types(dtype, torch.float32)) for tensor in (u, dt, B, C, z))
     delta = softplus(dt + dt_bias[:, None, None])
-    state, read = u.new_zeros(()), []
+    state, outputs = u.new_zeros(()), []
     for delta_t, input_t, B_t, C_t in zip(*(tensor.unbind(2) for tensor in (delta, delta * u, B, C))):
         state = (delta_t[..., None] * A[:, None]).exp() * state + input_t[..., None] * B_t[:, :, None]  # [M, B, E, N]
-        read.append((state * C_t[:, :, None]).sum(-1))
-    return ((torch.stack(read, dim=2) + D[:, None, None] * u) * silu(z)).to(dtype)
+        outputs.append((state * C_t[:, :, None]).sum(-1))
+    return ((torch.stack(outputs, dim=2) + D[:, None, None] * u) * silu(z)).to(dtype)
 
 
 @listed
 def causal_conv(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """`causal_conv_reference` in one launch."""
+    """Applies a depthwise causal convolution followed by SiLU, in one kernel launch.
+
+    Each tensor may be fp32, bf16 or fp16.
+
+    Args:
+        x: The input, [M, B, T, E].
+        weight: The filters, [M, E, W]. The last tap multiplies the current token.
+        bias: The bias, [M, E].
+
+    Returns:
+        The output, [M, B, T, E] in the dtype of `x`.
+
+    Raises:
+        ValueError: If a tensor has the wrong shape, dtype or device, or W is above 8.
+    """
     check = Arguments("causal_conv")
     check.tensor("x", x, "M B T E", FLOATS)
     check.tensor("weight", weight, "M E W", FLOATS)
@@ -65,7 +69,31 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 def selective_scan(
     u: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, z: Tensor, dt_bias: Tensor
 ) -> Tensor:
-    """`selective_scan_reference` in one launch. The backward pass rebuilds the states from every few tokens'."""
+    """Computes Mamba's gated selective scan, in one kernel launch.
+
+    Each tensor may be fp32, bf16 or fp16. The forward pass saves every fourth state, and the backward pass recomputes
+    the others. The recurrence is::
+
+        delta = softplus(dt + dt_bias)
+        state[t] = exp(delta[t] A) state[t - 1] + delta[t] u[t] B[t]
+        out[t] = (state[t] . C[t] + D u[t]) silu(z[t])
+
+    Args:
+        u: The input, [M, B, T, E].
+        dt: The step sizes before the bias and the softplus, [M, B, T, E].
+        A: The diagonal of each channel's state matrix, [M, E, N]. Its values are negative.
+        B: The input projection, [M, B, T, N].
+        C: The output projection, [M, B, T, N].
+        D: The weight of the skip connection, [M, E].
+        z: The gate before its SiLU, [M, B, T, E].
+        dt_bias: The bias of the step sizes, [M, E].
+
+    Returns:
+        The output, [M, B, T, E] in the dtype of `u`.
+
+    Raises:
+        ValueError: If a tensor has the wrong shape, dtype or device, or N is above 256.
+    """
     check = Arguments("selective_scan")
     for name, tensor, axes in (
         ("u", u, "M B T E"), ("dt", dt, "M B T E"), ("A", A, "M E N"), ("B", B, "M B T N"), ("C", C, "M B T N"),

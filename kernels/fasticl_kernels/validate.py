@@ -17,7 +17,7 @@ NORM_EPS = 1e-5
 
 
 class Arguments:
-    """The tensors of one call: each axis name stands for one size, and all lie on one device."""
+    """Validates the arguments of one call. Axes with the same name must match, and tensors must share a device."""
 
     def __init__(self, op: str) -> None:
         self.op = op
@@ -25,7 +25,7 @@ class Arguments:
         self.device: torch.device | None = None
 
     def tensor(self, name: str, value: Tensor, axes: str, dtypes: Sequence[torch.dtype]) -> None:
-        """Check that `value` has the space-separated `axes` (names or numbers), none empty, and one of `dtypes`."""
+        """Checks that `value` is not empty, and has the space-separated `axes` (names or sizes) and one of `dtypes`."""
         names = axes.split()
         if not isinstance(value, Tensor):
             raise ValueError(f"{self.op}: {name} must be a tensor [{', '.join(names)}], not {type(value).__name__}.")
@@ -43,12 +43,12 @@ class Arguments:
         self.sizes.update(zip(names, value.shape))
 
     def number(self, name: str, value: int, low: int, high: int = 2**31 - 1) -> None:
-        """Check that `low <= value <= high`."""
+        """Checks that `value` is an integer with `low <= value <= high`."""
         if isinstance(value, float) or not low <= value <= high:
-            raise ValueError(f"{self.op}: {name} must be a whole number from {low} to {high}, not {value}.")
+            raise ValueError(f"{self.op}: {name} must be an integer from {low} to {high}, not {value}.")
 
     def dropout(self, dropout: Dropout | None) -> tuple[Tensor | None, Tensor | None, float, int]:
-        """Check a `Dropout`, and return it as the registered ops take it: seeds, step, rate and site."""
+        """Checks a `Dropout`, and returns it in the form that the registered ops take: (seeds, step, rate, site)."""
         if dropout is None:
             return None, None, 0.0, 0
         if not isinstance(dropout, Dropout):

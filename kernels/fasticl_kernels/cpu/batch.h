@@ -1,25 +1,32 @@
-// What every model shares: a batch is taken a vector of sequences at a time, through a Core and the loss.
+// The code that all models share. A batch passes through the model and the loss LANES sequences at a time.
+//
+// The model is a `Core`: `Network` in network.h for hand-written models, or `Compiled` in compiled.h for generated
+// ones. `prepare` runs before a range of sequences, `forward` and `backward` run for each vector of sequences, and
+// `finish` completes the parameters' gradients.
 #pragma once
 #include "philox.h"
 #include "tile.h"
 
-// With SYMBOLS, inputs are tokens below FEATURES. With CLASSES, targets are classes below OUTPUTS.
+// The layout of the data: T tokens, with outputs read at the R positions in Reads. With SYMBOLS, the inputs are token
+// ids below FEATURES. With CLASSES, the targets are class indices below OUTPUTS. Otherwise they are vectors of those
+// sizes.
 template <int T_, class Reads_, int FEATURES_, bool SYMBOLS_, int OUTPUTS_, bool CLASSES_> struct Layout {
     using Reads = Reads_;
     static constexpr int T = T_, R = Reads::COUNT, FEATURES = FEATURES_, OUTPUTS = OUTPUTS_;
     static constexpr bool SYMBOLS = SYMBOLS_, CLASSES = CLASSES_;
     static constexpr int INPUT_SIZE = SYMBOLS ? T : T * FEATURES, TARGET_SIZE = CLASSES ? R : R * OUTPUTS;
-    using Input = Either<SYMBOLS, int64_t, float>;
-    using Target = Either<CLASSES, int64_t, float>;
+    using Input = Conditional<SYMBOLS, int64_t, float>;
+    using Target = Conditional<CLASSES, int64_t, float>;
 };
 
-// Element e of each of `count` sequences; spare lanes repeat the last one.
+// Loads element e of `count` consecutive sequences, one per lane. Unused lanes repeat the last sequence.
 template <class Value> INLINE vec gather(const Value* values, int size, int e, int count) {
     alignas(vec) float lanes[LANES];
     if (count == LANES) {
         UNROLL for (int lane = 0; lane < LANES; lane++) lanes[lane] = float(values[ptrdiff_t(lane) * size + e]);
     } else {
-        for (int lane = 0; lane < LANES; lane++) lanes[lane] = float(values[ptrdiff_t(least(lane, count - 1)) * size + e]);
+        for (int lane = 0; lane < LANES; lane++)
+            lanes[lane] = float(values[ptrdiff_t(least(lane, count - 1)) * size + e]);
     }
     vec out;
     __builtin_memcpy(&out, lanes, sizeof out);
@@ -27,7 +34,8 @@ template <class Value> INLINE vec gather(const Value* values, int size, int e, i
 }
 
 template <class Form, class Core> struct Batched {
-    static constexpr int R = Form::R, OUTPUTS = Form::OUTPUTS, INPUT_SIZE = Form::INPUT_SIZE, TARGET_SIZE = Form::TARGET_SIZE;
+    static constexpr int R = Form::R, OUTPUTS = Form::OUTPUTS, INPUT_SIZE = Form::INPUT_SIZE,
+                         TARGET_SIZE = Form::TARGET_SIZE;
     static constexpr bool CLASSES = Form::CLASSES;
     using Input = typename Form::Input;
     using Target = typename Form::Target;
@@ -36,12 +44,14 @@ template <class Form, class Core> struct Batched {
     Core core;
     double forward_seconds;  // since it was last cleared
 
-    // The sum of each position's loss times its mask and `share`. The core's output is overwritten, and may be its own gradient.
-    NOINLINE float loss(const Target* targets, const float* mask, int count, float share) {
-        vec total = {}, present;
-        for (int lane = 0; lane < LANES; lane++) present[lane] = lane < count ? share : 0;
+    // Returns the sum of each position's loss times its mask and `scale`, and writes the gradient to core.d_output().
+    // The core's output may be overwritten, and may be the same buffer as that gradient.
+    NOINLINE float loss(const Target* targets, const float* mask, int count, float scale) {
+        vec total = {}, lane_weight;
+        for (int lane = 0; lane < LANES; lane++) lane_weight[lane] = lane < count ? scale : 0;
         for (int r = 0; r < R; r++) {
-            vec *out = core.output()[r], *grad = core.d_output()[r], weight = mask ? present * gather(mask, R, r, count) : present;
+            vec *out = core.output()[r], *grad = core.d_output()[r],
+                weight = mask ? lane_weight * gather(mask, R, r, count) : lane_weight;
             if constexpr (CLASSES) {
                 vec target = gather(targets, TARGET_SIZE, r, count), largest = out[0], sum = {}, chosen = {};
                 for (int o = 1; o < OUTPUTS; o++) largest = at_least(out[o], largest);
@@ -50,7 +60,8 @@ template <class Form, class Core> struct Batched {
                     sum += out[o] = power_of_two((out[o] - largest) * LOG2E);
                 }
                 chosen = weight != 0 ? chosen : vec{};  // a class that is ruled out has a logit of minus infinity
-                total += weight * (logarithm(sum) - chosen + (sum - sum));  // sum - sum carries a NaN past the logarithm
+                // sum - sum propagates a NaN, which `logarithm` would lose.
+                total += weight * (logarithm(sum) - chosen + (sum - sum));
                 vec factor = weight / sum;
                 for (int o = 0; o < OUTPUTS; o++) grad[o] = out[o] * factor - (target == float(o) ? weight : vec{});
             } else {
@@ -64,11 +75,12 @@ template <class Form, class Core> struct Batched {
         return lane_sum(total);
     }
 
-    // What sequences [begin, end) add to the masked mean loss of their batch, with its gradient in g.
+    // Returns the contribution of sequences [begin, end) to their batch's masked mean loss, and writes its gradient to
+    // g.
     float gradient(const Params& p, Params& g, const Input* inputs, const Target* targets, const float* mask, int batch,
                    int begin, int end, Dropout dropout) {
-        float counted = mask ? 0 : float(batch) * R, total = 0;
-        for (ptrdiff_t e = 0; mask && e < ptrdiff_t(batch) * R; e++) counted += mask[e];
+        float mask_sum = mask ? 0 : float(batch) * R, total = 0;
+        for (ptrdiff_t e = 0; mask && e < ptrdiff_t(batch) * R; e++) mask_sum += mask[e];
         __builtin_memset(&g, 0, sizeof g);
         core.prepare(p, true);
         for (ptrdiff_t first = begin; first < end; first += LANES) {
@@ -76,7 +88,8 @@ template <class Form, class Core> struct Batched {
             for (int lane = 0; lane < LANES; lane++) dropout.random.index[lane] = uint32_t(first + lane);
             double began = now();
             core.forward(p, inputs + first * INPUT_SIZE, count, dropout);
-            total += loss(targets + first * TARGET_SIZE, mask ? mask + first * R : nullptr, count, counted > 0 ? 1 / counted : 0);
+            total += loss(targets + first * TARGET_SIZE, mask ? mask + first * R : nullptr, count,
+                          mask_sum > 0 ? 1 / mask_sum : 0);
             forward_seconds += now() - began;
             core.backward(p, g, dropout);
         }

@@ -1,4 +1,4 @@
-// What the code generated from a module needs, and the Core that runs it. See fasticl/backends/compiler.
+// Support for the code that fasticl/backends/compiler generates from a PyTorch module, and the Core that runs it.
 #pragma once
 #include "attention.h"
 #include "batch.h"
@@ -6,10 +6,12 @@
 
 #define ONCE _Pragma("GCC unroll 1")
 
-// A fault is what PyTorch would refuse, or compute otherwise. It makes every output NaN, whatever is done with the number.
+// A fault is a value for which PyTorch would raise an error or give a different result, such as an index out of range.
+// After a fault every output is NaN, however the value is used. `within` returns x, and records a fault if x is outside
+// [low, high].
 INLINE vec within(vec x, vec low, vec high, ivec& fault) { return fault |= ~((x >= low) & (x <= high)), x; }
 
-// An index as PyTorch takes it, from the end if it is negative.
+// Converts an index as PyTorch does, counting from the end if it is negative. An index out of range is a fault.
 INLINE ptrdiff_t place(float index, ptrdiff_t size, ivec& fault) {
     if (index >= -size && index < size) return ptrdiff_t(index) + (index < 0 ? size : 0);
     return fault |= 1, 0;
@@ -22,7 +24,8 @@ template <ptrdiff_t STRIDE, int C> INLINE void add_lane_sums_apart(float* out, c
     UNROLL for (int c = 0; c < C; c++) out[c * STRIDE] += totals[c];
 }
 
-template <class Rows, int COLUMNS, ptrdiff_t ACROSS, ptrdiff_t ALONG> void fill_mask(vec* out, const Dropout& dropout, int site) {
+template <class Rows, int COLUMNS, ptrdiff_t ACROSS, ptrdiff_t ALONG>
+void fill_mask(vec* out, const Dropout& dropout, int site) {
     const vec scale = splat(dropout.scale);
     for (int row = 0; row < Rows::COUNT; row++)
         dropout.row(site, Rows::at(row), COLUMNS, COLUMNS, [&](int column, ivec keep) ALWAYS {
@@ -30,6 +33,8 @@ template <class Rows, int COLUMNS, ptrdiff_t ACROSS, ptrdiff_t ALONG> void fill_
         });
 }
 
+// The base address of each kind of buffer. `lanes` holds values that differ between sequences, and `shared` holds those
+// that do not.
 struct Homes {
     vec* lanes;
     float *shared, *constants, *params, *grads;
@@ -38,17 +43,17 @@ struct Homes {
 
 struct Program {
     const int64_t *prepare, *forward, *backward, *finish;  // tables of calls
-    int64_t input, output, d_output;                       // among the lanes
+    int64_t input, output, d_output;                       // offsets into `lanes`
 };
 
 template <class Form, int64_t PARAMETERS, int64_t VECTORS, int64_t FLOATS, int64_t CONSTANTS,
-          void RUN(const int64_t*, const Homes&, const Dropout&), const Program& TRAINING, const Program& TESTING>
+          void RUN(const int64_t*, const Homes&, const Dropout&), const Program& TRAINING, const Program& EVALUATION>
 struct Compiled {
     struct Params {
         float values[PARAMETERS];
     };
 
-    float constants[CONSTANTS + 1];  // first in the workspace, where the caller puts them
+    float constants[CONSTANTS + 1];  // must come first: model.py copies them to the start of the workspace
     float shared[FLOATS + 1];
     const Program* program;
     ivec fault;
@@ -62,13 +67,14 @@ struct Compiled {
     View<Form::OUTPUTS> d_output() { return {lanes + program->d_output}; }
 
     void prepare(const Params& p, bool training) {
-        program = training ? &TRAINING : &TESTING;
+        program = training ? &TRAINING : &EVALUATION;
         fault = ivec{};
         run(program->prepare, p, nullptr, Dropout{});
     }
 
     NOINLINE void forward(const Params& p, const typename Form::Input* inputs, int count, const Dropout& dropout) {
-        for (int e = 0; e < Form::INPUT_SIZE; e++) lanes[program->input + e] = gather(inputs, Form::INPUT_SIZE, e, count);
+        for (int e = 0; e < Form::INPUT_SIZE; e++)
+            lanes[program->input + e] = gather(inputs, Form::INPUT_SIZE, e, count);
         run(program->forward, p, nullptr, dropout);
         if (lane_sum(truth(fault != 0)) > 0)
             for (int e = 0; e < Form::R * Form::OUTPUTS; e++) lanes[program->output + e] = splat(NOT_A_NUMBER);

@@ -7,11 +7,12 @@ template <int IN, int OUT, bool BIAS = true> struct Linear {
     float bias[BIAS ? OUT : 0];
 };
 
-// What a product does with each finished sum.
-enum Finish { STORE, ADD, RELU, WHERE_POSITIVE, TIMES };
+// What a matrix product does with each finished sum. WHERE_POSITIVE is ReLU's backward pass: it stores the sum where
+// the output held a positive value, and zero elsewhere. TIMES multiplies the output by the sum.
+enum Epilogue { STORE, ADD, RELU, WHERE_POSITIVE, TIMES };
 
 // y[t][o] <- bias[o] + sum over i of x[t][i] * weight[o * OUT_STRIDE + i * IN_STRIDE]
-template <Finish FINISH, int T, int IN, int OUT, int OUT_STRIDE, int IN_STRIDE, bool BIAS, class X, class Y>
+template <Epilogue EPILOGUE, int T, int IN, int OUT, int OUT_STRIDE, int IN_STRIDE, bool BIAS, class X, class Y>
 NOINLINE void product(const float* weight, const float* bias, X x, Y y) {
     constexpr int TOKENS = weight_rows(IN), OUTPUTS = T == 1 ? 8 : weight_columns(IN);
     for_tiles<T, TOKENS>([&](auto tokens, int t) ALWAYS {
@@ -24,11 +25,11 @@ NOINLINE void product(const float* weight, const float* bias, X x, Y y) {
                      [&](int c, int i) ALWAYS { return splat(w[c * OUT_STRIDE + ptrdiff_t(i) * IN_STRIDE]); });
             Y out = y.from_token(t).from_feature(o);
             for_each(sum, [&](int r, int c, vec& s) ALWAYS {
-                if constexpr (FINISH == STORE) out[r][c] = s;
-                if constexpr (FINISH == ADD) out[r][c] += s;
-                if constexpr (FINISH == RELU) out[r][c] = relu(s);
-                if constexpr (FINISH == WHERE_POSITIVE) out[r][c] = out[r][c] > 0 ? s : vec{};
-                if constexpr (FINISH == TIMES) out[r][c] *= s;
+                if constexpr (EPILOGUE == STORE) out[r][c] = s;
+                if constexpr (EPILOGUE == ADD) out[r][c] += s;
+                if constexpr (EPILOGUE == RELU) out[r][c] = relu(s);
+                if constexpr (EPILOGUE == WHERE_POSITIVE) out[r][c] = out[r][c] > 0 ? s : vec{};
+                if constexpr (EPILOGUE == TIMES) out[r][c] *= s;
             });
         });
     });
@@ -41,50 +42,58 @@ template <int T, int C, class DY> INLINE void add_token_sums(float* out, DY dy) 
     for (int t = 0; t < T; t++) UNROLL for (int c = 0; c < C; c++) sum[c] += dy[t][c];
     for_tiles<C, 4>([&](auto count, int first) ALWAYS {
         constexpr int COUNT = count();
-        vec some[COUNT];
-        UNROLL for (int c = 0; c < COUNT; c++) some[c] = sum[first + c];
-        add_lane_sums(out + first, some);
+        vec group[COUNT];
+        UNROLL for (int c = 0; c < COUNT; c++) group[c] = sum[first + c];
+        add_lane_sums(out + first, group);
     });
 }
 
 template <int T, int OUT, class DY> NOINLINE void add_bias_grad(float* bias_grad, DY dy) {
-    for_tiles<OUT, 8>([&](auto outputs, int o) ALWAYS { add_token_sums<T, outputs()>(bias_grad + o, dy.from_feature(o)); });
+    for_tiles<OUT, 8>([&](auto outputs, int o) ALWAYS {
+        add_token_sums<T, outputs()>(bias_grad + o, dy.from_feature(o));
+    });
 }
 
 // weight_grad[o][i] += sum over tokens and lanes of dy[t][o] * x[t][i]; bias_grad[o] likewise, of dy alone.
 template <int T, int IN, int OUT, bool BIAS, class DY, class X>
 NOINLINE void add_weight_grad(float* weight_grad, float* bias_grad, DY dy, X x) {
-    // Long runs of tokens spread the cost of summing lanes; the narrower operand is reread and must stay in L2.
+    // Tokens are summed in long runs, to amortise the sum over lanes. A run is still limited in length, because the
+    // narrower operand is reread and must stay in the L2 cache.
     constexpr int RUNS = (T + 47) / 48, RUN = (T + RUNS - 1) / RUNS, FIRST = BIAS && REGISTERS == 32 ? least(IN, 4) : 0;
-    // A panel of one operand stays in the L1 cache while the other goes by.
+    // A panel of one operand stays in the L1 cache while the other operand is streamed past it.
     constexpr int PANEL = LANES == 16 ? 4 : 12;
     constexpr bool HOLDS_OUTPUTS = IN <= OUT || IN <= 64;
-    // With no registers to spare for the bias, it is summed beside the tiles, while their rows are in the L1 cache.
-    constexpr bool BESIDE = BIAS && !FIRST && RUNS == 1 && HOLDS_OUTPUTS;
+    // If there are no spare registers for the bias gradient, it is summed in a separate loop next to the tiles, while
+    // their rows are still in the L1 cache.
+    constexpr bool SEPARATE_BIAS = BIAS && !FIRST && RUNS == 1 && HOLDS_OUTPUTS;
     for (int begin = 0; begin < T; begin += RUN) {
         auto tile = [&](auto outputs, int o, auto inputs, int i, auto with_bias) ALWAYS {
             constexpr int R = outputs();
             vec sum[R][inputs()] = {}, bias_sum[R] = {};
             DY left = dy.from_token(begin).from_feature(o);
             X right = x.from_token(begin).from_feature(i);
-            auto load_left = [&](int r, int t) ALWAYS {  // called once for each (r, t), so the bias can ride along
+            // Called once for each (r, t), so it can also sum the bias gradient.
+            auto load_left = [&](int r, int t) ALWAYS {
                 if constexpr (with_bias()) bias_sum[r] += left[t][r];
                 return left[t][r];
             };
-            multiply(sum, 0, RUNS == 1 ? T : least(RUN, T - begin), load_left, [&](int c, int t) ALWAYS { return right[t][c]; });
+            multiply(sum, 0, RUNS == 1 ? T : least(RUN, T - begin), load_left,
+                     [&](int c, int t) ALWAYS { return right[t][c]; });
             UNROLL for (int r = 0; r < R; r++) add_lane_sums(weight_grad + ptrdiff_t(o + r) * IN + i, sum[r]);
             if constexpr (with_bias()) add_lane_sums(bias_grad + o, bias_sum);
         };
         auto first_tile = [&](auto outputs, int o) ALWAYS {
             if constexpr (FIRST > 0) tile(outputs, o, Number<FIRST>{}, 0, Number<true>{});
-            if constexpr (BESIDE) add_token_sums<T, outputs()>(bias_grad + o, dy.from_feature(o));
+            if constexpr (SEPARATE_BIAS) add_token_sums<T, outputs()>(bias_grad + o, dy.from_feature(o));
         };
         if constexpr (HOLDS_OUTPUTS) {
             for_tiles<OUT, PANEL>([&](auto panel, int first) ALWAYS {
                 constexpr int HELD = panel();
                 for_tiles<HELD, SQUARE_ROWS>([&](auto outputs, int o) ALWAYS { first_tile(outputs, first + o); });
                 for_tiles<IN - FIRST, 4>([&](auto inputs, int i) ALWAYS {
-                    for_tiles<HELD, SQUARE_ROWS>([&](auto outputs, int o) ALWAYS { tile(outputs, first + o, inputs, FIRST + i, Number<false>{}); });
+                    for_tiles<HELD, SQUARE_ROWS>([&](auto outputs, int o) ALWAYS {
+                        tile(outputs, first + o, inputs, FIRST + i, Number<false>{});
+                    });
                 });
             });
         } else {
@@ -92,23 +101,27 @@ NOINLINE void add_weight_grad(float* weight_grad, float* bias_grad, DY dy, X x) 
             for_tiles<IN - FIRST, PANEL>([&](auto panel, int first) ALWAYS {
                 constexpr int HELD = panel();
                 for_tiles<OUT, SQUARE_ROWS>([&](auto outputs, int o) ALWAYS {
-                    for_tiles<HELD, 4>([&](auto inputs, int i) ALWAYS { tile(outputs, o, inputs, FIRST + first + i, Number<false>{}); });
+                    for_tiles<HELD, 4>([&](auto inputs, int i) ALWAYS {
+                        tile(outputs, o, inputs, FIRST + first + i, Number<false>{});
+                    });
                 });
             });
         }
     }
-    if constexpr (BIAS && !FIRST && !BESIDE) add_bias_grad<T, OUT>(bias_grad, dy);
+    if constexpr (BIAS && !FIRST && !SEPARATE_BIAS) add_bias_grad<T, OUT>(bias_grad, dy);
 }
 
-// The next three act on outputs [FIRST, FIRST + COUNT) of a layer, by default all; y and dy start at FIRST.
-template <Finish FINISH, int T, int FIRST = 0, int COUNT = 0, int IN, int OUT, bool BIAS, class X, class Y>
+// The next three functions act on outputs [FIRST, FIRST + COUNT) of a layer, or on all of them by default. Feature 0 of
+// y and dy is output FIRST.
+template <Epilogue EPILOGUE, int T, int FIRST = 0, int COUNT = 0, int IN, int OUT, bool BIAS, class X, class Y>
 INLINE void linear(const Linear<IN, OUT, BIAS>& layer, X x, Y y) {
-    product<FINISH, T, IN, COUNT ? COUNT : OUT, IN, 1, BIAS>(layer.weight[FIRST], BIAS ? layer.bias + FIRST : nullptr, x, y);
+    product<EPILOGUE, T, IN, COUNT ? COUNT : OUT, IN, 1, BIAS>(layer.weight[FIRST], BIAS ? layer.bias + FIRST : nullptr,
+                                                               x, y);
 }
 
-template <Finish FINISH, int T, int FIRST = 0, int COUNT = 0, int IN, int OUT, bool BIAS, class DY, class DX>
+template <Epilogue EPILOGUE, int T, int FIRST = 0, int COUNT = 0, int IN, int OUT, bool BIAS, class DY, class DX>
 INLINE void linear_input_grad(const Linear<IN, OUT, BIAS>& layer, DY dy, DX dx) {
-    product<FINISH, T, COUNT ? COUNT : OUT, IN, 1, IN, false>(layer.weight[FIRST], nullptr, dy, dx);
+    product<EPILOGUE, T, COUNT ? COUNT : OUT, IN, 1, IN, false>(layer.weight[FIRST], nullptr, dy, dx);
 }
 
 template <int T, int FIRST = 0, int COUNT = 0, int IN, int OUT, bool BIAS, class DY, class X>

@@ -1,4 +1,5 @@
-// A Mamba body: mixers in pre-norm residual blocks, or bare, one after another.
+// A Mamba body: a sequence of mixers, each in a pre-norm residual block if RESIDUAL is true. E is the number of
+// channels, N of states per channel and W of convolution taps, and RANK is the rank of the step-size projection.
 #pragma once
 #include "norm.h"
 #include "philox.h"
@@ -27,14 +28,15 @@ template <class Tokens, class Reads, int D, int LAYERS, int E, int N, int W, int
         Buffer<T, 2 * E> xz;
         Convolution<Tokens, E, W> convolution;
         Buffer<T, E> u, gated;
-        Buffer<T, RANK + 2 * N> selected;  // the low-rank step, B, C
+        Buffer<T, RANK + 2 * N> selected;  // the low-rank step size, then B, then C
         Scan<Tokens, E, N> scan;
     } blocks[LAYERS];
     typename Scan<Tokens, E, N>::Scratch scan_scratch;
     Buffer<T, D> scratch;
 
     void prepare(const Params& p) {
-        for (int l = 0; l < LAYERS; l++) blocks[l].expand.prepare(p.blocks[l].expand), blocks[l].scan.prepare(p.blocks[l].scan);
+        for (int l = 0; l < LAYERS; l++)
+            blocks[l].expand.prepare(p.blocks[l].expand), blocks[l].scan.prepare(p.blocks[l].scan);
     }
 
     void finish(const Params& p, Params& g) {
@@ -49,7 +51,8 @@ template <class Tokens, class Reads, int D, int LAYERS, int E, int N, int W, int
             b.convolution.forward(p.convolution, b.xz.view(), b.u.view());
             linear<STORE, T>(p.select, b.u.view(), b.selected.view());
             linear<STORE, T>(p.step, b.selected.view(), b.scan.dt.view());
-            b.scan.forward(p.scan, b.u.view(), b.xz.view().from_feature(E), b.selected.view().from_feature(RANK), b.gated.view());
+            b.scan.forward(p.scan, b.u.view(), b.xz.view().from_feature(E), b.selected.view().from_feature(RANK),
+                           b.gated.view());
             linear<RESIDUAL ? ADD : STORE, T>(p.contract, b.gated.view(), x);
         }
     }
@@ -62,7 +65,8 @@ template <class Tokens, class Reads, int D, int LAYERS, int E, int N, int W, int
             auto du = b.gated.view();
             linear_weight_grad<T>(g.contract, dx, b.gated.view());
             linear_input_grad<STORE, T>(p.contract, dx, du);
-            b.scan.backward(p.scan, g.scan, b.u.view(), b.xz.view().from_feature(E), b.selected.view().from_feature(RANK), du, scan_scratch);
+            b.scan.backward(p.scan, g.scan, b.u.view(), b.xz.view().from_feature(E),
+                            b.selected.view().from_feature(RANK), du, scan_scratch);
             linear_weight_grad<T>(g.step, b.scan.dt.view(), b.selected.view());
             linear_input_grad<STORE, T>(p.step, b.scan.dt.view(), b.selected.view());
             linear_weight_grad<T>(g.select, b.selected.view(), b.u.view());

@@ -1,4 +1,5 @@
-// The entry points for one shape of model. The build puts a Layout, `Form`, and a `Core` ahead of this file.
+// The entry points for one model shape. `Shape.source` in model.py defines `Form` (a Layout) and `Core` before it
+// includes this file.
 #include "optimiser.h"
 #include "team.h"
 
@@ -13,15 +14,16 @@ struct Workspace {  // zeroed by the caller
 
 // Mirrored by `_Steps` in model.py.
 struct Steps {
-    float *params, *mean, *square;
+    float *params, *exp_avg, *exp_avg_sq;
     const Model::Input* inputs;    // [count][batch]...
     const Model::Target* targets;
     const float *mask, *lr;        // mask may be null; lr is [count]
     float* losses;                 // [count]
-    const int64_t* matrices;       // [matrix_count][offset, rows, columns], rising: Muon's share
+    const int64_t* matrices;       // [matrix_count][offset, rows, columns]: Muon's matrices, sorted by offset
     float* muon_work;
-    double* seconds;               // adds the time in [forward, backward, optimiser]
-    int64_t first, count, batch, parts, matrix_count, spared, seed, drop_threshold;  // the last `spared` weights do not decay
+    double* seconds;               // accumulates the time in [forward, backward, optimiser]
+    // The last `no_decay` parameters are exempt from weight decay.
+    int64_t first, count, batch, parts, matrix_count, no_decay, seed, drop_threshold;
     Hyper hyper;
     float drop_scale;
     Team team;
@@ -32,15 +34,17 @@ static Dropout dropout_of(const Steps& s, int64_t i, bool training) {
     return {random, int32_t(s.drop_threshold), s.drop_scale, training, training || s.drop_threshold > 0};
 }
 
-// Takes parts until none is on offer, and adds them to the step's loss and to `total`.
+// Processes parts until none is left. Adds each part's loss to the step's loss, and its gradient to `total`.
 static void take_parts(Workspace& work, Params& total, Steps& s) {
     const int64_t vectors = (s.batch + LANES - 1) / LANES;
     for (int64_t number; (number = s.team.take()) >= 0; s.team.summed = number + 1) {
         const int64_t i = number / s.parts, part = number % s.parts, at = i * s.batch;
-        const int batch = int(s.batch), begin = int(vectors * part / s.parts) * LANES, end = least(int(vectors * (part + 1) / s.parts) * LANES, batch);
-        float loss = work.model.gradient(*(const Params*)s.params, part ? work.part_grads : total, s.inputs + at * Model::INPUT_SIZE,
-                                         s.targets + at * Model::TARGET_SIZE, s.mask ? s.mask + at * Model::R : nullptr, batch, begin, end,
-                                         dropout_of(s, i, true));
+        const int batch = int(s.batch), begin = int(vectors * part / s.parts) * LANES,
+                  end = least(int(vectors * (part + 1) / s.parts) * LANES, batch);
+        float loss =
+            work.model.gradient(*(const Params*)s.params, part ? work.part_grads : total,
+                                s.inputs + at * Model::INPUT_SIZE, s.targets + at * Model::TARGET_SIZE,
+                                s.mask ? s.mask + at * Model::R : nullptr, batch, begin, end, dropout_of(s, i, true));
         s.team.wait_until_summed(number);
         s.losses[i] = part ? s.losses[i] + loss : loss;
         if (!part) continue;
@@ -62,10 +66,11 @@ EXPORT int64_t parameter_count() { return PARAMETERS; }
 EXPORT int64_t workspace_bytes() { return sizeof(Workspace); }
 EXPORT int64_t muon_floats(int64_t rows, int64_t columns) { return Update::muon_floats(int(rows), int(columns)); }
 
-// With a threshold above 0, attention's dropout stays on.
+// If the dropout threshold is above 0, attention dropout stays on.
 EXPORT void predict(Workspace* work, const Steps* steps, float* outputs) {
     [[maybe_unused]] FlushDenormals flush;
-    work->model.predict(*(const Params*)steps->params, steps->inputs, steps->batch, outputs, dropout_of(*steps, 0, false));
+    work->model.predict(*(const Params*)steps->params, steps->inputs, steps->batch, outputs,
+                        dropout_of(*steps, 0, false));
 }
 
 EXPORT void gradients(Workspace* work, Steps* steps, float* grads) {
@@ -74,7 +79,7 @@ EXPORT void gradients(Workspace* work, Steps* steps, float* grads) {
     __builtin_memcpy(grads, &work->grads, sizeof(Params));
 }
 
-// On another thread, with a workspace of its own, until `finish`.
+// Runs on a helper thread, with its own workspace, and processes parts until `finish` is called.
 EXPORT void help(Workspace* work, Workspace* trainer, Steps* steps) {
     [[maybe_unused]] FlushDenormals flush;
     for (; !steps->team.finished; yield()) take_parts(*work, trainer->grads, *steps);
@@ -82,7 +87,7 @@ EXPORT void help(Workspace* work, Workspace* trainer, Steps* steps) {
 
 EXPORT void finish(Steps* steps) { steps->team.finished = 1; }
 
-// A step whose gradient is not finite has a loss of NaN, and is the last one taken.
+// Runs s.count steps. If a step's gradient is not finite, training stops, and the losses from that step on are NaN.
 EXPORT void train(Workspace* work, Steps* steps) {
     [[maybe_unused]] FlushDenormals flush;
     Steps& s = *steps;
@@ -98,7 +103,8 @@ EXPORT void train(Workspace* work, Steps* steps) {
             return;
         }
         float scale = s.hyper.clip > 0 && s.hyper.clip < norm + 1e-6f ? s.hyper.clip / (norm + 1e-6f) : 1.f;
-        Update update = {s.params, s.mean, s.square, grads, s.hyper, s.lr[i], scale, s.first + i, PARAMETERS - s.spared};
+        Update update = {s.params, s.exp_avg, s.exp_avg_sq, grads, s.hyper, s.lr[i], scale,
+                         s.first + i, PARAMETERS - s.no_decay};
         int64_t done = 0;
         for (const int64_t* m = s.matrices; m < s.matrices + 3 * s.matrix_count; m += 3) {
             update.adamw(done, m[0]);

@@ -1,4 +1,4 @@
-"""Bindings of the fused model kernels: one model's forward pass, backward pass and optimiser, many steps a call."""
+"""Python bindings of the fused model kernels. One call runs many training steps of one model."""
 
 import ctypes
 import threading
@@ -12,25 +12,26 @@ from torch import Tensor
 from fasticl_kernels.cpu.build import call, load, toolchain
 from fasticl_kernels.philox import drop_threshold
 
-# A part costs a few more passes over the weights, which this many uses of each weight make negligible.
-_PART_TOKENS, _MOST_PARTS = 512, 16
+# A batch is split into parts that threads can share. Each part costs a few extra passes over the weights, which is
+# negligible once a part has this many tokens.
+_PART_TOKENS, _MAX_PARTS = 512, 16
 _WIDEST_VECTOR = 64  # bytes
-_WIDE_READ_OUT = 256  # outputs, past which most weights are used only at the reads
+_WIDE_READ_OUT = 256  # with more outputs than this, most weights are in the read-out, which runs only at `reads`
 
 
 @dataclass(frozen=True, eq=False)
 class Shape:
-    """All that a build depends on."""
+    """Everything that a compiled model library depends on."""
 
-    code: str  # C++ that defines `Core`, for the layout `Form`
+    code: str  # C++ that defines the model as `Core`, given the data layout `Form` (see batch.h)
     tokens: int
-    reads: range
-    features: int  # of an input token, or the size of the vocabulary
-    symbols: bool
+    reads: range  # the token positions at which the model's output is read
+    features: int  # the size of an input token, or of the vocabulary if `symbols`
+    symbols: bool  # whether the inputs are token ids, not vectors
     outputs: int
-    classes: bool
-    constants: Tensor | None = None  # that the core starts with
-    half_vectors: bool = False  # of AVX-512
+    classes: bool  # whether the targets are class indices, not vectors
+    constants: Tensor | None = None  # the compiled module's constants, copied to the start of each workspace
+    half_vectors: bool = False  # use 8 lanes in place of AVX-512's 16
 
     def source(self) -> str:
         reads = f"Positions<{len(self.reads)}, {self.reads.start}, {self.reads.step}>"
@@ -41,13 +42,16 @@ class Shape:
 
 
 def fits_half_a_vector(sequences: int) -> bool:
+    """Returns whether the CPU has AVX-512 and the batch fills at most 8 of its 16 lanes."""
     return sequences <= 8 and "__AVX512VL__" in toolchain()[1]
 
 
 def hand_written(body: str, arguments: Sequence[int], table: bool, tokens: Sequence[int]) -> str:
-    """A shape's code. `body` is a class template, in the header of that name.
+    """Returns `Shape.code` for a model that has a hand-written C++ implementation.
 
-    `table` is as in network.h, and `tokens` are the numbers of tokens.h.
+    `body` names a class template in the header of the same name, and `arguments` are its integer template arguments.
+    `table` says whether the embedding is a look-up table (see network.h). `tokens` are the template arguments of
+    `Tokens` (see tokens.h).
     """
     numbers, runs = (", ".join(str(int(number)) for number in group) for group in (arguments, tokens))
     core = f"Network<Form, {body}<Tokens<{runs}>, Form::Reads, {numbers}>, {int(table)}>"
@@ -55,7 +59,10 @@ def hand_written(body: str, arguments: Sequence[int], table: bool, tokens: Seque
 
 
 class Hyper(ctypes.Structure):
-    """The optimiser's settings, as in optimiser.h. The rates are 1 - beta; a clip of 0 is none."""
+    """The optimiser's hyperparameters, laid out as `Hyper` in optimiser.h.
+
+    `mean_rate` is 1 - beta1 and `square_rate` is 1 - beta2. A `clip` of 0 turns gradient clipping off.
+    """
 
     _fields_ = (
         *((name, ctypes.c_float) for name in ("mean_rate", "square_rate", "eps", "weight_decay", "clip")),
@@ -64,10 +71,12 @@ class Hyper(ctypes.Structure):
 
 
 class _Steps(ctypes.Structure):
+    """The arguments of a call, laid out as `Steps` in model.cpp."""
+
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("params", "mean", "square", "inputs", "targets", "mask", "lr")),
+        *((name, ctypes.c_void_p) for name in ("params", "exp_avg", "exp_avg_sq", "inputs", "targets", "mask", "lr")),
         *((name, ctypes.c_void_p) for name in ("losses", "matrices", "muon_work", "seconds")),
-        *((name, ctypes.c_int64) for name in ("first", "count", "batch", "parts", "matrix_count", "spared", "seed")),
+        *((name, ctypes.c_int64) for name in ("first", "count", "batch", "parts", "matrix_count", "no_decay", "seed")),
         ("drop_threshold", ctypes.c_int64),
         ("hyper", Hyper),
         ("drop_scale", ctypes.c_float),
@@ -76,7 +85,7 @@ class _Steps(ctypes.Structure):
 
 
 def _address(name: str, tensor: Tensor, dtype: torch.dtype, elements: int) -> int:
-    """C++ trusts what it is given, so every buffer is checked here."""
+    """Validates a buffer and returns its address. The C++ code does no checks of its own."""
     if tensor.dtype != dtype or tensor.numel() != elements or not tensor.is_contiguous() or not tensor.is_cpu:
         raise ValueError(
             f"{name} must be {elements} contiguous {dtype} on the CPU, not {tensor.dtype} {list(tensor.shape)}."
@@ -85,19 +94,20 @@ def _address(name: str, tensor: Tensor, dtype: torch.dtype, elements: int) -> in
 
 
 class Kernel:
-    """The kernels of one shape, with the working memory of one model."""
+    """The compiled kernels for one shape, with the working memory for one model."""
 
     def __init__(
-        self, shape: Shape, dropout: float = 0.0, muon: Sequence[tuple[int, int, int]] = (), spared: int = 0
+        self, shape: Shape, dropout: float = 0.0, muon: Sequence[tuple[int, int, int]] = (), no_decay: int = 0
     ) -> None:
-        """`muon` lists the (offset, rows, columns) of the matrices that Muon updates in place of AdamW.
+        """Compiles or loads the kernels.
 
-        The last `spared` weights do not decay.
+        `muon` lists the (offset, rows, columns) of the matrices that Muon updates in place of AdamW. The last
+        `no_decay` parameters are exempt from weight decay.
         """
-        self.shape, self._dropout, self._spared = shape, dropout, spared
+        self.shape, self._dropout, self._no_decay = shape, dropout, no_decay
         self._library = load(shape.source())
         self.parameters = call(self._library.parameter_count)
-        self.seconds = torch.zeros(3, dtype=torch.float64)  # spent going forward, going backward, and in the optimiser
+        self.seconds = torch.zeros(3, dtype=torch.float64)  # in the forward pass, backward pass and optimiser
         self._work = self._workspace()
         self._helpers_work: list[Tensor] = []
         self._matrices = torch.tensor(muon, dtype=torch.int64)
@@ -105,20 +115,20 @@ class Kernel:
         self._muon_work = torch.zeros(floats, dtype=torch.float32)
 
     def _workspace(self) -> Tensor:
-        """From numpy, which asks Linux for huge pages. It starts at a multiple of the widest vector's size."""
+        """Allocates aligned, zeroed working memory. NumPy is used because it asks Linux for huge pages."""
         size = call(self._library.workspace_bytes)
-        room = torch.from_numpy(np.zeros(size + _WIDEST_VECTOR, np.uint8))
-        work = room[-room.data_ptr() % _WIDEST_VECTOR :][:size]
+        buffer = torch.from_numpy(np.zeros(size + _WIDEST_VECTOR, np.uint8))
+        work = buffer[-buffer.data_ptr() % _WIDEST_VECTOR :][:size]
         if self.shape.constants is not None:
             work.view(torch.float32)[: len(self.shape.constants)] = self.shape.constants
         return work
 
     def parts(self, batch: int) -> int:
-        """A batch's gradient is the sum of this many, however many threads share them."""
+        """Returns the number of parts into which a batch is split. It does not depend on the number of threads."""
         uses = len(self.shape.reads) if self.shape.outputs > _WIDE_READ_OUT else self.shape.tokens
         vectors = -(-batch // call(self._library.lanes))
-        most = max(1, min(batch * uses // _PART_TOKENS, vectors, _MOST_PARTS))
-        return 1 << (most.bit_length() - 1)  # a power of two shares out evenly
+        max_parts = max(1, min(batch * uses // _PART_TOKENS, vectors, _MAX_PARTS))
+        return 1 << (max_parts.bit_length() - 1)  # a power of two divides evenly among threads
 
     def _inputs(self, inputs: Tensor) -> int:
         if self.shape.symbols:
@@ -153,7 +163,10 @@ class Kernel:
         )
 
     def predict(self, params: Tensor, inputs: Tensor, seed: int = 0, step: int | None = None) -> Tensor:
-        """[sequences, reads, outputs]. With a step, attention has that step's dropout; nothing else has any."""
+        """Returns the model's outputs, [sequences, reads, outputs].
+
+        If `step` is given, attention uses that step's dropout mask. No other dropout is applied.
+        """
         steps = _Steps(
             params=_address("params", params, torch.float32, self.parameters),
             inputs=self._inputs(inputs),
@@ -169,26 +182,27 @@ class Kernel:
     def gradients(
         self, params: Tensor, inputs: Tensor, targets: Tensor, mask: Tensor | None, seed: int = 0, step: int = 0
     ) -> tuple[Tensor, Tensor]:
-        """One batch's loss, and its gradient [P]."""
+        """Returns one batch's loss and its gradient [P]."""
         loss, grads = params.new_empty(1), torch.empty_like(params)
         steps = self._steps(params, inputs, targets, mask, seed, step, loss)
         call(self._library.gradients, self._work, ctypes.byref(steps), grads)
         return loss[0], grads
 
     def train(
-        self, params: Tensor, mean: Tensor, square: Tensor, hyper: Hyper, lr: Tensor, seed: int, first: int,
+        self, params: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, hyper: Hyper, lr: Tensor, seed: int, first: int,
         inputs: Tensor, targets: Tensor, mask: Tensor | None, threads: int = 1,
     ) -> Tensor:  # fmt: skip
-        """Takes len(lr) steps in place, on that many batches laid end to end, and returns their losses.
+        """Takes len(lr) optimiser steps in place, from step `first`, and returns their losses.
 
-        From a step whose gradient is not finite onwards, the losses are NaN. `threads` changes no number.
+        `inputs`, `targets` and `mask` hold the batches of all the steps, concatenated. If a step's gradient is not
+        finite, training stops there, and the losses from that step on are NaN. The results do not depend on `threads`.
         """
         losses = params.new_empty(len(lr))
         steps = self._steps(params, inputs, targets, mask, seed, first, losses)
-        steps.mean = _address("mean", mean, torch.float32, self.parameters)
-        steps.square = _address("square", square, torch.float32, self.parameters)
+        steps.exp_avg = _address("exp_avg", exp_avg, torch.float32, self.parameters)
+        steps.exp_avg_sq = _address("exp_avg_sq", exp_avg_sq, torch.float32, self.parameters)
         steps.lr = _address("lr", lr, torch.float32, len(lr))
-        steps.hyper, steps.spared = hyper, self._spared
+        steps.hyper, steps.no_decay = hyper, self._no_decay
         steps.matrices, steps.matrix_count = self._matrices.data_ptr(), len(self._matrices)
         steps.muon_work, steps.seconds = self._muon_work.data_ptr(), self.seconds.data_ptr()
         count = min(threads, steps.parts) - 1

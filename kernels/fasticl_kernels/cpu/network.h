@@ -1,25 +1,25 @@
-// The Core of the hand-written models: the embedding and the read-out, around a Body.
+// The Core of the hand-written models: an embedding, a Body (transformer.h, mamba.h or recurrent.h) and a read-out.
 #pragma once
 #include "batch.h"
 #include "norm.h"
 #include "tokens.h"
 
-// With TABLE, the embedding is a table of the tokens, and otherwise a linear layer.
+// The embedding is a look-up table if TABLE is true, and a linear layer otherwise.
 template <class Form, class Body, bool TABLE> struct Network {
     static constexpr int D = Body::WIDTH, T = Form::T, R = Form::R, FEATURES = Form::FEATURES, OUTPUTS = Form::OUTPUTS;
     using Reads = typename Form::Reads;
     using Readout = Projection<R, D, OUTPUTS, true, Body::FINAL_NORM>;
 
     struct Params {  // in the order of the flat buffer
-        Either<TABLE, Linear<D, FEATURES, false>, Linear<FEATURES, D>> embed;
+        Conditional<TABLE, Linear<D, FEATURES, false>, Linear<FEATURES, D>> embed;
         typename Body::Params body;
         typename Readout::Params readout;
     };
 
-    Buffer<T, FEATURES> input;  // tokens are one-hot: vocabularies are small, and a product beats a gather
+    Buffer<T, FEATURES> input;  // one-hot: for small vocabularies, a matrix product is faster than a gather
     Buffer<T, D> stream;        // the residual stream, then its gradient
     Buffer<R, D> scratch;
-    Buffer<R, OUTPUTS> outputs;  // then their gradient
+    Buffer<R, OUTPUTS> outputs;  // the outputs, then their gradient
     Body body;
     Readout readout;
 
@@ -37,7 +37,8 @@ template <class Form, class Body, bool TABLE> struct Network {
                 for (int f = 0; f < FEATURES; f++) input[t][f] = gather(inputs, T * FEATURES, t * FEATURES + f, count);
             }
         }
-        if constexpr (TABLE) linear_input_grad<STORE, T>(p.embed, input.view(), stream.view());  // the table is [token][D]
+        // A table is stored [token][D], the transpose of a linear layer's weight.
+        if constexpr (TABLE) linear_input_grad<STORE, T>(p.embed, input.view(), stream.view());
         else linear<STORE, T>(p.embed, input.view(), stream.view());
         body.forward(p.body, stream.view(), dropout);
         readout.forward(p.readout, Reads::of(stream.view()), output());

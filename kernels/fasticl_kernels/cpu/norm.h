@@ -1,5 +1,5 @@
-// Layer norm. Its gain and shift are folded into the linear layer that follows, once a step, so they cost nothing
-// per token.
+// Layer norm. Its gain and shift are folded into the following linear layer once per step, so they cost nothing per
+// token.
 #pragma once
 #include "linear.h"
 
@@ -19,24 +19,27 @@ template <int T, int D> struct Normed {
                 vec centred = x[t + r][i] - mean[r];
                 variance[r] += centred * centred;
             }
-            UNROLL for (int r = 0; r < R; r++) scale[t + r] = variance[r] = 1.f / square_root(variance[r] * (1.f / D) + 1e-5f);
+            UNROLL for (int r = 0; r < R; r++)
+                scale[t + r] = variance[r] = 1.f / square_root(variance[r] * (1.f / D) + 1e-5f);
 #pragma GCC unroll 2
             for (int i = 0; i < D; i++)
                 UNROLL for (int r = 0; r < R; r++) value[t + r][i] = (x[t + r][i] - mean[r]) * variance[r];
         });
     }
 
-    // dx += the gradient through the norm. dy has zero mean over features already: see Folded.
+    // dx += the gradient through the norm. dy already has zero mean over the features: see Folded.
     template <class DY, class DX> NOINLINE void backward(DY dy, DX dx) {
         for_tiles<T, 4>([&](auto tokens, int t) ALWAYS {
             constexpr int R = tokens();
-            vec along[R] = {}, factor[R];
-#pragma GCC unroll 2
-            for (int i = 0; i < D; i++) UNROLL for (int r = 0; r < R; r++) along[r] += dy[t + r][i] * value[t + r][i];
-            UNROLL for (int r = 0; r < R; r++) along[r] *= 1.f / D, factor[r] = scale[t + r];
+            vec mean_product[R] = {}, factor[R];
 #pragma GCC unroll 2
             for (int i = 0; i < D; i++)
-                UNROLL for (int r = 0; r < R; r++) dx[t + r][i] += (dy[t + r][i] - along[r] * value[t + r][i]) * factor[r];
+                UNROLL for (int r = 0; r < R; r++) mean_product[r] += dy[t + r][i] * value[t + r][i];
+            UNROLL for (int r = 0; r < R; r++) mean_product[r] *= 1.f / D, factor[r] = scale[t + r];
+#pragma GCC unroll 2
+            for (int i = 0; i < D; i++)
+                UNROLL for (int r = 0; r < R; r++)
+                    dx[t + r][i] += (dy[t + r][i] - mean_product[r] * value[t + r][i]) * factor[r];
         });
     }
 };
@@ -47,8 +50,9 @@ template <int IN, int OUT, bool BIAS> struct NormLinear {
     Linear<IN, OUT, BIAS> linear;
 };
 
-// A NormLinear as one linear layer on normed inputs. Each row of weights is centred: that changes no output, since
-// the inputs have zero mean, and it gives the input gradient the zero mean that the norm's backward pass needs.
+// A NormLinear folded into one linear layer on normalised inputs. Each row of weights is centred. This changes no
+// output, because the inputs have zero mean, and it gives the input gradient the zero mean that the norm's backward
+// pass needs.
 template <int IN, int OUT> struct Folded {
     Linear<IN, OUT> layer, grad;
 
@@ -60,14 +64,16 @@ template <int IN, int OUT> struct Folded {
             for_tiles<IN, LANES>([&](auto inputs, int i) ALWAYS {
                 UNROLL for (int c = 0; c < C; c++) {
                     vec weight = load<inputs()>(p.linear.weight[first + c] + i);
-                    shifted[c] += weight * load<inputs()>(p.shift + i), gained[c] += weight * load<inputs()>(p.gain + i);
+                    shifted[c] += weight * load<inputs()>(p.shift + i),
+                    gained[c] += weight * load<inputs()>(p.gain + i);
                 }
             });
             add_lane_sums(bias, shifted), add_lane_sums(mean, gained);
             UNROLL for (int c = 0; c < C; c++) {
                 const int o = first + c;
 #pragma omp simd
-                for (int i = 0; i < IN; i++) layer.weight[o][i] = p.linear.weight[o][i] * p.gain[i] - mean[c] * (1.f / IN);
+                for (int i = 0; i < IN; i++)
+                    layer.weight[o][i] = p.linear.weight[o][i] * p.gain[i] - mean[c] * (1.f / IN);
                 layer.bias[o] = BIAS ? bias[c] + p.linear.bias[o] : bias[c];
             }
         });
@@ -87,7 +93,7 @@ template <int IN, int OUT> struct Folded {
     }
 };
 
-// A linear layer on T tokens of the residual stream, behind a norm or bare.
+// A linear layer on T tokens of the residual stream, with a layer norm before it if NORM is true.
 template <int T, int IN, int OUT, bool BIAS, bool NORM> struct Projection {
     using Params = NormLinear<IN, OUT, BIAS>;
     Folded<IN, OUT> folded;
@@ -96,9 +102,9 @@ template <int T, int IN, int OUT, bool BIAS, bool NORM> struct Projection {
     void prepare(const Params& p) { folded.fold(p); }
     void finish(const Params& p, Params& g) { folded.unfold(p, g); }
 
-    template <Finish FINISH = STORE, class X, class Y> void forward(const Params&, X x, Y y) {
+    template <Epilogue EPILOGUE = STORE, class X, class Y> void forward(const Params&, X x, Y y) {
         normed.forward(x);
-        linear<FINISH, T>(folded.layer, normed.value.view(), y);
+        linear<EPILOGUE, T>(folded.layer, normed.value.view(), y);
     }
 
     // Adds to dx.
@@ -116,9 +122,9 @@ template <int T, int IN, int OUT, bool BIAS> struct Projection<T, IN, OUT, BIAS,
     void prepare(const Params&) {}
     void finish(const Params&, Params&) {}
 
-    template <Finish FINISH = STORE, class X, class Y> void forward(const Params& p, X x, Y y) {
+    template <Epilogue EPILOGUE = STORE, class X, class Y> void forward(const Params& p, X x, Y y) {
         for (int t = 0; t < T; t++) __builtin_memcpy(input[t], x[t], IN * sizeof(vec));
-        linear<FINISH, T>(p, input.view(), y);
+        linear<EPILOGUE, T>(p, input.view(), y);
     }
 
     template <class DY, class DX> void backward(const Params& p, Params& g, DY dy, DX dx, View<padded(IN)>) {

@@ -3,8 +3,8 @@
 #include "tile.h"
 
 struct Hyper {
-    float mean_rate, square_rate, eps, weight_decay, clip;  // the rates are 1 - beta
-    int32_t is_sgd;                                         // in place of AdamW and Muon
+    float mean_rate, square_rate, eps, weight_decay, clip;  // the two rates are 1 - beta1 and 1 - beta2
+    int32_t is_sgd;                                         // if set, SGD replaces AdamW and Muon
 };
 
 INLINE float norm_of(const float* values, int64_t count) {
@@ -15,51 +15,59 @@ INLINE float norm_of(const float* values, int64_t count) {
 }
 
 struct Update {
-    float *params, *mean, *square;
+    float *params, *exp_avg, *exp_avg_sq;
     const float* grads;
     Hyper hyper;
     float lr, grad_scale;
     int64_t step;       // from 0
-    int64_t decay_end;  // the weights from here on do not decay
+    int64_t decay_end;  // parameters from this index on are exempt from weight decay
 
-    float kept_share(int64_t place) const { return place < decay_end ? 1 - lr * hyper.weight_decay : 1; }
+    float decay_factor(int64_t index) const { return index < decay_end ? 1 - lr * hyper.weight_decay : 1; }
 
     NOINLINE void adamw(int64_t begin, int64_t end) const {
         if (begin < decay_end && decay_end < end) return adamw(begin, decay_end), adamw(decay_end, end);
         const Update u = *this;  // a local copy, which the stores below cannot alias
-        float stride = float(lr / (1 - __builtin_pow(1.0 - hyper.mean_rate, double(step + 1))));
-        float unbias = float(1 / __builtin_sqrt(1 - __builtin_pow(1.0 - hyper.square_rate, double(step + 1))));
-        float keep = kept_share(begin);
+        float step_size = float(lr / (1 - __builtin_pow(1.0 - hyper.mean_rate, double(step + 1))));
+        float rsqrt_correction2 =
+            float(1 / __builtin_sqrt(1 - __builtin_pow(1.0 - hyper.square_rate, double(step + 1))));
+        float decay = decay_factor(begin);
 #pragma omp simd
         for (int64_t i = begin; i < end; i++) {
             float g = u.grads[i] * u.grad_scale;
-            float m = u.mean[i] += (g - u.mean[i]) * u.hyper.mean_rate;
-            float v = u.square[i] += (g * g - u.square[i]) * u.hyper.square_rate;
-            u.params[i] = u.params[i] * keep - stride * m / (__builtin_sqrtf(v) * unbias + u.hyper.eps);
+            float m = u.exp_avg[i] += (g - u.exp_avg[i]) * u.hyper.mean_rate;
+            float v = u.exp_avg_sq[i] += (g * g - u.exp_avg_sq[i]) * u.hyper.square_rate;
+            u.params[i] = u.params[i] * decay - step_size * m / (__builtin_sqrtf(v) * rsqrt_correction2 + u.hyper.eps);
         }
     }
 
     NOINLINE void sgd(int64_t count) const {
         const Update u = *this;
 #pragma omp simd
-        for (int64_t i = 0; i < count; i++) u.params[i] = u.params[i] * u.kept_share(i) - u.lr * u.grad_scale * u.grads[i];
+        for (int64_t i = 0; i < count; i++)
+            u.params[i] = u.params[i] * u.decay_factor(i) - u.lr * u.grad_scale * u.grads[i];
     }
 
     static constexpr int PAD = LANES < 8 ? 8 : LANES;
-    static constexpr int64_t muon_floats(int rows, int columns) { return 4 * int64_t(round_up(rows, PAD)) * round_up(columns, PAD); }
+    static constexpr int64_t muon_floats(int rows, int columns) {
+        return 4 * int64_t(round_up(rows, PAD)) * round_up(columns, PAD);
+    }
 
-    // out = own_factor * own + factor * left @ right, all `width` wide; left[r][k] is at r * row_stride + k * k_stride.
-    static NOINLINE void small_product(float* out, float own_factor, const float* own, float factor, const float* left,
-                                       int row_stride, int k_stride, const float* right, int rows, int inner, int width) {
+    // out = beta * addend + alpha * left @ right. out, addend and right have `width` columns, and left[r][k] is at r *
+    // row_stride + k * k_stride.
+    static NOINLINE void small_product(float* out, float beta, const float* addend, float alpha, const float* left,
+                                       int row_stride, int k_stride, const float* right, int rows, int inner,
+                                       int width) {
         auto band = [&](auto height, auto vectors, ptrdiff_t r0) ALWAYS {
             for (int c0 = 0; c0 < width; c0 += vectors() * LANES) {
                 vec sum[height()][vectors()] = {};
                 const float* from = left + r0 * row_stride;
-                multiply(sum, 0, inner, [&](int r, ptrdiff_t k) ALWAYS { return splat(from[r * row_stride + k * k_stride]); },
-                         [&](int c, ptrdiff_t k) ALWAYS { return ((const vec*)(right + k * width + c0))[c]; });
+                multiply(
+                    sum, 0, inner,
+                    [&](int r, ptrdiff_t k) ALWAYS { return splat(from[r * row_stride + k * k_stride]); },
+                    [&](int c, ptrdiff_t k) ALWAYS { return ((const vec*)(right + k * width + c0))[c]; });
                 for_each(sum, [&](int r, int c, vec& s) ALWAYS {
                     ptrdiff_t at = (r0 + r) * width + c0 + c * LANES;
-                    *(vec*)(out + at) = own_factor * *(const vec*)(own + at) + factor * s;
+                    *(vec*)(out + at) = beta * *(const vec*)(addend + at) + alpha * s;
                 });
             }
             return height();
@@ -71,19 +79,21 @@ struct Update {
         }
     }
 
-    // fasticl/optimisers/muon.py defines this step. `work` holds muon_floats(rows, columns); the matrix goes into it upright, zero-padded.
+    // fasticl/optimisers/muon.py defines this update. `work` has room for muon_floats(rows, columns) floats. The matrix
+    // is copied into it zero-padded, and transposed if it has more columns than rows.
     NOINLINE void muon(int64_t begin, int rows, int columns, float* work) const {
         const Update u = *this;
-        const bool flip = rows < columns;
-        const int tall = round_up(flip ? columns : rows, PAD), width = round_up(flip ? rows : columns, PAD);
-        const ptrdiff_t size = ptrdiff_t(tall) * width, row_step = flip ? 1 : width, column_step = flip ? width : 1;
+        const bool transposed = rows < columns;
+        const int tall = round_up(transposed ? columns : rows, PAD), width = round_up(transposed ? rows : columns, PAD);
+        const ptrdiff_t size = ptrdiff_t(tall) * width, row_step = transposed ? 1 : width,
+                        column_step = transposed ? width : 1;
         float *x = work, *next = x + size, *gram = next + size, *polynomial = gram + ptrdiff_t(width) * width;
         __builtin_memset(x, 0, size * sizeof(float));
         for (int64_t r = 0; r < rows; r++)
 #pragma omp simd
             for (int c = 0; c < columns; c++) {
                 int64_t i = begin + r * columns + c;
-                float g = u.grads[i] * u.grad_scale, m = u.mean[i] += (g - u.mean[i]) * u.hyper.mean_rate;
+                float g = u.grads[i] * u.grad_scale, m = u.exp_avg[i] += (g - u.exp_avg[i]) * u.hyper.mean_rate;
                 x[r * row_step + c * column_step] = m + (g - m) * u.hyper.mean_rate;
             }
         float inverse = 1 / __builtin_fmaxf(norm_of(x, size), 1e-7f);
@@ -93,15 +103,15 @@ struct Update {
             small_product(gram, 0, x, 1, x, 1, width, x, width, tall, width);
             small_product(polynomial, -4.775f, gram, 2.0315f, gram, width, 1, gram, width, width, width);
             small_product(next, 3.4445f, x, 1, x, width, 1, polynomial, tall, width, width);
-            float* older = x;
-            x = next, next = older;
+            float* previous = x;
+            x = next, next = previous;
         }
-        float keep = kept_share(begin), stride = lr * 0.2f * __builtin_sqrtf(float(flip ? columns : rows));
+        float decay = decay_factor(begin), step_size = lr * 0.2f * __builtin_sqrtf(float(transposed ? columns : rows));
         for (int64_t r = 0; r < rows; r++)
 #pragma omp simd
             for (int c = 0; c < columns; c++) {
                 float& param = u.params[begin + r * columns + c];
-                param = param * keep - stride * x[r * row_step + c * column_step];
+                param = param * decay - step_size * x[r * row_step + c * column_step];
             }
     }
 };

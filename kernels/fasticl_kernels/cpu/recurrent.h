@@ -16,9 +16,9 @@ template <class Tokens, class Reads, int D, int LAYERS, int GATES> struct Recurr
     };
 
     struct Layer {
-        Buffer<T, G> gates;       // activated; then the gradient of from_input's output
-        Buffer<T + 1, D> state;   // row t + 1 follows token t; row 0 stays zero
-        Buffer<T + 1, D> cell;    // LSTM only, likewise
+        Buffer<T, G> gates;       // the gates after activation; later the gradient of from_input's output
+        Buffer<T + 1, D> state;   // row t + 1 is the state after token t; row 0 stays zero
+        Buffer<T + 1, D> cell;    // the LSTM's cell state, indexed in the same way
         Buffer<T, LSTM ? D : G> extra;  // LSTM: tanh(cell). GRU: from_state's output, then its gradient
 
         void forward(const LayerParams& p, Stream input) {
@@ -37,8 +37,8 @@ template <class Tokens, class Reads, int D, int LAYERS, int GATES> struct Recurr
                     linear<STORE, 1>(p.from_state, state.view().from_token(from), extra.view().from_token(t));
                     for (int i = 0; i < 2 * D; i++) g[i] = sigmoid(g[i] + e[i]);
                     for (int i = 0; i < D; i++) {
-                        vec fresh = g[2 * D + i] = hyperbolic_tangent(g[2 * D + i] + g[i] * e[2 * D + i]);
-                        state[t + 1][i] = fresh + g[D + i] * (state[from][i] - fresh);
+                        vec new_gate = g[2 * D + i] = hyperbolic_tangent(g[2 * D + i] + g[i] * e[2 * D + i]);
+                        state[t + 1][i] = new_gate + g[D + i] * (state[from][i] - new_gate);
                     }
                 }
             }
@@ -50,8 +50,10 @@ template <class Tokens, class Reads, int D, int LAYERS, int GATES> struct Recurr
                 if constexpr (LSTM) return gates.view();
                 else return extra.view();
             }();
-            // The outputs are no longer read, so row t can be the state that token t started from.
-            for (int j = 1; j < Tokens::QUERIES; j++) __builtin_memcpy(state[Tokens::first_of(j)], state[Tokens::PREFIX], D * sizeof(vec));
+            // The backward pass does not read the outputs, so row t can be overwritten with the state that token t
+            // started from.
+            for (int j = 1; j < Tokens::QUERIES; j++)
+                __builtin_memcpy(state[Tokens::first_of(j)], state[Tokens::PREFIX], D * sizeof(vec));
             vec d_cell[D] = {}, d_cell_after_prefix[D] = {};
             for (int t = T - 1; t >= 0; t--) {
                 vec *g = gates[t], *e = extra[t];
@@ -60,20 +62,21 @@ template <class Tokens, class Reads, int D, int LAYERS, int GATES> struct Recurr
                 for (int i = 0; i < D; i++) {
                     vec dh = dx[t][i];
                     if constexpr (LSTM) {
-                        vec in = g[i], forget = g[D + i], fresh = g[2 * D + i], out = g[3 * D + i];
-                        vec dc = d_cell[i] + dh * out * (1.f - e[i] * e[i]);
-                        g[i] = dc * fresh * in * (1.f - in);
-                        g[D + i] = dc * cell[before + 1][i] * forget * (1.f - forget);
-                        g[2 * D + i] = dc * in * (1.f - fresh * fresh);
-                        g[3 * D + i] = dh * e[i] * out * (1.f - out);
-                        d_cell[i] = dc * forget;
+                        vec input_gate = g[i], forget_gate = g[D + i], cell_gate = g[2 * D + i],
+                            output_gate = g[3 * D + i];
+                        vec dc = d_cell[i] + dh * output_gate * (1.f - e[i] * e[i]);
+                        g[i] = dc * cell_gate * input_gate * (1.f - input_gate);
+                        g[D + i] = dc * cell[before + 1][i] * forget_gate * (1.f - forget_gate);
+                        g[2 * D + i] = dc * input_gate * (1.f - cell_gate * cell_gate);
+                        g[3 * D + i] = dh * e[i] * output_gate * (1.f - output_gate);
+                        d_cell[i] = dc * forget_gate;
                     } else {
-                        vec reset = g[i], update = g[D + i], fresh = g[2 * D + i];
-                        vec d_fresh = g[2 * D + i] = dh * (1.f - update) * (1.f - fresh * fresh);
-                        e[i] = g[i] = d_fresh * e[2 * D + i] * reset * (1.f - reset);
-                        e[D + i] = g[D + i] = dh * (state[t][i] - fresh) * update * (1.f - update);
-                        e[2 * D + i] = d_fresh * reset;
-                        if (t) dx[before][i] += dh * update;
+                        vec reset_gate = g[i], update_gate = g[D + i], new_gate = g[2 * D + i];
+                        vec d_new_gate = g[2 * D + i] = dh * (1.f - update_gate) * (1.f - new_gate * new_gate);
+                        e[i] = g[i] = d_new_gate * e[2 * D + i] * reset_gate * (1.f - reset_gate);
+                        e[D + i] = g[D + i] = dh * (state[t][i] - new_gate) * update_gate * (1.f - update_gate);
+                        e[2 * D + i] = d_new_gate * reset_gate;
+                        if (t) dx[before][i] += dh * update_gate;
                     }
                 }
                 if (t) linear_input_grad<ADD, 1>(p.from_state, d_from_state.from_token(t), dx.from_token(before));

@@ -1,4 +1,4 @@
-"""Bindings of the native samplers. Each fills many steps of one model in a call."""
+"""Python bindings of the C++ samplers. One call samples the batches of many steps for one model."""
 
 import ctypes
 
@@ -10,7 +10,7 @@ from fasticl_kernels.hcg_tokens import HcgTables, prompt_length
 
 
 def library() -> ctypes.CDLL:
-    """Raises BuildError where the samplers cannot be built."""
+    """Returns the compiled samplers. Raises a BuildError if they cannot be built."""
     return load("#include <samplers.cpp>\n")
 
 
@@ -42,11 +42,11 @@ def cap_steps(
     examples: int,
     dim: int,
 ) -> tuple[Tensor, Tensor]:
-    """`cap_batch` of one model for consecutive steps: tokens and labels, with steps x batch sequences."""
+    """Returns one model's `cap_batch` tokens and labels for consecutive steps, as steps * batch sequences."""
     tokens = torch.empty(len(steps) * batch, 2 * examples - 1, dim, dtype=torch.float32)
     labels = torch.empty(len(steps) * batch, examples, dtype=torch.float32)
-    where = seed, stream, steps.start, len(steps), batch
-    call(library().cap_batch, *where, table, pool, float(noise_std), examples, dim, tokens, labels)
+    counter_range = seed, stream, steps.start, len(steps), batch
+    call(library().cap_batch, *counter_range, table, pool, float(noise_std), examples, dim, tokens, labels)
     return tokens, labels
 
 
@@ -54,16 +54,28 @@ def hcg_steps(
     seed: int, stream: int, steps: range, batch: int, tables: HcgTables, examples: int, prefix: bool,
     named_blanks: bool, queries: int = 1,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Tokens and targets [steps x batch, length - 1] of `whole_prompts` for the first model of `tables`."""
+    """Returns tokens and targets [steps * batch, length - 1] of `whole_prompts`, for the first model of `tables`."""
     classes, teaching, count, thresholds, optimal, _ = (table[0].contiguous() for table in tables)
     inputs, rows = len(thresholds), classes.shape[1]
     if max(rows, examples) > 128 or inputs > 62:
-        raise ValueError(f"At most 128 rows and examples and 62 inputs fit, not {rows}, {examples} and {inputs}.")
+        raise ValueError(
+            f"The CPU sampler supports at most 128 rows, 128 examples and 62 inputs, not {rows}, {examples} and "
+            f"{inputs}."
+        )
     length = prompt_length(inputs, rows, examples, prefix) - 1
     tokens, targets = (torch.empty(len(steps) * batch, length, dtype=torch.int64) for _ in range(2))
-    where = seed, stream, steps.start, len(steps), batch
+    counter_range = seed, stream, steps.start, len(steps), batch
     shape = inputs, rows, examples, prefix, named_blanks, queries
     call(
-        library().hcg_prompts, *where, classes, teaching, int(count), thresholds, int(optimal), *shape, tokens, targets
+        library().hcg_prompts,
+        *counter_range,
+        classes,
+        teaching,
+        int(count),
+        thresholds,
+        int(optimal),
+        *shape,
+        tokens,
+        targets,
     )
     return tokens, targets

@@ -1,5 +1,6 @@
-// All that the kernels take from outside the language. They include no C++ header, and call only a few functions of
-// the C library. So a bare compiler can build them, which is how build.py uses zig on Windows.
+// Everything that the kernels need from the operating system. They include no C++ standard header and call only a few
+// functions of the C library, so a compiler without a C++ library can build them. build.py relies on this to use zig on
+// Windows.
 #pragma once
 
 typedef __INT32_TYPE__ int32_t;
@@ -11,18 +12,20 @@ typedef __SIZE_TYPE__ size_t;
 
 constexpr float INFINITE = __builtin_inff(), NOT_A_NUMBER = __builtin_nanf("");
 
+// Conditional<FIRST, A, B> is A if FIRST is true and B otherwise, like std::conditional_t.
 template <bool FIRST, class A, class B> struct Choice { using Type = A; };
 template <class A, class B> struct Choice<false, A, B> { using Type = B; };
-template <bool FIRST, class A, class B> using Either = typename Choice<FIRST, A, B>::Type;
+template <bool FIRST, class A, class B> using Conditional = typename Choice<FIRST, A, B>::Type;
 
 #ifdef _WIN32
 #define EXPORT extern "C" __declspec(dllexport)
-extern "C" __declspec(dllimport) int QueryPerformanceCounter(int64_t*), QueryPerformanceFrequency(int64_t*), SwitchToThread();
+extern "C" __declspec(dllimport) int QueryPerformanceCounter(int64_t*), QueryPerformanceFrequency(int64_t*),
+    SwitchToThread();
 
 inline double now() {
-    int64_t ticks, ticks_a_second;
-    QueryPerformanceCounter(&ticks), QueryPerformanceFrequency(&ticks_a_second);
-    return double(ticks) / double(ticks_a_second);
+    int64_t ticks, ticks_per_second;
+    QueryPerformanceCounter(&ticks), QueryPerformanceFrequency(&ticks_per_second);
+    return double(ticks) / double(ticks_per_second);
 }
 inline void yield() { SwitchToThread(); }
 #else

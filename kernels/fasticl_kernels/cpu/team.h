@@ -1,5 +1,5 @@
-// Lets threads share the parts of each step's batch. Any thread may take any part, and may join late or never.
-// Parts are summed in their order, so the result does not depend on who took which.
+// Shares the parts of each step's batch among threads. Any thread may take any part, and a thread may join late or
+// never. The parts are summed in a fixed order, so the result does not depend on which thread took which part.
 #pragma once
 #include "system.h"
 
@@ -10,11 +10,11 @@ struct Atomic {
     bool advance_from(int64_t seen) { return __sync_bool_compare_and_swap(&value, seen, seen + 1); }
 };
 
-// Zeroed by the caller. Parts are numbered on from step to step.
+// Zeroed by the caller. Part numbers keep increasing from one step to the next.
 struct Team {
     Atomic offered, taken, summed, finished;
 
-    // A part that nobody has, or -1.
+    // Claims the next available part and returns its number, or returns -1 if there is none.
     int64_t take() {
         for (int64_t part; (part = taken) < offered;)
             if (taken.advance_from(part)) return part;

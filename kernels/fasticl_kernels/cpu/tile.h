@@ -1,4 +1,4 @@
-// Activation buffers, and the one register-blocked product that every layer is made of.
+// Activation buffers, and the register-blocked matrix product on which every layer is built.
 #pragma once
 #include "vec.h"
 
@@ -10,8 +10,9 @@ template <int STRIDE> struct View {
     INLINE View from_token(int token) const { return {(*this)[token]}; }
 };
 
-// The stride of a buffer's rows. An odd number of cache lines spreads a column over all the L1 cache's sets. One line
-// more than a multiple of the sets would put each row nearly on top of the last, so that stride is passed over.
+// padded() gives the stride of a buffer's rows. A stride of an odd number of cache lines spreads a column over all the
+// sets of the L1 cache. A stride of one line more than a multiple of the number of sets would map each row to nearly
+// the same sets as the previous row, so that stride is skipped.
 constexpr int CACHE_LINE = 64, CACHE_SETS = 64;
 constexpr int padded(int features) {
     constexpr int PER_LINE = CACHE_LINE / sizeof(vec);
@@ -38,7 +39,8 @@ template <int N> struct Number {
     constexpr int operator()() const { return N; }
 };
 
-// Calls f(size, first) over [0, N) in tiles of TILE, then once for the rest; `size` is a compile-time constant.
+// Calls f(size, first) for each full tile of [0, N), and then once for the remainder. `size` is a compile-time
+// constant.
 template <int N, int TILE, class F> INLINE void for_tiles(F f) {
     if constexpr (N >= TILE) {
 #pragma GCC unroll 1
@@ -56,21 +58,21 @@ INLINE void multiply(vec (&sum)[R][C], int begin, int end, Left left, Right righ
             vec held[R];
             UNROLL for (int r = 0; r < R; r++) held[r] = in_register(left(r, k));
             UNROLL for (int c = 0; c < C; c++) {
-                vec passing = in_register(right(c, k));
-                UNROLL for (int r = 0; r < R; r++) sum[r][c] += held[r] * passing;
+                vec streamed = in_register(right(c, k));
+                UNROLL for (int r = 0; r < R; r++) sum[r][c] += held[r] * streamed;
             }
         } else {
             vec held[C];
             UNROLL for (int c = 0; c < C; c++) held[c] = in_register(right(c, k));
             UNROLL for (int r = 0; r < R; r++) {
-                vec passing = in_register(left(r, k));
-                UNROLL for (int c = 0; c < C; c++) sum[r][c] += passing * held[c];
+                vec streamed = in_register(left(r, k));
+                UNROLL for (int c = 0; c < C; c++) sum[r][c] += streamed * held[c];
             }
         }
     }
 }
 
-// The same for k below K. A short sum is written out, so that all its addresses are constants.
+// The same for k in [0, K). A short sum is fully unrolled, so that all its addresses are constants.
 template <int K, int R, int C, class Left, class Right> INLINE void multiply(vec (&sum)[R][C], Left left, Right right) {
     if constexpr (K > 8) multiply(sum, 0, K, left, right);
     else UNROLL for (int k = 0; k < K; k++) multiply(sum, k, k + 1, left, right);
@@ -80,11 +82,12 @@ template <int R, int C, class F> INLINE void for_each(vec (&sum)[R][C], F f) {
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int c = 0; c < C; c++) f(r, c, sum[r][c]);
 }
 
-// Tile height when both operands come from memory as vectors: 4 x 4 + 5 of 32 registers, 3 x 4 + 4 of 16.
+// The tile height when both operands are vectors loaded from memory. A 4 x 4 tile needs 16 + 5 of 32 registers, and a 3
+// x 4 tile needs 12 + 4 of 16.
 constexpr int SQUARE_ROWS = REGISTERS == 32 ? 4 : 3;
 
-// The tile when one operand is weights: 24 + 5 of 32 registers or 12 + 4 of 16. Long sums take fewer rows of the other,
-// so that those stay in the L1 cache.
+// The tile shape when one operand is a weight matrix. It needs 24 + 5 of 32 registers, or 12 + 4 of 16. With a long
+// inner dimension the tile has fewer rows of activations, so that they stay in the L1 cache.
 constexpr int weight_rows(int inner) { return REGISTERS == 16 ? 3 : inner > 64 ? 4 : 6; }
 constexpr int weight_columns(int inner) { return REGISTERS == 32 && inner > 64 ? 6 : 4; }
 
@@ -108,7 +111,8 @@ template <class Half, class Whole> INLINE void add_halves(Half& sum, const Whole
     sum = parts.half[0] + parts.half[1];
 }
 
-// out[c] += the sum over lanes of sums[c]: the only place where sequences meet. Four sums share their shuffles.
+// out[c] += the sum over lanes of sums[c]. This adds up different sequences' contributions. Up to four sums are reduced
+// together, so that they share their shuffles.
 template <int C> INLINE void add_lane_sums(float* out, const vec (&sums)[C]) {
     static_assert(C <= 4);
     vec mixed = add_pairs(add_pairs(sums[0], sums[1 % C]), add_pairs(sums[2 % C], sums[3 % C]));

@@ -1,15 +1,16 @@
-// A pre-norm GPT-2-style body with learned positions. The last block runs only where the loss reads.
+// A pre-norm, GPT-2-style transformer body with learned position embeddings. The last block computes its outputs only
+// at the positions that the loss reads.
 #pragma once
 #include "attention.h"
 #include "long_attention.h"
 #include "norm.h"
 
-template <class Tokens, class Reads, int D, int LAYERS, int HEADS, int F, bool QKV_BIAS, bool DROPS, bool DROPS_EMBEDDING, bool GELU,
-          int LOCAL_LAYERS>
+template <class Tokens, class Reads, int D, int LAYERS, int HEADS, int F, bool QKV_BIAS, bool DROPS,
+          bool DROPS_EMBEDDING, bool GELU, int LOCAL_LAYERS>
 struct Transformer {
     static constexpr int T = Tokens::COUNT, WIDTH = D, SIZE = D / HEADS;
-    static constexpr bool FINAL_NORM = true, SHARES = Tokens::QUERIES > 0;
-    static_assert(!SHARES || (!DROPS && Reads::COUNT == T));
+    static constexpr bool FINAL_NORM = true, SHARED_PREFIX = Tokens::QUERIES > 0;
+    static_assert(!SHARED_PREFIX || (!DROPS && Reads::COUNT == T));
     using Stream = View<padded(D)>;
 
     struct BlockParams {
@@ -19,7 +20,7 @@ struct Transformer {
         Linear<F, D> down;
     };
     struct Params {
-        float position[Tokens::PLACES][D];
+        float position[Tokens::POSITIONS][D];
         BlockParams blocks[LAYERS];
     };
 
@@ -28,24 +29,26 @@ struct Transformer {
         Buffer<DROPS ? T : 1, D> branch;
     };
 
-    // `local_slopes` in transformer.py
+    // Must match `local_slopes` in fasticl/models/transformer.py.
     static float local_slope(int layer, int head) {
         return layer >= LOCAL_LAYERS || (head && head == HEADS - 1) ? 0.f : __builtin_powf(0.25f, float(head));
     }
 
-    // to <- (to +) dropout(from), on the tokens in At
-    template <class At, bool ADDS, class From, class To> static NOINLINE void drop(From from, To to, const Dropout& dropout, int site) {
+    // Stores dropout(from) in `to`, or adds it if ADDS, at the token positions in At.
+    template <class At, bool ADDS, class From, class To>
+    static NOINLINE void drop(From from, To to, const Dropout& dropout, int site) {
         for (int t = 0; t < At::COUNT; t++)
             dropout.row(site, At::at(t), D, D, [&](int i, ivec keep) ALWAYS {
                 to[t][i] = (ADDS ? to[t][i] : vec{}) + (keep ? from[t][i] * dropout.scale : vec{});
             });
     }
 
+    // One block, which computes its outputs at the token positions in At.
     template <class At> struct Block {
         static constexpr int Q = At::COUNT;
-        // Working out a weight again is cheaper than fetching it from memory only in a narrow head.
-        static constexpr bool LONG = SHARES || (!DROPS && Q == T && T > 128 && SIZE <= 16);
-        using Head = Either<LONG, LongAttentionHead<Tokens, SIZE>, AttentionHead<T, SIZE, At, DROPS>>;
+        // Recomputing an attention weight is cheaper than loading it from memory only if the head is narrow.
+        static constexpr bool LONG = SHARED_PREFIX || (!DROPS && Q == T && T > 128 && SIZE <= 16);
+        using Head = Conditional<LONG, LongAttentionHead<Tokens, SIZE>, AttentionHead<T, SIZE, At, DROPS>>;
         Folded<D, 3 * D> project;
         Normed<T, D> normed;
         Buffer<Head::KEYS, 3 * D> qkv;
@@ -53,16 +56,16 @@ struct Transformer {
         Buffer<Q, D> attended;
         Projection<Q, D, F, true, true> up;
         Buffer<Q, F> hidden;
-        Buffer<GELU ? Q : 1, F> slope;  // of GELU at each unit
+        Buffer<GELU ? Q : 1, F> gelu_slope;  // the derivative of GELU at each unit
 
-        // GPT-2's form, x * sigmoid(a x + b x^3), in place.
+        // GPT-2's tanh approximation, written as x * sigmoid(a x + b x^3), in place.
         NOINLINE void gelu() {
             constexpr float a = 1.59576912161f, b = a * 0.044715f;
             for (int t = 0; t < Q; t++)
                 for (int i = 0; i < F; i++) {
                     vec x = hidden[t][i], gate = sigmoid(x * (a + b * x * x));
                     hidden[t][i] = x * gate;
-                    slope[t][i] = gate + x * gate * (1.f - gate) * (a + 3 * b * x * x);
+                    gelu_slope[t][i] = gate + x * gate * (1.f - gate) * (a + 3 * b * x * x);
                 }
         }
 
@@ -88,9 +91,10 @@ struct Transformer {
             }
         }
 
-        // Dropout sites: `site` is attention's, site + 1 its output's, site + 2 the MLP's.
-        void forward(const BlockParams& p, Stream x, Scratch& scratch, typename Head::Scratch& of_heads, const Dropout& dropout,
-                     int layer) {
+        // Dropout uses `site` for the attention weights, site + 1 for attention's output, and site + 2 for the MLP's
+        // output.
+        void forward(const BlockParams& p, Stream x, Scratch& scratch, typename Head::Scratch& head_scratch,
+                     const Dropout& dropout, int layer) {
             const int site = 1 + 3 * layer;
             auto all = qkv.view();
             normed.forward(x);
@@ -104,7 +108,7 @@ struct Transformer {
                 auto query = At::of(all).from_feature(i);
                 auto k = all.from_feature(D + i), v = all.from_feature(2 * D + i);
                 auto out = attended.view().from_feature(i);
-                if constexpr (LONG) heads[h].forward(query, k, v, out, of_heads, local_slope(layer, h));
+                if constexpr (LONG) heads[h].forward(query, k, v, out, head_scratch, local_slope(layer, h));
                 else heads[h].forward(query, k, v, out, dropout, site, h, local_slope(layer, h));
             }
             add_branch(p.mix, attended.view(), x, scratch, dropout, site + 1);
@@ -114,14 +118,14 @@ struct Transformer {
         }
 
         // Gradients overwrite the activations that they belong to, which keeps a small model within the L2 cache.
-        void backward(const BlockParams& p, BlockParams& g, Stream dx, Scratch& scratch, typename Head::Scratch& of_heads,
-                      const Dropout& dropout, int layer) {
+        void backward(const BlockParams& p, BlockParams& g, Stream dx, Scratch& scratch,
+                      typename Head::Scratch& head_scratch, const Dropout& dropout, int layer) {
             const int site = 1 + 3 * layer;
             auto all = qkv.view();
             auto grad = scratch.grad.view();
             auto dy = branch_grad(dx, scratch, dropout, site + 2);
             linear_weight_grad<Q>(g.down, dy, hidden.view());
-            auto d_hidden = GELU ? slope.view() : hidden.view();
+            auto d_hidden = GELU ? gelu_slope.view() : hidden.view();
             linear_input_grad<GELU ? TIMES : WHERE_POSITIVE, Q>(p.down, dy, d_hidden);
             up.backward(p.up, g.up, d_hidden, At::of(dx), grad);
 
@@ -134,9 +138,10 @@ struct Transformer {
                 auto d = grad.from_feature(i);  // the gradient of the head's output, then of its queries
                 auto out = attended.view().from_feature(i);
                 if constexpr (LONG) {
-                    heads[h].backward(query, k, v, out, d, of_heads);
+                    heads[h].backward(query, k, v, out, d, head_scratch);
                 } else {
-                    heads[h].template backward<false, false, false>(query, k, v, out, d, v, d, k, d, of_heads, dropout);
+                    heads[h].template backward<false, false, false>(query, k, v, out, d, v, d, k, d, head_scratch,
+                                                                    dropout);
                     for (int q = 0; q < Q; q++) __builtin_memcpy(query[q], d[q], SIZE * sizeof(vec));
                 }
             }
@@ -153,13 +158,13 @@ struct Transformer {
         }
     };
 
-    using Everywhere = Positions<T>;
-    Block<Everywhere> early[LAYERS - 1];
+    using AllPositions = Positions<T>;
+    Block<AllPositions> early[LAYERS - 1];
     Block<Reads> last;
     Scratch scratch;
     union {
-        typename Block<Everywhere>::Head::Scratch of_early_heads;
-        typename Block<Reads>::Head::Scratch of_last_heads;
+        typename Block<AllPositions>::Head::Scratch early_head_scratch;
+        typename Block<Reads>::Head::Scratch last_head_scratch;
     };
 
     void prepare(const Params& p) {
@@ -174,19 +179,20 @@ struct Transformer {
 
     void forward(const Params& p, Stream x, const Dropout& dropout) {
         for (int t = 0; t < T; t++)
-            for (int i = 0; i < D; i++) x[t][i] += p.position[Tokens::place(t)][i];
-        if (DROPS && DROPS_EMBEDDING && dropout.active) drop<Everywhere, false>(x, x, dropout, 0);
+            for (int i = 0; i < D; i++) x[t][i] += p.position[Tokens::position(t)][i];
+        if (DROPS && DROPS_EMBEDDING && dropout.active) drop<AllPositions, false>(x, x, dropout, 0);
         if constexpr (LAYERS > 1)
-            for (int l = 0; l < LAYERS - 1; l++) early[l].forward(p.blocks[l], x, scratch, of_early_heads, dropout, l);
-        last.forward(p.blocks[LAYERS - 1], x, scratch, of_last_heads, dropout, LAYERS - 1);
+            for (int l = 0; l < LAYERS - 1; l++)
+                early[l].forward(p.blocks[l], x, scratch, early_head_scratch, dropout, l);
+        last.forward(p.blocks[LAYERS - 1], x, scratch, last_head_scratch, dropout, LAYERS - 1);
     }
 
     void backward(const Params& p, Params& g, Stream dx, const Dropout& dropout) {
-        last.backward(p.blocks[LAYERS - 1], g.blocks[LAYERS - 1], dx, scratch, of_last_heads, dropout, LAYERS - 1);
+        last.backward(p.blocks[LAYERS - 1], g.blocks[LAYERS - 1], dx, scratch, last_head_scratch, dropout, LAYERS - 1);
         if constexpr (LAYERS > 1)
             for (int l = LAYERS - 2; l >= 0; l--)
-                early[l].backward(p.blocks[l], g.blocks[l], dx, scratch, of_early_heads, dropout, l);
-        if constexpr (DROPS && DROPS_EMBEDDING) drop<Everywhere, false>(dx, dx, dropout, 0);
-        for (int t = 0; t < T; t++) add_bias_grad<1, D>(g.position[Tokens::place(t)], dx.from_token(t));
+                early[l].backward(p.blocks[l], g.blocks[l], dx, scratch, early_head_scratch, dropout, l);
+        if constexpr (DROPS && DROPS_EMBEDDING) drop<AllPositions, false>(dx, dx, dropout, 0);
+        for (int t = 0; t < T; t++) add_bias_grad<1, D>(g.position[Tokens::position(t)], dx.from_token(t));
     }
 };

@@ -1,9 +1,10 @@
-// The vector type and its arithmetic. Each lane holds a different sequence of the batch, so layer code reads as
-// scalar code and needs no shuffles. Only GCC/Clang vector extensions are used, but for a few instructions here and in philox.h.
+// The SIMD vector type and its arithmetic. Each lane holds a different sequence of the batch, so layer code reads like
+// scalar code and needs no shuffles. Only GCC/Clang vector extensions are used, except for a few instructions here and
+// in philox.h.
 #pragma once
 #include "system.h"
 
-#if defined(__AVX512VL__) && defined(HALF_VECTORS)  // half as much memory, for a batch that could not fill more
+#if defined(__AVX512VL__) && defined(HALF_VECTORS)  // halves the memory when a batch cannot fill 16 lanes
 constexpr int LANES = 8, REGISTERS = 32;
 #elif defined(__AVX512F__)
 constexpr int LANES = 16, REGISTERS = 32;
@@ -34,7 +35,7 @@ template <int COUNT> INLINE vec load(const float* from) {  // zeros past COUNT
     __builtin_memcpy(&x, from, COUNT * sizeof(float));
     return x;
 }
-// Left alone, GCC often loads an operand again for each of its uses.
+// Keeps x in a register. Without this, GCC often reloads an operand for each use.
 INLINE vec in_register(vec x) {
 #if defined(__AVX__) && !defined(__clang__)
     asm("" : "+v"(x));
@@ -43,7 +44,7 @@ INLINE vec in_register(vec x) {
 }
 INLINE vec to_float(ivec x) { return __builtin_convertvector(x, vec); }
 
-// These three keep a NaN in x, so that a diverged model is seen to diverge.
+// These three propagate a NaN in x, so that a model's divergence is not hidden.
 #if defined(__AVX__) && !defined(__clang__)  // against a constant, GCC would compare and then blend
 INLINE vec at_least(vec x, vec low) { asm("vmaxps %2, %1, %0" : "=v"(x) : "v"(low), "v"(x)); return x; }
 INLINE vec at_most(vec x, vec high) { asm("vminps %2, %1, %0" : "=v"(x) : "v"(high), "v"(x)); return x; }
@@ -69,16 +70,17 @@ INLINE vec square_root(vec x) {
     return x;
 }
 
-// 2^f for f from -1/2 to 1/2, to 2e-7 relative.
+// 2^f for f in [-1/2, 1/2], with a relative error of 2e-7.
 INLINE vec near_power_of_two(vec f) {
-    return 1.f + f * (0.693146978f + f * (0.240222420f + f * (0.0555073376f + f * (0.00967151800f + f * 0.00132647425f))));
+    return 1.f +
+           f * (0.693146978f + f * (0.240222420f + f * (0.0555073376f + f * (0.00967151800f + f * 0.00132647425f))));
 }
 
-// 2^x for x below 127. Below -100, it is anything from 0 to 2^-100.
+// 2^x for x below 127. For x below -100, the result is some value from 0 to 2^-100.
 INLINE vec power_of_two(vec x) {
 #ifdef __AVX512DQ__
     vec fraction, power;
-    asm("vreduceps $8, %1, %0" : "=v"(fraction) : "v"(x));  // x less the nearest whole number
+    asm("vreduceps $8, %1, %0" : "=v"(fraction) : "v"(x));  // x - round(x)
     asm("vscalefps %2, %1, %0" : "=v"(power) : "v"(near_power_of_two(fraction)), "v"(x - fraction));
     return power;
 #else
@@ -95,7 +97,7 @@ INLINE vec log_ratio(vec s) {
     return s * (2.f + z * (2.f / 3 + z * (2.f / 5 + z * (2.f / 7 + z * (2.f / 9 + z * (2.f / 11 + z * (2.f / 13)))))));
 }
 
-// For positive, finite x.
+// The natural logarithm of a positive, finite x.
 INLINE vec logarithm(vec x) {
     ivec exponent = ((ivec)x - 0x3f3504f3) >> 23;  // leaves a mantissa in [1/sqrt 2, sqrt 2)
     vec mantissa = (vec)((uvec)x - ((uvec)exponent << 23));
@@ -105,7 +107,7 @@ INLINE vec logarithm(vec x) {
 INLINE vec sigmoid(vec x) { return 1.f / (1.f + power_of_two(at_most(x * -LOG2E, splat(100.f)))); }
 INLINE vec hyperbolic_tangent(vec x) { return 2.f * sigmoid(2.f * x) - 1.f; }
 
-// Of an angle in turns, from 0 to 1. Both keep their relative precision near their zeros.
+// The sine and cosine of an angle in turns, from 0 to 1. Both keep their relative precision near their zeros.
 INLINE void sine_cosine(vec turns, vec& sine, vec& cosine) {
     ivec quarter = __builtin_convertvector(turns * 4.f + 0.5f, ivec);
     vec a = (turns - to_float(quarter) * 0.25f) * (2 * PI), z = a * a;
@@ -115,7 +117,8 @@ INLINE void sine_cosine(vec turns, vec& sine, vec& cosine) {
     sine = (quarter & 2) != 0 ? -sine : sine, cosine = (quarter & 2) != 0 ? -cosine : cosine;
 }
 
-// Denormals cost some processors a hundred cycles each, and attention weights underflow all the time.
+// Flushes denormals to zero while it is in scope. They cost a hundred cycles each on some processors, and attention
+// weights often underflow.
 struct FlushDenormals {
 #ifdef __SSE__
     unsigned saved = __builtin_ia32_stmxcsr();

@@ -1,4 +1,4 @@
-"""Per-model clipping and AdamW over flat [M, P] buffers: sum the squares, work out each model's factors, update."""
+"""Gradient clipping and AdamW on flat [M, P] buffers, in three kernels: squared norms, scale factors, update."""
 
 from functools import partial
 
@@ -11,19 +11,19 @@ from fasticl_kernels.gpu.tiles import split_program
 
 
 @triton.jit
-def clipping(norm: tl.tensor, hyper_ptr: tl.tensor) -> tl.tensor:
-    """What one model's gradient is multiplied by."""
+def clip_factor(norm: tl.tensor, hyper_ptr: tl.tensor) -> tl.tensor:
+    """Returns the factor by which gradient clipping scales one model's gradient."""
     clip = tl.load(hyper_ptr + 4)
-    shrink = clip / (norm + 1e-6)
-    return tl.where((clip <= 0) | (shrink >= 1), 1.0, shrink)  # NaN stays NaN
+    clip_scale = clip / (norm + 1e-6)
+    return tl.where((clip <= 0) | (clip_scale >= 1), 1.0, clip_scale)  # NaN stays NaN
 
 
 @triton.jit
 def _adamw_squares(grads_ptr: tl.tensor, parts_ptr: tl.tensor, size: int, BLOCK: tl.constexpr) -> None:
-    """parts [M, tiles] = the sum of squares of each BLOCK gradients."""
+    """parts [M, tiles] = the sum of squares of each tile of BLOCK gradients."""
     model, tile = split_program(tl.cdiv(size, BLOCK))
-    place = tile * BLOCK + tl.arange(0, BLOCK)
-    grad = tl.load(grads_ptr + model * size + place, mask=place < size, other=0.0)
+    index = tile * BLOCK + tl.arange(0, BLOCK)
+    grad = tl.load(grads_ptr + model * size + index, mask=index < size, other=0.0)
     tl.store(parts_ptr + tl.program_id(0), tl.sum(grad * grad))
 
 
@@ -41,54 +41,54 @@ def _adamw_factors(
         squares += tl.load(parts_ptr + model * parts + part, mask=part < parts, other=0.0)
     norm = tl.sqrt_rn(tl.sum(squares))
     tl.store(norm_ptr + model, norm)
-    tl.store(factors_ptr + model * 3, clipping(norm, hyper_ptr + model * 5))
+    tl.store(factors_ptr + model * 3, clip_factor(norm, hyper_ptr + model * 5))
 
     # In fp32, 1 - 0.999^t would lose four digits at small t.
     steps = (tl.load(step_ptr) + 1).to(tl.float64)
-    filled1 = 1 - tl.exp(steps * tl.log(1 - tl.load(hyper_ptr + model * 5).to(tl.float64)))
-    filled2 = 1 - tl.exp(steps * tl.log(1 - tl.load(hyper_ptr + model * 5 + 1).to(tl.float64)))
-    tl.store(factors_ptr + model * 3 + 1, tl.load(lr_ptr + model) / filled1.to(tl.float32))
-    tl.store(factors_ptr + model * 3 + 2, 1 / tl.sqrt_rn(filled2.to(tl.float32)))
+    correction1 = 1 - tl.exp(steps * tl.log(1 - tl.load(hyper_ptr + model * 5).to(tl.float64)))
+    correction2 = 1 - tl.exp(steps * tl.log(1 - tl.load(hyper_ptr + model * 5 + 1).to(tl.float64)))
+    tl.store(factors_ptr + model * 3 + 1, tl.load(lr_ptr + model) / correction1.to(tl.float32))
+    tl.store(factors_ptr + model * 3 + 2, 1 / tl.sqrt_rn(correction2.to(tl.float32)))
 
 
 @triton.jit
 def _adamw_update(
     grads_ptr: tl.tensor, hyper_ptr: tl.tensor, lr_ptr: tl.tensor, factors_ptr: tl.tensor, only_decay_ptr: tl.tensor,
-    params_ptr: tl.tensor, mean_ptr: tl.tensor, square_ptr: tl.tensor, size: int,
+    params_ptr: tl.tensor, exp_avg_ptr: tl.tensor, exp_avg_sq_ptr: tl.tensor, size: int,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The update of BLOCK parameters of one model, in place."""
+    """Updates BLOCK parameters of one model, in place."""
     model, tile = split_program(tl.cdiv(size, BLOCK))
     hyper_ptr += model * 5
     factors_ptr += model * 3
-    rate1, rate2, eps, decay = (
+    one_minus_beta1, one_minus_beta2, eps, weight_decay = (
         tl.load(hyper_ptr),
         tl.load(hyper_ptr + 1),
         tl.load(hyper_ptr + 2),
         tl.load(hyper_ptr + 3),
     )
-    shrink, step_size, unbias = tl.load(factors_ptr), tl.load(factors_ptr + 1), tl.load(factors_ptr + 2)
-    place = tile * BLOCK + tl.arange(0, BLOCK)
-    offset, inside = model * size + place, place < size
+    clip_scale, step_size, rsqrt_correction2 = tl.load(factors_ptr), tl.load(factors_ptr + 1), tl.load(factors_ptr + 2)
+    index = tile * BLOCK + tl.arange(0, BLOCK)
+    offset, inside = model * size + index, index < size
 
-    grad = tl.load(grads_ptr + offset, mask=inside, other=0.0) * shrink
-    mean = tl.load(mean_ptr + offset, mask=inside, other=0.0)
-    square = tl.load(square_ptr + offset, mask=inside, other=1.0)
+    grad = tl.load(grads_ptr + offset, mask=inside, other=0.0) * clip_scale
+    exp_avg = tl.load(exp_avg_ptr + offset, mask=inside, other=0.0)
+    exp_avg_sq = tl.load(exp_avg_sq_ptr + offset, mask=inside, other=1.0)
     params = tl.load(params_ptr + offset, mask=inside, other=0.0)
-    mean += rate1 * (grad - mean)
-    square += rate2 * (grad * grad - square)
-    move = step_size * mean / (tl.sqrt_rn(square) * unbias + eps)
+    exp_avg += one_minus_beta1 * (grad - exp_avg)
+    exp_avg_sq += one_minus_beta2 * (grad * grad - exp_avg_sq)
+    update = step_size * exp_avg / (tl.sqrt_rn(exp_avg_sq) * rsqrt_correction2 + eps)
     if only_decay_ptr is not None:
-        move = tl.where(tl.load(only_decay_ptr + offset, mask=inside, other=0) != 0, 0.0, move)
-    params = params * (1 - tl.load(lr_ptr + model) * decay) - move
-    tl.store(mean_ptr + offset, mean, mask=inside)
-    tl.store(square_ptr + offset, square, mask=inside)
+        update = tl.where(tl.load(only_decay_ptr + offset, mask=inside, other=0) != 0, 0.0, update)
+    params = params * (1 - tl.load(lr_ptr + model) * weight_decay) - update
+    tl.store(exp_avg_ptr + offset, exp_avg, mask=inside)
+    tl.store(exp_avg_sq_ptr + offset, exp_avg_sq, mask=inside)
     tl.store(params_ptr + offset, params, mask=inside)
 
 
-@partial(operator, mutates=("params", "mean", "square"))
+@partial(operator, mutates=("params", "exp_avg", "exp_avg_sq"))
 def adamw(
-    params: Tensor, grads: Tensor, mean: Tensor, square: Tensor, hyper: Tensor, lr: Tensor, step: Tensor,
+    params: Tensor, grads: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, hyper: Tensor, lr: Tensor, step: Tensor,
     only_decay: Tensor | None,
 ) -> Tensor:  # fmt: skip
     models, size = params.shape
@@ -97,6 +97,6 @@ def adamw(
     launch(_adamw_factors, models, (parts, hyper, lr, step), (norm, factors), parts.shape[1], BLOCK=256, num_warps=1)
     launch(
         _adamw_update, models * blocks(size, 1024), (grads, hyper, lr, factors, only_decay), (), size,
-        updates=(params, mean, square), BLOCK=1024,
+        updates=(params, exp_avg, exp_avg_sq), BLOCK=1024,
     )  # fmt: skip
     return norm

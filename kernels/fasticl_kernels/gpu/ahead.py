@@ -1,4 +1,4 @@
-"""Compiling a recorded launch for a card that need not be present, and reading what the compiler made of it."""
+"""Compiles a recorded launch ahead of time, without a GPU, and reports the resources that the kernel uses."""
 
 import re
 import subprocess
@@ -20,7 +20,10 @@ SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most one p
 
 
 class Compiled(NamedTuple):
-    """A kernel's needs on one kind of card. Registers and spills are per thread, shared memory is per program."""
+    """A kernel's resource use on one GPU architecture.
+
+    Registers and spills are per thread, and shared memory is per program.
+    """
 
     registers: int
     spilled_bytes: int
@@ -29,10 +32,10 @@ class Compiled(NamedTuple):
 
 
 def compile_launch(launch: Launch, capability: int) -> Compiled:
-    """Compile as a real launch would on sm_`capability`. Not possible under TRITON_INTERPRET=1.
+    """Compiles the kernel as a real launch on sm_`capability` would. This does not work under TRITON_INTERPRET=1.
 
-    Triton's own binder specialises the arguments: alignment decides which loads are vectorised and pipelined, and so
-    the registers and shared memory.
+    The arguments are specialised by Triton's own binder, because their alignment decides which loads are vectorised and
+    pipelined, and so affects register and shared memory use.
     """
     kernel, target = launch.kernel, GPUTarget("cuda", capability, 32)
     backend = make_backend(target)
@@ -43,19 +46,20 @@ def compile_launch(launch: Launch, capability: int) -> Compiled:
     )
     source = ASTSource(kernel, *specialised)
 
-    def build(again: bool) -> tuple[Any, str]:
+    def build(force: bool) -> tuple[Any, str]:
         with triton.knobs.nvidia.scope(), triton.knobs.compilation.scope(), redirect_stdout(StringIO()) as log:
-            triton.knobs.nvidia.dump_ptxas_log, triton.knobs.compilation.always_compile = True, again
+            triton.knobs.nvidia.dump_ptxas_log, triton.knobs.compilation.always_compile = True, force
             return triton.compile(source, target, options.__dict__), log.getvalue()
 
-    binary, log = build(again=False)
+    binary, log = build(force=False)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         Path(cubin.name).write_bytes(binary.asm["cubin"])
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     spilled = 0
-    if _number(r"STACK:(\d+)", usage):  # spills, or only sin's scratch array. The log tells, but is not cached.
-        spilled = _number(r"(\d+) bytes spill stores", log or build(again=True)[1])
+    # Stack use is either spills or the scratch array of sin(). Only the ptxas log tells which, and it is not cached.
+    if _number(r"STACK:(\d+)", usage):
+        spilled = _number(r"(\d+) bytes spill stores", log or build(force=True)[1])
     return Compiled(_number(r"REG:(\d+)", usage), spilled, binary.metadata.shared, binary.asm["ptx"])
 
 

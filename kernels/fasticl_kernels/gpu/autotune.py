@@ -1,7 +1,7 @@
-"""Timing tile sizes on the card, once. The winners are kept on disk for each card and version of Triton.
+"""Autotuning: times tile sizes on the GPU once, and caches the fastest on disk for each GPU and Triton version.
 
-A choice is named by its function in `tuning` and that function's arguments, which are one model's sizes and dtype. So
-it never depends on the stack, and a choice that is on disk is never timed again.
+A "choice" is one call of a tile function in `tuning`, identified by the function's name and arguments. The arguments
+are one model's sizes and dtype, so a choice never depends on the stack. A cached choice is never timed again.
 """
 
 import hashlib
@@ -27,24 +27,24 @@ from fasticl_kernels.gpu.tuning import Tiles
 Work = Callable[[], object]
 Build = Callable[[list[Launch]], None]
 Timer = Callable[[Work], float]
-_WORTH_A_CHANGE = 0.99  # of the time of the whole work; less of a gain may be noise
+_MIN_GAIN_RATIO = 0.99  # a change must cut the total time to this fraction, since a smaller gain may be noise
 _SIZES = {"BLOCK_ROWS": (16, 32, 64, 128), "BLOCK_N": (16, 32, 64, 128), "num_warps": (2, 4, 8)}
 
 
 def card() -> str | None:
-    """The card's name, or None where nothing can be timed."""
+    """Returns the GPU's name, or None if timing is impossible here."""
     if triton.knobs.runtime.interpret or not torch.cuda.is_available() or detect_fake_mode() is not None:
         return None
     return None if torch.cuda.is_current_stream_capturing() else torch.cuda.get_device_name()
 
 
 def milliseconds(work: Work) -> float:
-    """The card's time for one call: the median of five, after one that compiles."""
+    """Returns the GPU time of one call: the median of five calls, after a warm-up call that compiles."""
     work()
     times = []
     for _ in range(5):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(20_000_000)  # noqa: SLF001  (cycles, in which the host queues the launches)
+        torch.cuda._sleep(20_000_000)  # noqa: SLF001  (keeps the GPU busy while the host queues the launches)
         start.record()
         work()
         end.record()
@@ -54,9 +54,9 @@ def milliseconds(work: Work) -> float:
 
 
 def tune(make_work: Callable[[], Work], folder: Path, build: Build, timer: Timer = milliseconds) -> None:
-    """Settle each choice of tiles that the work makes, for the rest of the process. FASTICL_AUTOTUNE=0 turns it off.
+    """Tunes every choice of tiles that the work uses, for the rest of the process. FASTICL_AUTOTUNE=0 disables this.
 
-    `build` is given the launches of all that is about to be timed.
+    `build` receives the launches that are about to be timed, so that it can compile them in advance.
     """
     name = None if os.environ.get("FASTICL_AUTOTUNE") == "0" else card()
     if name is None:
@@ -65,7 +65,7 @@ def tune(make_work: Callable[[], Work], folder: Path, build: Build, timer: Timer
     with tuning.noting() as defaults, record(dry=True):
         work()
     for choice, default in defaults.items():
-        identity = json.dumps([name, triton.__version__, choice, default])  # new defaults void the old winner
+        identity = json.dumps([name, triton.__version__, choice, default])  # new defaults invalidate the cache
         path = folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.json"
         if tiles := tuning.tuned.get(choice) or _read(path):
             tuning.tuned[choice] = tiles
@@ -76,7 +76,11 @@ def tune(make_work: Callable[[], Work], folder: Path, build: Build, timer: Timer
 
 
 def _neighbours(tiles: Tiles) -> Iterator[Tiles]:
-    """Small changes: a tile or the warps halved or doubled, rows and warps together, and a stage more or fewer."""
+    """Yields small changes to `tiles`.
+
+    A change halves or doubles one tile size, the warps, or the rows and warps together, or it adds or removes one
+    pipeline stage.
+    """
     for names in (["BLOCK_ROWS"], ["BLOCK_N"], ["num_warps"], ["BLOCK_ROWS", "num_warps"]):
         for factor in (0.5, 2):
             change = {name: int(tiles.get(name, 0) * factor) for name in names}
@@ -92,14 +96,14 @@ def _trying(choice: str, tiles: Tiles) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError:
         raise
-    except FAILURES:  # mostly, more shared memory than the card has
+    except FAILURES:  # usually because the tiles need more shared memory than the GPU has
         pass
     finally:
         del tuning.tuned[choice]
 
 
 def _fastest(defaults: dict[str, Tiles], work: Work, build: Build, timer: Timer) -> dict[str, Tiles]:
-    """Times each small change alone, and then the best of them together."""
+    """Returns the fastest tiles for each choice. It times each change alone, and then the best changes combined."""
     timed: dict[str, list[tuple[float, Tiles]]] = {choice: [] for choice in defaults}
 
     def time_all(changes: list[tuple[str, Tiles]]) -> None:
@@ -110,10 +114,10 @@ def _fastest(defaults: dict[str, Tiles], work: Work, build: Build, timer: Timer)
         build(launches)
         for choice, change in changes:
             with _trying(choice, defaults[choice] | change):
-                timed[choice].append((timer(work) * (1 if change else _WORTH_A_CHANGE), change))
+                timed[choice].append((timer(work) * (1 if change else _MIN_GAIN_RATIO), change))
 
     def gains(choice: str) -> list[Tiles]:
-        """The changes that beat the default, the best first."""
+        """Returns the changes that beat the default, best first."""
         return list(takewhile(bool, (change for _, change in sorted(timed[choice], key=itemgetter(0)))))
 
     time_all([(choice, change) for choice, default in defaults.items() for change in ({}, *_neighbours(default))])
@@ -130,7 +134,10 @@ def _read(path: Path) -> Tiles | None:
 
 
 def _keep(path: Path, tiles: Tiles) -> Tiles:
-    """The tiles to use. Of processes that tune at once, all take the first one's, so that their bits agree."""
+    """Caches `tiles` and returns the tiles to use.
+
+    If several processes tune at once, all use the tiles that were written first, so that their results are identical.
+    """
     with suppress(OSError):  # FileExistsError for all but the first
         path.parent.mkdir(exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:

@@ -1,13 +1,16 @@
-"""From a block's packed parameters to what its kernels multiply by, and back for the gradients.
+"""Folds each layer norm of a block into the linear layer after it, and unfolds the gradients.
 
-A norm and the layer after it are one linear layer on the standardised rows:
+A layer norm followed by a linear layer equals one linear layer on the normalised rows:
 
     folded = weight * gain        folded_bias = bias + weight @ shift
 
-So no kernel that runs over the rows meets a gain or a shift, and their gradients follow from the folded layer's.
-`packed` [M, S] is a part of a flat buffer, whose models are `stride` apart. It is in the order of
-`fasticl_kernels.blocks.shapes`: each half is gain, shift, an inner layer [N, D] with its biases, and an outer layer of
-K * D weights with its biases. (N, K) is (3D, D) for attention and (F, F) for the MLP. QKV_BIASES is 3D or 0.
+The kernels that run over the rows therefore need no gain or shift, and the gradients of both are derived from those of
+the folded layer.
+
+`packed` [M, S] is one block's slice of a flat buffer, in which consecutive models are `stride` elements apart. Its
+order is that of `fasticl_kernels.blocks.shapes`. Each half of the block holds a gain, a shift, an inner layer [N, D]
+with its biases, and an outer layer of K * D weights with its biases. (N, K) is (3D, D) for attention and (F, F) for the
+MLP. QKV_BIASES is the number of qkv biases: 3D or 0.
 """
 
 import triton
@@ -39,7 +42,7 @@ def block_fold(
     D: tl.constexpr, F: tl.constexpr, QKV_BIASES: tl.constexpr, TILES: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The four matrices, rounded, and their biases in fp32. One program owns BLOCK_N rows of each."""
+    """Writes the four matrices in the compute dtype, and their biases in fp32. A program owns BLOCK_N rows of each."""
     FIRST_HALF: tl.constexpr = 4 * D * D + 3 * D + QKV_BIASES
     model, tile = split_program(TILES)
     n, d = tile * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_D)
@@ -50,7 +53,7 @@ def block_fold(
 
 @triton.jit
 def _summed(parts: tl.tuple, n: tl.tensor, d: tl.tensor, N: tl.constexpr, D: tl.constexpr) -> tl.tensor:
-    """A tile of a matrix [N, D], from its partial sums: `parts` is (pointer, count, stride)."""
+    """Returns a tile of a matrix [N, D] by adding up its partial sums. `parts` is (pointer, count, stride)."""
     total = tl.zeros((n.shape[0], d.shape[0]), tl.float32)
     for part in range(parts[1]):
         total += load((parts[0] + part * parts[2], N, D, D, 1), n, d)
@@ -101,7 +104,7 @@ def block_unfold(
     grad_ptr: tl.tensor, stride: int, spans: int, mlp_spans: int, row_tiles: int,
     D: tl.constexpr, F: tl.constexpr, QKV_BIASES: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    """grad [M, S] from the partial sums that `linear_weights`, `norm_mlp_weights` and `block_mlp_backward` leave.
+    """Computes grad [M, S] from the partial sums of `linear_weights`, `norm_mlp_weights` and `block_mlp_backward`.
 
     One program owns BLOCK_D columns of one of the four layers.
     """

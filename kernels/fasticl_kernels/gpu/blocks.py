@@ -1,6 +1,6 @@
-"""The launches of a transformer's blocks, forward and backward.
+"""Launches the kernels of a transformer's fused blocks, forward and backward.
 
-All the blocks are one op because autograd would widen the stream's gradient to fp32 between two ops.
+All the blocks form one op, because between two ops autograd would cast the residual stream's gradient to fp32.
 """
 
 from collections.abc import Sequence
@@ -22,11 +22,11 @@ from fasticl_kernels.gpu.sums import new_parts
 from fasticl_kernels.gpu.tuning import layer_tiles, sequence_tiles
 from fasticl_kernels.philox import SITES
 
-_MLP_SPANS = 4  # each leaves both matrices in fp32, and the hidden units already give a model several programs
+_MLP_SPANS = 4  # few, since each span writes both matrices in fp32 and the hidden units already give parallelism
 
 
 class _Saved(NamedTuple):
-    """What one block keeps for its backward pass."""
+    """The tensors that one block saves for its backward pass."""
 
     qkv: Tensor
     qkv_bias: Tensor
@@ -34,17 +34,17 @@ class _Saved(NamedTuple):
     up: Tensor
     up_bias: Tensor
     down: Tensor
-    standard: Tensor
+    x_hat: Tensor
     inverse_std: Tensor
     attended: Tensor
     log_sum: Tensor
-    mlp_standard: Tensor
+    mlp_x_hat: Tensor
     mlp_inverse_std: Tensor
-    kept: Tensor  # empty with no dropout on the map
+    kept: Tensor  # the attention dropout mask; empty without attention dropout
 
 
 def _fold(packed: Tensor, width: int, hidden: int, qkv_bias: bool, dtype: torch.dtype) -> list[Tensor]:
-    """The matrix and then the bias of qkv, mix, up and down."""
+    """Returns the folded weight and bias of qkv, mix, up and down, in that order."""
     models, folded = packed.shape[0], []
     for outputs, inputs in ((3 * width, width), (width, width), (hidden, width), (width, hidden)):
         folded += [packed.new_empty(models, outputs, inputs, dtype=dtype), packed.new_empty(models, outputs)]
@@ -57,10 +57,13 @@ def _fold(packed: Tensor, width: int, hidden: int, qkv_bias: bool, dtype: torch.
     return folded
 
 
-def _places_behind(seeds: Tensor) -> Tensor:
-    """[M]: how far back the first model with each one's seed is. Only that one draws the attention maps' masks."""
-    ordered, places = seeds.sort(stable=True)
-    return torch.arange(seeds.shape[0], device=seeds.device) - places[torch.searchsorted(ordered, seeds.contiguous())]
+def _mask_offsets(seeds: Tensor) -> Tensor:
+    """Returns, for each model, the distance back to the first model with the same seed, [M].
+
+    Only that first model generates the attention dropout mask. The others read its mask.
+    """
+    ordered, order = seeds.sort(stable=True)
+    return torch.arange(seeds.shape[0], device=seeds.device) - order[torch.searchsorted(ordered, seeds.contiguous())]
 
 
 @operator
@@ -69,36 +72,39 @@ def transformer_blocks(
     dtype: torch.dtype, map_seeds: Tensor | None, map_step: Tensor | None, map_rate: float, map_site: int,
     seeds: Tensor | None, step: Tensor | None, rate: float, site: int,
 ) -> list[Tensor]:  # fmt: skip
-    """The output, and then each block's `_Saved`. `starts` has each block's place in `flat`, and then their end."""
+    """Returns the output, followed by the fields of each block's `_Saved`.
+
+    `starts` holds each block's offset in `flat`, followed by the end of the last block.
+    """
     models, batch, length, width = x.shape
-    behind = None if map_seeds is None else _places_behind(map_seeds)
+    mask_offset = None if map_seeds is None else _mask_offsets(map_seeds)
     saved: list[Tensor] = []
     for layer, (start, stop) in enumerate(pairwise(starts)):
         packed = flat[:, start:stop]
         qkv, qkv_bias, mix, mix_bias, up, up_bias, down, down_bias = _fold(packed, width, hidden, has_qkv_bias, dtype)
         kept = None
         if map_seeds is not None:
-            kept = draw_mask(map_seeds, map_step, behind, map_rate, map_site + SITES * layer, batch, heads, length)
+            kept = draw_mask(map_seeds, map_step, mask_offset, map_rate, map_site + SITES * layer, batch, heads, length)
 
-        middle, standard, attended = x.new_empty(x.shape), qkv.new_empty(x.shape), qkv.new_empty(x.shape)
+        middle, x_hat, attended = x.new_empty(x.shape), qkv.new_empty(x.shape), qkv.new_empty(x.shape)
         inverse_std, log_sum = x.new_empty(models, batch, length), x.new_empty(models, batch, heads, length)
         launch(
-            block_attention_forward, models * batch, (x, qkv, qkv_bias, mix, mix_bias, kept, behind, seeds, step),
-            (middle, standard, inverse_std, attended, log_sum),
+            block_attention_forward, models * batch, (x, qkv, qkv_bias, mix, mix_bias, kept, mask_offset, seeds, step),
+            (middle, x_hat, inverse_std, attended, log_sum),
             batch, length, 1 / (1 - map_rate), *drop_scalars(rate, site + SITES * layer),
             **_attention_constants("forward", x, heads, dtype),
         )  # fmt: skip
 
-        x, mlp_standard, mlp_inverse_std = x.new_empty(x.shape), up.new_empty(x.shape), x.new_empty(x.shape[:3])
+        x, mlp_x_hat, mlp_inverse_std = x.new_empty(x.shape), up.new_empty(x.shape), x.new_empty(x.shape[:3])
         tiles = layer_tiles("block_mlp", width, dtype)
         launch(
             block_mlp_forward, models * blocks(batch * length, tiles["BLOCK_ROWS"]),
-            (middle, up, up_bias, down, down_bias, seeds, step), (x, mlp_standard, mlp_inverse_std),
+            (middle, up, up_bias, down, down_bias, seeds, step), (x, mlp_x_hat, mlp_inverse_std),
             batch * length, length, *drop_scalars(rate, site + SITES * layer + 1),
             D=width, F=hidden, GELU=gelu, **tiles,
         )  # fmt: skip
         saved += _Saved(
-            qkv, qkv_bias, mix, up, up_bias, down, standard, inverse_std, attended, log_sum, mlp_standard,
+            qkv, qkv_bias, mix, up, up_bias, down, x_hat, inverse_std, attended, log_sum, mlp_x_hat,
             mlp_inverse_std, x.new_empty(0, dtype=torch.int32) if kept is None else kept,
         )  # fmt: skip
     return [x, *saved]
@@ -116,34 +122,34 @@ def transformer_blocks_backward(
     step: Tensor | None, starts: Sequence[int], has_qkv_bias: bool, heads: int, hidden: int, gelu: bool,
     map_rate: float, rate: float, site: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The gradient of x, in the matrices' dtype, and of `flat`."""
-    (models, batch, length, width), each = grad.shape, len(_Saved._fields)
-    behind = None if map_seeds is None else _places_behind(map_seeds)
+    """Returns the gradient of x, in the matrices' dtype, and the gradient of `flat`."""
+    (models, batch, length, width), per_block = grad.shape, len(_Saved._fields)
+    mask_offset = None if map_seeds is None else _mask_offsets(map_seeds)
     grad, grad_flat = grad.to(saved[0].dtype), flat.new_empty(flat.shape)
     grad_flat[:, : starts[0]], grad_flat[:, starts[-1] :] = 0, 0
     for layer, (start, stop) in reversed(list(enumerate(pairwise(starts)))):
-        own = _Saved(*saved[layer * each : (layer + 1) * each])
+        block = _Saved(*saved[layer * per_block : (layer + 1) * per_block])
         tiles = layer_tiles("block_mlp_backward", width, grad.dtype, gelu)
         grad_middle, dropped = grad.new_empty(grad.shape), grad.new_empty(grad.shape)
         down_bias = new_parts(grad, blocks(batch * length, tiles["BLOCK_ROWS"]), width)
         launch(
             block_mlp_backward, models * down_bias.shape[1],
-            (grad, own.mlp_standard, own.mlp_inverse_std, own.up, own.up_bias, own.down, seeds, step),
+            (grad, block.mlp_x_hat, block.mlp_inverse_std, block.up, block.up_bias, block.down, seeds, step),
             (grad_middle, dropped, down_bias), batch * length, length, *drop_scalars(rate, site + SITES * layer + 1),
             D=width, F=hidden, GELU=gelu, **tiles,
         )  # fmt: skip
-        mlp = mlp_weight_parts(dropped, own.mlp_standard, own.up, own.up_bias, own.down, gelu, _MLP_SPANS)
+        mlp = mlp_weight_parts(dropped, block.mlp_x_hat, block.up, block.up_bias, block.down, gelu, _MLP_SPANS)
 
         grad, grad_qkv = grad.new_empty(grad.shape), grad.new_empty(models, batch, length, 3 * width)
-        kept = None if behind is None else own.kept
+        kept = None if mask_offset is None else block.kept
         launch(
             block_attention_backward, models * batch,
-            (grad_middle, own.standard, own.inverse_std, own.attended, own.log_sum, own.qkv, own.qkv_bias, own.mix,
-             kept, behind, seeds, step),
+            (grad_middle, block.x_hat, block.inverse_std, block.attended, block.log_sum, block.qkv, block.qkv_bias,
+             block.mix, kept, mask_offset, seeds, step),
             (grad, dropped, grad_qkv), batch, length, 1 / (1 - map_rate), *drop_scalars(rate, site + SITES * layer),
             **_attention_constants("backward", grad, heads, grad.dtype),
         )  # fmt: skip
-        qkv, mix = weight_parts(grad_qkv, own.standard), weight_parts(dropped, own.attended)
+        qkv, mix = weight_parts(grad_qkv, block.x_hat), weight_parts(dropped, block.attended)
 
         launch(
             block_unfold, models * 4 * blocks(width, 16), (Strided(flat[:, start:stop]), qkv, mix, mlp, down_bias),
@@ -158,7 +164,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     _, flat, *shape, _, map_seeds, _, map_rate, _, seeds, step, rate, site = inputs
     ctx.scalars = *shape, map_rate, rate, site
     ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)  # or autograd fills a tensor with zeros for each that is saved
+    ctx.set_materialize_grads(False)  # or autograd would allocate a zero gradient for each saved tensor
     ctx.save_for_backward(flat, map_seeds, seeds, step, *output[1:])
 
 

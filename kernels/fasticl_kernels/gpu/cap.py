@@ -29,7 +29,7 @@ def _cap_batch(
     seed, step, pool = tl.load(seeds_ptr + model), tl.load(step_ptr), tl.load(pools_ptr + model)
     zero = tl.zeros((), tl.int32)
 
-    # 1. Which counter holds the task: this sequence's own, or a member's of the pool.
+    # 1. Choose the counter that generates the task: this sequence's own, or that of a member of the pool.
     fresh = pool == 0
     member = (words(seed, stream, 0, index, step, zero) * pool) >> 32
     task_stream, task_index = tl.where(fresh, stream, POOL_STREAM), tl.where(fresh, index.to(tl.int64), member)
@@ -37,13 +37,13 @@ def _cap_batch(
 
     # 2. The task: a polar angle from the band's table, and a uniform direction around the pole.
     uniform = to_uniform(words(seed, task_stream, TASK_DRAW, task_index, task_step, zero))
-    place = (tl.log(tl.div_rn(uniform, 1 - uniform)) + LOGIT_LIMIT) * ((KNOTS - 1) / (2 * LOGIT_LIMIT))
-    knot = place.to(tl.int32)
+    position = (tl.log(tl.div_rn(uniform, 1 - uniform)) + LOGIT_LIMIT) * ((KNOTS - 1) / (2 * LOGIT_LIMIT))
+    knot = position.to(tl.int32)
     low, high = tl.load(tables_ptr + model * KNOTS + knot), tl.load(tables_ptr + model * KNOTS + knot + 1)
-    angle = low + (place - knot.to(tl.float32)) * (high - low)
-    around = normals(seed, task_stream, TASK_DRAW + 1, task_index, task_step, tl.maximum(axis - 1, 0))
-    around = tl.where((axis > 0) & (axis < dim), around, 0.0)
-    w = tl.where(axis == 0, tl.cos(angle), tl.sin(angle) * around / tl.sqrt(tl.sum(around * around)))
+    angle = low + (position - knot.to(tl.float32)) * (high - low)
+    direction = normals(seed, task_stream, TASK_DRAW + 1, task_index, task_step, tl.maximum(axis - 1, 0))
+    direction = tl.where((axis > 0) & (axis < dim), direction, 0.0)
+    w = tl.where(axis == 0, tl.cos(angle), tl.sin(angle) * direction / tl.sqrt(tl.sum(direction * direction)))
 
     # 3. Examples. The x tokens and the y tokens are each a matrix with a stride of two tokens.
     tokens_ptr += sequence * (2 * examples - 1) * dim
@@ -63,7 +63,7 @@ def cap_batch(
     seeds: Tensor, step: Tensor, tables: Tensor, pools: Tensor, noise_std: Tensor,
     batch: int, examples: int, dim: int, stream: int, first: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    models, block_dim = seeds.shape[0], padded(dim, least=4)
+    models, block_dim = seeds.shape[0], padded(dim, minimum=4)
     tokens, labels = tables.new_empty(models, batch, 2 * examples - 1, dim), tables.new_empty(models, batch, examples)
     launch(
         _cap_batch, models * batch, (seeds, step, tables, pools, noise_std), (tokens, labels),

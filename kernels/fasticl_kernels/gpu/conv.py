@@ -20,8 +20,8 @@ BLOCK_T = 32
 
 
 @triton.jit
-def _tokens(ptr: tl.tensor, token: tl.tensor, length: tl.tensor, channel: tl.tensor, E: tl.constexpr) -> tl.tensor:
-    """A tile in fp32, zero before the first token and after the last."""
+def _load_tokens(ptr: tl.tensor, token: tl.tensor, length: tl.tensor, channel: tl.tensor, E: tl.constexpr) -> tl.tensor:
+    """Loads a tile in fp32, with zeros before the first token and after the last."""
     inside = (token[:, None] >= 0) & (token[:, None] < length) & (channel[None, :] < E)
     return tl.load(ptr + token[:, None] * E + channel[None, :], mask=inside, other=0.0).to(tl.float32)
 
@@ -35,7 +35,7 @@ def _convolve(
     total = tl.load(bias_ptr + channel, mask=channel < E, other=0.0)[None, :]
     for tap in tl.static_range(W):
         weight = tl.load(weight_ptr + channel * W + tap, mask=channel < E, other=0.0)
-        total = total + weight[None, :] * _tokens(x_ptr, token + (tap - W + 1), length, channel, E)
+        total = total + weight[None, :] * _load_tokens(x_ptr, token + (tap - W + 1), length, channel, E)
     return total
 
 
@@ -60,7 +60,7 @@ def _causal_conv_backward(
     parts_ptr: tl.tensor, batch: int, length: int,
     E: tl.constexpr, W: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr,
 ) -> None:  # fmt: skip
-    """grad_x; parts [M, B * spans, W + 1, E] add up to the gradients of each tap and then of the bias."""
+    """Computes grad_x. parts [M, B * spans, W + 1, E] add up to the gradients of each tap and then of the bias."""
     part, tile = split_program((E + BLOCK_E - 1) // BLOCK_E)
     spans = tl.cdiv(length, BLOCK_T)
     model, offset = part // spans // batch, part // spans * length * E
@@ -74,11 +74,11 @@ def _causal_conv_backward(
     for ahead in tl.static_range(W):  # a token feeds its own output and the W - 1 after it
         total = _convolve(x_ptr, weight_ptr, bias_ptr + model * E, token + ahead, length, channel, E, W)
         gate = tl.sigmoid(total)
-        grad = _tokens(grad_ptr + offset, token + ahead, length, channel, E) * gate * (1 + total * (1 - gate))
+        grad = _load_tokens(grad_ptr + offset, token + ahead, length, channel, E) * gate * (1 + total * (1 - gate))
         grad_x += grad * tl.load(weight_ptr + channel * W + (W - 1 - ahead), mask=channel < E, other=0.0)[None, :]
         if ahead == 0:
             for tap in tl.static_range(W):
-                x = _tokens(x_ptr, token + (tap - W + 1), length, channel, E)
+                x = _load_tokens(x_ptr, token + (tap - W + 1), length, channel, E)
                 tl.store(parts_ptr + tap * E + channel, tl.sum(grad * x, 0), mask=channel < E)
             tl.store(parts_ptr + W * E + channel, tl.sum(grad, 0), mask=channel < E)
     store((grad_x_ptr + offset, length, E, E, 1), token, channel, grad_x)

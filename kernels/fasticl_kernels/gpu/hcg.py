@@ -1,7 +1,7 @@
 """The sampler of `fasticl_kernels.hcg`, in one kernel.
 
-Nothing is sorted or gathered: each hypothesis and each example finds its rank among the random keys, and writes its
-own tokens at that place.
+The kernel shuffles without sorting or gathering: each hypothesis and each example computes the rank of its random key,
+and writes its tokens at that position.
 """
 
 import torch
@@ -27,7 +27,7 @@ def _ranks(
     seed: tl.tensor, stream: tl.tensor, draw: tl.tensor, index: tl.tensor, step: tl.tensor, slot: tl.tensor,
     count: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
-    """Where each slot's key stands among the first `count` of a draw, earlier ones first on a tie."""
+    """Returns the rank of each slot's random key in a stable sort of the first `count` words of a draw."""
     key = words(seed, stream, draw, index, step, slot)[:, None]
     rank = tl.zeros(slot.shape, tl.int32)
     for start in range(0, count, 16):
@@ -39,10 +39,10 @@ def _ranks(
 
 
 @triton.jit
-def _write(prompt: tl.tuple, place: tl.tensor, token: tl.tensor, live: tl.tensor) -> None:
-    """Put tokens at their places in `prompt`, which is (tokens_ptr, targets_ptr, their length)."""
-    tl.store(prompt[0] + place, token, mask=live & (place < prompt[2]))
-    tl.store(prompt[1] + place - 1, token, mask=live & (place > 0))
+def _write(prompt: tl.tuple, position: tl.tensor, token: tl.tensor, valid: tl.tensor) -> None:
+    """Writes tokens at their positions in `prompt`, which is (tokens_ptr, targets_ptr, their length)."""
+    tl.store(prompt[0] + position, token, mask=valid & (position < prompt[2]))
+    tl.store(prompt[1] + position - 1, token, mask=valid & (position > 0))
 
 
 @triton.jit(do_not_specialize=["batch", "classes", "X", "L", "K", "rows", "stream", "named_blanks", "first"])
@@ -53,7 +53,10 @@ def _hcg_batch(
     stream: int, named_blanks: int, first: int,
     BLOCK_X: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """tokens, targets and mask, each [M, B, length]. One program owns one sequence. `rows` is L, or 0 for no prefix."""
+    """Writes tokens, targets and mask, each [M, B, length].
+
+    One program owns one sequence. `rows` is L, or 0 if there is no prefix.
+    """
     model, index = split_program(batch)
     index += first
     seed, step, zero = tl.load(seeds_ptr + model), tl.load(step_ptr), tl.zeros((), tl.int32)
@@ -63,51 +66,54 @@ def _hcg_batch(
     offset = tl.program_id(0).to(tl.int64) * length
     prompt = (tokens_ptr + offset, targets_ptr + offset, length)
 
-    # 1. A class, and the member that labels the examples.
-    which = (words(seed, stream, 0, index, step, zero) * tl.load(counts_ptr + model)) >> 32
-    first_member = (model * classes + which) * L
+    # 1. Choose a class, and the hypothesis in it that labels the examples.
+    class_index = (words(seed, stream, 0, index, step, zero) * tl.load(counts_ptr + model)) >> 32
+    first_member = (model * classes + class_index) * L
     members = tl.load(classes_ptr + first_member + member, mask=member < L, other=-1)
-    truth = (words(seed, stream, 0, index, step, zero + 1) * tl.sum((members >= 0).to(tl.int64))) >> 32
-    hypothesis, teaching = tl.load(classes_ptr + first_member + truth), tl.load(teaching_ptr + first_member + truth)
+    true_member = (words(seed, stream, 0, index, step, zero + 1) * tl.sum((members >= 0).to(tl.int64))) >> 32
+    hypothesis, teaching = (
+        tl.load(classes_ptr + first_member + true_member),
+        tl.load(teaching_ptr + first_member + true_member),
+    )
 
-    # 2. Each member's row: P P, a triple for each input, and its index token.
+    # 2. Write each hypothesis's row: P P, three tokens for each input, and its index token.
     name = X + INDEX + _ranks(seed, stream, 2, index, step, member, L)
     row = _ranks(seed, stream, 1, index, step, member, L) * (3 * X + 3)
     shown, blank = member < rows, members < 0
     _write(prompt, row, X + PAD, shown)
     _write(prompt, row + 1, X + PAD, shown)
     _write(prompt, row + 3 * X + 2, tl.where(blank & (named_blanks == 0), X + BLANK, name), shown)
-    triple, live = row[:, None] + 2 + 3 * every_x[None, :], shown[:, None] & (every_x[None, :] < X)
+    triple, valid = row[:, None] + 2 + 3 * every_x[None, :], shown[:, None] & (every_x[None, :] < X)
     label = X + LABEL + ((members[:, None] >> every_x[None, :].to(tl.int64)) & 1).to(tl.int32)
-    _write(prompt, triple, tl.where(blank[:, None], X + BLANK, every_x[None, :]), live)
-    _write(prompt, triple + 1, tl.where(blank[:, None], X + BLANK, label), live)
-    _write(prompt, triple + 2, X + tl.where(every_x[None, :] == X - 1, ARROW, COMMA), live)
+    _write(prompt, triple, tl.where(blank[:, None], X + BLANK, every_x[None, :]), valid)
+    _write(prompt, triple + 1, tl.where(blank[:, None], X + BLANK, label), valid)
+    _write(prompt, triple + 2, X + tl.where(every_x[None, :] == X - 1, ARROW, COMMA), valid)
 
-    # 3. Examples: i.i.d., or the teaching set in rising order and then random repeats of it, shuffled.
+    # 3. The examples are either i.i.d., or the teaching set plus random repeats of its inputs, shuffled.
     pick = words(seed, stream, 3, index, step, slot)
     thresholds = tl.load(thresholds_ptr + model * X + every_x, mask=every_x < X, other=0)
-    independent = tl.sum(((pick[:, None] >= thresholds[None, :]) & (every_x[None, :] < X)).to(tl.int32), 1)
+    iid_x = tl.sum(((pick[:, None] >= thresholds[None, :]) & (every_x[None, :] < X)).to(tl.int32), 1)
     in_set = tl.where(every_x < X, (teaching >> every_x.to(tl.int64)) & 1, 0).to(tl.int32)
     size = tl.sum(in_set)
     element = tl.where(slot < size, slot, ((pick * size) >> 32).to(tl.int32))
-    taught = tl.sum((tl.cumsum(in_set, 0)[None, :] <= element[:, None]).to(tl.int32), 1)
+    teaching_x = tl.sum((tl.cumsum(in_set, 0)[None, :] <= element[:, None]).to(tl.int32), 1)
     teach = (tl.load(optimal_ptr + model) == 1) & (size > 0)
-    x = tl.where(teach, taught, independent)
-    turn = tl.where(teach, _ranks(seed, stream, 4, index, step, slot, K), slot)
-    _write(prompt, first_example + 3 * turn, x, slot < K)
-    _write(prompt, first_example + 3 * turn + 1, X + LABEL + ((hypothesis >> x.to(tl.int64)) & 1), slot < K)
-    _write(prompt, first_example + 3 * turn + 2, X + tl.where(turn == K - 1, ARROW, COMMA), slot < K)
+    x = tl.where(teach, teaching_x, iid_x)
+    order = tl.where(teach, _ranks(seed, stream, 4, index, step, slot, K), slot)
+    _write(prompt, first_example + 3 * order, x, slot < K)
+    _write(prompt, first_example + 3 * order + 1, X + LABEL + ((hypothesis >> x.to(tl.int64)) & 1), slot < K)
+    _write(prompt, first_example + 3 * order + 2, X + tl.where(order == K - 1, ARROW, COMMA), slot < K)
     _write(prompt, first_example - 4 + tl.arange(0, 4), X + PAD, tl.arange(0, 4) < 4)
-    tl.store(targets_ptr + offset + length - 1, tl.sum(tl.where(member == truth, name, 0)))
+    tl.store(targets_ptr + offset + length - 1, tl.sum(tl.where(member == true_member, name, 0)))
 
-    # 4. The mask, by each target's place after the first example's x.
+    # 4. The loss mask depends on each target's position relative to the first example's x.
     kind = tl.load(loss_mask_ptr + model)
     for start in range(0, length, 256):
         target = start + tl.arange(0, 256)
-        place = target + 1 - first_example
-        chosen = (kind == ALL) | ((place >= 0) & ((kind == CONTEXT) | ((kind == LABELS) & (place % 3 == 1))))
-        counted = tl.where(place == 3 * K, rows > 0, chosen)
-        counted = tl.where(kind == UNINDEXED, place < 3 * K - 1, counted)
+        position = target + 1 - first_example
+        chosen = (kind == ALL) | ((position >= 0) & ((kind == CONTEXT) | ((kind == LABELS) & (position % 3 == 1))))
+        counted = tl.where(position == 3 * K, rows > 0, chosen)
+        counted = tl.where(kind == UNINDEXED, position < 3 * K - 1, counted)
         tl.store(mask_ptr + offset + target, tl.where(counted, 1.0, 0.0), mask=target < length)
 
 

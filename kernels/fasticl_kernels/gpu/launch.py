@@ -1,4 +1,4 @@
-"""Launching a kernel, or only recording the launch when its tensors hold no data."""
+"""Launches kernels and records the launches. On meta or fake tensors, a launch is only recorded."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 class Launch(NamedTuple):
-    """One launch. The byte counts take each tensor once, however often the programs read it from cache."""
+    """A recorded kernel launch. The byte counts include each tensor once, however often the programs reread it."""
 
     name: str
     grid: tuple[int]
@@ -22,20 +22,24 @@ class Launch(NamedTuple):
 
     @property
     def variant(self) -> Hashable:
-        """Equal for launches that Triton serves with one build, which knows whole numbers only as it says here."""
-        options = getattr(self.kernel, "kwargs", vars(self.kernel))  # the interpreter keeps them apart
+        """A key that is equal for launches that share one compiled kernel.
 
-        def known(value: Any, name: str) -> Any:
+        Triton specialises an integer argument on whether it fits in 32 bits and, unless it is in `do_not_specialize`,
+        on whether it is 1 and whether 16 divides it.
+        """
+        options = getattr(self.kernel, "kwargs", vars(self.kernel))  # the interpreter stores them in `kwargs`
+
+        def specialisation(value: Any, name: str) -> Any:
             if not isinstance(value, int):
                 return float if isinstance(value, float) else value
             is_general = name in (options["do_not_specialize"] or ())
             return value < 2**31, is_general or (value == 1, value % 16 == 0)
 
-        return self.name, *map(known, self.arguments, self.kernel.arg_names), *self.constants.items()
+        return self.name, *map(specialisation, self.arguments, self.kernel.arg_names), *self.constants.items()
 
 
 class Strided(NamedTuple):
-    """A view [M, S] that a kernel reads where it lies. The kernel must take its stride, and assume no alignment."""
+    """Marks a view [M, S] that `launch` must not copy. The kernel must take its stride and assume no alignment."""
 
     view: Tensor
 
@@ -46,7 +50,14 @@ _recordings: dict[int, tuple[list[Launch], bool]] = {}
 
 @contextmanager
 def record(dry: bool = False) -> Iterator[list[Launch]]:
-    """Collect the launches made inside the block. If `dry`, or on meta or fake tensors, none of them runs."""
+    """Records the kernel launches made inside a `with` block.
+
+    Args:
+        dry: Whether to record the launches without running them. They never run on meta or fake tensors.
+
+    Returns:
+        A context manager that yields a list, to which each `Launch` is appended.
+    """
     launches: list[Launch] = []
     _recordings[id(launches)] = launches, dry
     try:
@@ -59,11 +70,12 @@ def launch(
     kernel: Any, programs: int, reads: Sequence[Tensor | Strided | None], writes: Sequence[Tensor],
     *scalars: float, updates: Sequence[Tensor] = (), **constants: Any,
 ) -> None:  # fmt: skip
-    """Call `kernel(*reads, *updates, *writes, *scalars, **constants)` on a flat grid.
+    """Calls `kernel(*reads, *updates, *writes, *scalars, **constants)` on a one-dimensional grid of `programs`.
 
-    Only a grid's first axis may pass 65,535. The model is always the slowest part of a program's number.
+    The grid is flat because only its first axis may exceed 65,535. The model is always the slowest-varying part of a
+    program's id.
     """
-    inputs = [None if tensor is None else _packed(tensor) for tensor in reads]
+    inputs = [None if tensor is None else _aligned(tensor) for tensor in reads]
     outputs = [*updates, *writes]
     constants["enable_fp_fusion"] = True  # Triton's default differs between versions
     arguments = (*inputs, *outputs, *scalars)
@@ -82,16 +94,17 @@ def launch(
     elif device.type != "cuda":
         raise ValueError(
             f"Triton kernels take CUDA tensors, and these are on {device}. Move them, call the op's `_reference` "
-            "twin, or set TRITON_INTERPRET=1 before Triton is imported."
+            "version, or set TRITON_INTERPRET=1 before Triton is imported."
         )
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         kernel[(programs,)](*arguments, **constants)
 
 
 def operator(function: Callable[..., Any], mutates: Sequence[str] = ()) -> Any:
-    """Register `function` as `torch.ops.fasticl.<its name>`.
+    """Registers `function` as `torch.ops.fasticl.<its name>`.
 
-    It is its own fake implementation, since `launch` skips fake tensors: traced and real strides cannot differ.
+    The function also serves as its own fake implementation, since `launch` skips fake tensors. Traced and real outputs
+    therefore always have the same strides.
     """
     op = torch.library.custom_op(f"fasticl::{function.__name__}", function, mutates_args=mutates)
     op.register_fake(function)
@@ -99,17 +112,17 @@ def operator(function: Callable[..., Any], mutates: Sequence[str] = ()) -> Any:
 
 
 def blocks(size: int, block: int) -> int:
-    """How many blocks cover `size`."""
+    """Returns the number of blocks of size `block` that cover `size`."""
     return (size + block - 1) // block
 
 
-def padded(size: int, least: int = 16) -> int:
-    """The power of two that holds `size`. A matrix product needs each axis to be at least 16."""
-    return max(least, 1 << (int(size) - 1).bit_length())
+def padded(size: int, minimum: int = 16) -> int:
+    """Rounds `size` up to a power of two of at least `minimum`. Each axis of a matrix product must be at least 16."""
+    return max(minimum, 1 << (int(size) - 1).bit_length())
 
 
-def _packed(tensor: Tensor | Strided) -> Tensor:
-    """Contiguous and 16-byte aligned. Triton compiles a slower variant for each pointer that is not aligned."""
+def _aligned(tensor: Tensor | Strided) -> Tensor:
+    """Returns a contiguous, 16-byte aligned tensor. Triton compiles a slower variant for each unaligned pointer."""
     if isinstance(tensor, Strided):
         return tensor.view
     if tensor.is_contiguous() and tensor.storage_offset() * tensor.element_size() % 16 == 0:

@@ -1,7 +1,7 @@
-"""Norm with a matrix product, and a matrix product with the residual.
+"""Layer norm fused with a linear layer, and a linear layer fused with dropout and the residual.
 
-Activations are [M, rows, .] with rows = B * T. One program owns BLOCK_ROWS rows of one model, so no tile mixes two
-models. A backward op returns the gradients of its parameters packed in fp32; the autograd formula takes them apart.
+Activations are [M, rows, features] with rows = B * T. One program owns BLOCK_ROWS rows of one model, so no tile mixes
+two models. A backward op returns its parameters' gradients packed into fp32 tensors, which the autograd formula splits.
 """
 
 from typing import Any
@@ -14,7 +14,7 @@ from fasticl_kernels.gpu.launch import blocks, launch, operator
 from fasticl_kernels.gpu.norm import norm, norm_backward
 from fasticl_kernels.gpu.random import drop_factors, drop_scalars
 from fasticl_kernels.gpu.sums import new_parts, sum_parts
-from fasticl_kernels.gpu.tiles import dot, inner, load, share, split_program, store
+from fasticl_kernels.gpu.tiles import dot, dot_transposed, load, split_program, store, store_rounded
 from fasticl_kernels.gpu.tuning import layer_tiles, span_rows, weight_tiles
 
 
@@ -26,17 +26,17 @@ def _norm_linear_forward(
 ) -> None:  # fmt: skip
     """normed [M, rows, D] = norm(x), and out [M, rows, N] = normed weight^T + bias, for weight [M, N, D]."""
     model, tile = split_program(tl.cdiv(rows, BLOCK_ROWS))
-    first, left = model * rows + tile * BLOCK_ROWS, rows - tile * BLOCK_ROWS
+    first, remaining = model * rows + tile * BLOCK_ROWS, rows - tile * BLOCK_ROWS
     row, d = tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_D)
-    normed_rows, weight = (normed_ptr + first * D, left, D, D, 1), (weight_ptr + model * N * D, N, D, D, 1)
+    normed_rows, weight = (normed_ptr + first * D, remaining, D, D, 1), (weight_ptr + model * N * D, N, D, D, 1)
 
-    x = load((x_ptr + first * D, left, D, D, 1), row, d)
-    normed = share(normed_rows, row, d, norm(x, gain_ptr + model * D, shift_ptr + model * D, d, D))
+    x = load((x_ptr + first * D, remaining, D, D, 1), row, d)
+    normed = store_rounded(normed_rows, row, d, norm(x, gain_ptr + model * D, shift_ptr + model * D, d, D))
     for start in range(0, N, BLOCK_N):
         n = start + tl.arange(0, BLOCK_N)
-        out = inner(normed, normed_rows, row, load(weight, n, d), weight, n)
+        out = dot_transposed(normed, normed_rows, row, load(weight, n, d), weight, n)
         out += tl.load(bias_ptr + model * N + n, mask=n < N, other=0.0)[None, :]
-        store((out_ptr + first * N, left, N, N, 1), row, n, out)
+        store((out_ptr + first * N, remaining, N, N, 1), row, n, out)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -47,18 +47,18 @@ def _norm_linear_backward(
 ) -> None:  # fmt: skip
     """grad_x [M, rows, D] from grad [M, rows, N]; parts [M, tiles, 2, D] add up to the gain's and shift's gradients."""
     model, tile = split_program(tl.cdiv(rows, BLOCK_ROWS))
-    first, left = model * rows + tile * BLOCK_ROWS, rows - tile * BLOCK_ROWS
+    first, remaining = model * rows + tile * BLOCK_ROWS, rows - tile * BLOCK_ROWS
     row, d = tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_D)
 
     grad_normed = tl.zeros((BLOCK_ROWS, BLOCK_D), tl.float32)
     for start in range(0, N, BLOCK_N):
         n = start + tl.arange(0, BLOCK_N)
-        grad = load((grad_ptr + first * N, left, N, N, 1), row, n)
+        grad = load((grad_ptr + first * N, remaining, N, N, 1), row, n)
         grad_normed = dot(grad, load((weight_ptr + model * N * D, N, D, D, 1), n, d), grad_normed)
-    x = load((x_ptr + first * D, left, D, D, 1), row, d)
+    x = load((x_ptr + first * D, remaining, D, D, 1), row, d)
     parts_ptr += tl.program_id(0).to(tl.int64) * 2 * D
     grad_x = norm_backward(grad_normed, x, gain_ptr + model * D, parts_ptr, d, D)
-    store((grad_x_ptr + first * D, left, D, D, 1), row, d, grad_x)
+    store((grad_x_ptr + first * D, remaining, D, D, 1), row, d, grad_x)
 
 
 @triton.jit(do_not_specialize=["rows", "length", "site", "threshold"])
@@ -69,20 +69,20 @@ def _linear_residual_forward(
 ) -> None:  # fmt: skip
     """out [M, rows, D] = residual + dropout(x weight^T + bias), for x [M, rows, N] and weight [M, D, N]."""
     model, tile = split_program(tl.cdiv(rows, BLOCK_ROWS))
-    first, left = model * rows + tile * BLOCK_ROWS, rows - tile * BLOCK_ROWS
+    first, remaining = model * rows + tile * BLOCK_ROWS, rows - tile * BLOCK_ROWS
     row, d = tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_D)
 
     out = tl.zeros((BLOCK_ROWS, BLOCK_D), tl.float32)
     for start in range(0, N, BLOCK_N):
         n = start + tl.arange(0, BLOCK_N)
-        x = load((x_ptr + first * N, left, N, N, 1), row, n)
+        x = load((x_ptr + first * N, remaining, N, N, 1), row, n)
         out = dot(x, load((weight_ptr + model * D * N, N, D, 1, N), n, d), out)
     out += tl.load(bias_ptr + model * D + d, mask=d < D, other=0.0)[None, :]
     if seeds_ptr is not None:
-        place, dropout = tile * BLOCK_ROWS + row, (seeds_ptr, step_ptr, site, threshold, scale)
-        out *= drop_factors(dropout, model, place[:, None] // length, place % length, 0, D, BLOCK_D)
-    out += load((residual_ptr + first * D, left, D, D, 1), row, d)
-    store((out_ptr + first * D, left, D, D, 1), row, d, out)
+        model_row, dropout = tile * BLOCK_ROWS + row, (seeds_ptr, step_ptr, site, threshold, scale)
+        out *= drop_factors(dropout, model, model_row[:, None] // length, model_row % length, 0, D, BLOCK_D)
+    out += load((residual_ptr + first * D, remaining, D, D, 1), row, d)
+    store((out_ptr + first * D, remaining, D, D, 1), row, d, out)
 
 
 @triton.jit(do_not_specialize=["rows", "length", "site", "threshold"])
@@ -93,19 +93,19 @@ def _linear_residual_backward(
 ) -> None:  # fmt: skip
     """dropped [M, rows, D] = dropout(grad) in the weight's dtype, and grad_x [M, rows, N] = dropped weight."""
     model, tile = split_program(tl.cdiv(rows, BLOCK_ROWS))
-    first, left = model * rows + tile * BLOCK_ROWS, rows - tile * BLOCK_ROWS
+    first, remaining = model * rows + tile * BLOCK_ROWS, rows - tile * BLOCK_ROWS
     row, d = tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_D)
-    dropped_rows, weight_t = (dropped_ptr + first * D, left, D, D, 1), (weight_ptr + model * D * N, N, D, 1, N)
+    dropped_rows, weight_t = (dropped_ptr + first * D, remaining, D, D, 1), (weight_ptr + model * D * N, N, D, 1, N)
 
-    grad = load((grad_ptr + first * D, left, D, D, 1), row, d)
+    grad = load((grad_ptr + first * D, remaining, D, D, 1), row, d)
     if seeds_ptr is not None:
-        place, dropout = tile * BLOCK_ROWS + row, (seeds_ptr, step_ptr, site, threshold, scale)
-        grad *= drop_factors(dropout, model, place[:, None] // length, place % length, 0, D, BLOCK_D)
-    dropped = share(dropped_rows, row, d, grad)
+        model_row, dropout = tile * BLOCK_ROWS + row, (seeds_ptr, step_ptr, site, threshold, scale)
+        grad *= drop_factors(dropout, model, model_row[:, None] // length, model_row % length, 0, D, BLOCK_D)
+    dropped = store_rounded(dropped_rows, row, d, grad)
     for start in range(0, N, BLOCK_N):
         n = start + tl.arange(0, BLOCK_N)
-        grad_x = inner(dropped, dropped_rows, row, load(weight_t, n, d), weight_t, n)
-        store((grad_x_ptr + first * N, left, N, N, 1), row, n, grad_x)
+        grad_x = dot_transposed(dropped, dropped_rows, row, load(weight_t, n, d), weight_t, n)
+        store((grad_x_ptr + first * N, remaining, N, N, 1), row, n, grad_x)
 
 
 @triton.jit(do_not_specialize=["rows", "span"])
@@ -115,7 +115,7 @@ def _linear_weights(
 ) -> None:  # fmt: skip
     """parts [M, spans, N * K + N] = grad^T x and then grad's column sums, for grad [M, rows, N] and x [M, rows, K].
 
-    One program owns a tile of the weight over one span of rows. Neighbours share the span, and so the cache.
+    One program owns a tile of the weight over one span of rows. Adjacent programs read the same span, from cache.
     """
     tiles_k, spans = (K + BLOCK_K - 1) // BLOCK_K, tl.cdiv(rows, span)
     part, tile = split_program((N + BLOCK_N - 1) // BLOCK_N * tiles_k)
@@ -136,7 +136,7 @@ def _linear_weights(
 
 
 def weight_parts(grad: Tensor, x: Tensor) -> Tensor:
-    """Partial sums of the gradients of a weight and its bias, packed as [M, spans, N * K + N]."""
+    """Returns partial sums of the gradients of a weight and its bias, packed as [M, spans, N * K + N]."""
     (models, batch, length, outputs), inputs = grad.shape, x.shape[3]
     rows, tiles = batch * length, weight_tiles(outputs, inputs, x.dtype)
     parts = new_parts(x, blocks(rows, span_rows(rows)), outputs * inputs + outputs)
@@ -179,7 +179,7 @@ def norm_linear_backward(
 def _save_norm_linear(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     x, gain, _, weight, _ = inputs
     ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)  # or autograd fills a tensor with zeros for `normed`
+    ctx.set_materialize_grads(False)  # or autograd would allocate a zero gradient for `normed`
     ctx.save_for_backward(x, gain, weight, output[1])
 
 

@@ -1,11 +1,11 @@
-"""Norm, both products of the MLP and the residual. The hidden layer, F / D times the size of x, is never stored.
+"""Layer norm, MLP and residual in one kernel. The hidden layer, F / D times the size of x, is never stored.
 
     x, out, grad     [M, rows, D]  fp32; rows = B * T
     normed, dropped  [M, rows, D]  norm(x) and dropout(grad), in the matrices' dtype
     up, down         [M, F, D], [M, D, F]
 
-ReLU is a comparison and not a maximum, which on a GPU would turn a diverged model's NaN into 0. GELU is GPT-2's
-form, x sigmoid(a x + b x^3).
+ReLU uses a comparison, because a GPU's maximum would turn a diverged model's NaN into 0. GELU is GPT-2's tanh
+approximation, written as x sigmoid(a x + b x^3).
 """
 
 from typing import Any
@@ -18,7 +18,7 @@ from fasticl_kernels.gpu.launch import blocks, launch, operator
 from fasticl_kernels.gpu.norm import norm, norm_backward
 from fasticl_kernels.gpu.random import drop_factors, drop_scalars
 from fasticl_kernels.gpu.sums import new_parts, sum_parts
-from fasticl_kernels.gpu.tiles import dot, inner, load, share, split_program, store
+from fasticl_kernels.gpu.tiles import dot, dot_transposed, load, split_program, store, store_rounded
 from fasticl_kernels.gpu.tuning import SPANS, layer_tiles, span_rows
 
 _A, _B = tl.constexpr(1.59576912161), tl.constexpr(1.59576912161 * 0.044715)
@@ -30,8 +30,8 @@ def _activate(x: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _back_through(grad: tl.tensor, x: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
-    """The gradient before the activation, from that after it."""
+def _activation_backward(grad: tl.tensor, x: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
+    """Returns the gradient of the activation's input `x`, given the gradient of its output."""
     if GELU:
         gate = tl.sigmoid(x * (_A + _B * x * x))
         grad *= gate + x * gate * (1 - gate) * (_A + 3 * _B * x * x)
@@ -41,63 +41,69 @@ def _back_through(grad: tl.tensor, x: tl.tensor, GELU: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def through_mlp(
+def mlp_forward(
     normed: tl.tensor, normed_rows: tl.tuple, up_ptr: tl.tensor, up_bias_ptr: tl.tensor, down_ptr: tl.tensor,
     model: tl.tensor, D: tl.constexpr, F: tl.constexpr, BLOCK_N: tl.constexpr, GELU: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """activation(normed up^T + up_bias) down^T, BLOCK_N hidden units at a time. `normed` is its matrix's first rows."""
+    """Returns activation(normed up^T + up_bias) down^T, computed BLOCK_N hidden units at a time.
+
+    `normed` is a tile that holds the first rows of the matrix `normed_rows`.
+    """
     row, d = tl.arange(0, normed.shape[0]), tl.arange(0, normed.shape[1])
     up, down_t = (up_ptr + model * F * D, F, D, D, 1), (down_ptr + model * F * D, F, D, 1, F)
     out = tl.zeros(normed.shape, tl.float32)
     for start in range(0, F, BLOCK_N):
         f = start + tl.arange(0, BLOCK_N)
-        hidden = inner(normed, normed_rows, row, load(up, f, d), up, f)
+        hidden = dot_transposed(normed, normed_rows, row, load(up, f, d), up, f)
         hidden += tl.load(up_bias_ptr + model * F + f, mask=f < F, other=0.0)[None, :]
         out = dot(_activate(hidden, GELU).to(normed.dtype), load(down_t, f, d), out)
     return out
 
 
 @triton.jit
-def back_through_dropout(
+def dropout_backward(
     grad_rows: tl.tuple, dropped_rows: tl.tuple, sums_ptr: tl.tensor, seeds_ptr: tl.tensor, dropout: tl.tuple,
     model: tl.tensor, tile: tl.tensor, length: tl.tensor,
     D: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Store dropout(grad) for one tile, and its column sums. `dropout` is (step_ptr, site, threshold, scale).
+    """Stores dropout(grad) for one tile, and its column sums. `dropout` is (step_ptr, site, threshold, scale).
 
-    In slices: a whole tile of gradients and one of random bits would not fit in registers together.
+    The tile is processed in two slices, because its gradients and its random bits would not fit in registers together.
     """
     SLICE: tl.constexpr = BLOCK_ROWS // 2
     sums, d = tl.zeros((SLICE, BLOCK_D), tl.float32), tl.arange(0, BLOCK_D)
     for start in tl.range(0, BLOCK_ROWS, SLICE, num_stages=1):
-        some = start + tl.arange(0, SLICE)
-        grad = load(grad_rows, some, d).to(tl.float32)
+        row = start + tl.arange(0, SLICE)
+        grad = load(grad_rows, row, d).to(tl.float32)
         if seeds_ptr is not None:
-            place, use = tile * BLOCK_ROWS + some, (seeds_ptr, dropout[0], dropout[1], dropout[2], dropout[3])
-            grad *= drop_factors(use, model, place[:, None] // length, place % length, 0, D, BLOCK_D)
-        store(dropped_rows, some, d, grad)
+            model_row, full_dropout = (
+                tile * BLOCK_ROWS + row,
+                (seeds_ptr, dropout[0], dropout[1], dropout[2], dropout[3]),
+            )
+            grad *= drop_factors(full_dropout, model, model_row[:, None] // length, model_row % length, 0, D, BLOCK_D)
+        store(dropped_rows, row, d, grad)
         sums += grad
     tl.store(sums_ptr + d, tl.sum(sums, 0), mask=d < D)
     tl.debug_barrier()  # each thread now reads what others have stored
 
 
 @triton.jit
-def back_through_mlp(
+def mlp_backward(
     grad: tl.tensor, grad_rows: tl.tuple, normed: tl.tensor, normed_rows: tl.tuple, up_ptr: tl.tensor,
     up_bias_ptr: tl.tensor, down_ptr: tl.tensor, model: tl.tensor,
     D: tl.constexpr, F: tl.constexpr, BLOCK_N: tl.constexpr, GELU: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The gradient of `through_mlp`'s `normed`, from that of its result."""
+    """Returns the gradient of `normed`, given the gradient of the result of `mlp_forward`."""
     row, d = tl.arange(0, normed.shape[0]), tl.arange(0, normed.shape[1])
     up, down_t = (up_ptr + model * F * D, F, D, D, 1), (down_ptr + model * F * D, F, D, 1, F)
     grad_normed = tl.zeros(normed.shape, tl.float32)
     for start in range(0, F, BLOCK_N):
         f = start + tl.arange(0, BLOCK_N)
         up_tile = load(up, f, d)
-        hidden = inner(normed, normed_rows, row, up_tile, up, f)
+        hidden = dot_transposed(normed, normed_rows, row, up_tile, up, f)
         hidden += tl.load(up_bias_ptr + model * F + f, mask=f < F, other=0.0)[None, :]
-        grad_hidden = inner(grad, grad_rows, row, load(down_t, f, d), down_t, f)
-        grad_normed = dot(_back_through(grad_hidden, hidden, GELU).to(normed.dtype), up_tile, grad_normed)
+        grad_hidden = dot_transposed(grad, grad_rows, row, load(down_t, f, d), down_t, f)
+        grad_normed = dot(_activation_backward(grad_hidden, hidden, GELU).to(normed.dtype), up_tile, grad_normed)
     return grad_normed
 
 
@@ -111,18 +117,20 @@ def _norm_mlp_forward(
 ) -> None:  # fmt: skip
     """out = x + dropout(activation(normed up^T + up_bias) down^T + down_bias), for BLOCK_ROWS rows of one model."""
     model, tile = split_program(tl.cdiv(rows, BLOCK_ROWS))
-    offset, left = (model * rows + tile * BLOCK_ROWS) * D, rows - tile * BLOCK_ROWS
+    offset, remaining = (model * rows + tile * BLOCK_ROWS) * D, rows - tile * BLOCK_ROWS
     row, d = tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_D)
-    x_rows, normed_rows = (x_ptr + offset, left, D, D, 1), (normed_ptr + offset, left, D, D, 1)
+    x_rows, normed_rows = (x_ptr + offset, remaining, D, D, 1), (normed_ptr + offset, remaining, D, D, 1)
 
-    normed = share(normed_rows, row, d, norm(load(x_rows, row, d), gain_ptr + model * D, shift_ptr + model * D, d, D))
-    out = through_mlp(normed, normed_rows, up_ptr, up_bias_ptr, down_ptr, model, D, F, BLOCK_N, GELU)
+    normed = store_rounded(
+        normed_rows, row, d, norm(load(x_rows, row, d), gain_ptr + model * D, shift_ptr + model * D, d, D)
+    )
+    out = mlp_forward(normed, normed_rows, up_ptr, up_bias_ptr, down_ptr, model, D, F, BLOCK_N, GELU)
     out += tl.load(down_bias_ptr + model * D + d, mask=d < D, other=0.0)[None, :]
     if seeds_ptr is not None:
-        place, dropout = tile * BLOCK_ROWS + row, (seeds_ptr, step_ptr, site, threshold, scale)
-        out *= drop_factors(dropout, model, place[:, None] // length, place % length, 0, D, BLOCK_D)
-    out += load(x_rows, row, d)  # again, from cache: holding it would cost as many registers as `out`
-    store((out_ptr + offset, left, D, D, 1), row, d, out)
+        model_row, dropout = tile * BLOCK_ROWS + row, (seeds_ptr, step_ptr, site, threshold, scale)
+        out *= drop_factors(dropout, model, model_row[:, None] // length, model_row % length, 0, D, BLOCK_D)
+    out += load(x_rows, row, d)  # reloaded from cache, since keeping it would take as many registers as `out`
+    store((out_ptr + offset, remaining, D, D, 1), row, d, out)
 
 
 @triton.jit(do_not_specialize=["rows", "length", "site", "threshold"])
@@ -135,24 +143,24 @@ def _norm_mlp_backward(
 ) -> None:  # fmt: skip
     """grad_x for BLOCK_ROWS rows. parts [M, tiles, 3, D] add up to the gradients of gain, shift and down_bias."""
     model, tile = split_program(tl.cdiv(rows, BLOCK_ROWS))
-    offset, left = (model * rows + tile * BLOCK_ROWS) * D, rows - tile * BLOCK_ROWS
+    offset, remaining = (model * rows + tile * BLOCK_ROWS) * D, rows - tile * BLOCK_ROWS
     row, d = tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_D)
-    grad_rows, dropped_rows = (grad_ptr + offset, left, D, D, 1), (dropped_ptr + offset, left, D, D, 1)
-    normed_rows = (normed_ptr + offset, left, D, D, 1)
+    grad_rows, dropped_rows = (grad_ptr + offset, remaining, D, D, 1), (dropped_ptr + offset, remaining, D, D, 1)
+    normed_rows = (normed_ptr + offset, remaining, D, D, 1)
     parts_ptr += tl.program_id(0).to(tl.int64) * 3 * D
 
     dropout = (step_ptr, site, threshold, scale)
-    back_through_dropout(
+    dropout_backward(
         grad_rows, dropped_rows, parts_ptr + 2 * D, seeds_ptr, dropout, model, tile, length, D, BLOCK_ROWS, BLOCK_D
     )
     dropped, normed = load(dropped_rows, row, d), load(normed_rows, row, d)
 
-    grad_normed = back_through_mlp(
+    grad_normed = mlp_backward(
         dropped, dropped_rows, normed, normed_rows, up_ptr, up_bias_ptr, down_ptr, model, D, F, BLOCK_N, GELU
     )
-    x = load((x_ptr + offset, left, D, D, 1), row, d)
+    x = load((x_ptr + offset, remaining, D, D, 1), row, d)
     grad_x = norm_backward(grad_normed, x, gain_ptr + model * D, parts_ptr, d, D)
-    store((grad_x_ptr + offset, left, D, D, 1), row, d, grad_x + load(grad_rows, row, d))
+    store((grad_x_ptr + offset, remaining, D, D, 1), row, d, grad_x + load(grad_rows, row, d))
 
 
 @triton.jit(do_not_specialize=["rows", "span"])
@@ -182,9 +190,11 @@ def _norm_mlp_weights(
         normed_rows = (normed_ptr + offset, rows - start, D, D, 1)
         dropped_rows = (dropped_ptr + offset, rows - start, D, D, 1)
         normed, dropped = load(normed_rows, row, d), load(dropped_rows, row, d)
-        hidden = inner(up_tile, up, f, normed, normed_rows, row) + bias[:, None]  # [units, rows]
+        hidden = dot_transposed(up_tile, up, f, normed, normed_rows, row) + bias[:, None]  # [units, rows]
         grad_down_t = dot(_activate(hidden, GELU).to(normed.dtype), dropped, grad_down_t)
-        grad_hidden = _back_through(inner(down_tile, down_t, f, dropped, dropped_rows, row), hidden, GELU)
+        grad_hidden = _activation_backward(
+            dot_transposed(down_tile, down_t, f, dropped, dropped_rows, row), hidden, GELU
+        )
         grad_up = dot(grad_hidden.to(normed.dtype), normed, grad_up)
         grad_bias += tl.sum(grad_hidden, 1)
     parts_ptr += part * (2 * F * D + F)
@@ -196,7 +206,7 @@ def _norm_mlp_weights(
 def mlp_weight_parts(
     dropped: Tensor, normed: Tensor, up: Tensor, up_bias: Tensor, down: Tensor, gelu: bool, spans: int = SPANS
 ) -> Tensor:
-    """Partial sums of the gradients of up, down and up_bias, packed as [M, at most `spans`, 2 * F * D + F]."""
+    """Returns partial sums of the gradients of up, down and up_bias, as [M, at most `spans`, 2 * F * D + F]."""
     (models, batch, length, width), hidden = normed.shape, up.shape[1]
     rows, tiles = batch * length, layer_tiles("mlp_weights", width, up.dtype, gelu)
     span = span_rows(rows, spans)
@@ -244,7 +254,7 @@ def norm_mlp_backward(
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     x, gain, _, up, up_bias, down, _, seeds, step, *ctx.scalars = inputs
     ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)  # or autograd fills a tensor with zeros for `normed`
+    ctx.set_materialize_grads(False)  # or autograd would allocate a zero gradient for `normed`
     ctx.save_for_backward(x, output[1], gain, up, up_bias, down, seeds, step)
 
 

@@ -8,11 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from fasticl_kernels import newton_schulz
-from fasticl_kernels.gpu.adamw import clipping
+from fasticl_kernels.gpu.adamw import clip_factor
 from fasticl_kernels.gpu.launch import launch, operator, padded
 from fasticl_kernels.gpu.tiles import dot, load, split_program, store
 
-STEPS, LEAST_NORM = tl.constexpr(newton_schulz.STEPS), tl.constexpr(newton_schulz.LEAST_NORM)
+STEPS, MIN_NORM = tl.constexpr(newton_schulz.STEPS), tl.constexpr(newton_schulz.MIN_NORM)
 RATE_SCALE = tl.constexpr(newton_schulz.RATE_SCALE)
 LINEAR, CUBIC, QUINTIC = (
     tl.constexpr(newton_schulz.LINEAR),
@@ -22,8 +22,8 @@ LINEAR, CUBIC, QUINTIC = (
 
 
 @triton.jit
-def _iterate(matrix: tl.tuple, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """Orthogonalise a tall matrix that this program has just stored, in place, BLOCK_ROWS rows at a time."""
+def _newton_schulz(matrix: tl.tuple, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """Orthogonalises, in place, a tall matrix that this program has just stored, BLOCK_ROWS rows at a time."""
     row, column = tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK)
     tl.debug_barrier()  # each thread now reads what others have stored
     squares = tl.zeros((BLOCK_ROWS, BLOCK), tl.float32)
@@ -31,7 +31,7 @@ def _iterate(matrix: tl.tuple, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr) ->
         tile = load(matrix, start + row, column)
         squares += tile * tile
     norm = tl.sqrt_rn(tl.sum(squares))
-    scale = 1 / tl.where(norm < LEAST_NORM, LEAST_NORM, norm)  # NaN stays NaN
+    scale = 1 / tl.where(norm < MIN_NORM, MIN_NORM, norm)  # NaN stays NaN
 
     for _ in range(STEPS):
         gram = tl.zeros((BLOCK, BLOCK), tl.float32)
@@ -54,45 +54,51 @@ def _orthogonalise(
     LONG: tl.constexpr, SHORT: tl.constexpr, LONG_STRIDE: tl.constexpr, SHORT_STRIDE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program owns one matrix, seen as [LONG, SHORT]."""
+    """One program orthogonalises one matrix, viewed as [LONG, SHORT]."""
     offset = tl.program_id(0).to(tl.int64) * LONG * SHORT
     x = (x_ptr + offset, LONG, SHORT, LONG_STRIDE, SHORT_STRIDE)
     out = (out_ptr + offset, LONG, SHORT, LONG_STRIDE, SHORT_STRIDE)
     row, column = tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK)
     for start in range(0, LONG, BLOCK_ROWS):
         store(out, start + row, column, load(x, start + row, column))
-    _iterate(out, BLOCK_ROWS, BLOCK)
+    _newton_schulz(out, BLOCK_ROWS, BLOCK)
 
 
 @triton.jit(do_not_specialize=["size", "count"])
 def _muon(
-    grads_ptr: tl.tensor, mean_ptr: tl.tensor, hyper_ptr: tl.tensor, lr_ptr: tl.tensor, norm_ptr: tl.tensor,
+    grads_ptr: tl.tensor, exp_avg_ptr: tl.tensor, hyper_ptr: tl.tensor, lr_ptr: tl.tensor, norm_ptr: tl.tensor,
     matrices_ptr: tl.tensor, params_ptr: tl.tensor, scratch_ptr: tl.tensor, size: int, count: int,
     BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program owns one of a model's `count` matrices, seen as a tall one. It iterates at its place in `scratch`."""
+    """One program updates one of a model's `count` matrices, transposed if necessary so that it is tall.
+
+    The iteration runs in `scratch` [M, P], at the matrix's own offset.
+    """
     model, _ = split_program(count)
     matrices_ptr += tl.program_id(0).to(tl.int64) * 3
     first = model * size + tl.load(matrices_ptr)
     rows, columns = tl.load(matrices_ptr + 1).to(tl.int32), tl.load(matrices_ptr + 2).to(tl.int32)
     long, short = tl.maximum(rows, columns), tl.minimum(rows, columns)
-    down, across = tl.where(rows >= columns, columns, 1), tl.where(rows >= columns, 1, columns)
+    long_stride, short_stride = tl.where(rows >= columns, columns, 1), tl.where(rows >= columns, 1, columns)
     direction = (scratch_ptr + first, long, short, short, 1)
     row, column = tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK)
 
-    rate1, shrink = tl.load(hyper_ptr + model * 5), clipping(tl.load(norm_ptr + model), hyper_ptr + model * 5)
+    one_minus_beta1, clip_scale = (
+        tl.load(hyper_ptr + model * 5),
+        clip_factor(tl.load(norm_ptr + model), hyper_ptr + model * 5),
+    )
     for start in range(0, long, BLOCK_ROWS):
-        mean = load((mean_ptr + first, long, short, down, across), start + row, column)
-        grad = load((grads_ptr + first, long, short, down, across), start + row, column) * shrink
-        store(direction, start + row, column, mean + rate1 * (grad - mean))
-    _iterate(direction, BLOCK_ROWS, BLOCK)
+        exp_avg = load((exp_avg_ptr + first, long, short, long_stride, short_stride), start + row, column)
+        grad = load((grads_ptr + first, long, short, long_stride, short_stride), start + row, column) * clip_scale
+        store(direction, start + row, column, exp_avg + one_minus_beta1 * (grad - exp_avg))
+    _newton_schulz(direction, BLOCK_ROWS, BLOCK)
 
-    params = (params_ptr + first, long, short, down, across)
-    rate = tl.load(lr_ptr + model) * RATE_SCALE * tl.sqrt_rn(long.to(tl.float32))
+    params = (params_ptr + first, long, short, long_stride, short_stride)
+    step_size = tl.load(lr_ptr + model) * RATE_SCALE * tl.sqrt_rn(long.to(tl.float32))
     for start in range(0, long, BLOCK_ROWS):
-        moved = load(params, start + row, column) - rate * load(direction, start + row, column)
-        tl.debug_barrier()  # a small tile is read by more threads than write it
-        store(params, start + row, column, moved)
+        updated = load(params, start + row, column) - step_size * load(direction, start + row, column)
+        tl.debug_barrier()  # several threads may read an element of a small tile, so all must read before any writes
+        store(params, start + row, column, updated)
 
 
 def _tiles(short_side: int) -> dict[str, Any]:
@@ -114,11 +120,11 @@ def orthogonalise(x: Tensor) -> Tensor:
 
 @partial(operator, mutates=("params",))
 def muon(
-    params: Tensor, grads: Tensor, mean: Tensor, hyper: Tensor, lr: Tensor, norm: Tensor, matrices: Tensor,
+    params: Tensor, grads: Tensor, exp_avg: Tensor, hyper: Tensor, lr: Tensor, norm: Tensor, matrices: Tensor,
     short_side: int,
 ) -> None:  # fmt: skip
     (models, size), count = params.shape, matrices.shape[1]
     launch(
-        _muon, models * count, (grads, mean, hyper, lr, norm, matrices), (params.new_empty(models, size),), size, count,
-        updates=(params,), **_tiles(short_side),
+        _muon, models * count, (grads, exp_avg, hyper, lr, norm, matrices), (params.new_empty(models, size),),
+        size, count, updates=(params,), **_tiles(short_side),
     )  # fmt: skip

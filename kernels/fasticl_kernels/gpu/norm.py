@@ -1,4 +1,4 @@
-"""Layer norm on a tile of whole rows, forward and backward, as device functions. Columns from D on are zero."""
+"""Device functions for layer norm on a tile of whole rows, forward and backward. Columns from D on are zero."""
 
 import triton
 import triton.language as tl
@@ -16,26 +16,26 @@ def standardise(x: tl.tensor, column: tl.tensor, D: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def standardise_backward(grad: tl.tensor, standard: tl.tensor, inverse_std: tl.tensor, D: tl.constexpr) -> tl.tensor:
-    along_ones, along_x = tl.sum(grad, 1)[:, None] / D, tl.sum(grad * standard, 1)[:, None] / D
-    return (grad - along_ones - standard * along_x) * inverse_std
+def standardise_backward(grad: tl.tensor, x_hat: tl.tensor, inverse_std: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    mean_grad, mean_grad_x_hat = tl.sum(grad, 1)[:, None] / D, tl.sum(grad * x_hat, 1)[:, None] / D
+    return (grad - mean_grad - x_hat * mean_grad_x_hat) * inverse_std
 
 
 @triton.jit
 def norm(x: tl.tensor, gain_ptr: tl.tensor, shift_ptr: tl.tensor, column: tl.tensor, D: tl.constexpr) -> tl.tensor:
     gain = tl.load(gain_ptr + column, mask=column < D, other=0.0)
     shift = tl.load(shift_ptr + column, mask=column < D, other=0.0)
-    standard, _ = standardise(x, column, D)
-    return standard * gain[None, :] + shift[None, :]
+    x_hat, _ = standardise(x, column, D)
+    return x_hat * gain[None, :] + shift[None, :]
 
 
 @triton.jit
 def norm_backward(
     grad: tl.tensor, x: tl.tensor, gain_ptr: tl.tensor, parts_ptr: tl.tensor, column: tl.tensor, D: tl.constexpr
 ) -> tl.tensor:
-    """The gradient of x. This tile's share of the gain's and the shift's gradients goes to `parts_ptr` [2, D]."""
-    standard, inverse_std = standardise(x, column, D)
-    tl.store(parts_ptr + column, tl.sum(grad * standard, 0), mask=column < D)
+    """Returns the gradient of x, and stores this tile's partial gradients of gain and shift at `parts_ptr` [2, D]."""
+    x_hat, inverse_std = standardise(x, column, D)
+    tl.store(parts_ptr + column, tl.sum(grad * x_hat, 0), mask=column < D)
     tl.store(parts_ptr + D + column, tl.sum(grad, 0), mask=column < D)
     grad *= tl.load(gain_ptr + column, mask=column < D, other=0.0)[None, :]
-    return standardise_backward(grad, standard, inverse_std, D)
+    return standardise_backward(grad, x_hat, inverse_std, D)

@@ -1,4 +1,4 @@
-"""The random numbers of `fasticl_kernels.philox`, as device functions, and the two ops that are nothing more."""
+"""The random numbers of `fasticl_kernels.philox` as device functions, and the `dropout` and `random_words` ops."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ def philox(
 def words(
     seed: tl.tensor, stream: tl.tensor, draw: tl.tensor, index: tl.tensor, step: tl.tensor, element: tl.tensor
 ) -> tl.tensor:
-    """The words at places `element` of one draw, as int64."""
+    """Returns the words at the indices `element` of one draw, as int64."""
     w0, w1, w2, w3 = philox(seed, stream, draw, index, step, element >> 2)
     odd = (element & 1) == 1
     return tl.where((element & 2) == 0, tl.where(odd, w1, w0), tl.where(odd, w3, w2)).to(tl.int64)
@@ -43,7 +43,7 @@ def to_uniform(word: tl.tensor) -> tl.tensor:
 def normals(
     seed: tl.tensor, stream: tl.tensor, draw: tl.tensor, index: tl.tensor, step: tl.tensor, element: tl.tensor
 ) -> tl.tensor:
-    """The standard normals at places `element` of one draw."""
+    """Returns the standard normals at the indices `element` of one draw."""
     w0, w1, w2, w3 = philox(seed, stream, draw, index, step, element >> 2)
     first_pair = (element & 2) == 0
     radius = tl.sqrt(-2 * tl.log(to_uniform(tl.where(first_pair, w0, w2))))
@@ -57,9 +57,10 @@ def drop_factors(
     columns: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[rows, BLOCK] of 0 or 1 / (1 - rate), for the columns from `first_column`, a multiple of 8.
+    """Returns the dropout multipliers [rows, BLOCK], each 0 or 1 / (1 - rate), for the columns from `first_column`.
 
-    `dropout` is (seeds_ptr, step_ptr, site, threshold, scale); `sequence` is a scalar or [rows, 1]; `row` is [rows].
+    `first_column` must be a multiple of 8. `dropout` is (seeds_ptr, step_ptr, site, threshold, scale). `sequence` is a
+    scalar or [rows, 1], and `row` is [rows].
     """
     block = row[:, None] * ((columns + 7) // 8) + first_column // 8 + tl.arange(0, BLOCK // 8)[None, :]
     seed, step = tl.load(dropout[0] + model), tl.load(dropout[1])
@@ -70,7 +71,7 @@ def drop_factors(
 
 
 def drop_scalars(rate: float, site: int) -> tuple[int, int, float]:
-    """A kernel's `site`, `threshold` and `scale`."""
+    """Returns a kernel's dropout arguments: `site`, `threshold` and `scale`."""
     return site, drop_threshold(rate), 1 / (1 - rate)
 
 
@@ -122,14 +123,14 @@ def _random_words(
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """out [sequences, count] from index and step [sequences]. One program owns BLOCK words."""
-    place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    sequence = place // count
+    element = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    sequence = element // count
     inside = sequence < sequences
     index, step = (
         tl.load(index_ptr + sequence, mask=inside, other=0),
         tl.load(step_ptr + sequence, mask=inside, other=0),
     )
-    tl.store(out_ptr + place, words(seed, stream, draw, index, step, place % count), mask=inside)
+    tl.store(out_ptr + element, words(seed, stream, draw, index, step, element % count), mask=inside)
 
 
 @operator

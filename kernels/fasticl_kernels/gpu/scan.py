@@ -5,9 +5,9 @@
     A; D, dt_bias        [M, E, N]; [M, E]  fp32
     saved                [M, B, chunks, E, N]  fp32: the state before each chunk of CHUNK tokens
 
-One warp walks one sequence for BLOCK_E channels with their states in registers: a stack has enough sequences to fill
-a card without splitting time. A chunk is unrolled and reads all its tokens before it writes any, so that their loads
-overlap. The backward pass rebuilds a chunk's states from `saved`, and walks them in reverse.
+One warp scans one sequence for BLOCK_E channels, with their states in registers. The scan is sequential in time,
+because a stack has enough sequences to fill a GPU. A chunk is unrolled and reads all its tokens before it writes any,
+so that the loads overlap. The backward pass recomputes a chunk's states from `saved`, and visits them in reverse.
 """
 
 from typing import Any
@@ -26,7 +26,7 @@ CHUNK = 4
 
 @triton.jit
 def _softplus(x: tl.tensor) -> tl.tensor:
-    """log(1 + e^x). Steps are near 0.001, so the rounding of 1 + small is divided out again."""
+    """Returns log(1 + e^x). Step sizes are near 0.001, so the rounding error of 1 + small is divided out."""
     small = tl.exp(-tl.abs(x))
     rounded = (1 + small) - 1
     log1p = tl.where(rounded == 0, small, tl.log(1 + small) * small / tl.where(rounded == 0, 1.0, rounded))
@@ -50,11 +50,11 @@ def _selective_scan_forward(
     state = tl.zeros((BLOCK_E, BLOCK_N), tl.float32)
     for chunk in range(chunks):
         store((saved_ptr + (sequence * chunks + chunk) * E * N, E, N, N, 1), e, n, state)
-        first, left = sequence * length + chunk * CHUNK, length - chunk * CHUNK
+        first, remaining = sequence * length + chunk * CHUNK, length - chunk * CHUNK
         outs: tl.tuple = ()
         for t in tl.static_range(CHUNK):
-            at_e, in_e = (first + t) * E + e, e < tl.where(t < left, E, 0)
-            at_n, in_n = (first + t) * N + n, n < tl.where(t < left, N, 0)
+            at_e, in_e = (first + t) * E + e, e < tl.where(t < remaining, E, 0)
+            at_n, in_n = (first + t) * N + n, n < tl.where(t < remaining, N, 0)
             u = tl.load(u_ptr + at_e, mask=in_e, other=0.0).to(tl.float32)
             z = tl.load(z_ptr + at_e, mask=in_e, other=0.0).to(tl.float32)
             b = tl.load(b_ptr + at_n, mask=in_n, other=0.0).to(tl.float32)
@@ -63,7 +63,7 @@ def _selective_scan_forward(
             state = tl.exp(delta[:, None] * a) * state + (delta * u)[:, None] * b[None, :]
             outs += ((tl.sum(state * c[None, :], 1) + skip * u) * z * tl.sigmoid(z),)
         for t in tl.static_range(CHUNK):
-            tl.store(out_ptr + (first + t) * E + e, outs[t], mask=e < tl.where(t < left, E, 0))
+            tl.store(out_ptr + (first + t) * E + e, outs[t], mask=e < tl.where(t < remaining, E, 0))
 
 
 @triton.jit(do_not_specialize=["batch", "length"])
@@ -79,7 +79,7 @@ def _selective_scan_backward(
     token_parts  [M * B, tiles, T, 2, N]  add up over tiles of channels to the gradients of B and C
     model_parts  [M, B, E * N + 2 * E]    add up over sequences to those of A, D and dt_bias
 
-    Tokens past the end have a zero `grad`, and the walk meets them first, so they add nothing.
+    Tokens past the end have a zero `grad`, and the reverse scan visits them first, so they add nothing.
     """
     sequence, tile = split_program((E + BLOCK_E - 1) // BLOCK_E)
     model, chunks = sequence // batch, tl.cdiv(length, CHUNK)
@@ -93,12 +93,12 @@ def _selective_scan_backward(
     grad_skip, grad_dt_bias = tl.zeros((BLOCK_E,), tl.float32), tl.zeros((BLOCK_E,), tl.float32)
     for done in range(chunks):
         chunk = chunks - 1 - done
-        first, left = sequence * length + chunk * CHUNK, length - chunk * CHUNK
+        first, remaining = sequence * length + chunk * CHUNK, length - chunk * CHUNK
         states: tl.tuple = (load((saved_ptr + (sequence * chunks + chunk) * E * N, E, N, N, 1), e, n),)
         tokens: tl.tuple = ()
         for t in tl.static_range(CHUNK):
-            at_e, in_e = (first + t) * E + e, e < tl.where(t < left, E, 0)
-            at_n, in_n = (first + t) * N + n, n < tl.where(t < left, N, 0)
+            at_e, in_e = (first + t) * E + e, e < tl.where(t < remaining, E, 0)
+            at_n, in_n = (first + t) * N + n, n < tl.where(t < remaining, N, 0)
             grad = tl.load(grad_ptr + at_e, mask=in_e, other=0.0).to(tl.float32)
             u = tl.load(u_ptr + at_e, mask=in_e, other=0.0).to(tl.float32)
             z = tl.load(z_ptr + at_e, mask=in_e, other=0.0).to(tl.float32)
@@ -111,22 +111,22 @@ def _selective_scan_backward(
 
         for t in tl.static_range(CHUNK - 1, -1, -1):
             grad, u, z, b, c, dt, delta = tokens[t]
-            at_e, in_e, in_n = (first + t) * E + e, e < tl.where(t < left, E, 0), n < tl.where(t < left, N, 0)
+            at_e, in_e, in_n = (first + t) * E + e, e < tl.where(t < remaining, E, 0), n < tl.where(t < remaining, N, 0)
             parts_ptr = token_parts_ptr + (chunk * CHUNK + t) * 2 * N
 
             # Through the gate and the read-out.
             gate = tl.sigmoid(z)
-            read = tl.sum(states[t + 1] * c[None, :], 1) + skip * u
-            tl.store(grad_z_ptr + at_e, grad * read * gate * (1 + z * (1 - gate)), mask=in_e)
-            grad_read = grad * z * gate
-            grad_skip += grad_read * u
-            tl.store(parts_ptr + N + n, tl.sum(grad_read[:, None] * states[t + 1], 0), mask=in_n)
-            grad_state += grad_read[:, None] * c[None, :]
+            y = tl.sum(states[t + 1] * c[None, :], 1) + skip * u
+            tl.store(grad_z_ptr + at_e, grad * y * gate * (1 + z * (1 - gate)), mask=in_e)
+            grad_y = grad * z * gate
+            grad_skip += grad_y * u
+            tl.store(parts_ptr + N + n, tl.sum(grad_y[:, None] * states[t + 1], 0), mask=in_n)
+            grad_state += grad_y[:, None] * c[None, :]
 
             # Through the input, and then the decay.
             tl.store(parts_ptr + n, tl.sum(grad_state * (delta * u)[:, None], 0), mask=in_n)
             grad_input = tl.sum(grad_state * b[None, :], 1)
-            tl.store(grad_u_ptr + at_e, grad_input * delta + grad_read * skip, mask=in_e)
+            tl.store(grad_u_ptr + at_e, grad_input * delta + grad_y * skip, mask=in_e)
             grad_state *= tl.exp(delta[:, None] * a)
             grad_exponent = grad_state * states[t]
             grad_a += grad_exponent * delta[:, None]
@@ -141,7 +141,7 @@ def _selective_scan_backward(
 
 
 def _tiles(channels: int, states: int) -> dict[str, Any]:
-    block_n = padded(states, least=4)
+    block_n = padded(states, minimum=4)
     block_e = min(16, 256 // block_n)  # at most 8 states in a thread
     return {"E": channels, "N": states, "CHUNK": CHUNK, "BLOCK_E": block_e, "BLOCK_N": block_n, "num_warps": 1}
 
@@ -180,7 +180,7 @@ def selective_scan_backward(
 
 def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)  # or autograd fills a tensor with zeros for `saved`
+    ctx.set_materialize_grads(False)  # or autograd would allocate a zero gradient for `saved`
     ctx.save_for_backward(*inputs, output[1])
 
 

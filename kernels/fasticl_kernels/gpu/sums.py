@@ -1,4 +1,4 @@
-"""Adding up the partial sums that programs leave, in an order that depends on one model's shape alone."""
+"""Adds up the partial sums that programs write. The order of summation depends only on one model's shape."""
 
 import torch
 import triton
@@ -23,7 +23,11 @@ def _sum_parts(
 
 
 def sum_parts(partial: Tensor, few: bool = False) -> Tensor:
-    """[M, size] from [M, parts, size], in fp32. The caller says if the parts are `few`, so no batch picks the build."""
+    """Sums [M, parts, size] over its parts, in fp32.
+
+    `few` selects tiles that suit a small number of parts. The caller sets it, so that the compiled variant does not
+    depend on the batch size.
+    """
     models, parts, size = partial.shape
     out = partial.new_empty(models, size)
     block_parts, block = (8, 512) if few else (64, 32)
@@ -34,5 +38,5 @@ def sum_parts(partial: Tensor, few: bool = False) -> Tensor:
 
 
 def new_parts(like: Tensor, parts: int, size: int) -> Tensor:
-    """Room for each model's partial sums: [M, parts, size] in fp32."""
+    """Allocates each model's partial sums, [M, parts, size] in fp32."""
     return like.new_empty(like.shape[0], parts, size, dtype=torch.float32)

@@ -1,7 +1,8 @@
 """Device functions on tiles of a matrix.
 
-A matrix is the tuple (pointer, rows, columns, row stride, column stride). Its pointer already includes the 64-bit
-offset of the model and the tile, so offsets inside it fit in 32 bits. Whatever lies outside it reads as zero.
+A matrix is passed as the tuple (pointer, rows, columns, row stride, column stride). Its pointer already includes the
+64-bit offset of the model and the tile, so offsets inside it fit in 32 bits. Loads outside the matrix return zero, and
+stores outside it are skipped.
 """
 
 import triton
@@ -10,7 +11,7 @@ import triton.language as tl
 
 @triton.jit
 def split_program(count: tl.tensor) -> tl.tuple:
-    """This program's number, as (number // count in 64 bits, number % count)."""
+    """Splits this program's id into (id // count as int64, id % count)."""
     return (tl.program_id(0) // count).to(tl.int64), tl.program_id(0) % count
 
 
@@ -28,18 +29,18 @@ def store(matrix: tl.tuple, row: tl.tensor, column: tl.tensor, tile: tl.tensor) 
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """total + a @ b, summed in fp32. Without "ieee" a card would round fp32 operands to TF32."""
+    """Returns total + a @ b, accumulated in fp32. Without "ieee", the GPU would round fp32 operands to TF32."""
     return tl.dot(a, b, total, input_precision="ieee")
 
 
 @triton.jit
-def inner(
+def dot_transposed(
     a: tl.tensor, a_matrix: tl.tuple, a_row: tl.tensor, b: tl.tensor, b_matrix: tl.tuple, b_row: tl.tensor
 ) -> tl.tensor:
-    """a @ b^T in fp32, where tiles a and b are whole rows `a_row` and `b_row` of their matrices.
+    """Returns a @ b^T in fp32. The tiles a and b hold the whole rows `a_row` and `b_row` of their matrices.
 
-    Tensor cores take the tiles as they are. An fp32 product has no tensor cores and would hold a whole row in each
-    thread's registers, so it reads both operands again, 16 columns at a time.
+    In 16 bits, the tensor cores multiply the tiles directly. An fp32 product cannot use tensor cores and would hold a
+    whole row in each thread's registers, so it reloads both operands 16 columns at a time.
     """
     total = tl.zeros((a.shape[0], b.shape[0]), tl.float32)
     if a.dtype == tl.float32 and a.shape[1] > 16:
@@ -52,10 +53,10 @@ def inner(
 
 
 @triton.jit
-def share(matrix: tl.tuple, row: tl.tensor, column: tl.tensor, tile: tl.tensor) -> tl.tensor:
-    """Store a tile in its matrix's dtype and return it in that dtype, ready to be an operand of `inner`."""
+def store_rounded(matrix: tl.tuple, row: tl.tensor, column: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    """Stores a tile in its matrix's dtype, and returns the rounded tile for use as an operand of `dot_transposed`."""
     rounded = tile.to(matrix[0].dtype.element_ty)
     store(matrix, row, column, rounded)
     if rounded.dtype == tl.float32:
-        tl.debug_barrier()  # `inner` will read what this program's other threads have stored
+        tl.debug_barrier()  # `dot_transposed` will read what this program's other threads have stored
     return rounded

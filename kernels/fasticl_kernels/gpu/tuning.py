@@ -1,8 +1,10 @@
-"""Tile sizes. They follow one model's shape and dtype, never the stack's size, and so does every sum.
+"""Default tile sizes. They, and so the order of every sum, depend on one model's shape and never on the stack's size.
 
-The defaults are chosen from the compiler's report: the largest tiles that fit sm_89's 99 KB of shared memory and spill
-no register at width 128. An fp32 product runs without tensor cores and keeps its operands in registers, so it gets
-smaller tiles. After a change, run `python -m tests.kernels.gpu.compile_report`. `autotune` may replace them on a card.
+The defaults come from the compiler's report: they are the largest tiles that fit in sm_89's 99 KB of shared memory and
+spill no register at width 128. An fp32 product runs without tensor cores and keeps its operands in registers, so it
+gets smaller tiles. On a GPU, `autotune` may replace the defaults.
+
+After changing them, run `python -m tests.kernels.gpu.compile_report`.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,10 +17,10 @@ import torch
 from fasticl_kernels.gpu.launch import blocks, padded
 
 Tiles = dict[str, Any]
-tuned: dict[str, Tiles] = {}  # by the name of a choice
-_notes: dict[int, dict[str, Tiles]] = {}
+tuned: dict[str, Tiles] = {}  # the tiles that `autotune` picked, keyed by the tile function's name and arguments
+_recordings: dict[int, dict[str, Tiles]] = {}
 
-# By padded width, 64 standing for anything narrower: (BLOCK_ROWS, BLOCK_N, warps, stages).
+# Maps a padded width to (BLOCK_ROWS, BLOCK_N, warps, stages). Widths below 64 use the entry for 64.
 _Table = dict[int, tuple[int, int, int, int]]
 _FP32: _Table = {64: (32, 16, 4, 2), 128: (32, 16, 8, 2), 256: (16, 16, 8, 2), 512: (16, 16, 8, 1)}
 _HALF: dict[str, _Table] = {
@@ -30,25 +32,25 @@ _HALF: dict[str, _Table] = {
     "mlp_weights": {64: (32, 64, 4, 2), 128: (32, 64, 4, 3), 256: (32, 32, 8, 2), 512: (16, 16, 8, 1)},
 }
 SPANS = 8
-_ALL_REGISTERS = {"maxnreg": 255}  # left alone, ptxas spills in some kernels to fit more programs on a multiprocessor
+_ALL_REGISTERS = {"maxnreg": 255}  # by default, ptxas spills in some kernels to fit more programs on a multiprocessor
 
 
 @contextmanager
 def noting() -> Iterator[dict[str, Tiles]]:
-    """Collect the choices made inside the block, each with its default."""
+    """Yields a dict that collects each call of a tile function inside the `with` block, with its default tiles."""
     defaults: dict[str, Tiles] = {}
-    _notes[id(defaults)] = defaults
+    _recordings[id(defaults)] = defaults
     try:
         yield defaults
     finally:
-        del _notes[id(defaults)]
+        del _recordings[id(defaults)]
 
 
 def _tunable(default: Callable[..., Tiles]) -> Callable[..., Tiles]:
     @wraps(default)
     def choose(*sizes: Any) -> Tiles:
         choice, tiles = f"{default.__name__}{sizes}", default(*sizes)
-        for defaults in _notes.values():
+        for defaults in _recordings.values():
             defaults[choice] = tiles
         return tuned.get(choice, tiles)
 
@@ -60,12 +62,11 @@ def layer_tiles(kind: str, width: int, dtype: torch.dtype, gelu: bool = False) -
     """Launch constants of a kernel whose tiles hold whole rows of the residual stream."""
     block_d = padded(width)
     rows, block_n, warps, stages = (_FP32 if dtype == torch.float32 else _HALF[kind])[max(block_d, 64)]
-    if (
-        gelu and block_d == 128 and dtype != torch.float32
-    ):  # its slope takes registers, so it gets the next width's tiles
+    # GELU's derivative needs more registers, so it uses the smaller tiles of the next width.
+    if gelu and block_d == 128 and dtype != torch.float32:
         rows, block_n, warps, stages = _HALF[kind][256]
     if dtype == torch.float32 and kind == "mlp_weights":
-        rows = 16  # the summed axis of its two outer products
+        rows = 16  # this kernel's two weight-gradient products sum over the rows
     tiles = {"BLOCK_ROWS": rows, "BLOCK_N": block_n, "BLOCK_D": block_d, "num_warps": warps, "num_stages": stages}
     return tiles | _ALL_REGISTERS if block_d > 128 else tiles
 
@@ -73,22 +74,28 @@ def layer_tiles(kind: str, width: int, dtype: torch.dtype, gelu: bool = False) -
 @_tunable
 def weight_tiles(outputs: int, inputs: int, dtype: torch.dtype) -> Tiles:
     """Launch constants of the kernel that sums a weight's gradient over rows."""
-    rows, most = (16, 64) if dtype == torch.float32 else (32, 128)
-    block_n, block_k = min(padded(outputs), most), min(padded(inputs), most)
-    warps = 8 if block_n == block_k == most else 4
+    rows, max_block = (16, 64) if dtype == torch.float32 else (32, 128)
+    block_n, block_k = min(padded(outputs), max_block), min(padded(inputs), max_block)
+    warps = 8 if block_n == block_k == max_block else 4
     return {"BLOCK_ROWS": rows, "BLOCK_N": block_n, "BLOCK_K": block_k, "num_warps": warps, "num_stages": 3}
 
 
 def span_rows(rows: int, spans: int = SPANS) -> int:
-    """Rows over which one program sums a weight's gradient. Spans are few, since each leaves a whole fp32 matrix."""
+    """Returns the size of a span: the rows over which one program sums a weight's gradient.
+
+    There are few spans, because each one writes a whole fp32 matrix of partial sums.
+    """
     return max(256, blocks(rows, spans * 64) * 64)
 
 
 @_tunable
 def sequence_tiles(direction: str, length: int, width: int, head_size: int, dtype: torch.dtype) -> Tiles:
-    """Launch constants of the kernels that own a whole sequence. 64 tokens on 4 warps is an H100's smallest product."""
+    """Launch constants of the kernels in which a program owns a whole sequence.
+
+    The smallest matrix product on an H100 takes 64 tokens on 4 warps.
+    """
     block, warps = (32, 4) if dtype == torch.float32 else (32, 2) if length <= 32 else (64, 4)
-    # The backward pass has no registers to spare for fetching the next head's weights early.
+    # The backward pass has no spare registers for prefetching the next head's weights.
     block_n, stages = (64, 1) if direction == "backward" else (32, 2)
     tiles = {"BLOCK": block, "BLOCK_ROWS": 32, "BLOCK_N": min(padded(width), block_n)}
     sizes = {"BLOCK_HEAD": padded(head_size), "BLOCK_D": padded(width)}
@@ -97,7 +104,10 @@ def sequence_tiles(direction: str, length: int, width: int, head_size: int, dtyp
 
 @_tunable
 def attention_tiles(head_size: int, dtype: torch.dtype) -> Tiles:
-    """Launch constants of attention. Small heads are bound by the softmax, so small tiles save work at the diagonal."""
+    """Launch constants of attention.
+
+    With small heads the softmax is the bottleneck, and small tiles waste less of it above the diagonal.
+    """
     block_head = padded(head_size)  # BLOCK must divide 32, the keys in one word of the dropout mask
     if dtype == torch.float32:
         block, warps, stages = (32, 4, 1) if block_head <= 16 else (16, 8, 1)
