@@ -13,10 +13,10 @@ from pathlib import Path
 import click
 
 from fasticl.settings import catalog
-from fasticl.settings.setting import flag, show
+from fasticl.settings.setting import format_value, option_name
 from fasticl_cli.main import main
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).resolve().parents[2]
 
 
 def escaped(text):
@@ -37,21 +37,23 @@ def allowed_values(setting):
     fixed = {"choice": choices, "pattern": f"{choices}, joined by `+`", "switch": "`on`, `off`", "text": "text"}
     if setting.kind in fixed:
         return fixed[setting.kind]
-    low, high = (f"{end:g}" if setting.kind == "real" else f"{end:,}" for end in (setting.low, setting.high))
+    low, high = (f"{end:,.12g}" for end in (setting.low, setting.high))
     bounds = f"{'above' if setting.open_low else 'from'} {low}"
     if math.isfinite(setting.high):
-        bounds += f" to {'below ' if setting.open_high else ''}{high}"
+        bounds += f" {'and below' if setting.open_high else 'up to'} {high}"
     other_form = {"pool": ", or `inf`", "span": ", or a span such as `7-9`", "times": ", or `log:K`"}
     return f"{'number' if setting.kind == 'real' else 'integer'} {bounds}{other_form.get(setting.kind, '')}"
 
 
 def setting_entry(setting):
     aliases = [alias for alias, name in catalog.ALIASES.items() if name == setting.name]
-    names = ", ".join(f"`{flag(name)}`" for name in [setting.name, *aliases])
+    names = ", ".join(f"`{option_name(name)}`" for name in [setting.name, *aliases])
     meaning = escaped(setting.help)
     if setting.name in catalog.ACTS_IF:
-        meaning += f" It has an effect only if {escaped(catalog.ACTS_IF[setting.name].words)}."
-    default = f"`{show(setting.default)}`" if setting.default != "" else "none"
+        requirement = catalog.ACTS_IF[setting.name].words
+        subject = "In a hybrid, it" if "--blocks" in requirement else "It"
+        meaning += f" {subject} has an effect only if {escaped(requirement)}."
+    default = f"`{format_value(setting.default)}`" if setting.default != "" else "none"
     return [names, f"{meaning}<br>*Values:* {allowed_values(setting)}. *Catalog default:* {default}."]
 
 
@@ -104,6 +106,16 @@ def navigation(index):
     return "\n\n".join(trees)
 
 
+def without_links_to_folders(text, page_folder):
+    """The site has no pages for folders, so a link to one is replaced by its text and the folder's path."""
+
+    def replace(link):
+        target = (page_folder / link[2]).resolve()
+        return f"{link[1]} (`{target.relative_to(ROOT).as_posix()}/` in the repository)" if target.is_dir() else link[0]
+
+    return re.sub(r"\[([^\]]+)\]\(([\w./-]+)\)", replace, text)
+
+
 def complete_page(app, name, source):
     text = source[0]
     if name == "changelog":
@@ -112,6 +124,7 @@ def complete_page(app, name, source):
     # These two files lie outside the site, which has a page of its own for each.
     text = re.sub(r"\]\(((?:\.\./)*)\.\./CHANGELOG\.md", r"](\1changelog.md", text)
     text = re.sub(r"\]\(((?:\.\./)*)\.\./README\.md[^)]*", r"](\1index.md", text)
+    text = without_links_to_folders(text, (ROOT / "docs" / name).parent)
     generators = {"settings": settings, "commands": commands, "navigation": lambda: navigation(text)}
     source[0] = re.sub(r"^<!-- generated: (\w+) -->$", lambda match: generators[match[1]](), text, flags=re.MULTILINE)
     if name.endswith(("settings", "commands")):
