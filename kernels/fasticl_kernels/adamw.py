@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fasticl_kernels.calls import listed
+from fasticl_kernels.calls import recorded
 from fasticl_kernels.validate import FP32, INT64, Arguments
 
 
@@ -31,7 +31,7 @@ def adamw_reference(
     return norm[:, 0]
 
 
-@listed
+@recorded
 def adamw(
     params: Tensor, grads: Tensor, mean: Tensor, square: Tensor, hyper: Tensor, lr: Tensor, step: Tensor,
     only_decay: Tensor | None = None,

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from fasticl_kernels.calls import listed
+from fasticl_kernels.calls import recorded
 from fasticl_kernels.philox import Dropout, dropout_reference
 from fasticl_kernels.validate import FLOATS, MAX_HEAD_SIZE, Arguments
 
@@ -21,7 +21,7 @@ def attention_reference(qkv: Tensor, heads: int, dropout: Dropout | None = None)
     return (weights.to(qkv.dtype) @ v).transpose(2, 3).flatten(3)
 
 
-@listed
+@recorded
 def attention(qkv: Tensor, heads: int, dropout: Dropout | None = None) -> Tensor:
     """Computes causal multi-head self-attention without storing the score matrix.
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fasticl_kernels.attention import attention_reference
-from fasticl_kernels.calls import listed
+from fasticl_kernels.calls import recorded
 from fasticl_kernels.layers import is_gelu, linear_residual_reference, norm_linear_reference, norm_mlp_reference
 from fasticl_kernels.philox import SITES, Dropout
 from fasticl_kernels.validate import FLOATS, FP32, Arguments
@@ -99,7 +99,7 @@ def flat_blocks_reference(
     return x
 
 
-@listed
+@recorded
 def flat_blocks(
     x: Tensor, heads: int, hidden: int, activation: str, dtype: torch.dtype, map_dropout: Dropout | None,
     dropout: Dropout | None, flat: Tensor, span: Span,

@@ -21,7 +21,7 @@ _active_lists: dict[int, list[Call]] = {}
 
 
 @contextmanager
-def listing() -> Iterator[list[Call]]:
+def record_calls() -> Iterator[list[Call]]:
     """Yields a list that collects every call to a `listed` op inside the `with` block."""
     calls: list[Call] = []
     _active_lists[id(calls)] = calls
@@ -31,7 +31,7 @@ def listing() -> Iterator[list[Call]]:
         del _active_lists[id(calls)]
 
 
-def listed(op: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+def recorded(op: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Decorates an op so that `listing` records its calls."""
 
     @wraps(op)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fasticl_kernels.calls import listed
+from fasticl_kernels.calls import recorded
 from fasticl_kernels.philox import TASK_DRAW, Stream, normals, to_integer, to_uniform, words
 from fasticl_kernels.sphere import KNOTS, band_points
 from fasticl_kernels.validate import FP32, INT64, Arguments
@@ -31,7 +31,7 @@ def cap_batch_reference(
     return torch.stack([x, y_tokens], dim=3).flatten(2, 3)[:, :, :-1], y
 
 
-@listed
+@recorded
 def cap_batch(
     seeds: Tensor, step: Tensor, tables: Tensor, pools: Tensor, noise_std: Tensor,
     batch: int, examples: int, dim: int, stream: int = Stream.TRAIN, first: int = 0,

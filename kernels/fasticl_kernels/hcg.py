@@ -5,8 +5,8 @@ import itertools
 import torch
 from torch import Tensor
 
-from fasticl_kernels.calls import listed
-from fasticl_kernels.hcg_tokens import HcgTables, loss_masks, whole_prompts
+from fasticl_kernels.calls import recorded
+from fasticl_kernels.hcg_tokens import HcgTables, full_prompts, loss_masks
 from fasticl_kernels.philox import Stream, words
 from fasticl_kernels.validate import INT64, Arguments
 
@@ -21,12 +21,12 @@ def hcg_batch_reference(
     def draw(count: int) -> Tensor:
         return words(seeds[:, None], stream, next(draw_numbers), index, step, count)
 
-    prompt = whole_prompts(draw, tables, examples, prefix, named_blanks)
+    prompt = full_prompts(draw, tables, examples, prefix, named_blanks)
     mask = loss_masks(prompt.shape[-1], examples, prefix, seeds.device)[tables.loss_mask]
     return prompt[..., :-1], prompt[..., 1:], mask[:, None].repeat(1, batch, 1)
 
 
-@listed
+@recorded
 def hcg_batch(
     seeds: Tensor, step: Tensor, tables: HcgTables, batch: int, examples: int, prefix: bool,
     stream: int = Stream.TRAIN, named_blanks: bool = False, first: int = 0,

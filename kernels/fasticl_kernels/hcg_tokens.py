@@ -58,7 +58,7 @@ def _ranks(keys: Tensor) -> Tensor:
     return keys.argsort(dim=-1, stable=True).argsort(dim=-1)
 
 
-def whole_prompts(
+def full_prompts(
     draw: Callable[[int], Tensor], tables: HcgTables, examples: int, prefix: bool, named_blanks: bool,
     per_prefix: Callable[[Tensor], Tensor] = lambda words: words,
 ) -> Tensor:  # fmt: skip

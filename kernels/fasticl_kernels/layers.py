@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, layer_norm
 
-from fasticl_kernels.calls import listed
+from fasticl_kernels.calls import recorded
 from fasticl_kernels.philox import Dropout
 from fasticl_kernels.philox import dropout_reference as dropout_reference
 from fasticl_kernels.validate import FLOATS, FP32, MAX_WIDTH, NORM_EPS, Arguments
@@ -45,7 +45,7 @@ def norm_mlp_reference(
     return linear_residual_reference(hidden, down, down_bias, x, dropout)
 
 
-@listed
+@recorded
 def norm_linear(x: Tensor, gain: Tensor, shift: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Computes `layer_norm(x) @ weight.T + bias` in one kernel launch.
 
@@ -70,7 +70,7 @@ def norm_linear(x: Tensor, gain: Tensor, shift: Tensor, weight: Tensor, bias: Te
     return gpu.norm_linear(*(tensor.contiguous() for tensor in (x, gain, shift, weight, bias)))[0]
 
 
-@listed
+@recorded
 def linear_residual(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor, dropout: Dropout | None = None
 ) -> Tensor:
@@ -100,7 +100,7 @@ def linear_residual(
     return gpu.linear_residual(*(tensor.contiguous() for tensor in (x.to(weight.dtype), weight, bias, residual)), *drop)
 
 
-@listed
+@recorded
 def norm_mlp(
     x: Tensor, gain: Tensor, shift: Tensor, up: Tensor, up_bias: Tensor | None, down: Tensor,
     down_bias: Tensor | None, dropout: Dropout | None = None, activation: str = "relu",
@@ -139,7 +139,7 @@ def norm_mlp(
     return gpu.norm_mlp(*tensors, *drop, is_gelu(activation, "norm_mlp"))[0]
 
 
-@listed
+@recorded
 def dropout(x: Tensor, dropout: Dropout | None) -> Tensor:
     """Applies dropout with a counter-based mask, in one kernel launch.
 

@@ -5,8 +5,8 @@ import math
 from torch import Tensor
 
 from fasticl_kernels.adamw import clipped_gradients
-from fasticl_kernels.calls import listed
-from fasticl_kernels.newton_schulz import RATE_SCALE
+from fasticl_kernels.calls import recorded
+from fasticl_kernels.newton_schulz import LR_SCALE
 from fasticl_kernels.newton_schulz import orthogonalise_reference as orthogonalise_reference
 from fasticl_kernels.validate import FP32, INT64, Arguments
 
@@ -46,10 +46,10 @@ def muon_reference(
         for offset, rows, columns in model_matrices:
             index = model, slice(offset, offset + rows * columns)
             direction = orthogonalise_reference(nesterov[index].view(1, 1, rows, columns)).flatten()
-            params[index] -= lr[model] * RATE_SCALE * math.sqrt(max(rows, columns)) * direction
+            params[index] -= lr[model] * LR_SCALE * math.sqrt(max(rows, columns)) * direction
 
 
-@listed
+@recorded
 def muon(
     params: Tensor, grads: Tensor, mean: Tensor, hyper: Tensor, lr: Tensor, norm: Tensor, matrices: Tensor,
     short_side: int,

@@ -6,7 +6,7 @@ from torch import Tensor
 STEPS = 5
 LINEAR, CUBIC, QUINTIC = 3.4445, -4.775, 2.0315
 MIN_NORM = 1e-7
-RATE_SCALE = 0.2  # times sqrt(a matrix's longer side), this makes Muon's update about as large as AdamW's
+LR_SCALE = 0.2  # times sqrt(a matrix's longer side), this makes Muon's update about as large as AdamW's
 
 
 def orthogonalise_reference(x: Tensor) -> Tensor:

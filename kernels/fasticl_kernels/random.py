@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fasticl_kernels.calls import listed
+from fasticl_kernels.calls import recorded
 from fasticl_kernels.philox import words
 from fasticl_kernels.validate import INT64, Arguments
 
@@ -12,7 +12,7 @@ def random_words_reference(seed: int, stream: int, draw: int, index: Tensor, ste
     return words(seed, stream, draw, index, step, count)
 
 
-@listed
+@recorded
 def random_words(seed: int, stream: int, draw: int, index: Tensor, step: Tensor, count: int) -> Tensor:
     """Generates Philox random words for n sequences, in one kernel launch.
 

@@ -22,7 +22,7 @@ def _host() -> str:
     return f"{zlib.crc32(platform.node().encode()):08x}"
 
 
-def beside(path: Path) -> Path:
+def temporary_path(path: Path) -> Path:
     """Returns a unique temporary path in the same folder as `path`, to be written and then renamed to `path`."""
     return path.with_name(f".{path.name}.{_host()}-{os.getpid()}-{uuid.uuid4().hex[:8]}.partial")
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu, softplus
 
-from fasticl_kernels.calls import listed
+from fasticl_kernels.calls import recorded
 from fasticl_kernels.validate import FLOATS, Arguments
 
 MAX_TAPS = 8  # the backward pass unrolls W * W loads
@@ -38,7 +38,7 @@ def selective_scan_reference(
     return ((torch.stack(outputs, dim=2) + D[:, None, None] * u) * silu(z)).to(dtype)
 
 
-@listed
+@recorded
 def causal_conv(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """Applies a depthwise causal convolution followed by SiLU, in one kernel launch.
 
@@ -65,7 +65,7 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return gpu.causal_conv(x.contiguous(), weight.float().contiguous(), bias.float().contiguous())
 
 
-@listed
+@recorded
 def selective_scan(
     u: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, z: Tensor, dt_bias: Tensor
 ) -> Tensor:

@@ -162,7 +162,7 @@ def _compile(source: str, command: tuple[str, ...], built: Path) -> subprocess.C
 
 
 def _build(source: str, command: tuple[str, ...], library: Path) -> None:
-    build_folder = scratch.beside(library)
+    build_folder = scratch.temporary_path(library)
     build_folder.mkdir()
     try:
         built = build_folder / library.name

@@ -12,7 +12,7 @@
 INLINE vec within(vec x, vec low, vec high, ivec& fault) { return fault |= ~((x >= low) & (x <= high)), x; }
 
 // Converts an index as PyTorch does, counting from the end if it is negative. An index out of range is a fault.
-INLINE ptrdiff_t place(float index, ptrdiff_t size, ivec& fault) {
+INLINE ptrdiff_t checked_index(float index, ptrdiff_t size, ivec& fault) {
     if (index >= -size && index < size) return ptrdiff_t(index) + (index < 0 ? size : 0);
     return fault |= 1, 0;
 }
@@ -35,7 +35,7 @@ void fill_mask(vec* out, const Dropout& dropout, int site) {
 
 // The base address of each kind of buffer. `lanes` holds values that differ between sequences, and `shared` holds those
 // that do not.
-struct Homes {
+struct Buffers {
     vec* lanes;
     float *shared, *constants, *params, *grads;
     ivec* fault;
@@ -47,7 +47,7 @@ struct Program {
 };
 
 template <class Form, int64_t PARAMETERS, int64_t VECTORS, int64_t FLOATS, int64_t CONSTANTS,
-          void RUN(const int64_t*, const Homes&, const Dropout&), const Program& TRAINING, const Program& EVALUATION>
+          void RUN(const int64_t*, const Buffers&, const Dropout&), const Program& TRAINING, const Program& EVALUATION>
 struct Compiled {
     struct Params {
         float values[PARAMETERS];
@@ -76,7 +76,7 @@ struct Compiled {
         for (int e = 0; e < Form::INPUT_SIZE; e++)
             lanes[program->input + e] = gather(inputs, Form::INPUT_SIZE, e, count);
         run(program->forward, p, nullptr, dropout);
-        if (lane_sum(truth(fault != 0)) > 0)
+        if (lane_sum(mask_to_float(fault != 0)) > 0)
             for (int e = 0; e < Form::R * Form::OUTPUTS; e++) lanes[program->output + e] = splat(NOT_A_NUMBER);
     }
 

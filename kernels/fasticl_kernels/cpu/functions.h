@@ -3,7 +3,7 @@
 #pragma once
 #include "vec.h"
 
-INLINE vec truth(ivec holds) { return holds ? splat(1.f) : vec{}; }
+INLINE vec mask_to_float(ivec holds) { return holds ? splat(1.f) : vec{}; }
 INLINE vec magnitude(vec x) { return (vec)((ivec)x & 0x7FFFFFFF); }
 INLINE vec with_sign_of(vec x, vec size) { return (vec)((uvec)size ^ ((uvec)x & 0x80000000u)); }
 INLINE vec larger(vec a, vec b) { return b != b ? b : at_least(a, b); }
@@ -11,7 +11,7 @@ INLINE vec larger(vec a, vec b) { return b != b ? b : at_least(a, b); }
 INLINE vec round_down(vec x) {
     ivec small = magnitude(x) < 0x1p23f;
     vec integer = to_float(__builtin_convertvector(small ? x : vec{}, ivec));
-    return small ? integer - truth(integer > x) : x;
+    return small ? integer - mask_to_float(integer > x) : x;
 }
 
 INLINE vec round_to_even(vec x) {
@@ -68,7 +68,7 @@ INLINE vec clamp_symmetric(vec x, float limit) { return at_most(at_least(x, spla
 
 // tanh and erf are rational approximations, fitted for the least relative error over the range in which they differ
 // from 1 in fp32. That error is 4e-7.
-INLINE vec exact_tangent(vec x) {  // tanh
+INLINE vec exact_tanh(vec x) {
     x = clamp_symmetric(x, 9.f);
     vec z = x * x;
     vec numerator = 1.f + z * (0.133810241f + z * (0.00349558642f + z * (2.06090566e-5f + z * 1.33546297e-8f)));

@@ -61,11 +61,11 @@ def hand_written(body: str, arguments: Sequence[int], table: bool, tokens: Seque
 class Hyper(ctypes.Structure):
     """The optimiser's hyperparameters, laid out as `Hyper` in optimiser.h.
 
-    `mean_rate` is 1 - beta1 and `square_rate` is 1 - beta2. A `clip` of 0 turns gradient clipping off.
+    `one_minus_beta1` is 1 - beta1 and `one_minus_beta2` is 1 - beta2. A `clip` of 0 turns gradient clipping off.
     """
 
     _fields_ = (
-        *((name, ctypes.c_float) for name in ("mean_rate", "square_rate", "eps", "weight_decay", "clip")),
+        *((name, ctypes.c_float) for name in ("one_minus_beta1", "one_minus_beta2", "eps", "weight_decay", "clip")),
         ("is_sgd", ctypes.c_int32),
     )
 

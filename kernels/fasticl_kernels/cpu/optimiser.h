@@ -3,7 +3,7 @@
 #include "tile.h"
 
 struct Hyper {
-    float mean_rate, square_rate, eps, weight_decay, clip;  // the two rates are 1 - beta1 and 1 - beta2
+    float one_minus_beta1, one_minus_beta2, eps, weight_decay, clip;
     int32_t is_sgd;                                         // if set, SGD replaces AdamW and Muon
 };
 
@@ -27,15 +27,15 @@ struct Update {
     NOINLINE void adamw(int64_t begin, int64_t end) const {
         if (begin < decay_end && decay_end < end) return adamw(begin, decay_end), adamw(decay_end, end);
         const Update u = *this;  // a local copy, which the stores below cannot alias
-        float step_size = float(lr / (1 - __builtin_pow(1.0 - hyper.mean_rate, double(step + 1))));
+        float step_size = float(lr / (1 - __builtin_pow(1.0 - hyper.one_minus_beta1, double(step + 1))));
         float rsqrt_correction2 =
-            float(1 / __builtin_sqrt(1 - __builtin_pow(1.0 - hyper.square_rate, double(step + 1))));
+            float(1 / __builtin_sqrt(1 - __builtin_pow(1.0 - hyper.one_minus_beta2, double(step + 1))));
         float decay = decay_factor(begin);
 #pragma omp simd
         for (int64_t i = begin; i < end; i++) {
             float g = u.grads[i] * u.grad_scale;
-            float m = u.exp_avg[i] += (g - u.exp_avg[i]) * u.hyper.mean_rate;
-            float v = u.exp_avg_sq[i] += (g * g - u.exp_avg_sq[i]) * u.hyper.square_rate;
+            float m = u.exp_avg[i] += (g - u.exp_avg[i]) * u.hyper.one_minus_beta1;
+            float v = u.exp_avg_sq[i] += (g * g - u.exp_avg_sq[i]) * u.hyper.one_minus_beta2;
             u.params[i] = u.params[i] * decay - step_size * m / (__builtin_sqrtf(v) * rsqrt_correction2 + u.hyper.eps);
         }
     }
@@ -93,8 +93,8 @@ struct Update {
 #pragma omp simd
             for (int c = 0; c < columns; c++) {
                 int64_t i = begin + r * columns + c;
-                float g = u.grads[i] * u.grad_scale, m = u.exp_avg[i] += (g - u.exp_avg[i]) * u.hyper.mean_rate;
-                x[r * row_step + c * column_step] = m + (g - m) * u.hyper.mean_rate;
+                float g = u.grads[i] * u.grad_scale, m = u.exp_avg[i] += (g - u.exp_avg[i]) * u.hyper.one_minus_beta1;
+                x[r * row_step + c * column_step] = m + (g - m) * u.hyper.one_minus_beta1;
             }
         float inverse = 1 / __builtin_fmaxf(norm_of(x, size), 1e-7f);
 #pragma omp simd

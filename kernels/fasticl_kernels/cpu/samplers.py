@@ -54,7 +54,7 @@ def hcg_steps(
     seed: int, stream: int, steps: range, batch: int, tables: HcgTables, examples: int, prefix: bool,
     named_blanks: bool, queries: int = 1,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Returns tokens and targets [steps * batch, length - 1] of `whole_prompts`, for the first model of `tables`."""
+    """Returns tokens and targets [steps * batch, length - 1] of `full_prompts`, for the first model of `tables`."""
     classes, teaching, count, thresholds, optimal, _ = (table[0].contiguous() for table in tables)
     inputs, rows = len(thresholds), classes.shape[1]
     if max(rows, examples) > 128 or inputs > 62:

@@ -31,7 +31,7 @@ _MIN_GAIN_RATIO = 0.99  # a change must cut the total time to this fraction, sin
 _SIZES = {"BLOCK_ROWS": (16, 32, 64, 128), "BLOCK_N": (16, 32, 64, 128), "num_warps": (2, 4, 8)}
 
 
-def card() -> str | None:
+def gpu_name() -> str | None:
     """Returns the GPU's name, or None if timing is impossible here."""
     if triton.knobs.runtime.interpret or not torch.cuda.is_available() or detect_fake_mode() is not None:
         return None
@@ -58,11 +58,11 @@ def tune(make_work: Callable[[], Work], folder: Path, build: Build, timer: Timer
 
     `build` receives the launches that are about to be timed, so that it can compile them in advance.
     """
-    name = None if os.environ.get("FASTICL_AUTOTUNE") == "0" else card()
+    name = None if os.environ.get("FASTICL_AUTOTUNE") == "0" else gpu_name()
     if name is None:
         return
     work, paths = make_work(), {}
-    with tuning.noting() as defaults, record(dry=True):
+    with tuning.record_choices() as defaults, record(dry=True):
         work()
     for choice, default in defaults.items():
         identity = json.dumps([name, triton.__version__, choice, default])  # new defaults invalidate the cache
@@ -72,7 +72,7 @@ def tune(make_work: Callable[[], Work], folder: Path, build: Build, timer: Timer
         else:
             paths[choice] = path
     for choice, tiles in _fastest({choice: defaults[choice] for choice in paths}, work, build, timer).items():
-        tuning.tuned[choice] = _keep(paths[choice], tiles)
+        tuning.tuned[choice] = _write_once(paths[choice], tiles)
 
 
 def _neighbours(tiles: Tiles) -> Iterator[Tiles]:
@@ -133,7 +133,7 @@ def _read(path: Path) -> Tiles | None:
         return None
 
 
-def _keep(path: Path, tiles: Tiles) -> Tiles:
+def _write_once(path: Path, tiles: Tiles) -> Tiles:
     """Caches `tiles` and returns the tiles to use.
 
     If several processes tune at once, all use the tiles that were written first, so that their results are identical.

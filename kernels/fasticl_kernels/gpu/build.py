@@ -11,7 +11,7 @@ import triton
 
 from fasticl_kernels.gpu.launch import Launch
 
-Follow = Callable[[Iterator[Any], int], Iterable[Any]]  # wraps (finished builds, their total) to report progress
+Progress = Callable[[Iterator[Any], int], Iterable[Any]]  # wraps (finished builds, their total) to report progress
 FAILURES = triton.TritonError, RuntimeError  # a failing compiler pass raises RuntimeError
 _kernels: set[Any] = set()  # the kernels that have compiled variants in memory
 
@@ -22,7 +22,7 @@ def _build(launch: Launch, device: int) -> None:
         compiled[launch.grid]  # loads the kernel; in Triton 3.6 this also compiles a C launcher
 
 
-def build(launches: Iterable[Launch], threads: int, follow: Follow = lambda builds, _: builds) -> None:
+def build(launches: Iterable[Launch], threads: int, progress: Progress = lambda builds, _: builds) -> None:
     """Compiles each distinct kernel variant among `launches`. Kernels that run in the interpreter are skipped.
 
     Threads are enough, because Triton releases the GIL while it compiles.
@@ -40,7 +40,7 @@ def build(launches: Iterable[Launch], threads: int, follow: Follow = lambda buil
     pool = ThreadPoolExecutor(threads, "fasticl-build")
     try:
         builds: list[Future[None]] = [pool.submit(_build, launch, device) for launch in distinct.values()]
-        for finished in follow(as_completed(builds), len(builds)):
+        for finished in progress(as_completed(builds), len(builds)):
             finished.result()
     finally:
         pool.shutdown(cancel_futures=True)

@@ -13,7 +13,7 @@ from fasticl_kernels.gpu.launch import launch, operator, padded
 from fasticl_kernels.gpu.tiles import dot, load, split_program, store
 
 STEPS, MIN_NORM = tl.constexpr(newton_schulz.STEPS), tl.constexpr(newton_schulz.MIN_NORM)
-RATE_SCALE = tl.constexpr(newton_schulz.RATE_SCALE)
+LR_SCALE = tl.constexpr(newton_schulz.LR_SCALE)
 LINEAR, CUBIC, QUINTIC = (
     tl.constexpr(newton_schulz.LINEAR),
     tl.constexpr(newton_schulz.CUBIC),
@@ -94,7 +94,7 @@ def _muon(
     _newton_schulz(direction, BLOCK_ROWS, BLOCK)
 
     params = (params_ptr + first, long, short, long_stride, short_stride)
-    step_size = tl.load(lr_ptr + model) * RATE_SCALE * tl.sqrt_rn(long.to(tl.float32))
+    step_size = tl.load(lr_ptr + model) * LR_SCALE * tl.sqrt_rn(long.to(tl.float32))
     for start in range(0, long, BLOCK_ROWS):
         updated = load(params, start + row, column) - step_size * load(direction, start + row, column)
         tl.debug_barrier()  # several threads may read an element of a small tile, so all must read before any writes

@@ -36,7 +36,7 @@ _ALL_REGISTERS = {"maxnreg": 255}  # by default, ptxas spills in some kernels to
 
 
 @contextmanager
-def noting() -> Iterator[dict[str, Tiles]]:
+def record_choices() -> Iterator[dict[str, Tiles]]:
     """Yields a dict that collects each call of a tile function inside the `with` block, with its default tiles."""
     defaults: dict[str, Tiles] = {}
     _recordings[id(defaults)] = defaults
