@@ -21,10 +21,10 @@ import fasticl
 from bench import baselines
 from bench.machine import describe_machine, figure, markdown
 from bench.speed import Step, rate
-from fasticl.backends.choose import checked, choose, fresh_stack
+from fasticl.backends.choose import choose, fresh_stack, verify_engine
 from fasticl.backends.gpu import fused_models
 from fasticl.backends.memory import stack_size
-from fasticl.backends.stack import Voice
+from fasticl.backends.stack import Logger
 from fasticl.grid.machine import cores
 from fasticl_kernels import blocks
 
@@ -52,7 +52,7 @@ def _make(workload: str, way: str) -> int:
         return 1
     if way == BY_LAYER:
         mock.patch.object(blocks, "takes", return_value=False).start()
-    engine = checked(choose("triton", None, cell), [cell], Voice())
+    engine = verify_engine(choose("triton", None, cell), [cell], Logger())
     assert engine.backend == "triton", engine.why
     size = stack_size(engine, cell, 120)
     stack = fresh_stack(engine, [cell.replace(seed=seed) if way == OWN_SEEDS else cell for seed in range(size)])
@@ -88,7 +88,7 @@ def _batches(workloads: list[str]) -> Iterator[list[tuple[str, str]]]:
     yield from (jobs[first : first + at_once] for first in range(0, len(jobs), at_once))
 
 
-def measure(workloads: list[str], say: Callable[[str], None]) -> dict[tuple[str, str], float]:
+def measure(workloads: list[str], log: Callable[[str], None]) -> dict[tuple[str, str], float]:
     times, spawn = {}, multiprocessing.get_context("spawn")
     for jobs in _batches(workloads):
         with ExitStack() as stack:
@@ -101,7 +101,7 @@ def measure(workloads: list[str], say: Callable[[str], None]) -> dict[tuple[str,
                 times[job] = worker.submit(_milliseconds).result()
                 kernels = {} if job[1] == PLAIN else worker.submit(_by_kernel).result()
                 parts = ", ".join(f"{name} {ms:.2g}" for name, ms in kernels.items() if ms > times[job] / 100)
-                say(f"- {', '.join(job)}, stack of {size}: {figure(times[job])} ms. {parts}")
+                log(f"- {', '.join(job)}, stack of {size}: {figure(times[job])} ms. {parts}")
     return times
 
 

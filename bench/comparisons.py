@@ -22,7 +22,7 @@ _PARTS: dict[str, list[tuple[Any, str]]] = {
     "inspection": [
         (user_model, "inspect_module"),
         (user_model, "sees_other_sequences"),
-        (user_model.OwnModel, "check"),
+        (user_model.UserModelSpec, "check"),
     ],
     "before training": [(compare, "before_training")],
     "after training, for each cell": [(compare, "after_training")],

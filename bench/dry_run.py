@@ -45,9 +45,9 @@ def one(name: str, what: str) -> None:
         import fasticl.figures.standard  # loading libraries is start-up, which the estimate leaves out
         import fasticl.runs.train
         from fasticl.runs.announce import announce
-        from fasticl.runs.options import Options
+        from fasticl.runs.options import TrainOptions
 
-        announce([grid], Options(backend=backend), lambda _: None)  # traces and checks a user's model
+        announce([grid], TrainOptions(backend=backend), lambda _: None)  # traces and checks a user's model
         began = time.perf_counter()
         run = fasticl.train(grid, folder, backend=backend, draw=False, quiet=True)
         seconds = time.perf_counter() - began - run.seconds["tables and figures"]

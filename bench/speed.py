@@ -28,9 +28,9 @@ import torch
 import fasticl
 from bench import baselines
 from bench.machine import describe_machine, figure, markdown, with_spread
-from fasticl.backends.choose import checked, choose, fresh_stack
+from fasticl.backends.choose import choose, fresh_stack, verify_engine
 from fasticl.backends.memory import stack_size
-from fasticl.backends.stack import Voice
+from fasticl.backends.stack import Logger
 from fasticl.grid.cell import Cell
 from fasticl.grid.machine import cores
 
@@ -79,7 +79,7 @@ def flops(cell: Cell) -> float:
 
 def ours(cell: Cell, backend: str = "auto", threads: int = 1) -> Step:
     """The stack that `train-grid` would use, with its data and optimiser."""
-    engine = checked(choose(backend, None, cell), [cell], Voice())
+    engine = verify_engine(choose(backend, None, cell), [cell], Logger())
     stack = fresh_stack(engine, [cell] * stack_size(engine, cell, 120))
     stack.threads = lambda: threads
     step, stride = 0, 1

@@ -1,13 +1,18 @@
 """Train whole grids of small in-context learners at once, and draw their phase diagrams.
 
-The names in `__all__` are the public API; docs/python.md describes them. Each is imported when first used, so that
+The names in `__all__` are the public API; docs/reference/python.md describes them. Each is imported when first used, so that
 the command line starts without torch.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fasticl.errors import BackendError as BackendError
 from fasticl.errors import FasticlError as FasticlError
+from fasticl.errors import RecipeError as RecipeError
+from fasticl.errors import RunFolderError as RunFolderError
+from fasticl.errors import SettingsError as SettingsError
+from fasticl.errors import UserCodeError as UserCodeError
 
 if TYPE_CHECKING:
     from fasticl import nn as nn
@@ -38,7 +43,8 @@ _HOMES = {
     "sample_prompts": "api.sample",
     "train": "api.train",
 }
-__all__ = sorted(["FasticlError", "nn", *_HOMES])
+_ERRORS = ("BackendError", "FasticlError", "RecipeError", "RunFolderError", "SettingsError", "UserCodeError")
+__all__ = sorted([*_ERRORS, "nn", *_HOMES])
 
 
 def __getattr__(name: str) -> Any:

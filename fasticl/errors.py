@@ -2,24 +2,38 @@
 
 
 class FasticlError(Exception):
-    """Its message names the cause and the fix."""
+    """The base class of every error that a user can fix. Its message names the cause and the fix."""
 
 
 class SettingsError(FasticlError):
-    """A setting, or a combination of them, that cannot be run."""
+    """A setting or an argument has an invalid value, or several of them cannot be used together."""
 
 
-class FolderError(FasticlError):
-    """A run folder that cannot be read, written or shared."""
+class RecipeError(SettingsError):
+    """A recipe file cannot be read, or one of its grids, evaluations, figures or claims is invalid."""
 
 
-class QueueError(FolderError):
-    """Whether a folder's Slurm jobs are alive cannot be found out."""
+class RunFolderError(FasticlError):
+    """A run folder cannot be read or written, or does not match the grid that is to be trained in it."""
 
 
-class Detached(FasticlError):
-    """No fault: the jobs are submitted, and the caller asked not to wait for them. The command line exits with 0."""
+class QueueError(RunFolderError):
+    """Slurm cannot be asked whether a run folder's jobs are still running."""
 
 
 class UserCodeError(FasticlError):
-    """A fault in a user's own task or model. The original exception, if any, is its `__cause__`."""
+    """A user-defined task or model failed, or cannot be trained correctly.
+
+    If the user's code raised an exception, that exception is the `__cause__` of this one.
+    """
+
+
+class BackendError(FasticlError):
+    """The machine could not do the work: a kernel did not build, memory ran out, or a Ray or Slurm worker failed."""
+
+
+class Detached(FasticlError):
+    """The Slurm jobs are submitted, and the caller asked not to wait for them.
+
+    This is not a failure, so the command line exits with status 0.
+    """

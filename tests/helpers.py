@@ -15,7 +15,7 @@ import torch
 from click.testing import CliRunner
 
 import fasticl
-from fasticl.backends.stack import Voice
+from fasticl.backends.stack import Logger
 from fasticl.settings import catalog
 from fasticl.store.cellfile import Record
 from fasticl.training.progress import Progress
@@ -132,12 +132,12 @@ def checkpoints(folder):
     return [record.step for record in records if isinstance(record, Record) and record.state == "training"]
 
 
-class Listener(Voice):
+class Listener(Logger):
     def __init__(self):
         super().__init__()
         self.said = []
 
-    def say(self, message):
+    def log(self, message):
         self.said.append(message)
 
 

@@ -3,11 +3,11 @@
 import numpy as np
 
 import fasticl
-from fasticl.runs.register import Roll, admit, components_of
+from fasticl.runs.register import CellRegistry, components_of, register_grids
 from fasticl.store.cellfile import Record, write_cell
-from fasticl.store.code import FolderCode, keep_code
+from fasticl.store.code import FolderCode, store_code
 from fasticl.store.folder import Folder
-from fasticl.tasks.evaluation import stand_in
+from fasticl.tasks.evaluation import placeholder_predictor
 
 
 def made_up(path, grid, value=lambda cell: 1.0, *, loss=lambda cell: 1.0, marked=lambda cell: False, engine="cpu fp32"):
@@ -19,10 +19,10 @@ def made_up(path, grid, value=lambda cell: 1.0, *, loss=lambda cell: 1.0, marked
     folder = Folder(path)
     with folder.writing():
         parts = components_of([grid])
-        manifest, (cells,) = admit(folder, [grid], FolderCode(folder, [(part.role, part) for part in parts]))
+        manifest, (cells,) = register_grids(folder, [grid], FolderCode(folder, [(part.role, part) for part in parts]))
         for part in parts:
-            keep_code(folder, part)
-        for cell in Roll(folder, manifest).enter_cells(cells, engine.split()[1]):
+            store_code(folder, part)
+        for cell in CellRegistry(folder, manifest).add_cells(cells, engine.split()[1]):
             if record := _record(cell, value, marked, manifest.tests_version):
                 record.backend = engine
                 losses = np.full(record.step, loss(cell.settings), np.float32)
@@ -34,10 +34,10 @@ def made_up(path, grid, value=lambda cell: 1.0, *, loss=lambda cell: 1.0, marked
 def _record(cell, value, marked, version):
     form, tests = cell.task.table_form, []
     if form.key == "test":
-        results = cell.task.evaluate(stand_in(cell.layout, 2), cell.layout).tables["results"]
+        results = cell.task.evaluate(placeholder_predictor(cell.layout, 2), cell.layout).tables["results"]
     else:
-        results = {form.key: [getattr(question, form.key) for question in cell.task.questions()]}
-    for step in sorted(cell.test_steps()):
+        results = {form.key: [getattr(question, form.key) for question in cell.task.default_conditions()]}
+    for step in sorted(cell.evaluation_steps()):
         rows = [value(cell.settings | {form.key: key, "step": step}) for key in results[form.key]]
         if None in rows:
             return None

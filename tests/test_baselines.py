@@ -8,13 +8,13 @@ from fasticl.backends.cpu.cpu_stack import NativeRandom
 from fasticl.tasks import baselines
 from fasticl.tasks.cap_posterior import NOISE_FLOOR, cap_posterior_mean
 from fasticl.tasks.random import Random
-from fasticl.tasks.regression import Question
+from fasticl.tasks.regression import RegressionCondition
 from tests.helpers import tiny
 
 
 def problem(count=8, question=None, **settings):
     task = tiny(**dict(examples=8) | settings).cells[0].task
-    return task, task.problem(Random(0, 3, range(1), count), question or Question())
+    return task, task.problem(Random(0, 3, range(1), count), question or RegressionCondition())
 
 
 @pytest.mark.parametrize("seen", [0, 1, 3, 7])
@@ -76,7 +76,7 @@ def quadrature(x, y, phi, noise_var):
     [(30, 0.25, 2, None), (120, 0.25, 1, None), (180, 0.05, 7, None), (60, 0.25, 7, 175), (60, 0, 7, 120)],
 )
 def test_the_sampled_bayes_mean_equals_quadrature_within_its_reported_error(dim, phi, noise_var, seen, delta):
-    _, drawn = problem(24, Question(delta=delta), dim=dim, phi=phi, noise_var=noise_var)
+    _, drawn = problem(24, RegressionCondition(delta=delta), dim=dim, phi=phi, noise_var=noise_var)
     x, y = drawn.x[:, :seen], drawn.y[:, :seen]
     runs = cap_posterior_mean(x, y, phi, noise_var)
     error = (runs.mean(0) - quadrature(x, y, phi, noise_var or NOISE_FLOOR)).square().sum(1).mean().sqrt()

@@ -8,7 +8,7 @@ import click
 import fasticl
 from fasticl.settings import catalog
 from fasticl.settings.schema import distance_columns
-from fasticl.settings.setting import counted
+from fasticl.settings.setting import pluralise
 from fasticl_cli import output
 from fasticl_cli.options import (
     OPEN_ENDED,
@@ -70,10 +70,10 @@ def plot(folder: str, threshold: Any, along: Any, criterion: Any, best_of: Any, 
         run.chart(where=pairs("--where", "test=fresh", chart.pop("where", ())), **chart)
         click.echo(run.path / f"{chart.get('name', 'chart')}.png")
         return
-    from fasticl.results.advice import settling_advice
+    from fasticl.results.advice import convergence_advice
 
     output.show_run(run)
-    for line in settling_advice(run.data):
+    for line in convergence_advice(run.data):
         click.echo(line, err=True)
 
 
@@ -110,7 +110,7 @@ def status(folder: str) -> None:
 @together(
     *(
         setting_option(setting, "Questions for the regression tasks (each can be swept)")
-        for setting in catalog.QUESTIONS
+        for setting in catalog.EVALUATION_SETTINGS
     )
 )
 def evaluate(folder: str, baselines: bool, changes: Any, task: Any, model: Any, trust: bool, **options: Any) -> None:
@@ -195,9 +195,9 @@ def remove(ctx: click.Context, folder: str, dry_run: bool) -> None:
     if dry_run:
         cells = cells_to_remove(run.data.folder, where)
         output.show_table(cells)
-        click.echo(f"This would remove {counted(len(cells), 'cell')}.")
+        click.echo(f"This would remove {pluralise(len(cells), 'cell')}.")
     elif count := run.remove(**where):
-        removed = counted(count, "cell")
+        removed = pluralise(count, "cell")
         click.echo(f"Removed {removed}. `fasticl restore` undoes it, and `fasticl purge` frees the space.")
     else:
         click.echo("Those cells were removed already. The tables are up to date.")
@@ -207,14 +207,14 @@ def remove(ctx: click.Context, folder: str, dry_run: bool) -> None:
 @folder_argument
 def restore(folder: str) -> None:
     """Undo the last remove."""
-    click.echo(f"Restored {counted(fasticl.Run(folder).restore(), 'cell')}.")
+    click.echo(f"Restored {pluralise(fasticl.Run(folder).restore(), 'cell')}.")
 
 
 @click.command()
 @folder_argument
 def purge(folder: str) -> None:
     """Delete the files of all removed cells, for good."""
-    click.echo(f"Deleted {counted(fasticl.Run(folder).purge(), 'cell')}.")
+    click.echo(f"Deleted {pluralise(fasticl.Run(folder).purge(), 'cell')}.")
 
 
 @click.command()
@@ -223,4 +223,4 @@ def purge(folder: str) -> None:
 def merge(folder: str, others: tuple[str, ...]) -> None:
     """Copy the cells of other run folders into DIR."""
     for other in others:
-        click.echo(f"Copied {counted(fasticl.Run(folder).merge(other), 'cell')} from {other}.")
+        click.echo(f"Copied {pluralise(fasticl.Run(folder).merge(other), 'cell')} from {other}.")

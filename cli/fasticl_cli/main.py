@@ -42,10 +42,10 @@ def main() -> None:
 @main.command()
 def doctor() -> None:
     """Show what is installed, and check every usable kernel."""
-    from fasticl.api.doctor import examine
+    from fasticl.api.doctor import diagnose
 
     healthy = True
-    for line, ok in examine():
+    for line, ok in diagnose():
         click.echo(line)
         healthy &= ok
     if not healthy:

@@ -10,7 +10,7 @@ import click
 import fasticl
 from fasticl.grid import components
 from fasticl.settings import catalog
-from fasticl.settings.setting import Setting, flag, listed, show
+from fasticl.settings.setting import Setting, as_list, format_value, option_name
 
 Decorator = Callable[[Any], Any]
 # Settings of a user's own task or model are not known until its file is read, so they arrive as extra arguments.
@@ -39,7 +39,7 @@ def _settings_for(typed: dict[str, Any]) -> tuple[set[str], dict[str, list[tuple
             left_out |= {setting.name for setting in groups[role]} - built_in
         for component in (component for component in found if component.code and component.settings):
             of_users[component.name] = [
-                (f"{flag(setting.name)} {_shape(setting)}", f"[default: {show(setting.default)}]")
+                (f"{option_name(setting.name)} {_shape(setting)}", f"[default: {format_value(setting.default)}]")
                 for setting in component.settings.values()
             ]
     return left_out, of_users
@@ -89,9 +89,9 @@ def together(*decorators: Decorator) -> Decorator:
 
 
 def setting_option(setting: Setting, group: str, hidden: bool = False) -> Decorator:
-    aliases = [alias for alias, name in (catalog.ALIASES | catalog.QUESTION_ALIASES).items() if name == setting.name]
+    aliases = [alias for alias, name in (catalog.ALIASES | catalog.EVALUATION_ALIASES).items() if name == setting.name]
     return click.option(
-        *map(flag, [setting.name, *aliases]), setting.name, cls=GroupedOption, group=group, metavar=_shape(setting),
+        *map(option_name, [setting.name, *aliases]), setting.name, cls=GroupedOption, group=group, metavar=_shape(setting),
         help=setting.help, hidden=hidden, multiple=True, callback=_once,
     )  # fmt: skip
 
@@ -190,7 +190,7 @@ def given(options: dict[str, Any], extra: Sequence[str] = ()) -> dict[str, Any]:
                 f"Unexpected argument '{word}'. Write a list with commas and no spaces, like 30,60,120."
             )
         if name in found:
-            raise click.UsageError(f"{flag(name)} is given twice. To sweep it, list its values with commas.")
+            raise click.UsageError(f"{option_name(name)} is given twice. To sweep it, list its values with commas.")
         value = value if equals else next(words, "")
         found[name] = value if name in ("task", "model") else as_text(value)  # those two may be paths
     if "slurm" in found:
@@ -200,7 +200,7 @@ def given(options: dict[str, Any], extra: Sequence[str] = ()) -> dict[str, Any]:
 
 def open_run(folder: str, settings: dict[str, Any], trust: bool) -> "fasticl.Run":
     """A --task or a --model that is a file names the code to run. Such a model stays in `settings` by its name."""
-    models = listed(settings.get("model", []))
+    models = as_list(settings.get("model", []))
     task = settings.pop("task") if ":" in settings.get("task", "") else None
     if models:
         settings["model"] = [model.rpartition(":")[2] for model in models]

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from fasticl.runs.options import Options
+from fasticl.runs.options import TrainOptions
 from fasticl.settings.schema import free_name
-from fasticl.settings.setting import describe, duration
+from fasticl.settings.setting import format_duration, format_settings
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from fasticl.recipes.claims import Verdict
     from fasticl.results.results import Results
 
-_MOST_CELLS_SHOWN = 500
+_MAX_CELLS_SHOWN = 500
 
 
 def show_table(frame: "pd.DataFrame", most: int = 40) -> None:
@@ -48,7 +48,7 @@ def show_run(run: "Run") -> None:
     from fasticl.figures.text import text_diagram
 
     results = run.data
-    if results.schema.phases and not results.marks.empty:
+    if results.schema.phases and not results.convergence_flags.empty:
         in_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
         click.echo(text_diagram(results, in_colour, shutil.get_terminal_size((120, 40)).columns))
     elif not results.with_status("done").empty:
@@ -70,25 +70,25 @@ def show_verdicts(verdicts: "Sequence[Verdict]") -> None:
 
 
 def show_cost(verdict: "Verdict", seconds: float) -> None:
-    cost = f", for at least {duration(seconds)} more" if seconds else ""
+    cost = f", for at least {format_duration(seconds)} more" if seconds else ""
     click.echo(f"  {verdict.claim}: {verdict.outcome}{cost}")
 
 
-def show_plan(grid: "Grid", options: Options) -> None:
+def show_plan(grid: "Grid", options: TrainOptions) -> None:
     from fasticl.runs.estimate import estimate_grids
 
     cost, columns = estimate_grids([grid], options), grid.columns
     cells = [cell.effective | {free_name("parameters", cell.settings): cell.model.size} for cell in grid.cells]
     shared = {name: value for name, value in cells[0].items() if all(cell.get(name) == value for cell in cells)}
-    for cell in cells[:_MOST_CELLS_SHOWN]:
+    for cell in cells[:_MAX_CELLS_SHOWN]:
         size = [name for name in list(cell)[-1:] if name not in shared]
-        click.echo(describe(cell, [*columns.axes, *columns.dependents, *size]))
-    if len(cells) > _MOST_CELLS_SHOWN:
-        click.echo(f"... and {len(cells) - _MOST_CELLS_SHOWN:,} more")
+        click.echo(format_settings(cell, [*columns.axes, *columns.dependents, *size]))
+    if len(cells) > _MAX_CELLS_SHOWN:
+        click.echo(f"... and {len(cells) - _MAX_CELLS_SHOWN:,} more")
     shared = {name: value for name, value in shared.items() if name not in columns.axes and value != ""}
-    click.echo(textwrap.fill(f"Preset {grid.preset}; every cell has {describe(shared)}", 110))
+    click.echo(textwrap.fill(f"Preset {grid.preset}; every cell has {format_settings(shared)}", 110))
     click.echo(
-        f"{len(cells):,} cells, {cost.cells:,} still to train: about {duration(cost.seconds)} of training "
+        f"{len(cells):,} cells, {cost.cells:,} still to train: about {format_duration(cost.seconds)} of training "
         f"on this machine, in about {cost.memory_bytes / 1e9:.1f} GB of memory."
     )
     if options.refine:

@@ -8,7 +8,7 @@ import click
 import fasticl
 from fasticl.api.recipe import Recipe
 from fasticl.recipes.reading import read_toml
-from fasticl.runs.options import RUN_OPTIONS, Options
+from fasticl.runs.options import RUN_OPTIONS, TrainOptions
 from fasticl_cli import output
 from fasticl_cli.options import (
     OPEN_ENDED,
@@ -46,12 +46,12 @@ def _run_recipe(recipe: Recipe, dry_run: bool) -> None:
 
 
 def _decide(recipe: Recipe, hours: Any, dry_run: bool) -> None:
-    from fasticl.recipes.scheduler import campaign_of
+    from fasticl.recipes.scheduler import scheduler_for
 
     if dry_run:
-        campaign = campaign_of(recipe, quiet=True)
-        for standing in campaign.inquiries[0].standings:
-            output.show_cost(standing.verdict, campaign.seconds(standing))
+        scheduler = scheduler_for(recipe, quiet=True)
+        for standing in scheduler.recipe_runs[0].claim_progress:
+            output.show_cost(standing.verdict, scheduler.seconds(standing))
     else:
         output.show_verdicts(fasticl.decide(recipe, hours))
 
@@ -108,7 +108,7 @@ def train_grid(ctx: click.Context, /, **options: Any) -> None:
         recipe.evals += [{"name": "baselines" if recipe.evals else "eval"}] if baselines else []
         _run_recipe(recipe, dry_run)
         return
-    how = Options(trust=trust, **{name: settings.pop(name) for name in RUN_OPTIONS if name in settings})
+    how = TrainOptions(trust=trust, **{name: settings.pop(name) for name in RUN_OPTIONS if name in settings})
     if source is not None:
         stored = open_run(source, settings, trust)
         grid = stored.continued(pairs("--from-where", "lr=0.01", from_where), how.keep_optimiser, **settings)
@@ -118,9 +118,9 @@ def train_grid(ctx: click.Context, /, **options: Any) -> None:
         output.show_plan(grid, how)
         return
     from fasticl.api.train import train_and_open
-    from fasticl.runs.train import Training
+    from fasticl.runs.train import GridTraining
 
-    training = Training([grid], how, quiet=False)
+    training = GridTraining([grid], how, quiet=False)
     del grid  # so that its memory is free when the tables are made
     run = train_and_open(training, draw=True)
     if baselines and not run.results().empty:

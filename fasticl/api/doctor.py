@@ -8,7 +8,7 @@ import torch
 from fasticl.backends.choose import BACKENDS, choose, fresh_stack
 from fasticl.backends.cpu import cpu_stack
 from fasticl.backends.gpu.self_check import build_cases
-from fasticl.backends.stack import Engine, Voice
+from fasticl.backends.stack import Engine, Logger
 from fasticl.errors import FasticlError
 from fasticl.grid.grid import Grid
 from fasticl.grid.machine import cores
@@ -27,7 +27,7 @@ def _cpu_error(task: str, model: str) -> float:
     for backend in ("cpu", "reference"):
         stack = fresh_stack(Engine(backend), cells)
         stack.advance(0, 3)
-        means.append(stack.state(0).mean)
+        means.append(stack.state(0).exp_avg)
     return float((means[0] - means[1]).norm() / means[1].norm())
 
 
@@ -36,7 +36,7 @@ def _verdict(name: str, error: float, tolerance: float) -> tuple[str, bool]:
     return f"  {'ok   ' if ok else 'WRONG'} {name:36} error {error:.1e}, tolerance {tolerance:.0e}", ok
 
 
-def examine() -> Iterator[tuple[str, bool]]:
+def diagnose() -> Iterator[tuple[str, bool]]:
     """Lines to print as they come, each with whether it is free of faults."""
     installed = versions(*_PACKAGES)
     yield "Installed:     " + ", ".join(f"{name} {version}" for name, version in installed.items()), True
@@ -46,7 +46,7 @@ def examine() -> Iterator[tuple[str, bool]]:
     auto = choose("auto", None)
     yield f"auto picks {auto.path} in {auto.precision}: {auto.why}.", True
 
-    if obstacle := BACKENDS["cpu"].obstacle():
+    if obstacle := BACKENDS["cpu"].why_unavailable():
         yield f"cpu kernels: not usable: {obstacle}.", True
     else:
         yield f"cpu kernels ({cpu_stack.describe_builds()}):", True
@@ -56,13 +56,13 @@ def examine() -> Iterator[tuple[str, bool]]:
             except FasticlError as error:
                 yield f"  WRONG {model}: {error}", False
 
-    if obstacle := BACKENDS["triton"].obstacle():
+    if obstacle := BACKENDS["triton"].why_unavailable():
         yield f"triton kernels: not usable: {obstacle}.", True
         return
     engine = choose("triton", None)
     yield f"triton kernels ({'interpreted' if engine.device == 'cpu' else 'on the GPU'}):", True
     cases = [case for dtype in dict.fromkeys([engine.dtype, torch.float32]) for case in cases_at(dtype)]
-    build_cases(cases, Voice())
+    build_cases(cases, Logger())
     for case in cases:
         found = check(case, engine.device)
         yield _verdict(f"{case.name}, {str(case.dtype).removeprefix('torch.')}", found.error, found.tolerance)

@@ -35,5 +35,5 @@ class Recipe(RecipeDefinition):
         results = on_the_same_lines(plan) if self.options.refine else plan.results
         if stored.manifest.task != self.grid.task.name or not set(results.cell_ids) & set(stored.cell_ids):
             raise SettingsError(f"{run.path} holds none of the cells of {self.path.name}. Run the recipe first.")
-        results.keep_only_answers_to(self.eval_options)
+        results.keep_only_evaluations(self.eval_options)
         return [claim.judge(results) for claim in self.claims]

@@ -7,21 +7,21 @@ from typing import Any
 from fasticl.api.recipe import Recipe
 from fasticl.grid.machine import default_preset
 from fasticl.process import in_float32
-from fasticl.recipes.cell_cache import Lenders
+from fasticl.recipes.cell_cache import CellCache
 from fasticl.recipes.claims import Verdict
 from fasticl.recipes.findings import Findings
 from fasticl.recipes.reproduce import PAGE, findings_of, recipes_matching, save_findings, write_page
-from fasticl.recipes.scheduler import Campaign, Inquiry, campaign_of, deadline_after
+from fasticl.recipes.scheduler import RecipeRun, Scheduler, deadline_after, scheduler_for
 
 
 @in_float32()
 def decide(recipe: Recipe, hours: float | None = None, quiet: bool = False) -> list[Verdict]:
     """Trains only the cells that the claims read, and adds seeds until each is decided or the time is spent."""
-    deadline, campaign = deadline_after(hours), campaign_of(recipe, quiet)
-    campaign.run(deadline)
-    (inquiry,) = campaign.inquiries
-    inquiry.conclude()
-    return [standing.verdict for standing in inquiry.standings]
+    deadline, scheduler = deadline_after(hours), scheduler_for(recipe, quiet)
+    scheduler.run(deadline)
+    (recipe_run,) = scheduler.recipe_runs
+    recipe_run.conclude()
+    return [standing.verdict for standing in recipe_run.claim_progress]
 
 
 @in_float32()
@@ -39,19 +39,19 @@ def reproduce_all(
     deadline, preset = deadline_after(hours), preset or default_preset(overrides.get("backend", "auto"))
     out = Path("runs", f"all-{preset}") if out is None else Path(out).expanduser()
     recipes = [Recipe(name, preset, out=out / name, **overrides) for name in recipes_matching(words)]
-    campaign = Campaign(recipes, Lenders(sorted(out.glob("*/")), recipes[0].options.precision), quiet)
-    findings = {inquiry: findings_of(campaign, inquiry) for inquiry in campaign.inquiries}
+    scheduler = Scheduler(recipes, CellCache(sorted(out.glob("*/")), recipes[0].options.precision), quiet)
+    findings = {recipe_run: findings_of(scheduler, recipe_run) for recipe_run in scheduler.recipe_runs}
 
-    def keep(inquiry: Inquiry, has_ended: bool = False) -> Path:
-        if has_ended or not inquiry.open:
-            inquiry.conclude()
-        findings[inquiry] = findings_of(campaign, inquiry)
-        save_findings(inquiry.folder.path, findings[inquiry])
+    def keep(recipe_run: RecipeRun, has_ended: bool = False) -> Path:
+        if has_ended or not recipe_run.open:
+            recipe_run.conclude()
+        findings[recipe_run] = findings_of(scheduler, recipe_run)
+        save_findings(recipe_run.folder.path, findings[recipe_run])
         return write_page(out)
 
     written = out / PAGE
     if not dry_run:
-        campaign.run(deadline, keep)
-        for inquiry in campaign.inquiries:
-            written = keep(inquiry, has_ended=True)
+        scheduler.run(deadline, keep)
+        for recipe_run in scheduler.recipe_runs:
+            written = keep(recipe_run, has_ended=True)
     return written, list(findings.values())

@@ -15,10 +15,10 @@ from fasticl.grid.grid import Grid
 from fasticl.process import in_float32, seeded
 from fasticl.results.results import Results
 from fasticl.runs import merge, remove, stored_cells
-from fasticl.runs.options import Options, eval_options, plain
-from fasticl.runs.publish import publish, publish_answers
+from fasticl.runs.options import TrainOptions, eval_options, to_json_value
+from fasticl.runs.publish import publish, publish_evaluation
 from fasticl.runs.view_options import changed_view
-from fasticl.settings.setting import Setting, keyword, listed, reject_unknown
+from fasticl.settings.setting import Setting, as_list, normalise_name, reject_unknown
 from fasticl.store.code import FolderCode
 from fasticl.store.evaluations import table_name
 from fasticl.store.files import ReadOnlyError
@@ -48,7 +48,7 @@ class Run:
         self, path: str | os.PathLike[str], *, task: Any = None, model: Any = None, trust: bool = False
     ) -> None:
         named = [("task", task)] if task else []
-        named += [("model", one) for one in (listed(model) if model else ())]
+        named += [("model", one) for one in (as_list(model) if model else ())]
         self.data, self.code = Results(Folder(path)), FolderCode(Folder(path), named, trust)
         self.seconds: dict[str, float] = {}  # where `train` spent its time
         self.written: list[Path] = []  # by `evaluate`
@@ -124,11 +124,14 @@ class Run:
         from fasticl.figures.style import files_of
         from fasticl.recipes.reading import build
 
-        keys |= {key: listed(keys[key]) for key in keys.keys() & {"lines", "panels", "dashed"}}
+        keys |= {key: as_list(keys[key]) for key in keys.keys() & {"lines", "panels", "dashed"}}
         if isinstance(keys.get("size"), str):
-            keys["size"] = [_INCHES.one(side) for side in re.split("[x×,]", keyword(keys["size"]))]
-        keys.setdefault("log_y", not all(column.endswith("accuracy") for column in listed(y)))
-        chart, folder = build(Chart, plain({"name": name, "x": x, "y": listed(y), **keys}), "chart"), self.data.folder
+            keys["size"] = [_INCHES.one(side) for side in re.split("[x×,]", normalise_name(keys["size"]))]
+        keys.setdefault("log_y", not all(column.endswith("accuracy") for column in as_list(y)))
+        chart, folder = (
+            build(Chart, to_json_value({"name": name, "x": x, "y": as_list(y), **keys}), "chart"),
+            self.data.folder,
+        )
         with folder.outputs() as outputs:
             self.data = Results(folder)
             self.data.need_cells()
@@ -157,25 +160,27 @@ class Run:
         **questions: Any,
     ) -> pd.DataFrame:
         """Asks every stored model new questions, and writes the table and its figure. See `fasticl eval --help`."""
-        from fasticl.evaluation.stored_models import ask
+        from fasticl.evaluation.stored_models import evaluate_folder
 
         options, folder = eval_options(name, prompts, baselines, **questions), self.data.folder
         name, results = table_name(options["name"]), Results(folder)
         results.need_cells(to_ask=True)
-        answers = ask(results, self.code, options, list(results.done), Options(backend=backend).backend)
+        answers = evaluate_folder(
+            results, self.code, options, list(results.done), TrainOptions(backend=backend).backend
+        )
         try:
-            self.data, self.written = publish_answers(folder, name, answers)
+            self.data, self.written = publish_evaluation(folder, name, answers)
         except ReadOnlyError as error:
             warnings.warn(f"The answers are not kept. {error}", stacklevel=2)
-        return results.answer_makers(name, answers)[name]().frame
+        return results.evaluation_table_makers(name, answers)[name]().frame
 
     def remove_evaluation(self, name: str = "eval") -> None:
         """Deletes the results of one `evaluate`, with its tables and figures. The models stay."""
-        folder, table = self.data.folder, name if name in self.data.folder.answers() else table_name(name)
+        folder, table = self.data.folder, name if name in self.data.folder.evaluations() else table_name(name)
         with folder.outputs() as outputs:
-            reject_unknown([table], folder.answers(), f"{self.path} has no evaluation")
+            reject_unknown([table], folder.evaluations(), f"{self.path} has no evaluation")
             outputs.withdraw()
-            folder.delete_answers(table)
+            folder.delete_evaluation(table)
         self.data, _ = publish(folder)
 
     def continued(self, where: dict[str, Any] | None = None, keep_optimiser: bool = False, **settings: Any) -> Grid:
@@ -206,7 +211,7 @@ class Run:
         folder = self.data.folder
         with folder.writing():
             count = edit(folder)
-            if folder.answers() or folder.manifest().task_code:
+            if folder.evaluations() or folder.manifest().task_code:
                 from fasticl.evaluation.stored_models import bring_up_to_date
 
                 bring_up_to_date(folder, self.code)

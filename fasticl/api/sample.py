@@ -5,7 +5,7 @@ import math
 from fasticl.grid.cell import Cell
 from fasticl.grid.grid import Grid
 from fasticl.process import in_float32
-from fasticl.settings.setting import Setting, describe
+from fasticl.settings.setting import Setting, format_settings
 from fasticl.tasks.prompts import Prompts
 from fasticl.tasks.random import Random
 from fasticl.tasks.training_set import TrainingSet
@@ -26,6 +26,8 @@ def sample_prompts(grid: Grid, count: int = 2, step: int = 0) -> str:
     step = Setting("step", "count", 0, low=0, high=10**8).one(step)
     parts, axes = [], grid.axes
     for cell in grid.cells:
-        prompts, place = _prompts(cell, count, step), describe(cell.effective, axes)
-        parts += [f"{place} step={step}, prompt {row}:\n{cell.task.spell(prompts, row)}" for row in range(count)]
+        prompts, place = _prompts(cell, count, step), format_settings(cell.effective, axes)
+        parts += [
+            f"{place} step={step}, prompt {row}:\n{cell.task.format_prompt(prompts, row)}" for row in range(count)
+        ]
     return "\n\n".join(parts)

@@ -4,8 +4,8 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from fasticl.grid.grid import Grid
-from fasticl.runs.options import Options
-from fasticl.runs.train import Training
+from fasticl.runs.options import TrainOptions
+from fasticl.runs.train import GridTraining
 
 if TYPE_CHECKING:
     from fasticl.api.run import Run
@@ -18,10 +18,10 @@ def train(
 
     The options are those of `fasticl train-grid`. After an interruption, the same call carries on.
     """
-    return train_and_open(Training([grid], Options(out, **options), quiet), draw)
+    return train_and_open(GridTraining([grid], TrainOptions(out, **options), quiet), draw)
 
 
-def train_and_open(training: Training, draw: bool) -> "Run":
+def train_and_open(training: GridTraining, draw: bool) -> "Run":
     """Runs a training, and opens its folder without reading the cells a second time."""
     results = training.run(draw)
     from fasticl.api.run import Run  # not before training, since importing pandas would delay the first step

@@ -11,19 +11,19 @@ import torch
 from torch import Tensor
 
 from fasticl.backends.memory import is_out_of_memory
-from fasticl.backends.stack import Engine, Voice
-from fasticl.optimisers.base import State
+from fasticl.backends.stack import Engine, Logger
+from fasticl.optimisers.base import TrainingState
 from fasticl.process import trace_without_values
 
 
 class Buffers(NamedTuple):
     """All that a step reads and writes."""
 
-    state: State
+    state: TrainingState
     settings: dict[str, Tensor]  # the optimiser's, with its tables
     seeds: Tensor  # [M]
     step: Tensor  # []
-    rates: Tensor  # [block, M]
+    learning_rates: Tensor  # [block, M]
     losses: Tensor  # [block, M]
     data: list[Tensor]  # a block's prompts, or a fused sampler's tensors
 
@@ -59,18 +59,20 @@ def _captured(step: Step, buffers: Buffers) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def prepare(step: Step, buffers: Buffers, engine: Engine, compiles: bool, voice: Voice) -> Callable[[], object] | None:
+def prepare(
+    step: Step, buffers: Buffers, engine: Engine, compiles: bool, logger: Logger
+) -> Callable[[], object] | None:
     """A call that takes one step on `buffers`, or None if `step` must run as it is. Making it overwrites them.
 
     It does not keep `step`, which would put a CUDA graph in a reference cycle with its stack.
     """
     compiled = None
     if compiles:
-        voice.say("Compiling the training step.")
-        with _doing_without("torch.compile", voice):
+        logger.log("Compiling the training step.")
+        with _doing_without("torch.compile", logger):
             compiled = _compiled(step, buffers)
     if engine.device == "cuda":
-        with _doing_without("a CUDA graph", voice):
+        with _doing_without("a CUDA graph", logger):
             return partial(_replay, _captured(step if compiled is None else compiled, buffers), compiled)
     return None if compiled is None else partial(compiled, buffers)
 
@@ -81,15 +83,15 @@ def _replay(graph: torch.cuda.CUDAGraph, compiled: object) -> None:
 
 
 @contextmanager
-def _doing_without(what: str, voice: Voice) -> Iterator[None]:
+def _doing_without(what: str, logger: Logger) -> Iterator[None]:
     """It only adds speed. If the step itself is at fault, it will raise again without it."""
     try:
         yield
     except Exception as error:
-        if is_out_of_memory(error) or voice.stop.is_set():
+        if is_out_of_memory(error) or logger.stop.is_set():
             raise
         cause = next(iter(str(error.__cause__ or error).strip().splitlines()), type(error).__name__)
-        voice.say(f"Going on more slowly, without {what}: {cause.rstrip('.')}.")
+        logger.log(f"Going on more slowly, without {what}: {cause.rstrip('.')}.")
 
 
 @contextmanager

@@ -8,8 +8,8 @@ from typing import Any, Generic, TypeVar
 
 from fasticl.grid.cell import Cell
 from fasticl.settings import catalog
-from fasticl.settings.setting import flag, show
-from fasticl.tasks.prompts import LARGEST_ONE_HOT
+from fasticl.settings.setting import format_value, option_name
+from fasticl.tasks.prompts import MAX_ONE_HOT
 
 T = TypeVar("T")
 Settings = dict[str, Any]
@@ -35,15 +35,15 @@ class FastPath(Generic[T]):
             always = name in self.settings and setting.kind != "choice"
             declared = always or value in self.choices.get(name, ())
             if not declared and value != setting.default:
-                return f"{flag(name)} {show(value)}"
+                return f"{option_name(name)} {format_value(value)}"
         return None
 
 
-def no_model_path(paths: dict[str, FastPath[T]], cell: Cell) -> str | None:
+def why_no_model_path(paths: dict[str, FastPath[T]], cell: Cell) -> str | None:
     """Why the cell's model must take the general path, if it must."""
     if cell["model"] not in paths:
         return f"{'your own model' if cell.pairing.model.code else cell['model']} has no fused kernels"
-    if cell.layout.picks or (cell.layout.symbols and cell.layout.features > LARGEST_ONE_HOT):
+    if cell.layout.picks or (cell.layout.symbols and cell.layout.features > MAX_ONE_HOT):
         return "the fused kernels take small vocabularies, and the same positions to read in every prompt"
     lacking = paths[cell["model"]].lacks(dict(cell.model.settings) | {name: cell[name] for name in _IN_THE_STEP})
     return lacking and f"the fused kernels do not implement {lacking}"

@@ -14,14 +14,14 @@ from fasticl.inspection.tracing import trace_module
 from fasticl.interception.attention_maps import Maps
 from fasticl.interception.calls import Intercept
 from fasticl.interception.running import at_step, has_fast_path
-from fasticl.optimisers.base import State
+from fasticl.optimisers.base import TrainingState
 from fasticl.optimisers.plain import PlainOptimiser
 from fasticl.stacking.attributes import Attributes, CannotRestoreError
-from fasticl.stacking.extra_state import Rest
+from fasticl.stacking.extra_state import ExtraState
 from fasticl.tasks.evaluation import Trace
 from fasticl.tasks.heads import Head
 from fasticl.tasks.prompts import mean_loss
-from fasticl.usercode.tracebacks import blaming, place
+from fasticl.usercode.tracebacks import explain_user_errors, method_location
 
 _PIECE_NUMBERS = 1 << 26  # that a test makes at a time
 
@@ -29,46 +29,50 @@ _PIECE_NUMBERS = 1 << 26  # that a test makes at a time
 class PlainStack(Stack):
     """A test runs in a fresh module that is given what would be stored, so it cannot change the training."""
 
-    joins_tests = False  # a module's sequences may meet
+    joins_evaluations = False  # a module's sequences may meet
 
     def __init__(self, engine: Engine, cell: Cell, size: int = 1) -> None:
         super().__init__(engine, cell, size)
-        self._names = self.model.facts.trained
+        self._names = self.model.info.trained
         self.ablated: Collection[Head] = ()  # the heads that are switched off
 
     @classmethod
-    def twin_of(cls, stack: Stack, index: int, rest: Rest) -> "PlainStack":
+    def twin_of(cls, stack: Stack, index: int, rest: ExtraState) -> "PlainStack":
         """One cell of another stack, as it stands there."""
         twin = cls(Engine("plain", stack.engine.device), stack.cells[index])
         twin.load([stack.cells[index]], [stack.state(index)], [rest])
         return twin
 
-    def load(self, cells: Sequence[Cell], states: Sequence[State], rests: Sequence[Rest] = ()) -> None:
+    def load(
+        self, cells: Sequence[Cell], states: Sequence[TrainingState], extra_states: Sequence[ExtraState] = ()
+    ) -> None:
         super().load(cells, states)
         (self._cell,), (self._state,) = cells, states
-        self._rest = rests[0] if rests else Rest(self._cell["seed"])
+        self._extra_state = extra_states[0] if extra_states else ExtraState(self._cell["seed"])
         self._trained: nn.Module | None = None  # is made at the first step
         self._tested: tuple[nn.Module, Attributes] | None = None
-        self._is_read = True  # whether `_state` and `_rest` are those of `_trained`
+        self._is_read = True  # whether `_state` and `_extra_state` are those of `_trained`
 
     def _restored(self, module: nn.Module) -> nn.Module:
         try:
-            self.rest(0).put_into(module, self.model.views(self.state(0).params), self.engine.device)
+            self.extra_state(0).put_into(module, self.model.views(self.state(0).params), self.engine.device)
         except CannotRestoreError as error:
-            raise UserCodeError(f"{place(self.model.cls, 'forward')}: {error}") from None
+            raise UserCodeError(f"{method_location(self.model.cls, 'forward')}: {error}") from None
         return module
 
     def stored_module(self) -> nn.Module:
         """A fresh module with the cell's state."""
-        return self._restored(self.model.module(self._rest.seed).to(self.engine.device))
+        return self._restored(self.model.module(self._extra_state.seed).to(self.engine.device))
 
     def _begin(self, step: int) -> nn.Module:
-        module = self.model.module(self._rest.seed).to(self.engine.device)
-        self._as_made = Rest.of(module, self._rest.seed, self._names), Attributes.of(module)
+        module = self.model.module(self._extra_state.seed).to(self.engine.device)
+        self._as_made = ExtraState.of(module, self._extra_state.seed, self._names), Attributes.of(module)
         self._optimiser = PlainOptimiser(self._restored(module), self.model.hidden, self._cell.settings)
-        moments = self.model.views(torch.stack([self._state.mean, self._state.square])) | self._rest.moments
+        moments = (
+            self.model.views(torch.stack([self._state.exp_avg, self._state.exp_avg_sq])) | self._extra_state.moments
+        )
         for name, values in moments.items():
-            if self._optimiser.has_state and (updates := self._rest.updates.get(name, step)):
+            if self._optimiser.has_state and (updates := self._extra_state.updates.get(name, step)):
                 self._optimiser.set_moments(name, values, updates)
         return module
 
@@ -76,8 +80,8 @@ class PlainStack(Stack):
         if self._is_read or self._trained is None:
             return
         fresh, attributes = self._as_made
-        self._rest = fresh.after_running(self._trained, self._names, attributes)
-        self._state = State(*(torch.zeros(self.model.size) for _ in State._fields))
+        self._extra_state = fresh.after_running(self._trained, self._names, attributes)
+        self._state = TrainingState(*(torch.zeros(self.model.size) for _ in TrainingState._fields))
         params, mean, square = map(self.model.views, self._state)
         for name, parameter in self._trained.named_parameters():
             moments, updates = self._optimiser.moments(name) or (None, 0 if self._optimiser.has_state else self._step)
@@ -87,24 +91,24 @@ class PlainStack(Stack):
                 mean[name].copy_(moments[0])
                 square[name].copy_(moments[1])
             elif moments is not None:
-                self._rest.moments[name] = moments.cpu()
+                self._extra_state.moments[name] = moments.cpu()
             if updates != self._step and (name in params or moments is not None):
-                self._rest.updates[name] = updates
+                self._extra_state.updates[name] = updates
         self._is_read = True
 
-    def state(self, index: int) -> State:
+    def state(self, index: int) -> TrainingState:
         self._read()
         return self._state
 
-    def rest(self, index: int) -> Rest:
+    def extra_state(self, index: int) -> ExtraState:
         self._read()
-        return self._rest
+        return self._extra_state
 
     @contextmanager
     def _step_of(self, module: nn.Module, training: bool, batch: int, step: int) -> Iterator[Intercept]:
         """Nothing stands between the module and PyTorch, unless it has dropout whose masks can be counted."""
-        device, facts = self.engine.device, self.model.facts
-        drops = facts.drops_in_training if training else facts.drops_in_tests
+        device, facts = self.engine.device, self.model.info
+        drops = facts.drops_in_training if training else facts.drops_in_evaluation
         on_device = torch.device(device) if device != "cpu" else nullcontext()
         with (
             at_step(module, training, batch, self._cell["seed"], step, device) as calls,
@@ -136,10 +140,10 @@ class PlainStack(Stack):
 
     def piece_size(self) -> int:
         longer = max(self.layout.tokens / self.model.layout.tokens, 1)
-        return max(int(_PIECE_NUMBERS / (self.model.facts.activations * longer**2)), 1)
+        return max(int(_PIECE_NUMBERS / (self.model.info.activations * longer**2)), 1)
 
     def _has_changed(self, module: nn.Module, before: Attributes) -> bool:
-        return bool(self.model.impurity and Attributes.of(module).changed_since(before))
+        return bool(self.model.why_impure and Attributes.of(module).changed_since(before))
 
     def _module_to_test(self) -> nn.Module:
         if self._tested is None or self._has_changed(*self._tested):
@@ -150,7 +154,7 @@ class PlainStack(Stack):
     @torch.no_grad()
     def _predict(self, index: int, inputs: Tensor, step: int | None) -> Tensor:
         module = self._module_to_test()
-        with blaming(self.model.cls, "forward"):
+        with explain_user_errors(self.model.cls, "forward"):
             if not self.ablated:
                 return self._outputs(module, inputs, step or 0)
             if step is None and has_fast_path(module.eval()):
@@ -161,27 +165,30 @@ class PlainStack(Stack):
     def trace(self, inputs: Tensor) -> Trace:
         """Of inputs that are not packed, as in a test."""
         module, seed = self._module_to_test(), self._cell["seed"]
-        with blaming(self.model.cls, "forward"), at_step(module, False, len(inputs), seed), inputs.device:
+        with explain_user_errors(self.model.cls, "forward"), at_step(module, False, len(inputs), seed), inputs.device:
             return trace_module(module, inputs, self.ablated)
 
     @torch.no_grad()
     def live_and_stored(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """The test outputs of the very module that trained, and of a fresh one with its state. Training ends here."""
         stored = self.stored_module()
-        with blaming(self.model.cls, "forward"):
+        with explain_user_errors(self.model.cls, "forward"):
             live = self._outputs(self.stored_module() if self._trained is None else self._trained, inputs)
             self._trained = None
             return live, self._outputs(stored, inputs)
 
     def _prepare(self, block: range) -> None:
-        self._prompts, self._rates = self.draw(self._cell, self.data_steps(block)), self.rates(self._cell, block)
+        self._prompts, self._rates = (
+            self.draw(self._cell, self.data_steps(block)),
+            self.learning_rates(self._cell, block),
+        )
 
     def _run(self, steps: range) -> Tensor:
         if self._trained is None:
             self._trained = self._begin(steps.start)
         self._is_read, self._tested, self._step = False, None, steps.start
         losses = torch.full((1, len(steps)), torch.nan)
-        with self.timing("steps"), blaming(self.model.cls, "forward"), torch.enable_grad():
+        with self.timing("steps"), explain_user_errors(self.model.cls, "forward"), torch.enable_grad():
             for taken, step in enumerate(steps):
                 loss = self._gradient(self._trained, step)
                 if not (loss.isfinite() and self._optimiser.step(float(self._rates[step % self.block]))):

@@ -11,9 +11,9 @@ from torch._subclasses import FakeTensorMode
 
 from fasticl.backends import cuda_graph
 from fasticl.backends.fused_calls import FusedDropout
-from fasticl.backends.memory import test_piece
+from fasticl.backends.memory import evaluation_piece_size
 from fasticl.backends.stack import (
-    FIRST_TEST_STEP,
+    FIRST_EVALUATION_STEP,
     Engine,
     FusedSampler,
     Samplers,
@@ -24,17 +24,21 @@ from fasticl.backends.stack import (
 from fasticl.backends.traced_sampler import form_of, traced_sampler
 from fasticl.grid.cell import Cell
 from fasticl.interception.calls import Intercept
-from fasticl.optimisers.base import Optimiser, State
-from fasticl.optimisers.schedule import RATE_SETTINGS
-from fasticl.stacking.extra_state import Rest
-from fasticl.stacking.model_spec import Counters, Forward, Model
+from fasticl.optimisers.base import Optimiser, TrainingState
+from fasticl.optimisers.schedule import SCHEDULE_SETTINGS
+from fasticl.stacking.extra_state import ExtraState
+from fasticl.stacking.model_spec import DropoutCounters, Forward, ModelSpec
 from fasticl.tasks.prompts import mean_loss
-from fasticl_kernels.calls import Call, listing
+from fasticl_kernels.calls import Call, record_calls
 
-FlatForward = Callable[[Tensor, Tensor, Counters | None], Tensor]  # a `Forward` that takes the flat buffer [M, P]
+FlatForward = Callable[
+    [Tensor, Tensor, DropoutCounters | None], Tensor
+]  # a `Forward` that takes the flat buffer [M, P]
 
 
-def _on_views(model: Model, forward: Forward, flat: Tensor, inputs: Tensor, counters: Counters | None) -> Tensor:
+def _on_views(
+    model: ModelSpec, forward: Forward, flat: Tensor, inputs: Tensor, counters: DropoutCounters | None
+) -> Tensor:
     return forward(model.views(flat), inputs, counters)
 
 
@@ -61,17 +65,17 @@ class ReferenceStack(Stack):
         tables = {name: table.to(engine.device).repeat(size, *[1] * table.ndim) for name, table in tables.items()}
         with torch.device(engine.device):
             self.buffers = cuda_graph.Buffers(
-                state=State(*(torch.zeros(size, self.model.size) for _ in State._fields)),
+                state=TrainingState(*(torch.zeros(size, self.model.size) for _ in TrainingState._fields)),
                 settings=optimiser_settings([cell] * size) | tables,
                 seeds=torch.zeros(size, dtype=torch.int64),
                 step=torch.zeros((), dtype=torch.int64),
-                rates=torch.zeros(self.block, size),
+                learning_rates=torch.zeros(self.block, size),
                 losses=torch.zeros(self.block, size),
                 data=[tensor.to(engine.device).clone(memory_format=torch.contiguous_format) for tensor in data],
             )
         self._take_step: Callable[[], object] | None = None  # a compiled or captured step
         self._is_prepared = not engine.compiled
-        self._on_host: State | None = None
+        self._on_host: TrainingState | None = None
 
     def _pick_forward(self, cell: Cell) -> FlatForward:
         return partial(_on_views, self.model, self._general_forward())
@@ -93,7 +97,7 @@ class ReferenceStack(Stack):
         inputs = cell.model.examples(2)[None].to(engine.device)
         stack.buffers.state.params.copy_(initial_state(cell.model, cell["seed"]).params)
         fake = FakeTensorMode(allow_non_fake_inputs=True) if cls.compiles(cell) else nullcontext()
-        with listing() as calls, fake:
+        with record_calls() as calls, fake:
             stack.predict_each([0], inputs)
             if trains:
                 stack.step(stack.buffers)
@@ -131,30 +135,32 @@ class ReferenceStack(Stack):
             mask = masks[0] if masks else None
         with torch.enable_grad():
             flat = buffers.state.params.detach().requires_grad_()
-            outputs = self._forward(flat, inputs, Counters(buffers.seeds, buffers.step))
+            outputs = self._forward(flat, inputs, DropoutCounters(buffers.seeds, buffers.step))
             loss = mean_loss(outputs.float(), targets, mask)
             (grads,) = torch.autograd.grad(loss.sum(), flat)  # models share nothing, so each gets its own gradient
         buffers.losses.index_copy_(0, slot, loss.detach()[None])  # before the update: see capture.INDUCTOR_OPTIONS
 
-        optimiser = self._optimiser(self.model.hidden_matrices, self.model.facts.spared, **buffers.settings)
-        norm = optimiser.update(buffers.state, grads, buffers.rates.index_select(0, slot).T, buffers.step)
+        optimiser = self._optimiser(self.model.hidden_matrices, self.model.info.no_decay, **buffers.settings)
+        norm = optimiser.update(buffers.state, grads, buffers.learning_rates.index_select(0, slot).T, buffers.step)
         buffers.losses.index_add_(0, slot, torch.where(norm.T.isfinite(), 0.0, torch.nan))
         buffers.step.add_(1)
 
     def _filled(self, items: Sequence) -> list:
         return [*items, *[items[-1]] * (self._size - len(items))]
 
-    def load(self, cells: Sequence[Cell], states: Sequence[State], rests: Sequence[Rest] = ()) -> None:
+    def load(
+        self, cells: Sequence[Cell], states: Sequence[TrainingState], extra_states: Sequence[ExtraState] = ()
+    ) -> None:
         super().load(cells, states)
         self._fill(cells, states)
         if not self._is_prepared:
             with self.timing("compiling"):
                 compiles = self.compiles(cells[0])
-                self._take_step = cuda_graph.prepare(self.step, self.buffers, self.engine, compiles, self.voice)
+                self._take_step = cuda_graph.prepare(self.step, self.buffers, self.engine, compiles, self.logger)
             self._is_prepared = True
             self._fill(cells, states)  # warming up has overwritten them
 
-    def _fill(self, cells: Sequence[Cell], states: Sequence[State]) -> None:
+    def _fill(self, cells: Sequence[Cell], states: Sequence[TrainingState]) -> None:
         self._on_host = None
         for buffer, rows in zip(self.buffers.state, zip(*self._filled(states))):
             buffer.copy_(torch.stack(rows))
@@ -165,10 +171,10 @@ class ReferenceStack(Stack):
             for buffer, values in zip(self.buffers.data, sampler.tensors):
                 buffer.copy_(values)
 
-    def state(self, index: int) -> State:
+    def state(self, index: int) -> TrainingState:
         """The whole stack is fetched at once, and later steps leave that copy alone."""
-        self._on_host = self._on_host or State(*(buffer.to("cpu", copy=True) for buffer in self.buffers.state))
-        return State(*(buffer[index] for buffer in self._on_host))
+        self._on_host = self._on_host or TrainingState(*(buffer.to("cpu", copy=True) for buffer in self.buffers.state))
+        return TrainingState(*(buffer[index] for buffer in self._on_host))
 
     def predict(self, index: int, inputs: Tensor) -> Tensor:
         return self.predict_each([index], inputs[None])[0]
@@ -176,19 +182,21 @@ class ReferenceStack(Stack):
     @torch.no_grad()
     def predict_each(self, indices: Sequence[int], inputs: Tensor) -> Tensor:
         """Fewer models take more prompts at a time. Dropout that stays on in tests counts its masks by batches."""
-        prompts = test_piece(self.model, self.batch) * (self._size // len(indices))
-        chosen, drops, outputs = torch.tensor(indices, device=inputs.device), self.model.facts.drops_in_tests, []
+        prompts = evaluation_piece_size(self.model, self.batch) * (self._size // len(indices))
+        chosen, drops, outputs = torch.tensor(indices, device=inputs.device), self.model.info.drops_in_evaluation, []
         flat, seeds = self.buffers.state.params[chosen], self.buffers.seeds[chosen]
-        for step, piece in enumerate(inputs.split(self.batch if drops else prompts, 1), FIRST_TEST_STEP):
+        for step, piece in enumerate(inputs.split(self.batch if drops else prompts, 1), FIRST_EVALUATION_STEP):
             self.between_pieces()
-            counters = Counters(seeds, seeds.new_full((), step), training=False) if drops else None
+            counters = DropoutCounters(seeds, seeds.new_full((), step), training=False) if drops else None
             outputs.append(self._forward(flat, piece, counters).float())
         return torch.cat(outputs, 1)
 
     def _prepare(self, block: range) -> None:
-        schedules = [(*(cell[name] for name in RATE_SETTINGS), cell.origin and cell.id) for cell in self.cells]
-        rates = {schedule: self.rates(cell, block) for schedule, cell in dict(zip(schedules, self.cells)).items()}
-        self.buffers.rates.copy_(torch.stack(self._filled([rates[schedule] for schedule in schedules]), dim=1))
+        schedules = [(*(cell[name] for name in SCHEDULE_SETTINGS), cell.origin and cell.id) for cell in self.cells]
+        rates = {
+            schedule: self.learning_rates(cell, block) for schedule, cell in dict(zip(schedules, self.cells)).items()
+        }
+        self.buffers.learning_rates.copy_(torch.stack(self._filled([rates[schedule] for schedule in schedules]), dim=1))
         for index, cell in enumerate(self.cells if self._sample is None else ()):
             prompts = self.draw(cell, self.data_steps(block))
             for buffer, values in zip(self.buffers.data, (*prompts[:2], prompts.mask)):

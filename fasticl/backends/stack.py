@@ -16,18 +16,18 @@ import torch
 from torch import Tensor
 
 from fasticl.grid.cell import Cell
-from fasticl.optimisers.base import State
+from fasticl.optimisers.base import TrainingState
 from fasticl.optimisers.schedule import learning_rates
-from fasticl.stacking.extra_state import Rest
-from fasticl.stacking.model_spec import Model
-from fasticl.tasks.evaluation import Probe
+from fasticl.stacking.extra_state import ExtraState
+from fasticl.stacking.model_spec import ModelSpec
+from fasticl.tasks.evaluation import Predictor
 from fasticl.tasks.prompts import Prompts
 from fasticl.tasks.random import Random
 from fasticl.tasks.training_set import TrainingSet
 from fasticl_kernels.calls import Call
 from fasticl_kernels.philox import Stream
 
-FIRST_TEST_STEP = 1 << 30  # past any training step
+FIRST_EVALUATION_STEP = 1 << 30  # past any training step
 _PIECE_COST = 1 << 32  # multiply-adds: about a fifth of a second of a core
 
 
@@ -72,23 +72,23 @@ class Samplers(Enum):
     KERNELS = "the kernels"
 
 
-class Voice:
+class Logger:
     """How a back end tells what it is doing, and hears that it should stop. This one tells nobody."""
 
     def __init__(self) -> None:
         self.stop = threading.Event()
 
-    def say(self, message: str) -> None:
+    def log(self, message: str) -> None:
         """One line for the user."""
 
-    def counting(self, items: Iterable[Any], total: int, what: str) -> Iterable[Any]:
+    def track(self, items: Iterable[Any], total: int, what: str) -> Iterable[Any]:
         """The same items, for each of which the user waits."""
         return items
 
 
 @lru_cache(maxsize=4)
-def initial_state(model: Model, seed: int) -> State:
-    return State.of_weights(model.initial(seed))
+def initial_state(model: ModelSpec, seed: int) -> TrainingState:
+    return TrainingState.of_weights(model.initial(seed))
 
 
 def step_numbers(cell: Cell) -> int:
@@ -103,11 +103,11 @@ def block_steps(cell: Cell) -> int:
 
 def optimiser_settings(cells: Sequence[Cell]) -> dict[str, Tensor]:
     """The optimiser's fields, each [M, 1]."""
-    names = [field.name for field in dataclasses.fields(cells[0].optimiser) if field.name not in ("hidden", "spared")]
+    names = [field.name for field in dataclasses.fields(cells[0].optimiser) if field.name not in ("hidden", "no_decay")]
     return {name: torch.tensor([[cell[name]] for cell in cells], dtype=torch.float64) for name in names}
 
 
-def rate_before(cell: Cell) -> float:
+def previous_learning_rate(cell: Cell) -> float:
     """The last rate of the optimiser whose state the cell goes on with, if it does."""
     if not (cell.origin and cell.first_step and cell.origin.history):
         return math.inf
@@ -125,15 +125,15 @@ class Stack:
 
     source: ClassVar[type[Random]] = Random
     samplers: ClassVar[Samplers] = Samplers.TASKS
-    joins_tests: ClassVar[bool] = True
+    joins_evaluations: ClassVar[bool] = True
 
     @staticmethod
-    def obstacle() -> str | None:
+    def why_unavailable() -> str | None:
         """Why this back end cannot run on this machine."""
         return None
 
     @staticmethod
-    def no_fast_path(cell: Cell) -> str | None:
+    def why_no_fast_path(cell: Cell) -> str | None:
         """Why the cell's model would take the general path."""
         return None
 
@@ -145,10 +145,10 @@ class Stack:
     @classmethod
     def key(cls, cell: Cell) -> Hashable:
         """Cells of one shape share a stack only if this is equal too."""
-        return cls.no_fast_path(cell)
+        return cls.why_no_fast_path(cell)
 
     @classmethod
-    def tune(cls, engine: Engine, cell: Cell, voice: Voice) -> None:
+    def tune(cls, engine: Engine, cell: Cell, logger: Logger) -> None:
         """Fits the cell's kernels to this card."""
 
     @classmethod
@@ -168,21 +168,23 @@ class Stack:
         self.skipped = cell.steps_before - cell.first_step  # steps of data that the optimiser's count leaves out
         self.between_pieces: Callable[[], None] = lambda: None  # of a test; it may raise to end the test
         self.threads: Callable[[], int] = lambda: 1  # that `cpu` may use just now
-        self.voice = Voice()
+        self.logger = Logger()
         self.cells: Sequence[Cell] = ()
         self.seconds: dict[str, float] = defaultdict(float)
         self._drawn: range | None = None
         self._training_sets: dict[TrainingSet, TrainingSet] = {}  # each holds its prompts, which cells may share
 
-    def load(self, cells: Sequence[Cell], states: Sequence[State], rests: Sequence[Rest] = ()) -> None:
+    def load(
+        self, cells: Sequence[Cell], states: Sequence[TrainingState], extra_states: Sequence[ExtraState] = ()
+    ) -> None:
         """Puts other models of the same shape in the stack. Only a plain loop has any use for their `rests`."""
         self.cells, self._drawn, self._training_sets = cells, None, {}
 
-    def state(self, index: int) -> State:
+    def state(self, index: int) -> TrainingState:
         """On the CPU. It may change with the next step."""
         raise NotImplementedError
 
-    def rest(self, index: int) -> Rest | None:
+    def extra_state(self, index: int) -> ExtraState | None:
         """None if training cannot change it."""
         return None
 
@@ -194,9 +196,9 @@ class Stack:
 
     def predict(self, index: int, inputs: Tensor) -> Tensor:
         """One model's outputs [count, reads, outputs], as in a test."""
-        drops = self.model.facts.drops_in_tests
+        drops = self.model.info.drops_in_evaluation
         pieces, outputs = inputs.split(self.batch if drops else min(self.piece_size(), len(inputs))), []
-        for step, piece in enumerate(pieces, FIRST_TEST_STEP):
+        for step, piece in enumerate(pieces, FIRST_EVALUATION_STEP):
             self.between_pieces()
             outputs.append(self._predict(index, piece, step if drops else None))
         return torch.cat(outputs)
@@ -209,10 +211,10 @@ class Stack:
         """`step` counts the masks of any dropout that stays on in tests."""
         raise NotImplementedError
 
-    def probe(self, index: int, prompts: int) -> Probe:
+    def predictor(self, index: int, prompts: int) -> Predictor:
         """One model, for its task to test."""
         seed, device = self.cells[index]["seed"], torch.device(self.engine.device)
-        return Probe(partial(self.predict, index), seed, prompts, self.source, device, self.joins_tests)
+        return Predictor(partial(self.predict, index), seed, prompts, self.source, device, self.joins_evaluations)
 
     def _prepare(self, block: range) -> None:
         raise NotImplementedError
@@ -234,8 +236,8 @@ class Stack:
         """A model that goes on from another sees new prompts, even if its optimiser starts again."""
         return range(steps.start + self.skipped, steps.stop + self.skipped)
 
-    def rates(self, cell: Cell, steps: range) -> Tensor:
-        return learning_rates(cell.settings, steps, cell.first_step, rate_before(cell))
+    def learning_rates(self, cell: Cell, steps: range) -> Tensor:
+        return learning_rates(cell.settings, steps, cell.first_step, previous_learning_rate(cell))
 
     def draw(self, cell: Cell, steps: range) -> Prompts:
         """The batches of these steps, with their inputs packed."""

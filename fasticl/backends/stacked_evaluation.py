@@ -19,7 +19,7 @@ from fasticl.process import GLOBAL_STATE
 from fasticl.settings import catalog
 from fasticl.tasks.base import Task
 from fasticl.tasks.cap import CapRegression
-from fasticl.tasks.evaluation import Chunk, Trial
+from fasticl.tasks.evaluation import Chunk, EvaluationBatch
 from fasticl.tasks.hcg import Guidance, accuracy, training_tables
 from fasticl.tasks.random import Random
 from fasticl_kernels import cap, hcg
@@ -27,18 +27,18 @@ from fasticl_kernels.hcg_tokens import HcgTables, stack_tables
 from fasticl_kernels.philox import Stream
 from fasticl_kernels.sphere import band_table
 
-_FEWEST_MODELS = 3  # for which vmap is quicker than a loop
-Draw = Callable[[Chunk], Trial]
+_MIN_MODELS = 3  # for which vmap is quicker than a loop
+Draw = Callable[[Chunk], EvaluationBatch]
 
 
 def _seeds(cells: Sequence[Cell], chunk: Chunk) -> Tensor:
     return torch.tensor([cell["seed"] for cell in cells], device=chunk.device)
 
 
-def _cap(cells: Sequence[Cell], tests: Sequence[Any] | None, chunk: Chunk, samplers: Samplers) -> Trial:
+def _cap(cells: Sequence[Cell], tests: Sequence[Any] | None, chunk: Chunk, samplers: Samplers) -> EvaluationBatch:
     tasks: Sequence[Any] = tests or [cell.task for cell in cells]
     task, seeds, on_device = tasks[0], _seeds(cells, chunk), partial(torch.tensor, device=chunk.device)
-    (question,) = task.asked or [task.as_in_training()]
+    (question,) = task.evaluated_on or [task.as_in_training()]
     bands = [own.band(question) for own in tasks]
     places = {band: place for place, band in enumerate(dict.fromkeys(bands))}
     tables = torch.stack([band_table(task.dim, *band) for band in places]).to(chunk.device)
@@ -57,31 +57,33 @@ def _cap(cells: Sequence[Cell], tests: Sequence[Any] | None, chunk: Chunk, sampl
         errors = task.metrics(outputs, clean)["mse"]
         return {"mse": errors if question.context is None else errors[..., question.context]}
 
-    return Trial(tokens, None, measure)
+    return EvaluationBatch(tokens, None, measure)
 
 
 _CAP = FastPath(_cap, "phi n dim examples noise_var band_step")
 
 
-def _hcg(cells: Sequence[Cell], tests: Sequence[Any] | None, chunk: Chunk, samplers: Samplers) -> Trial:
+def _hcg(cells: Sequence[Cell], tests: Sequence[Any] | None, chunk: Chunk, samplers: Samplers) -> EvaluationBatch:
     tasks: list[Any] = [cell.task for cell in cells]
     task, seeds = tasks[0], _seeds(cells, chunk)
-    each = [test.asked for test in tests] if tests else [training_tables(cell.task, cell["seed"]) for cell in cells]
+    each = (
+        [test.evaluated_on for test in tests] if tests else [training_tables(cell.task, cell["seed"]) for cell in cells]
+    )
     tables = HcgTables(*(table.to(chunk.device) for table in stack_tables(each)))
     sizes = chunk.prompts, task.examples, task.prefix, Stream.TEST, task.named_blanks, chunk.first
     sample = hcg.hcg_batch if samplers is Samplers.KERNELS else hcg.hcg_batch_reference
     tokens, targets, _ = sample(seeds, seeds.new_zeros(()), tables, *sizes)
     if tests:
-        return Trial(tokens, None, partial(accuracy, targets))
+        return EvaluationBatch(tokens, None, partial(accuracy, targets))
     guesses = torch.tensor([[own.blind_loss] for own in tasks], device=chunk.device)
-    return Trial(tokens, None, partial(task.measure_context, targets, guesses))
+    return EvaluationBatch(tokens, None, partial(task.measure_context, targets, guesses))
 
 
 def _settings_of(task: Task) -> dict[str, Any]:
     return {name: value for name, value in vars(task).items() if name in catalog.SETTINGS}
 
 
-def _sampler_for(task: Any) -> tuple[Callable[..., Trial], tuple[Any, ...]] | None:
+def _sampler_for(task: Any) -> tuple[Callable[..., EvaluationBatch], tuple[Any, ...]] | None:
     """What draws the tests of many such tasks in one call, and the settings that they must share."""
     if type(task) is CapRegression and not _CAP.lacks(_settings_of(task)):
         return _CAP.code, (task.dim, task.examples)
@@ -99,7 +101,7 @@ def kind_of(task: Task) -> Hashable:
     return _sampler_for(task) or task
 
 
-def _one_by_one(draw: Draw, cells: Sequence[Cell], chunk: Chunk) -> Trial:
+def _one_by_one(draw: Draw, cells: Sequence[Cell], chunk: Chunk) -> EvaluationBatch:
     by_seed = {seed: draw(replace(chunk, seed=seed)) for seed in {cell["seed"] for cell in cells}}
     trials = [by_seed[cell["seed"]] for cell in cells]
 
@@ -108,7 +110,9 @@ def _one_by_one(draw: Draw, cells: Sequence[Cell], chunk: Chunk) -> Trial:
         return {name: torch.stack([metrics[name] for metrics in each]) for name in each[0]}
 
     masks = [trial.mask for trial in trials if trial.mask is not None]
-    return Trial(torch.stack([trial.inputs for trial in trials]), torch.stack(masks) if masks else None, measure)
+    return EvaluationBatch(
+        torch.stack([trial.inputs for trial in trials]), torch.stack(masks) if masks else None, measure
+    )
 
 
 class _BlanksForEachSeed(TorchFunctionMode):
@@ -133,7 +137,7 @@ def _under_vmap(function: Callable[..., Any], seeds: Tensor, *tensors: Tensor) -
         return torch.vmap(for_one_seed)(seeds, *tensors)
 
 
-def _over_seeds(draw: Draw, cells: Sequence[Cell], chunk: Chunk) -> Trial:
+def _over_seeds(draw: Draw, cells: Sequence[Cell], chunk: Chunk) -> EvaluationBatch:
     """One task's trial under vmap. Where its code cannot run there, or is itself at fault, a loop takes over."""
     seeds, first = _seeds(cells, chunk), draw(replace(chunk, seed=cells[0]["seed"]))
 
@@ -152,20 +156,22 @@ def _over_seeds(draw: Draw, cells: Sequence[Cell], chunk: Chunk) -> Trial:
     with suppress(Exception):
         inputs, *masks = _under_vmap(drawn, seeds)
         torch.testing.assert_close(inputs[0], first.inputs)
-        return Trial(inputs, masks[0] if masks else None, measure)
+        return EvaluationBatch(inputs, masks[0] if masks else None, measure)
     return _one_by_one(draw, cells, chunk)
 
 
-def draw_together(cells: Sequence[Cell], tests: Sequence[Task] | None, chunk: Chunk, samplers: Samplers) -> Trial:
+def draw_together(
+    cells: Sequence[Cell], tests: Sequence[Task] | None, chunk: Chunk, samplers: Samplers
+) -> EvaluationBatch:
     """A chunk of each cell's test, or with None, of the prompts for its marks. The cells' tasks are of one kind.
 
     Every tensor of the trial has the model axis first.
     """
     if samplers is not Samplers.TASKS and (found := _sampler_for(cells[0].task)):
         return found[0](cells, tests, chunk, samplers)
-    return for_each_seed(tests[0].draw_test if tests else cells[0].task.draw_context_test, cells, chunk)
+    return for_each_seed(tests[0].draw_condition if tests else cells[0].task.draw_convergence_batch, cells, chunk)
 
 
-def for_each_seed(draw: Draw, cells: Sequence[Cell], chunk: Chunk) -> Trial:
+def for_each_seed(draw: Draw, cells: Sequence[Cell], chunk: Chunk) -> EvaluationBatch:
     """One task's trial for all these cells, with the model axis first."""
-    return (_over_seeds if len(cells) >= _FEWEST_MODELS else _one_by_one)(draw, cells, chunk)
+    return (_over_seeds if len(cells) >= _MIN_MODELS else _one_by_one)(draw, cells, chunk)

@@ -17,16 +17,16 @@ from fasticl.grid.cell import Cell
 from fasticl.grid.components import Component
 from fasticl.process import trace_without_values
 from fasticl.tasks.base import Task
-from fasticl.tasks.prompts import layout_of, without_unasked
+from fasticl.tasks.prompts import layout_of, zero_masked_targets
 from fasticl.tasks.random import Random
 from fasticl_kernels import philox
 from fasticl_kernels.philox import Stream
 
 _TAKE_TENSORS = set("add sub rsub mul div floor_divide remainder clamp gt ge lt le eq ne".split())  # noqa: SIM905
-_LONGEST_GRAPH = 4000
+_MAX_GRAPH_OPS = 4000
 
 
-class _Traced(NamedTuple):
+class _TracedSample(NamedTuple):
     graph: fx.GraphModule
     form: Hashable  # the graph without what `tensors` hold
     tensors: tuple[Tensor, ...]  # its whole numbers, its other numbers, then its tables
@@ -54,7 +54,7 @@ class _Marked(Random):
 def _sample(task: Task, batch: int, seed: Any, step: Tensor) -> tuple[Tensor, ...]:
     rng = (_Marked if isinstance(seed, Tensor) else Random)(seed, Stream.TRAIN, range(1), batch)
     rng.step = step.expand(batch)
-    prompts = without_unasked(task.sample(rng))
+    prompts = zero_masked_targets(task.sample(rng))
     layout, tensors = layout_of(prompts), (prompts.packed, prompts.targets)
     inputs, targets = (tensor.float() if tensor.is_floating_point() else tensor.long() for tensor in tensors)
     mask = torch.ones(targets.shape[:2]) if prompts.mask is None else prompts.mask.float()
@@ -72,7 +72,7 @@ def _liftable(node: fx.Node) -> list[int]:
     return [place for place, value in enumerate(node.args) if place and type(value) in (int, float)]
 
 
-def _lift(graph: fx.GraphModule) -> _Traced:
+def _lift(graph: fx.GraphModule) -> _TracedSample:
     numbers: dict[type, list[Any]] = {int: [], float: []}
     tables, form = [], []
     for node in graph.graph.nodes:
@@ -85,7 +85,7 @@ def _lift(graph: fx.GraphModule) -> _Traced:
             arguments = [tables[-1].shape, tables[-1].dtype]
         form.append(repr((node.target, arguments, node.kwargs)))
     wholes, reals = torch.tensor(numbers[int], dtype=torch.int64), torch.tensor(numbers[float], dtype=torch.float64)
-    return _Traced(graph, hash(tuple(form)), (wholes, reals, *tables))
+    return _TracedSample(graph, hash(tuple(form)), (wholes, reals, *tables))
 
 
 def _replay(graph: fx.GraphModule, seed: Tensor, step: Tensor, *tensors: Tensor) -> Any:
@@ -116,7 +116,7 @@ def _replay(graph: fx.GraphModule, seed: Tensor, step: Tensor, *tensors: Tensor)
 
 
 @lru_cache(maxsize=1024)
-def _trace(task: Task, batch: int, origin: Component) -> _Traced | None:
+def _trace(task: Task, batch: int, origin: Component) -> _TracedSample | None:
     """None if `sample` needs its values on the host, or if the graph does not give the same prompts.
 
     `origin` is part of the cache's key, since a class's globals may have changed between two grids.
@@ -131,10 +131,10 @@ def _trace(task: Task, batch: int, origin: Component) -> _Traced | None:
         torch.testing.assert_close([tensor[0] for tensor in found if tensor is not None], list(expected))
     except Exception:  # the task runs as it is, so whatever this is, tracing is the cause
         return None
-    return traced if len(traced.graph.graph.nodes) <= _LONGEST_GRAPH else None
+    return traced if len(traced.graph.graph.nodes) <= _MAX_GRAPH_OPS else None
 
 
-def _sampler(each: Sequence[_Traced]) -> FusedSampler:
+def _sampler(each: Sequence[_TracedSample]) -> FusedSampler:
     def draw(seeds: Tensor, step: Tensor, *tensors: Tensor) -> Any:
         return torch.vmap(lambda seed, *own: _replay(each[0].graph, seed, step, *own))(seeds, *tensors)
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fasticl.errors import SettingsError
-from fasticl.settings.setting import Setting, keyword
+from fasticl.settings.setting import Setting, normalise_name
 from fasticl.tasks.heads import Head
 
 Ablation = tuple[Head, ...]  # the heads that are off together
@@ -35,7 +35,7 @@ def _read(text: str) -> Ablation:
 
 class Ablations:
     def __init__(self, given: Any) -> None:
-        texts = [keyword(str(text)) for text in Setting("ablate", "text", "").values(given)]
+        texts = [normalise_name(str(text)) for text in Setting("ablate", "text", "").values(given)]
         self._takes_each, self._named = _EACH in texts, [_read(text) for text in texts if text != _EACH]
 
     def of(self, heads: list[Head]) -> list[Ablation]:

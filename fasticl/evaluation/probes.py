@@ -13,7 +13,7 @@ from fasticl.settings.setting import suggest
 from fasticl.tasks.base import Task
 from fasticl.tasks.evaluation import Chunk, Trace
 from fasticl.tasks.heads import Head
-from fasticl.usercode.tracebacks import blaming, place
+from fasticl.usercode.tracebacks import explain_user_errors, method_location
 
 PART_KEYS = ("layer", "head")
 _Part = tuple[str, Any] | None  # a key with its value; None for the whole model
@@ -47,7 +47,7 @@ def run_probe(task: Task, method: str, chunks: Iterator[Chunk], trace: Callable[
     for chunk in chunks:
         prompts = task.draw(chunk.random())
         traced = trace(prompts.inputs)
-        with blaming(type(task), method), torch.no_grad(), chunk.device:
+        with explain_user_errors(type(task), method), torch.no_grad(), chunk.device:
             measured = dict(getattr(task, method)(prompts, traced))
         for name, values in measured.items():
             try:
@@ -55,15 +55,17 @@ def run_probe(task: Task, method: str, chunks: Iterator[Chunk], trace: Callable[
                     found[str(name)][part].append(own.double())
             except ValueError:
                 raise UserCodeError(
-                    f"{place(type(task), method)} must give '{name}' as a tensor [count], or as a list with one for "
+                    f"{method_location(type(task), method)} must give '{name}' as a tensor [count], or as a list with one for "
                     "each layer, [count] or [count, heads]."
                 ) from None
     parts = list(dict.fromkeys(part for by_part in found.values() for part in by_part))
     if len({part and part[0] for part in parts}) > 1 or any(len(by_part) < len(parts) for by_part in found.values()):
         raise UserCodeError(
-            f"{place(type(task), method)} gives values for different layers or heads. Make a probe for each kind."
+            f"{method_location(type(task), method)} gives values for different layers or heads. Make a probe for each kind."
         )
     if taken := [name for name in found if name in (*PART_KEYS, "step", "ablate") or name.startswith("set_")]:
-        raise UserCodeError(f"{place(type(task), method)} names a value '{taken[0]}', which is a column. Rename it.")
+        raise UserCodeError(
+            f"{method_location(type(task), method)} names a value '{taken[0]}', which is a column. Rename it."
+        )
     keys = {parts[0][0]: [part[1] for part in parts if part]} if parts and parts[0] else {}
     return keys | {name: [torch.cat(own[part]).nanmean().item() for part in parts] for name, own in found.items()}

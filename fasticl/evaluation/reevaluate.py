@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from fasticl.backends.choose import by_shape, stack_for_tests
+from fasticl.backends.choose import by_shape, stack_for_evaluation
 from fasticl.backends.stack import Stack
 from fasticl.grid.cell import Cell
 from fasticl.store.cellfile import Record, write_cell
 from fasticl.store.folder import Folder
 from fasticl.store.manifest import Manifest
 from fasticl.training.checkpoint import load_stored
-from fasticl.training.evaluation import examine
+from fasticl.training.evaluation import evaluate_stack
 
 
 def _stale_steps(folder: Folder, record: Record, version: str) -> list[int]:
@@ -19,15 +19,15 @@ def _stale_steps(folder: Folder, record: Record, version: str) -> list[int]:
     return [] if record.state == "diverged" else kept
 
 
-def cells_to_test(folder: Folder, manifest: Manifest) -> list[str]:
+def cells_to_reevaluate(folder: Folder, manifest: Manifest) -> list[str]:
     """The untested cells, and those in training whose earlier evaluations are out of date."""
     cells = folder.survey(manifest.cell_ids if manifest.task_code else ())
     return [cell.id for cell in cells if cell.record and _stale_steps(folder, cell.record, manifest.tests_version)]
 
 
-def test_again(cells: Sequence[Cell], folder: Folder, version: str, backend: str, precision: str | None) -> None:
+def evaluate_again(cells: Sequence[Cell], folder: Folder, version: str, backend: str, precision: str | None) -> None:
     for group in by_shape(cells):
-        stack = stack_for_tests(backend, precision, group[0])
+        stack = stack_for_evaluation(backend, precision, group[0])
         for cell in group:
             _test_cell(stack, cell, folder, version)
 
@@ -40,7 +40,7 @@ def _test_cell(stack: Stack, cell: Cell, folder: Folder, version: str) -> None:
     for step in _stale_steps(folder, record, version):
         stored = (record, arrays) if step == record.step else folder.read_weights(cell.id, step)
         load_stored(stack, cell, folder, *stored)
-        ((_, outcome),) = examine(stack, {0: arrays["losses"]}, step, version)
+        ((_, outcome),) = evaluate_stack(stack, {0: arrays["losses"]}, step, version)
         tests[step] = outcome.test
     record.tests = list(tests.values())
     record.scores = record.tests[-1].get("scores", {})

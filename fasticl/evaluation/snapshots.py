@@ -7,16 +7,20 @@ from typing import Any
 
 from fasticl.errors import SettingsError
 from fasticl.grid.cell import Cell
-from fasticl.settings.setting import Setting, keyword, spaced_steps
+from fasticl.settings.setting import Setting, normalise_name, spaced_steps
 
 _STEP, _TIMES = Setting("step", "count", 0, low=0), Setting("step", "times", 0, high=10_000)
 Steps = str | tuple[Any, ...]  # 'all', 'log:K' or some steps. None of them stands for the last
 
 
 def read_steps(given: Any) -> Steps:
-    if isinstance(given, str) and keyword(given) == "all":
+    if isinstance(given, str) and normalise_name(given) == "all":
         return "all"
-    return _TIMES.one(given) if isinstance(given, str) and keyword(given).startswith("log:") else _STEP.values(given)
+    return (
+        _TIMES.one(given)
+        if isinstance(given, str) and normalise_name(given).startswith("log:")
+        else _STEP.values(given)
+    )
 
 
 def chosen_steps(cell: Cell, kept: Sequence[int], steps: Steps) -> list[int]:

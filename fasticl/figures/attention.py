@@ -18,5 +18,5 @@ def draw_attention(results: Results, maps: list[Any], place: dict[str, Any], tok
         for axis in (ax.xaxis, ax.yaxis) if tokens and len(tokens) <= 32 and len(every) <= 16 else ():
             axis.set_ticks(range(len(weights)), map(str, tokens or ()), fontsize=5)
     layout.colour_bar(figure, image, axes, "attention", shrink=0.6)
-    style.caption(figure, results, style.Names(results).label(place))
+    style.caption(figure, results, style.ColumnNames(results).label(place))
     return figure

@@ -10,7 +10,7 @@ from matplotlib.patches import Patch, Rectangle
 
 from fasticl.figures import layout, style
 from fasticl.figures.chart import Chart
-from fasticl.figures.plane import Plane, is_disputed, is_unsettled, plane_of
+from fasticl.figures.plane import Plane, is_disputed, is_not_converged, plane_of
 from fasticl.results.phases import DIVERGED
 from fasticl.results.results import Results
 from fasticl.results.table import Table
@@ -31,20 +31,20 @@ def _draw_phases(ax: Axes, plane: Plane, phases: Table, colours: dict[str, str])
     codes = plane.matrix(phases.frame, phases.frame["phase"].map(list(colours).index))
     edges = {"edgecolors": "white", "lw": 0.3} if codes.size <= 2000 else {}
     plane.draw(ax, codes, cmap=ListedColormap(list(colours.values())), vmin=-0.5, vmax=len(colours) - 0.5, **edges)
-    boxes = [Rectangle(corner, 1, 1) for corner in zip(*plane.places(phases.frame[is_unsettled(phases)]))]
+    boxes = [Rectangle(corner, 1, 1) for corner in zip(*plane.places(phases.frame[is_not_converged(phases)]))]
     ax.add_collection(PatchCollection(boxes, rasterized=len(boxes) > 2000, **_HATCHED))
 
 
 def _legend(results: Results, phases: Table) -> list[Any]:
     colours, names = style.phase_colours(results.schema), style.phases_shown(results.schema, phases)
     handles: list[Any] = [Patch(color=colours[name], label=name) for name in names]
-    if is_unsettled(phases).any():
+    if is_not_converged(phases).any():
         handles.append(Patch(label="a model has not settled", **_HATCHED))
     return handles
 
 
 def draw_diagram(results: Results) -> Figure:
-    table, names = results.phases(), style.Names(results)
+    table, names = results.phases(), style.ColumnNames(results)
     plane, panels = plane_of(table)
     as_a_chart = Chart("phase-diagram", plane.x, [plane.y], "phases", colour="phase")
     layout.refuse_too_many(table, as_a_chart, list(panels[0][0]))

@@ -40,7 +40,7 @@ def _boxes(rows: Table, chart: Chart) -> list[Any]:
     return [part[chart.colour] for part in over_seeds(rows, places, [chart.colour])]
 
 
-def draw_heat_map(figure: Figure, panels: dict[Axes, Table], chart: Chart, names: style.Names) -> list[Any]:
+def draw_heat_map(figure: Figure, panels: dict[Axes, Table], chart: Chart, names: style.ColumnNames) -> list[Any]:
     """The panels share one scale of colours. Returns the legend's entries."""
     boxes, handles = [_boxes(rows, chart) for rows in panels.values()], list[Any]()
     every_value = np.concatenate([middle for middle, _, _ in boxes])

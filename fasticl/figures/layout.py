@@ -17,8 +17,8 @@ from fasticl.figures import style
 from fasticl.figures.chart import Chart
 from fasticl.results.table import Table
 
-_MOST_PANELS = 48
-_LEAST_PANEL_INCHES = 0.6
+_MAX_PANELS = 48
+_MIN_PANEL_INCHES = 0.6
 
 
 class TooLargeError(SettingsError):
@@ -44,7 +44,7 @@ def refuse_too_many(table: Table, chart: Chart, panel_keys: list[str], most_line
     """Raises TooLargeError for more panels than one figure holds, or more lines than it has colours."""
     causes = []
     where: dict[str, Any] = {}
-    for what, keys, most in (("panels", panel_keys, _MOST_PANELS), ("lines", chart.lines, most_lines)):
+    for what, keys, most in (("panels", panel_keys, _MAX_PANELS), ("lines", chart.lines, most_lines)):
         if keys and (count := len(table.frame[keys].drop_duplicates())) > most:
             causes.append(f"{count:,} {what}, and the most is {most}")
             where |= _narrowing(table.select(where), keys, int(most))
@@ -107,7 +107,7 @@ class _SpacedTicks(Locator):
 
 def set_ticks(axis: Axis, places: Any, values: Sequence[Any], may_turn: bool = True) -> None:
     """Labels places with values. Numbers are thinned to fit, but no name is, since its neighbours do not imply it."""
-    labels, em = [style.plain(style.tick(value)) for value in values], style.font_size(axis.figure) / 72
+    labels, em = [style.escape_mathtext(style.tick(value)) for value in values], style.font_size(axis.figure) / 72
     has_names, needed = any(isinstance(value, str) for value in values), 1.2 * em
     if axis is axis.axes.xaxis:
         width = (max(map(len, labels)) + 1) * 0.64 * em
@@ -181,7 +181,7 @@ def is_legible(figure: Figure, panels: Sequence[Axes]) -> bool:
     shown = [*figure.legends, *(text for text in texts if text.get_visible() and text.get_text())]
     boxes = [artist.get_window_extent().padded(-1) for artist in shown]
     return (
-        all(min(ax.bbox.size) >= _LEAST_PANEL_INCHES * figure.dpi for ax in panels)
+        all(min(ax.bbox.size) >= _MIN_PANEL_INCHES * figure.dpi for ax in panels)
         and all(figure.bbox.contains(*corner) for box in boxes for corner in (box.min, box.max))
         and not any(first.overlaps(second) for first, second in itertools.combinations(boxes, 2))
     )

@@ -40,7 +40,9 @@ def has_ordered_lines(table: Table, chart: Chart) -> bool:
     return is_numeric and table.frame[chart.lines[0]].nunique() > 4
 
 
-def draw_lines(figure: Figure, panels: dict[Axes, Table], table: Table, chart: Chart, names: style.Names) -> list[Any]:
+def draw_lines(
+    figure: Figure, panels: dict[Axes, Table], table: Table, chart: Chart, names: style.ColumnNames
+) -> list[Any]:
     """Returns the legend's entries. The panels share both axes."""
     if len(chart.measured) > 1 + len(_FURTHER_COLUMNS):
         raise SettingsError(f"Only {1 + len(_FURTHER_COLUMNS)} columns can be told apart. Give --y fewer.")
@@ -68,7 +70,7 @@ def draw_lines(figure: Figure, panels: dict[Axes, Table], table: Table, chart: C
 
 
 def _colours(
-    figure: Figure, axes: list[Axes], table: Table, chart: Chart, names: style.Names
+    figure: Figure, axes: list[Axes], table: Table, chart: Chart, names: style.ColumnNames
 ) -> tuple[dict[str, Any], list[Any]]:
     """Each line's colour by its label, and the legend's entries unless a colour bar takes their place."""
     if not has_ordered_lines(table, chart):

@@ -26,11 +26,11 @@ def shows_names(table: Table, chart: Chart) -> bool:
 
 def _has_not_learned(results: Results, table: Table) -> pd.Series:
     """`nearest` is also blank if a model lacks a baseline. Then it stays blank at the end, when it is not at chance."""
-    frame, owners = table.frame, table.cell_indices
+    frame, cell_indices = table.frame, table.row_cell_indices
     is_blank = table.own("nearest").isna()
-    is_last = frame["step"] == owners.map(table.cells["steps"]) if "step" in frame else True
-    ends_at_chance = owners.map(results.marks.get("at_chance", {})).eq(True)
-    lacks_a_baseline = (is_blank & is_last & ~ends_at_chance).groupby(owners).transform("any")
+    is_last = frame["step"] == cell_indices.map(table.cells["steps"]) if "step" in frame else True
+    ends_at_chance = cell_indices.map(results.convergence_flags.get("at_chance", {})).eq(True)
+    lacks_a_baseline = (is_blank & is_last & ~ends_at_chance).groupby(cell_indices).transform("any")
     distances = frame[list(map(table.column, distance_columns(table.renamed).values()))]
     return is_blank & ~lacks_a_baseline & distances.notna().any(axis=1)
 
@@ -45,9 +45,9 @@ def _names(results: Results, table: Table, column: str) -> tuple[pd.Series, dict
     if column == table.own_names.get("nearest"):
         names, known = names.mask(_has_not_learned(results, table), _UNLEARNED), list(distance_columns(table.renamed))
     known += sorted(set(names) - {*known, *blanks})
-    if len(known) > style.MOST_COLOURS:
+    if len(known) > style.MAX_COLOURS:
         raise SettingsError(
-            f"{column} has {len(known)} names, and {style.MOST_COLOURS} colours can be told apart. Use --where."
+            f"{column} has {len(known)} names, and {style.MAX_COLOURS} colours can be told apart. Use --where."
         )
     return names, style.distinct_colours(known) | blanks
 
@@ -66,5 +66,5 @@ def draw_name_map(panels: dict[Axes, Table], results: Results, table: Table, cha
         dots += plane.mark_disputed(ax, places[is_disputed])
         shown |= {order[number] for number in commonest}
         shown |= {style.NO_DATA} if len(commonest) < len(plane.xs) * len(plane.ys) else set()
-    title = style.Names(results).title
+    title = style.ColumnNames(results).title
     return [Patch(color=colour, label=title(name)) for name, colour in colours.items() if name in shown] + dots

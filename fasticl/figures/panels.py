@@ -13,7 +13,7 @@ from fasticl.figures.name_map import draw_name_map, shows_names
 from fasticl.figures.values import is_critical
 from fasticl.results.results import Results
 from fasticl.results.table import Table
-from fasticl.settings.setting import describe
+from fasticl.settings.setting import format_settings
 
 
 def _rows(results: Results, chart: Chart) -> Table:
@@ -22,7 +22,7 @@ def _rows(results: Results, chart: Chart) -> Table:
     if "along" in table.keys:
         table = table.rows(~table.frame["along"].isin([chart.x, chart.y[0]]))
     if table.frame[chart.x].isna().all():
-        wanted = " and ".join(filter(None, [describe(chart.where), f"a value of {chart.x}"]))
+        wanted = " and ".join(filter(None, [format_settings(chart.where), f"a value of {chart.x}"]))
         raise SettingsError(f"No row of {chart.table} has {wanted}. Check its 'where'.")
     if shows_names(table, chart):
         return table
@@ -41,7 +41,7 @@ def _panel_keys(table: Table, chart: Chart) -> list[str]:
     return list(dict.fromkeys([*chart.panels, *(key for key in free if key not in (*chart.placed, *averaged))]))
 
 
-def _criterion(results: Results, table: Table, chart: Chart, names: style.Names) -> str:
+def _criterion(results: Results, table: Table, chart: Chart, names: style.ColumnNames) -> str:
     """What the whole chart was judged by. It heads the legend, which stays when the caption goes."""
     if "criterion" in table.keys and table.frame["criterion"].nunique() == 1:
         return f"criterion: {names.criterion(table.frame['criterion'].iloc[0])}"
@@ -60,9 +60,9 @@ def _seeds_note(table: Table, chart: Chart) -> str:
 def draw_chart(results: Results, chart: Chart) -> Figure:
     """It shows all the chart's rows, or raises an error that says how to narrow them."""
     table = _rows(results, chart)
-    names = style.Names(results, table)
+    names = style.ColumnNames(results, table)
     keys, has_colour_bar = _panel_keys(table, chart), bool(chart.colour) or has_ordered_lines(table, chart)
-    layout.refuse_too_many(table, chart, keys, math.inf if has_colour_bar else style.MOST_COLOURS)
+    layout.refuse_too_many(table, chart, keys, math.inf if has_colour_bar else style.MAX_COLOURS)
     places, parts = zip(*table.groups(keys))
     usual = (3.4, 2.8) if chart.colour or len(parts) <= 4 else (2.2, 1.6)
     panel = layout.with_room_for_names(usual, table.frame[chart.x].unique(), table.frame[chart.y[0]].unique())
@@ -81,7 +81,9 @@ def draw_chart(results: Results, chart: Chart) -> Figure:
     if chart.caption:
         fixed = {name: table.frame[name].iloc[0] for name in chart.where if table.frame[name].nunique() == 1}
         colour = f"colour: {chart.colour}" if shows_names(table, chart) else ""
-        drawn = None if "along" in table.keys else table.cell_indices.unique()  # a boundary's row has several models
+        drawn = (
+            None if "along" in table.keys else table.row_cell_indices.unique()
+        )  # a boundary's row has several models
         style.caption(figure, results, chart.title, names.label(fixed), colour, _seeds_note(table, chart), cells=drawn)
     elif chart.title:
         points = style.font_size(figure) + 2

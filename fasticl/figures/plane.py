@@ -13,7 +13,7 @@ from fasticl.results.cells import sort_key
 from fasticl.results.crossing import in_logs
 from fasticl.results.results import Results
 from fasticl.results.table import Table
-from fasticl.store.cellfile import MARKS
+from fasticl.store.cellfile import CONVERGENCE_FLAGS
 
 _DISPUTED: dict[str, Any] = {"ls": "", "marker": "o", "ms": 3, "mfc": "white", "mec": "black", "mew": 0.5}
 _CRITICAL: dict[str, Any] = {"ls": "", "color": "black", "mec": "white", "mew": 0.5}
@@ -66,7 +66,7 @@ class Plane(NamedTuple):
 
         A triangle at the grid's edge stands for a value beyond it.
         """
-        names, criterion, upright = style.Names(results), next(iter(results.criteria)), along == self.y
+        names, criterion, upright = style.ColumnNames(results), next(iter(results.criteria)), along == self.y
         boundary = boundary.select({"along": along, "criterion": criterion})
         finite = [value for value in (self.ys if upright else self.xs) if np.isfinite(value)]
         if boundary.frame.empty or not finite:
@@ -116,5 +116,5 @@ def is_disputed(phases: Table) -> pd.Series:
     return phases.own("agreeing") < phases.own("seeds")
 
 
-def is_unsettled(phases: Table) -> pd.Series:
-    return sum(phases.own(mark) for mark in MARKS) > 0
+def is_not_converged(phases: Table) -> pd.Series:
+    return sum(phases.own(mark) for mark in CONVERGENCE_FLAGS) > 0

@@ -13,11 +13,11 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from fasticl.figures import style
-from fasticl.figures.plane import is_disputed, is_unsettled, plane_of
+from fasticl.figures.plane import is_disputed, is_not_converged, plane_of
 from fasticl.results.cells import sort_key
 from fasticl.results.results import Results
 from fasticl.results.table import Table
-from fasticl.settings.setting import describe, show
+from fasticl.settings.setting import format_settings, format_value
 
 
 def _short(values: Any) -> list[Any]:
@@ -30,15 +30,15 @@ def _curves(results: Results, table: Table, x: str, y: str, lines: list[str]) ->
     places, statuses = results.cells.groups(over=["seed"]), results.gathered.facts["status"]
     xs, ys = (table.frame[table.column(name)].to_numpy() for name in (x, y))
     curves = defaultdict(list)
-    for rows in table.frame.groupby([table.owners, *lines], sort=False).indices.values():
-        owner = table.owners[rows[0]]
+    for rows in table.frame.groupby([table.cell_indices, *lines], sort=False).indices.values():
+        cell_index = table.cell_indices[rows[0]]
         name = ", ".join([*(table.frame[line][rows[0]] for line in lines), f"seed {table.frame['seed'][rows[0]]}"])
-        name += " (diverged)" if statuses[owner] == "diverged" else ""
-        curves[places[owner]].append([name, xs[rows].tolist(), _short(ys[rows])])
+        name += " (diverged)" if statuses[cell_index] == "diverged" else ""
+        curves[places[cell_index]].append([name, xs[rows].tolist(), _short(ys[rows])])
     return curves
 
 
-def _grids(results: Results, names: style.Names) -> list[dict[str, Any]]:
+def _grids(results: Results, names: style.ColumnNames) -> list[dict[str, Any]]:
     """The diagram's panels, with a box for each place."""
     form, places = results.schema.form, results.cells.groups(over=["seed"])
     x, lines = ("step", [form.key]) if form.by_step else (form.key, [])
@@ -63,8 +63,8 @@ def _grids(results: Results, names: style.Names) -> list[dict[str, Any]]:
                 *plane.places(rows.frame),
                 rows.frame.iterrows(),
                 is_disputed(rows),
-                is_unsettled(rows),
-                places[rows.cell_indices],
+                is_not_converged(rows),
+                places[rows.row_cell_indices],
             )
         ]
         ticks = {"xs": list(map(style.tick, plane.xs)), "ys": list(map(style.tick, plane.ys))}
@@ -77,10 +77,12 @@ def _grids(results: Results, names: style.Names) -> list[dict[str, Any]]:
 def _settings(results: Results) -> list[tuple[str, str]]:
     rows = [("task", results.manifest.task), ("preset", results.manifest.preset)]
     for name, column in results.all_cells.frame.items():
-        if text := ", ".join(map(show, sorted(column.dropna().unique().tolist(), key=sort_key))):
+        if text := ", ".join(map(format_value, sorted(column.dropna().unique().tolist(), key=sort_key))):
             rows.append((name, text))
     environment = results.manifest.environment
-    return rows + [(name, describe(value) if isinstance(value, dict) else value) for name, value in environment.items()]
+    return rows + [
+        (name, format_settings(value) if isinstance(value, dict) else value) for name, value in environment.items()
+    ]
 
 
 def _commands(results: Results) -> list[str]:
@@ -98,9 +100,9 @@ def _commands(results: Results) -> list[str]:
 
 
 def report_page(results: Results, figures: dict[str, Figure]) -> bytes:
-    schema, names = results.schema, style.Names(results)
+    schema, names = results.schema, style.ColumnNames(results)
     counts = {"models": len(results.cell_ids), "of them unfinished": results.unfinished}
-    counts |= {"not settled": len(results.unsettled), "diverged": len(results.with_status("diverged"))}
+    counts |= {"not settled": len(results.not_converged), "diverged": len(results.with_status("diverged"))}
     summary = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
     phases = style.phases_shown(schema, results.phases()) if schema.phases else []
     data = {

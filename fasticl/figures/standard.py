@@ -15,7 +15,7 @@ from fasticl.figures.chart import Chart
 from fasticl.figures.diagram import draw_diagram
 from fasticl.figures.layout import TooLargeError
 from fasticl.figures.panels import draw_chart
-from fasticl.figures.style import MOST_COLOURS, where_options
+from fasticl.figures.style import MAX_COLOURS, where_options
 from fasticl.results.results import Results
 from fasticl.results.table import Table
 from fasticl.settings.schema import TRAIN_SET, distance_columns
@@ -84,7 +84,7 @@ def _task_charts(results: Results) -> list[Chart]:
     key, value = table.column(form.key), table.column(form.value)
     swept = [axis for axis in table.open_keys() if axis in results.cells.axes and axis != "seed"]
     if form.by_step:
-        lines = swept if len(table.frame[swept].drop_duplicates()) <= MOST_COLOURS else swept[:1]
+        lines = swept if len(table.frame[swept].drop_duplicates()) <= MAX_COLOURS else swept[:1]
         by_step = Chart(
             "identification", "step", [value], "results", [table.column("bayes")], lines, [key], log_y=False
         )
@@ -156,13 +156,15 @@ def _naming_if_not_drawn(results: Results, name: object) -> Iterator[None]:
 def draw_all(results: Results, about: Collection[str] | None = None) -> dict[str, Figure]:
     """By the name of their files; with `about`, only the charts of these tables."""
     figures = {}
-    if results.schema.phases and not results.marks.empty and about is None:
+    if results.schema.phases and not results.convergence_flags.empty and about is None:
         results.need_score()  # a misspelt --criterion is an error, and not one figure fewer
         with _naming_if_not_drawn(results, "phase-diagram"):
             figures["phase-diagram"] = draw_diagram(results)
     if results.with_status("done").empty:
         return figures
-    answered = [results.table(name) for name, answers in results.answers.items() if not results.unanswered(answers)]
+    answered = [
+        results.table(name) for name, answers in results.evaluations.items() if not results.unevaluated(answers)
+    ]
     charts = [*_task_charts(results), *(_answers_chart(results, table) for table in answered if len(table.frame))]
     charts += [_train_set_chart(results)] if TRAIN_SET in results.gathered.tables else []
     for source, stored in [*((results, msgspec.to_builtins(chart)) for chart in charts), *results.stored_charts()]:

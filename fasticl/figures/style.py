@@ -12,12 +12,12 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from fasticl.results.describe import planted_among
-from fasticl.results.phases import DIVERGED, UNSETTLED
+from fasticl.results.phases import DIVERGED, NOT_CONVERGED
 from fasticl.results.results import Results
 from fasticl.results.select import is_blank
 from fasticl.results.table import Table
 from fasticl.settings.schema import Schema
-from fasticl.settings.setting import counted, listed, show
+from fasticl.settings.setting import as_list, format_value, pluralise
 
 _SYMBOLS = {"phi": "φ", "n": "N", "delta": "δ", "noise_var": "σ²", "dim": "d"}
 _UNITS = {"phi": "°", "delta": "°"}
@@ -32,11 +32,11 @@ _TITLES = {
 NO_VALUE, NO_DATA = "#b0b8c0", "no data"  # a diverged or missing cell; no colour map has its colour
 UNLEARNED = "#f4f1ea"
 BLANK = "n/a"  # a setting that a cell lacks
-MOST_COLOURS = 20
+MAX_COLOURS = 20
 _PHASE_COLOURS = ("#5b3a8e", "#f2cf3d", "#e07b39", "#4a7fd0", "#c44e72", "#7fb04a")
 
 
-class Names:
+class ColumnNames:
     """How columns are written. A user's column is never given the meaning that its name has in a built-in task."""
 
     def __init__(self, results: Results, table: Table | None = None) -> None:
@@ -75,26 +75,26 @@ class Names:
         )
 
 
-def plain(text: str) -> str:
+def escape_mathtext(text: str) -> str:
     """Users' text is never read as mathtext."""
     return text.replace("$", r"\$")
 
 
 def tick(value: Any) -> str:
     value = value.item() if hasattr(value, "item") else value
-    return "∞" if value == math.inf else BLANK if is_blank(value) else show(value)
+    return "∞" if value == math.inf else BLANK if is_blank(value) else format_value(value)
 
 
 def phase_colours(schema: Schema) -> dict[str, str]:
     """The paper's purple, yellow and teal for its three phases."""
     colours = {phase: _PHASE_COLOURS[i % len(_PHASE_COLOURS)] for i, (phase, _) in enumerate(schema.phases)}
-    return colours | {schema.otherwise: "#2a9d96", UNSETTLED: UNLEARNED, DIVERGED: NO_VALUE}
+    return colours | {schema.otherwise: "#2a9d96", NOT_CONVERGED: UNLEARNED, DIVERGED: NO_VALUE}
 
 
 def phases_shown(schema: Schema, phases: Table) -> list[str]:
     """For a legend: the task's own phases, and the other two if the table has them."""
     present = set(phases.frame["phase"])
-    return [name for name in phase_colours(schema) if name in present or name not in (UNSETTLED, DIVERGED)]
+    return [name for name in phase_colours(schema) if name in present or name not in (NOT_CONVERGED, DIVERGED)]
 
 
 def distinct_colours(names: Sequence[str]) -> dict[str, Any]:
@@ -110,18 +110,18 @@ def font_size(figure: Any) -> int:
 def wrapped(text: str, inches: float, points: float) -> str:
     """As plain text, in lines of about that length."""
     width = max(int(inches * 72 / (0.58 * points)), 1)
-    return plain("\n".join(textwrap.fill(line, width, break_long_words=False) for line in text.split("\n")))
+    return escape_mathtext("\n".join(textwrap.fill(line, width, break_long_words=False) for line in text.split("\n")))
 
 
 def where_options(where: Mapping[str, Any]) -> str:
     """The options of `fasticl plot` that pick these rows."""
-    pairs = (f"{name}={','.join(map(show, listed(values)))}" for name, values in where.items())
+    pairs = (f"{name}={','.join(map(format_value, as_list(values)))}" for name, values in where.items())
     return " ".join(f"--where {shlex.quote(pair)}" for pair in pairs)
 
 
 def models(results: Results, among: pd.DataFrame | None = None) -> str:
     """Each model, or each `among` some rows of the table of cells, with whatever else differs from one to the next."""
-    cells, names, described = results.cells, Names(results), []
+    cells, names, described = results.cells, ColumnNames(results), []
     columns = [column for column in cells.dependents if column not in ("model", results.best_of)]
     for model, rows in (cells.frame if among is None else among).groupby("model", sort=False):
         own = names.label(
@@ -133,18 +133,18 @@ def models(results: Results, among: pd.DataFrame | None = None) -> str:
 
 def caption(figure: Figure, results: Results, *notes: str, cells: Any = None) -> None:
     """Every figure names its preset, so that a laptop run is never taken for the paper's. `cells` are those shown."""
-    finished, diverged = results.marks, results.with_status("diverged")
+    finished, diverged = results.convergence_flags, results.with_status("diverged")
     shown = results.cells.frame if cells is None else results.all_cells.frame.loc[cells]
     parts = [
         f"{results.manifest.preset} preset",
         results.manifest.task,
         models(results, shown),
-        counted(results.cells.frame["seed"][finished.index].nunique(), "seed"),
+        pluralise(results.cells.frame["seed"][finished.index].nunique(), "seed"),
         *notes,
         planted_among(results, shown),
         f"best {results.best_of}" if results.best_of else "",
         f"{results.unfinished} cells unfinished" if results.unfinished else "",
-        f"{len(results.unsettled)} of {len(finished)} not settled" if len(results.unsettled) else "",
+        f"{len(results.not_converged)} of {len(finished)} not settled" if len(results.not_converged) else "",
         f"{len(diverged)} diverged" if len(diverged) else "",
     ]
     width = int(124 * figure.get_figwidth() / font_size(figure))
@@ -152,7 +152,7 @@ def caption(figure: Figure, results: Results, *notes: str, cells: Any = None) ->
     for part in filter(None, parts):  # a line breaks inside a part only if that part is too long for it
         joined = f"{lines[-1]} · {part}".removeprefix(" · ")
         lines[-1:] = [joined] if len(joined) <= width else [lines[-1], *textwrap.wrap(part, width)]
-    figure.suptitle(plain("\n".join(lines).strip()), fontsize=font_size(figure), color="0.25")
+    figure.suptitle(escape_mathtext("\n".join(lines).strip()), fontsize=font_size(figure), color="0.25")
 
 
 def render(figure: Figure, kind: str, dpi: int = 200) -> bytes:

@@ -3,10 +3,10 @@
 import numpy as np
 
 from fasticl.figures import style
-from fasticl.figures.plane import is_disputed, is_unsettled, plane_of
+from fasticl.figures.plane import is_disputed, is_not_converged, plane_of
 from fasticl.results.results import Results
 
-_MOST_LINES = 200
+_MAX_LINES = 200
 
 
 def _letters(phases: list[str]) -> list[str]:
@@ -31,7 +31,7 @@ def text_diagram(results: Results, in_colour: bool, width: int) -> str:
     margin = max(len(style.tick(value)) for value in [*plane.ys, plane.y]) + 1
     fitting = max((width - margin - len(plane.x) - 3) // size, 1)  # further columns go in blocks below
     blocks = [range(len(plane.xs))[start : start + fitting] for start in range(0, len(plane.xs), fitting)]
-    if (count := len(panels) * len(blocks) * (len(plane.ys) + 3)) > _MOST_LINES:
+    if (count := len(panels) * len(blocks) * (len(plane.ys) + 3)) > _MAX_LINES:
         return f"The phases would take {count:,} lines here. phases.csv has them all."
 
     def box(code: float, sign: str = "") -> str:
@@ -44,9 +44,9 @@ def text_diagram(results: Results, in_colour: bool, width: int) -> str:
     for place, rows in panels:
         codes = plane.matrix(rows.frame, rows.frame["phase"].map(phases.index))
         signs = np.select(
-            [plane.matrix(rows.frame, test(rows)) == 1 for test in (is_unsettled, is_disputed)], ["*", "?"], ""
+            [plane.matrix(rows.frame, test(rows)) == 1 for test in (is_not_converged, is_disputed)], ["*", "?"], ""
         )
-        lines += filter(None, [style.Names(results).label(place)])
+        lines += filter(None, [style.ColumnNames(results).label(place)])
         for columns in blocks:
             lines.append(plane.y.rjust(margin))
             for i in reversed(range(len(plane.ys))):
@@ -54,6 +54,6 @@ def text_diagram(results: Results, in_colour: bool, width: int) -> str:
                 lines.append(f"{style.tick(plane.ys[i]):>{margin}} {boxes}")
             lines.append(" " * margin + "".join(style.tick(plane.xs[j]).rjust(size) for j in columns) + "  " + plane.x)
     key = [f"{box(phases.index(phase)).strip()} {phase}" for phase in style.phases_shown(results.schema, table)]
-    notes = {"* a model has not settled": is_unsettled(table), "? seeds disagree": is_disputed(table)}
+    notes = {"* a model has not settled": is_not_converged(table), "? seeds disagree": is_disputed(table)}
     lines.append("   ".join(key + [note for note, applies in notes.items() if applies.any()]))
     return "\n".join(line.rstrip() for line in lines)

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fasticl.grid.derived_settings import Rules, leader_of
+from fasticl.grid.derived_settings import DerivedSettings, leader_of
 from fasticl.grid.short_runs import FITTED
 from fasticl.settings import catalog
 
@@ -18,7 +18,7 @@ DECIDED_BY = dict.fromkeys(FITTED, ("steps",)) | {
 }
 
 
-class Columns(NamedTuple):
+class VaryingColumns(NamedTuple):
     """No two cells have the same `axes`. The `dependents` vary too, but the axes fix them."""
 
     axes: list[str]
@@ -39,7 +39,9 @@ def _in_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: (_RANKS.get(name, -1), name))
 
 
-def find_columns(cells: Iterable[Mapping[str, Any]], task_axes: Sequence[str], rules: Rules) -> Columns:
+def find_columns(
+    cells: Iterable[Mapping[str, Any]], task_axes: Sequence[str], rules: DerivedSettings
+) -> VaryingColumns:
     """The axes are the task's own, the seed, the model if there are several, and what varies among a model's cells."""
     by_model = defaultdict(list)
     for cell in cells:
@@ -56,4 +58,6 @@ def find_columns(cells: Iterable[Mapping[str, Any]], task_axes: Sequence[str], r
         deciding |= {name: (leader,) for name, leader in leaders.items()}
         free |= varying - {name for name, others in deciding.items() if _follows(group, name, others)}
     leading = [*task_axes, "seed"]
-    return Columns(leading + _in_order(free - set(leading)), _in_order(_varying(every_pair) - free - set(leading)))
+    return VaryingColumns(
+        leading + _in_order(free - set(leading)), _in_order(_varying(every_pair) - free - set(leading))
+    )

@@ -13,12 +13,12 @@ import msgspec
 from fasticl.errors import SettingsError
 from fasticl.grid.components import Component
 from fasticl.settings import catalog
-from fasticl.settings.setting import Setting, Value, describe, keyword, spaced_steps
-from fasticl.usercode.tracebacks import blaming
+from fasticl.settings.setting import Setting, Value, format_settings, normalise_name, spaced_steps
+from fasticl.usercode.tracebacks import explain_user_errors
 
 if TYPE_CHECKING:
     from fasticl.optimisers.base import Optimiser
-    from fasticl.stacking.model_spec import Model
+    from fasticl.stacking.model_spec import ModelSpec
     from fasticl.tasks.base import Task
     from fasticl.tasks.prompts import Layout
 
@@ -27,7 +27,7 @@ Settings = dict[str, Any]
 
 @lru_cache(maxsize=4096)
 def _task_and_layout(component: Component, values: tuple[Value, ...]) -> "tuple[Task, Layout]":
-    with blaming(component.cls, "sample"):
+    with explain_user_errors(component.cls, "sample"):
         task = component.cls(**component.arguments(values))
         return task, task.layout()
 
@@ -40,17 +40,19 @@ def _check_sampler(component: Component, values: tuple[Value, ...], steps: int) 
 
 
 @lru_cache(maxsize=256)
-def blueprint_of(component: Component, values: tuple[Value, ...], layout: "Layout") -> Any:
-    """What makes a model's modules: a built-in `Model`, or the `Blueprint` of a user's."""
-    from fasticl.inspection.module_factory import Blueprint
-    from fasticl.stacking.model_spec import Model
+def factory_of(component: Component, values: tuple[Value, ...], layout: "Layout") -> Any:
+    """What makes a model's modules: a built-in `ModelSpec`, or the `ModuleFactory` of a user's."""
+    from fasticl.inspection.module_factory import ModuleFactory
+    from fasticl.stacking.model_spec import ModelSpec
 
-    return (Blueprint if component.code else Model)(component.cls, tuple(component.arguments(values).items()), layout)
+    return (ModuleFactory if component.code else ModelSpec)(
+        component.cls, tuple(component.arguments(values).items()), layout
+    )
 
 
 def snapshot_steps(spec: str, steps: int) -> list[int]:
     """The steps that `--snapshots` names."""
-    if keyword(spec).startswith("log:"):
+    if normalise_name(spec).startswith("log:"):
         return spaced_steps(Setting("snapshots", "times", 0, high=10_000).one(spec), steps)
     if not spec:
         return []
@@ -78,7 +80,9 @@ class Origin(msgspec.Struct, frozen=True):
     @property
     def key(self) -> str:
         """Equal for origins that give the same starting state. One that is older than a setting had its default."""
-        stages = "; ".join(describe(dict(sorted(catalog.without_defaults(stage).items()))) for stage in self.history)
+        stages = "; ".join(
+            format_settings(dict(sorted(catalog.without_defaults(stage).items()))) for stage in self.history
+        )
         return f"{stages or self.id} {self.optimiser_steps}"
 
 
@@ -116,7 +120,7 @@ class Cell:
     def __post_init__(self) -> None:
         if not self.id:
             parts = [part.code.training if part.code else part.name for part in (self.pairing.task, self.pairing.model)]
-            parts += [describe(self.effective, sorted(self.settings)), self.origin.key if self.origin else ""]
+            parts += [format_settings(self.effective, sorted(self.settings)), self.origin.key if self.origin else ""]
             object.__setattr__(self, "id", hashlib.sha256(ascii(parts).encode()).hexdigest()[:16])
 
     def __getitem__(self, name: str) -> Any:
@@ -131,14 +135,14 @@ class Cell:
         return {argument: self.settings[name] for argument, name in self.pairing.built_in_names.items()}
 
     @property
-    def idle(self) -> list[str]:
+    def inactive(self) -> list[str]:
         """The settings that have no effect on it. They do not tell it from another, and are blank in tables."""
         names = self.pairing.built_in_names
-        return [names[argument] for argument in catalog.idle_settings(self.built_in, self.layout.symbols)]
+        return [names[argument] for argument in catalog.inactive_settings(self.built_in, self.layout.symbols)]
 
     @property
     def effective(self) -> Settings:
-        idle = self.idle
+        idle = self.inactive
         return {name: value for name, value in self.settings.items() if name not in idle}
 
     @property
@@ -169,17 +173,17 @@ class Cell:
         return _task_and_layout(self.pairing.task, tuple(self.task_arguments.values()))[1]
 
     @property
-    def blueprint(self) -> Any:
+    def factory(self) -> Any:
         values = tuple(self.settings[name] for name in self.pairing.model_names.values())
-        return blueprint_of(self.pairing.model, values, self.layout)
+        return factory_of(self.pairing.model, values, self.layout)
 
     @property
-    def model(self) -> "Model":
+    def model(self) -> "ModelSpec":
         if not self.pairing.model.code:
-            return self.blueprint
-        from fasticl.inspection.user_model import Family
+            return self.factory
+        from fasticl.inspection.user_model import ModuleFamily
 
-        return Family.of(self.blueprint, self.task).model(self["seed"])
+        return ModuleFamily.of(self.factory, self.task).model(self["seed"])
 
     @property
     def optimiser(self) -> "type[Optimiser]":
@@ -197,10 +201,10 @@ class Cell:
             check_size(self.layout, self.train_prompts)
         self.task.check_seed(self["seed"])
 
-    def test_steps(self) -> set[int]:
+    def evaluation_steps(self) -> set[int]:
         return set(spaced_steps(self["evals"], self["steps"]))
 
     def snapshot_steps(self) -> list[int]:
         """A user's tests may change, so the weights that each one saw are kept, to be tested again."""
-        tested = self.test_steps() - {self["steps"]} if self.pairing.task.code else set()
+        tested = self.evaluation_steps() - {self["steps"]} if self.pairing.task.code else set()
         return sorted(tested.union(snapshot_steps(self["snapshots"], self["steps"])))

@@ -10,7 +10,7 @@ from typing import Any
 
 from fasticl.errors import SettingsError, UserCodeError
 from fasticl.settings import catalog
-from fasticl.settings.setting import Kind, Setting, Value, keyword, suggest
+from fasticl.settings.setting import Kind, Setting, Value, normalise_name, suggest
 from fasticl.usercode.code import UserCode, from_class, from_file
 
 # Names that an option or a table's key already has.
@@ -57,12 +57,14 @@ def find(role: str, given: Any) -> Component:
 
 
 def find_built_in(role: str, given: str) -> Component:
-    name, built_in = keyword(given), catalog.TASKS if role == "task" else catalog.MODELS
+    name, built_in = normalise_name(given), catalog.TASKS if role == "task" else catalog.MODELS
     if name not in built_in:
         hint = f"Write {given}:ClassName." if name.endswith(".py") else suggest(name, built_in)
         raise SettingsError(f"There is no {role} '{given}'. {hint}")
     cls = pkgutil.resolve_name(built_in[name])
-    arguments = [argument for argument in inspect.signature(cls).parameters if argument not in ("layout", "asked")]
+    arguments = [
+        argument for argument in inspect.signature(cls).parameters if argument not in ("layout", "evaluated_on")
+    ]
     return Component(role, name, {argument: catalog.SETTINGS[argument] for argument in arguments}, built_in=cls)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from fasticl.grid.cell import Cell, Settings
 from fasticl.settings import catalog
-from fasticl.settings.setting import Value, describe, span_range
+from fasticl.settings.setting import Value, format_settings, span_range
 from fasticl.tasks.spectrum import variances
 
 _INITIAL = ("init", "init_scale", "embed_std", "readout_std", "scale_residuals", "first_head", "read_in", "read_out")
@@ -83,7 +83,7 @@ def merged(cells: Iterable[Cell], stored: Sequence[Cell] = ()) -> tuple[Cell, ..
         names = {name: argument for argument, name in cell.pairing.built_in_names.items() if argument in varying}
         same = cell.effective | {"seed": 0}
         same |= {name: _MEANINGS[names[name]](cell[name], cell) for name in names.keys() & same.keys()}
-        key = describe(same, sorted(same)) + (cell.origin.key if cell.origin else "")
+        key = format_settings(same, sorted(same)) + (cell.origin.key if cell.origin else "")
         return cell.replace(**spellings.setdefault(key, {name: cell[name] for name in names}))
 
     return distinct([*map(respelled, every)][len(stored) :] if varying else cells)

@@ -14,49 +14,51 @@ from fasticl.errors import UserCodeError
 from fasticl.grid.cell import Cell, Pairing
 from fasticl.grid.components import Component
 from fasticl.process import seeded
-from fasticl.usercode.tracebacks import blaming
+from fasticl.usercode.tracebacks import explain_user_errors
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from fasticl.inspection.module_factory import Blueprint
+    from fasticl.inspection.module_factory import ModuleFactory
     from fasticl.tasks.base import Task
     from fasticl.tasks.prompts import Layout
 
-Sketch = list[tuple[float, float]]  # of each of some tensors: its norm, and a sum that depends on where its values are
+Fingerprint = list[
+    tuple[float, float]
+]  # of each of some tensors: its norm, and a sum that depends on where its values are
 _TOLERANCE = 1e-4  # of a tensor's size: another machine rounds otherwise
-_COMPARED: "WeakSet[Blueprint]" = WeakSet()  # the stored copies that are known to do what their live classes do
+_COMPARED: "WeakSet[ModuleFactory]" = WeakSet()  # the stored copies that are known to do what their live classes do
 
 
-def _sketch(*tensors: Any) -> Sketch:
+def _sketch(*tensors: Any) -> Fingerprint:
     import torch
 
     flats = [tensor.detach().double().flatten().nan_to_num(0, 0, 0) for tensor in tensors if tensor is not None]
     return [(float(flat.norm()), float(flat @ torch.arange(len(flat)).double().cos())) for flat in flats]
 
 
-def alike(ours: Sketch, theirs: Sketch) -> bool:
+def fingerprints_match(ours: Fingerprint, theirs: Fingerprint) -> bool:
     """As far as both go."""
     return all(math.dist(a, b) <= _TOLERANCE * max(a[0], b[0]) for a, b in zip(ours, theirs))
 
 
-def _if_repeatable(sketch: Callable[[], Sketch]) -> Sketch:
+def _if_repeatable(sketch: Callable[[], Fingerprint]) -> Fingerprint:
     """Code that draws its own random numbers would seem to change every time, so only its text is compared."""
     first = sketch()
-    return first if alike(first, sketch()) else []
+    return first if fingerprints_match(first, sketch()) else []
 
 
 @lru_cache(maxsize=4096)
-def _probe_task(component: Component, task: "Task", layout: "Layout", steps: int) -> dict[str, Sketch]:
+def _task_fingerprint(component: Component, task: "Task", layout: "Layout", steps: int) -> dict[str, Fingerprint]:
     """`component` is part of the cache's key, since what a class reads may have changed between two grids."""
     import torch
 
-    from fasticl.tasks.evaluation import stand_in
+    from fasticl.tasks.evaluation import placeholder_predictor
     from fasticl.tasks.random import Random
     from fasticl_kernels.philox import Stream
 
-    def tests() -> Sketch:
-        tables, scores = task.evaluate(stand_in(layout, 8), layout)
+    def tests() -> Fingerprint:
+        tables, scores = task.evaluate(placeholder_predictor(layout, 8), layout)
         columns = [values for name, values in tables["results"].items() if name != "test"]
         return _sketch(*map(torch.tensor, [*columns, list(scores.values())]))
 
@@ -80,19 +82,19 @@ def _perturbed(module: "nn.Module") -> "nn.Module":
 
 
 @lru_cache(maxsize=4096)
-def probe_model(blueprint: "Blueprint") -> Sketch:
+def model_fingerprint(factory: "ModuleFactory") -> Fingerprint:
     """Its output as it starts, and in training mode with perturbed weights."""
     import torch
 
     from fasticl.interception.running import at_step
 
-    layout = blueprint.layout
+    layout = factory.layout
     inputs = layout._replace(picks=False).random_inputs(2, torch.Generator().manual_seed(0))
     packed = layout.random_inputs(2, torch.Generator().manual_seed(0))
 
     @torch.no_grad()
-    def outputs() -> Sketch:
-        module = blueprint.module()
+    def outputs() -> Fingerprint:
+        module = factory.module()
         with seeded(0):
             start = module.eval()(inputs.clone())
         with at_step(_perturbed(module), True, 2) as calls, calls:
@@ -104,22 +106,27 @@ def probe_model(blueprint: "Blueprint") -> Sketch:
         return []
 
 
-def fingerprint(cell: Cell) -> dict[str, Sketch]:
+def fingerprint(cell: Cell) -> dict[str, Fingerprint]:
     """Of its 'task' in training, its 'tests' and its 'model', where these are a user's."""
     task, model = cell.pairing.task, cell.pairing.model
-    of_task = _probe_task(task, cell.task, cell.layout, cell["steps"]) if task.code else {}
-    return of_task | ({"model": probe_model(cell.blueprint)} if model.code else {})
+    of_task = _task_fingerprint(task, cell.task, cell.layout, cell["steps"]) if task.code else {}
+    return of_task | ({"model": model_fingerprint(cell.factory)} if model.code else {})
 
 
-def _gradients(blueprint: "Blueprint", task: "Task") -> Sketch:
+def _gradients(factory: "ModuleFactory", task: "Task") -> Fingerprint:
     """A module's output and each parameter's gradient on the task's prompts, and its output in eval mode."""
     import torch
 
     from fasticl.tasks.random import Random
     from fasticl_kernels.philox import Stream
 
-    module, inputs = _perturbed(blueprint.module()), task.draw(Random(0, Stream.TEST, range(1), 5)).inputs
-    with seeded(0), torch.enable_grad(), warnings.catch_warnings(action="ignore"), blaming(blueprint.cls, "forward"):
+    module, inputs = _perturbed(factory.module()), task.draw(Random(0, Stream.TEST, range(1), 5)).inputs
+    with (
+        seeded(0),
+        torch.enable_grad(),
+        warnings.catch_warnings(action="ignore"),
+        explain_user_errors(factory.cls, "forward"),
+    ):
         outputs = module.train()(inputs.clone())
         if outputs.requires_grad:
             outputs.sin().sum().backward()
@@ -136,8 +143,8 @@ def _stored_pairing(pairing: Pairing) -> Pairing:
     return Pairing(_as_stored(pairing.task), _as_stored(pairing.model))
 
 
-def _differs(ours: Sketch, theirs: Sketch) -> bool:
-    return bool(ours) and not (len(ours) == len(theirs) and alike(ours, theirs))
+def _differs(ours: Fingerprint, theirs: Fingerprint) -> bool:
+    return bool(ours) and not (len(ours) == len(theirs) and fingerprints_match(ours, theirs))
 
 
 @contextmanager
@@ -154,19 +161,19 @@ def _comparing(component: Component) -> Iterator[None]:
         ) from error
 
 
-def probe_cell(cell: Cell) -> dict[str, Sketch]:
+def verified_fingerprint(cell: Cell) -> dict[str, Fingerprint]:
     """The fingerprint to store for a cell, once the folder's copy of its code has been seen to do the same."""
     live, stored = cell.pairing, _stored_pairing(cell.pairing)
     twin, found = dataclasses.replace(cell, pairing=stored), fingerprint(cell)
     if stored.task is not live.task:
         with _comparing(live.task):
-            theirs = _probe_task(stored.task, twin.task, twin.layout, cell["steps"])
+            theirs = _task_fingerprint(stored.task, twin.task, twin.layout, cell["steps"])
             if any(_differs(found[part], theirs[part]) for part in theirs):
                 raise UserCodeError("it gives other prompts or metrics.")
-    if stored.model is not live.model and twin.blueprint not in _COMPARED:
-        ours = _if_repeatable(lambda: _gradients(cell.blueprint, cell.task))
+    if stored.model is not live.model and twin.factory not in _COMPARED:
+        ours = _if_repeatable(lambda: _gradients(cell.factory, cell.task))
         with _comparing(live.model):
-            if _differs(ours, _gradients(twin.blueprint, cell.task)):
+            if _differs(ours, _gradients(twin.factory, cell.task)):
                 raise UserCodeError("it gives other outputs or gradients.")
-        _COMPARED.add(twin.blueprint)
+        _COMPARED.add(twin.factory)
     return found

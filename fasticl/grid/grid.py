@@ -10,16 +10,25 @@ from typing import Any
 
 from fasticl.errors import SettingsError
 from fasticl.grid import components
-from fasticl.grid.axes import Columns, find_columns
+from fasticl.grid.axes import VaryingColumns, find_columns
 from fasticl.grid.cell import Cell, Origin, Pairing, Settings
-from fasticl.grid.derived_settings import Rules, apply_rules, find_rules, leader_of
+from fasticl.grid.derived_settings import DerivedSettings, apply_rules, find_rules, leader_of
 from fasticl.grid.equivalent import corrections, distinct, merged
 from fasticl.grid.machine import default_preset
 from fasticl.grid.short_runs import FITTED, fitted, refuse_an_endless_warm_up
 from fasticl.process import in_float32
 from fasticl.settings import catalog
 from fasticl.settings.presets import preset_values
-from fasticl.settings.setting import MOST_CELLS, Setting, Value, choice, flag, listed, reject_unknown, show
+from fasticl.settings.setting import (
+    MAX_CELLS,
+    Setting,
+    Value,
+    as_list,
+    choice,
+    format_value,
+    option_name,
+    reject_unknown,
+)
 
 Sweeps = dict[str, tuple[Value, ...]]
 
@@ -38,7 +47,7 @@ class Grid:
     def __init__(self, task: Any = "cap", *, model: Any = None, preset: str | None = None, **settings: Any) -> None:
         if preset is not None:
             preset = choice("preset", preset, catalog.PRESETS)
-        if all(isinstance(part, str) and ":" not in part for part in [task, *listed(model or "")]):
+        if all(isinstance(part, str) and ":" not in part for part in [task, *as_list(model or "")]):
             read_sweeps(catalog.canonical(settings), catalog.SETTINGS)  # most bad input stops here, with no torch
         self._make(task, model, preset, settings)
 
@@ -47,7 +56,7 @@ class Grid:
         self.task = components.find("task", task)
         if model is None:
             model = "hybrid" if "blocks" in catalog.canonical(settings).keys() - self.task.settings else "transformer"
-        models = [components.find("model", one) for one in listed(model)]
+        models = [components.find("model", one) for one in as_list(model)]
         if not models:
             raise SettingsError("The list of models is empty. Name at least one.")
         self.pairings = {model.name: Pairing(self.task, model) for model in models}
@@ -72,11 +81,12 @@ class Grid:
         for (name, value), why in self.corrected.items():
             if name in self.sweeps:
                 warnings.warn(
-                    f"{flag(name)} {show(value)} has no effect, and makes no more cells, {why}.", stacklevel=5
+                    f"{option_name(name)} {format_value(value)} has no effect, and makes no more cells, {why}.",
+                    stacklevel=5,
                 )
 
     @property
-    def columns(self) -> Columns:
+    def columns(self) -> VaryingColumns:
         return find_columns((cell.effective for cell in self.cells), self.task.cls.axes, self.follows)
 
     @property
@@ -108,8 +118,8 @@ class Grid:
             if name == "seed" and values == tuple(range(len(values))):
                 words += ["--seeds", str(len(values))]
             else:
-                words += [flag(name), ",".join(map(show, values))]
-        return words + [word for name, rule in self.follows.items() for word in (flag(name), rule)]
+                words += [option_name(name), ",".join(map(format_value, values))]
+        return words + [word for name, rule in self.follows.items() for word in (option_name(name), rule)]
 
     def __len__(self) -> int:
         return len(self.cells)
@@ -130,7 +140,7 @@ def _preset_defaults(preset: str, pairing: Pairing) -> Settings:
     }
 
 
-def read_given(settings: Mapping[str, Any], pairings: Iterable[Pairing]) -> tuple[Settings, Rules]:
+def read_given(settings: Mapping[str, Any], pairings: Iterable[Pairing]) -> tuple[Settings, DerivedSettings]:
     """The settings under their own names, and the rules among them. It refuses any that no cell would have."""
     pairings = list(pairings)
     known = {name: setting for pairing in pairings for name, setting in pairing.settings.items()}
@@ -138,7 +148,7 @@ def read_given(settings: Mapping[str, Any], pairings: Iterable[Pairing]) -> tupl
     if foreign := [name for name in given if name in catalog.SETTINGS and name not in known]:
         models = " or ".join(pairing.model.name for pairing in pairings)
         raise SettingsError(
-            f"{flag(foreign[0])} is not a setting of task {pairings[0].task.name} or model {models}. "
+            f"{option_name(foreign[0])} is not a setting of task {pairings[0].task.name} or model {models}. "
             "Leave it out, or choose another --task or --model."
         )
     reject_unknown(given, [*known, "seeds"], "There is no setting")
@@ -161,14 +171,14 @@ def read_sweeps(given: Settings, known: Mapping[str, Setting]) -> Sweeps:
         elif name in known and name not in rules:
             sweeps[name] = known[name].values(value)
     size = math.prod(len(values) for values in sweeps.values())
-    if size > MOST_CELLS:
+    if size > MAX_CELLS:
         sizes = " x ".join(f"{len(values):,} {name}" for name, values in sweeps.items() if len(values) > 1)
-        raise SettingsError(f"That is {size:,} cells ({sizes}); the most is {MOST_CELLS:,}. Sweep fewer values.")
+        raise SettingsError(f"That is {size:,} cells ({sizes}); the most is {MAX_CELLS:,}. Sweep fewer values.")
     return sweeps
 
 
 def expand(
-    pairing: Pairing, base: Settings, sweeps: Sweeps, rules: Rules, origin: Origin | None = None
+    pairing: Pairing, base: Settings, sweeps: Sweeps, rules: DerivedSettings, origin: Origin | None = None
 ) -> Iterator[Cell]:
     """A checked cell for each combination of the swept values."""
     sweeps = dict(sweeps)
@@ -189,10 +199,12 @@ def _warn_of_idle_settings(cells: Iterable[Cell], sweeps: Sweeps) -> None:
         having = [cell for cell in cells if cell.pairing.built_in_names.get(name) == name]
         if having and name in catalog.THOROUGHNESS and len(sweeps[name]) > 1:
             warnings.warn(
-                f"{flag(name)} changes only how a model is tested, so each is trained once and tested with "
-                f"{flag(name)} {having[0][name]}. `fasticl eval` asks stored models other questions.",
+                f"{option_name(name)} changes only how a model is tested, so each is trained once and tested with "
+                f"{option_name(name)} {having[0][name]}. `fasticl eval` asks stored models other questions.",
                 stacklevel=6,
             )
-        elif having and all(name in cell.idle for cell in having):
+        elif having and all(name in cell.inactive for cell in having):
             condition = catalog.ACTS_IF[name].words
-            warnings.warn(f"{flag(name)} has no effect, and makes no more cells, unless {condition}.", stacklevel=6)
+            warnings.warn(
+                f"{option_name(name)} has no effect, and makes no more cells, unless {condition}.", stacklevel=6
+            )

@@ -33,7 +33,7 @@ def cores() -> int:
     return min(joblib.cpu_count(), *_nested_quotas(), int(asked[1]) if asked else joblib.cpu_count())
 
 
-def card_obstacle() -> str | None:
+def why_no_gpu() -> str | None:
     """Why PyTorch cannot compute on a GPU here."""
     import torch
 
@@ -52,7 +52,7 @@ def card_obstacle() -> str | None:
     )
 
 
-def compiler_obstacle() -> str | None:
+def why_no_triton_compiler() -> str | None:
     """Why Triton, and so torch.compile, cannot build for the card. Triton compiles a launcher in C for each kernel."""
     import torch
 
@@ -67,11 +67,11 @@ def compiler_obstacle() -> str | None:
     return None
 
 
-def kernel_obstacle() -> str | None:
+def why_no_triton_kernels() -> str | None:
     """Why fasticl's own Triton kernels cannot run on the card."""
     import torch
 
-    if obstacle := card_obstacle() or compiler_obstacle():
+    if obstacle := why_no_gpu() or why_no_triton_compiler():
         return obstacle
     if torch.version.hip:
         return "the Triton kernels are checked only for NVIDIA cards"
@@ -82,8 +82,8 @@ def kernel_obstacle() -> str | None:
 
 def default_preset(backend: str = "auto") -> str:
     """`paper` where the fused GPU kernels will run, `small` on any other GPU that compiles, and otherwise `laptop`."""
-    if backend == "cpu" or card_obstacle():
+    if backend == "cpu" or why_no_gpu():
         return "laptop"
-    if backend == "reference" or not kernel_obstacle():
+    if backend == "reference" or not why_no_triton_kernels():
         return "paper"
-    return "laptop" if compiler_obstacle() else "small"
+    return "laptop" if why_no_triton_compiler() else "small"

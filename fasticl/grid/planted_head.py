@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from fasticl.grid.cell import Settings
 from fasticl.settings.catalog import planted_pairs
-from fasticl.settings.setting import show
+from fasticl.settings.setting import format_value
 
 
 def planted_head(cells: Sequence[Settings], users_names: Collection[str]) -> str:
@@ -21,7 +21,7 @@ def planted_head(cells: Sequence[Settings], users_names: Collection[str]) -> str
     for name in ("variant", model, positions, width, heads, head):
         values = dict.fromkeys(cell.get(name) for cell in planted)
         if len(alike := [cell for cell in others if cell.get(name) in values]) < len(others):
-            conditions.append(f"{name} is {' or '.join(map(show, values))}")
+            conditions.append(f"{name} is {' or '.join(map(format_value, values))}")
             others = alike
     only = f" only where {' and '.join(conditions)}" if conditions else ""
     return f"a planted previous-token head{only}" if planted else ""

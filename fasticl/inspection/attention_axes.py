@@ -16,12 +16,12 @@ import torch
 from torch import Tensor, nn
 
 from fasticl.errors import UserCodeError
-from fasticl.inspection.inspect_module import shake
+from fasticl.inspection.inspect_module import perturb
 from fasticl.interception.attention_maps import Axes, Softmax, Softmaxes
 from fasticl.models.sequence import SequenceModel
 from fasticl.process import seeded
 from fasticl.stacking.attributes import Attributes, restore
-from fasticl.usercode.tracebacks import users_line
+from fasticl.usercode.tracebacks import user_code_location
 
 _COPIES = 3  # of the prompt. The middle one is changed and read
 # What every softmax is scaled by, and the least relative change that counts. The first pair is exact for a causal
@@ -57,7 +57,11 @@ class _Pass(Softmaxes):
 
     def saw(self, softmax: Softmax) -> Tensor:
         scale = 0 if len(self.seen) == self._silenced else self._scale
-        scores, unmasked, line = softmax.scores.detach().clone(), softmax.weights > 0, users_line(extract_stack())
+        scores, unmasked, line = (
+            softmax.scores.detach().clone(),
+            softmax.weights > 0,
+            user_code_location(extract_stack()),
+        )
         self.seen.append(softmax._replace(scores=scores, weights=unmasked, line=line))
         self._handles.append(softmax.weights.new_zeros(()).expand_as(unmasked).requires_grad_())
         return scale * softmax.weights + self._handles[-1]
@@ -70,7 +74,7 @@ class _Pass(Softmaxes):
         return [softmax.rows(gradient).nan_to_num(0) for softmax, gradient in zip(self.seen, found)]
 
 
-class _Evidence(NamedTuple):
+class _SoftmaxEvidence(NamedTuple):
     """About a softmax's entries, [rows, columns], and its rows."""
 
     counts: Tensor  # whether anything can be learned from the entry
@@ -94,7 +98,7 @@ def _exceeds(change: Tensor, values: Tensor, least: float) -> Tensor:
     return change.abs() > least * values.abs().amax(1, keepdim=True)
 
 
-class _Search:
+class _AxisSearch:
     def __init__(self, module: nn.Module, prompt: Tensor) -> None:
         self.module, self.tokens = module, len(prompt)
         # No block of tokens that a module may attend within ends at this cut.
@@ -152,7 +156,7 @@ class _Search:
             return False
         return torch.equal(first.outputs, _Pass(self.module, self.inputs, self.cut, silenced=number).outputs)
 
-    def _evidence(self, number: int, scale: float, least: float) -> _Evidence | None:
+    def _evidence(self, number: int, scale: float, least: float) -> _SoftmaxEvidence | None:
         """None if what the softmax weighs for the early outputs does not come from other tokens."""
         before, after = self.passes(scale)
         softmax, early, late = before.seen[number], before.early[number], before.late[number]
@@ -170,10 +174,10 @@ class _Search:
         if 0.05 * counts.sum() < reaches.sum() < 0.9 * counts.sum():
             is_early = 4 * reaches.sum(1) > 3 * counts.sum(1)
             is_used = (counts | moves)[is_early].any(0)  # an expert that only late tokens choose is no late key
-            return _Evidence((counts | moves) & is_used, moves, is_early, counts.any(1), False)
+            return _SoftmaxEvidence((counts | moves) & is_used, moves, is_early, counts.any(1), False)
         unmasked &= changes.any(0)  # a sink's score never changes
         is_early = 2 * self.tokens * (unmasked & ~changes).sum(1) > self.cut * unmasked.sum(1)
-        return _Evidence(unmasked, changes, is_early, counts.any(1) | changes.any(1), True)
+        return _SoftmaxEvidence(unmasked, changes, is_early, counts.any(1) | changes.any(1), True)
 
     def _batch_stride(self, number: int, is_ours: Tensor) -> int | None:
         """The batch is in the axis that grows with it, at the place that puts all our rows in the middle copy."""
@@ -192,7 +196,7 @@ class _Search:
             raise _unknown(self.module, f"its softmax{softmax.line} does not keep the sequences of a batch apart")
         return strides[0]
 
-    def _queries(self, evidence: _Evidence, rows: Tensor, late_keys: int) -> tuple[Tensor, Tensor] | None:
+    def _queries(self, evidence: _SoftmaxEvidence, rows: Tensor, late_keys: int) -> tuple[Tensor, Tensor] | None:
         """One sequence's rows as [heads, queries], such that the early queries come first; and which are late.
 
         A module may make several queries of each token, and then it has as many late queries as late keys.
@@ -228,7 +232,7 @@ def _perturbed(module: nn.Module) -> Iterator[None]:
     weights = [value.detach() for value in module.parameters() if value.is_floating_point()]
     kept, attributes = [value.clone() for value in weights], Attributes.of(module)
     try:
-        shake(weights)
+        perturb(weights)
         yield
     finally:
         for value, original in zip(weights, kept):
@@ -243,6 +247,6 @@ def axes_of(module: nn.Module, inputs: Tensor) -> list[Axes | None] | None:
     found = _FOUND.setdefault(module, {})
     if inputs.shape[1] not in found:
         with _perturbed(module):
-            search = _Search(module, inputs[0].detach())
+            search = _AxisSearch(module, inputs[0].detach())
             found[inputs.shape[1]] = [search.axes(number) for number in range(len(search.fewer))]
     return found[inputs.shape[1]]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fasticl.usercode.tracebacks import users_line
+from fasticl.usercode.tracebacks import user_code_location
 
 ON_THE_HOST = "control flow or shapes that depend on data"
 READS_VALUES = ("_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select")
@@ -30,10 +30,10 @@ def is_view(op: Any) -> bool:
 
 
 def _op_and_line(name: str) -> str:
-    return name.strip("_") + users_line(traceback.extract_stack())
+    return name.strip("_") + user_code_location(traceback.extract_stack())
 
 
-class Source(NamedTuple):
+class Provenance(NamedTuple):
     """What a tensor is made from."""
 
     prompted: bool = False  # from the inputs
@@ -43,18 +43,20 @@ class Source(NamedTuple):
     last: frozenset[str] = frozenset()  # the matrices whose products reach it with no other in between
     meetings: frozenset[tuple[int, str]] = frozenset()  # the ops behind it that mix a batch's sequences, numbered
 
-    def __or__(self, other: "Source") -> "Source":  # type: ignore[override]
-        return Source(*(ours | theirs for ours, theirs in zip(self, other)))  # type: ignore[operator]
+    def __or__(self, other: "Provenance") -> "Provenance":  # type: ignore[override]
+        return Provenance(*(ours | theirs for ours, theirs in zip(self, other)))  # type: ignore[operator]
 
 
-class Flow(TorchDispatchMode):
+class DataFlow(TorchDispatchMode):
     """It may watch several calls of one module. `batch` is a prime that divides none of the module's sizes."""
 
     def __init__(self, module: nn.Module, batch: int) -> None:
         super().__init__()
         self._batch, self._parameters = batch, {storage_of(value): name for name, value in module.named_parameters()}
         self._sources = {
-            storage_of(value): Source(learned=value.requires_grad, matrices=frozenset([name] if value.ndim > 1 else []))
+            storage_of(value): Provenance(
+                learned=value.requires_grad, matrices=frozenset([name] if value.ndim > 1 else [])
+            )
             for name, value in module.named_parameters()
         }
         self._alive: list[Any] = []  # so that no storage's address is used again
@@ -71,11 +73,11 @@ class Flow(TorchDispatchMode):
         """The matrices that multiply a hidden state, and that touch neither the inputs nor the outputs."""
         return self._inner - self._ends
 
-    def source(self, tensor: Any) -> Source:
-        return self._sources.get(storage_of(tensor) or -1, Source()) if isinstance(tensor, Tensor) else Source()
+    def source(self, tensor: Any) -> Provenance:
+        return self._sources.get(storage_of(tensor) or -1, Provenance()) if isinstance(tensor, Tensor) else Provenance()
 
     def begin(self, inputs: Tensor) -> None:
-        self._sources[storage_of(inputs)] = Source(prompted=True)
+        self._sources[storage_of(inputs)] = Provenance(prompted=True)
         self._alive.append(inputs)
         self.read, self.written, self.numbers = set(), {}, 0
 
@@ -95,20 +97,20 @@ class Flow(TorchDispatchMode):
         self.read.update(map(storage_of, given))
         for value, declared in zip(arguments, op._schema.arguments):  # noqa: SLF001
             if isinstance(value, Tensor) and declared.alias_info and declared.alias_info.is_write:
-                self.written[storage_of(value)] = users_line(traceback.extract_stack())
+                self.written[storage_of(value)] = user_code_location(traceback.extract_stack())
         source = self._source_of_result(name, arguments, given)
         if name in READS_VALUES and (source.prompted or source.learned):
             self.causes.append(f"it has {ON_THE_HOST}, in {_op_and_line(name)}")
         has_batch = any(self.source(tensor).prompted and tensor.numel() % self._batch == 0 for tensor in given)
         if has_batch and made and made[0].numel() % self._batch:  # it counts only if it reaches the outputs
-            source |= Source(meetings=frozenset([(len(self._alive), _op_and_line(name))]))
+            source |= Provenance(meetings=frozenset([(len(self._alive), _op_and_line(name))]))
         self._sources |= {storage_of(value): source for value in made if storage_of(value) not in self._parameters}
         self._alive.append(made)
         self.numbers += sum(value.numel() for value in made) if source.prompted else 0
         return result
 
-    def _source_of_result(self, name: str, arguments: Any, given: list[Tensor]) -> Source:
-        source = Source()
+    def _source_of_result(self, name: str, arguments: Any, given: list[Tensor]) -> Provenance:
+        source = Provenance()
         for tensor in given:
             source |= self.source(tensor)
         if name in _LOOK_UPS and not (table := self.source(arguments[0])).prompted:

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from fasticl.tasks.prompts import Prompts
 
-Run = Callable[[Tensor], Tensor]  # from inputs to the outputs at every token, the same each time
-_LEAST_CHANGE = 3e-4  # of the largest output. A causal convolution by FFT moves earlier ones by about 1e-6
-_MOST_CUTS = 16  # of a whole batch, each a run or two
+ForwardFunction = Callable[[Tensor], Tensor]  # from inputs to the outputs at every token, the same each time
+_MIN_CHANGE = 3e-4  # of the largest output. A causal convolution by FFT moves earlier ones by about 1e-6
+_MAX_CUTS = 16  # of a whole batch, each a run or two
 
 
 def _changes(before: Tensor, after: Tensor) -> Tensor:
@@ -17,10 +17,10 @@ def _changes(before: Tensor, after: Tensor) -> Tensor:
     before, after = (outputs.float().nan_to_num(0, 0, 0) for outputs in (before, after))
     before, after = (outputs.where(outputs > -1e4, 0) for outputs in (before, after))  # not a class that is ruled out
     changes = (after - before).abs().amax(-1)
-    return changes.where(changes > _LEAST_CHANGE * before.abs().max(), 0)
+    return changes.where(changes > _MIN_CHANGE * before.abs().max(), 0)
 
 
-def sees_other_sequences(run: Run, inputs: Tensor) -> bool:
+def sees_other_sequences(run: ForwardFunction, inputs: Tensor) -> bool:
     """Keeps the first sequence, and then the last, and makes the others alike."""
     before = run(inputs)
     for kept in (0, len(inputs) - 1):
@@ -31,7 +31,7 @@ def sees_other_sequences(run: Run, inputs: Tensor) -> bool:
     return False
 
 
-def token_that_sees_ahead(run: Run, prompts: Prompts, sequences_meet: bool) -> int | None:
+def token_that_sees_ahead(run: ForwardFunction, prompts: Prompts, mixes_sequences: bool) -> int | None:
     """A token that is read, and whose output changes when later tokens are replaced by another prompt's.
 
     Each prompt is cut after one of its reads, so one run tries many. Where sequences meet, a batch's statistics carry a
@@ -50,8 +50,8 @@ def token_that_sees_ahead(run: Run, prompts: Prompts, sequences_meet: bool) -> i
         changed = torch.where(is_new[..., None] if inputs.ndim > 2 else is_new, inputs.roll(2, 0), inputs)
         return _changes(before, run(changed)) * (is_read & ~is_later)
 
-    for first in range(min(len(order) if sequences_meet else -(-4 * len(order) // count), _MOST_CUTS)):
-        if sequences_meet:
+    for first in range(min(len(order) if mixes_sequences else -(-4 * len(order) // count), _MAX_CUTS)):
+        if mixes_sequences:
             cuts, is_even = reads[0, order[first]].expand(count), rows % 2 == 0
             even, odd = changes(cuts, is_even), changes(cuts, ~is_even)
             own, others = even.where(is_even[:, None], odd), odd.where(is_even[:, None], even)

@@ -17,21 +17,21 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
 from fasticl.errors import UserCodeError
-from fasticl.inspection.data_flow import Flow, storage_of
-from fasticl.inspection.module_factory import Blueprint
+from fasticl.inspection.data_flow import DataFlow, storage_of
+from fasticl.inspection.module_factory import ModuleFactory
 from fasticl.inspection.shared_state import shared_state
 from fasticl.interception.calls import Intercept
 from fasticl.interception.running import at_step
 from fasticl.stacking.attributes import ITERATOR, Attributes, as_written, holds, outline, same
-from fasticl.stacking.model_spec import Facts, Parameter
+from fasticl.stacking.model_spec import ModuleInfo, ParameterSpec
 from fasticl.tasks.prompts import Prompts
-from fasticl.usercode.tracebacks import blaming, place, users_line
+from fasticl.usercode.tracebacks import explain_user_errors, method_location, user_code_location
 
 _PRIMES = (3, 5, 7, 11, 13, 17, 19, 23, 29, 31)
 _NO_OTHER_LOSS = "fasticl trains on the task's loss alone, and cannot add an auxiliary one"
 
 
-def shake(weights: Iterable[Tensor], seed: int = 0) -> None:
+def perturb(weights: Iterable[Tensor], seed: int = 0) -> None:
     """Perturbs them in place, since weights that start at zero would hide what lies behind them."""
     generator = torch.Generator().manual_seed(seed)
     for values in weights:
@@ -63,7 +63,7 @@ def _own_gradients(graph: list[Any]) -> list[str]:
     ]
 
 
-class _Calls(Intercept):
+class _InspectedCalls(Intercept):
     """Sees what passes ATen by."""
 
     def __init__(self, batch: int, causes: list[str]) -> None:
@@ -72,25 +72,25 @@ class _Calls(Intercept):
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
         if function is Tensor.register_hook:
-            self._causes.append(f"it sets a hook on a gradient{users_line(traceback.extract_stack())}")
+            self._causes.append(f"it sets a hook on a gradient{user_code_location(traceback.extract_stack())}")
         return super().__torch_function__(function, types, arguments, named)
 
 
-def inspect_module(blueprint: Blueprint, draw: Callable[[int], Prompts]) -> Facts:
+def inspect_module(factory: ModuleFactory, draw: Callable[[int], Prompts]) -> ModuleInfo:
     """`draw` gives that many prompts. It refuses a module that no path could train."""
-    return _Inspection(blueprint, draw).facts()
+    return _Inspection(factory, draw).info()
 
 
 class _Inspection:
     """Calls a fresh module four times, in training and in a test by turns. Its weights change half-way."""
 
-    def __init__(self, blueprint: Blueprint, draw: Callable[[int], Prompts]) -> None:
-        self.cls, self.layout, self.module = blueprint.cls, blueprint.layout, blueprint.module()
+    def __init__(self, factory: ModuleFactory, draw: Callable[[int], Prompts]) -> None:
+        self.cls, self.layout, self.module = factory.cls, factory.layout, factory.module()
         self.parameters = dict(self.module.named_parameters())
         self.storages = {name: storage_of(value) for name, value in self.parameters.items()}
         sizes = math.prod({self.layout.tokens, *(size or 1 for p in self.parameters.values() for size in p.shape)})
         self.batch = next((prime for prime in _PRIMES if sizes % prime), _PRIMES[-1])
-        self.flow, self.read = Flow(self.module, self.batch), set[int]()
+        self.flow, self.read = DataFlow(self.module, self.batch), set[int]()
         self.causes: list[str] = []  # of impurity
         self.scratch: set[str] = set()
         self.drops = {True: False, False: False}  # in training, and in a test
@@ -103,7 +103,7 @@ class _Inspection:
         self._call(1)
         self.fills_itself = bool(self.attributes.changed_since(made).keys() - self.scratch)
         shared = shared_state(self.module)
-        shake(value for value in self.parameters.values() if value.grad is not None)
+        perturb(value for value in self.parameters.values() if value.grad is not None)
         self._call(2)
         self._call(3)
         self._refuse_shared_changes(shared)
@@ -113,9 +113,9 @@ class _Inspection:
         varying = [(path, storage_of(t)) for path, tensors in before.live.items() for t in tensors if self._varies(t)]
         self.flow.begin(inputs)
         plain_recurrence = torch.backends.mkldnn.flags(False, allow_tf32=None)  # oneDNN's LSTM is one opaque op
-        with blaming(self.cls, "forward"), at_step(self.module, training, self.batch), plain_recurrence:
+        with explain_user_errors(self.cls, "forward"), at_step(self.module, training, self.batch), plain_recurrence:
             generators = _global_generators()
-            with torch.set_grad_enabled(training), _Calls(self.batch, self.causes) as calls, self.flow:
+            with torch.set_grad_enabled(training), _InspectedCalls(self.batch, self.causes) as calls, self.flow:
                 outputs = self.module(inputs)
             self._check_shape(outputs, inputs, training)
             if generators != _global_generators():
@@ -138,7 +138,7 @@ class _Inspection:
         for path, tensors in self.attributes.live.items():
             if any(t.numel() in (1, self.batch) and t.grad_fn and t.grad_fn not in graph for t in tensors):
                 self.penalty = (
-                    f"{place(self.cls, 'forward')} keeps a penalty in {as_written(path)}: it needs a gradient, and no "
+                    f"{method_location(self.cls, 'forward')} keeps a penalty in {as_written(path)}: it needs a gradient, and no "
                     f"output depends on it. {_NO_OTHER_LOSS}. Remove it, or detach it if it is only to look at."
                 )
 
@@ -151,18 +151,20 @@ class _Inspection:
         if not isinstance(outputs, Tensor) or list(outputs.shape) != wanted:
             got = f"shape {list(outputs.shape)}" if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
             raise UserCodeError(
-                f"{place(self.cls, 'forward')} gave {got} for inputs {list(inputs.shape)}"
+                f"{method_location(self.cls, 'forward')} gave {got} for inputs {list(inputs.shape)}"
                 f"{'' if training else ' in eval mode'}. It must give [batch, tokens, outputs] = {wanted}."
                 + (f" {_NO_OTHER_LOSS}." if isinstance(outputs, tuple | list | dict) else "")
             )
         if not outputs.is_floating_point():
-            raise UserCodeError(f"{place(self.cls, 'forward')} gave {outputs.dtype}. It must give real numbers.")
+            raise UserCodeError(
+                f"{method_location(self.cls, 'forward')} gave {outputs.dtype}. It must give real numbers."
+            )
 
     def _notice_parameters(self) -> None:
         for name, value in self.module.named_parameters():
             if value is not self.parameters.get(name):
                 raise UserCodeError(
-                    f"{place(self.cls, 'forward')} makes the parameter {name}, which no optimiser would see. "
+                    f"{method_location(self.cls, 'forward')} makes the parameter {name}, which no optimiser would see. "
                     "Make it in __init__, or use one of PyTorch's lazy modules."
                 )
             if storage_of(value) != self.storages[name] or storage_of(value) in self.flow.written:
@@ -187,7 +189,7 @@ class _Inspection:
         for path, tree in self.attributes.trees.items():
             if holds(tree, ITERATOR):
                 raise UserCodeError(
-                    f"{place(self.cls, '__init__')} keeps an iterator in {as_written(path)}, whose place cannot be "
+                    f"{method_location(self.cls, '__init__')} keeps an iterator in {as_written(path)}, whose place cannot be "
                     "stored with a cell. Keep a number or a list."
                 )
 
@@ -196,7 +198,7 @@ class _Inspection:
         iterators = [name for name, tree in after.trees.items() if holds(tree, ITERATOR)]
         if names := [*after.changed_since(before), *iterators]:
             raise UserCodeError(
-                f"{place(self.cls, 'forward')} changes something in {names[0]}, which every cell would share. "
+                f"{method_location(self.cls, 'forward')} changes something in {names[0]}, which every cell would share. "
                 "Keep it on self, where each cell has its own."
             )
 
@@ -225,25 +227,27 @@ class _Inspection:
                     hidden[name] = matrix
         return hidden
 
-    def facts(self) -> Facts:
+    def info(self) -> ModuleInfo:
         learning = {name: value for name, value in self.parameters.items() if value.grad is not None}
-        spared = [name for name, value in learning.items() if getattr(value, "_no_weight_decay", False)]
-        trained = sorted((name for name in learning if learning[name].dtype == torch.float32), key=spared.__contains__)
+        no_decay = [name for name, value in learning.items() if getattr(value, "_no_weight_decay", False)]
+        trained = sorted(
+            (name for name in learning if learning[name].dtype == torch.float32), key=no_decay.__contains__
+        )
         causes, hidden = [*self.causes, *self._causes_in_parameters(), *self.flow.causes], self._hidden()
         if not (learning or (causes and any(value.requires_grad for value in self.parameters.values()))):
             raise UserCodeError(f"{self.cls.__name__} has no parameters to train: none gets a gradient.")
-        return Facts(
-            parameters=[Parameter(name, tuple(learning[name].shape), name in hidden) for name in trained],
+        return ModuleInfo(
+            parameters=[ParameterSpec(name, tuple(learning[name].shape), name in hidden) for name in trained],
             shapes={name: tuple(value.shape) for name, value in self.parameters.items()},
-            spared=sum(learning[name].numel() for name in trained if name in spared),
+            no_decay=sum(learning[name].numel() for name in trained if name in no_decay),
             other_weights=sum(value.numel() for name, value in learning.items() if name not in trained),
             unread={name for name, storage in self.storages.items() if storage not in self.read},
             hidden=hidden,
             activations=max(self.flow.numbers // self.batch, 1),
             drops_in_training=self.drops[True],
-            drops_in_tests=self.drops[False],
+            drops_in_evaluation=self.drops[False],
             fills_itself=self.fills_itself,
             scratch=self.scratch,
-            impurity=next(iter(causes), None),
+            why_impure=next(iter(causes), None),
             refusal=self.penalty,
         )

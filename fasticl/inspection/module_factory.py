@@ -14,13 +14,13 @@ from torch import nn
 from fasticl.process import seeded
 from fasticl.settings.catalog import LAYOUT_ARGUMENTS
 from fasticl.tasks.prompts import Layout
-from fasticl.usercode.tracebacks import blaming
+from fasticl.usercode.tracebacks import explain_user_errors
 
 _WARNED: WeakKeyDictionary[type, set[str]] = WeakKeyDictionary()  # what each class's constructor has warned of
 
 
 @dataclass(eq=False)
-class Blueprint:
+class ModuleFactory:
     cls: Any
     settings: tuple[tuple[str, Any], ...]
     layout: Layout
@@ -35,7 +35,7 @@ class Blueprint:
         printing = redirect_stdout(io.StringIO()) if self._was_made else nullcontext()
         with seeded(seed):
             with printing, warnings.catch_warnings(record=True, action="always") as caught:
-                with blaming(self.cls, "__init__"):
+                with explain_user_errors(self.cls, "__init__"):
                     module = self.cls(**wanted, **dict(self.settings))
                 self._shape_lazy_parts(module)
             self._was_made = True
@@ -46,7 +46,7 @@ class Blueprint:
         """By the dry run that PyTorch's lazy modules ask for."""
         if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
             inputs = self.layout._replace(picks=False).random_inputs(2, torch.Generator())
-            with blaming(self.cls, "forward"), torch.no_grad():
+            with explain_user_errors(self.cls, "forward"), torch.no_grad():
                 module.eval()(torch.zeros_like(inputs))
             module.train()
 

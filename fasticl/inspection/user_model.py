@@ -10,53 +10,53 @@ import torch
 from torch import Tensor, nn
 
 from fasticl.errors import UserCodeError
-from fasticl.inspection.influence import Run, sees_other_sequences, token_that_sees_ahead
-from fasticl.inspection.inspect_module import inspect_module, shake
-from fasticl.inspection.module_factory import Blueprint
+from fasticl.inspection.influence import ForwardFunction, sees_other_sequences, token_that_sees_ahead
+from fasticl.inspection.inspect_module import inspect_module, perturb
+from fasticl.inspection.module_factory import ModuleFactory
 from fasticl.interception.calls import Intercept
 from fasticl.interception.running import outputs_of
 from fasticl.process import trace_without_values
 from fasticl.stacking.attributes import Attributes, same
-from fasticl.stacking.extra_state import Rest
-from fasticl.stacking.model_spec import Counters, Facts, Forward, Model, Weights
+from fasticl.stacking.extra_state import ExtraState
+from fasticl.stacking.model_spec import DropoutCounters, Forward, ModelSpec, ModuleInfo, Weights
 from fasticl.tasks.base import Task
 from fasticl.tasks.prompts import Prompts
 from fasticl.tasks.random import Random
-from fasticl.usercode.tracebacks import blaming, place
+from fasticl.usercode.tracebacks import explain_user_errors, method_location
 from fasticl_kernels.philox import Stream
 
-_LONGEST_GRAPH = 3000  # ops in a forward pass. torch.compile would take many minutes over more
+_MAX_GRAPH_OPS = 3000  # ops in a forward pass. torch.compile would take many minutes over more
 
 
-class Family:
+class ModuleFamily:
     """The modules of one blueprint, over all seeds. It is inspected once, on the prompts of one task."""
 
-    def __init__(self, blueprint: Blueprint, draw: Callable[[int], Prompts]) -> None:
-        self.blueprint, self.draw = blueprint, draw
-        self._models: dict[int, OwnModel] = {}
+    def __init__(self, factory: ModuleFactory, draw: Callable[[int], Prompts]) -> None:
+        self.factory, self.draw = factory, draw
+        self._models: dict[int, UserModelSpec] = {}
 
     @classmethod
-    def of(cls, blueprint: Blueprint, task: Task) -> "Family":
-        if blueprint.family is None:
-            blueprint.family = cls(blueprint, lambda count: task.draw(Random(0, Stream.TEST, range(1), count)))
-        return blueprint.family
+    def of(cls, factory: ModuleFactory, task: Task) -> "ModuleFamily":
+        if factory.family is None:
+            factory.family = cls(factory, lambda count: task.draw(Random(0, Stream.TEST, range(1), count)))
+        return factory.family
 
     @cached_property
-    def facts(self) -> Facts:
-        return inspect_module(self.blueprint, self.draw)
+    def info(self) -> ModuleInfo:
+        return inspect_module(self.factory, self.draw)
 
-    def model(self, seed: int) -> "OwnModel":
+    def model(self, seed: int) -> "UserModelSpec":
         """Seeds share a model, and so a stack and a build, unless they differ in more than their trained weights."""
         if seed not in self._models:
-            blueprint = self.blueprint
-            if seed and (self.impurity or same(self._constants(seed), self._first_constants)):
+            factory = self.factory
+            if seed and (self.why_impure or same(self._constants(seed), self._first_constants)):
                 self._models[seed] = self.model(0)
             else:
-                self._models[seed] = OwnModel(blueprint.cls, blueprint.settings, blueprint.layout, self, seed)
+                self._models[seed] = UserModelSpec(factory.cls, factory.settings, factory.layout, self, seed)
         return self._models[seed]
 
     def _constants(self, seed: int) -> list[Any]:
-        module, facts = self.blueprint.module(seed), self.facts
+        module, facts = self.factory.module(seed), self.info
         trees = [[path, tree] for path, tree in Attributes.of(module).trees.items() if path not in facts.scratch]
         constant = facts.shapes.keys() - facts.trained - facts.unread
         return trees + [value.detach() for name, value in module.named_parameters() if name in constant]
@@ -66,16 +66,16 @@ class Family:
         return self._constants(0)
 
     def _shaken_module(self, seed: int = 0) -> nn.Module:
-        module = self.blueprint.module()
-        shake(map(module.get_parameter, self.facts.trained), seed)
+        module = self.factory.module()
+        perturb(map(module.get_parameter, self.info.trained), seed)
         return module
 
-    def _runner(self, make: Callable[[], nn.Module], training: bool) -> Run:
+    def _runner(self, make: Callable[[], nn.Module], training: bool) -> ForwardFunction:
         """A module that changes as it runs is made again for each run."""
-        module = None if self.facts.impurity else make()
+        module = None if self.info.why_impure else make()
 
         def run(inputs: Tensor) -> Tensor:
-            with blaming(self.blueprint.cls, "forward"):
+            with explain_user_errors(self.factory.cls, "forward"):
                 return outputs_of(make() if module is None else module, inputs, training)
 
         return run
@@ -83,7 +83,7 @@ class Family:
     @cached_property
     def _prompts(self) -> Prompts:
         """Fewer for a large model."""
-        return self.draw(max(min(64, (1 << 25) // self.facts.activations), 16))
+        return self.draw(max(min(64, (1 << 25) // self.info.activations), 16))
 
     @cached_property
     def _sequences_meet(self) -> dict[bool, bool]:
@@ -92,8 +92,8 @@ class Family:
         return {mode: sees_other_sequences(self._runner(self._shaken_module, mode), inputs) for mode in (True, False)}
 
     @cached_property
-    def impurity(self) -> str | None:
-        return self.facts.impurity or ("the sequences of a batch meet" if any(self._sequences_meet.values()) else None)
+    def why_impure(self) -> str | None:
+        return self.info.why_impure or ("the sequences of a batch meet" if any(self._sequences_meet.values()) else None)
 
     @cached_property
     def token_that_sees_ahead(self) -> int | None:
@@ -107,30 +107,30 @@ class Family:
 
 
 @dataclass(frozen=True)
-class OwnModel(Model):
-    family: Family
+class UserModelSpec(ModelSpec):
+    family: ModuleFamily
     seed: int  # whose frozen weights, buffers and other constants it has
 
     def module(self, seed: int = 0) -> nn.Module:
-        return self.family.blueprint.module(seed)
+        return self.family.factory.module(seed)
 
     @cached_property
-    def facts(self) -> Facts:
-        return self.family.facts
+    def info(self) -> ModuleInfo:
+        return self.family.info
 
     @property
-    def impurity(self) -> str | None:
-        return self.family.impurity
+    def why_impure(self) -> str | None:
+        return self.family.why_impure
 
     def initial(self, seed: int) -> Tensor:
         return _start(self, seed)[0]
 
-    def rest(self, seed: int) -> Rest:
+    def extra_state(self, seed: int) -> ExtraState:
         return _start(self, seed)[1]
 
-    def misfit(self, rest: Rest) -> str | None:
-        ours = self.rest(rest.seed)
-        read = rest.tensors.keys() - self.facts.unread
+    def why_needs_plain_loop(self, rest: ExtraState) -> str | None:
+        ours = self.extra_state(rest.seed)
+        read = rest.tensors.keys() - self.info.unread
         fits = self.family.model(rest.seed) is self and not rest.moments and not rest.updates
         if fits and all(same(rest.tensors[name], ours.tensors.get(name)) for name in read):
             return None
@@ -138,8 +138,8 @@ class OwnModel(Model):
 
     def fill(self, module: nn.Module) -> nn.Module:
         """Lets a fresh module fill the tables that it fills at its first calls."""
-        for training in (True, False) if self.facts.fills_itself else ():
-            with blaming(self.cls, "forward"):
+        for training in (True, False) if self.info.fills_itself else ():
+            with explain_user_errors(self.cls, "forward"):
                 outputs_of(module, self.family.draw(2).inputs, training)
         return module
 
@@ -152,7 +152,7 @@ class OwnModel(Model):
     @cached_property
     def _graph_length(self) -> int | None:
         """Of a forward pass on tensors that have no values. None if it needs them."""
-        forward, counters = self.stacked("cpu"), Counters(torch.zeros(1, dtype=torch.int64), torch.tensor(0))
+        forward, counters = self.stacked("cpu"), DropoutCounters(torch.zeros(1, dtype=torch.int64), torch.tensor(0))
         try:
             weights, inputs = self.views(self.initial(self.seed)[None]), self.examples(2)[None]
             return len(trace_without_values(forward, weights, inputs, counters).graph.nodes)
@@ -165,20 +165,20 @@ class OwnModel(Model):
 
     @property
     def compiles(self) -> bool:
-        return self._graph_length is not None and self._graph_length <= _LONGEST_GRAPH
+        return self._graph_length is not None and self._graph_length <= _MAX_GRAPH_OPS
 
     def stacked(self, device: str, intercept: type[Intercept] = Intercept) -> Forward:
         inner = super().stacked(device, intercept)
 
-        def forward(weights: Weights, inputs: Tensor, counters: Counters | None) -> Tensor:
-            with blaming(self.cls, "forward"), torch.device(device):
+        def forward(weights: Weights, inputs: Tensor, counters: DropoutCounters | None) -> Tensor:
+            with explain_user_errors(self.cls, "forward"), torch.device(device):
                 return inner(weights, inputs.clone(), counters)  # it may change its inputs
 
         return forward
 
     def check(self, task: Task) -> None:
-        if self.facts.refusal:
-            raise UserCodeError(self.facts.refusal)
+        if self.info.refusal:
+            raise UserCodeError(self.info.refusal)
         if not task.may_look_ahead:
             self._refuse_seeing_ahead(self.family.token_that_sees_ahead)
 
@@ -188,14 +188,14 @@ class OwnModel(Model):
     def _refuse_seeing_ahead(self, token: int | None) -> None:
         if token is not None:
             raise UserCodeError(
-                f"{place(self.cls, 'forward')} can see its own labels: its prediction at token {token} depends on "
+                f"{method_location(self.cls, 'forward')} can see its own labels: its prediction at token {token} depends on "
                 "later tokens. Mask its attention, and pad its convolutions on the left alone. If later tokens give "
                 "nothing away, say so in your task, with may_look_ahead = True."
             )
 
     def notes(self, optimiser: str) -> list[str]:
         name, notes = self.cls.__name__, []
-        if self.facts.drops_in_tests:
+        if self.info.drops_in_evaluation:
             notes.append(
                 f"Warning: {name} has dropout in eval mode too, so its tests are noisy, as they would be in PyTorch. "
                 "If that is not meant, give a rate of 0 unless self.training."
@@ -206,12 +206,12 @@ class OwnModel(Model):
 
 
 @lru_cache(maxsize=4)
-def _start(model: OwnModel, seed: int) -> tuple[Tensor, Rest]:
+def _start(model: UserModelSpec, seed: int) -> tuple[Tensor, ExtraState]:
     """A seed's flat buffer and the rest, with any tables that the module fills for itself."""
-    module, facts = model.module(seed), model.facts
+    module, facts = model.module(seed), model.info
     weights = [module.get_parameter(name).detach().flatten() for name in facts.trained]
-    flat, rest = torch.cat([torch.zeros(0), *weights]), Rest.of(module, seed, facts.trained)
-    if facts.fills_itself and not model.impurity:
+    flat, rest = torch.cat([torch.zeros(0), *weights]), ExtraState.of(module, seed, facts.trained)
+    if facts.fills_itself and not model.why_impure:
         before = Attributes.of(module)
         rest = rest.after_running(model.fill(module), facts.trained, before)
         kept = {path: tree for path, tree in rest.attributes.items() if path not in facts.scratch}

@@ -125,8 +125,8 @@ class Intercept(TorchFunctionMode):
             weights = scores.softmax(-1)
         else:  # a row that is all masked gives zeros
             scores = scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
-            barred = ~attn_mask if attn_mask.dtype == torch.bool else attn_mask == -math.inf
-            empty = (barred | later if is_causal else barred).all(-1, keepdim=True)
+            censored = ~attn_mask if attn_mask.dtype == torch.bool else attn_mask == -math.inf
+            empty = (censored | later if is_causal else censored).all(-1, keepdim=True)
             weights = scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
         return self._dropped(self.saw_attention(scores, weights), dropout_p, site).to(value.dtype) @ value
 

@@ -5,7 +5,15 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from fasticl.models.sequence import CausalConvolution, SequenceModel, Start, head_size, layer_starts, make_norm, uniform
+from fasticl.models.sequence import (
+    CausalConvolution,
+    Initialiser,
+    SequenceModel,
+    head_size,
+    layer_initialisers,
+    make_norm,
+    uniform,
+)
 from fasticl.models.transformer import SwiGlu
 from fasticl.tasks.prompts import Layout
 
@@ -24,7 +32,7 @@ def _unit(x: Tensor) -> Tensor:
     return x * ((x * x).sum(-1, keepdim=True) + 1e-6).rsqrt()
 
 
-class Block(nn.Module):
+class DeltaNetBlock(nn.Module):
     def __init__(self, width: int, heads: int, hidden: int, conv: int) -> None:
         super().__init__()
         self.heads, self.mixer_norm = heads, make_norm("rms", width)
@@ -36,13 +44,13 @@ class Block(nn.Module):
             up, down = nn.Linear(width, 2 * hidden, False), nn.Linear(hidden, width, False)
             self.mlp = nn.Sequential(make_norm("rms", width), up, SwiGlu(), down)
 
-    def starts(self) -> Iterator[Start]:
-        yield from self.conv.starts()
+    def initialisers(self) -> Iterator[Initialiser]:
+        yield from self.conv.initialisers()
         for layer in (self.mixer_norm, self.qkv, self.beta, self.head_norm, self.mix, *self.mlp):
             if isinstance(layer, nn.Linear):
-                yield Start(layer.weight, uniform(layer.in_features), hidden=layer is not self.beta)
+                yield Initialiser(layer.weight, uniform(layer.in_features), hidden=layer is not self.beta)
             else:
-                yield from layer_starts(layer)
+                yield from layer_initialisers(layer)
 
     def forward(self, x: Tensor) -> Tensor:
         normed = self.mixer_norm(x)
@@ -52,7 +60,7 @@ class Block(nn.Module):
         return x + self.mlp(x) if self.mlp else x
 
 
-class DeltaNet(SequenceModel):
+class DeltaNetModel(SequenceModel):
     compiles = False
 
     def __init__(
@@ -66,6 +74,6 @@ class DeltaNet(SequenceModel):
         read_in: str,
         read_out: str,
     ) -> None:
-        blocks = [Block(width, heads, width * mlp_ratio, conv) for _ in range(layers)]
+        blocks = [DeltaNetBlock(width, heads, width * mlp_ratio, conv) for _ in range(layers)]
         super().__init__(layout, width, blocks, "rms", read_in, read_out)
         self.activations = layers * layout.tokens * width * (24 + 4 * mlp_ratio + 2 * width // heads)

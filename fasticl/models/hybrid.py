@@ -7,7 +7,7 @@ from typing import Any
 
 from fasticl.errors import SettingsError
 from fasticl.models import layers as every
-from fasticl.models.sequence import SequenceModel, Start, normal
+from fasticl.models.sequence import Initialiser, SequenceModel, normal
 from fasticl.models.transformer import add_positions
 from fasticl.tasks.prompts import Layout
 
@@ -44,8 +44,8 @@ class Hybrid(SequenceModel):
         for_each_token = width * (24 + 4 * mlp_ratio + 2 * width // heads + expand * (14 + 4 * state))
         self.activations = layers * layout.tokens * (for_each_token + 5 * heads * layout.tokens)
 
-    def starts(self) -> Iterator[Start]:
+    def initialisers(self) -> Iterator[Initialiser]:
         yield from self._embed_starts(normal(self.embed_std if self.layout.symbols else self.layout.features**-0.5))
         if self.position is not None:
-            yield Start(self.position, normal(self.embed_std))
+            yield Initialiser(self.position, normal(self.embed_std))
         yield from self._body_starts()

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from fasticl.models import deltanet, mamba, mamba2, recurrent, transformer
-from fasticl.models.sequence import Start, initialise, normal
+from fasticl.models.sequence import Initialiser, initialise, normal
 from fasticl.settings.setting import choice
 
 
-class Attention(transformer.Block):
+class Attention(transformer.TransformerBlock):
     """The transformer's block: softmax attention, then a ReLU MLP, each after a LayerNorm.
 
     `positions` is 'none', 'rope', 'alibi' or 'alibi-geometric'. With a `mlp_ratio` of 0 it has no MLP.
@@ -23,43 +23,43 @@ class Attention(transformer.Block):
         positions = choice("positions", positions, ("none", "rope", "alibi", "alibi-geometric"))
         switches = transformer.Switches(positions, "softmax", "layer", "relu", True, 0.0, False)
         super().__init__(width, heads, width * mlp_ratio, switches, is_local=False)
-        initialise(self.starts())
+        initialise(self.initialisers())
 
 
-class Mamba(mamba.Block):
+class Mamba(mamba.MixerBlock):
     """Mamba's mixer after a LayerNorm. The state dict of its `mixer` loads into `mamba_ssm.Mamba`."""
 
     def __init__(self, width: int, state: int = 16, conv: int = 4, expand: int = 2) -> None:
-        super().__init__(width, mamba.Mixer(width, expand * width, state, conv), residual=True)
+        super().__init__(width, mamba.MambaMixer(width, expand * width, state, conv), residual=True)
 
 
-class Mamba2(mamba.Block):
+class Mamba2(mamba.MixerBlock):
     """Mamba-2's mixer after a LayerNorm. The state dict of its `mixer` loads into `mamba_ssm.Mamba2`."""
 
     def __init__(self, width: int, heads: int = 2, state: int = 16, conv: int = 4, expand: int = 2) -> None:
-        super().__init__(width, mamba2.Mixer(width, expand * width, heads, state, conv), residual=True)
+        super().__init__(width, mamba2.Mamba2Mixer(width, expand * width, heads, state, conv), residual=True)
 
 
-class DeltaNet(deltanet.Block):
+class DeltaNet(deltanet.DeltaNetBlock):
     """The delta rule, then a SwiGLU MLP, each after an RMSNorm."""
 
     def __init__(self, width: int, heads: int = 2, mlp_ratio: int = 2, conv: int = 4) -> None:
         super().__init__(width, heads, width * mlp_ratio, conv)
-        initialise(self.starts())
+        initialise(self.initialisers())
 
 
-class Lstm(mamba.Block):
+class Lstm(mamba.MixerBlock):
     """One layer of an LSTM after a LayerNorm."""
 
     def __init__(self, width: int) -> None:
-        super().__init__(width, recurrent.Block(nn.LSTM, width, width), residual=True)
+        super().__init__(width, recurrent.RecurrentBlock(nn.LSTM, width, width), residual=True)
 
 
-class Gru(mamba.Block):
+class Gru(mamba.MixerBlock):
     """One layer of a GRU after a LayerNorm."""
 
     def __init__(self, width: int) -> None:
-        super().__init__(width, recurrent.Block(nn.GRU, width, width), residual=True)
+        super().__init__(width, recurrent.RecurrentBlock(nn.GRU, width, width), residual=True)
 
 
 class LinearAttention(nn.Module):
@@ -73,10 +73,10 @@ class LinearAttention(nn.Module):
         self.init_scale = init_scale
         self.query, self.key = (nn.Parameter(torch.empty(heads, rank or width, width)) for _ in range(2))
         self.value = nn.Parameter(torch.empty(heads, width, width))
-        initialise(self.starts())
+        initialise(self.initialisers())
 
-    def starts(self) -> Iterator[Start]:
-        return (Start(parameter, normal(self.init_scale)) for parameter in self.parameters())
+    def initialisers(self) -> Iterator[Initialiser]:
+        return (Initialiser(parameter, normal(self.init_scale)) for parameter in self.parameters())
 
     def forward(self, x: Tensor) -> Tensor:
         is_earlier = torch.ones(x.shape[1], x.shape[1], device=x.device).tril(-1)

@@ -8,7 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu, softplus
 
-from fasticl.models.sequence import CausalConvolution, SequenceModel, Start, initialise, layer_starts, uniform
+from fasticl.models.sequence import (
+    CausalConvolution,
+    Initialiser,
+    SequenceModel,
+    initialise,
+    layer_initialisers,
+    uniform,
+)
 from fasticl.tasks.prompts import Layout
 
 
@@ -17,8 +24,8 @@ def step_bias(u: Tensor) -> Tensor:
     return torch.expm1(0.001 * 100 ** u.double()).log()
 
 
-class Mixer(nn.Module):
-    """Its state dict loads into `mamba_ssm.Mamba`, and that one's into this."""
+class MambaMixer(nn.Module):
+    """Its state dict loads into `mamba_ssm.MambaModel`, and that one's into this."""
 
     def __init__(self, width: int, channels: int, state: int, conv: int) -> None:
         super().__init__()
@@ -27,19 +34,19 @@ class Mixer(nn.Module):
         self.conv1d = CausalConvolution(channels, conv)
         self.x_proj, self.dt_proj = nn.Linear(channels, self.rank + 2 * state, False), nn.Linear(self.rank, channels)
         self.A_log, self.D = nn.Parameter(torch.zeros(channels, state)), nn.Parameter(torch.ones(channels))
-        initialise(self.starts())
+        initialise(self.initialisers())
 
-    def starts(self) -> Iterator[Start]:
+    def initialisers(self) -> Iterator[Initialiser]:
         """State n starts by decaying at rate n + 1."""
         width, channels = self.out_proj.weight.shape
-        yield Start(self.in_proj.weight, uniform(width), hidden=True)
-        yield from self.conv1d.starts()
-        yield Start(self.x_proj.weight, uniform(channels), hidden=True)
-        yield Start(self.dt_proj.weight, uniform(self.rank))
-        yield Start(self.dt_proj.bias, step_bias)
-        yield Start(self.A_log, lambda u: torch.arange(1, self.state + 1).log().expand_as(u))
-        yield Start(self.D, torch.ones_like)
-        yield Start(self.out_proj.weight, uniform(channels), hidden=True)
+        yield Initialiser(self.in_proj.weight, uniform(width), hidden=True)
+        yield from self.conv1d.initialisers()
+        yield Initialiser(self.x_proj.weight, uniform(channels), hidden=True)
+        yield Initialiser(self.dt_proj.weight, uniform(self.rank))
+        yield Initialiser(self.dt_proj.bias, step_bias)
+        yield Initialiser(self.A_log, lambda u: torch.arange(1, self.state + 1).log().expand_as(u))
+        yield Initialiser(self.D, torch.ones_like)
+        yield Initialiser(self.out_proj.weight, uniform(channels), hidden=True)
 
     def forward(self, x: Tensor) -> Tensor:
         x, z = self.in_proj(x).chunk(2, dim=-1)
@@ -53,20 +60,20 @@ class Mixer(nn.Module):
         return self.out_proj((torch.stack(read, dim=1) + self.D * u) * silu(z))
 
 
-class Block(nn.Module):
+class MixerBlock(nn.Module):
     def __init__(self, width: int, mixer: Any, residual: bool) -> None:
         super().__init__()
         self.norm, self.mixer = nn.LayerNorm(width) if residual else None, mixer
 
-    def starts(self) -> Iterator[Start]:
-        yield from layer_starts(self.norm)
-        yield from self.mixer.starts()
+    def initialisers(self) -> Iterator[Initialiser]:
+        yield from layer_initialisers(self.norm)
+        yield from self.mixer.initialisers()
 
     def forward(self, x: Tensor) -> Tensor:
         return self.mixer(x) if self.norm is None else x + self.mixer(self.norm(x))
 
 
-class Mamba(SequenceModel):
+class MambaModel(SequenceModel):
     compiles = False
 
     def __init__(
@@ -74,6 +81,6 @@ class Mamba(SequenceModel):
         read_out: str,
     ) -> None:  # fmt: skip
         residual = block == "residual"
-        blocks = [Block(width, Mixer(width, expand * width, state, conv), residual) for _ in range(layers)]
+        blocks = [MixerBlock(width, MambaMixer(width, expand * width, state, conv), residual) for _ in range(layers)]
         super().__init__(layout, width, blocks, "layer" if residual else "none", read_in, read_out)
         self.activations = layers * layout.tokens * expand * width * (14 + 4 * state)

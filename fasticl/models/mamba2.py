@@ -7,21 +7,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu, softplus
 
-from fasticl.models.mamba import Block, step_bias
+from fasticl.models.mamba import MixerBlock, step_bias
 from fasticl.models.sequence import (
     CausalConvolution,
+    Initialiser,
     SequenceModel,
-    Start,
     head_size,
     initialise,
-    layer_starts,
+    layer_initialisers,
     uniform,
 )
 from fasticl.tasks.prompts import Layout
 
 
-class Mixer(nn.Module):
-    """Its state dict loads into `mamba_ssm.Mamba2`, and that one's into this."""
+class Mamba2Mixer(nn.Module):
+    """Its state dict loads into `mamba_ssm.Mamba2Model`, and that one's into this."""
 
     def __init__(self, width: int, channels: int, heads: int, state: int, conv: int) -> None:
         super().__init__()
@@ -31,16 +31,16 @@ class Mixer(nn.Module):
         self.conv1d = CausalConvolution(channels + 2 * state, conv)
         self.dt_bias, self.A_log, self.D = (nn.Parameter(torch.zeros(heads)) for _ in range(3))
         self.norm, self.out_proj = nn.RMSNorm(channels, eps=1e-5), nn.Linear(channels, width, False)
-        initialise(self.starts())
+        initialise(self.initialisers())
 
-    def starts(self) -> Iterator[Start]:
-        yield Start(self.in_proj.weight, uniform(self.in_proj.in_features), hidden=True)
-        yield from self.conv1d.starts()
-        yield Start(self.dt_bias, step_bias)
-        yield Start(self.A_log, lambda u: (1 + 15 * u).log())  # rates of decay from 1 to 16
-        yield Start(self.D, torch.ones_like)
-        yield from layer_starts(self.norm)
-        yield Start(self.out_proj.weight, uniform(self.channels), hidden=True)
+    def initialisers(self) -> Iterator[Initialiser]:
+        yield Initialiser(self.in_proj.weight, uniform(self.in_proj.in_features), hidden=True)
+        yield from self.conv1d.initialisers()
+        yield Initialiser(self.dt_bias, step_bias)
+        yield Initialiser(self.A_log, lambda u: (1 + 15 * u).log())  # rates of decay from 1 to 16
+        yield Initialiser(self.D, torch.ones_like)
+        yield from layer_initialisers(self.norm)
+        yield Initialiser(self.out_proj.weight, uniform(self.channels), hidden=True)
 
     def forward(self, x: Tensor) -> Tensor:
         z, mixed, dt = self.in_proj(x).split([self.channels, self.channels + 2 * self.state, self.heads], dim=-1)
@@ -53,12 +53,14 @@ class Mixer(nn.Module):
         return self.out_proj(self.norm(y.transpose(1, 2).flatten(2) * silu(z)))
 
 
-class Mamba2(SequenceModel):
+class Mamba2Model(SequenceModel):
     def __init__(
         self, layout: Layout, layers: int, width: int, heads: int, state: int, conv: int, expand: int, block: str,
         read_in: str, read_out: str,
     ) -> None:  # fmt: skip
         residual = block == "residual"
-        blocks = [Block(width, Mixer(width, expand * width, heads, state, conv), residual) for _ in range(layers)]
+        blocks = [
+            MixerBlock(width, Mamba2Mixer(width, expand * width, heads, state, conv), residual) for _ in range(layers)
+        ]
         super().__init__(layout, width, blocks, "layer" if residual else "none", read_in, read_out)
         self.activations = layers * layout.tokens * (14 * expand * width + 5 * heads * layout.tokens)

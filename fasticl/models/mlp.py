@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from fasticl.models.sequence import SequenceModel, Start, layer_starts, normal
+from fasticl.models.sequence import Initialiser, SequenceModel, layer_initialisers, normal
 from fasticl.tasks.prompts import Layout
 
 
@@ -16,8 +16,8 @@ class _FirstLayer(nn.Module):
         super().__init__()
         self.weight, self.bias = nn.Parameter(torch.zeros(tokens, features, width)), nn.Parameter(torch.zeros(width))
 
-    def starts(self) -> Iterator[Start]:
-        return layer_starts(self, normal((2 / self.weight.shape[:2].numel()) ** 0.5))
+    def initialisers(self) -> Iterator[Initialiser]:
+        return layer_initialisers(self, normal((2 / self.weight.shape[:2].numel()) ** 0.5))
 
     def forward(self, x: Tensor) -> Tensor:
         each = torch.einsum("btf,tfw->btw", x, self.weight[: x.shape[1]])
@@ -25,8 +25,8 @@ class _FirstLayer(nn.Module):
 
 
 class _HiddenLayer(nn.Linear):
-    def starts(self) -> Iterator[Start]:
-        return layer_starts(self, normal((2 / self.in_features) ** 0.5), hidden=True)
+    def initialisers(self) -> Iterator[Initialiser]:
+        return layer_initialisers(self, normal((2 / self.in_features) ** 0.5), hidden=True)
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x).relu()

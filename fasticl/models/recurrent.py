@@ -6,20 +6,20 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from fasticl.models.sequence import SequenceModel, Start, uniform
+from fasticl.models.sequence import Initialiser, SequenceModel, uniform
 from fasticl.tasks.prompts import Layout
 
 
-class Block(nn.Module):
+class RecurrentBlock(nn.Module):
     """`rnn` holds the parameters. Its loop is written out here, since vmap cannot stack torch.nn's."""
 
     def __init__(self, layer: Any, inputs: int, width: int) -> None:
         super().__init__()
         self.rnn = layer(inputs, width, batch_first=True)
 
-    def starts(self) -> Iterator[Start]:
+    def initialisers(self) -> Iterator[Initialiser]:
         for parameter in (self.rnn.weight_ih_l0, self.rnn.bias_ih_l0, self.rnn.weight_hh_l0, self.rnn.bias_hh_l0):
-            yield Start(parameter, uniform(self.rnn.hidden_size), hidden=parameter.ndim == 2)
+            yield Initialiser(parameter, uniform(self.rnn.hidden_size), hidden=parameter.ndim == 2)
 
     def forward(self, x: Tensor) -> Tensor:
         rnn, states = self.rnn, []
@@ -48,16 +48,16 @@ class Recurrent(SequenceModel):
 
     def __init__(self, layout: Layout, layers: int, width: int, read_out: str, direct_input: bool) -> None:
         inputs = [layout.features if direct_input else width, *[width] * (layers - 1)]
-        blocks = [Block(self.layer, size, width) for size in inputs]
+        blocks = [RecurrentBlock(self.layer, size, width) for size in inputs]
         super().__init__(layout, width, blocks, norm="none", read_out=read_out)
         if direct_input:
             self.embed = nn.Identity()
         self.activations = layers * layout.tokens * width * 20
 
 
-class Lstm(Recurrent):
+class LstmModel(Recurrent):
     layer = nn.LSTM
 
 
-class Gru(Recurrent):
+class GruModel(Recurrent):
     layer = nn.GRU

@@ -12,12 +12,12 @@ from fasticl.errors import SettingsError
 from fasticl.interception.attention_maps import Maps
 from fasticl.tasks.evaluation import Trace
 from fasticl.tasks.heads import Head
-from fasticl.tasks.prompts import LARGEST_ONE_HOT, Layout
+from fasticl.tasks.prompts import MAX_ONE_HOT, Layout
 
 Init = Callable[[Tensor], Tensor]  # from uniform numbers of the parameter's shape
 
 
-class Start(NamedTuple):
+class Initialiser(NamedTuple):
     """How a parameter begins."""
 
     parameter: Tensor
@@ -34,21 +34,23 @@ def uniform(fan_in: int) -> Init:
     return lambda u: (2 * u - 1) / math.sqrt(fan_in)
 
 
-def layer_starts(layer: nn.Module | None, init: Init = torch.ones_like, hidden: bool = False) -> Iterator[Start]:
+def layer_initialisers(
+    layer: nn.Module | None, init: Init = torch.ones_like, hidden: bool = False
+) -> Iterator[Initialiser]:
     """Of a linear layer, an embedding or (by default) a norm, if there is one. A bias starts at zero."""
     for name, parameter in layer.named_parameters() if layer else ():
-        yield Start(parameter, init, hidden) if name == "weight" else Start(parameter, torch.zeros_like)
+        yield Initialiser(parameter, init, hidden) if name == "weight" else Initialiser(parameter, torch.zeros_like)
 
 
-def torch_starts(layer: Any) -> Iterator[Start]:
+def torch_initialisers(layer: Any) -> Iterator[Initialiser]:
     """As nn.Linear starts by default."""
-    return (Start(parameter, uniform(layer.in_features)) for parameter in layer.parameters())
+    return (Initialiser(parameter, uniform(layer.in_features)) for parameter in layer.parameters())
 
 
 @torch.no_grad()
-def initialise(starts: Iterable[Start]) -> None:
+def initialise(initialisers: Iterable[Initialiser]) -> None:
     """From PyTorch's global generator, for a layer in a module of a user's."""
-    for parameter, init, _ in starts:
+    for parameter, init, _ in initialisers:
         if not parameter.is_meta:
             parameter.copy_(init(torch.rand_like(parameter).clamp(min=2**-24)))
 
@@ -64,10 +66,10 @@ def make_norm(kind: str, width: int) -> nn.Module:
     return {"layer": nn.LayerNorm, "rms": nn.RMSNorm, "none": nn.Identity}[kind](width, eps=1e-5)
 
 
-class TestDropout(nn.Dropout):
+class AlwaysOnDropout(nn.Dropout):
     """Stays on in eval mode."""
 
-    def train(self, mode: bool = True) -> "TestDropout":
+    def train(self, mode: bool = True) -> "AlwaysOnDropout":
         return self
 
 
@@ -77,8 +79,8 @@ class CausalConvolution(nn.Conv1d):
     def __init__(self, channels: int, taps: int, bias: bool = True) -> None:
         super().__init__(channels, channels, taps, groups=channels, padding=taps - 1, bias=bias)
 
-    def starts(self) -> Iterator[Start]:
-        return (Start(parameter, uniform(self.kernel_size[0])) for parameter in self.parameters())
+    def initialisers(self) -> Iterator[Initialiser]:
+        return (Initialiser(parameter, uniform(self.kernel_size[0])) for parameter in self.parameters())
 
     def forward(self, x: Tensor) -> Tensor:
         return silu(super().forward(x.mT)[..., : x.shape[1]].mT)
@@ -91,7 +93,7 @@ class Embedding(nn.Embedding):
         nn.init.zeros_(self.weight)  # the default takes seconds to load on the meta device
 
     def forward(self, tokens: Tensor) -> Tensor:
-        if self.num_embeddings > LARGEST_ONE_HOT:
+        if self.num_embeddings > MAX_ONE_HOT:
             return super().forward(tokens.long())
         return one_hot(tokens.long(), self.num_embeddings).to(self.weight.dtype) @ self.weight
 
@@ -119,24 +121,24 @@ class SequenceModel(nn.Module):
         self.norm = make_norm(norm, width)
         self.readout: nn.Module = nn.Linear(width, layout.outputs)
 
-    def starts(self) -> Iterator[Start]:
+    def initialisers(self) -> Iterator[Initialiser]:
         """Every parameter, in the order of the flat buffer. Each block lists its own."""
         yield from self._embed_starts(normal(1) if self.layout.symbols else uniform(self.layout.features))
         yield from self._body_starts()
 
-    def _body_starts(self) -> Iterator[Start]:
+    def _body_starts(self) -> Iterator[Initialiser]:
         for block in self.blocks:
-            yield from block.starts()  # type: ignore[operator]
-        yield from layer_starts(self.norm)
+            yield from block.initialisers()  # type: ignore[operator]
+        yield from layer_initialisers(self.norm)
         yield from self._readout_starts(uniform(self.width))
 
-    def _embed_starts(self, plain: Init) -> Iterator[Start]:
-        return torch_starts(self.embed) if self.read_in == "torch" else layer_starts(self.embed, plain)
+    def _embed_starts(self, plain: Init) -> Iterator[Initialiser]:
+        return torch_initialisers(self.embed) if self.read_in == "torch" else layer_initialisers(self.embed, plain)
 
-    def _readout_starts(self, plain: Init) -> Iterator[Start]:
-        return torch_starts(self.readout) if self.read_out == "torch" else layer_starts(self.readout, plain)
+    def _readout_starts(self, plain: Init) -> Iterator[Initialiser]:
+        return torch_initialisers(self.readout) if self.read_out == "torch" else layer_initialisers(self.readout, plain)
 
-    def adjust_start(self, weights: dict[str, Tensor]) -> None:
+    def adjust_initial_weights(self, weights: dict[str, Tensor]) -> None:
         """May change the initial weights, in place, once `starts` has drawn them."""
 
     def hidden_states(self, inputs: Tensor) -> list[Tensor]:

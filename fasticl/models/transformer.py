@@ -9,7 +9,15 @@ from torch import Tensor, nn
 from torch.nn.functional import elu, scaled_dot_product_attention, silu
 
 from fasticl.errors import SettingsError
-from fasticl.models.sequence import SequenceModel, Start, TestDropout, head_size, layer_starts, make_norm, normal
+from fasticl.models.sequence import (
+    AlwaysOnDropout,
+    Initialiser,
+    SequenceModel,
+    head_size,
+    layer_initialisers,
+    make_norm,
+    normal,
+)
 from fasticl.settings.catalog import planted_pairs
 from fasticl.tasks.prompts import Layout
 
@@ -83,7 +91,7 @@ class Switches(NamedTuple):
     test_dropout: bool
 
 
-class Block(nn.Module):
+class TransformerBlock(nn.Module):
     def __init__(self, width: int, heads: int, hidden: int, switches: Switches, is_local: bool) -> None:
         super().__init__()
         if head_size(width, heads) % 2 and switches.positions == "rope":
@@ -98,7 +106,7 @@ class Block(nn.Module):
             self.slopes = [local + further for local, further in zip(self.slopes, alibi)]
         self.attention_norm = make_norm(switches.norm, width)
         self.qkv, self.mix = nn.Linear(width, 3 * width, switches.qkv_bias), nn.Linear(width, width)
-        self.drop_map = (TestDropout if switches.test_dropout else nn.Dropout)(switches.dropout)
+        self.drop_map = (AlwaysOnDropout if switches.test_dropout else nn.Dropout)(switches.dropout)
         self.drop = nn.Dropout(switches.dropout)
         if hidden:
             self.activation = {"relu": nn.ReLU(), "gelu": nn.GELU("tanh"), "swiglu": SwiGlu()}[switches.activation]
@@ -106,14 +114,14 @@ class Block(nn.Module):
             self.up = nn.Linear(width, 2 * hidden if switches.activation == "swiglu" else hidden)
             self.down = nn.Linear(hidden, width)
 
-    def starts(
+    def initialisers(
         self, std: Callable[[int], float] = lambda fan_in: fan_in**-0.5, branch_scale: float = 1
-    ) -> Iterator[Start]:
+    ) -> Iterator[Initialiser]:
         mlp = [(self.mlp_norm, self.up, self.down)] if self.hidden else []
         for norm, inner, outer in [(self.attention_norm, self.qkv, self.mix), *mlp]:
-            yield from layer_starts(norm)
-            yield from layer_starts(inner, normal(std(inner.in_features)), hidden=True)
-            yield from layer_starts(outer, normal(std(outer.in_features) * branch_scale), hidden=True)
+            yield from layer_initialisers(norm)
+            yield from layer_initialisers(inner, normal(std(inner.in_features)), hidden=True)
+            yield from layer_initialisers(outer, normal(std(outer.in_features) * branch_scale), hidden=True)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         positions = self.switches.positions
@@ -145,7 +153,9 @@ class Transformer(SequenceModel):
         positions: str, attention: str, norm: str, local_layers: int,
     ) -> None:  # fmt: skip
         switches = Switches(positions, attention, norm, activation, qkv_bias, dropout, test_dropout)
-        blocks = [Block(width, heads, width * mlp_ratio, switches, layer < local_layers) for layer in range(layers)]
+        blocks = [
+            TransformerBlock(width, heads, width * mlp_ratio, switches, layer < local_layers) for layer in range(layers)
+        ]
         super().__init__(layout, width, blocks, norm, read_in, read_out)
         self.dropout = nn.Dropout(dropout if embed_dropout else 0)
         add_positions(self, positions)
@@ -157,18 +167,18 @@ class Transformer(SequenceModel):
     def _std(self, fan_in: int) -> float:
         return self.init_scale / math.sqrt(fan_in if self.init == "fan-in" else 1)
 
-    def starts(self) -> Iterator[Start]:
+    def initialisers(self) -> Iterator[Initialiser]:
         yield from self._embed_starts(
             normal(self.embed_std if self.layout.symbols else self._std(self.layout.features))
         )
         if self.position is not None:
-            yield Start(self.position, normal(self.embed_std))
+            yield Initialiser(self.position, normal(self.embed_std))
         for block in self.blocks:
-            yield from block.starts(self._std, self.branch_scale)  # type: ignore[operator]
-        yield from layer_starts(self.norm)
+            yield from block.initialisers(self._std, self.branch_scale)  # type: ignore[operator]
+        yield from layer_initialisers(self.norm)
         yield from self._readout_starts(normal(self.readout_std))
 
-    def adjust_start(self, weights: dict[str, Tensor]) -> None:
+    def adjust_initial_weights(self, weights: dict[str, Tensor]) -> None:
         """Makes the first head look at the previous token, which training otherwise waits for on a long plateau.
 
         A quarter of the stream, up to 8 coordinates, holds sinusoids of the position and nothing else. The head's

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 
-class State(NamedTuple):
+class TrainingState(NamedTuple):
     """Flat buffers, each [P] for a model or [M, P] for a stack. An optimiser keeps what it likes in the last two."""
 
     params: Tensor
-    mean: Tensor
-    square: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
 
     @classmethod
-    def of_weights(cls, params: Tensor) -> "State":
+    def of_weights(cls, params: Tensor) -> "TrainingState":
         """With an optimiser that has taken no step."""
         return cls(params, params.new_zeros(params.shape), params.new_zeros(params.shape))
 
@@ -37,7 +37,7 @@ class Optimiser:
     """Each further field is a setting of `catalog.OPTIMISER`, and holds every model's value, [M, 1] in fp64."""
 
     hidden: list[Matrix]
-    spared: int  # this many weights, at the buffer's end, do not decay
+    no_decay: int  # this many weights, at the buffer's end, do not decay
     clip: Tensor
     weight_decay: Tensor
 
@@ -52,8 +52,8 @@ class Optimiser:
 
     def decayed(self, params: Tensor, lr: Tensor) -> Tensor:
         shrunk = params * (1 - lr * self.weight_decay.float())
-        return torch.cat([shrunk[:, : -self.spared], params[:, -self.spared :]], dim=1) if self.spared else shrunk
+        return torch.cat([shrunk[:, : -self.no_decay], params[:, -self.no_decay :]], dim=1) if self.no_decay else shrunk
 
-    def update(self, state: State, grads: Tensor, lr: Tensor, step: Tensor) -> Tensor:
+    def update(self, state: TrainingState, grads: Tensor, lr: Tensor, step: Tensor) -> Tensor:
         """One step, in place, at rates `lr` [M, 1]; `step` counts from 0. Returns the gradients' norms [M, 1]."""
         raise NotImplementedError

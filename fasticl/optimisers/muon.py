@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fasticl.optimisers.adamw import AdamW
-from fasticl.optimisers.base import Matrix, State
-from fasticl_kernels.newton_schulz import RATE_SCALE, orthogonalise_reference
+from fasticl.optimisers.base import Matrix, TrainingState
+from fasticl_kernels.newton_schulz import LR_SCALE, orthogonalise_reference
 
 
 class Muon(AdamW):
@@ -26,11 +26,11 @@ class Muon(AdamW):
             momentum, gradient = (torch.cat([flat[:, matrix.place] for matrix in alike], 1) for flat in (mean, grads))
             ahead = momentum.lerp(self.clipped(gradient, norm), (1 - self.beta1).float())
             directions = orthogonalise_reference(ahead.unflatten(1, (len(alike), *shape))).flatten(2)
-            yield from zip(alike, (lr[:, None] * (RATE_SCALE * math.sqrt(max(shape))) * directions).unbind(1))
+            yield from zip(alike, (lr[:, None] * (LR_SCALE * math.sqrt(max(shape))) * directions).unbind(1))
 
-    def update(self, state: State, grads: Tensor, lr: Tensor, step: Tensor) -> Tensor:
+    def update(self, state: TrainingState, grads: Tensor, lr: Tensor, step: Tensor) -> Tensor:
         decayed = self.decayed(state.params, lr)
         norm = super().update(state, grads, lr, step)  # its mean is the momentum
-        for matrix, move in self.moves(self.hidden, state.mean, grads, norm, lr):
+        for matrix, move in self.moves(self.hidden, state.exp_avg, grads, norm, lr):
             state.params[:, matrix.place] = decayed[:, matrix.place] - move
         return norm

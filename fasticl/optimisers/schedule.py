@@ -7,13 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-RATE_SETTINGS = "lr", "warmup", "schedule", "decay", "steps"  # all that `learning_rates` reads
+SCHEDULE_SETTINGS = "lr", "warmup", "schedule", "decay", "steps"  # all that `learning_rates` reads
 
 
-def learning_rates(settings: dict[str, Any], steps: range, first: int = 0, rate_before: float = math.inf) -> Tensor:
+def learning_rates(
+    settings: dict[str, Any], steps: range, first: int = 0, previous_learning_rate: float = math.inf
+) -> Tensor:
     """For a cell's settings. Steps count from 0.
 
-    A run that goes on with its optimiser from step `first` warms up only from `rate_before`, the last that it had.
+    A run that goes on with its optimiser from step `first` warms up only from `previous_learning_rate`, the last that it had.
     """
     step = np.arange(steps.start, steps.stop, dtype=np.float64)
     warmup = max(settings["warmup"], 1)
@@ -24,5 +26,5 @@ def learning_rates(settings: dict[str, Any], steps: range, first: int = 0, rate_
         "cosine": lambda: (1 - np.cos(np.pi * left)) / 2,
         "inverse-sqrt": lambda: np.sqrt(warmup / (step + 1)),
     }[settings["schedule"]]()
-    rising = np.minimum((step + 1) / warmup, rate_before / settings["lr"] + (step - first + 1) / warmup)
+    rising = np.minimum((step + 1) / warmup, previous_learning_rate / settings["lr"] + (step - first + 1) / warmup)
     return torch.from_numpy(settings["lr"] * np.minimum(rising, after)).float()

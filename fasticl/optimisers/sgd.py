@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from fasticl.optimisers.base import Optimiser, State
+from fasticl.optimisers.base import Optimiser, TrainingState
 
 
 class Sgd(Optimiser):
-    def update(self, state: State, grads: Tensor, lr: Tensor, step: Tensor) -> Tensor:
+    def update(self, state: TrainingState, grads: Tensor, lr: Tensor, step: Tensor) -> Tensor:
         norm = grads.norm(dim=1, keepdim=True)
         state.params.copy_(self.decayed(state.params, lr) - lr * self.clipped(grads, norm))
         return norm

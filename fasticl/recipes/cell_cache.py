@@ -9,7 +9,7 @@ from fasticl.store.folder import Folder
 from fasticl.store.state import FINISHED
 
 
-class Lenders:
+class CellCache:
     """The finished cells of some folders, of built-in tasks and models, and of one precision if that is given.
 
     A cell's id is a digest of all that makes its model, so it is the same in any folder.
@@ -32,7 +32,7 @@ class Lenders:
     def has(self, cell: Cell) -> bool:
         return cell.id in self._cells
 
-    def lend(self, cells: Sequence[Cell], folder: Folder) -> None:
+    def copy_into(self, cells: Sequence[Cell], folder: Folder) -> None:
         """Copies those of the cells that it has, unless the folder has finished them."""
         for cell in filter(self.has, cells):
             source, snapshots = self._cells[cell.id]

@@ -11,11 +11,11 @@ import pandas as pd
 from fasticl.errors import SettingsError
 from fasticl.recipes.measures import Measure, Reading, Wanted
 from fasticl.results.describe import describe_models
-from fasticl.results.median import MISSING, SeedValue, at_their_worst, ends, looks, typical
+from fasticl.results.median import MISSING, SeedValue, at_their_worst, ends, median_interval, seeds_per_look
 from fasticl.results.results import Results
 from fasticl.results.select import picked
 from fasticl.results.table import OpenKeyError
-from fasticl.settings.setting import counted, describe
+from fasticl.settings.setting import format_settings, pluralise
 
 RELATIONS = ("below", "above", "near")
 HOLDS, FAILS, UNDECIDED, NOT_TESTABLE = "holds", "fails", "undecided", "not testable at this preset"
@@ -63,7 +63,7 @@ class Claim:
         unmet = [
             name for name, needed in self.needs.items() if len(picked(values[name], name, needed)) < len(values[name])
         ]
-        return describe(self.needs, unmet)
+        return format_settings(self.needs, unmet)
 
     def outcome(self, gaps: Sequence[SeedValue]) -> str:
         """From each seed's measure less `against`. The whole interval must lie on one side, and NaN lies on none."""
@@ -76,11 +76,11 @@ class Claim:
 
     def next_look(self, gaps: Sequence[SeedValue]) -> int:
         """The fewest of the seeds, in order, that decide it or still may. Those past `gaps` are yet to be trained."""
-        hoped = [_ANY_VALUE if gap.barred == MISSING else gap for gap in gaps]
-        for seeds in looks():
+        hoped = [_ANY_VALUE if gap.censored == MISSING else gap for gap in gaps]
+        for seeds in seeds_per_look():
             if self.outcome((hoped + [_ANY_VALUE] * seeds)[:seeds]) != UNDECIDED:
                 return seeds
-        return looks()[-1]
+        return seeds_per_look()[-1]
 
     def judge(self, results: Results) -> Verdict:
         """On all the seeds of `results`."""
@@ -100,7 +100,7 @@ class Evidence:
             raise OpenKeyError(f"Its measure would span several values of {' and '.join(dict.fromkeys(axes))}.")
         self._readings = [Reading(measure, results) for measure in claim.measures]
         self.seeds = sorted({seed for reading in self._readings for seed in reading.seeds})
-        control = results.select("cells", claim.control).cell_indices if claim.control else []
+        control = results.select("cells", claim.control).row_cell_indices if claim.control else []
         self._control = pd.Index(control, dtype=int)
 
     def gaps(self, seeds: Sequence[int]) -> list[SeedValue]:
@@ -122,7 +122,7 @@ class Evidence:
 
     def begun(self, seeds: Sequence[int]) -> list[int]:
         """The seeds up to the last that has a value."""
-        known = [rank for rank, gap in enumerate(self.gaps(seeds), 1) if gap.barred != MISSING]
+        known = [rank for rank, gap in enumerate(self.gaps(seeds), 1) if gap.censored != MISSING]
         return list(seeds[: max(known, default=0)])
 
     def is_on_a_plateau(self, seeds: Sequence[int]) -> bool:
@@ -130,7 +130,7 @@ class Evidence:
         begun = self.begun(seeds)
         unsettled, cells = self._unsettled(begun)
         is_trained = self._of(self._control, begun).difference(self._results.finished).empty
-        return len(begun) >= looks()[0] and is_trained and 0 < cells <= 2 * unsettled
+        return len(begun) >= seeds_per_look()[0] and is_trained and 0 < cells <= 2 * unsettled
 
     def _unsettled(self, seeds: Sequence[int]) -> tuple[int, int]:
         """How many of the models that the claim rests on have not settled, and how many there are.
@@ -144,27 +144,27 @@ class Evidence:
             rests_on_both = claim.relation == "near" or claim.outcome(self.gaps(seeds)) == FAILS
             readings = self._readings if rests_on_both else self._readings[:1]
             groups = [self._of(reading.cells.index, seeds).intersection(done) for reading in readings]
-        settled = done.difference(self._results.unsettled.index)
+        settled = done.difference(self._results.not_converged.index)
         counts = [(len(cells.difference(settled)), len(cells)) for cells in groups]
         return max(counts, key=lambda count: count[0] / max(count[1], 1))
 
     def _numbers(self, seeds: Sequence[int], gaps: Sequence[SeedValue]) -> str:
         words = " against ".join(_text([reading.value(seed) for seed in seeds]) for reading in self._readings)
-        has_difference = len(self._readings) > 1 and math.isfinite(typical(gaps).value)
+        has_difference = len(self._readings) > 1 and math.isfinite(median_interval(gaps).value)
         return f"{words}; difference {_text(gaps)}" if has_difference else words
 
     def verdict(self, seeds: Sequence[int]) -> Verdict:
         claim, results, gaps = self.claim, self._results, self.gaps(seeds)
-        outcome, barred = claim.outcome(gaps), Counter(gap.barred for gap in gaps if gap.barred)
-        notes = [counted(len(seeds), "seed")]
-        notes += [f"{reason}: {count}" for reason, count in barred.items()]
-        if len(seeds) < looks()[0]:
-            notes.append(f"a verdict needs {looks()[0]}")
+        outcome, censored = claim.outcome(gaps), Counter(gap.censored for gap in gaps if gap.censored)
+        notes = [pluralise(len(seeds), "seed")]
+        notes += [f"{reason}: {count}" for reason, count in censored.items()]
+        if len(seeds) < seeds_per_look()[0]:
+            notes.append(f"a verdict needs {seeds_per_look()[0]}")
         unsettled, cells = self._unsettled(seeds)
         if claim.control and not cells:
             outcome = UNDECIDED
-            notes.append(f"no control model has {describe(claim.control)}")
-        elif unsettled and barred[MISSING] < len(seeds):
+            notes.append(f"no control model has {format_settings(claim.control)}")
+        elif unsettled and censored[MISSING] < len(seeds):
             outcome = UNDECIDED if 2 * unsettled >= cells else outcome
             notes.append(f"{unsettled} of {cells} {'control ' if claim.control else ''}models have not settled")
         if lacking := claim.lacks([results.manifest.settings(cell_id) for cell_id in results.cell_ids]):
@@ -185,16 +185,16 @@ def _number(value: float) -> str:
 
 def _entry(value: SeedValue) -> float | str:
     if math.isnan(value.number):
-        return value.barred
+        return value.censored
     if math.isinf(value.number):
         return f"above {_number(value.low)}" if value.number > 0 else f"below {_number(value.high)}"
     return float(f"{value.number:.6g}")
 
 
 def _text(values: Sequence[SeedValue]) -> str:
-    interval = typical(values)
+    interval = median_interval(values)
     if math.isnan(interval.value):
-        return "no data" if all(value.barred == MISSING for value in values) else "no value"
+        return "no data" if all(value.censored == MISSING for value in values) else "no value"
     if math.isinf(interval.value):
         return "never" if interval.value > 0 else "from the start"
     is_bounded = math.isfinite(interval.low) or math.isfinite(interval.high)

@@ -11,20 +11,20 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from fasticl.errors import FasticlError, SettingsError
+from fasticl.errors import FasticlError, RecipeError, SettingsError
 from fasticl.grid import components
 from fasticl.grid.cell import Settings
 from fasticl.grid.grid import Grid
 from fasticl.grid.machine import default_preset
 from fasticl.recipes.reading import build, read_toml, sections
-from fasticl.runs.options import RUN_OPTIONS, Options, eval_options
+from fasticl.runs.options import RUN_OPTIONS, TrainOptions, eval_options
 from fasticl.settings import catalog
-from fasticl.settings.setting import choice, listed, reject_unknown, suggest
+from fasticl.settings.setting import as_list, choice, reject_unknown, suggest
 from fasticl.store.evaluations import table_name
 from fasticl.store.manifest import StoredRecipe
 
 if TYPE_CHECKING:
-    from fasticl.runs.train import Training
+    from fasticl.runs.train import GridTraining
 
 _FOLDER = Path(__file__).parent
 _SECTIONS = ("description", "eval", "figure", "claim", "variants", *catalog.PRESETS)
@@ -37,8 +37,8 @@ _EVAL_KEYS = (
     "step",
     "probe",
     "ablate",
-    *catalog.QUESTION_ALIASES,
-    *(q.name for q in catalog.QUESTIONS),
+    *catalog.EVALUATION_ALIASES,
+    *(q.name for q in catalog.EVALUATION_SETTINGS),
 )
 
 
@@ -51,7 +51,7 @@ class RecipeDefinition:
         try:
             self._load(catalog.canonical(table, _KEYS), preset, catalog.canonical(overrides, _KEYS))
         except SettingsError as error:
-            raise SettingsError(f"{self.path.name}: {error}") from None
+            raise RecipeError(f"{self.path.name}: {error}") from None
 
     @staticmethod
     def built_in() -> dict[str, Path]:
@@ -73,14 +73,14 @@ class RecipeDefinition:
 
         preset, merged = _merged(table, preset, overrides)
         for role in {"task", "model"} & merged.keys() - overrides.keys():  # a user's file lies beside the recipe
-            files = [str(self.path.parent / one.strip()) if ":" in str(one) else one for one in listed(merged[role])]
+            files = [str(self.path.parent / one.strip()) if ":" in str(one) else one for one in as_list(merged[role])]
             merged[role] = files[0] if len(files) == 1 and role == "task" else files
         self.description = str(merged.get("description", ""))
         self.evals = [catalog.canonical(asked, _EVAL_KEYS) for asked in sections(merged, "eval")]
         self.charts = [build(Chart, keys, "[[figure]]") for keys in sections(merged, "figure")]
         self.claims = [build(Claim, keys, "[[claim]]") for keys in sections(merged, "claim")]
         merged.setdefault("out", os.path.join("runs", f"{self.path.stem}-{preset}"))
-        self.options = Options(**{key: merged[key] for key in RUN_OPTIONS if key in merged})
+        self.options = TrainOptions(**{key: merged[key] for key in RUN_OPTIONS if key in merged})
         settings = {key: value for key, value in merged.items() if key not in (*_SECTIONS, *RUN_OPTIONS, "preset")}
         if "model" in overrides:
             settings = _without_other_models(settings, overrides)
@@ -99,11 +99,11 @@ class RecipeDefinition:
         return [eval_options(**asked) for asked in self.evals]
 
     def _check_evals(self) -> None:
-        from fasticl.evaluation.request import Questions
+        from fasticl.evaluation.request import EvaluationRequest
 
         for asked in self.evals:
             reject_unknown(asked, _EVAL_KEYS, "[[eval]] has no key")
-            Questions(eval_options(**asked), self.grid.cells).refuse_if_no_model_can_answer()
+            EvaluationRequest(eval_options(**asked), self.grid.cells).check_applicable()
         names = [table_name(str(options["name"])).lower() for options in self.eval_options]
         if len(set(names)) < len(names):
             raise SettingsError("two [[eval]] sections have the same name. Give each a `name` of its own.")
@@ -119,18 +119,18 @@ class RecipeDefinition:
             grid = Grid(preset=self.grid.preset, **settings)
             return list(_variants(grid, settings, self._variant_tables).values()) or [grid]
 
-    def training(self, quiet: bool) -> "Training":
-        from fasticl.runs.train import Training
+    def training(self, quiet: bool) -> "GridTraining":
+        from fasticl.runs.train import GridTraining
 
         parts = StoredRecipe(self.name, list(self.variants), msgspec.to_builtins(self.charts), self.eval_options)
-        return Training(self.grids, self.options, quiet, parts)
+        return GridTraining(self.grids, self.options, quiet, parts)
 
     def check(self, may_be_open: bool = True) -> None:
         """Refuses what would go wrong after training. An axis that an option has added `may_be_open` in a claim.
 
         If a selector picks nothing only because of the options, the recipe runs, and that claim stays undecided.
         """
-        from fasticl.recipes.validation import NoRowsError, check_axes, rehearse
+        from fasticl.recipes.validation import NoRowsError, check_axes, validate_recipe
         from fasticl.runs.plan import plan_training
 
         if not (self.claims or self.charts):
@@ -139,7 +139,7 @@ class RecipeDefinition:
         check_axes(self.claims, plan, self._overridden if may_be_open else set())
         try:
             if self.path.parent != _FOLDER:  # the tests rehearse the built-in ones
-                rehearse(self.claims, self.charts, self.eval_options, plan)
+                validate_recipe(self.claims, self.charts, self.eval_options, plan)
         except NoRowsError:
             if not (self._overridden - set(RUN_OPTIONS) and self._is_sound_without_options()):
                 raise
@@ -199,6 +199,6 @@ def _variants(base: Grid, settings: Settings, tables: Any) -> dict[str, Grid]:
 
 def _without_other_models(settings: Settings, overrides: Settings) -> Settings:
     """`--model mamba` on a recipe that sets heads drops heads, since the user did not ask for them."""
-    kept = {name for one in listed(overrides["model"]) for name in components.find("model", one).settings}
+    kept = {name for one in as_list(overrides["model"]) for name in components.find("model", one).settings}
     dropped = {setting.name for setting in catalog.MODEL} - kept - overrides.keys()
     return {key: value for key, value in settings.items() if key not in dropped}

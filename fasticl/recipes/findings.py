@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import msgspec
 
 from fasticl.recipes.claims import FAILS, HOLDS, NOT_TESTABLE, UNDECIDED, Verdict
-from fasticl.settings.setting import counted, duration
+from fasticl.settings.setting import format_duration, pluralise
 
 
 class Comparison(msgspec.Struct):
@@ -81,7 +81,7 @@ def _verdicts(findings: Sequence[Findings]) -> list[str]:
 def _why_open(verdict: Verdict, seconds: float) -> str:
     if verdict.outcome == NOT_TESTABLE:
         return "another preset"
-    return duration(seconds) if seconds else "more seeds would not help"
+    return format_duration(seconds) if seconds else "more seeds would not help"
 
 
 def _left(findings: Sequence[Findings]) -> list[str]:
@@ -96,7 +96,7 @@ def _left(findings: Sequence[Findings]) -> list[str]:
     left.sort(key=lambda pair: pair[0] or float("inf"))
     return [
         "## What is left",
-        f"{counted(len(left), 'claim')}, cheapest first. A time is the least that could decide one, estimated from "
+        f"{pluralise(len(left), 'claim')}, cheapest first. A time is the least that could decide one, estimated from "
         "timed steps on the machine of the run. Claims that read the same cells share it.",
         _table(["Recipe", "Claim", "Needs"], [row for _, row in left]),
     ]

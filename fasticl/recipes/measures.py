@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fasticl.results.crossing import Curve, curves_of
-from fasticl.results.median import DIVERGED, SeedValue, typical
+from fasticl.results.median import DIVERGED, SeedValue, median_interval
 from fasticl.results.results import Results
 from fasticl.results.table import Table
 
@@ -63,7 +63,7 @@ class Measure:
         if self.table not in results.makers():
             return None
         table = results.table(self.table)
-        rows = table.rows(table.cell_indices.isin(cells))
+        rows = table.rows(table.row_cell_indices.isin(cells))
         where = {name: given for name, given in self.where.items() if name not in results.all_cells.frame}
         return None if rows.frame.empty else rows.having(self.columns).select(where)
 
@@ -84,7 +84,7 @@ class Reading:
     """A measure in a run, as far as that has come. A value is given only when all the cells behind it are finished."""
 
     def __init__(self, measure: Measure, results: Results) -> None:
-        self._measure, index = measure, pd.Index(measure.cells(results).cell_indices)
+        self._measure, index = measure, pd.Index(measure.cells(results).row_cell_indices)
         settings, status = results.all_cells.frame.loc[index], results.gathered.facts["status"][index]
         self._is_searched = measure.along in settings  # whether each place along the axis has cells of its own
         self.cells = pd.DataFrame(
@@ -131,7 +131,7 @@ class Reading:
         waiting = [seed for seed in seeds if seed in self._by_seed and self.value(seed) == SeedValue.missing()]
         if not self._is_searched:
             return Wanted(self.cells.index[self.cells["seed"].isin(waiting)].tolist(), [])
-        found = typical([self.value(seed) for seed in seeds]).value
+        found = median_interval([self.value(seed) for seed in seeds]).value
         wanted = Wanted([], [])
         for rank, seed in enumerate(waiting):
             cells = self._by_seed[seed]

@@ -15,7 +15,7 @@ import msgspec
 
 from fasticl.errors import SettingsError
 from fasticl.settings.catalog import canonical
-from fasticl.settings.setting import DEEPEST_NESTING, Setting, keyword, reject_deep_nesting, reject_unknown
+from fasticl.settings.setting import MAX_NESTING, Setting, normalise_name, reject_deep_nesting, reject_unknown
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
@@ -33,7 +33,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         reject_deep_nesting(table)
         return table
     except RecursionError:
-        raise SettingsError(f"{path} is nested more than {DEEPEST_NESTING} deep. Write its lists flat.") from None
+        raise SettingsError(f"{path} is nested more than {MAX_NESTING} deep. Write its lists flat.") from None
     except tomllib.TOMLDecodeError as error:
         place = re.search(r"line (\d+), column (\d+)", str(error))
         line = text.split("\n")[int(place[1]) - 1] if place else ""
@@ -83,7 +83,9 @@ def _value(key: str, value: Any, kind: Any, what: str) -> Any:
     if isinstance(value, str) and kinds[-1] in (float, bool):
         return Setting(key, "switch" if kind is bool else "real", 0).one(value)
     if isinstance(value, str):
-        value = [value] if get_origin(kind) is list else keyword(value) if key in ("table", "relation") else value
+        value = (
+            [value] if get_origin(kind) is list else normalise_name(value) if key in ("table", "relation") else value
+        )
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError:

@@ -14,10 +14,10 @@ from fasticl.figures.chart import Chart
 from fasticl.recipes.definition import RecipeDefinition
 from fasticl.recipes.findings import Comparison, Findings, page
 from fasticl.recipes.reading import read_toml
-from fasticl.recipes.scheduler import Campaign, Inquiry
+from fasticl.recipes.scheduler import RecipeRun, Scheduler
 from fasticl.results.results import Results
-from fasticl.settings.setting import describe, keyword, listed
-from fasticl.store.files import read_json, write_whole
+from fasticl.settings.setting import as_list, format_settings, normalise_name
+from fasticl.store.files import atomic_write, read_json
 from fasticl.store.outputs import Outputs
 
 PAGE, FINDINGS = "results.md", "findings.json"
@@ -26,9 +26,10 @@ PAGE, FINDINGS = "results.md", "findings.json"
 def recipes_matching(words: Any) -> list[str]:
     """The built-in ones whose name or description has any of the words; with None, all."""
     texts = {
-        name: keyword(f"{name} {read_toml(path)['description']}") for name, path in RecipeDefinition.built_in().items()
+        name: normalise_name(f"{name} {read_toml(path)['description']}")
+        for name, path in RecipeDefinition.built_in().items()
     }
-    wanted = [""] if words is None else [keyword(str(word)) for word in listed(words)]
+    wanted = [""] if words is None else [normalise_name(str(word)) for word in as_list(words)]
     for word in wanted:
         if not any(word in text for text in texts.values()):
             raise SettingsError(f"No recipe's name or description has '{word}'. `fasticl reproduce --list` lists them.")
@@ -40,7 +41,7 @@ def _published(chart: Chart) -> Iterator[tuple[dict[str, Any], float]]:
     for mark in chart.published:
         ys = np.ravel(mark.get(chart.y[0], [])).tolist()
         xs = [{chart.x: x} for x in np.ravel(mark.get(chart.x, [])).tolist()] or [{chart.x: "last"}] * len(ys)
-        others = {name: listed(given) for name, given in mark.items() if name not in (chart.x, chart.y[0])}
+        others = {name: as_list(given) for name, given in mark.items() if name not in (chart.x, chart.y[0])}
         for values, (x, y) in itertools.product(itertools.product(*others.values()), zip(xs, ys)):
             yield dict(zip(others, values)) | x, y
 
@@ -50,22 +51,22 @@ def _comparisons(results: Results, chart: Chart) -> list[Comparison]:
     for place, published in _published(chart):
         rows = table.select(place)
         values = [] if set(rows.open_keys()) - {"seed"} else rows.frame[chart.y[0]].tolist()
-        comparisons.append(Comparison(describe(place), published, [float(f"{value:.6g}") for value in values]))
+        comparisons.append(Comparison(format_settings(place), published, [float(f"{value:.6g}") for value in values]))
     return comparisons
 
 
-def findings_of(campaign: Campaign, inquiry: Inquiry) -> Findings:
-    recipe, standings = inquiry.recipe, inquiry.standings
-    drawn = [chart for chart in recipe.charts if (inquiry.folder.path / f"{chart.name}.png").exists()]
+def findings_of(scheduler: Scheduler, recipe_run: RecipeRun) -> Findings:
+    recipe, claim_progress = recipe_run.recipe, recipe_run.claim_progress
+    drawn = [chart for chart in recipe.charts if (recipe_run.folder.path / f"{chart.name}.png").exists()]
     headline = next((chart for chart in drawn if chart.headline), None)
     return Findings(
         recipe=recipe.name,
         description=recipe.description,
-        verdicts=[standing.verdict for standing in standings],
-        seconds_left=[round(campaign.seconds(standing), 1) for standing in standings],
+        verdicts=[standing.verdict for standing in claim_progress],
+        seconds_left=[round(scheduler.seconds(standing), 1) for standing in claim_progress],
         figures=[chart.name for chart in drawn],
         headline=headline.name if headline else "",
-        comparisons=_comparisons(inquiry.plan.results, headline) if headline else [],
+        comparisons=_comparisons(recipe_run.plan.results, headline) if headline else [],
     )
 
 
@@ -78,4 +79,4 @@ def write_page(out: Path) -> Path:
 
 
 def save_findings(folder: Path, findings: Findings) -> None:
-    write_whole(folder / FINDINGS, json.dumps(msgspec.to_builtins(findings), ensure_ascii=False) + "\n")
+    atomic_write(folder / FINDINGS, json.dumps(msgspec.to_builtins(findings), ensure_ascii=False) + "\n")

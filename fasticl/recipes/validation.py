@@ -11,22 +11,22 @@ from torch import Tensor
 
 from fasticl.backends.choose import by_shape
 from fasticl.errors import SettingsError
-from fasticl.evaluation.request import Questions
+from fasticl.evaluation.request import EvaluationRequest
 from fasticl.evaluation.snapshots import steps_at_hand
-from fasticl.evaluation.stored_models import answer_columns
+from fasticl.evaluation.stored_models import concatenate_columns
 from fasticl.figures.chart import Chart
 from fasticl.recipes.claims import HOW_TO_CLOSE, Claim
 from fasticl.recipes.measures import Measure
 from fasticl.results.results import Results
 from fasticl.runs.plan import Plan
 from fasticl.settings.schema import TRAIN_SET, TRAIN_SET_SCORES
-from fasticl.settings.setting import describe, reject_unknown
+from fasticl.settings.setting import format_settings, reject_unknown
 from fasticl.store.cellfile import Record
-from fasticl.store.evaluations import Answers, table_name
+from fasticl.store.evaluations import StoredEvaluation, table_name
 from fasticl.store.folder import Folder
 from fasticl.store.state import CellFiles, CellState
-from fasticl.tasks.base import Findings, Task
-from fasticl.tasks.evaluation import stand_in
+from fasticl.tasks.base import EvaluationResults, Task
+from fasticl.tasks.evaluation import placeholder_predictor
 from fasticl.tasks.prompts import Layout
 
 _PROMPTS = 16
@@ -36,9 +36,9 @@ class NoRowsError(SettingsError):
     """A selector of a recipe picks nothing."""
 
 
-def _findings(shift: float, task: Task, layout: Layout) -> Findings:
+def _findings(shift: float, task: Task, layout: Layout) -> EvaluationResults:
     """Of a stand-in whose outputs are moved by `shift`."""
-    probe = stand_in(layout, _PROMPTS)
+    probe = placeholder_predictor(layout, _PROMPTS)
 
     def predict(inputs: Tensor) -> Tensor:
         outputs = probe.predict(inputs)
@@ -47,7 +47,7 @@ def _findings(shift: float, task: Task, layout: Layout) -> Findings:
     return task.evaluate(probe._replace(predict=predict), layout)
 
 
-class _StandInFolder(Folder):
+class _PlaceholderFolder(Folder):
     """A plan's folder, as if stand-ins had finished all its cells."""
 
     def __init__(self, plan: Plan, shift: float) -> None:
@@ -61,26 +61,28 @@ class _StandInFolder(Folder):
             tables = tables | {TRAIN_SET: {name: [1.0] for name in TRAIN_SET_SCORES}}
             scores = dict.fromkeys(TRAIN_SET_SCORES, 1.0) | scores
         found = {"version": tests_version, "tables": tables, "scores": scores}
-        tests = [found | {"step": step} for step in sorted(cell.test_steps())]
+        tests = [found | {"step": step} for step in sorted(cell.evaluation_steps())]
         record = Record(cell_id, [], [("all", [cell.model.size])], cell["steps"], "done", tests=tests, scores=scores)
         return CellFiles(cell_id, CellState.DONE, record, {"losses": np.broadcast_to(np.float32(1), cell["steps"])})
 
 
 def _stand_in_results(plan: Plan, shift: float = 0) -> Results:
-    results = Results(_StandInFolder(plan, shift), plan.results.view, plan.cells, plan.results.manifest)
-    results.answers = {}
+    results = Results(_PlaceholderFolder(plan, shift), plan.results.view, plan.cells, plan.results.manifest)
+    results.evaluations = {}
     return results
 
 
-def _stand_in_answers(plan: Plan, options: dict[str, Any]) -> Answers:
+def _stand_in_answers(plan: Plan, options: dict[str, Any]) -> StoredEvaluation:
     """Baselines are slow, so of each shape only the first and the last cell are asked. The others repeat the first."""
     cells = list(plan.cells.values())
-    questions = Questions(options | {"prompts": 2}, cells)
+    questions = EvaluationRequest(options | {"prompts": 2}, cells)
     steps = steps_at_hand({cell.id: cell.snapshot_steps() for cell in cells}, cells, questions.steps)
-    answers = Answers(options, plan.results.manifest.tests_version, questions.keys)
+    answers = StoredEvaluation(options, plan.results.manifest.tests_version, questions.keys)
     for group in by_shape(cells):
         asked = {
-            cell.id: answer_columns(rows for step in steps[cell.id] for rows in questions.rehearse(cell, step))
+            cell.id: concatenate_columns(
+                rows for step in steps[cell.id] for rows in questions.untrained_rows(cell, step)
+            )
             for cell in {group[0], group[-1]}
         }
         answers.by_cell |= dict.fromkeys((cell.id for cell in group), asked[group[0].id]) | asked
@@ -97,12 +99,14 @@ def _check_table(results: Results, reader: str, name: str, columns: Sequence[str
     each = [{key: one} for key, given in where.items() for one in (given if isinstance(given, list) else [given])]
     for selector in (*each, where):
         if results.select(name, selector).frame.empty:
-            raise NoRowsError(f"{reader} picks {describe(selector)}, which no row of {name} will have. Correct it.")
+            raise NoRowsError(
+                f"{reader} picks {format_settings(selector)}, which no row of {name} will have. Correct it."
+            )
 
 
 def _check_direction(reader: str, measure: Measure, stand_ins: list[Results]) -> None:
     """Only where no model could change the column. Two poor models often have the same accuracy, so not for that."""
-    means = [measure.means(results, pd.Index(measure.cells(results).cell_indices)) for results in stand_ins]
+    means = [measure.means(results, pd.Index(measure.cells(results).row_cell_indices)) for results in stand_ins]
     if measure.column.endswith(("accuracy", "error")) or means[0].empty or not all(map(means[0].equals, means)):
         return
     first, last = means[0].groupby(level=1).mean().iloc[[0, -1]]
@@ -125,10 +129,10 @@ def check_axes(claims: Sequence[Claim], plan: Plan, may_be_open: set[str]) -> No
         _refuse_open_keys(claim, [axis for axis in dict.fromkeys(axes) if axis not in may_be_open])
 
 
-def rehearse(claims: Sequence[Claim], charts: Sequence[Chart], evals: list[dict[str, Any]], plan: Plan) -> None:
+def validate_recipe(claims: Sequence[Claim], charts: Sequence[Chart], evals: list[dict[str, Any]], plan: Plan) -> None:
     results, shifted = _stand_in_results(plan), [_stand_in_results(plan, shift) for shift in (1, -30)]
     with warnings.catch_warnings(action="ignore"):  # the real run gives them
-        results.answers = {table_name(options["name"]): _stand_in_answers(plan, options) for options in evals}
+        results.evaluations = {table_name(options["name"]): _stand_in_answers(plan, options) for options in evals}
         for chart in charts:
             _check_table(results, f"The figure '{chart.name}'", chart.table, chart.columns, chart.where)
         for claim in claims:
@@ -136,7 +140,7 @@ def rehearse(claims: Sequence[Claim], charts: Sequence[Chart], evals: list[dict[
             _check_table(results, reader, "cells", [*claim.control, *claim.needs], claim.control)
             for measure in claim.measures:
                 _check_table(results, reader, measure.table, measure.columns, measure.where)
-                if rows := measure.rows(results, pd.Index(measure.cells(results).cell_indices[:1])):
+                if rows := measure.rows(results, pd.Index(measure.cells(results).row_cell_indices[:1])):
                     _refuse_open_keys(claim, [key for key in rows.open_keys() if key not in measure.spanned])
                 if measure.along in results.cells.axes and not (measure.open_axes(results) or measure.over):
                     _check_direction(reader, measure, [results, *shifted])

@@ -10,7 +10,7 @@ import pandas as pd
 
 from fasticl.results.cells import Cells
 from fasticl.results.crossing import curves_of, fits, heights
-from fasticl.results.median import typical
+from fasticl.results.median import median_interval
 from fasticl.results.table import Table
 
 
@@ -37,9 +37,9 @@ def _boundary_row(axis: str, points: pd.DataFrame, criterion: Criterion) -> dict
     """The median of the seeds' own crossings. That of their mean curve might be no seed's."""
     rising = criterion.rises(axis, points)
     values = [curve.value() for curve in curves_of(axis, points, criterion.level, rising).values()]
-    (critical, low, high), improves = typical(values), rising == criterion.higher_is_better
+    (critical, low, high), improves = median_interval(values), rising == criterion.higher_is_better
     if math.isnan(critical):
-        met = values[0].barred
+        met = values[0].censored
     elif math.isfinite(critical):
         met = "above" if improves else "below"
     else:
@@ -57,16 +57,16 @@ def _crossings(
     """
     ranks = cells.frame.index.get_indexer(scores.index.get_level_values(0))
     scores = scores.iloc[np.argsort(ranks, kind="stable")[(ranks < 0).sum() :]]  # in the table's order
-    owners = scores.index.get_level_values(0)
-    places = scores.index.get_level_values(1) if axis == "step" else cells.frame[axis][owners]
-    every = pd.DataFrame({"seed": cells.frame["seed"][owners].to_numpy(), "place": places.to_numpy(float)})
+    cell_indices = scores.index.get_level_values(0)
+    places = scores.index.get_level_values(1) if axis == "step" else cells.frame[axis][cell_indices]
+    every = pd.DataFrame({"seed": cells.frame["seed"][cell_indices].to_numpy(), "place": places.to_numpy(float)})
     index, names, rows = [], [], []
-    for members in every.groupby(cells.groups(over)[owners].to_numpy()).indices.values():
+    for members in every.groupby(cells.groups(over)[cell_indices].to_numpy()).indices.values():
         for name, criterion in criteria.items():
             own = scores[criterion.score].to_numpy()[members] if criterion.score in scores else math.nan
             points = every.iloc[members].assign(score=own, diverged=~np.isfinite(own))
             if points["place"][~points["diverged"] & np.isfinite(points["place"])].nunique() > 1:
-                index.append(owners[members[0]])
+                index.append(cell_indices[members[0]])
                 names.append(name)
                 rows.append(_boundary_row(axis, points, criterion))
     return pd.DataFrame({"criterion": names}, index), pd.DataFrame(rows, index, ["critical", "low", "high", "met"])
@@ -91,5 +91,5 @@ def boundary_table(
     parts = [part for part in parts if not part.frame.empty] or parts[:1]
     frame = pd.concat([part.frame for part in parts], ignore_index=True)
     blank = [column for column in cells.dependents if frame[column].isna().all()]
-    owners = pd.concat([part.owners for part in parts], ignore_index=True)
-    return replace(parts[0], frame=frame.drop(columns=blank), keys=["along", *parts[0].keys], owners=owners)
+    cell_indices = pd.concat([part.cell_indices for part in parts], ignore_index=True)
+    return replace(parts[0], frame=frame.drop(columns=blank), keys=["along", *parts[0].keys], cell_indices=cell_indices)

@@ -13,7 +13,7 @@ from fasticl.grid.cell import Settings
 from fasticl.results.select import is_blank
 from fasticl.results.table import Table
 from fasticl.settings.schema import free_name
-from fasticl.settings.setting import describe, span_range
+from fasticl.settings.setting import format_settings, span_range
 from fasticl.store.manifest import Manifest
 from fasticl.store.state import FINISHED
 
@@ -123,7 +123,7 @@ def _ranks(column: pd.Series) -> Any:
 
 def _variant_cells(manifest: Manifest, cell_ids: Sequence[str], wanted: Settings) -> pd.Index:
     def belongs(cell_id: str) -> bool:
-        settings, idle = manifest.settings(cell_id), manifest.cells[cell_id].idle
+        settings, idle = manifest.settings(cell_id), manifest.cells[cell_id].inactive
         return all(name in idle or settings.get(name) == value for name, value in wanted.items())
 
     return pd.Index([index for index, cell_id in enumerate(cell_ids) if belongs(cell_id)], dtype=int)
@@ -137,4 +137,4 @@ def _origins(manifest: Manifest, cell_ids: Sequence[str], rows: list[Settings]) 
     unsaid = {(name, stage[name]) for stage, row in pairs for name in stage.keys() - row.keys()}
     varying = {name for name, value in unsaid if any(name == other and value != its for other, its in unsaid)}
     names = ["steps", *sorted((changed | varying) - {"steps"})]
-    return ["; ".join(describe(stage, names) for stage in history) or "scratch" for history in histories]
+    return ["; ".join(format_settings(stage, names) for stage in history) or "scratch" for history in histories]

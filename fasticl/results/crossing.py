@@ -77,9 +77,9 @@ class Curve:
             return SeedValue.exactly(low * (high / low) ** share if self.logs else low + share * (high - low))
         if fits(known[::-1]).max() > fits(known).max() + 1e-9:
             return SeedValue.contrary(REVERSED)
-        barred = REVERSED if known[-1] > known[0] else ""
+        censored = REVERSED if known[-1] > known[0] else ""
         first, last = self.places[[0, -1]].tolist()
-        return SeedValue(-math.inf, first, barred) if before < 0 else SeedValue(last, math.inf, barred)
+        return SeedValue(-math.inf, first, censored) if before < 0 else SeedValue(last, math.inf, censored)
 
     def next_places(self, guess: float) -> list[float]:
         """The place to train now, then a neighbour that is likely to be needed too. None once the crossing is found.

@@ -4,7 +4,7 @@ import pandas as pd
 
 from fasticl.grid.planted_head import planted_head
 from fasticl.results.results import Results
-from fasticl.settings.setting import show
+from fasticl.settings.setting import format_value
 
 
 def planted_among(results: Results, cells: pd.DataFrame) -> str:
@@ -13,7 +13,11 @@ def planted_among(results: Results, cells: pd.DataFrame) -> str:
 
 
 def _values(cells: pd.DataFrame, name: str) -> str:
-    return " or ".join(show(value) for value in sorted(cells[name].dropna().unique().tolist())) if name in cells else ""
+    return (
+        " or ".join(format_value(value) for value in sorted(cells[name].dropna().unique().tolist()))
+        if name in cells
+        else ""
+    )
 
 
 def _sharing(results: Results, cells: pd.DataFrame) -> str:
@@ -25,10 +29,10 @@ def _sharing(results: Results, cells: pd.DataFrame) -> str:
     return "".join([*parts, f"; a prefix's tokens have weight {weight}" if weight not in ("", "1") else ""])
 
 
-def describe_models(results: Results, owners: pd.Index) -> str:
+def describe_models(results: Results, cell_indices: pd.Index) -> str:
     """Each model of these cells, with its size and its training."""
     every = results.all_cells.frame
-    cells, described = every[every.index.isin(owners)], []
+    cells, described = every[every.index.isin(cell_indices)], []
     for model, rows in cells.groupby("model", sort=False):
         layers, width, optimiser, steps = (_values(rows, name) for name in ("layers", "width", "optimiser", "steps"))
         parts = [f"{layers} layer{'' if layers == '1' else 's'}" if layers else "", f"width {width}" if width else ""]

@@ -6,23 +6,25 @@ from fasticl.results.nearest import split_nearest
 from fasticl.results.table import Table
 from fasticl.settings import catalog
 from fasticl.settings.schema import NO_NEAREST, distance_columns
-from fasticl.store.evaluations import Answers, nearest_name
+from fasticl.store.evaluations import StoredEvaluation, nearest_name
 
-_QUESTIONS = [question.name for question in catalog.QUESTIONS]
+_QUESTIONS = [question.name for question in catalog.EVALUATION_SETTINGS]
 
 
-def has_nearest_table(answers: Answers) -> bool:
+def has_nearest_table(answers: StoredEvaluation) -> bool:
     return "context" in answers.keys and any(map(distance_columns, answers.by_cell.values()))
 
 
-def answer_table(name: str, answers: Answers, cells: Cells, owners: dict[str, int], by_model: bool = False) -> Table:
+def evaluation_table(
+    name: str, answers: StoredEvaluation, cells: Cells, cell_indices: dict[str, int], by_model: bool = False
+) -> Table:
     """`owners` has the place in the table of cells of each cell that is done.
 
     A model is one cell at one step. `by_model`, it has one row, and the baseline that is nearest over all questions.
     """
     rows = Rows()
-    for cell_id, owner in owners.items():
-        rows.add(owner, answers.by_cell.get(cell_id, {}))
+    for cell_id, cell_index in cell_indices.items():
+        rows.add(cell_index, answers.by_cell.get(cell_id, {}))
     frame, keys = rows.frame(answers.keys), answers.keys
     distances = distance_columns(frame.columns)
     if "context" in keys:

@@ -10,12 +10,12 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from fasticl.settings.schema import NO_NEAREST, TRAIN_SET, Columns, TableForm, named_scores
-from fasticl.store.cellfile import MARKS, Record
+from fasticl.store.cellfile import CONVERGENCE_FLAGS, Record
 from fasticl.store.folder import Folder
 from fasticl.store.manifest import Manifest
 from fasticl.store.state import FINISHED, CellFiles, CellState
 
-_MOST_LOOSE_ROWS = 5_000  # Python's numbers take four times the memory of a frame's
+_MAX_LOOSE_ROWS = 5_000  # Python's numbers take four times the memory of a frame's
 
 
 class Rows:
@@ -26,13 +26,13 @@ class Rows:
         self._owners: list[int] = []
         self._columns: Columns = defaultdict(list)
 
-    def add(self, owner: int, columns: Columns, **constants: Any) -> None:
+    def add(self, cell_index: int, columns: Columns, **constants: Any) -> None:
         """`constants` are further columns, which have one value in all these rows and come first."""
         if count := len(next(iter(columns.values()), ())):
             columns = {name: [value] * count for name, value in constants.items()} | columns
-            if columns.keys() != self._columns.keys() or len(self._owners) > _MOST_LOOSE_ROWS:
+            if columns.keys() != self._columns.keys() or len(self._owners) > _MAX_LOOSE_ROWS:
                 self._pack()
-            self._owners += [owner] * count
+            self._owners += [cell_index] * count
             for name, values in columns.items():
                 self._columns[name] += values
 
@@ -58,24 +58,24 @@ class Gathered:
 
 def _facts(cell: CellFiles) -> tuple[Any, ...]:
     if (record := cell.record) is None:
-        return cell.state.value, 0, np.nan, None, "", None, *(False for _ in MARKS)
+        return cell.state.value, 0, np.nan, None, "", None, *(False for _ in CONVERGENCE_FLAGS)
     marks = record.tests[-1].get("marks", {}) if cell.state == CellState.DONE else {}
     training = record.step, record.size, record.backends, record.precision, record.fallback or None
-    return cell.state.value, *training, *(marks.get(mark, False) for mark in MARKS)
+    return cell.state.value, *training, *(marks.get(mark, False) for mark in CONVERGENCE_FLAGS)
 
 
 def _add_tests(
-    tables: dict[str, Rows], owner: int, record: Record, tests: list[dict[str, Any]], form: TableForm
+    tables: dict[str, Rows], cell_index: int, record: Record, tests: list[dict[str, Any]], form: TableForm
 ) -> None:
     for test in tests:
         constants = {NO_NEAREST: test[NO_NEAREST]} if NO_NEAREST in test else {}
         for name, columns in test["tables"].items():
             if form.by_step or name == TRAIN_SET:
-                tables[name].add(owner, columns, step=test["step"], **constants)
+                tables[name].add(cell_index, columns, step=test["step"], **constants)
             elif test is tests[-1]:
-                tables[name].add(owner, columns, **constants)
+                tables[name].add(cell_index, columns, **constants)
         if not form.by_step and len(record.tests) > 1:
-            tables["training"].add(owner, test["tables"]["results"], step=test["step"], **constants)
+            tables["training"].add(cell_index, test["tables"]["results"], step=test["step"], **constants)
 
 
 def gather(folder: Folder, manifest: Manifest, cell_ids: Sequence[str]) -> Gathered:
@@ -85,19 +85,21 @@ def gather(folder: Folder, manifest: Manifest, cell_ids: Sequence[str]) -> Gathe
     facts, damaged = [], []
     scores: dict[int, dict[str, float]] = {}
     history: dict[tuple[int, int], dict[str, float]] = {}
-    for owner, cell in enumerate(folder.survey(cell_ids, version)):
+    for cell_index, cell in enumerate(folder.survey(cell_ids, version)):
         facts.append(_facts(cell))
         if cell.damage:
             damaged.append(cell.damage)
         elif (record := cell.record) and cell.state == CellState.DONE:
             tests = record.tests_of(version)
-            _add_tests(tables, owner, record, tests, form)
+            _add_tests(tables, cell_index, record, tests, form)
             each = [named_scores(test["tables"]["results"], form.key) | test.get("scores", {}) for test in tests]
-            scores[owner] = each[-1] | record.scores
-            history |= {(owner, test["step"]): own for test, own in zip(tests, each) if len(tests) > 1}
+            scores[cell_index] = each[-1] | record.scores
+            history |= {(cell_index, test["step"]): own for test, own in zip(tests, each) if len(tests) > 1}
     no_results = [*(["step"] if form.by_step else []), form.key, form.value]
     return Gathered(
-        facts=pd.DataFrame(facts, columns=["status", "step", "parameters", "backend", "precision", "fallback", *MARKS]),
+        facts=pd.DataFrame(
+            facts, columns=["status", "step", "parameters", "backend", "precision", "fallback", *CONVERGENCE_FLAGS]
+        ),
         tables={name: rows.frame(no_results if name == "results" else ()) for name, rows in tables.items()},
         scores=pd.DataFrame(list(scores.values()), list(scores), dtype=float),
         history=pd.DataFrame(
@@ -110,9 +112,11 @@ def gather(folder: Folder, manifest: Manifest, cell_ids: Sequence[str]) -> Gathe
 def final_losses(folder: Folder, cell_ids: Sequence[str], version: str) -> pd.Series:
     """Each finished cell's loss on unseen prompts: its last training ones, or those held out from a finite set."""
     losses = {}
-    for owner, cell in enumerate(folder.survey(cell_ids, version, whole=True)):
+    for cell_index, cell in enumerate(folder.survey(cell_ids, version, whole=True)):
         if cell.record and cell.state in FINISHED:
-            losses[owner] = _final_loss(cell.record, cell.arrays["losses"]) if cell.state == CellState.DONE else np.inf
+            losses[cell_index] = (
+                _final_loss(cell.record, cell.arrays["losses"]) if cell.state == CellState.DONE else np.inf
+            )
     return pd.Series(losses, dtype=float)
 
 
@@ -128,9 +132,9 @@ def loss_curves(folder: Folder, cell_ids: Sequence[str], points: int | None) -> 
     A span is known by the step that ends it.
     """
     rows = Rows()
-    for owner, cell in enumerate(folder.survey(cell_ids, whole=True)):
+    for cell_index, cell in enumerate(folder.survey(cell_ids, whole=True)):
         if cell.step:
-            rows.add(owner, _thinned(cell.arrays["losses"], points))
+            rows.add(cell_index, _thinned(cell.arrays["losses"], points))
     return rows.frame(["step", "loss"])
 
 

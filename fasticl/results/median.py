@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 CONFIDENCE = 0.95
-_MOST_SEEDS = 1000  # past this many, no further values are left out
+_MAX_SEEDS = 1000  # past this many, no further values are left out
 MISSING, DIVERGED, REVERSED = "missing", "diverged", "crosses the other way"
 
 
@@ -34,7 +34,7 @@ class SeedValue(NamedTuple):
 
     low: float
     high: float
-    barred: str = ""
+    censored: str = ""
 
     @classmethod
     def exactly(cls, number: float) -> "SeedValue":
@@ -59,16 +59,16 @@ class SeedValue(NamedTuple):
         for value in (self, other):
             if value.low > value.high:
                 return value
-        if MISSING in (self.barred, other.barred):
+        if MISSING in (self.censored, other.censored):
             return SeedValue.missing()
         low, high = self.low - other.high, self.high - other.low
         if math.isnan(low) or math.isnan(high):  # both are infinite
             low, high = -math.inf, math.inf
-        return SeedValue(low, high, self.barred or other.barred)
+        return SeedValue(low, high, self.censored or other.censored)
 
 
 @cache
-def looks() -> tuple[int, ...]:
+def seeds_per_look() -> tuple[int, ...]:
     """For k = 0, 1, 2 and so on, the fewest seeds of which k may be left out at each end: 6, 10, 15, 19, ...
 
     Those for k = 0 take what they need of one side's 2.5%, and those up to k may take 2k / (2k + 1) of the rest.
@@ -77,7 +77,7 @@ def looks() -> tuple[int, ...]:
     chances = np.ones(1)  # of each count of seeds beyond the median, where no look has yet been wrong
     found: list[int] = []
     spent = first = 0.0
-    for seeds in range(1, _MOST_SEEDS + 1):
+    for seeds in range(1, _MAX_SEEDS + 1):
         chances, k = np.convolve(chances, [0.5, 0.5]), len(found)
         if spent + chances[k] <= (first + (allowed - first) * 2 * k / (2 * k + 1) if k else allowed):
             found.append(seeds)
@@ -88,7 +88,7 @@ def looks() -> tuple[int, ...]:
 
 def ends(values: Sequence[SeedValue]) -> tuple[float, float]:
     """Of the interval. Both are NaN with too few seeds."""
-    left_out = sum(seeds <= len(values) for seeds in looks()) - 1
+    left_out = sum(seeds <= len(values) for seeds in seeds_per_look()) - 1
     if left_out < 0:
         return math.nan, math.nan
     return sorted(value.low for value in values)[left_out], sorted(value.high for value in values)[-1 - left_out]
@@ -96,10 +96,10 @@ def ends(values: Sequence[SeedValue]) -> tuple[float, float]:
 
 def at_their_worst(values: Sequence[SeedValue]) -> list[SeedValue]:
     """A barred seed might be anywhere."""
-    return [SeedValue.missing() if value.barred else value for value in values]
+    return [SeedValue.missing() if value.censored else value for value in values]
 
 
-def typical(values: Sequence[SeedValue]) -> Interval:
+def median_interval(values: Sequence[SeedValue]) -> Interval:
     """The median of the seeds that have a number, and its interval."""
     numbers = sorted(value.number for value in values if not math.isnan(value.number))
     lower, upper = (numbers[(len(numbers) - 1) // 2], numbers[len(numbers) // 2]) if numbers else (math.nan, math.nan)

@@ -9,13 +9,13 @@ from fasticl.results.cells import Cells
 from fasticl.results.table import Table
 from fasticl.settings.schema import Schema
 
-DIVERGED, UNSETTLED = "diverged", "unsettled"
+DIVERGED, NOT_CONVERGED = "diverged", "unsettled"
 
 
 def _classify(scores: pd.DataFrame, unlearned: pd.Series, marks: pd.DataFrame, schema: Schema, threshold: float) -> Any:
     below = [scores[score] < threshold for _, score in schema.phases]
     conditions = [scores.isna().any(axis=1), unlearned, *below, marks.any(axis=1)]
-    names = [DIVERGED, UNSETTLED, *(phase for phase, _ in schema.phases), UNSETTLED]
+    names = [DIVERGED, NOT_CONVERGED, *(phase for phase, _ in schema.phases), NOT_CONVERGED]
     return np.select(conditions, names, schema.otherwise)
 
 

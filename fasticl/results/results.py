@@ -9,20 +9,20 @@ from typing import Any
 import msgspec
 import pandas as pd
 
-from fasticl.errors import FolderError, SettingsError
+from fasticl.errors import RunFolderError, SettingsError
 from fasticl.results.best import choose_best
 from fasticl.results.boundary import Criterion, boundary_table, onset_table
 from fasticl.results.cells import Cells, cells_of
-from fasticl.results.evaluation_tables import answer_table, has_nearest_table
+from fasticl.results.evaluation_tables import evaluation_table, has_nearest_table
 from fasticl.results.gather import Gathered, final_losses, gather, loss_curves
 from fasticl.results.nearest import split_nearest
 from fasticl.results.phases import phase_table
 from fasticl.results.table import Table
 from fasticl.settings import catalog
 from fasticl.settings.schema import TABLE_KEYS, distance_columns, free_name
-from fasticl.settings.setting import Setting, listed, suggest
-from fasticl.store.cellfile import MARKS
-from fasticl.store.evaluations import Answers, nearest_name, table_name
+from fasticl.settings.setting import Setting, as_list, suggest
+from fasticl.store.cellfile import CONVERGENCE_FLAGS
+from fasticl.store.evaluations import StoredEvaluation, nearest_name, table_name
 from fasticl.store.folder import Folder
 from fasticl.store.manifest import Manifest
 from fasticl.store.state import FINISHED
@@ -87,28 +87,32 @@ class Results:
         return len(self.cell_ids) - len(self.finished)
 
     @property
-    def marks(self) -> pd.DataFrame:
+    def convergence_flags(self) -> pd.DataFrame:
         """Of each finished cell."""
-        return self.with_status(*FINISHED)[list(MARKS)]
+        return self.with_status(*FINISHED)[list(CONVERGENCE_FLAGS)]
 
     @property
-    def unsettled(self) -> pd.DataFrame:
-        return self.marks[self.marks.any(axis=1)]
+    def not_converged(self) -> pd.DataFrame:
+        return self.convergence_flags[self.convergence_flags.any(axis=1)]
 
     @property
     def _unlearned(self) -> pd.Series:
         """Whether each model is denied a phase, however low its scores. A user's task may have one without context."""
-        return self.marks["at_chance"] | (self.marks["no_context"] & (self.manifest.task_code is None))
+        return self.convergence_flags["at_chance"] | (
+            self.convergence_flags["no_context"] & (self.manifest.task_code is None)
+        )
 
     @property
     def scores(self) -> pd.DataFrame:
         """Of each finished cell, with NaN where it diverged."""
         names = dict.fromkeys([*self.gathered.scores, *self.schema.phase_scores])
-        return self.gathered.scores.reindex(index=self.marks.index, columns=names)
+        return self.gathered.scores.reindex(index=self.convergence_flags.index, columns=names)
 
     def need_cells(self, to_ask: bool = False) -> None:
-        if self.marks.empty or (to_ask and not self.done):
-            raise FolderError(f"No cell of {self.folder.path} is finished yet. `fasticl status` shows how far it is.")
+        if self.convergence_flags.empty or (to_ask and not self.done):
+            raise RunFolderError(
+                f"No cell of {self.folder.path} is finished yet. `fasticl status` shows how far it is."
+            )
         if self.unfinished:
             warnings.warn(
                 f"{self.unfinished} of {len(self.cell_ids)} cells are not finished, so the tables and their intervals "
@@ -169,7 +173,9 @@ class Results:
 
     def places(self) -> Table:
         """The table of phases. For a task that has none, its other columns still say how each place's seeds fared."""
-        return phase_table(self.cells, self.scores, self._unlearned, self.marks, self.schema, self.threshold)
+        return phase_table(
+            self.cells, self.scores, self._unlearned, self.convergence_flags, self.schema, self.threshold
+        )
 
     def need_score(self) -> None:
         """Those of the user's own criteria."""
@@ -212,36 +218,38 @@ class Results:
         )
 
     @cached_property
-    def answers(self) -> dict[str, Answers]:
+    def evaluations(self) -> dict[str, StoredEvaluation]:
         """Each `eval` of the folder, by the name of its table."""
-        return self.folder.answers()
+        return self.folder.evaluations()
 
     @property
     def done(self) -> dict[str, int]:
         """The cells that can be asked, whether or not they are the best: their places in the table, by id."""
-        return {self.cell_ids[owner]: owner for owner in self.gathered.facts.query("status == 'done'").index}
+        return {
+            self.cell_ids[cell_index]: cell_index for cell_index in self.gathered.facts.query("status == 'done'").index
+        }
 
-    def unanswered(self, answers: Answers) -> list[str]:
+    def unevaluated(self, answers: StoredEvaluation) -> list[str]:
         current = answers.by_cell if answers.tests_version == self.manifest.tests_version else {}
         return [cell_id for cell_id in self.done if cell_id not in current]
 
-    def answer_makers(self, name: str, answers: Answers) -> dict[str, Callable[[], Table]]:
+    def evaluation_table_makers(self, name: str, answers: StoredEvaluation) -> dict[str, Callable[[], Table]]:
         """Of the tables of one `eval`."""
 
         def make(by_model: bool) -> Table:
-            if count := len(self.unanswered(answers)):
+            if count := len(self.unevaluated(answers)):
                 warnings.warn(f"{name} lacks {count} finished cells. The next train-grid asks them.", stacklevel=2)
             is_current = answers.tests_version == self.manifest.tests_version
-            return answer_table(name, answers, self.cells, self.done if is_current else {}, by_model)
+            return evaluation_table(name, answers, self.cells, self.done if is_current else {}, by_model)
 
         names = [name, nearest_name(name)] if has_nearest_table(answers) else [name]
         return {own: partial(make, own != name) for own in names}
 
-    def keep_only_answers_to(self, evals: list[dict[str, Any]]) -> None:
+    def keep_only_evaluations(self, evals: list[dict[str, Any]]) -> None:
         """A recipe reads the answers to its own questions, under the names that it gives them."""
-        stored = sorted(self.answers.values(), key=lambda answers: not answers.recipe)
+        stored = sorted(self.evaluations.values(), key=lambda answers: not answers.recipe)
         found = [next((answers for answers in stored if answers.options == options), None) for options in evals]
-        self.answers = {table_name(options["name"]): answers for options, answers in zip(evals, found) if answers}
+        self.evaluations = {table_name(options["name"]): answers for options, answers in zip(evals, found) if answers}
 
     def stored_charts(self) -> list[tuple["Results", dict[str, Any]]]:
         """A recipe's figures and the user's charts, each with the results that it reads."""
@@ -250,7 +258,7 @@ class Results:
             return charts
         has_others = not set(self.cell_ids) <= set(recipe.cells)
         own = Results(self.folder, self.view, set(recipe.cells)) if has_others else self.with_view(self.view)
-        own.keep_only_answers_to(recipe.evals)
+        own.keep_only_evaluations(recipe.evals)
         return [(own, chart) for chart in recipe.figures] + charts
 
     def makers(self) -> dict[str, Callable[[], Table]]:
@@ -259,30 +267,30 @@ class Results:
         makers: dict[str, Callable[[], Table]] = {
             name: partial(self._test_table, name) for name in self.gathered.tables
         }
-        for name, answers in self.answers.items():
-            makers |= self.answer_makers(name, answers)
+        for name, answers in self.evaluations.items():
+            makers |= self.evaluation_table_makers(name, answers)
         return makers | {
             "cells": self._cell_table,
-            "scores": lambda: cells.table("scores", self.scores, [], self.marks),
+            "scores": lambda: cells.table("scores", self.scores, [], self.convergence_flags),
             "phases": self.phases,
             "boundary": self.boundary,
             "onsets": self.onsets,
             "loss": self.loss_curves,
             "full-loss": partial(self.loss_curves, None),
             "diverged": lambda: cells.table("diverged", diverged[["step"]], []),
-            "unsettled": lambda: cells.table("unsettled", self.unsettled[[]], [], self.unsettled),
+            "unsettled": lambda: cells.table("unsettled", self.not_converged[[]], [], self.not_converged),
             **({"tried": self._tried} if self.best_of else {}),
         }
 
     def table(self, name: str) -> Table:
         if name not in (makers := self.makers()):
-            raise FolderError(f"{self.folder.path} has no table '{name}'. {suggest(name, makers)}")
+            raise RunFolderError(f"{self.folder.path} has no table '{name}'. {suggest(name, makers)}")
         return makers[name]()
 
     def select(self, name: str, where: Mapping[str, Any]) -> Table:
         """Some rows of a table. Two variants may be the same cells, which their column names by the first."""
         variant, variants = free_name("variant", self.manifest.users_names()), self.all_cells.variants
         if variants and variant in where:
-            cells = [index for one in listed(where[variant]) for index in variants.get(str(one), ())]
+            cells = [index for one in as_list(where[variant]) for index in variants.get(str(one), ())]
             where = {**where, variant: self.all_cells.frame[variant][cells].unique().tolist()}
         return self.table(name).select(where)

@@ -7,7 +7,7 @@ from typing import Any
 
 from fasticl.errors import SettingsError
 from fasticl.settings import catalog
-from fasticl.settings.setting import Setting, keyword, listed, show
+from fasticl.settings.setting import Setting, as_list, format_value, normalise_name
 
 _NUMBERS = (Setting("", "real", 0, infinite=True), Setting("", "pool", 0))
 _SWITCHES = (Setting("", "switch", False),)
@@ -21,7 +21,7 @@ def _spelling(value: Any) -> str | None:
     """Equal for numbers that a table's file prints alike."""
     if is_blank(value):
         return None
-    return show(value) if isinstance(value, str | bool) else f"{value:.10g}"
+    return format_value(value) if isinstance(value, str | bool) else f"{value:.10g}"
 
 
 def _readings(name: str, given: Any, values: list[Any]) -> list[Any]:
@@ -35,11 +35,13 @@ def _readings(name: str, given: Any, values: list[Any]) -> list[Any]:
         with suppress(SettingsError):
             return list(setting.values(given))
     choices = catalog.SETTINGS[name].choices if name in catalog.SETTINGS else ()
-    return [keyword(show(given)) if keyword(show(given)) in choices else show(given)]
+    return [
+        normalise_name(format_value(given)) if normalise_name(format_value(given)) in choices else format_value(given)
+    ]
 
 
 def _wanted(values: list[Any], name: str, given: Any) -> set[str | None]:
-    items = [given] if isinstance(given, str) else listed(given)
+    items = [given] if isinstance(given, str) else as_list(given)
     return {_spelling(reading) for item in items for reading in _readings(name, item, values)}
 
 

@@ -20,7 +20,7 @@ class Table:
     name: str
     frame: pd.DataFrame
     keys: list[str]  # no two rows agree in all of them
-    owners: pd.Series  # each row's cell, or one of its cells
+    cell_indices: pd.Series  # each row's cell, or one of its cells
     cells: pd.DataFrame  # by owner: the settings that are the same in all rows, and so not shown, among others
     renamed: Mapping[str, str] = field(default_factory=dict)  # the task's columns whose names were taken
     own_names: Mapping[str, str] = field(default_factory=dict)  # what fasticl's own columns are called here
@@ -43,14 +43,14 @@ class Table:
         return replace(self, frame=frame)
 
     @property
-    def cell_indices(self) -> pd.Series:
-        return self.owners[self.frame.index]
+    def row_cell_indices(self) -> pd.Series:
+        return self.cell_indices[self.frame.index]
 
     def having(self, columns: Iterable[str]) -> "Table":
         """The same with these columns. Any setting can be one."""
         columns = [column for column in columns if column and column not in self.frame]
         reject_unknown(columns, [*self.frame, *self.cells], f"The table {self.name} has no column")
-        added = {column: self.cells[column].loc[self.cell_indices].to_numpy() for column in columns}
+        added = {column: self.cells[column].loc[self.row_cell_indices].to_numpy() for column in columns}
         return replace(self, frame=self.frame.join(pd.DataFrame(added, self.frame.index)))
 
     def select(self, where: Mapping[str, Any]) -> "Table":
@@ -72,7 +72,7 @@ class Table:
         matches = values.isin(picked(distinct, column, given))
         for word, end in (("first", "min"), ("last", "max")):
             if word in (item for item in items if isinstance(item, str)) and word not in distinct:
-                among = self.cell_indices if column == "step" else pd.Series(0, values.index)
+                among = self.row_cell_indices if column == "step" else pd.Series(0, values.index)
                 matches |= values == (values if is_numeric else values.astype(str)).groupby(among).transform(end)
         return matches
 

@@ -9,14 +9,14 @@ import torch
 
 from fasticl.backends.choose import by_shape, choose_each
 from fasticl.backends.memory import check_memory
-from fasticl.backends.stack import rate_before
+from fasticl.backends.stack import previous_learning_rate
 from fasticl.grid.cell import Cell
 from fasticl.grid.grid import Grid
-from fasticl.grid.machine import card_obstacle, cores
+from fasticl.grid.machine import cores, why_no_gpu
 from fasticl.grid.planted_head import planted_head
-from fasticl.runs.options import Options, folder_for
+from fasticl.runs.options import TrainOptions, folder_for
 from fasticl.settings import presets
-from fasticl.settings.setting import counted, flag
+from fasticl.settings.setting import option_name, pluralise
 from fasticl.store.folder import Folder
 
 
@@ -28,7 +28,7 @@ def versions(*names: str) -> dict[str, str]:
 
 def _renaming_notes(grids: Sequence[Grid]) -> list[str]:
     return [
-        f"{flag(argument)} is your own class's. That of {component.name} is {flag(name)}."
+        f"{option_name(argument)} is your own class's. That of {component.name} is {option_name(name)}."
         for grid in grids
         for pairing in grid.pairings.values()
         for component, names in ((pairing.task, pairing.task_names), (pairing.model, pairing.model_names))
@@ -51,13 +51,13 @@ def _planted_notes(grids: Sequence[Grid], folder: Folder) -> list[str]:
 def _rising_notes(cells: Sequence[Cell]) -> list[str]:
     return [
         f"The stored optimiser's last rate was {before:.2g}. "
-        f"It rises to --lr over {counted(cell['warmup'], 'step')} (--warmup)."
+        f"It rises to --lr over {pluralise(cell['warmup'], 'step')} (--warmup)."
         for cell in cells
-        if cell["schedule"] != "inverse-sqrt" and (before := rate_before(cell)) < 0.99 * cell["lr"]
+        if cell["schedule"] != "inverse-sqrt" and (before := previous_learning_rate(cell)) < 0.99 * cell["lr"]
     ][:1]
 
 
-def announce(grids: Sequence[Grid], options: Options, say: Callable[[str], None]) -> dict[str, Any]:
+def announce(grids: Sequence[Grid], options: TrainOptions, log: Callable[[str], None]) -> dict[str, Any]:
     """Says what will run, refuses what cannot, and describes this machine for run.json."""
     grid, here = grids[0], options.executor == "local"
     shapes = [group[0] for group in by_shape([cell for one in grids for cell in one.cells])]
@@ -71,14 +71,14 @@ def announce(grids: Sequence[Grid], options: Options, say: Callable[[str], None]
         used.add(f"{engine.backend} {engine.precision}")
         if engine.fallback:
             notes.append(f"Using {engine.path}: {engine.why}.")
-    gpu = options.backend != "cpu" and not card_obstacle()
+    gpu = options.backend != "cpu" and not why_no_gpu()
     if here and gpu and (cards := torch.cuda.device_count()) > 1:
         notes.append(f"Using one of this machine's {cards} GPUs. --executor ray uses them all.")
     device = options.executor if not here else torch.cuda.get_device_name() if gpu else f"{cores()} cores"
     backends = ", ".join(sorted(used)) or options.backend
     scale = presets.SCALES[grid.preset]
-    say(f"Preset {grid.preset} ({scale}), task {grid.task.name}, back end {backends}, on {device}.")
+    log(f"Preset {grid.preset} ({scale}), task {grid.task.name}, back end {backends}, on {device}.")
     for note in dict.fromkeys(notes):
-        say(note)
+        log(note)
     packages = versions("fasticl", "torch", "triton", "numpy")
     return {"device": device, "machine": platform.machine(), "versions": packages}

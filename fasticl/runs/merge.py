@@ -4,13 +4,13 @@ import dataclasses
 import warnings
 from collections.abc import Hashable
 
-from fasticl.errors import FolderError
-from fasticl.grid.fingerprint import Sketch, alike
-from fasticl.runs.register import Roll
+from fasticl.errors import RunFolderError
+from fasticl.grid.fingerprint import Fingerprint, fingerprints_match
+from fasticl.runs.register import CellRegistry
 from fasticl.settings import catalog
 from fasticl.store.cellfile import write_cell
 from fasticl.store.code import copy_source
-from fasticl.store.evaluations import Answers
+from fasticl.store.evaluations import StoredEvaluation
 from fasticl.store.folder import Folder
 from fasticl.store.manifest import Manifest, StoredCode, built_in_setting
 from fasticl.usercode.source import read_copy
@@ -26,12 +26,12 @@ def _same_code(ours: StoredCode | None, theirs: StoredCode | None) -> bool:
     return ours.copy == theirs.copy or (ours.training, ours.testing) == (theirs.training, theirs.testing)
 
 
-def _probes(manifest: Manifest) -> dict[Hashable, Sketch]:
+def _probes(manifest: Manifest) -> dict[Hashable, Fingerprint]:
     """By the part of the code, and the settings that its numbers depend on."""
     of_task = {"steps", *manifest.task_code.settings} if manifest.task_code else set()
-    probes: dict[Hashable, Sketch] = {}
+    probes: dict[Hashable, Fingerprint] = {}
     for cell_id, cell in manifest.cells.items():
-        for part, sketch in cell.probe.items():
+        for part, sketch in cell.fingerprint.items():
             settings = manifest.effective(cell_id)
             names = settings.keys() - _UNPROBED - {"steps"} if part == "model" else settings.keys() & of_task
             probes[part, frozenset((name, settings[name]) for name in names)] = sketch
@@ -49,7 +49,7 @@ def _conflict(ours: Manifest, theirs: Manifest) -> str | None:
             for model in ours.defaults.keys() & theirs.defaults.keys()
         },
         "what their code does": all(
-            alike(our_probes[key], their_probes[key]) for key in our_probes.keys() & their_probes.keys()
+            fingerprints_match(our_probes[key], their_probes[key]) for key in our_probes.keys() & their_probes.keys()
         ),
     }
     return next((what for what, agree in agreements.items() if not agree), None)
@@ -76,11 +76,11 @@ def copy_cell(
     if new is None or (old and old.progress >= new.progress):
         return False
     if new.untouched:
-        folder.keep_untouched(source.read_untouched(new))
+        folder.store_frozen_tensors(source.read_frozen_tensors(new))
     for step in snapshots:
         snapshot, weights = source.read_weights(their_id, step)
         if snapshot.untouched not in ("", new.untouched):
-            folder.keep_untouched(source.read_untouched(snapshot))
+            folder.store_frozen_tensors(source.read_frozen_tensors(snapshot))
         write_cell(folder.snapshot(cell_id, step), dataclasses.replace(snapshot, id=cell_id), weights)
     tests = [test | {"version": versions.get(test.get("version", ""), "other")} for test in new.tests]
     write_cell(folder.cell(cell_id), dataclasses.replace(new, id=cell_id, tests=tests), arrays)
@@ -90,28 +90,28 @@ def copy_cell(
 def _copy_answers(folder: Folder, source: Folder, copied: dict[str, str], versions: dict[str, str]) -> None:
     """Those to the same questions, or to questions that this folder has not been asked."""
     with folder.outputs():
-        every = folder.answers()
-        for name, theirs in source.answers().items():
+        every = folder.evaluations()
+        for name, theirs in source.evaluations().items():
             version = versions.get(theirs.tests_version)
-            ours = every.get(name, Answers(theirs.options, version or "", theirs.keys, recipe=theirs.recipe))
+            ours = every.get(name, StoredEvaluation(theirs.options, version or "", theirs.keys, recipe=theirs.recipe))
             if (ours.options, ours.tests_version) == (theirs.options, version) and (ours.options or name not in every):
                 rows = {} if theirs.has_users_probe else theirs.by_cell
                 ours.by_cell |= {copied[cell_id]: own for cell_id, own in rows.items() if cell_id in copied}
-                folder.write_answers(name, ours)
+                folder.write_evaluation(name, ours)
 
 
 def merge(folder: Folder, source: Folder) -> int:
     """A cell that both have comes from the one where it is further on. Returns how many were copied."""
     ours, theirs = folder.manifest(), source.manifest()
     if conflict := _conflict(ours, theirs):
-        raise FolderError(f"{folder.path} and {source.path} differ in {conflict}, so they cannot be merged.")
+        raise RunFolderError(f"{folder.path} and {source.path} differ in {conflict}, so they cannot be merged.")
     _take_models(folder, ours, source, theirs)
-    our_roll, their_roll, new_ids = Roll(folder, ours), Roll(source, theirs), {}
+    our_roll, their_roll, new_ids = CellRegistry(folder, ours), CellRegistry(source, theirs), {}
     for their_id in theirs.cell_ids:
         cell = theirs.cells[their_id]
-        entry = ours.entry(theirs.settings(their_id), cell.idle, cell.origin)
-        entry.precision, entry.probe = their_roll.precision_of(their_id), cell.probe
-        new_ids[their_id] = our_roll.enter(entry, their_id)
+        entry = ours.entry(theirs.settings(their_id), cell.inactive, cell.origin)
+        entry.precision, entry.fingerprint = their_roll.precision_of(their_id), cell.fingerprint
+        new_ids[their_id] = our_roll.add(entry, their_id)
     ours.follows, ours.variants = theirs.follows | ours.follows, theirs.variants | ours.variants
     ours.add_commands(theirs.commands)
     unfinished = [cell.id for cell in folder.survey(new_ids.values()) if cell.needs_training]

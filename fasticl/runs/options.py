@@ -9,7 +9,7 @@ from typing import Any
 from fasticl.errors import SettingsError
 from fasticl.grid.grid import Grid
 from fasticl.settings import catalog
-from fasticl.settings.setting import Setting, flag, listed, show
+from fasticl.settings.setting import Setting, as_list, format_value, option_name
 from fasticl.store.folder import Folder
 
 _SETTINGS = (
@@ -27,7 +27,7 @@ _SETTINGS = (
 
 
 @dataclass
-class Options:
+class TrainOptions:
     """Values may be given as text, and are read as on the command line."""
 
     out: str | os.PathLike[str] | None = None
@@ -66,16 +66,18 @@ class Options:
     def view(self) -> dict[str, Any]:
         return {"along": self.along, "criterion": self.criterion, "best_of": self.best_of}
 
-    def words(self) -> list[str]:
+    def command_line(self) -> list[str]:
         """Those that bear on the cells and the tables, as on the command line."""
-        words = [flag(name) for name in ("refine", "keep_optimiser") if getattr(self, name)]
+        words = [option_name(name) for name in ("refine", "keep_optimiser") if getattr(self, name)]
         for name in ("resolution", "budget", *self.view, "backend", "precision"):
             if getattr(self, name) not in (None, "auto"):
-                words += [flag(name), ",".join(map(show, listed(getattr(self, name))))]
+                words += [option_name(name), ",".join(map(format_value, as_list(getattr(self, name))))]
         return words
 
 
-RUN_OPTIONS = tuple(field.name for field in dataclasses.fields(Options) if field.name != "trust")  # no file gives it
+RUN_OPTIONS = tuple(
+    field.name for field in dataclasses.fields(TrainOptions) if field.name != "trust"
+)  # no file gives it
 
 
 def folder_for(grid: Grid, out: str | os.PathLike[str] | None) -> Folder:
@@ -89,12 +91,12 @@ def folder_for(grid: Grid, out: str | os.PathLike[str] | None) -> Folder:
     return Folder(os.path.join("runs", f"{grid.task.name}-{grid.preset}") if out is None else out)
 
 
-def plain(value: Any) -> Any:
+def to_json_value(value: Any) -> Any:
     """As JSON can hold it."""
     if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
+        return {key: to_json_value(item) for key, item in value.items()}
     value = value.tolist() if hasattr(value, "tolist") else value
-    return [plain(item) for item in value] if isinstance(value, list | tuple | range) else value
+    return [to_json_value(item) for item in value] if isinstance(value, list | tuple | range) else value
 
 
 def eval_options(
@@ -106,4 +108,4 @@ def eval_options(
         names = Setting("baselines", "choice", "", choices=catalog.BASELINES).values(baselines) if baselines else ()
     else:
         names = catalog.BASELINES if Setting("baselines", "switch", True).one(baselines or False) else ()
-    return plain({"name": name, "prompts": prompts, "baselines": names, **questions})
+    return to_json_value({"name": name, "prompts": prompts, "baselines": names, **questions})

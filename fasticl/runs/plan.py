@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fasticl.grid.cell import Cell, Settings
 from fasticl.grid.grid import Grid
-from fasticl.runs.options import Options, folder_for
-from fasticl.runs.register import Roll, admit, cells_in, components_of
+from fasticl.runs.options import TrainOptions, folder_for
+from fasticl.runs.register import CellRegistry, cells_in_folder, components_of, register_grids
 from fasticl.runs.view_options import view_for
 from fasticl.store.code import FolderCode
 from fasticl.store.folder import Folder
@@ -21,9 +21,9 @@ class Plan(NamedTuple):
     results: "Results"  # about these cells alone
     cells: dict[str, Cell]  # by their ids there
 
-    def cells_at(self, owners: Iterable[int]) -> list[Cell]:
+    def cells_at(self, cell_indices: Iterable[int]) -> list[Cell]:
         """By their places in the table of cells."""
-        return [self.cells[self.results.cell_ids[owner]] for owner in owners]
+        return [self.cells[self.results.cell_ids[cell_index]] for cell_index in cell_indices]
 
 
 def variant_settings(names: Sequence[str], groups: Sequence[Sequence[Cell]]) -> dict[str, Settings]:
@@ -44,19 +44,19 @@ def plan_in(
     """It changes the manifest, in memory."""
     from fasticl.results.results import Results
 
-    groups = cells_in(manifest, grids)
-    entered = Roll(folder, manifest).enter_cells((cell for cells in groups for cell in cells), precision)
+    groups = cells_in_folder(manifest, grids)
+    entered = CellRegistry(folder, manifest).add_cells((cell for cells in groups for cell in cells), precision)
     manifest.follows |= {name: rule for grid in grids for name, rule in grid.follows.items()}
     manifest.variants = variant_settings(variants, groups)
     cells = {cell.id: cell for cell in entered}
     return Plan(Results(folder, view, cells, manifest), cells)
 
 
-def plan_training(grids: Sequence[Grid], options: Options, variants: list[str]) -> Plan:
+def plan_training(grids: Sequence[Grid], options: TrainOptions, variants: list[str]) -> Plan:
     """For the folder that the options name, which need not exist. Nothing is written."""
     folder = folder_for(grids[0], options.out)
     code = FolderCode(folder, [(part.role, part) for part in components_of(grids)], options.trust)
-    manifest, _ = admit(folder, grids, code)
+    manifest, _ = register_grids(folder, grids, code)
     return plan_in(folder, manifest, view_for(folder, grids, options)[0], grids, variants, options.precision)
 
 

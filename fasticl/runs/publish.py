@@ -8,7 +8,7 @@ from fasticl.errors import SettingsError
 from fasticl.results.csv_text import to_csv
 from fasticl.results.results import Results
 from fasticl.results.table import Table
-from fasticl.store.evaluations import Answers, name_for_recipe, nearest_name
+from fasticl.store.evaluations import StoredEvaluation, name_for_recipe, nearest_name
 from fasticl.store.folder import Folder
 from fasticl.store.view import View
 
@@ -26,12 +26,12 @@ def _tables(results: Results) -> Iterator[Table]:
             warnings.warn(f"boundary.csv has no rows: a boundary along {results.along[0]} needs {need}.", stacklevel=2)
         yield table
     yield from (table for table in map(results.table, ("diverged", "unsettled")) if len(table.frame))
-    for name, answers in results.answers.items():
-        if count := len(results.unanswered(answers)):
+    for name, answers in results.evaluations.items():
+        if count := len(results.unevaluated(answers)):
             fix = "The next train-grid asks them." if answers.options else "Run its `fasticl eval` again."
             warnings.warn(f"{name}.csv is not written, since it lacks {count} cells. {fix}", stacklevel=2)
         else:
-            yield from (make() for make in results.answer_makers(name, answers).values())
+            yield from (make() for make in results.evaluation_table_makers(name, answers).values())
 
 
 def _table_files(tables: Iterable[Table]) -> dict[str, bytes]:
@@ -43,7 +43,7 @@ def _figure_files(results: Results, draw: bool, about: list[str] | None = None) 
     from fasticl.figures import report, standard, style
 
     files = style.files_of(standard.draw_all(results, about)) if draw else {}
-    if results.view.report and not results.marks.empty:
+    if results.view.report and not results.convergence_flags.empty:
         files["report.html"] = report.report_page(results, standard.draw_all(results))
     return files
 
@@ -65,19 +65,21 @@ def publish(
         return results, outputs.write(tables | figures)
 
 
-def publish_answers(folder: Folder, name: str, answers: Answers) -> tuple[Results, list[Path]]:
+def publish_evaluation(folder: Folder, name: str, answers: StoredEvaluation) -> tuple[Results, list[Path]]:
     """Stores one `eval` of the user's, and writes what that changes. A recipe's of that name gets another."""
     with folder.outputs() as outputs:
-        every, stored = folder.answers(), {name: answers}
+        every, stored = folder.evaluations(), {name: answers}
         if twins := [other for other in every if other != name and other.lower() == name.lower()]:
             raise SettingsError(f"Some file systems cannot tell {name} from {twins[0]}. Choose another --name.")
         if name in every and every[name].recipe:
             stored = {name_for_recipe(name, every[name].recipe, every): every[name], name: answers}
         for table, own in stored.items():
-            folder.write_answers(table, own)
+            folder.write_evaluation(table, own)
         results, about = Results(folder), [*stored, *map(nearest_name, stored)]
         charts = [chart.get("name") for _, chart in results.stored_charts() if chart.get("table") in about]
         outputs.withdraw(stems=[*about, *charts])
-        whole = {table: own for table, own in stored.items() if not results.unanswered(own)}
-        tables = [make() for table, own in whole.items() for make in results.answer_makers(table, own).values()]
+        whole = {table: own for table, own in stored.items() if not results.unevaluated(own)}
+        tables = [
+            make() for table, own in whole.items() for make in results.evaluation_table_makers(table, own).values()
+        ]
         return results, outputs.write(_table_files(tables) | _figure_files(results, True, about))

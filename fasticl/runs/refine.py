@@ -12,23 +12,23 @@ import pandas as pd
 
 from fasticl.errors import SettingsError
 from fasticl.grid.cell import Cell
-from fasticl.grid.derived_settings import Rules, apply_rules
+from fasticl.grid.derived_settings import DerivedSettings, apply_rules
 from fasticl.results.boundary import Criterion
 from fasticl.results.crossing import curves_of, in_logs
-from fasticl.results.median import typical
-from fasticl.settings.setting import flag, show
+from fasticl.results.median import median_interval
+from fasticl.settings.setting import format_value, option_name
 
 # Trains the cells so far, and gives the criterion with each one's score: NaN if it diverged, None if it is beaten.
-Judge = Callable[[Sequence[Cell]], tuple[Criterion, list[float | None]]]
-_MOST_PLACES = 100_000
+ScoreCells = Callable[[Sequence[Cell]], tuple[Criterion, list[float | None]]]
+_MAX_PLACES = 100_000
 
 
 @dataclass
-class Search:
+class BoundarySearch:
     """Along one axis of a coarse grid. On an axis that is in logs, the resolution is a ratio."""
 
     coarse: Sequence[Cell]
-    rules: Rules
+    rules: DerivedSettings
     axis: str
     best_of: str = ""  # all of its values are trained wherever one is, and the best one's score counts
     resolution: float | None = None
@@ -43,7 +43,7 @@ class Search:
             example = (
                 "coarse angles to start from, like --phi 30:180:30"
                 if self.axis == "phi"
-                else f"a coarse {flag(self.axis)}"
+                else f"a coarse {option_name(self.axis)}"
             )
             raise SettingsError(f"--refine needs {example}. --along names another axis.")
         self._seeds = list(dict.fromkeys(cell["seed"] for cell in self.coarse))
@@ -61,19 +61,19 @@ class Search:
         logs = in_logs(self.axis, coarse)
         if logs and self.resolution is not None and self.resolution <= 1:
             raise SettingsError(
-                f"{flag(self.axis)} is spread geometrically, so --resolution is a ratio above 1, like 1.2."
+                f"{option_name(self.axis)} is spread geometrically, so --resolution is a ratio above 1, like 1.2."
             )
         scale: Any = np.log if logs else np.asarray
         usual = 5.0 if self.axis == "phi" else np.diff(scale(coarse)).min() / 4
         step = usual if self.resolution is None else scale(self.resolution)
-        if np.ptp(scale(coarse)) / step > _MOST_PLACES:
-            raise SettingsError(f"That --resolution gives over {_MOST_PLACES:,} places to choose from. Raise it.")
+        if np.ptp(scale(coarse)) / step > _MAX_PLACES:
+            raise SettingsError(f"That --resolution gives over {_MAX_PLACES:,} places to choose from. Raise it.")
         parts = [np.arange(low + step, high - step / 100, step) for low, high in itertools.pairwise(scale(coarse))]
         between = np.concatenate(parts).tolist()
-        between = [float(f"{math.exp(place):.4g}" if logs else show(round(place, 9))) for place in between]
+        between = [float(f"{math.exp(place):.4g}" if logs else format_value(round(place, 9))) for place in between]
         return sorted({*coarse, *(map(round, between) if isinstance(coarse[0], int) else between)})
 
-    def run(self, judge: Judge) -> bool:
+    def run(self, judge: ScoreCells) -> bool:
         """False if the budget ran out.
 
         Each round depends only on the rounds before, never on what else the folder holds. So a resumed run asks for the
@@ -122,7 +122,7 @@ class Search:
             rows = [(*key, scores.get(key, math.nan), not math.isfinite(scores.get(key, 0))) for key in keys]
             points = pd.DataFrame(rows, columns=["seed", "place", "score", "diverged"])
             curves = curves_of(self.axis, points, criterion.level, criterion.rises(self.axis, points))
-            guess = typical([curve.value() for curve in curves.values()]).value
+            guess = median_interval([curve.value() for curve in curves.values()]).value
             seeds = self._seeds[:1] if curves[self._seeds[0]].next_places(guess) else self._seeds
             wanted = [(place, seed) for seed in seeds for place in curves[seed].next_places(guess)[:1]]
             groups = []

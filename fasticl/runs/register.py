@@ -8,17 +8,17 @@ from typing import Any
 
 import msgspec
 
-from fasticl.errors import FolderError
+from fasticl.errors import RunFolderError
 from fasticl.grid.axes import DECIDED_BY, find_columns
 from fasticl.grid.cell import Cell, Settings
 from fasticl.grid.components import Component
 from fasticl.grid.equivalent import distinct, merged
-from fasticl.grid.fingerprint import probe_cell
+from fasticl.grid.fingerprint import verified_fingerprint
 from fasticl.grid.grid import Grid
 from fasticl.grid.short_runs import FITTED
 from fasticl.settings import catalog
 from fasticl.settings.schema import Schema
-from fasticl.settings.setting import flag, show
+from fasticl.settings.setting import format_value, option_name
 from fasticl.store.code import FolderCode, stored_code
 from fasticl.store.folder import Folder
 from fasticl.store.manifest import Manifest, StoredCell, key_of
@@ -30,7 +30,7 @@ def components_of(grids: Sequence[Grid]) -> list[Component]:
     return [grids[0].task, *models.values()]
 
 
-def admit(folder: Folder, grids: Sequence[Grid], code: FolderCode) -> tuple[Manifest, list[tuple[Cell, ...]]]:
+def register_grids(folder: Folder, grids: Sequence[Grid], code: FolderCode) -> tuple[Manifest, list[tuple[Cell, ...]]]:
     """The folder's manifest with the grids' code and defaults, and each grid's cells as they are in that folder."""
     task, preset = grids[0].task, grids[0].preset
     schema = Schema.of(task.cls)
@@ -44,16 +44,16 @@ def admit(folder: Folder, grids: Sequence[Grid], code: FolderCode) -> tuple[Mani
         )
     _accept_code(manifest, components_of(grids), code)
     manifest.schema = schema
-    cells = cells_in(manifest, grids)
+    cells = cells_in_folder(manifest, grids)
     for cell in (cell for group in cells for cell in group):
-        probe_cell(cell)  # a copy of a user's code that acts differently is refused before it is stored
+        verified_fingerprint(cell)  # a copy of a user's code that acts differently is refused before it is stored
     if manifest.cell_ids:
         _refuse_a_forgotten_option(folder, manifest, grids, [cell for group in cells for cell in group])
     manifest.follows |= {name: rule for grid in grids for name, rule in grid.follows.items()}
     return manifest, cells
 
 
-def cells_in(manifest: Manifest, grids: Sequence[Grid]) -> list[tuple[Cell, ...]]:
+def cells_in_folder(manifest: Manifest, grids: Sequence[Grid]) -> list[tuple[Cell, ...]]:
     """Each grid's cells under the manifest's defaults, which gain any model or setting that they lack."""
     for grid in grids:
         for model, pairing in grid.pairings.items():
@@ -68,8 +68,8 @@ def cells_in(manifest: Manifest, grids: Sequence[Grid]) -> list[tuple[Cell, ...]
     return [merged(grid.cells_under(manifest.defaults, manifest.fits_short_runs), stored) for grid in grids]
 
 
-def _refusal(folder: Folder, cause: str, fix: str = "") -> FolderError:
-    return FolderError(f"{folder.path} {cause}. Choose another --out folder{fix}.")
+def _refusal(folder: Folder, cause: str, fix: str = "") -> RunFolderError:
+    return RunFolderError(f"{folder.path} {cause}. Choose another --out folder{fix}.")
 
 
 def _accept_code(manifest: Manifest, components: list[Component], code: FolderCode) -> None:
@@ -79,13 +79,13 @@ def _accept_code(manifest: Manifest, components: list[Component], code: FolderCo
         return
     at_hand = {model.name for model in models} | (manifest.defaults.keys() - manifest.model_code.keys())
     cells = code.cells(manifest, [cell_id for cell_id, cell in manifest.cells.items() if cell.model in at_hand])
-    if task.code and (manifest.task_code is None or code.tests_changed(manifest, cells)):
+    if task.code and (manifest.task_code is None or code.evaluation_changed(manifest, cells)):
         cells = code.cells(manifest, manifest.cells)
         manifest.tests_version = hashlib.sha256(f"{manifest.tests_version} {task.code.testing}".encode()).hexdigest()[
             :8
         ]
     for cell in cells:
-        manifest.cells[cell.id].probe = probe_cell(cell)
+        manifest.cells[cell.id].fingerprint = verified_fingerprint(cell)
     manifest.task_code = stored_code(task)
     manifest.model_code |= {model.name: stored for model in models if (stored := stored_code(model))}
 
@@ -112,17 +112,23 @@ def _refuse_a_forgotten_option(folder: Folder, manifest: Manifest, grids: Sequen
         if name in rules or name in axes or (is_adjusted and goes_with_another):
             continue
         if name in dependents and name in manifest.follows and not any(name in grid.sweeps for grid in grids):
-            raise _refusal(folder, f"was trained with {flag(name)} {manifest.follows[name]}", ", or give the same")
-        if not old[model, name] & new[model, name]:
-            was, asked = (",".join(sorted(show(value) or "''" for value in side[model, name])) for side in (old, new))
-            can_sweep = name not in ("snapshots", *catalog.THOROUGHNESS)
-            both = f", or sweep both with {flag(name)} {was},{asked}" if can_sweep else ""
             raise _refusal(
-                folder, f"was trained with {flag(name)} {was}, not {asked}", f", pass {flag(name)} {was}{both}"
+                folder, f"was trained with {option_name(name)} {manifest.follows[name]}", ", or give the same"
+            )
+        if not old[model, name] & new[model, name]:
+            was, asked = (
+                ",".join(sorted(format_value(value) or "''" for value in side[model, name])) for side in (old, new)
+            )
+            can_sweep = name not in ("snapshots", *catalog.THOROUGHNESS)
+            both = f", or sweep both with {option_name(name)} {was},{asked}" if can_sweep else ""
+            raise _refusal(
+                folder,
+                f"was trained with {option_name(name)} {was}, not {asked}",
+                f", pass {option_name(name)} {was}{both}",
             )
 
 
-class Roll:
+class CellRegistry:
     """Finds a manifest's cells by their settings, and adds those that it lacks."""
 
     def __init__(self, folder: Folder, manifest: Manifest) -> None:
@@ -144,7 +150,7 @@ class Roll:
         by_precision = {self.precision_of(cell_id): cell_id for cell_id in found}
         return by_precision.get(entry.precision) or by_precision.get("")
 
-    def enter(self, entry: StoredCell, wanted_id: str) -> str:
+    def add(self, entry: StoredCell, wanted_id: str) -> str:
         cell_id = self.find(entry)
         if cell_id is None:
             cell_id = self._manifest.free_id(wanted_id)
@@ -156,12 +162,12 @@ class Roll:
             stored.origin = msgspec.structs.replace(entry.origin, folder="")
         return cell_id
 
-    def enter_cells(self, cells: Iterable[Cell], precision: str | None) -> list[Cell]:
+    def add_cells(self, cells: Iterable[Cell], precision: str | None) -> list[Cell]:
         """The same cells, under the ids that they have in the folder."""
         entered = []
         for cell in distinct(cells):
-            entry = self._manifest.entry(cell.settings, cell.idle, cell.origin)
-            entry.precision, entry.probe = precision or "", probe_cell(cell)
-            cell_id = self.enter(entry, cell.id)
+            entry = self._manifest.entry(cell.settings, cell.inactive, cell.origin)
+            entry.precision, entry.fingerprint = precision or "", verified_fingerprint(cell)
+            cell_id = self.add(entry, cell.id)
             entered.append(cell if cell_id == cell.id else dataclasses.replace(cell, id=cell_id))
         return entered

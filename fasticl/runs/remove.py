@@ -7,7 +7,7 @@ import pandas as pd
 
 from fasticl.errors import SettingsError
 from fasticl.results.results import Results
-from fasticl.runs.register import Roll
+from fasticl.runs.register import CellRegistry
 from fasticl.runs.stored_cells import NoMatchError, matching
 from fasticl.store.folder import Folder
 from fasticl.store.manifest import Manifest
@@ -49,7 +49,7 @@ def restore(folder: Folder) -> int:
     manifest = folder.manifest()
     if manifest.restoring:  # the last one was interrupted, and this one only finishes it
         return manifest.restoring
-    roll, restorable = Roll(folder, manifest), {}
+    roll, restorable = CellRegistry(folder, manifest), {}
     for cell_id in _removed(manifest):
         cell = manifest.cells[cell_id]
         cell.precision = roll.precision_of(cell_id)

@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 import safetensors.numpy
 
-from fasticl.errors import FolderError, SettingsError
-from fasticl.grid.cell import blueprint_of
-from fasticl.grid.fingerprint import probe_model
+from fasticl.errors import RunFolderError, SettingsError
+from fasticl.grid.cell import factory_of
+from fasticl.grid.fingerprint import model_fingerprint
 from fasticl.process import in_float32
 from fasticl.results.results import Results
 from fasticl.results.select import picked
 from fasticl.settings import catalog
-from fasticl.settings.setting import describe, reject_unknown, show
+from fasticl.settings.setting import format_settings, format_value, reject_unknown
 from fasticl.store.cellfile import FIXED, Arrays, Record, named_pieces, with_prefix
 from fasticl.store.code import FolderCode
-from fasticl.store.files import write_whole
+from fasticl.store.files import atomic_write
 
 if TYPE_CHECKING:
     from torch import nn
@@ -40,7 +40,7 @@ def matching(cells: pd.DataFrame, where: Mapping[str, Any]) -> pd.DataFrame:
         cells = cells[cells[name].isin(picked(values, name, given))]
         if cells.empty:
             raise NoMatchError(
-                f"No cell has {describe(where)}. Choose {name} from: {', '.join(map(show, values[:30]))}."
+                f"No cell has {format_settings(where)}. Choose {name} from: {', '.join(map(format_value, values[:30]))}."
             )
     return cells
 
@@ -66,7 +66,9 @@ def _stored(results: Results, cell_id: str, step: int | None) -> tuple[Record, A
 
 
 def _state_dict(results: Results, record: Record, arrays: Arrays) -> Arrays:
-    named = named_pieces(record, arrays["params"]) | with_prefix(arrays | results.folder.read_untouched(record), FIXED)
+    named = named_pieces(record, arrays["params"]) | with_prefix(
+        arrays | results.folder.read_frozen_tensors(record), FIXED
+    )
     return named | {name: named[first] for name, first in record.shared.items() if first in named}
 
 
@@ -74,18 +76,18 @@ def _state_dict(results: Results, record: Record, arrays: Arrays) -> Arrays:
 def load_module(results: Results, code: FolderCode, cell_id: str, step: int | None) -> "nn.Module":
     """It needs the model's code, and not the task's."""
     from fasticl.tasks.prompts import Layout
-    from fasticl.training.checkpoint import read_rest, read_weights
+    from fasticl.training.checkpoint import read_extra_state, read_weights
 
     manifest, (record, arrays) = results.manifest, _stored(results, cell_id, step)
     component, settings = code.component(manifest, "model", manifest.cells[cell_id].model), manifest.settings(cell_id)
     names = component.names_beside(manifest.task_code.settings if manifest.task_code else ())
     values = tuple(settings.get(name, component.settings[argument].default) for argument, name in names.items())
     tokens, reads, *others = record.layout
-    blueprint = blueprint_of(component, values, Layout(tokens, range(*reads), *others))
+    factory = factory_of(component, values, Layout(tokens, range(*reads), *others))
     if component.code:
-        code.check_probe(manifest, cell_id, {"model": probe_model(blueprint)})
-    module = blueprint.module(record.module_seed)
-    read_rest(results.folder, record, arrays).put_into(module, read_weights(record, arrays))
+        code.check_fingerprint(manifest, cell_id, {"model": model_fingerprint(factory)})
+    module = factory.module(record.module_seed)
+    read_extra_state(results.folder, record, arrays).put_into(module, read_weights(record, arrays))
     return module.eval()
 
 
@@ -113,14 +115,14 @@ def export_weights(results: Results, cell_id: str, step: int | None, file: Path)
         target.parent.name in ("cells", "snapshots", "untouched", "answers")
         and (target.parents[1] / "run.json").exists()
     ):
-        raise FolderError(f"{file} is among a run folder's own files. Export to another, like model.safetensors.")
+        raise RunFolderError(f"{file} is among a run folder's own files. Export to another, like model.safetensors.")
     if target.exists() and not _is_an_export(target):
-        raise FolderError(f"{file} is there already, and is not an earlier export. Export to another file.")
+        raise RunFolderError(f"{file} is there already, and is not an earlier export. Export to another file.")
     record, arrays = _stored(results, cell_id, step)
     settings = {
-        name: show(value) if value in (math.inf, -math.inf) else value
+        name: format_value(value) if value in (math.inf, -math.inf) else value
         for name, value in results.manifest.settings(cell_id).items()
     }
     metadata = {"task": results.manifest.task, "step": str(record.step), "settings": json.dumps(settings)}
-    write_whole(target, safetensors.numpy.save(_state_dict(results, record, arrays), metadata))
+    atomic_write(target, safetensors.numpy.save(_state_dict(results, record, arrays), metadata))
     return file

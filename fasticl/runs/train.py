@@ -15,34 +15,34 @@ from fasticl.grid.grid import Grid
 from fasticl.process import in_float32
 from fasticl.runs.announce import announce
 from fasticl.runs.estimate import estimate_grids
-from fasticl.runs.options import Options, folder_for
+from fasticl.runs.options import TrainOptions, folder_for
 from fasticl.runs.plan import variant_settings
-from fasticl.runs.register import Roll, admit, components_of
+from fasticl.runs.register import CellRegistry, components_of, register_grids
 from fasticl.runs.view_options import view_for
 from fasticl.settings import catalog
-from fasticl.settings.setting import duration
-from fasticl.store.code import FolderCode, keep_code
+from fasticl.settings.setting import format_duration
+from fasticl.store.code import FolderCode, store_code
 from fasticl.store.folder import Folder
 from fasticl.store.manifest import StoredRecipe
 from fasticl.training.executors import complete, executor_for, steps_taken
 from fasticl.training.progress import Progress, step_cost
-from fasticl.training.worker import Orders
+from fasticl.training.worker import WorkerConfig
 
 if TYPE_CHECKING:
     from fasticl.results.boundary import Criterion
     from fasticl.results.results import Results
-    from fasticl.runs.refine import Search
+    from fasticl.runs.refine import BoundarySearch
 
-Lend = Callable[[Sequence[Cell], Folder], None]  # copies any of the cells that it can into the folder
+CopyCached = Callable[[Sequence[Cell], Folder], None]  # copies any of the cells that it can into the folder
 _LONG_RUN = 2e13  # in step_cost: about ten minutes of a laptop
 
 
-class Training:
+class GridTraining:
     """One command. Making it refuses what it can, and `run` does the rest."""
 
     @in_float32()
     def __init__(
-        self, grids: Sequence[Grid], options: Options, quiet: bool, recipe: StoredRecipe | None = None
+        self, grids: Sequence[Grid], options: TrainOptions, quiet: bool, recipe: StoredRecipe | None = None
     ) -> None:
         self.grids, self.options, self.quiet, self.recipe = grids, options, quiet, recipe
         self.folder = folder_for(grids[0], options.out)
@@ -52,49 +52,50 @@ class Training:
         self.view, self.axes = view_for(self.folder, grids, options)
         if options.refine:
             self._searches([grid.cells for grid in grids])
-        self.environment = announce(grids, options, self.progress.say)
+        self.environment = announce(grids, options, self.progress.log)
 
     def _warn_if_long(self) -> None:
         is_long = sum(step_cost(cell) * cell["steps"] for grid in self.grids for cell in grid.cells) > _LONG_RUN
         is_heard = self.options.executor == "local" and not self.quiet
         if is_long and is_heard and (cost := estimate_grids(self.grids, self.options, self.progress)).cells:
-            self.progress.say(f"This will take about {duration(cost.seconds)}. Ctrl-C loses nothing.")
+            self.progress.log(f"This will take about {format_duration(cost.seconds)}. Ctrl-C loses nothing.")
 
-    def _searches(self, cells: list[tuple[Cell, ...]]) -> "list[Search]":
-        from fasticl.runs.refine import Search
+    def _searches(self, cells: list[tuple[Cell, ...]]) -> "list[BoundarySearch]":
+        from fasticl.runs.refine import BoundarySearch
 
         usual = [axis for axis in catalog.BOUNDARY_AXES if axis in self.grids[0].task.settings]
         axis = next(iter([*self.view.along, *usual, *catalog.BOUNDARY_AXES]))
         limits = self.options.resolution, self.options.budget
         return [
-            Search(coarse, grid.follows, axis, self.view.best_of, *limits) for grid, coarse in zip(self.grids, cells)
+            BoundarySearch(coarse, grid.follows, axis, self.view.best_of, *limits)
+            for grid, coarse in zip(self.grids, cells)
         ]
 
     @in_float32()
     def run(self, draw: bool) -> "Results":
         self._warn_if_long()
         with self.folder.writing():
-            cells = self._admit()
+            cells = self._register()
             with self._writing_tables_if_interrupted():
                 if not self.options.refine:
                     self._finish([cell for group in cells for cell in group])
                 elif not all([search.run(self._judge) for search in self._searches(cells)]):
-                    self.progress.say(
+                    self.progress.log(
                         f"The budget of {self.options.budget} cells ran out before every boundary was refined."
                     )
                 self._ask()
-            del self.manifest, self.roll, self.grids, cells  # a large grid needs their memory for its tables
+            del self.manifest, self.registry, self.grids, cells  # a large grid needs their memory for its tables
             return self.write_results(draw)
 
     @in_float32()
-    def run_part(self, cells: Sequence[Cell], planned: Iterable[str], lend: Lend, seconds: float) -> list[Cell]:
+    def run_part(self, cells: Sequence[Cell], planned: Iterable[str], lend: CopyCached, seconds: float) -> list[Cell]:
         """Trains only these of the `planned` cells, for at most that long, and returns those that are finished.
 
         It writes no tables.
         """
         timer = threading.Timer(max(seconds, 0), self.progress.stop.set)
         with self.folder.writing(), self._writing_tables_if_interrupted():
-            self._admit(planned)
+            self._register(planned)
             timer.start()
             try:
                 cells = self._finish(cells, lend)
@@ -115,19 +116,19 @@ class Training:
                 publish(self.folder, draw=False)
             raise
 
-    def _admit(self, planned: Iterable[str] = ()) -> list[tuple[Cell, ...]]:
-        manifest, cells = admit(self.folder, self.grids, self.code)
+    def _register(self, planned: Iterable[str] = ()) -> list[tuple[Cell, ...]]:
+        manifest, cells = register_grids(self.folder, self.grids, self.code)
         deciding = {axis for grid in self.grids for name, _ in grid.corrected for axis in DECIDED_BY.get(name, ())}
         if self.options.refine and deciding.intersection(self.view.along[:1]):  # a line's cells may differ only there
             cells = [grid.cells_under(manifest.defaults, manifest.fits_short_runs) for grid in self.grids]
-        manifest.add_commands([*grid.options(self.folder.path), *self.options.words()] for grid in self.grids)
+        manifest.add_commands([*grid.options(self.folder.path), *self.options.command_line()] for grid in self.grids)
         manifest.environment = self.environment
         if self.recipe:
             self.recipe.cells = list(planned)
             manifest.recipe, manifest.variants = self.recipe, variant_settings(self.recipe.variants, cells)
             manifest.figures = []
-        self.manifest, self.roll = manifest, Roll(self.folder, manifest)
-        self.orders = Orders(
+        self.manifest, self.registry = manifest, CellRegistry(self.folder, manifest)
+        self.config = WorkerConfig(
             folder=self.folder.absolute(),
             backend=self.options.backend,
             precision=self.options.precision,
@@ -137,18 +138,18 @@ class Training:
             tests_version=manifest.tests_version,
         )
         for component in components_of(self.grids):
-            keep_code(self.folder, component)
+            store_code(self.folder, component)
         self.view_is_stored = False
         return cells
 
-    def _finish(self, cells: Sequence[Cell], lend: Lend | None = None) -> list[Cell]:
+    def _finish(self, cells: Sequence[Cell], lend: CopyCached | None = None) -> list[Cell]:
         """Lists the cells in the folder, tests again what needs it, and trains them. Returns them under their ids."""
         manifest = self.manifest
-        cells = self.roll.enter_cells(cells, self.options.precision)
+        cells = self.registry.add_cells(cells, self.options.precision)
         steps = steps_taken(cells, self.folder, self.progress)
         if self.recipe:
             self.recipe.cells = sorted({*self.recipe.cells, *(cell.id for cell in cells)})
-        stale = reevaluate.cells_to_test(self.folder, manifest)
+        stale = reevaluate.cells_to_reevaluate(self.folder, manifest)
         to_test = self.code.cells(manifest, stale) if stale else []
         view = None if self.view_is_stored or self.view == self.folder.view() else self.view
         self.folder.change(manifest, forgetting=steps, stale=bool(steps or stale or view), view=view)
@@ -157,11 +158,11 @@ class Training:
             lend([cell for cell in cells if cell.id in steps], self.folder)
             steps = steps_taken(cells, self.folder, self.progress)
         if to_test:
-            self.progress.say(f"The tests of {manifest.task} may have changed, so its stored models are tested again.")
-            reevaluate.test_again(
-                to_test, self.folder, manifest.tests_version, self.orders.backend, self.orders.precision
+            self.progress.log(f"The tests of {manifest.task} may have changed, so its stored models are tested again.")
+            reevaluate.evaluate_again(
+                to_test, self.folder, manifest.tests_version, self.config.backend, self.config.precision
             )
-        complete(cells, steps, self.orders, self.progress, self.execute)
+        complete(cells, steps, self.config, self.progress, self.execute)
         return cells
 
     def _judge(self, cells: Sequence[Cell]) -> "tuple[Criterion, list[float | None]]":
@@ -178,8 +179,8 @@ class Training:
         from fasticl.evaluation import stored_models
 
         if self.recipe:
-            stored_models.pose(self.folder, self.recipe.name, self.recipe.evals)
-        stored_models.ask_the_rest(self.folder, self.code, self.options.backend, self.progress.say)
+            stored_models.set_recipe_evaluations(self.folder, self.recipe.name, self.recipe.evals)
+        stored_models.evaluate_missing(self.folder, self.code, self.options.backend, self.progress.log)
 
     @in_float32()
     def write_results(self, draw: bool) -> "Results":
@@ -188,7 +189,7 @@ class Training:
 
         began = time.perf_counter()
         results, _ = publish(self.folder, draw=draw)
-        lines = advice.settling_advice(results) + advice.divergence_advice(results)
+        lines = advice.convergence_advice(results) + advice.divergence_advice(results)
         if results.unfinished:
             lines.append(
                 f"{results.unfinished} cells of earlier commands are not finished, and the tables leave them out."
@@ -196,7 +197,7 @@ class Training:
         if results.criteria and not results.along and len(results.cells.axes) > 1:
             lines.append("--along AXIS gives boundary.csv, and the diagram's line.")
         for line in lines:
-            self.progress.say(line)
+            self.progress.log(line)
         self.seconds = self.progress.seconds | {"tables and figures": time.perf_counter() - began}
         return results
 

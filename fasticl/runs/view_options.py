@@ -8,10 +8,10 @@ import msgspec
 from fasticl.errors import SettingsError
 from fasticl.grid.axes import find_columns
 from fasticl.grid.grid import Grid
-from fasticl.runs.options import Options
+from fasticl.runs.options import TrainOptions
 from fasticl.settings import catalog
 from fasticl.settings.schema import Schema
-from fasticl.settings.setting import Setting, flag, keyword, listed, suggest
+from fasticl.settings.setting import Setting, as_list, normalise_name, option_name, suggest
 from fasticl.store.folder import Folder
 from fasticl.store.view import View
 
@@ -20,7 +20,7 @@ def _axis(option: str, given: Any, axes: list[str]) -> str:
     (name,) = catalog.canonical({str(given).strip(): None}, axes)
     if name not in axes:
         hint = suggest(name, axes) if axes else "Sweep it first."
-        raise SettingsError(f"{flag(option)} {given}: the cells do not vary in that on its own. {hint}")
+        raise SettingsError(f"{option_name(option)} {given}: the cells do not vary in that on its own. {hint}")
     return name
 
 
@@ -33,9 +33,9 @@ def _criterion(given: Any) -> tuple[str, float]:
 
 def _criteria(stored: list[tuple[str, float]], given: Any) -> list[tuple[str, float]]:
     """The new ones come first. One that is stored stays, unless its score is given a new level."""
-    if given is None or keyword(str(given)) == "none":
+    if given is None or normalise_name(str(given)) == "none":
         return stored if given is None else []
-    new = list(dict.fromkeys(map(_criterion, listed(given))))
+    new = list(dict.fromkeys(map(_criterion, as_list(given))))
     return new + [old for old in stored if old[0] not in dict(new)]
 
 
@@ -44,11 +44,11 @@ def changed_view(view: View, values: Mapping[str, Any], has_criteria: bool, **op
     axes = [axis for axis in values if axis != "seed"]
     readers = {
         "best_of": lambda given: _axis("best_of", given, axes),
-        "along": lambda given: [_axis("along", one, [*axes, "step"]) for one in listed(given)],
+        "along": lambda given: [_axis("along", one, [*axes, "step"]) for one in as_list(given)],
     }
     view = view.with_criteria(_criteria(view.criteria, options.pop("criterion")))
     changes = {
-        name: getattr(View(), name) if keyword(str(given)) == "none" else readers[name](given)
+        name: getattr(View(), name) if normalise_name(str(given)) == "none" else readers[name](given)
         for name, given in options.items()
         if given is not None
     }
@@ -61,7 +61,7 @@ def changed_view(view: View, values: Mapping[str, Any], has_criteria: bool, **op
     return view
 
 
-def view_for(folder: Folder, grids: Sequence[Grid], options: Options) -> tuple[View, list[str]]:
+def view_for(folder: Folder, grids: Sequence[Grid], options: TrainOptions) -> tuple[View, list[str]]:
     """The folder's view and its axes, once these grids have been trained there with these options."""
     schema, rows = Schema.of(grids[0].task.cls), [cell.effective for grid in grids for cell in grid.cells]
     rules = {name: rule for grid in grids for name, rule in grid.follows.items()}

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fasticl.errors import FolderError, SettingsError
+from fasticl.errors import RunFolderError, SettingsError
 from fasticl.grid.cell import Cell, Origin, Settings
-from fasticl.grid.derived_settings import Rules, leader_of
+from fasticl.grid.derived_settings import DerivedSettings, leader_of
 from fasticl.grid.equivalent import distinct
 from fasticl.grid.grid import Grid, expand, read_given, read_sweeps
 from fasticl.grid.short_runs import fitted
@@ -16,7 +16,7 @@ from fasticl.results.results import Results
 from fasticl.results.select import not_among
 from fasticl.runs.stored_cells import matching_best
 from fasticl.settings import catalog
-from fasticl.settings.setting import describe, flag, listed, show
+from fasticl.settings.setting import as_list, format_settings, format_value, option_name
 from fasticl.store.code import FolderCode
 from fasticl.store.folder import Folder
 
@@ -71,12 +71,12 @@ class ContinuedGrid(Grid):
     def options(self, folder: Path = Path()) -> list[str]:
         pairs = [("--from", os.path.relpath(self._source, folder))]
         pairs += [("--from-where", f"{name}={_text(value)}") for name, value in self._where.items()]
-        pairs += [(flag(name), _text(value)) for name, value in self._given.items()]
+        pairs += [(option_name(name), _text(value)) for name, value in self._given.items()]
         return [word for pair in pairs for word in pair]
 
 
 def _text(value: Any) -> str:
-    return ",".join(map(show, listed(value)))
+    return ",".join(map(format_value, as_list(value)))
 
 
 def _pick_sources(results: Results, where: Settings, settings: Settings) -> tuple[list[str], Settings]:
@@ -84,7 +84,7 @@ def _pick_sources(results: Results, where: Settings, settings: Settings) -> tupl
     among = matching_best(results, where)
     given = catalog.canonical(settings, among.columns)
     if fixed := given.keys() & {"task", "preset"}:
-        raise SettingsError(f"With --from, {flag(min(fixed))} is that of the stored run. Leave it out.")
+        raise SettingsError(f"With --from, {option_name(min(fixed))} is that of the stored run. Leave it out.")
     if "seeds" in given and "seed" not in given:
         given["seed"] = range(catalog.SEEDS.one(given.pop("seeds")))
     picking = {name: given[name] for name in given if name == "model" or (name in among and among[name].nunique() > 1)}
@@ -92,7 +92,7 @@ def _pick_sources(results: Results, where: Settings, settings: Settings) -> tupl
     for name, wanted in picking.items():
         if lacking := not_among(sources[name].dropna().unique().tolist(), name, wanted):
             raise SettingsError(
-                f"The stored cells differ in {name}, so {flag(name)} picks among them, and none has {lacking[0]}. "
+                f"The stored cells differ in {name}, so {option_name(name)} picks among them, and none has {lacking[0]}. "
                 f"To change it, pick one value with --from-where {name}=VALUE."
             )
     changes = {name: value for name, value in given.items() if name not in picking}
@@ -102,7 +102,7 @@ def _pick_sources(results: Results, where: Settings, settings: Settings) -> tupl
 def _origin(folder: Folder, source: Cell, keep_optimiser: bool) -> Origin:
     record, arrays = folder.read_weights(source.id, None)
     if keep_optimiser and "mean" not in arrays:
-        raise FolderError(
+        raise RunFolderError(
             f"{folder.cell(source.id)} kept no optimiser state. Leave out --keep-optimiser, or give it to the "
             "first run too, in a new folder."
         )
@@ -118,12 +118,12 @@ def _origin(folder: Folder, source: Cell, keep_optimiser: bool) -> Origin:
     )
 
 
-def _going_on(source: Cell, origin: Origin, sweeps: dict[str, Any], rules: Rules) -> Iterator[Cell]:
+def _going_on(source: Cell, origin: Origin, sweeps: dict[str, Any], rules: DerivedSettings) -> Iterator[Cell]:
     for cell in expand(source.pairing, source.settings | {"snapshots": ""}, sweeps, rules, origin):
         if cell.model.shapes != source.model.shapes:
             changed = [name for name in cell.settings if cell[name] != source[name] and name != "snapshots"]
             raise SettingsError(
-                f"{describe(cell.settings, changed)} changes the model's parameters, so it cannot go on from these."
+                f"{format_settings(cell.settings, changed)} changes the model's parameters, so it cannot go on from these."
             )
         if origin.optimiser_steps and cell["optimiser"] != source["optimiser"]:
             raise SettingsError("Another --optimiser cannot use the stored state. Leave out --keep-optimiser.")

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from fasticl.errors import SettingsError
-from fasticl.settings.setting import Setting, Value, flag, keyword, show, times_of
+from fasticl.settings.setting import Setting, Value, format_value, normalise_name, option_name, times_of
 
 _BIG = 2**31 - 1
 
@@ -28,11 +28,11 @@ TASKS = {
 }
 MODELS = {
     "transformer": "fasticl.models.transformer:Transformer",
-    "mamba": "fasticl.models.mamba:Mamba",
-    "mamba2": "fasticl.models.mamba2:Mamba2",
-    "deltanet": "fasticl.models.deltanet:DeltaNet",
-    "lstm": "fasticl.models.recurrent:Lstm",
-    "gru": "fasticl.models.recurrent:Gru",
+    "mamba": "fasticl.models.mamba:MambaModel",
+    "mamba2": "fasticl.models.mamba2:Mamba2Model",
+    "deltanet": "fasticl.models.deltanet:DeltaNetModel",
+    "lstm": "fasticl.models.recurrent:LstmModel",
+    "gru": "fasticl.models.recurrent:GruModel",
     "hybrid": "fasticl.models.hybrid:Hybrid",
     "linear-attention": "fasticl.models.linear_attention:BareLinearAttention",
     "mlp": "fasticl.models.mlp:Mlp",
@@ -191,21 +191,23 @@ SEEDS = Setting("seeds", "count", 1, "Train every cell with seeds 0 to K-1.", 1,
 LAYOUT_ARGUMENTS = ("features", "vocabulary", "outputs", "tokens")  # of a user's model: filled in from the task
 
 
-class Condition(NamedTuple):
+class Requirement(NamedTuple):
     holds: Callable[[Mapping[str, Any]], bool]  # of a cell's built-in settings, and `symbols`: are its tokens integers
     words: str
 
 
-def _is(name: str, *values: Value) -> Condition:
-    return Condition(lambda cell: cell[name] in values, f"{flag(name)} is {' or '.join(map(show, values))}")
+def _is(name: str, *values: Value) -> Requirement:
+    return Requirement(
+        lambda cell: cell[name] in values, f"{option_name(name)} is {' or '.join(map(format_value, values))}"
+    )
 
 
-def _above_zero(name: str) -> Condition:
-    return Condition(lambda cell: cell[name] > 0, f"{flag(name)} is above 0")
+def _above_zero(name: str) -> Requirement:
+    return Requirement(lambda cell: cell[name] > 0, f"{option_name(name)} is above 0")
 
 
-def _has_block(*kinds: str) -> Condition:
-    return Condition(
+def _has_block(*kinds: str) -> Requirement:
+    return Requirement(
         lambda cell: "blocks" not in cell or not set(kinds).isdisjoint(cell["blocks"].split("+")),
         f"--blocks has {' or '.join(kinds)}",
     )
@@ -215,10 +217,10 @@ def _has_block(*kinds: str) -> Condition:
 ACTS_IF = {
     "decay": _is("schedule", "linear", "cosine"),
     **dict.fromkeys(("beta1", "beta2", "eps"), _is("optimiser", "adamw", "muon")),
-    "separate_y": Condition(lambda cell: not cell.get("joint_tokens"), "--joint-tokens is off"),
+    "separate_y": Requirement(lambda cell: not cell.get("joint_tokens"), "--joint-tokens is off"),
     **dict.fromkeys(
         ("curriculum", "queries"),
-        Condition(lambda cell: cell.get("train_prompts", math.inf) == math.inf, "--train-prompts is inf"),
+        Requirement(lambda cell: cell.get("train_prompts", math.inf) == math.inf, "--train-prompts is inf"),
     ),
     "sparsity": _is("function", "sparse"),
     "task_hidden": _is("function", "relu"),
@@ -235,7 +237,7 @@ ACTS_IF = {
     "activation": _above_zero("mlp_ratio"),
     "first_head": _is("positions", "learned"),
     "readout_std": _is("read_out", "plain"),
-    "embed_std": Condition(
+    "embed_std": Requirement(
         lambda cell: cell["positions"] == "learned" or (cell["symbols"] and cell["read_in"] == "plain"),
         "the model has a table of positions or of tokens",
     ),
@@ -247,11 +249,11 @@ THOROUGHNESS: dict[str, Callable[..., Any]] = {
     "evals": partial(max, key=times_of),
 }
 ALIASES = {"num_tasks": "n", "optimizer": "optimiser"}
-QUESTION_ALIASES = {"noise_var": "test_noise_var", "pole_only": "test_pole_only"}
+EVALUATION_ALIASES = {"noise_var": "test_noise_var", "pole_only": "test_pole_only"}
 BASELINES = ("least_squares", "ridge", "dmmse", "bayes", "in_cap_bound")
 
 # What `fasticl eval` can ask of a stored regression model.
-QUESTIONS = (
+EVALUATION_SETTINGS = (
     Setting("delta", "real", 0.0, "Angles from the pole at which test bands start.", 0, 180, open_high=True),
     Setting("band_width", "real", 5.0, "Width of a test band, in degrees.", 0, 180, open_low=True),
     Setting(
@@ -269,7 +271,7 @@ QUESTIONS = (
 )
 
 
-def idle_settings(built_in: Mapping[str, Any], symbols: bool) -> list[str]:
+def inactive_settings(built_in: Mapping[str, Any], symbols: bool) -> list[str]:
     """Those of a cell's built-in settings that have no effect on it."""
     cell = {**built_in, "symbols": symbols}
     return [name for name, condition in ACTS_IF.items() if name in built_in and not condition.holds(cell)]
@@ -285,7 +287,7 @@ def without_defaults(settings: Mapping[str, Value]) -> dict[str, Value]:
 
 
 def _standard_spelling(name: str) -> str:
-    name = keyword(name).replace("-", "_")
+    name = normalise_name(name).replace("-", "_")
     return ALIASES.get(name, name)
 
 
@@ -299,6 +301,6 @@ def canonical(settings: Mapping[str, Any], known: Iterable[str] = SETTINGS) -> d
         if name not in exact:
             name = by_spelling.get(_standard_spelling(name), name)
         if name in named:
-            raise SettingsError(f"{flag(name)} is given twice, under two spellings. Keep one.")
+            raise SettingsError(f"{option_name(name)} is given twice, under two spellings. Keep one.")
         named[name] = value
     return named

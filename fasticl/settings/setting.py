@@ -13,35 +13,35 @@ from fasticl.errors import SettingsError
 
 Value = bool | int | float | str
 Kind = Literal["count", "pool", "span", "times", "real", "switch", "choice", "pattern", "text"]
-MOST_CELLS = 1_000_000
-DEEPEST_NESTING = 16  # of the lists and tables in a file
+MAX_CELLS = 1_000_000
+MAX_NESTING = 16  # of the lists and tables in a file
 _SWITCHES = {"on": True, "true": True, "yes": True, "1": True, "off": False, "false": False, "no": False, "0": False}
 
 
-def flag(name: str) -> str:
+def option_name(name: str) -> str:
     """A setting's name as an option."""
     return "--" + name.replace("_", "-")
 
 
-def show(value: Any) -> str:
+def format_value(value: Any) -> str:
     """A value as a user would type it."""
     if isinstance(value, bool):
         return "on" if value else "off"
     return f"{value:.12g}" if isinstance(value, float) else str(value)
 
 
-def keyword(text: str) -> str:
+def normalise_name(text: str) -> str:
     """A name or a choice, whatever its case, its padding or the width of its letters."""
     return unicodedata.normalize("NFKC", text).strip().lower()
 
 
-def describe(settings: Mapping[str, Any], names: Iterable[str] | None = None) -> str:
+def format_settings(settings: Mapping[str, Any], names: Iterable[str] | None = None) -> str:
     """Settings on one line; with `names`, those of them that there are."""
     names = settings if names is None else names
-    return " ".join(f"{name}={show(settings[name])}" for name in names if name in settings)
+    return " ".join(f"{name}={format_value(settings[name])}" for name in names if name in settings)
 
 
-def counted(count: int, noun: str) -> str:
+def pluralise(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
@@ -67,14 +67,14 @@ def reject_unknown(given: Iterable[str], known: Collection[str], complaint: str)
 def reject_deep_nesting(data: Any) -> None:
     """Raises RecursionError, as a parser does on a file that is nested deeper still."""
     level = [data]
-    for _ in range(DEEPEST_NESTING):
+    for _ in range(MAX_NESTING):
         containers = [item for item in level if isinstance(item, dict | list)]
         level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
     if level:
         raise RecursionError
 
 
-def listed(given: Any) -> list[Any]:
+def as_list(given: Any) -> list[Any]:
     """The items of a sequence or of text with commas. Anything else is a list of one."""
     if isinstance(given, str):
         return given.split(",")
@@ -129,8 +129,8 @@ class Setting:
         if hasattr(given, "tolist"):
             single = str(getattr(given, "dtype", "")).endswith("float32")
             given = [float(f"{x:.7g}") for x in given.reshape(-1).tolist()] if single else given.tolist()
-        if isinstance(given, range) and given[MOST_CELLS:]:
-            raise self._refuse(given, f"that is more than {MOST_CELLS:,} values. Use a larger step")
+        if isinstance(given, range) and given[MAX_CELLS:]:
+            raise self._refuse(given, f"that is more than {MAX_CELLS:,} values. Use a larger step")
         if isinstance(given, str):
             found = [value for part in given.split(",") for value in self._part(part.strip(), given)]
         elif isinstance(given, list | tuple | range):
@@ -151,35 +151,35 @@ class Setting:
         return first
 
     def _refuse(self, given: Any, reason: str) -> SettingsError:
-        return SettingsError(f"{flag(self.name)} {show(given) or repr(given)}: {reason}.")
+        return SettingsError(f"{option_name(self.name)} {format_value(given) or repr(given)}: {reason}.")
 
     def _part(self, text: str, given: Any) -> list[Value]:
         if not text:
             raise self._refuse(given, "a value is missing. Write a list like 30,60,120, with no spaces")
-        if self.optional and keyword(text) == "none":
+        if self.optional and normalise_name(text) == "none":
             return ["none"]
         if self.kind == "text":
             return [text]
         if self.kind == "switch":
-            if keyword(text) not in _SWITCHES:
+            if normalise_name(text) not in _SWITCHES:
                 raise self._refuse(text, "write on or off")
-            return [_SWITCHES[keyword(text)]]
+            return [_SWITCHES[normalise_name(text)]]
         if self.kind == "pattern":
             if not all(map(str.strip, text.split("+"))):
                 raise self._refuse(text, f"a name is missing beside a +. Join names by it, as in {self.default}")
             return ["+".join(replace(self, kind="choice").one(part) for part in text.split("+"))]
         if self.kind == "choice":
-            if keyword(text) not in self.choices:
-                raise SettingsError(f"{flag(self.name)} {text}: no such choice. {suggest(text, self.choices)}")
-            return [keyword(text)]
+            if normalise_name(text) not in self.choices:
+                raise SettingsError(f"{option_name(self.name)} {text}: no such choice. {suggest(text, self.choices)}")
+            return [normalise_name(text)]
         return self._numbers(text)
 
     def _numbers(self, text: str) -> list[Value]:
-        if self.kind == "pool" and keyword(text) in ("inf", "infinity", "∞"):
+        if self.kind == "pool" and normalise_name(text) in ("inf", "infinity", "∞"):
             return [math.inf]
-        if self.infinite and keyword(text) in ("inf", "-inf"):
-            return [float(keyword(text))]
-        if self.kind == "times" and keyword(text).startswith("log:"):
+        if self.infinite and normalise_name(text) in ("inf", "-inf"):
+            return [float(normalise_name(text))]
+        if self.kind == "times" and normalise_name(text).startswith("log:"):
             try:
                 return [f"log:{replace(self, kind='count', low=2).one(text[4:])}"]
             except SettingsError:
@@ -205,7 +205,7 @@ class Setting:
 
     def _range(self, text: str) -> list[Decimal]:
         ends = text.split(":")
-        factor = len(ends) == 3 and keyword(ends[2]).startswith(("x", "×", "*"))
+        factor = len(ends) == 3 and normalise_name(ends[2]).startswith(("x", "×", "*"))
         parts = [self._number(part) for part in ([*ends[:2], ends[2].strip()[1:]] if factor else ends)]
         if len(parts) > 3:
             raise self._refuse(text, "a range is start:stop:step")
@@ -229,33 +229,33 @@ class Setting:
         if start <= 0 or factor <= 1:
             raise self._refuse(text, "a geometric range must start above 0, with a factor above 1")
         count = int((stop / start).ln() / factor.ln() + Decimal("1e-9")) + 1
-        if count > MOST_CELLS:
-            raise self._refuse(text, f"that is more than {MOST_CELLS:,} values. Use a larger factor")
+        if count > MAX_CELLS:
+            raise self._refuse(text, f"that is more than {MAX_CELLS:,} values. Use a larger factor")
         return [start * factor**power for power in range(count)]
 
     def _arithmetic(self, text: str, start: Decimal, stop: Decimal, step: Decimal) -> list[Decimal]:
         if float(step) <= 0:
             raise self._refuse(text, "the step must be above 0")
-        if (stop - start) / step >= MOST_CELLS:
-            raise self._refuse(text, f"that is more than {MOST_CELLS:,} values. Use a larger step")
+        if (stop - start) / step >= MAX_CELLS:
+            raise self._refuse(text, f"that is more than {MAX_CELLS:,} values. Use a larger step")
         return [start + step * i for i in range(int((stop - start) / step) + 1)]
 
     def _checked(self, exact: Decimal) -> int | float:
-        number: int | float = float(show(float(exact))) + 0.0  # 0.1 + 0.2 is 0.3, and no zero is negative
+        number: int | float = float(format_value(float(exact))) + 0.0  # 0.1 + 0.2 is 0.3, and no zero is negative
         if self.kind != "real":
             if exact != exact.to_integral_value():
                 raise self._refuse(number, "give a whole number")
             number = int(exact)
         at_open_end = (self.open_low and number == self.low) or (self.open_high and number == self.high)
         if at_open_end or not self.low <= number <= self.high:
-            low = f"{'above' if self.open_low else 'at least'} {show(self.low)}"
-            high = f"{'below' if self.open_high else 'at most'} {show(self.high)}"
+            low = f"{'above' if self.open_low else 'at least'} {format_value(self.low)}"
+            high = f"{'below' if self.open_high else 'at most'} {format_value(self.high)}"
             bounds = " and ".join(text for text, end in ((low, self.low), (high, self.high)) if math.isfinite(end))
             raise self._refuse(number, f"it must be {bounds}{', or inf' if self.kind == 'pool' else ''}")
         return number
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """A length of time, to the precision that a person wants."""
     minutes, whole = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)

@@ -22,7 +22,7 @@ def _storable(tensor: Tensor) -> Tensor:
 
 
 @dataclass
-class Rest:
+class ExtraState:
     """A built-in model has none. A user's is what its constructor gives with `seed`, and then these values."""
 
     seed: int = 0
@@ -34,7 +34,7 @@ class Rest:
     updates: dict[str, int] = field(default_factory=dict)  # for each parameter that has missed some of the steps
 
     @classmethod
-    def of(cls, module: nn.Module, seed: int, in_buffer: Collection[str]) -> "Rest":
+    def of(cls, module: nn.Module, seed: int, in_buffer: Collection[str]) -> "ExtraState":
         """Of a module that has just been made."""
         rest, first_names = cls(seed), {id(value): name for name, value in module.named_parameters()}
         for name, value in _state_dict(module).items():
@@ -44,9 +44,9 @@ class Rest:
                 rest.tensors[name] = _storable(value).clone()
         return rest
 
-    def after_running(self, module: nn.Module, in_buffer: Collection[str], before: Attributes) -> "Rest":
+    def after_running(self, module: nn.Module, in_buffer: Collection[str], before: Attributes) -> "ExtraState":
         """Of the same module later. `before` are its attributes when it had just been made."""
-        rest = Rest.of(module, self.seed, in_buffer)
+        rest = ExtraState.of(module, self.seed, in_buffer)
         rest.changed = [name for name, value in rest.tensors.items() if not same(value, self.tensors.get(name))]
         rest.attributes = Attributes.of(module).changed_since(before)
         return rest
@@ -78,7 +78,7 @@ class Rest:
 
 
 def attributes_from(stored: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Tree]:
-    """The inverse of `Rest.stored_attributes`."""
+    """The inverse of `ExtraState.stored_attributes`."""
 
     def tree(value: Any) -> Tree:
         if isinstance(value, dict):

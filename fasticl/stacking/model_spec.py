@@ -12,10 +12,10 @@ from torch.func import functional_call
 
 from fasticl.interception.calls import Intercept
 from fasticl.interception.running import running
-from fasticl.models.sequence import TestDropout
+from fasticl.models.sequence import AlwaysOnDropout
 from fasticl.optimisers.base import Matrix
 from fasticl.process import GLOBAL_STATE
-from fasticl.stacking.extra_state import Rest
+from fasticl.stacking.extra_state import ExtraState
 from fasticl.tasks.base import Task
 from fasticl.tasks.prompts import Layout
 from fasticl.tasks.random import Random
@@ -24,7 +24,7 @@ from fasticl_kernels.philox import Stream
 Weights = dict[str, Tensor]  # views [M, ...] of the flat buffer
 
 
-class Counters(NamedTuple):
+class DropoutCounters(NamedTuple):
     """What dropout's masks are counted from."""
 
     seeds: Tensor  # [M]
@@ -32,31 +32,33 @@ class Counters(NamedTuple):
     training: bool = True  # in a test, only the dropout that is meant to stay on acts
 
 
-Forward = Callable[[Weights, Tensor, Counters | None], Tensor]  # inputs [M, B, tokens, ...] to [M, B, reads, outputs]
+Forward = Callable[
+    [Weights, Tensor, DropoutCounters | None], Tensor
+]  # inputs [M, B, tokens, ...] to [M, B, reads, outputs]
 
 
-class Parameter(NamedTuple):
+class ParameterSpec(NamedTuple):
     name: str
     shape: tuple[int, ...]
     hidden: bool
 
 
 @dataclass(frozen=True)
-class Facts:
+class ModuleInfo:
     """What is known of a module. A built-in one declares it, and a user's is inspected."""
 
-    parameters: list[Parameter]  # of the flat buffer: those in fp32 that get a gradient, with the `spared` last
+    parameters: list[ParameterSpec]  # of the flat buffer: those in fp32 that get a gradient, with the `spared` last
     shapes: dict[str, tuple[int, ...]]  # of every parameter, trained or not
     hidden: dict[str, tuple[int, ...]]  # Muon's parameters, each with the rows and columns of its matrices
     activations: int  # the numbers that a forward pass makes for one sequence
     drops_in_training: bool
-    drops_in_tests: bool
-    spared: int = 0  # weights that do not decay
+    drops_in_evaluation: bool
+    no_decay: int = 0  # weights that do not decay
     other_weights: int = 0  # that train, but are not fp32
     unread: set[str] = field(default_factory=set)  # parameters that no op reads
     fills_itself: bool = False  # whether its first calls leave something behind, such as a table
     scratch: set[str] = field(default_factory=set)  # attributes that each call sets, and that none reads
-    impurity: str | None = None  # why it needs an instance of its own
+    why_impure: str | None = None  # why it needs an instance of its own
     refusal: str | None = None  # why it cannot be trained as its author meant
 
     @property
@@ -64,17 +66,17 @@ class Facts:
         return [parameter.name for parameter in self.parameters]
 
 
-def size_of(parameters: list[Parameter]) -> int:
+def size_of(parameters: list[ParameterSpec]) -> int:
     return sum(math.prod(parameter.shape) for parameter in parameters)
 
 
-def views_of(parameters: list[Parameter], flat: Tensor) -> Weights:
+def views_of(parameters: list[ParameterSpec], flat: Tensor) -> Weights:
     pieces = flat.split([math.prod(parameter.shape) for parameter in parameters], dim=-1)
     return {p.name: piece.reshape(flat.shape[:-1] + p.shape) for p, piece in zip(parameters, pieces)}
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelSpec:
     """A built-in model. Equal ones share a stack and a build."""
 
     cls: Any
@@ -93,24 +95,24 @@ class Model:
             return self.cls(self.layout, **dict(self.settings))
 
     @cached_property
-    def facts(self) -> Facts:
+    def info(self) -> ModuleInfo:
         module = self._outline
         names = {parameter: name for name, parameter in module.named_parameters()}
-        found = [Parameter(names.pop(own), tuple(own.shape), hidden) for own, _, hidden in module.starts()]
+        found = [ParameterSpec(names.pop(own), tuple(own.shape), hidden) for own, _, hidden in module.initialisers()]
         assert not names, f"{self.cls.__name__}.starts leaves out {', '.join(names.values())}"
         dropouts = [part for part in module.modules() if isinstance(part, nn.Dropout) and part.p]
-        return Facts(
+        return ModuleInfo(
             parameters=found,
             shapes={name: shape for name, shape, _ in found},
             hidden={name: shape for name, shape, hidden in found if hidden},
             activations=module.activations,
             drops_in_training=bool(dropouts),
-            drops_in_tests=any(isinstance(part, TestDropout) for part in dropouts),
+            drops_in_evaluation=any(isinstance(part, AlwaysOnDropout) for part in dropouts),
         )
 
     @property
-    def parameters(self) -> list[Parameter]:
-        return self.facts.parameters
+    def parameters(self) -> list[ParameterSpec]:
+        return self.info.parameters
 
     @cached_property
     def size(self) -> int:
@@ -118,11 +120,11 @@ class Model:
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return self.facts.shapes
+        return self.info.shapes
 
     @property
     def hidden(self) -> dict[str, tuple[int, ...]]:
-        return self.facts.hidden
+        return self.info.hidden
 
     @property
     def hidden_matrices(self) -> list[Matrix]:
@@ -136,7 +138,7 @@ class Model:
 
     @property
     def other_weights(self) -> int:
-        return self.facts.other_weights
+        return self.info.other_weights
 
     def views(self, flat: Tensor) -> Weights:
         """Named views of flat [..., P]."""
@@ -145,12 +147,12 @@ class Model:
     def initial(self, seed: int) -> Tensor:
         """[P], the same on every back end."""
         numbers = self.views(Random(seed, Stream.INIT, range(1), 1).uniform(self.size)[0]).values()
-        flat = torch.cat([start.init(u).float().flatten() for start, u in zip(self._outline.starts(), numbers)])
-        self._outline.adjust_start(self.views(flat))
+        flat = torch.cat([start.init(u).float().flatten() for start, u in zip(self._outline.initialisers(), numbers)])
+        self._outline.adjust_initial_weights(self.views(flat))
         return flat
 
     @property
-    def impurity(self) -> str | None:
+    def why_impure(self) -> str | None:
         """Why each cell needs an instance of the module, which must really run at every step."""
         return None
 
@@ -164,11 +166,11 @@ class Model:
         """Whether a step is short enough for torch.compile."""
         return self._outline.compiles
 
-    def rest(self, seed: int) -> Rest:
+    def extra_state(self, seed: int) -> ExtraState:
         """All of a cell's module but the flat buffer, on any path but a plain loop."""
-        return Rest()
+        return ExtraState()
 
-    def misfit(self, rest: Rest) -> str | None:
+    def why_needs_plain_loop(self, rest: ExtraState) -> str | None:
         """Why a stored cell can go on only in a plain loop."""
         return None
 
@@ -184,7 +186,7 @@ class Model:
         """The general path: the module under vmap."""
         module = self.template().to(device)
         first = {parameter: name for name, parameter in module.named_parameters()}
-        trained = set(self.facts.trained)
+        trained = set(self.info.trained)
         # A module that is used twice is named once here, and a weight that two modules share is named in each.
         slots = {
             f"{path}.{name}".lstrip("."): first[parameter]
@@ -193,7 +195,7 @@ class Model:
             if first[parameter] in trained
         }
 
-        def forward(weights: Weights, inputs: Tensor, counters: Counters | None) -> Tensor:
+        def forward(weights: Weights, inputs: Tensor, counters: DropoutCounters | None) -> Tensor:
             def one(own: Weights, x: Tensor, seed: Tensor | None = None) -> Tensor:
                 with intercept(len(x), seed, counters.step if counters else None) as calls:
                     placed = {slot: own[name] for slot, name in slots.items()}

@@ -14,11 +14,15 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from fasticl.store.files import cannot_read, read_whole, write_whole
+from fasticl.store.files import atomic_write, cannot_read, read_with_retry
 
 Arrays = dict[str, NDArray[Any]]
 FIXED = "fixed."  # begins the name of each array of a user's model's state dict that is not among the `params`
-MARKS = ("at_chance", "no_context", "still_falling")  # the ways in which a finished model may not have converged
+CONVERGENCE_FLAGS = (
+    "at_chance",
+    "no_context",
+    "still_falling",
+)  # the ways in which a finished model may not have converged
 _ALWAYS_WRITTEN = ("layout", "parameters", "step")  # other fields are left out where they are empty
 _ALWAYS_CHECKED_BYTES = 1 << 20
 
@@ -41,7 +45,7 @@ class Record:
     scores: dict[str, float] = field(default_factory=dict)  # of the last test
     snapshots: list[int] = field(default_factory=list)  # the steps of those that it has written
     fallback: str = ""  # why it took a slower path
-    # The rest of a user's module. See `fasticl.stacking.extra_state.Rest`.
+    # The rest of a user's module. See `fasticl.stacking.extra_state.ExtraState`.
     shared: dict[str, str] = field(default_factory=dict)
     module_seed: int = 0
     changed: list[str] = field(default_factory=list)
@@ -99,7 +103,7 @@ def write_cell(path: Path, record: Record, arrays: Arrays) -> None:
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     fields = {name: value for name, value in vars(record).items() if value or name in _ALWAYS_WRITTEN}
     text = json.dumps({**fields, "checksum": _checksum(arrays)}, separators=(",", ":"))
-    write_whole(path, safetensors.numpy.save(arrays, {"fasticl": f"{zlib.crc32(text.encode()):08x}{text}"}))
+    atomic_write(path, safetensors.numpy.save(arrays, {"fasticl": f"{zlib.crc32(text.encode()):08x}{text}"}))
 
 
 def _header_end(data: bytes) -> int:
@@ -120,7 +124,7 @@ def read_cell(path: Path, cell_id: str, whole: bool = True) -> tuple[Record, Arr
         return start + file.read(min(_header_end(start), size) - 8)
 
     try:
-        data = read_whole(path, read)  # never mapped: on NFS, a mapped file that is replaced ends in SIGBUS
+        data = read_with_retry(path, read)  # never mapped: on NFS, a mapped file that is replaced ends in SIGBUS
         checked = whole or size <= _ALWAYS_CHECKED_BYTES
         arrays = safetensors.numpy.load(data) if checked else {}
         header = json.loads(data[8 : _header_end(data)])

@@ -6,13 +6,13 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from fasticl.errors import FolderError, UserCodeError
+from fasticl.errors import RunFolderError, UserCodeError
 from fasticl.grid import components
 from fasticl.grid.cell import Cell, Pairing
 from fasticl.grid.components import Component
-from fasticl.grid.fingerprint import Sketch, alike, fingerprint
+from fasticl.grid.fingerprint import Fingerprint, fingerprint, fingerprints_match
 from fasticl.store import migrate
-from fasticl.store.files import write_whole
+from fasticl.store.files import atomic_write
 from fasticl.store.folder import Folder
 from fasticl.store.manifest import Manifest, StoredCode
 from fasticl.usercode import trust
@@ -46,16 +46,16 @@ class FolderCode:
             raise self.changed(f"was trained with other code for {name}", stored)
         return component
 
-    def changed(self, cause: str, stored: StoredCode | None) -> FolderError:
+    def changed(self, cause: str, stored: StoredCode | None) -> RunFolderError:
         copy = f" (it was as in {self.folder.path / stored.path})" if stored and stored.copy else ""
-        return FolderError(f"{self.folder.path} {cause}. Undo the change{copy}, or train in another --out folder.")
+        return RunFolderError(f"{self.folder.path} {cause}. Undo the change{copy}, or train in another --out folder.")
 
     def _load(self, stored: StoredCode, role: str, name: str) -> Component:
         source = self._source(stored, role, name)
         is_known = trust.is_approved(source) and (stored.copy or trust.home_of(self.folder.path, name) == source.root)
         if not (is_known or self._trusted):
             others = "".join(f", {file}" for file in source.files if file != source.entry)
-            raise FolderError(
+            raise RunFolderError(
                 f"This would run {name}, whose code you have not trained with or approved. Read {source.path}{others}. "
                 f"Then pass --trust (trust=True), or name your own: --{role} FILE:{name}, or Run(path, {role}={name})."
             )
@@ -69,7 +69,7 @@ class FolderCode:
         if not stored.copy:
             path = migrate.source_path(stored.migrated)
             if path is None or not path.is_file():
-                raise FolderError(
+                raise RunFolderError(
                     f"{self.folder.path} has no copy of {name} yet. Name it: --{role} FILE:{name}, or "
                     f"Run(path, {role}={name}). The next train-grid keeps a copy."
                 )
@@ -94,22 +94,23 @@ class FolderCode:
             pairing = pairings[stored.model]
             newer = {name: setting.default for name, setting in pairing.settings.items()}
             cells.append(Cell(pairing, newer | manifest.settings(cell_id), stored.origin, cell_id))
-            self.check_probe(manifest, cell_id, fingerprint(cells[-1]))
+            self.check_fingerprint(manifest, cell_id, fingerprint(cells[-1]))
         return cells
 
-    def check_probe(self, manifest: Manifest, cell_id: str, probe: dict[str, Sketch]) -> None:
+    def check_fingerprint(self, manifest: Manifest, cell_id: str, probe: dict[str, Fingerprint]) -> None:
         stored = manifest.cells[cell_id]
         for role, name in (("task", manifest.task), ("model", stored.model)):
-            if not alike(probe.get(role, []), stored.probe.get(role, [])):
+            if not fingerprints_match(probe.get(role, []), stored.fingerprint.get(role, [])):
                 cause = f"was trained when {name} gave other numbers: something that its code reads has changed"
                 raise self.changed(cause, None)
 
-    def tests_changed(self, manifest: Manifest, cells: Iterable[Cell]) -> bool:
+    def evaluation_changed(self, manifest: Manifest, cells: Iterable[Cell]) -> bool:
         if manifest.task_code is None:
             return False
         same_text = compare_text(manifest.task_code, self.component(manifest, "task", manifest.task))[1]
         return not same_text or not all(
-            alike(fingerprint(cell)["tests"], manifest.cells[cell.id].probe.get("tests", [])) for cell in cells
+            fingerprints_match(fingerprint(cell)["tests"], manifest.cells[cell.id].fingerprint.get("tests", []))
+            for cell in cells
         )
 
 
@@ -137,10 +138,10 @@ def copy_source(folder: Folder, source: Source, digest: str) -> None:
     """A file that is there already may have been edited, and stays."""
     for name, data in source.files.items():
         if not (path := folder.path / "code" / digest / name).exists():
-            write_whole(path, data)
+            atomic_write(path, data)
 
 
-def keep_code(folder: Folder, component: Component) -> None:
+def store_code(folder: Folder, component: Component) -> None:
     """Copies the code that a user trains with into the folder, and notes that they have run those bytes."""
     if component.code is not None:
         code = component.code.stored

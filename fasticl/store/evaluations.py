@@ -12,7 +12,7 @@ from fasticl.settings.schema import Columns, free_name
 TABLE_NAME = re.compile(r"eval(-[\w-]+)?")
 
 
-class Answers(msgspec.Struct):
+class StoredEvaluation(msgspec.Struct):
     options: dict[str, Any] | None  # of `Run.evaluate`; None if they are not known, so that it cannot be asked again
     tests_version: str
     keys: list[str] = []  # the columns that name a row of a cell's

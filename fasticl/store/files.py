@@ -11,15 +11,15 @@ from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
-from fasticl.errors import FolderError
-from fasticl.settings.setting import DEEPEST_NESTING, reject_deep_nesting
+from fasticl.errors import RunFolderError
+from fasticl.settings.setting import MAX_NESTING, reject_deep_nesting
 from fasticl_kernels import scratch
 
 _PAUSES_SECONDS = (0.01, 0.1, 0.5, 2, 5)
 Result = TypeVar("Result")
 
 
-class ReadOnlyError(FolderError):
+class ReadOnlyError(RunFolderError):
     """A folder that this user may only read."""
 
 
@@ -28,7 +28,7 @@ def _is_in_use(error: OSError) -> bool:
     return sys.platform == "win32" and isinstance(error, PermissionError)
 
 
-def patiently(action: Callable[[], Result]) -> Result:
+def retry(action: Callable[[], Result]) -> Result:
     """Tries again for some seconds while a file is in use, or has gone stale on NFS since it was replaced elsewhere."""
     for pause in _PAUSES_SECONDS:
         try:
@@ -40,9 +40,9 @@ def patiently(action: Callable[[], Result]) -> Result:
     return action()
 
 
-def write_whole(path: Path, data: bytes | str) -> None:
+def atomic_write(path: Path, data: bytes | str) -> None:
     """Writes under a temporary name, then renames, so that a kill or a full disk leaves the old file as it was."""
-    temporary = scratch.beside(path)
+    temporary = scratch.temporary_path(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -50,7 +50,7 @@ def write_whole(path: Path, data: bytes | str) -> None:
                 file.write(data.encode() if isinstance(data, str) else data)
                 file.flush()
                 os.fsync(file.fileno())
-            patiently(lambda: temporary.replace(path))
+            retry(lambda: temporary.replace(path))
         finally:
             temporary.unlink(missing_ok=True)
     except OSError as error:
@@ -59,28 +59,28 @@ def write_whole(path: Path, data: bytes | str) -> None:
 
 def delete(path: Path) -> None:
     try:
-        patiently(lambda: path.unlink(missing_ok=True))
+        retry(lambda: path.unlink(missing_ok=True))
     except OSError as error:
         raise cannot_write(path, error) from None
 
 
-def read_whole(path: Path, read: Callable[[BinaryIO], bytes] = lambda file: file.read()) -> bytes:
+def read_with_retry(path: Path, read: Callable[[BinaryIO], bytes] = lambda file: file.read()) -> bytes:
     def from_its_start() -> bytes:
         with path.open("rb") as file:
             return read(file)
 
     try:
-        return patiently(from_its_start)
+        return retry(from_its_start)
     except OSError as error:
         if error.errno != errno.ESTALE:
             raise
-    raise FolderError(f"Cannot read {path}: its handle stays stale. Check the mount, and run the same command.")
+    raise RunFolderError(f"Cannot read {path}: its handle stays stale. Check the mount, and run the same command.")
 
 
 def read_json(path: Path, kind: Any, fix: str) -> Any:
     """None if there is no such file. Numbers may be NaN or Infinity, as Python writes them."""
     try:
-        data = json.loads(read_whole(path))
+        data = json.loads(read_with_retry(path))
         reject_deep_nesting(data)
         return msgspec.convert(data, kind, str_keys=True)
     except (FileNotFoundError, NotADirectoryError):
@@ -88,25 +88,25 @@ def read_json(path: Path, kind: Any, fix: str) -> Any:
     except OSError as error:
         raise cannot_read(path, error) from None
     except RecursionError:
-        raise FolderError(f"{path} is nested more than {DEEPEST_NESTING} deep. {fix}") from None
+        raise RunFolderError(f"{path} is nested more than {MAX_NESTING} deep. {fix}") from None
     except (ValueError, msgspec.ValidationError) as error:
-        raise FolderError(f"{path} cannot be understood ({error}). {fix}") from None
+        raise RunFolderError(f"{path} cannot be understood ({error}). {fix}") from None
 
 
 def write_json(path: Path, data: Any) -> None:
-    write_whole(path, json.dumps(msgspec.to_builtins(data)) + "\n")
+    atomic_write(path, json.dumps(msgspec.to_builtins(data)) + "\n")
 
 
-def cannot_read(path: Path, error: OSError) -> FolderError:
-    return FolderError(f"Cannot read {path}: {error.strerror}. Mend its permissions, and run the same command.")
+def cannot_read(path: Path, error: OSError) -> RunFolderError:
+    return RunFolderError(f"Cannot read {path}: {error.strerror}. Mend its permissions, and run the same command.")
 
 
-def cannot_write(path: Path, error: OSError) -> FolderError:
+def cannot_write(path: Path, error: OSError) -> RunFolderError:
     if _is_in_use(error) and path.is_file() and os.access(path, os.W_OK):
-        return FolderError(f"{path} is open in another program. Close it and run the same command: it carries on.")
+        return RunFolderError(f"{path} is open in another program. Close it and run the same command: it carries on.")
     full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     fix = (
         "Free some space and run the same command: it carries on." if full else "Choose a folder that you can write to."
     )
-    kind = ReadOnlyError if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS) else FolderError
+    kind = ReadOnlyError if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS) else RunFolderError
     return kind(f"Cannot write {path}: {error.strerror or error}. {fix}")

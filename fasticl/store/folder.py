@@ -11,10 +11,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from fasticl.errors import FolderError
+from fasticl.errors import RunFolderError
 from fasticl.store import lock, migrate
 from fasticl.store.cellfile import Arrays, DamagedFileError, Record, read_cell, write_cell
-from fasticl.store.evaluations import TABLE_NAME, Answers
+from fasticl.store.evaluations import TABLE_NAME, StoredEvaluation
 from fasticl.store.files import cannot_write, delete, read_json, write_json
 from fasticl.store.jobs import Jobs
 from fasticl.store.manifest import FORMAT, Manifest
@@ -55,20 +55,20 @@ class Folder:
         try:
             stored = read_cell(path, cell_id)
         except DamagedFileError as error:
-            raise FolderError(f"{error}. Delete it, and run train-grid again.") from None
+            raise RunFolderError(f"{error}. Delete it, and run train-grid again.") from None
         if stored and (step is not None or stored[0].state == "done"):
             return stored
         if step is None:
             state = "has diverged" if stored and stored[0].state == "diverged" else "is not trained yet"
-            raise FolderError(f"The cell in {path} {state}. Pick another, or run train-grid again.")
+            raise RunFolderError(f"The cell in {path} {state}. Pick another, or run train-grid again.")
         kept = ", ".join(map(str, sorted(self.snapshot_steps()[cell_id])))
         fix = f"There are: {kept}." if kept else "Train with --snapshots to keep some."
-        raise FolderError(f"That cell has no snapshot of step {step}. {fix}")
+        raise RunFolderError(f"That cell has no snapshot of step {step}. {fix}")
 
     def _untouched(self, digest: str) -> Path:
         return self.path / "untouched" / f"{Path(digest).name}.safetensors"
 
-    def keep_untouched(self, arrays: Arrays) -> str:
+    def store_frozen_tensors(self, arrays: Arrays) -> str:
         """Stores tensors once for all the cells that have them, and returns the name by which those find them."""
         digest = hashlib.sha256()
         for name, array in sorted(arrays.items()):
@@ -81,14 +81,14 @@ class Folder:
         write_cell(self._untouched(name), Record(name, [], []), arrays)
         return name
 
-    def read_untouched(self, record: Record) -> Arrays:
+    def read_frozen_tensors(self, record: Record) -> Arrays:
         if not record.untouched:
             return {}
         with suppress(DamagedFileError):
             if stored := read_cell(self._untouched(record.untouched), record.untouched):
                 return stored[1]
         path = self._untouched(record.untouched)
-        raise FolderError(f"{path} is missing or damaged. Delete it, and run train-grid again.")
+        raise RunFolderError(f"{path} is missing or damaged. Delete it, and run train-grid again.")
 
     def delete_cells(self, cell_ids: Collection[str]) -> None:
         """With their snapshots, and the untouched tensors that no other cell has."""
@@ -116,11 +116,13 @@ class Folder:
         foreign = "It is not fasticl's, so choose another folder."
         stored = read_json(path, Any, _REBUILD if (self.path / "cells").is_dir() else foreign)
         if stored is None:
-            raise FolderError(f"{self.path} is not a run folder: it has no run.json. Give train-grid's --out folder.")
+            raise RunFolderError(
+                f"{self.path} is not a run folder: it has no run.json. Give train-grid's --out folder."
+            )
         if not (isinstance(stored, dict) and isinstance(stored.get("format"), int) and "preset" in stored):
-            raise FolderError(f"{path} does not describe a run. {foreign}")
+            raise RunFolderError(f"{path} does not describe a run. {foreign}")
         if stored["format"] > FORMAT:
-            raise FolderError(f"{path} has format {stored['format']}, newer than {FORMAT}. Upgrade fasticl.")
+            raise RunFolderError(f"{path} has format {stored['format']}, newer than {FORMAT}. Upgrade fasticl.")
         return stored
 
     def manifest(self) -> Manifest:
@@ -132,7 +134,7 @@ class Folder:
             )
             manifest.check()
         except (ValueError, LookupError, TypeError, AttributeError, msgspec.ValidationError) as error:
-            raise FolderError(f"{self.path / 'run.json'} is damaged ({error}). {_REBUILD}") from None
+            raise RunFolderError(f"{self.path / 'run.json'} is damaged ({error}). {_REBUILD}") from None
         return manifest
 
     def change(
@@ -143,9 +145,9 @@ class Folder:
         with self.outputs() as outputs:
             if stale:
                 outputs.withdraw()
-            for name, answers in self.answers().items() if forgetting and self.is_run() else ():
+            for name, answers in self.evaluations().items() if forgetting and self.is_run() else ():
                 if any([answers.by_cell.pop(cell_id, None) is not None for cell_id in forgetting]):
-                    self.write_answers(name, answers)
+                    self.write_evaluation(name, answers)
             write_json(self.path / "run.json", msgspec.structs.replace(manifest, restoring=restoring))
             self.write_view(view or self.view())
 
@@ -156,20 +158,20 @@ class Folder:
         if view != self.view():
             write_json(self.path / "view.json", view)
 
-    def answers(self) -> dict[str, Answers]:
+    def evaluations(self) -> dict[str, StoredEvaluation]:
         """By the name of their table."""
         answers = {}
         if any(self.path.glob("eval*.csv")) and (stored := self._stored_manifest())["format"] < FORMAT:
-            answers = migrate.answers(self.path, stored)
+            answers = migrate.evaluations(self.path, stored)
         for path in sorted((self.path / "answers").glob("*.json")):
             if TABLE_NAME.fullmatch(path.stem):
-                answers[path.stem] = read_json(path, Answers, "Delete it, and run its `fasticl eval` again.")
+                answers[path.stem] = read_json(path, StoredEvaluation, "Delete it, and run its `fasticl eval` again.")
         return answers
 
-    def write_answers(self, name: str, answers: Answers) -> None:
+    def write_evaluation(self, name: str, answers: StoredEvaluation) -> None:
         write_json(self.path / "answers" / f"{name}.json", answers)
 
-    def delete_answers(self, name: str) -> None:
+    def delete_evaluation(self, name: str) -> None:
         delete(self.path / "answers" / f"{name}.json")
 
     def record(self, cell_id: str) -> Record | None:
@@ -211,9 +213,9 @@ class Folder:
 
     def _migrate(self) -> None:
         """It only adds files until run.json is replaced, so after a kill it simply starts again."""
-        manifest, answers = self.manifest(), self.answers()
+        manifest, answers = self.manifest(), self.evaluations()
         for name, table in answers.items():
-            self.write_answers(name, table)
+            self.write_evaluation(name, table)
         outputs = migrate.outputs(self.path, answers)
         write_json(self.path / LEDGER, {name: [] for name in outputs})
         self.write_view(msgspec.structs.replace(self.view(), report="report.html" in outputs))
@@ -221,12 +223,12 @@ class Folder:
 
     def _refuse_a_users_folder(self) -> None:
         if self.path.is_file():
-            raise FolderError(f"{self.path} is a file. Give a folder as --out.")
+            raise RunFolderError(f"{self.path} is a file. Give a folder as --out.")
         has_cells = any(self.path.glob(f"cells/{'[0-9a-f]' * 16}.safetensors"))  # Windows keeps no lock file
         was_run = has_cells or ((self.path / "cells").is_dir() and any(self.path.glob(".lock*")))
         taken = [name for name in _OWN_NAMES if os.path.lexists(self.path / name)]
         if taken and not (self.is_run() or was_run):
-            raise FolderError(
+            raise RunFolderError(
                 f"{self.path} is not a run folder, and its {taken[0]} would be overwritten. Choose another --out."
             )
 
@@ -256,5 +258,5 @@ class Folder:
         try:
             with lock.holding(self.path, ".lock", seconds=0):
                 return False
-        except FolderError as error:  # or else the folder is read-only
+        except RunFolderError as error:  # or else the folder is read-only
             return isinstance(error, lock.LockedError)

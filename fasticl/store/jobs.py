@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import psutil
 
-from fasticl.errors import FolderError, QueueError
-from fasticl.store.files import read_json, read_whole, write_json, write_whole
+from fasticl.errors import QueueError, RunFolderError
+from fasticl.store.files import atomic_write, read_json, read_with_retry, write_json
 
 # GONE, and the states that squeue(1) describes as terminated. In any other, known or not, a job may write again.
 _ENDED = re.compile("GONE|BOOT_FAIL|CANCELLED|COMPLETED|DEADLINE|FAILED|NODE_FAIL|OUT_OF_MEMORY|PREEMPTED|TIMEOUT")
@@ -22,7 +22,7 @@ _NEEDS_A_PERSON = re.compile("held|hold|PartitionTimeLimit|BadConstraints|PerJob
 _ANSWER_SECONDS = 60
 
 
-class State(NamedTuple):
+class JobState(NamedTuple):
     """One job, as squeue tells it. It is GONE once Slurm has forgotten it."""
 
     name: str
@@ -63,7 +63,7 @@ class Jobs:
     def read(cls, folder: Path) -> "Jobs | None":
         try:
             submission = read_json(folder / "jobs.json", Submission, "Delete it once squeue shows no job of this run.")
-        except FolderError as error:
+        except RunFolderError as error:
             raise QueueError(str(error)) from None
         return cls(folder, submission) if submission else None
 
@@ -83,29 +83,29 @@ class Jobs:
 
     def leave_report(self, job_id: str, fault: str) -> None:
         """A job's last act. `fault` is empty if it has finished its cells."""
-        write_whole(self._report_file(job_id), fault)
+        atomic_write(self._report_file(job_id), fault)
 
     def report(self, job_id: str) -> str | None:
         try:
-            return read_whole(self._report_file(job_id)).decode(errors="replace")
+            return read_with_retry(self._report_file(job_id)).decode(errors="replace")
         except OSError:
             return None
 
     def all_reported(self) -> bool:
         return bool(self.submission.cells) and all(self.report(job) is not None for job in self.submission.cells)
 
-    def states(self) -> dict[str, State]:
+    def states(self) -> dict[str, JobState]:
         """Of every job. Where all have reported, Slurm is not asked, so a finished folder can go to any machine."""
-        states = dict.fromkeys(self.submission.cells, State("GONE"))
+        states = dict.fromkeys(self.submission.cells, JobState("GONE"))
         if not self.all_reported():
             local = self.submission.cluster == "local"
-            states |= dict.fromkeys(self._processes(), State("RUNNING")) if local else self._queue()
+            states |= dict.fromkeys(self._processes(), JobState("RUNNING")) if local else self._queue()
         for job_id in states:
             if (fault := self.report(job_id)) is not None:
-                states[job_id] = State("FAILED" if fault else "COMPLETED")
+                states[job_id] = JobState("FAILED" if fault else "COMPLETED")
         return states
 
-    def alive(self) -> dict[str, State]:
+    def alive(self) -> dict[str, JobState]:
         return {job_id: state for job_id, state in self.states().items() if state.alive}
 
     def is_in_grace_time(self, job_id: str) -> bool:
@@ -124,14 +124,14 @@ class Jobs:
             with suppress(psutil.Error):
                 process.terminate()
 
-    def how_to_cancel(self, alive: dict[str, State]) -> str:
+    def how_to_cancel(self, alive: dict[str, JobState]) -> str:
         if self.submission.cluster == "local":
             return f"kill {' '.join(alive)}"
         return " ".join(["scancel", *self._selection()])
 
-    def busy(self, alive: dict[str, State]) -> FolderError:
-        return FolderError(
-            f"Slurm jobs are still at work in {self.folder}: {listed(alive)}. 'fasticl status' shows how far they are. "
+    def busy(self, alive: dict[str, JobState]) -> RunFolderError:
+        return RunFolderError(
+            f"Slurm jobs are still at work in {self.folder}: {format_states(alive)}. 'fasticl status' shows how far they are. "
             f"Run the same command when they have ended, or stop them with: {self.how_to_cancel(alive)}"
         )
 
@@ -139,11 +139,11 @@ class Jobs:
         clusters = [f"--clusters={self.submission.clusters}"] if self.submission.clusters else []
         return [f"--name={self.submission.name}", *clusters]
 
-    def _queue(self) -> dict[str, State]:
+    def _queue(self) -> dict[str, JobState]:
         """From squeue, since many clusters have no sacct."""
         lines = self._ask("squeue", "--all", "--array", "--states=all", "--noheader", "--format=%i|%T|%r").splitlines()
         rows = [line.strip().split("|", 2) for line in lines if line.count("|") >= 2]
-        return {job_id: State(name, reason) for job_id, name, reason in rows}
+        return {job_id: JobState(name, reason) for job_id, name, reason in rows}
 
     def _ask(self, program: str, *words: str) -> str:
         # A user's defaults, such as SQUEUE_PARTITION, would hide jobs.
@@ -179,7 +179,7 @@ class Jobs:
         )
 
 
-def listed(states: dict[str, State]) -> str:
+def format_states(states: dict[str, JobState]) -> str:
     """As in '7_0, 7_1 running; 7_2 pending (Resources)'."""
     groups = defaultdict(list)
     for job_id, state in states.items():

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
-from fasticl.errors import FolderError
+from fasticl.errors import RunFolderError
 from fasticl.store.files import cannot_write
 
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL)
 
 
-class LockedError(FolderError):
+class LockedError(RunFolderError):
     """Another process holds the folder."""
 
 

@@ -7,7 +7,7 @@ import msgspec
 
 from fasticl.errors import SettingsError
 from fasticl.grid.cell import Origin, Settings
-from fasticl.grid.fingerprint import Sketch
+from fasticl.grid.fingerprint import Fingerprint
 from fasticl.settings import catalog
 from fasticl.settings.schema import Schema
 from fasticl.settings.setting import Setting, Value
@@ -38,10 +38,10 @@ class StoredCode(msgspec.Struct, omit_defaults=True):
 class StoredCell(msgspec.Struct, omit_defaults=True):
     model: str
     changes: dict[str, Value] = {}  # from the model's defaults
-    idle: list[str] = []
+    inactive: list[str] = msgspec.field(default_factory=list, name="idle")
     precision: str = ""  # if one was asked for. The cell's file says what was used
     origin: Origin | None = None
-    probe: dict[str, Sketch] = {}
+    fingerprint: dict[str, Fingerprint] = msgspec.field(default_factory=dict, name="probe")
     removed: int = 0  # by which `remove`, counted from 1. Its files stay until a `purge`
 
 
@@ -85,7 +85,7 @@ class Manifest(msgspec.Struct, kw_only=True):
 
     def effective(self, cell_id: str) -> Settings:
         settings = self.settings(cell_id)
-        for name in self.cells[cell_id].idle:
+        for name in self.cells[cell_id].inactive:
             settings.pop(name, None)
         return settings
 
@@ -155,5 +155,5 @@ def _check_values(pairs: Iterable[tuple[str, Value]], users_names: set[str]) -> 
 
 def key_of(cell: StoredCell) -> Hashable:
     """Within one folder, it is equal for cells that are the same model but for their precision."""
-    changes = frozenset((name, value) for name, value in cell.changes.items() if name not in cell.idle)
+    changes = frozenset((name, value) for name, value in cell.changes.items() if name not in cell.inactive)
     return cell.model, changes, cell.origin.key if cell.origin else None

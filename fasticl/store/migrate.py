@@ -20,9 +20,9 @@ import msgspec
 from fasticl.grid.cell import Origin, Settings
 from fasticl.settings import catalog
 from fasticl.settings.schema import TABLE_KEYS, Columns
-from fasticl.settings.setting import show
+from fasticl.settings.setting import format_value
 from fasticl.store.cellfile import DamagedFileError, Record, read_cell
-from fasticl.store.evaluations import TABLE_NAME, Answers, nearest_name
+from fasticl.store.evaluations import TABLE_NAME, StoredEvaluation, nearest_name
 from fasticl.store.files import read_json
 from fasticl.store.manifest import Manifest
 from fasticl.usercode.code import UserCode
@@ -91,9 +91,9 @@ def manifest(folder: Path, old: dict[str, Any]) -> Manifest:
             settings["positions"] = "alibi-geometric"  # the slopes that it was trained with
         users_names = {*task_names, *model_names.get(name, ())}
         built_in = later | {key: value for key, value in settings.items() if key not in users_names}
-        idle = [key for key in catalog.idle_settings(built_in, symbols) if key not in users_names]
+        idle = [key for key in catalog.inactive_settings(built_in, symbols) if key not in users_names]
         new.cells[cell_id] = new.entry(settings, idle, _origin(old.get("origins", {}).get(cell_id)))
-        new.cells[cell_id].probe = old.get("sketches", {}).get(cell_id, {})
+        new.cells[cell_id].fingerprint = old.get("sketches", {}).get(cell_id, {})
     _remove_twins(folder, new)
     return msgspec.convert(msgspec.to_builtins(new), Manifest)
 
@@ -153,10 +153,10 @@ def _cleaned(settings: Settings) -> Settings:
     for name, value in settings.items():
         if name in ("n", "train_classes") and value == "inf":
             cleaned[name] = math.inf
-        elif isinstance(value, float) and float(show(value)) != value:
+        elif isinstance(value, float) and float(format_value(value)) != value:
             short = float(f"{value:.6g}")
             was_single = abs(value) < 1e38 and struct.unpack("f", struct.pack("f", short)) == (value,)
-            cleaned[name] = short if was_single else float(show(value))
+            cleaned[name] = short if was_single else float(format_value(value))
     return cleaned
 
 
@@ -184,7 +184,7 @@ def _remove_twins(folder: Path, new: Manifest) -> None:
                 new.cells[cell_id].removed = 1
 
 
-def answers(folder: Path, old: dict[str, Any]) -> dict[str, Answers]:
+def evaluations(folder: Path, old: dict[str, Any]) -> dict[str, StoredEvaluation]:
     """They were kept only as CSV files, and their questions, if at all, in view.json."""
     paths = [path for path in sorted(folder.glob("eval*.csv")) if TABLE_NAME.fullmatch(path.stem)]
     view = read_json(folder / "view.json", dict[str, Any], "Delete it: it holds no results.") or {}
@@ -193,10 +193,10 @@ def answers(folder: Path, old: dict[str, Any]) -> dict[str, Answers]:
         with suppress(ValueError, LookupError, TypeError, csv.Error), path.open(encoding="utf-8-sig") as file:
             rows = list(csv.DictReader(file))  # one that cannot be read is left where it is
             if new and (by_cell := _rows_by_cell(rows, old, new)):
-                questions = ["step", "test", *(question.name for question in catalog.QUESTIONS)]
+                questions = ["step", "test", *(question.name for question in catalog.EVALUATION_SETTINGS)]
                 keys = [name for name in next(iter(by_cell.values())) if name in questions or name.startswith("set_")]
                 options = view.get("evals", {}).get(path.stem, {}).get("options")
-                found[path.stem] = Answers(options, "", keys, by_cell)
+                found[path.stem] = StoredEvaluation(options, "", keys, by_cell)
     return found
 
 
@@ -234,7 +234,7 @@ def _value(text: str) -> Any:
     return {"True": True, "False": False}.get(text, _unquoted(text))
 
 
-def outputs(folder: Path, tables: dict[str, Answers]) -> list[str]:
+def outputs(folder: Path, tables: dict[str, StoredEvaluation]) -> list[str]:
     """The files that fasticl had written. A figure is a PNG file beside a PDF of matplotlib's that has no date."""
     names = ["report.html", *(f"{name}.csv" for name in (*_TABLES, *tables, *map(nearest_name, tables)))]
     for path in folder.glob("*.pdf"):

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from fasticl.store.files import cannot_write, delete, patiently, read_json, write_json, write_whole
+from fasticl.store.files import atomic_write, cannot_write, delete, read_json, retry, write_json
 
 LEDGER = "written.json"
 _Name = Annotated[str, msgspec.Meta(pattern=r"^[\w-]+\.(csv|png|pdf|html|md)\Z")]
@@ -42,7 +42,7 @@ class Outputs:
             self._ledger[name] = [*self._ledger.get(name, [])[-3:], _digest(data)]
         write_json(self._folder / LEDGER, self._ledger)
         for name, data in files.items():
-            write_whole(self._folder / name, data)
+            atomic_write(self._folder / name, data)
         return [self._folder / name for name in files]
 
     def withdraw(self, stems: Collection[Any] | None = None) -> None:
@@ -79,7 +79,7 @@ class Outputs:
         for path in edited:
             try:
                 place.mkdir(parents=True, exist_ok=True)
-                patiently(partial(path.rename, place / path.name))
+                retry(partial(path.rename, place / path.name))
             except OSError as error:
                 raise cannot_write(path, error) from None
         listing = ", ".join(path.name for path in edited)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import msgspec
 
-from fasticl.errors import FolderError, QueueError
+from fasticl.errors import QueueError, RunFolderError
 from fasticl.grid.axes import find_columns
-from fasticl.settings.setting import describe, duration
+from fasticl.settings.setting import format_duration, format_settings
 from fasticl.store.files import read_json
 from fasticl.store.folder import Folder
-from fasticl.store.jobs import Jobs, listed
+from fasticl.store.jobs import Jobs, format_states
 from fasticl.store.manifest import Manifest
 from fasticl.store.state import CellState
 
@@ -41,7 +41,8 @@ class Status:
         lines = [f"{sum(counts.values()):,} cells: {summary}. {self.share:.0%} of the steps are taken."]
         if self.running:
             lines.append(
-                "Running" + ("." if self.seconds_left is None else f", about {duration(self.seconds_left)} left.")
+                "Running"
+                + ("." if self.seconds_left is None else f", about {format_duration(self.seconds_left)} left.")
             )
         elif self.under_way or self.waiting or self.untested or self.damaged:
             lines.append("Not running. The same train-grid command carries on.")
@@ -77,20 +78,20 @@ def _ask_slurm(folder: Folder) -> tuple[bool, str | None, str | None]:
     except QueueError as error:
         return True, str(error), None
     fault = next(filter(None, map(jobs.report, states)), None)
-    return any(state.alive for state in states.values()), f"Slurm jobs: {listed(states)}.", fault
+    return any(state.alive for state in states.values()), f"Slurm jobs: {format_states(states)}.", fault
 
 
 def _live_progress(folder: Folder) -> _Live:
     try:
         return read_json(folder.path / "progress.json", _Live, "") or _Live()
-    except FolderError:
+    except RunFolderError:
         return _Live()
 
 
 def _name_cells(manifest: Manifest, steps: dict[str, int]) -> list[str]:
     settings = {cell_id: manifest.effective(cell_id) for cell_id in manifest.cell_ids} if steps else {}
     axes = find_columns(settings.values(), manifest.schema.axes, manifest.follows).axes
-    return [f"{describe(settings[cell_id], axes)} at step {step}" for cell_id, step in steps.items()]
+    return [f"{format_settings(settings[cell_id], axes)} at step {step}" for cell_id, step in steps.items()]
 
 
 def read_status(folder: Folder) -> Status:

@@ -13,7 +13,15 @@ from torch import Tensor
 from fasticl.errors import SettingsError, UserCodeError
 from fasticl.settings.schema import TableForm, Tables, free_name, named_scores
 from fasticl.tasks import context
-from fasticl.tasks.evaluation import Chunk, Probe, Trace, Trial, run_tests, stack_rows, stand_in
+from fasticl.tasks.evaluation import (
+    Chunk,
+    EvaluationBatch,
+    Predictor,
+    Trace,
+    placeholder_predictor,
+    run_evaluations,
+    stack_rows,
+)
 from fasticl.tasks.heads import head_scores
 from fasticl.tasks.prompts import (
     Layout,
@@ -22,25 +30,25 @@ from fasticl.tasks.prompts import (
     fault_in_sharing,
     fault_in_values,
     layout_of,
-    without_unasked,
+    zero_masked_targets,
 )
 from fasticl.tasks.random import Random
 from fasticl.tasks.scoring import Totals, distance, standard_metrics
-from fasticl.usercode.tracebacks import blaming, place
+from fasticl.usercode.tracebacks import explain_user_errors, method_location
 from fasticl_kernels.philox import Stream
 
 _COLUMNS = ("test", "position", "step", "seed", "model", "loss", "loss_se", "accuracy", "error")
-_MOST_NUMBERS = 1 << 27  # in one prompt and its outputs. A test holds sixteen prompts at a time
+_MAX_NUMBERS = 1 << 27  # in one prompt and its outputs. A test holds sixteen prompts at a time
 
 
-class Findings(NamedTuple):
+class EvaluationResults(NamedTuple):
     """A test's tables, of which one is 'results', and the scores that phases and boundaries are read from."""
 
     tables: Tables
     scores: dict[str, float]
 
 
-class _Losses(dict[Any, float]):
+class _LossesByCondition(dict[Any, float]):
     """What `Task.scores` is given. It lists each test's loss, and can also be asked for TEST_COLUMN."""
 
     named: dict[str, float]
@@ -124,17 +132,17 @@ class Task:
     def layout(self) -> Layout:
         """Found by sampling, which also finds most faults of a user's task before any training."""
         layout = layout_of(self.draw(Random(0, Stream.TRAIN, range(1), 5)))
-        if layout.numbers > _MOST_NUMBERS:
+        if layout.numbers > _MAX_NUMBERS:
             raise SettingsError(
                 f"One prompt of {type(self).__name__} and its outputs hold {layout.numbers:,} numbers, and the most is "
-                f"{_MOST_NUMBERS:,}. Use a smaller vocabulary, or read fewer positions."
+                f"{_MAX_NUMBERS:,}. Use a smaller vocabulary, or read fewer positions."
             )
-        for test in self.plan_tests(0).values():
+        for test in self.plan_conditions(0).values():
             test.draw(Random(0, Stream.TEST, range(1), 3), layout)
-        self._check_score_names(self.evaluate(stand_in(layout, 3), layout))
+        self._check_score_names(self.evaluate(placeholder_predictor(layout, 3), layout))
         return layout
 
-    def _check_score_names(self, findings: Findings) -> None:
+    def _check_score_names(self, findings: EvaluationResults) -> None:
         for score in findings.scores:
             if score in ("seed", "model", "phase", *vars(self)):
                 raise self._fault(f"names a test '{score}', which is also a setting or a column. Rename it", "tests")
@@ -150,16 +158,19 @@ class Task:
                 raise UserCodeError(f"{name}.phases names '{score}', but the scores are: {', '.join(scores)}.")
 
     def _fault(self, what: str, method: str = "sample") -> UserCodeError:
-        return UserCodeError(f"{place(type(self), method)} {what}.")
+        return UserCodeError(f"{method_location(type(self), method)} {what}.")
 
     def draw(self, rng: Random, layout: Layout | None = None) -> Prompts:
         """`sample`, checked, in the types that the kernels take."""
-        with blaming(type(self), "sample"), torch.device(rng.device) if rng.device.type != "cpu" else torch.no_grad():
+        with (
+            explain_user_errors(type(self), "sample"),
+            torch.device(rng.device) if rng.device.type != "cpu" else torch.no_grad(),
+        ):
             prompts = self.sample(rng)
         built_in = type(self).__module__.startswith("fasticl.")  # its values are held by tests, not read at every step
         if fault := fault_in_shapes(prompts, rng.count):
             raise self._fault(fault)
-        if not built_in and (fault := fault_in_values(prompts := without_unasked(prompts))):
+        if not built_in and (fault := fault_in_values(prompts := zero_masked_targets(prompts))):
             raise self._fault(fault)
         if not built_in and (fault := fault_in_sharing(prompts, rng)):
             raise self._fault(fault)
@@ -192,14 +203,14 @@ class Task:
             rng = chunk.source(chunk.seed, Stream.TRAIN, range(1), 1, device=chunk.device)
             (self._trained or self).draw(rng)
             wanted["pool"] = rng.first_pool(self._largest_pool())
-        with blaming(type(self), "test_baselines"), torch.device(chunk.device):
+        with explain_user_errors(type(self), "test_baselines"), torch.device(chunk.device):
             return dict(self.test_baselines(prompts, **wanted))
 
     def measure(self, prompts: Prompts, chunk: Chunk, outputs: Tensor) -> dict[str, Tensor]:
         """Every column of the results, before it is averaged. A baseline's are named COLUMN_BASELINE."""
 
         def of(predicted: Tensor) -> dict[str, Tensor]:
-            with blaming(type(self), "test_metrics"):
+            with explain_user_errors(type(self), "test_metrics"):
                 own = dict(self.test_metrics(prompts, predicted))
             for name, values in own.items():
                 if name in (*_COLUMNS, *vars(self)):
@@ -224,65 +235,65 @@ class Task:
             distances[f"distance_{baseline}"] = distance(outputs, predicted, not prompts.targets.is_floating_point())
         return found | {free_name(name, found): values for name, values in distances.items()}
 
-    def evaluate(self, probe: Probe, layout: Layout) -> Findings:
+    def evaluate(self, probe: Predictor, layout: Layout) -> EvaluationResults:
         """Tests one model. Every task is tested through the next four methods."""
-        draws = {key: test.draw_test for key, test in self.plan_tests(probe.seed).items()}
-        (totals,) = run_tests(draws, layout, probe, self.test_on)
-        return self.findings(totals, probe.seed, layout)
+        draws = {key: test.draw_condition for key, test in self.plan_conditions(probe.seed).items()}
+        (totals,) = run_evaluations(draws, layout, probe, self.test_on)
+        return self.evaluation_results(totals, probe.seed, layout)
 
-    def findings(self, totals: dict[Any, Totals], seed: int, layout: Layout) -> Findings:
-        findings = self.tabulate_tests(totals, seed)
+    def evaluation_results(self, totals: dict[Any, Totals], seed: int, layout: Layout) -> EvaluationResults:
+        findings = self.tabulate_conditions(totals, seed)
         positions = findings.tables.get("positions", {})
         if "test" in positions and not layout.picks and layout.reads != range(len(layout.reads)):
             positions.setdefault("token", [layout.reads[position] for position in positions["position"]])
         return findings
 
-    def plan_tests(self, seed: int) -> "dict[Any, Task]":
-        """A task for each test, under the key by which `tabulate_tests` knows it."""
-        with blaming(type(self), "tests"):
+    def plan_conditions(self, seed: int) -> "dict[Any, Task]":
+        """A task for each test, under the key by which `tabulate_conditions` knows it."""
+        with explain_user_errors(type(self), "tests"):
             tests = self.tests()
         if not isinstance(tests, dict) or not tests or not all(isinstance(test, Task) for test in tests.values()):
             raise self._fault("must return a dict of names and tasks, like {'train': self}", "tests")
         return {name: self._as_its_test(copy.copy(test)) for name, test in tests.items()}
 
-    def draw_test(self, chunk: Chunk) -> Trial:
+    def draw_condition(self, chunk: Chunk) -> EvaluationBatch:
         """Some of a test's prompts, and how a model's outputs on them are measured."""
         prompts = self.draw(chunk.random())
-        return Trial(prompts.packed, prompts.mask, partial(self.measure, prompts, chunk))
+        return EvaluationBatch(prompts.packed, prompts.mask, partial(self.measure, prompts, chunk))
 
-    def tabulate_tests(self, totals: dict[Any, Totals], seed: int) -> Findings:
-        """The tables and scores of the tests that `plan_tests` gave."""
+    def tabulate_conditions(self, totals: dict[Any, Totals], seed: int) -> EvaluationResults:
+        """The tables and scores of the tests that `plan_conditions` gave."""
         rows = [{"test": str(name), **own.means} for name, own in totals.items()]
         if any(row.keys() != rows[0].keys() for row in rows):
             raise self._fault("must give the same metrics and baselines for every test", "tests")
         positions = [{"test": str(name), **row} for name, own in totals.items() for row in own.by_position()]
         tables = {"results": stack_rows(rows), "positions": stack_rows(positions)}
 
-        losses = _Losses(zip(totals, tables["results"]["loss"]))
+        losses = _LossesByCondition(zip(totals, tables["results"]["loss"]))
         losses.named = named_scores(tables["results"], "test")
-        with blaming(type(self), "scores"):
-            return Findings(tables, {str(name): float(score) for name, score in self.scores(losses).items()})
+        with explain_user_errors(type(self), "scores"):
+            return EvaluationResults(tables, {str(name): float(score) for name, score in self.scores(losses).items()})
 
-    def early_and_late(self, probe: Probe) -> tuple[Tensor, Tensor]:
+    def early_and_late(self, probe: Predictor) -> tuple[Tensor, Tensor]:
         """For prompts like the training ones, each one's loss with little context and with much."""
-        trial = self.draw_context_test(probe.whole())
+        trial = self.draw_convergence_batch(probe.whole())
         measured = trial.measure(probe.predict(trial.inputs))
         early, late = context.early_and_late({name: values.numpy(force=True) for name, values in measured.items()})
         return torch.from_numpy(early), torch.from_numpy(late)
 
-    def draw_context_test(self, chunk: Chunk) -> Trial:
+    def draw_convergence_batch(self, chunk: Chunk) -> EvaluationBatch:
         """Prompts like the training ones, and how to measure what the convergence flags need."""
         prompts = self.draw(chunk.random())
 
         def measure(outputs: Tensor) -> dict[str, Tensor]:
             return context.measure_context(prompts, outputs, list(self._baselines(prompts, chunk).values()))
 
-        return Trial(prompts.packed, None, measure)
+        return EvaluationBatch(prompts.packed, None, measure)
 
     def check_seed(self, seed: int) -> None:
         """Raises SettingsError if the task cannot be made with this seed."""
 
-    def spell(self, prompts: Prompts, row: int) -> str:
+    def format_prompt(self, prompts: Prompts, row: int) -> str:
         """One prompt as a person reads it."""
 
         def text(value: Tensor) -> str:

@@ -11,7 +11,7 @@ from fasticl.tasks.base import Task
 from fasticl.tasks.prompts import Prompts
 from fasticl.tasks.random import Random
 
-_ENDLESS, _LARGEST_RANKED = 1 << 31, 1 << 20
+_ENDLESS, _MAX_RANKED = 1 << 31, 1 << 20
 
 
 class Bursty(Task):
@@ -28,7 +28,7 @@ class Bursty(Task):
     burst: int
     scatter: float
     zipf: float
-    asked: str = ""  # as a test: "absent" keeps the query's class out of the prompt
+    evaluated_on: str = ""  # as a test: "absent" keeps the query's class out of the prompt
 
     axes = ("n", "burst")
     phases: ClassVar = {"in-context": "novel_error", "in-weights": "absent_error"}
@@ -38,8 +38,8 @@ class Bursty(Task):
     def __post_init__(self) -> None:
         if self.burst and self.examples % self.burst:
             raise SettingsError(f"{self.examples} examples do not split into bursts of {self.burst}. Change --burst.")
-        if self.zipf and self.n > _LARGEST_RANKED:
-            raise SettingsError(f"--zipf ranks the classes, so it needs an --n of {_LARGEST_RANKED} or fewer.")
+        if self.zipf and self.n > _MAX_RANKED:
+            raise SettingsError(f"--zipf ranks the classes, so it needs an --n of {_MAX_RANKED} or fewer.")
 
     @property
     def _weights(self) -> Tensor:
@@ -64,7 +64,7 @@ class Bursty(Task):
         return before.minimum(query - 1).where(is_before, after.maximum(query + 1))
 
     def sample(self, rng: Random) -> Prompts:
-        if self.asked == "absent":
+        if self.evaluated_on == "absent":
             query = self._classes(rng, 1)
             classes = torch.cat([self._other_classes(rng, query), query], dim=1)
         elif self.burst:
@@ -82,4 +82,4 @@ class Bursty(Task):
     def tests(self) -> dict[str, Task]:
         """Classes that were never trained on need the prompt. One that is absent from the prompt needs the weights."""
         novel = self.replace(n=math.inf, zipf=0.0, burst=self.burst or 1)
-        return {"train": self, "novel": novel, "absent": self.replace(asked="absent")}
+        return {"train": self, "novel": novel, "absent": self.replace(evaluated_on="absent")}

@@ -13,7 +13,7 @@ from fasticl.tasks.baselines import nearest_in_cap
 from fasticl.tasks.cap_posterior import cap_posterior_mean
 from fasticl.tasks.prompts import Layout, Prompts
 from fasticl.tasks.random import Random
-from fasticl.tasks.regression import Problem, Question, Regression
+from fasticl.tasks.regression import Problem, Regression, RegressionCondition
 from fasticl.tasks.spectrum import variances
 
 
@@ -24,25 +24,25 @@ class OnCap(Regression):
     axes = ("phi", "n")
     table_form = TableForm("delta", "mse", criteria=(("spread", 0.5),))
 
-    def band(self, question: Question) -> tuple[float, float]:
+    def band(self, question: RegressionCondition) -> tuple[float, float]:
         """The angles that a question draws between: a band, or else the training cap."""
         if question.delta is None:
             return 0.0, self.phi
         return question.delta, min(question.delta + question.band_width, 180.0)
 
-    def draw_task(self, rng: Random, question: Question) -> Tensor:
+    def draw_task(self, rng: Random, question: RegressionCondition) -> Tensor:
         return rng.band(self.dim, *self.band(question))
 
-    def questions(self) -> list[Question]:
-        return [Question(delta=float(delta)) for delta in (*range(0, 175, self.band_step), 175)]
+    def default_conditions(self) -> list[RegressionCondition]:
+        return [RegressionCondition(delta=float(delta)) for delta in (*range(0, 175, self.band_step), 175)]
 
     def prior_var(self) -> float:
         return 1 / self.dim
 
-    def for_prompts(self, question: Question) -> Regression:
+    def for_prompts(self, question: RegressionCondition) -> Regression:
         if question.delta is None:
             return super().for_prompts(question)
-        return self.replace(phi=180.0, n=math.inf, asked=())
+        return self.replace(phi=180.0, n=math.inf, evaluated_on=())
 
     def scores(self, losses: dict[Any, float]) -> dict[str, float]:
         mean = statistics.fmean(losses.values())
@@ -67,7 +67,7 @@ class CapRegression(OnCap):
     def _label_variance(self) -> float:
         """In the two bands at the poles. It is 1 with the paper's inputs, and `spectrum` changes it."""
         first, *others = variances(self.spectrum, self.dim)
-        off_pole = math.sin(math.radians(Question().band_width)) ** 2 * (self.dim - 1) / (self.dim + 1)
+        off_pole = math.sin(math.radians(RegressionCondition().band_width)) ** 2 * (self.dim - 1) / (self.dim + 1)
         return max(first + off_pole * (statistics.fmean(others) - first), 1e-300)
 
     def scores(self, losses: dict[Any, float]) -> dict[str, float]:
@@ -81,14 +81,14 @@ class CapRegression(OnCap):
             "in_cap_bound": lambda: nearest_in_cap(problem.task, self.phi),
         }
 
-    def answer_row(self, question: Question, means: dict[str, float]) -> dict[str, Any]:
-        row = super().answer_row(question, means)
+    def result_row(self, question: RegressionCondition, means: dict[str, float]) -> dict[str, Any]:
+        row = super().result_row(question, means)
         if question.arc is not None and "mse_dmmse" in row:
             row["excess_over_dmmse"] = (row["mse"] - row["mse_dmmse"]) / self.trained.widest
         return row
 
-    def as_in_training(self) -> Question:
-        return Question(test_pole_only=self.pole_only)
+    def as_in_training(self) -> RegressionCondition:
+        return RegressionCondition(test_pole_only=self.pole_only)
 
 
 class CapClassification(OnCap):
@@ -123,7 +123,7 @@ class CapNetwork(OnCap):
 
     linear = False
 
-    def draw_task(self, rng: Random, question: Question) -> Tensor:
+    def draw_task(self, rng: Random, question: RegressionCondition) -> Tensor:
         sizes = [self.dim**2 + self.dim] if self.spheres == 1 else [self.dim**2, self.dim]
         return torch.cat([rng.band(size, *self.band(question)) for size in sizes], dim=1)
 
@@ -135,8 +135,8 @@ class CapNetwork(OnCap):
 class CapInputs(OnCap):
     """y = w . x, with w anywhere on the sphere and the inputs on the cap."""
 
-    def draw_task(self, rng: Random, question: Question) -> Tensor:
+    def draw_task(self, rng: Random, question: RegressionCondition) -> Tensor:
         return rng.band(self.dim, 0.0, 180.0)
 
-    def draw_inputs(self, rng: Random, question: Question) -> Tensor:
+    def draw_inputs(self, rng: Random, question: RegressionCondition) -> Tensor:
         return rng.band(self.dim, *self.band(question), self.examples)

@@ -11,7 +11,7 @@ from torch import Tensor
 from fasticl.settings.schema import Columns
 from fasticl.tasks.prompts import Layout
 from fasticl.tasks.random import Random
-from fasticl.tasks.scoring import Tally, Totals
+from fasticl.tasks.scoring import MetricAccumulator, Totals
 from fasticl_kernels.philox import Stream
 
 
@@ -29,7 +29,7 @@ class Chunk:
         return self.source(self.seed, Stream.TEST, range(1), self.prompts, device=self.device, first=self.first)
 
 
-class Probe(NamedTuple):
+class Predictor(NamedTuple):
     """What a test needs of one trained model."""
 
     predict: Callable[[Tensor], Tensor]  # packed inputs to [count, reads, outputs]
@@ -37,7 +37,7 @@ class Probe(NamedTuple):
     prompts: int
     source: type[Random]
     device: torch.device
-    joins_tests: bool = True  # whether several tests' prompts may share a batch
+    joins_evaluations: bool = True  # whether several tests' prompts may share a batch
 
     def whole(self) -> Chunk:
         return Chunk(self.source, self.seed, 0, self.prompts, self.device)
@@ -59,7 +59,7 @@ class Trace(NamedTuple):
     attention: list[Tensor]  # [B, heads, T, T] for each block that attends
 
 
-class Trial(NamedTuple):
+class EvaluationBatch(NamedTuple):
     """One chunk of one test."""
 
     inputs: Tensor  # packed
@@ -67,19 +67,25 @@ class Trial(NamedTuple):
     measure: Callable[[Tensor], dict[str, Tensor]]  # from outputs to metrics, each [count, reads] or [count]
 
 
-def run_tests(
-    draws: Mapping[Any, Callable[[Chunk], Trial]], layout: Layout, probe: Probe, test_on: str, stacked: bool = False
+def run_evaluations(
+    draws: Mapping[Any, Callable[[Chunk], EvaluationBatch]],
+    layout: Layout,
+    probe: Predictor,
+    test_on: str,
+    stacked: bool = False,
 ) -> list[dict[Any, Totals]]:
     """For each model: one, unless the tensors of the trials and the probe are `stacked`, with a model axis first.
 
     Small tests go through the models together, and tests that share their inputs go through them once.
     """
-    tallies, axis = {key: Tally(test_on) for key in draws}, int(stacked)
+    tallies, axis = {key: MetricAccumulator(test_on) for key in draws}, int(stacked)
     models = (...,) if stacked else (None,)
     for chunk in probe.chunks(layout.test_chunk):
         trials = ((tallies[key], draw(chunk)) for key, draw in draws.items())
         sharing = (list(run) for _, run in itertools.groupby(trials, lambda pair: id(pair[1].inputs)))
-        while batch := list(itertools.islice(sharing, layout.test_chunk // chunk.prompts if probe.joins_tests else 1)):
+        while batch := list(
+            itertools.islice(sharing, layout.test_chunk // chunk.prompts if probe.joins_evaluations else 1)
+        ):
             inputs = torch.cat([run[0][1].inputs for run in batch], axis)
             for run, outputs in zip(batch, probe.predict(inputs).split(chunk.prompts, axis)):
                 for tally, trial in run:
@@ -88,13 +94,13 @@ def run_tests(
     return [dict(zip(tallies, own)) for own in zip(*(tally.totals() for tally in tallies.values()))]
 
 
-def stand_in(layout: Layout, prompts: int) -> Probe:
+def placeholder_predictor(layout: Layout, prompts: int) -> Predictor:
     """A model with no weights, for trying a task's tests. Every output is the mean of its prompt's inputs."""
 
     def predict(inputs: Tensor) -> Tensor:
         return inputs.flatten(1).float().mean(1)[:, None, None].repeat(1, len(layout.reads), layout.outputs)
 
-    return Probe(predict, 0, prompts, Random, torch.device("cpu"))
+    return Predictor(predict, 0, prompts, Random, torch.device("cpu"))
 
 
 def stack_rows(rows: Iterable[dict[str, Any]]) -> Columns:

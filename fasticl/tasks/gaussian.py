@@ -10,7 +10,7 @@ from fasticl.errors import SettingsError
 from fasticl.settings.schema import TableForm
 from fasticl.tasks.prompts import Layout, Prompts
 from fasticl.tasks.random import Random
-from fasticl.tasks.regression import Question, Regression
+from fasticl.tasks.regression import Regression, RegressionCondition
 
 
 class Raventos(Regression):
@@ -21,14 +21,14 @@ class Raventos(Regression):
     axes = ("n",)
     table_form = TableForm("tasks", "mse", criteria=(("gap", 0.5),))
 
-    def draw_task(self, rng: Random, question: Question) -> Tensor:
+    def draw_task(self, rng: Random, question: RegressionCondition) -> Tensor:
         return rng.normal(self.dim)
 
     def layout(self) -> Layout:
         return super().layout()._replace(features=self.dim + 1 if self.separate_y or self.joint_tokens else self.dim)
 
-    def questions(self) -> list[Question]:
-        return [Question(tasks="pool"), Question(tasks="fresh")]
+    def default_conditions(self) -> list[RegressionCondition]:
+        return [RegressionCondition(tasks="pool"), RegressionCondition(tasks="fresh")]
 
     def scores(self, losses: dict[Any, float]) -> dict[str, float]:
         """The share of the loss on fresh tasks that the pool's tasks are spared. Memorising makes it large."""
@@ -69,7 +69,7 @@ class Garg(Raventos):
         stage = (rng.step // self.curriculum).clamp(max=stages) if rising else torch.full_like(rng.step, stages)
         return dims + stage[:, None], examples + (self.examples - examples) * stage[:, None] // stages
 
-    def draw_task(self, rng: Random, question: Question) -> Tensor:
+    def draw_task(self, rng: Random, question: RegressionCondition) -> Tensor:
         if self.function == "relu":
             first = rng.normal(self.task_hidden * self.dim)
             return torch.cat([first, rng.normal(self.task_hidden) * math.sqrt(2 / self.task_hidden)], dim=1)
@@ -83,7 +83,7 @@ class Garg(Raventos):
             w = w * (keys.argsort(dim=1, stable=True).argsort(dim=1) < self.sparsity)
         return w
 
-    def draw_inputs(self, rng: Random, question: Question) -> Tensor:
+    def draw_inputs(self, rng: Random, question: RegressionCondition) -> Tensor:
         used = torch.arange(self.dim, device=rng.device) < self._stage(rng)[0]
         return rng.normal(self.examples, self.dim) * used[:, None]
 

@@ -14,8 +14,8 @@ from fasticl.errors import SettingsError
 from fasticl.settings.schema import TableForm, Tables
 from fasticl.settings.setting import span_range
 from fasticl.tasks import context
-from fasticl.tasks.base import Findings, Task
-from fasticl.tasks.evaluation import Chunk, Trial, stack_rows
+from fasticl.tasks.base import EvaluationResults, Task
+from fasticl.tasks.evaluation import Chunk, EvaluationBatch, stack_rows
 from fasticl.tasks.hypotheses import (
     Integers,
     bayes_accuracy,
@@ -62,7 +62,7 @@ class Guidance(Task):
     loss_on: str
     queries: int = 1
     prefix_weight: float = 1.0
-    asked: HcgTables | None = None  # as a test: what its prompts are drawn from
+    evaluated_on: HcgTables | None = None  # as a test: what its prompts are drawn from
 
     axes = ("model",)
     learns_in_context = True
@@ -180,7 +180,7 @@ class Guidance(Task):
     def prompts(self, rng: Random, tables: HcgTables) -> Prompts:
         """The prompts that `rng` stands for, from any tables."""
         on_device = HcgTables(*(table.to(rng.device) for table in tables))
-        whole = hcg_tokens.whole_prompts(
+        whole = hcg_tokens.full_prompts(
             lambda count: rng.words(count)[None],
             on_device,
             self.examples,
@@ -208,20 +208,20 @@ class Guidance(Task):
     def sample(self, rng: Random) -> Prompts:
         return self.prompts(rng, training_tables(self, rng.seed))
 
-    def plan_tests(self, seed: int) -> dict[Any, Task]:
+    def plan_conditions(self, seed: int) -> dict[Any, Task]:
         """Each set of classes is tested twice: from teaching sets, and from uniform i.i.d. examples."""
         return {
-            (index, taught): self.replace(asked=test.taught if taught else test.independent)
+            (index, taught): self.replace(evaluated_on=test.taught if taught else test.independent)
             for index, test in enumerate(_tests(self, seed))
             for taught in (True, False)
         }
 
-    def draw_test(self, chunk: Chunk) -> Trial:
-        assert self.asked is not None
-        prompts = self.prompts(chunk.random(), self.asked)
-        return Trial(prompts.inputs, None, partial(accuracy, prompts.targets))
+    def draw_condition(self, chunk: Chunk) -> EvaluationBatch:
+        assert self.evaluated_on is not None
+        prompts = self.prompts(chunk.random(), self.evaluated_on)
+        return EvaluationBatch(prompts.inputs, None, partial(accuracy, prompts.targets))
 
-    def tabulate_tests(self, totals: dict[Any, Totals], seed: int) -> Findings:
+    def tabulate_conditions(self, totals: dict[Any, Totals], seed: int) -> EvaluationResults:
         sizes, labels = [], []
         for index, test in enumerate(_tests(self, seed)):
             taught, independent = totals[index, True], totals[index, False]
@@ -244,7 +244,7 @@ class Guidance(Task):
             tables[name] = stack_rows([row for row in rows if row["test"] != _TRAINED])
             tables[f"train-{name}"] = stack_rows([row for row in rows if row["test"] == _TRAINED])
         results = stack_rows([row for row in _over_sizes(sizes, "test") if row["test"] != _TRAINED])
-        return Findings({"results": results, **tables}, {})
+        return EvaluationResults({"results": results, **tables}, {})
 
     @property
     def learns_index(self) -> bool:
@@ -265,11 +265,11 @@ class Guidance(Task):
             return found | {"early": torch.zeros_like(found["model"]) + blind_loss, "late": found["model"]}
         return found | context.quarters(position_losses(outputs, targets))
 
-    def draw_context_test(self, chunk: Chunk) -> Trial:
+    def draw_convergence_batch(self, chunk: Chunk) -> EvaluationBatch:
         prompts = self.draw(chunk.random())
-        return Trial(prompts.inputs, None, partial(self.measure_context, prompts.targets, self.blind_loss))
+        return EvaluationBatch(prompts.inputs, None, partial(self.measure_context, prompts.targets, self.blind_loss))
 
-    def spell(self, prompts: Prompts, row: int) -> str:
+    def format_prompt(self, prompts: Prompts, row: int) -> str:
         indices = [chr(ord("A") + i) if self.row_count <= 13 else f"h{i}" for i in range(self.row_count)]
         names = [f"x{x}" for x in range(self.inputs)] + ["0", "1", "P", ",", ">", "N", *indices]
         words = [names[token] for token in [*prompts.inputs[row].tolist(), int(prompts.targets[row, -1])]]

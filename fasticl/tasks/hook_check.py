@@ -8,7 +8,7 @@ from typing import Any
 
 from fasticl.errors import UserCodeError
 from fasticl.tasks.base import Task
-from fasticl.usercode.tracebacks import is_installed, names_in, place, user_classes, user_methods
+from fasticl.usercode.tracebacks import is_installed, method_location, names_in, user_classes, user_methods
 
 _LOSS = re.compile(r"((compute|get|train|training|custom)_)?(loss|losses|criterion|objective)(_fn|_func|_function)?")
 _HOOKS = (
@@ -36,12 +36,12 @@ def check_hooks(cls: Any) -> None:
     for name in _unused_members(cls):
         if _LOSS.fullmatch(name):
             raise UserCodeError(
-                f"{place(cls, name)} would be ignored: a task cannot have its own loss yet. Training uses squared "
+                f"{method_location(cls, name)} would be ignored: a task cannot have its own loss yet. Training uses squared "
                 "error for float targets and cross-entropy for integer ones, weighted by the mask. Remove it, or "
                 "call it from test_metrics to report it."
             )
         for near in difflib.get_close_matches(re.sub("^(get|compute|eval)_", "", name), spellings, 1, cutoff=0.85):
             raise UserCodeError(
-                f"{place(cls, name)} would be ignored. Rename it to {spellings[near]} if you meant that, and "
+                f"{method_location(cls, name)} would be ignored. Rename it to {spellings[near]} if you meant that, and "
                 f"otherwise to _{name}."
             )

@@ -11,7 +11,7 @@ from fasticl.tasks.prompts import Prompts
 from fasticl.tasks.random import Random
 from fasticl.tasks.scoring import distance
 
-_MOST_PROBABILITIES = 1 << 20  # in a pool that the baselines retrieve from
+_MAX_PROBABILITIES = 1 << 20  # in a pool that the baselines retrieve from
 
 
 class Markov(Task):
@@ -29,7 +29,7 @@ class Markov(Task):
     learns_in_context = True
 
     def _largest_pool(self) -> int:
-        return min(super()._largest_pool(), _MOST_PROBABILITIES // self.states**2)
+        return min(super()._largest_pool(), _MAX_PROBABILITIES // self.states**2)
 
     def _rows(self, rng: Random) -> Tensor:
         """[count, states, states]: a chain's, each in proportion to its probabilities."""

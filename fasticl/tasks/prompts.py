@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from fasticl.tasks.random import Random
 
-LARGEST_ONE_HOT = 256  # up to here a token is a row of zeros and a one, and past it an index
+MAX_ONE_HOT = 256  # up to here a token is a row of zeros and a one, and past it an index
 _FIXES_FOR_NEGATIVE = {
     "inputs": "Count tokens from 0",
     "targets": "To leave some out of the loss, give them a weight of 0, as in mask=targets >= 0",
@@ -102,7 +102,7 @@ def position_losses(outputs: Tensor, targets: Tensor) -> Tensor:
     """[..., reads] from outputs [..., reads, outputs]: cross-entropy for integer targets, else squared error."""
     if targets.is_floating_point():
         return (outputs - targets.view_as(outputs)).square().mean(-1)
-    if outputs.shape[-1] > LARGEST_ONE_HOT:
+    if outputs.shape[-1] > MAX_ONE_HOT:
         return -outputs.log_softmax(-1).gather(-1, targets[..., None])[..., 0]
     chosen = targets[..., None] == torch.arange(outputs.shape[-1], device=outputs.device)
     return -torch.where(chosen, outputs.log_softmax(-1), 0).sum(-1)  # no gather: its gradient needs atomics
@@ -116,7 +116,7 @@ def mean_loss(outputs: Tensor, targets: Tensor, mask: Tensor | None) -> Tensor:
     return (losses.where(mask != 0, 0) * mask).sum((-2, -1)) / mask.sum((-2, -1)).clamp(min=1e-30)
 
 
-def without_unasked(prompts: Prompts) -> Prompts:
+def zero_masked_targets(prompts: Prompts) -> Prompts:
     """With 0 for each target of weight 0 that no model could give, such as the class -100 or NaN."""
     targets, mask = prompts.targets, prompts.mask
     if mask is None:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fasticl.tasks import baselines, context
-from fasticl.tasks.base import Findings, Task, weights
-from fasticl.tasks.evaluation import Chunk, Trial, stack_rows
+from fasticl.tasks.base import EvaluationResults, Task, weights
+from fasticl.tasks.evaluation import Chunk, EvaluationBatch, stack_rows
 from fasticl.tasks.prompts import Layout, Prompts
 from fasticl.tasks.random import Random
 from fasticl.tasks.scoring import Totals
@@ -18,11 +18,11 @@ from fasticl.tasks.spectrum import variances
 from fasticl_kernels.philox import Stream
 
 AT_EVERY_X = slice(0, None, 2)
-LARGEST_LISTED_POOL = 1 << 22  # for dMMSE
+MAX_LISTED_POOL = 1 << 22  # for dMMSE
 _SHARED_NUMBERS = 1 << 20  # the largest chunk of test prompts that is kept for other cells
 
 
-class Question(NamedTuple):
+class RegressionCondition(NamedTuple):
     """Where a test's prompts come from. catalog.QUESTIONS describes the fields; the defaults ask as in training."""
 
     delta: float | None = None
@@ -59,7 +59,7 @@ class Regression(Task):
     noise_var: float
     joint_tokens: bool = False
     spectrum: str = "flat"
-    asked: tuple[Question, ...] = ()  # in place of its own `questions`. As a test, it has exactly one
+    evaluated_on: tuple[RegressionCondition, ...] = ()  # in place of its own `questions`. As a test, it has exactly one
 
     linear: ClassVar[bool] = True  # whether a task is the vector w of y = w . x
     learns_in_context = True
@@ -67,16 +67,16 @@ class Regression(Task):
     def __post_init__(self) -> None:
         variances(self.spectrum, self.dim)
 
-    def draw_task(self, rng: Random, question: Question) -> Tensor:
+    def draw_task(self, rng: Random, question: RegressionCondition) -> Tensor:
         raise NotImplementedError
 
-    def draw_inputs(self, rng: Random, question: Question) -> Tensor:
+    def draw_inputs(self, rng: Random, question: RegressionCondition) -> Tensor:
         return rng.normal(self.examples, self.dim)
 
     def label(self, task: Tensor, x: Tensor) -> Tensor:
         return (x * task[:, None]).sum(-1)
 
-    def questions(self) -> list[Question]:
+    def default_conditions(self) -> list[RegressionCondition]:
         """The tests that every cell takes. The field that `table_form` names tells them apart."""
         raise NotImplementedError
 
@@ -87,35 +87,35 @@ class Regression(Task):
             "least_squares": lambda: baselines.least_squares(x, y),
             "ridge": lambda: baselines.ridge(x, y, self.noise_var / self.prior_var()),
         }
-        if self.linear and self.n <= LARGEST_LISTED_POOL:
+        if self.linear and self.n <= MAX_LISTED_POOL:
             found["dmmse"] = lambda: baselines.dmmse(x, y, _whole_pool(self, seed, x.device), self.noise_var)
         return found
 
     def has_all_baselines(self) -> bool:
-        return not (self.linear and LARGEST_LISTED_POOL < self.n < math.inf)
+        return not (self.linear and MAX_LISTED_POOL < self.n < math.inf)
 
     @property
     def trained(self) -> Any:
         """The task that the model was trained on. The baselines know its pool and its noise, and not a test's."""
         return self._trained or self
 
-    def as_in_training(self) -> Question:
-        return Question()
+    def as_in_training(self) -> RegressionCondition:
+        return RegressionCondition()
 
     def prior_var(self) -> float:
         """Of one entry of w, for ridge."""
         return 1.0
 
-    def for_prompts(self, question: Question) -> "Regression":
+    def for_prompts(self, question: RegressionCondition) -> "Regression":
         """This task without the settings that a question's prompts ignore, so that cells can share those prompts."""
-        return self.replace(n=self.n if question.pooled else math.inf, asked=())
+        return self.replace(n=self.n if question.pooled else math.inf, evaluated_on=())
 
     def pool_tasks(self, seed: int, members: Tensor, source: type[Random] = Random) -> Tensor:
         """The given members of the training pool."""
         rng = source(seed, Stream.TRAIN, range(1), 1, device=members.device)
-        return self.draw_task(rng.pool(self.n, members), Question())
+        return self.draw_task(rng.pool(self.n, members), RegressionCondition())
 
-    def problem(self, rng: Random, question: Question) -> Problem:
+    def problem(self, rng: Random, question: RegressionCondition) -> Problem:
         task = self.draw_task(rng.pool(self.n if question.pooled else math.inf), question)
         x = self.draw_inputs(rng, question)
         if self.spectrum != "flat":
@@ -157,7 +157,7 @@ class Regression(Task):
         if not self.joint_tokens:
             tokens = 2 * self.examples - 1
             return Layout(tokens, range(tokens)[AT_EVERY_X], self.dim, False, 1, False)
-        asks_earlier = any(question.context not in (None, self.examples - 1) for question in self.asked)
+        asks_earlier = any(question.context not in (None, self.examples - 1) for question in self.evaluated_on)
         reads = range(0 if asks_earlier else self.examples - 1, self.examples)
         return Layout(self.examples, reads, self.dim + 1, False, 1, False)
 
@@ -169,20 +169,23 @@ class Regression(Task):
         problem = self.problem(rng, self.as_in_training())
         return Prompts(self.tokens(problem), self._queried(problem.y), self.layout().read)
 
-    def plan_tests(self, seed: int) -> dict[Any, Task]:
+    def plan_conditions(self, seed: int) -> dict[Any, Task]:
         """Its own questions are asked at the last x. One more, as in training, gives the loss at every position."""
-        own = [question._replace(context=self.examples - 1) for question in self.questions()]
-        return {question: self.replace(asked=(question,)) for question in self.asked or [*own, self.as_in_training()]}
+        own = [question._replace(context=self.examples - 1) for question in self.default_conditions()]
+        return {
+            question: self.replace(evaluated_on=(question,))
+            for question in self.evaluated_on or [*own, self.as_in_training()]
+        }
 
-    def draw_test(self, chunk: Chunk) -> Trial:
-        (problem, tokens), seen = _test_prompts(self, chunk), self.asked[0].context
+    def draw_condition(self, chunk: Chunk) -> EvaluationBatch:
+        (problem, tokens), seen = _test_prompts(self, chunk), self.evaluated_on[0].context
         if self.joint_tokens and seen not in (None, self.examples - 1):
             tokens = _as_query(tokens, seen)
-        return Trial(tokens, None, partial(self._measure_answer, chunk, problem))
+        return EvaluationBatch(tokens, None, partial(self._measure_answer, chunk, problem))
 
     def _measure_answer(self, chunk: Chunk, problem: Problem, outputs: Tensor) -> dict[str, Tensor]:
         """Errors are against the label without noise, so they are the excess over the noise floor."""
-        (question,) = self.asked
+        (question,) = self.evaluated_on
         if question.context is None:
             return self.metrics(outputs, self._queried(problem.clean))
         from_the_end = question.context - self.examples  # the last example is always read
@@ -199,18 +202,18 @@ class Regression(Task):
                 distances[f"distance_{name}"] = (runs.mean(0) - self.guesses(outputs)).square()
         return errors | distances
 
-    def tabulate_tests(self, totals: dict[Any, Totals], seed: int) -> Findings:
-        if self.asked:
-            rows = [self.answer_row(question, own.means) for question, own in totals.items()]
-            return Findings({"results": stack_rows(rows)}, {})
+    def tabulate_conditions(self, totals: dict[Any, Totals], seed: int) -> EvaluationResults:
+        if self.evaluated_on:
+            rows = [self.result_row(question, own.means) for question, own in totals.items()]
+            return EvaluationResults({"results": stack_rows(rows)}, {})
         key, positions = self.table_form.key, totals.pop(self.as_in_training()).by_position()
         if self.joint_tokens:
             positions = [row | {"position": self.examples - 1} for row in positions]
         results = stack_rows([{key: getattr(question, key), **own.means} for question, own in totals.items()])
         scores = self.scores(dict(zip(results[key], results["mse"])))
-        return Findings({"results": results, "positions": stack_rows(positions)}, scores)
+        return EvaluationResults({"results": results, "positions": stack_rows(positions)}, scores)
 
-    def answer_row(self, question: Question, means: dict[str, float]) -> dict[str, Any]:
+    def result_row(self, question: RegressionCondition, means: dict[str, float]) -> dict[str, Any]:
         """Every field of the question, and what was measured."""
         roots = {name: math.sqrt(value) for name, value in means.items() if name.endswith("_mc_error")}
         return question._asdict() | means | roots
@@ -223,11 +226,11 @@ class Regression(Task):
         errors = self.metrics(outputs, clean)["mse"]
         return context.quarters(errors) | context.against_constant(self.guesses(outputs)[..., None], clean)
 
-    def draw_context_test(self, chunk: Chunk) -> Trial:
+    def draw_convergence_batch(self, chunk: Chunk) -> EvaluationBatch:
         problem = self.problem(chunk.random(), self.as_in_training())
-        return Trial(self.tokens(problem), None, partial(self.measure_context, self._queried(problem.clean)))
+        return EvaluationBatch(self.tokens(problem), None, partial(self.measure_context, self._queried(problem.clean)))
 
-    def spell(self, prompts: Prompts, row: int) -> str:
+    def format_prompt(self, prompts: Prompts, row: int) -> str:
         tokens, labels, notes = prompts.inputs[row], prompts.targets[row].tolist(), weights(prompts, row)
         if self.joint_tokens:
             labels, notes = tokens[:-1, 0].tolist() + labels, [""] * (self.examples - 1) + ["  (the query)"]
@@ -249,7 +252,7 @@ def _whole_pool(task: Regression, seed: int, device: torch.device) -> Tensor:
     return torch.cat([task.pool_tasks(seed, part) for part in torch.arange(int(task.n), device=device).split(1 << 14)])
 
 
-def _drawn(task: Regression, question: Question, chunk: Chunk) -> tuple[Problem, Tensor]:
+def _drawn(task: Regression, question: RegressionCondition, chunk: Chunk) -> tuple[Problem, Tensor]:
     problem = task.problem(chunk.random(), question)
     return problem, task.tokens(problem)
 
@@ -259,7 +262,7 @@ _drawn_small, _drawn_large = lru_cache(maxsize=40)(_drawn), lru_cache(maxsize=1)
 
 def _test_prompts(test: Regression, chunk: Chunk) -> tuple[Problem, Tensor]:
     """Cells of one seed share these, and so do questions that differ only in what they measure."""
-    question = test.asked[0]._replace(context=None, baselines=())
+    question = test.evaluated_on[0]._replace(context=None, baselines=())
     if isinstance(chunk.seed, Tensor):  # under vmap, nothing may be kept
         return _drawn(test, question, chunk)
     draw = _drawn_small if chunk.prompts * test.layout().numbers <= _SHARED_NUMBERS else _drawn_large
@@ -269,7 +272,7 @@ def _test_prompts(test: Regression, chunk: Chunk) -> tuple[Problem, Tensor]:
 @lru_cache(maxsize=4096)
 def _baseline_guesses(test: Regression, prior: Regression, chunk: Chunk, name: str) -> Tensor:
     """[runs, count]. They are kept, since Monte Carlo is slow and cells that differ in their model share them."""
-    problem, seen = _test_prompts(test, chunk)[0], test.asked[0].context or 0
+    problem, seen = _test_prompts(test, chunk)[0], test.evaluated_on[0].context or 0
     estimate = prior.baselines(problem, seen, chunk.seed)[name]()
     return (estimate * problem.x[:, seen]).sum(-1).reshape(-1, chunk.prompts)
 

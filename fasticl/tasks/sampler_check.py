@@ -12,7 +12,7 @@ from fasticl.tasks.base import Task
 from fasticl.tasks.hook_check import check_hooks
 from fasticl.tasks.prompts import layout_of
 from fasticl.tasks.random import Random
-from fasticl.usercode.tracebacks import place
+from fasticl.usercode.tracebacks import method_location
 from fasticl_kernels.philox import Stream
 
 _BATCH = 16
@@ -88,7 +88,7 @@ def _faults(task: Task, steps: int) -> Iterator[str]:
         yield _IGNORES_SEED
     yield from _faults_in(task, Stream.TRAIN, spread)
     first, last = (_draw(task, Random(0, Stream.TRAIN, range(step, step + 1), 4 * _BATCH)) for step in (0, spread[-1]))
-    for test in task.plan_tests(0).values():
+    for test in task.plan_conditions(0).values():
         yield from _faults_in(test, Stream.TEST, range(1))
         # A task may be to memorise a pool. Then its steps repeat each other as well.
         if not _equal(first, last) and _equal(first, _draw(test, Random(0, Stream.TEST, range(1), 4 * _BATCH))):
@@ -100,4 +100,4 @@ def check_sampler(task: Task, steps: int) -> None:
     check_hooks(type(task))
     with seeded(0):
         if fault := next(_faults(task, steps), None):
-            raise UserCodeError(f"{place(type(task), 'sample')} {fault}.")
+            raise UserCodeError(f"{method_location(type(task), 'sample')} {fault}.")

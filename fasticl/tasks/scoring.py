@@ -58,7 +58,7 @@ def _weighted_mean_and_error(values: Tensor, weights: Tensor) -> Tensor:
     return torch.stack([mean, ((variance * count).sqrt() / total).where(count > 1, torch.nan)])
 
 
-class Tally:
+class MetricAccumulator:
     """Adds up one test of M models, a chunk of prompts at a time. The mask weighs each position as in training."""
 
     def __init__(self, test_on: str) -> None:

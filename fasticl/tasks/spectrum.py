@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from fasticl.errors import SettingsError
-from fasticl.settings.setting import Setting, keyword
+from fasticl.settings.setting import Setting, normalise_name
 
 _POWER = Setting("spectrum", "real", 0, low=0, high=100)
 _VARIANCE = Setting("spectrum", "real", 1, low=0, high=1e6)
@@ -12,7 +12,7 @@ _VARIANCE = Setting("spectrum", "real", 1, low=0, high=1e6)
 @lru_cache(maxsize=256)
 def variances(spectrum: str, dim: int) -> tuple[float, ...]:
     """With power:A, coordinate k has k to the power of -A."""
-    text = keyword(spectrum)
+    text = normalise_name(spectrum)
     if text == "flat":
         return (1.0,) * dim
     if text.startswith("power:"):

@@ -9,14 +9,14 @@ from torch import Tensor
 from fasticl.errors import SettingsError
 from fasticl.tasks.base import Task
 from fasticl.tasks.context import against_constant
-from fasticl.tasks.evaluation import Chunk, Trial
+from fasticl.tasks.evaluation import Chunk, EvaluationBatch
 from fasticl.tasks.prompts import Layout, Prompts, position_losses
 from fasticl.tasks.random import Random
 from fasticl_kernels.philox import Stream
 
 # Steps that no run reaches, so that any curriculum has ended.
 TRAINED_ON, HELD_OUT, _ORDER = range(1 << 30, (1 << 30) + 3)
-_MOST_NUMBERS = 1 << 28
+_MAX_NUMBERS = 1 << 28
 
 
 def set_numbers(layout: Layout, size: float) -> int:
@@ -26,10 +26,10 @@ def set_numbers(layout: Layout, size: float) -> int:
 
 
 def check_size(layout: Layout, size: float) -> None:
-    if set_numbers(layout, size) > _MOST_NUMBERS:
+    if set_numbers(layout, size) > _MAX_NUMBERS:
         raise SettingsError(
-            f"--train-prompts {size}: a training set may hold {_MOST_NUMBERS:,} numbers, which is "
-            f"{_MOST_NUMBERS // set_numbers(layout, 1):,} of these prompts. Use fewer, or inf."
+            f"--train-prompts {size}: a training set may hold {_MAX_NUMBERS:,} numbers, which is "
+            f"{_MAX_NUMBERS // set_numbers(layout, 1):,} of these prompts. Use fewer, or inf."
         )
 
 
@@ -45,16 +45,16 @@ def _losses(targets: Tensor, outputs: Tensor) -> dict[str, Tensor]:
     return {"loss": position_losses(outputs, targets)}
 
 
-def draw_against_constant(task: Task, step: int, chunk: Chunk) -> Trial:
+def draw_against_constant(task: Task, step: int, chunk: Chunk) -> EvaluationBatch:
     """Some of the prompts that are `TRAINED_ON`, or of those of a step of training."""
     prompts = _draw(task, step, chunk)
-    return Trial(prompts.packed, None, partial(against_constant, targets=prompts.targets, mask=prompts.mask))
+    return EvaluationBatch(prompts.packed, None, partial(against_constant, targets=prompts.targets, mask=prompts.mask))
 
 
-def draw_trial(task: Task, step: int, chunk: Chunk) -> Trial:
+def draw_evaluation_batch(task: Task, step: int, chunk: Chunk) -> EvaluationBatch:
     """Some of the prompts that are `TRAINED_ON`, or of those `HELD_OUT`, to be measured by the loss of training."""
     prompts = _draw(task, step, chunk)
-    return Trial(prompts.packed, prompts.mask, partial(_losses, prompts.targets))
+    return EvaluationBatch(prompts.packed, prompts.mask, partial(_losses, prompts.targets))
 
 
 @lru_cache(maxsize=16)

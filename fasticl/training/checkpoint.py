@@ -7,12 +7,13 @@ from torch import Tensor
 
 from fasticl.backends.stack import Stack
 from fasticl.grid.cell import Cell
-from fasticl.optimisers.base import State
-from fasticl.stacking.extra_state import Rest, attributes_from
-from fasticl.stacking.model_spec import Model
+from fasticl.optimisers.base import TrainingState
+from fasticl.stacking.extra_state import ExtraState, attributes_from
+from fasticl.stacking.model_spec import ModelSpec
 from fasticl.store.cellfile import FIXED, Arrays, Record, named_pieces, with_prefix
 from fasticl.store.folder import Folder
 
+STATE_ARRAYS = ("params", "mean", "square")  # the names in a cell's file of the fields of a `TrainingState`
 _ATTRIBUTE, _MOMENTS = "attribute.", "moments."
 _LARGE = 1 << 16  # numbers. Such a tensor that training leaves alone is stored once, not in every cell and snapshot
 
@@ -21,7 +22,7 @@ def _tensors(arrays: Arrays) -> dict[str, Tensor]:
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
-def stored_rest(folder: Folder, rest: Rest, record: Record) -> tuple[Arrays, Arrays]:
+def store_extra_state(folder: Folder, rest: ExtraState, record: Record) -> tuple[Arrays, Arrays]:
     """Enters it in the record. Returns its arrays: those of the module, and those of the optimiser."""
     record.attributes, tensors = rest.stored_attributes()
     record.shared, record.module_seed = rest.shared, rest.seed
@@ -30,15 +31,15 @@ def stored_rest(folder: Folder, rest: Rest, record: Record) -> tuple[Arrays, Arr
     large = [
         FIXED + name for name, values in rest.tensors.items() if values.numel() > _LARGE and name not in rest.changed
     ]
-    record.untouched = folder.keep_untouched({name: arrays.pop(name) for name in large}) if large else ""
+    record.untouched = folder.store_frozen_tensors({name: arrays.pop(name) for name in large}) if large else ""
     arrays |= {_ATTRIBUTE + name: values.numpy() for name, values in tensors.items()}
     return arrays, {_MOMENTS + name: values.numpy() for name, values in rest.moments.items()}
 
 
-def read_rest(folder: Folder, record: Record, arrays: Arrays) -> Rest:
-    return Rest(
+def read_extra_state(folder: Folder, record: Record, arrays: Arrays) -> ExtraState:
+    return ExtraState(
         seed=record.module_seed,
-        tensors=_tensors(with_prefix(arrays | folder.read_untouched(record), FIXED)),
+        tensors=_tensors(with_prefix(arrays | folder.read_frozen_tensors(record), FIXED)),
         changed=list(record.changed),
         shared=record.shared,
         attributes=attributes_from(record.attributes, _tensors(with_prefix(arrays, _ATTRIBUTE))),
@@ -52,15 +53,15 @@ def read_weights(record: Record, arrays: Arrays) -> dict[str, Tensor]:
     return _tensors(named_pieces(record, arrays["params"]))
 
 
-def read_state(folder: Folder, model: Model, record: Record, arrays: Arrays) -> tuple[State, Rest]:
-    rest, names = read_rest(folder, record, arrays), [parameter.name for parameter in model.parameters]
-    buffers = [torch.from_numpy(arrays[name]) for name in State._fields if name in arrays]
+def read_state(folder: Folder, model: ModelSpec, record: Record, arrays: Arrays) -> tuple[TrainingState, ExtraState]:
+    rest, names = read_extra_state(folder, record, arrays), [parameter.name for parameter in model.parameters]
+    buffers = [torch.from_numpy(arrays[name]) for name in STATE_ARRAYS if name in arrays]
     if names != [name for name, _ in record.parameters]:
         buffers = _regrouped([_tensors(named_pieces(record, buffer.numpy())) for buffer in buffers], names, rest)
-    return State(*buffers) if len(buffers) > 1 else State.of_weights(buffers[0]), rest
+    return TrainingState(*buffers) if len(buffers) > 1 else TrainingState.of_weights(buffers[0]), rest
 
 
-def _regrouped(stored: list[dict[str, Tensor]], names: list[str], rest: Rest) -> list[Tensor]:
+def _regrouped(stored: list[dict[str, Tensor]], names: list[str], rest: ExtraState) -> list[Tensor]:
     """Flat buffers of these parameters, where others trained before. What leaves them goes to the rest, and back."""
     trained_before, *stored_moments = stored
     rest.changed += [name for name in trained_before if name not in names]
@@ -83,11 +84,11 @@ def load_stored(stack: Stack, cell: Cell, folder: Folder, record: Record, arrays
     stack.load([cell], [state], [rest])
 
 
-def inherited_rest(model: Model, stored: Rest) -> Rest:
+def inherited_extra_state(model: ModelSpec, stored: ExtraState) -> ExtraState:
     """For a cell that goes on from another. What training did not change follows the new cell's settings."""
-    fresh = model.rest(stored.seed)
+    fresh = model.extra_state(stored.seed)
     changed = {name: values for name, values in stored.tensors.items() if name in stored.changed}
-    if not model.impurity:  # its attributes are tables that it fills for itself
+    if not model.why_impure:  # its attributes are tables that it fills for itself
         changed = {name: values for name, values in changed.items() if name not in fresh.changed}
         stored = dataclasses.replace(stored, attributes=fresh.attributes)
     return dataclasses.replace(

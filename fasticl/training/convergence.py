@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from fasticl.tasks.scoring import mean_and_error
 
-LEAST_PROMPTS = 256  # enough to see a loss fall by half
+MIN_PROMPTS = 256  # enough to see a loss fall by half
 _SOLVED, _BLOWN_UP = 1e-3, 1000  # times the constant prediction's loss
 _CONTEXT_FALL, _FAST_FALL = 0.1, 0.15
 
@@ -35,7 +35,9 @@ class PromptLosses(NamedTuple):
         end = losses[-max(len(losses) // 20, 1) :].mean(dtype=float)
         return bool(end > _BLOWN_UP * max(self.constant.mean(dtype=float), float(losses.min())))
 
-    def marks(self, losses: NDArray[np.float32], early: NDArray[Any], late: NDArray[Any]) -> dict[str, bool]:
+    def convergence_flags(
+        self, losses: NDArray[np.float32], early: NDArray[Any], late: NDArray[Any]
+    ) -> dict[str, bool]:
         """From every step's loss, and from prompts' losses with little context and with much."""
         found = {"at_chance": self.at_chance, "no_context": False, "still_falling": False}
         solved = _SOLVED * self.constant.mean(dtype=float)

@@ -15,14 +15,14 @@ from fasticl.backends.stack import Stack
 from fasticl.backends.stacked_evaluation import draw_together, for_each_seed, kind_of
 from fasticl.settings.schema import NO_NEAREST, TRAIN_SET, TRAIN_SET_SCORES, distance_columns
 from fasticl.tasks import context, training_set
-from fasticl.tasks.base import Findings, Task
-from fasticl.tasks.evaluation import Chunk, Probe, Trial, run_tests
-from fasticl.training.convergence import LEAST_PROMPTS, PromptLosses
+from fasticl.tasks.base import EvaluationResults, Task
+from fasticl.tasks.evaluation import Chunk, EvaluationBatch, Predictor, run_evaluations
+from fasticl.training.convergence import MIN_PROMPTS, PromptLosses
 
 _COMPARED_PROMPTS = 48  # of a test, spread over all its parts
 
 
-class Outcome(NamedTuple):
+class CellEvaluation(NamedTuple):
     test: dict[str, Any]  # one entry of a record's tests. The last step's also has the marks
     all_finite: bool
     has_blown_up: bool
@@ -38,7 +38,7 @@ def _spread(count: int) -> Tensor:
     return torch.linspace(0, count - 1, min(count, _COMPARED_PROMPTS)).long()
 
 
-class _Witness:
+class _CheckedPredictor:
     """Runs some models, and sees whether all their outputs are finite. Of a user's module it keeps a few."""
 
     def __init__(self, stack: Stack, indices: list[int]) -> None:
@@ -66,37 +66,39 @@ class _Witness:
         return inputs[rows], outputs[rows]
 
 
-class _Examination:
+class _StackEvaluation:
     """Of models whose tests have the same keys and sizes."""
 
     def __init__(self, stack: Stack, plans: dict[int, dict[Any, Task]], step: int) -> None:
         self._stack, self._indices, self._plans, self._step = stack, list(plans), list(plans.values()), step
         self._cells = [stack.cells[index] for index in plans]
-        self.witness = _Witness(stack, self._indices)
+        self.witness = _CheckedPredictor(stack, self._indices)
         self._has_all_baselines = cache(lambda task: task.has_all_baselines())  # seeds share a task, and it may draw
 
-    def _probe(self, prompts: int) -> Probe:
-        return self._stack.probe(self._indices[0], prompts)._replace(predict=self.witness.predict)
+    def _probe(self, prompts: int) -> Predictor:
+        return self._stack.predictor(self._indices[0], prompts)._replace(predict=self.witness.predict)
 
-    def _draw(self, tests: Sequence[Task] | None, chunk: Chunk) -> Trial:
+    def _draw(self, tests: Sequence[Task] | None, chunk: Chunk) -> EvaluationBatch:
         return draw_together(self._cells, tests, chunk, self._stack.samplers)
 
-    def findings(self) -> list[Findings]:
+    def evaluation_results(self) -> list[EvaluationResults]:
         first, layout = self._cells[0], self._stack.layout
         draws = {key: partial(self._draw, [plan[key] for plan in self._plans]) for key in self._plans[0]}
-        totals = run_tests(draws, layout, self._probe(first["test_prompts"]), first.task.test_on, stacked=True)
-        findings = [cell.task.findings(own, cell["seed"], layout) for cell, own in zip(self._cells, totals)]
+        totals = run_evaluations(draws, layout, self._probe(first["test_prompts"]), first.task.test_on, stacked=True)
+        findings = [cell.task.evaluation_results(own, cell["seed"], layout) for cell, own in zip(self._cells, totals)]
         if first.train_prompts:
             self._add_training_set(findings, first.train_prompts)
         return findings
 
     def _training_loss(self, step: int, prompts: int) -> list[float]:
         """Each model's, on that many of a finite training set's prompts or of those held out from it."""
-        draw = partial(for_each_seed, partial(training_set.draw_trial, self._cells[0].task, step), self._cells)
-        totals = run_tests({step: draw}, self._stack.layout, self._probe(prompts), "all", stacked=True)
+        draw = partial(
+            for_each_seed, partial(training_set.draw_evaluation_batch, self._cells[0].task, step), self._cells
+        )
+        totals = run_evaluations({step: draw}, self._stack.layout, self._probe(prompts), "all", stacked=True)
         return [own[step].means["loss"] for own in totals]
 
-    def _add_training_set(self, findings: list[Findings], size: int) -> None:
+    def _add_training_set(self, findings: list[EvaluationResults], size: int) -> None:
         prompts = self._cells[0]["test_prompts"]
         trained_on = self._training_loss(training_set.TRAINED_ON, min(size, prompts))
         for own, *losses in zip(findings, trained_on, self._training_loss(training_set.HELD_OUT, prompts)):
@@ -107,10 +109,10 @@ class _Examination:
     @cached_property
     def _flag_prompts(self) -> int:
         first = self._cells[0]
-        prompts = max(first["test_prompts"], min(LEAST_PROMPTS, 16 * first["batch"]))
-        return min(prompts, max(first.layout.test_chunk, LEAST_PROMPTS))
+        prompts = max(first["test_prompts"], min(MIN_PROMPTS, 16 * first["batch"]))
+        return min(prompts, max(first.layout.test_chunk, MIN_PROMPTS))
 
-    def _measure(self, trial: Trial) -> list[dict[str, NDArray[Any]]]:
+    def _measure(self, trial: EvaluationBatch) -> list[dict[str, NDArray[Any]]]:
         measured = trial.measure(self.witness.predict(trial.inputs))
         arrays = {name: values.numpy(force=True) for name, values in measured.items()}
         return [dict(zip(arrays, own)) for own in zip(*arrays.values())]
@@ -140,7 +142,7 @@ class _Examination:
         """Both are empty for a task that has not asked for the flag `no_context`."""
         task = self._cells[place].task
         if type(task).early_and_late is not Task.early_and_late:
-            probe = self._stack.probe(self._indices[place], self._flag_prompts)
+            probe = self._stack.predictor(self._indices[place], self._flag_prompts)
             return [losses.numpy(force=True) for losses in task.early_and_late(probe)]
         return context.early_and_late(self._on_fresh_prompts[place]) if task.learns_in_context else np.empty((2, 0))
 
@@ -150,31 +152,33 @@ class _Examination:
 
 def has_no_nearest(stack: Stack, step: int) -> bool:
     """Whether no baseline is to be named the nearest to the stack's one model."""
-    return _Examination(stack, {0: {}}, step).has_no_nearest(0)
+    return _StackEvaluation(stack, {0: {}}, step).has_no_nearest(0)
 
 
-def examine(
+def evaluate_stack(
     stack: Stack, losses: Mapping[int, NDArray[np.float32]], step: int, version: str
-) -> Iterator[tuple[int, Outcome]]:
+) -> Iterator[tuple[int, CellEvaluation]]:
     """`losses` has the training losses of each model that is to be tested, by its place in the stack."""
     groups: dict[Hashable, dict[int, dict[Any, Task]]] = defaultdict(dict)
     for index in losses:
         cell = stack.cells[index]
-        plan = cell.task.plan_tests(cell["seed"])
+        plan = cell.task.plan_conditions(cell["seed"])
         kind = cell.task if cell.train_prompts else kind_of(cell.task)  # only a task's own code draws a training set
         groups[kind, cell["test_prompts"], *plan][index] = plan
     for plans in groups.values():
-        examination = _Examination(stack, plans, step)
-        tests = [{"step": step, "version": version, **findings._asdict()} for findings in examination.findings()]
+        examination = _StackEvaluation(stack, plans, step)
+        tests = [
+            {"step": step, "version": version, **findings._asdict()} for findings in examination.evaluation_results()
+        ]
         blown_up = [False] * len(tests)
         for place, (index, test) in enumerate(zip(plans, tests)):
             if distance_columns(test["tables"]["results"]):
                 test[NO_NEAREST] = examination.has_no_nearest(place)
             if step == stack.cells[0]["steps"]:
                 own = examination.prompt_losses[place]
-                test["marks"] = own.marks(losses[index], *examination.early_and_late(place))
+                test["marks"] = own.convergence_flags(losses[index], *examination.early_and_late(place))
                 blown_up[place] = own.has_blown_up(losses[index])
         all_finite = examination.witness.all_finite.tolist()
         for place, index in enumerate(plans):
             sample = partial(examination.witness.sample, place)
-            yield index, Outcome(tests[place], all_finite[place], blown_up[place], sample)
+            yield index, CellEvaluation(tests[place], all_finite[place], blown_up[place], sample)

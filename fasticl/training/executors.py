@@ -8,13 +8,13 @@ from typing import Any
 
 from fasticl.errors import Detached, FasticlError, SettingsError
 from fasticl.grid.cell import Cell
-from fasticl.settings.setting import counted, duration
+from fasticl.settings.setting import format_duration, pluralise
 from fasticl.store.folder import Folder
 from fasticl.training import local
 from fasticl.training.progress import Progress
-from fasticl.training.worker import Orders
+from fasticl.training.worker import WorkerConfig
 
-Executor = Callable[[Sequence[Cell], Orders, Progress], None]
+Executor = Callable[[Sequence[Cell], WorkerConfig, Progress], None]
 
 
 def _need(package: str) -> None:
@@ -46,29 +46,29 @@ def steps_taken(cells: Sequence[Cell], folder: Folder, progress: Progress) -> di
     steps = {}
     for cell in folder.survey((cell.id for cell in cells), whole=True):
         if cell.damage:
-            progress.say(f"{cell.damage}; training its cell again.")
+            progress.log(f"{cell.damage}; training its cell again.")
         if cell.needs_training:
             steps[cell.id] = cell.step
     return steps
 
 
 def complete(
-    cells: Sequence[Cell], steps: dict[str, int], orders: Orders, progress: Progress, execute: Executor
+    cells: Sequence[Cell], steps: dict[str, int], config: WorkerConfig, progress: Progress, execute: Executor
 ) -> None:
     """Trains those of the cells that `steps` has."""
     waiting = [cell for cell in cells if cell.id in steps]
     if not waiting:
-        progress.say(f"All {len(cells)} cells are already trained.")
+        progress.log(f"All {len(cells)} cells are already trained.")
         return
     finished, resumed = len(cells) - len(waiting), sum(map(bool, steps.values()))
     from_checkpoints = f", {resumed} of them from checkpoints" if resumed else ""
     already = f"; {finished} are already trained" if finished else ""
-    progress.say(f"Training {counted(len(waiting), 'cell')}{from_checkpoints}{already}.")
+    progress.log(f"Training {pluralise(len(waiting), 'cell')}{from_checkpoints}{already}.")
     began, error = time.monotonic(), None
     progress.begin(waiting, steps, finished)
     try:
         with progress.catching_signals():
-            execute(waiting, orders, progress)
+            execute(waiting, config, progress)
     except Detached:
         raise
     except Exception as failure:
@@ -80,4 +80,4 @@ def complete(
         progress.end(error)
     if progress.interrupted:
         raise KeyboardInterrupt
-    progress.say(f"Trained in {duration(time.monotonic() - began)}.")
+    progress.log(f"Trained in {format_duration(time.monotonic() - began)}.")

@@ -11,14 +11,14 @@ from functools import partial
 import torch
 
 from fasticl.backends import memory
-from fasticl.backends.choose import BACKENDS, by_shape, checked, choose, make_stack, stack_key
+from fasticl.backends.choose import BACKENDS, by_shape, choose, make_stack, stack_key, verify_engine
 from fasticl.backends.cpu import cpu_stack
 from fasticl.backends.stack import Engine, Stack
 from fasticl.grid.cell import Cell
 from fasticl.grid.machine import cores
 from fasticl.process import in_float32
 from fasticl.training.loop import train_stack
-from fasticl.training.worker import Orders, Watch
+from fasticl.training.worker import Callback, WorkerConfig
 from fasticl.training.writer import Write, at_once, in_background
 
 _TIMINGS = threading.Lock()
@@ -27,30 +27,30 @@ _FILES_WAITING = 4  # for each model of a stack: what one halt may hand to the w
 
 
 @in_float32()
-def train_cells(cells: Sequence[Cell], orders: Orders, watch: Watch, threads: int | None = None) -> None:
+def train_cells(cells: Sequence[Cell], config: WorkerConfig, callback: Callback, threads: int | None = None) -> None:
     native: deque[tuple[Engine, Cell]] = deque()
     for group in by_shape(cells):
-        engine = choose(orders.backend, orders.precision, group[0])
+        engine = choose(config.backend, config.precision, group[0])
         if engine.backend == "cpu":
             native.extend((engine, cell) for cell in group)
-        elif not watch.stop.is_set():
+        elif not callback.stop.is_set():
             with torch_threads(threads or cores()):
-                _train_group(engine, group, orders, watch)
+                _train_group(engine, group, config, callback)
     if native:
         usable = thread_count(*max(native, key=lambda pair: memory.model_bytes(*pair)), threads)
         count, busy = min(usable, len(native)), set[int]()
         # Each thread has a core to itself, so PyTorch must not spread a task's sampling over them all.
         with torch_threads(1), ThreadPoolExecutor(count, "fasticl", torch.set_num_threads, (1,)) as pool:
-            workers = [pool.submit(_work_through, native, usable, busy, orders, watch) for _ in range(count)]
+            workers = [pool.submit(_work_through, native, usable, busy, config, callback) for _ in range(count)]
             try:
                 cpu_stack.build_samplers()  # beside the model's kernels
-                watch.meanwhile()
+                callback.meanwhile()
                 while wait(workers, _SIGNAL_SECONDS).not_done:
                     pass
                 for worker in workers:
                     worker.result()
             except BaseException:
-                watch.stop.set()
+                callback.stop.set()
                 raise
 
 
@@ -69,20 +69,22 @@ def torch_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _run(stack: Stack, cells: Sequence[Cell], orders: Orders, watch: Watch, write: Write = at_once) -> None:
-    train_stack(stack, cells, orders, watch, write)
+def _run(stack: Stack, cells: Sequence[Cell], config: WorkerConfig, callback: Callback, write: Write = at_once) -> None:
+    train_stack(stack, cells, config, callback, write)
     with _TIMINGS:
         for part, seconds in stack.seconds.items():
-            watch.seconds[part] += seconds
+            callback.seconds[part] += seconds
     stack.seconds.clear()
 
 
-def _work_through(queue: deque[tuple[Engine, Cell]], usable: int, busy: set[int], orders: Orders, watch: Watch) -> None:
+def _work_through(
+    queue: deque[tuple[Engine, Cell]], usable: int, busy: set[int], config: WorkerConfig, callback: Callback
+) -> None:
     """The cores of workers that have run out of cells are shared among those that are still `busy`."""
     key, stack = None, None
     busy.add(threading.get_ident())
     try:
-        while not watch.stop.is_set():
+        while not callback.stop.is_set():
             try:
                 engine, cell = queue.popleft()
             except IndexError:
@@ -90,28 +92,28 @@ def _work_through(queue: deque[tuple[Engine, Cell]], usable: int, busy: set[int]
             if stack is None or stack_key(cell) != key:
                 key, stack = stack_key(cell), make_stack(engine, cell, 1)
                 stack.threads = lambda: usable // len(busy)
-            _run(stack, [cell], orders, watch)
+            _run(stack, [cell], config, callback)
     except BaseException:
-        watch.stop.set()  # the other threads write their checkpoints and end
+        callback.stop.set()  # the other threads write their checkpoints and end
         raise
     finally:
         busy.remove(threading.get_ident())
 
 
-def _train_group(engine: Engine, cells: list[Cell], orders: Orders, watch: Watch) -> None:
+def _train_group(engine: Engine, cells: list[Cell], config: WorkerConfig, callback: Callback) -> None:
     began = time.perf_counter()
-    engine = memory.halving(1, lambda _: checked(engine, cells, watch), watch.say)
-    watch.seconds["kernels"] += time.perf_counter() - began
+    engine = memory.halve_on_out_of_memory(1, lambda _: verify_engine(engine, cells, callback), callback.log)
+    callback.seconds["kernels"] += time.perf_counter() - began
     for part in BACKENDS[engine.backend].divide(engine, cells):
-        work = partial(_train_in_stacks, engine, part, orders, watch)
-        memory.halving(memory.stack_size(engine, part[0], len(part)), work, watch.say)
+        work = partial(_train_in_stacks, engine, part, config, callback)
+        memory.halve_on_out_of_memory(memory.stack_size(engine, part[0], len(part)), work, callback.log)
 
 
-def _train_in_stacks(engine: Engine, cells: list[Cell], orders: Orders, watch: Watch, size: int) -> None:
+def _train_in_stacks(engine: Engine, cells: list[Cell], config: WorkerConfig, callback: Callback, size: int) -> None:
     """Takes the cells off the list as they end. A plain loop's state changes in place, so it is written at once."""
     stack = make_stack(engine, cells[0], size)
-    stack.voice = watch
+    stack.logger = callback
     with nullcontext(at_once) if engine.backend == "plain" else in_background(_FILES_WAITING * size) as write:
-        while cells and not watch.stop.is_set():
-            _run(stack, cells[:size], orders, watch, write)
+        while cells and not callback.stop.is_set():
+            _run(stack, cells[:size], config, callback, write)
             del cells[:size]

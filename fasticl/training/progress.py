@@ -10,13 +10,13 @@ from typing import Any
 
 from tqdm import tqdm
 
-from fasticl.errors import FolderError
+from fasticl.errors import RunFolderError
 from fasticl.grid.cell import Cell
-from fasticl.settings.setting import duration
+from fasticl.settings.setting import format_duration
 from fasticl.store.cellfile import Record
-from fasticl.store.files import write_whole
+from fasticl.store.files import atomic_write
 from fasticl.store.folder import Folder
-from fasticl.training.worker import Watch
+from fasticl.training.worker import Callback
 
 _LINE_SECONDS, _FILE_SECONDS = 10.0, 2.0
 
@@ -26,14 +26,14 @@ def step_cost(cell: Cell) -> int:
     return cell["batch"] * cell.layout.tokens * max(cell.model.size, 1)
 
 
-def say(message: str, quiet: bool) -> None:
+def log(message: str, quiet: bool) -> None:
     if not quiet:
         with suppress(OSError):  # a closed pipe or terminal must not end a run
             tqdm.write(message, file=sys.stderr)
             sys.stderr.flush()
 
 
-class Progress(Watch):
+class Progress(Callback):
     def __init__(self, folder: Folder, quiet: bool, meanwhile: Callable[[], None]) -> None:
         super().__init__()
         self._folder, self._quiet, self._lock = folder, quiet, threading.RLock()
@@ -44,15 +44,15 @@ class Progress(Watch):
         self._fallbacks: set[str] = set()  # those of other processes that have been told
         self._first: tuple[float, int] | None = None
 
-    def say(self, message: str) -> None:
-        say(message, self._quiet)
+    def log(self, message: str) -> None:
+        log(message, self._quiet)
 
     @property
     def _has_bars(self) -> bool:
         is_notebook = type(sys.stderr).__module__.startswith("ipykernel")
         return not self._quiet and (sys.stderr.isatty() or is_notebook)
 
-    def counting(self, items: Iterable[Any], total: int, what: str) -> Iterator[Any]:
+    def track(self, items: Iterable[Any], total: int, what: str) -> Iterator[Any]:
         """What is over in a moment, as from a warm cache, is not mentioned."""
         if self._has_bars:
             yield from tqdm(items, what, total, leave=False, delay=1, bar_format="{desc}: |{bar}| {n}/{total}")
@@ -60,7 +60,7 @@ class Progress(Watch):
         next_line = time.monotonic() + 1
         for done, item in enumerate(items, 1):
             if time.monotonic() >= next_line:
-                self.say(f"{what}: {done}/{total}")
+                self.log(f"{what}: {done}/{total}")
                 next_line = time.monotonic() + _LINE_SECONDS
             yield item
 
@@ -105,7 +105,7 @@ class Progress(Watch):
     def _tell_fallback(self, record: Record) -> None:
         if record.fallback and record.fallback not in self._fallbacks:
             self._fallbacks.add(record.fallback)
-            self.say(f"A worker takes a slower path ({record.backend}): {record.fallback}.")
+            self.log(f"A worker takes a slower path ({record.backend}): {record.fallback}.")
 
     def unfinished(self, cells: Sequence[Cell]) -> list[Cell]:
         return [cell for cell in cells if cell.id in self._steps]
@@ -114,13 +114,13 @@ class Progress(Watch):
         self._first = self._first or (now, self._done)  # the clock starts after compiling
         since, before = self._first
         left = (self._total - self._done) * (now - since) / (self._done - before) if self._done > before else None
-        text = f"{self._finished}/{self._cells} cells" + (f", {duration(left)} left" if left is not None else "")
+        text = f"{self._finished}/{self._cells} cells" + (f", {format_duration(left)} left" if left is not None else "")
         if self._bar is not None:
             self._bar.set_description_str(text, refresh=False)
             self._bar.update(min(self._done / self._total, 1) - self._bar.n)
         elif now - self._printed_at >= _LINE_SECONDS:
             self._printed_at = now
-            self.say(f"{self._done / self._total:4.0%}  {text}")
+            self.log(f"{self._done / self._total:4.0%}  {text}")
         if now - self._written_at >= _FILE_SECONDS:
             self._written_at = now
             self._write(left)
@@ -132,8 +132,8 @@ class Progress(Watch):
             "steps": {i: self._steps[i] for i in self._begun},
             "error": error,
         }
-        with suppress(FolderError):  # a full disk is reported by the checkpoint that it stops
-            write_whole(self._folder.path / "progress.json", json.dumps(state))
+        with suppress(RunFolderError):  # a full disk is reported by the checkpoint that it stops
+            atomic_write(self._folder.path / "progress.json", json.dumps(state))
 
     def end(self, error: str | None = None) -> None:
         if self._bar is not None:

@@ -8,12 +8,12 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from fasticl.backends.choose import by_shape
-from fasticl.errors import FasticlError
+from fasticl.errors import BackendError, FasticlError
 from fasticl.grid.cell import Cell
 from fasticl.grid.machine import cores
 from fasticl.training.local import train_cells
 from fasticl.training.progress import Progress, step_cost
-from fasticl.training.worker import Orders, Watch
+from fasticl.training.worker import Callback, WorkerConfig
 
 _RETRIES = 10
 _CLUSTER_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
@@ -21,14 +21,14 @@ _APPLE = re.compile(r"accelerator_type:M\d(-\w+)?")
 _CPU_JOB_COST = 2e10  # about a second of a core: short cells travel together
 
 
-def _work(cells: Sequence[Cell], orders: Orders) -> str | None:
+def _work(cells: Sequence[Cell], config: WorkerConfig) -> str | None:
     """Runs in a worker. A fault that a user can mend comes back as its message."""
-    if not orders.folder.is_run():
+    if not config.folder.is_run():
         return (
-            f"A Ray worker cannot see {orders.folder.path}. Put --out on storage that every node mounts at that path."
+            f"A Ray worker cannot see {config.folder.path}. Put --out on storage that every node mounts at that path."
         )
     try:
-        train_cells(cells, orders, Watch(), threads=1)
+        train_cells(cells, config, Callback(), threads=1)
     except FasticlError as error:
         return str(error)
     return None
@@ -40,7 +40,7 @@ def _on_loopback() -> Iterator[None]:
     from ray._private import ray_constants
 
     if not hasattr(ray_constants, "ENABLE_RAY_CLUSTER"):
-        raise FasticlError("This version of Ray cannot be kept to loopback. Start Ray yourself, and set RAY_ADDRESS.")
+        raise BackendError("This version of Ray cannot be kept to loopback. Start Ray yourself, and set RAY_ADDRESS.")
     variable, constant = os.environ.get(_CLUSTER_SWITCH), ray_constants.ENABLE_RAY_CLUSTER
     os.environ[_CLUSTER_SWITCH], ray_constants.ENABLE_RAY_CLUSTER = "0", False
     try:
@@ -71,7 +71,7 @@ def _cluster(workers: int | None) -> Iterator[Any]:
                 address or "local", logging_level=logging.ERROR, log_to_driver=False, **({} if address else private)
             )
         except (ConnectionError, ValueError) as error:
-            raise FasticlError(
+            raise BackendError(
                 f"Cannot start or reach Ray ({error}). Check RAY_ADDRESS, or unset it to run here."
             ) from None
         try:
@@ -86,11 +86,11 @@ def _cards(nodes: list[dict[str, Any]]) -> int:
     return sum(int(own.get("GPU", 0)) for own in resources if not any(map(_APPLE.fullmatch, own)))
 
 
-def train_on_ray(cells: Sequence[Cell], orders: Orders, watch: Progress, workers: int | None) -> None:
-    with _cluster(workers) as ray, watch.catching_signals():  # Ray sets handlers of its own as it starts
-        gpus = _cards(ray.nodes()) if orders.backend != "cpu" else 0
+def train_on_ray(cells: Sequence[Cell], config: WorkerConfig, callback: Progress, workers: int | None) -> None:
+    with _cluster(workers) as ray, callback.catching_signals():  # Ray sets handlers of its own as it starts
+        gpus = _cards(ray.nodes()) if config.backend != "cpu" else 0
         slots = workers or gpus or int(ray.cluster_resources().get("CPU", 1))
-        watch.say(f"Ray: {slots} workers, each with one {'GPU' if gpus else 'core'}.")
+        callback.log(f"Ray: {slots} workers, each with one {'GPU' if gpus else 'core'}.")
         jobs = []
         for group in by_shape(cells):
             size = -(-len(group) // slots)
@@ -102,18 +102,18 @@ def train_on_ray(cells: Sequence[Cell], orders: Orders, watch: Progress, workers
         remote = ray.remote(num_cpus=1, num_gpus=min(gpus, 1), max_retries=_RETRIES, max_calls=1 if gpus else 0)(_work)
         running: dict[Any, Sequence[Cell]] = {}
         try:
-            while (jobs or running) and not watch.stop.is_set():
+            while (jobs or running) and not callback.stop.is_set():
                 while jobs and len(running) < slots:
-                    running[remote.remote(jobs[0], orders)] = jobs[0]
+                    running[remote.remote(jobs[0], config)] = jobs[0]
                     del jobs[0]
                 for finished in ray.wait(list(running), timeout=1)[0]:
                     if message := ray.get(finished):
-                        raise FasticlError(message)
-                    watch.look(orders.folder, running.pop(finished), force=True)
-                watch.look(orders.folder, [cell for job in running.values() for cell in job])
+                        raise BackendError(message)
+                    callback.look(config.folder, running.pop(finished), force=True)
+                callback.look(config.folder, [cell for job in running.values() for cell in job])
         except ray.exceptions.RayError as error:
             cause = str(error).strip().splitlines()[-1]
-            raise FasticlError(
+            raise BackendError(
                 f"A Ray job failed ({cause}). The same command carries on from the checkpoints."
             ) from error
         finally:

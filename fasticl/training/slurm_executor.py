@@ -12,13 +12,13 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from fasticl.backends.choose import by_shape
-from fasticl.errors import Detached, FasticlError, QueueError, SettingsError
+from fasticl.errors import BackendError, Detached, FasticlError, QueueError, SettingsError
 from fasticl.grid.cell import Cell
-from fasticl.settings.setting import counted, duration, reject_unknown
-from fasticl.store.jobs import Jobs, State, Submission, listed
+from fasticl.settings.setting import format_duration, pluralise, reject_unknown
+from fasticl.store.jobs import Jobs, JobState, Submission, format_states
 from fasticl.training.progress import Progress
 from fasticl.training.slurm_submit import NUMBERS, submit
-from fasticl.training.worker import Orders
+from fasticl.training.worker import WorkerConfig
 
 _OPTIONS = ("cluster", "detach", "partition", "account", "qos", "constraint", "gres", "exclude", "comment", *NUMBERS)
 _SWITCH = {"on": True, "true": True, "off": False, "false": False}
@@ -51,18 +51,18 @@ def check_options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def train_on_slurm(
-    cells: Sequence[Cell], orders: Orders, watch: Progress, workers: int | None, options: dict[str, Any]
+    cells: Sequence[Cell], config: WorkerConfig, callback: Progress, workers: int | None, options: dict[str, Any]
 ) -> None:
     options = {"timeout_min": 240} | options
     cluster, detach = options.pop("cluster", "slurm"), options.pop("detach", False)
     clusters = os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS")
-    jobs = Jobs(orders.folder.path, Submission(cluster, clusters=clusters))
-    run = _Run(cells, orders, watch, jobs, options)
+    jobs = Jobs(config.folder.path, Submission(cluster, clusters=clusters))
+    run = _JobMonitor(cells, config, callback, jobs, options)
     with _hanging_up_leaves_the_jobs():
         run.submit_all(workers or 4)
-        if detach and not watch.stop.is_set():
+        if detach and not callback.stop.is_set():
             raise Detached(
-                f"The jobs go on without this command. 'fasticl status {orders.folder.path}' shows how far they are. "
+                f"The jobs go on without this command. 'fasticl status {config.folder.path}' shows how far they are. "
                 "When they have ended, the same command writes the results."
             )
         run.follow()
@@ -82,13 +82,13 @@ def _hanging_up_leaves_the_jobs() -> Iterator[None]:
             signal.signal(signal.SIGHUP, handler)
 
 
-class _Run:
+class _JobMonitor:
     def __init__(
-        self, cells: Sequence[Cell], orders: Orders, watch: Progress, jobs: Jobs, options: dict[str, Any]
+        self, cells: Sequence[Cell], config: WorkerConfig, callback: Progress, jobs: Jobs, options: dict[str, Any]
     ) -> None:
         self.cells = {cell.id: cell for group in by_shape(cells) for cell in group}
-        self.orders, self.watch, self.jobs, self.options = orders, watch, jobs, options
-        self.alive: dict[str, State] = {}
+        self.config, self.callback, self.jobs, self.options = config, callback, jobs, options
+        self.alive: dict[str, JobState] = {}
         self.faults: list[str] = []
         self.resubmissions: Counter[str] = Counter()  # by cell
 
@@ -99,8 +99,8 @@ class _Run:
 
     def follow(self) -> None:
         began = asked = answered = time.monotonic()
-        while self.alive and not self.watch.stop.wait(_POLL_SECONDS[0] / 2):
-            self.watch.look(self.orders.folder, [cell for job_id in self.alive for cell in self._share(job_id)])
+        while self.alive and not self.callback.stop.wait(_POLL_SECONDS[0] / 2):
+            self.callback.look(self.config.folder, [cell for job_id in self.alive for cell in self._share(job_id)])
             now, (least, most) = time.monotonic(), _POLL_SECONDS
             if now - asked < min(max((now - began) / 20, least), most) and not self.jobs.all_reported():
                 continue
@@ -108,20 +108,20 @@ class _Run:
                 states = self.jobs.states()
             except QueueError as error:
                 if now - answered > _SILENCE_SECONDS:
-                    raise QueueError(f"Slurm has not answered for {duration(now - answered)}. {error}") from None
-                if asked == answered and not self.watch.stop.is_set():
-                    self.watch.say("Slurm does not answer; trying again.")
+                    raise QueueError(f"Slurm has not answered for {format_duration(now - answered)}. {error}") from None
+                if asked == answered and not self.callback.stop.is_set():
+                    self.callback.log("Slurm does not answer; trying again.")
                 asked = time.monotonic()
             else:
                 asked = answered = time.monotonic()
                 self._hear(states)
-        if self.watch.stop.is_set():
+        if self.callback.stop.is_set():
             self._cancel()
             return
         self.jobs.forget()
         if left := self._unfinished(list(self.cells.values())):
-            raise FasticlError(
-                f"{' '.join(dict.fromkeys(self.faults))} Slurm left {counted(len(left), 'cell')} unfinished. "
+            raise BackendError(
+                f"{' '.join(dict.fromkeys(self.faults))} Slurm left {pluralise(len(left), 'cell')} unfinished. "
                 "The same command carries on from the checkpoints.".strip()
             )
 
@@ -130,35 +130,35 @@ class _Run:
 
     def _unfinished(self, cells: list[Cell]) -> list[Cell]:
         with suppress(OSError):
-            os.listdir(self.orders.folder.path / "cells")  # makes NFS drop what it remembers of the folder
-        self.watch.look(self.orders.folder, cells, force=True)
-        return self.watch.unfinished(cells)
+            os.listdir(self.config.folder.path / "cells")  # makes NFS drop what it remembers of the folder
+        self.callback.look(self.config.folder, cells, force=True)
+        return self.callback.unfinished(cells)
 
     def _submit(self, shares: list[list[Cell]]) -> None:
-        ids = submit(shares, self.orders, self.jobs, self.options)
-        self.alive |= dict.fromkeys(ids, State("PENDING"))
-        self.watch.say(f"Submitted {', '.join(ids)}; their logs are in {self.jobs.logs}.")
+        ids = submit(shares, self.config, self.jobs, self.options)
+        self.alive |= dict.fromkeys(ids, JobState("PENDING"))
+        self.callback.log(f"Submitted {', '.join(ids)}; their logs are in {self.jobs.logs}.")
 
-    def _hear(self, states: dict[str, State]) -> None:
+    def _hear(self, states: dict[str, JobState]) -> None:
         before, now = self.alive, {job_id: states[job_id] for job_id in self.alive}
         self.alive = {job_id: state for job_id, state in now.items() if state.alive}
         if news := {job_id: state for job_id, state in self.alive.items() if str(state) != str(before[job_id])}:
-            self.watch.say(f"Slurm: {listed(news)}.")
+            self.callback.log(f"Slurm: {format_states(news)}.")
         for job_id, state in now.items():
             if not state.alive and (left := self._unfinished(self._share(job_id))):
                 self._lost(job_id, state, left)
         if self.alive and all(state.stuck for state in self.alive.values()):
-            raise FasticlError(
-                f"Slurm will not start the jobs that are left: {listed(self.alive)}. Release them with scontrol, or "
+            raise BackendError(
+                f"Slurm will not start the jobs that are left: {format_states(self.alive)}. Release them with scontrol, or "
                 f"run '{self.jobs.how_to_cancel(self.alive)}' and mend the --slurm options. "
                 "Then the same command carries on."
             )
 
-    def _lost(self, job_id: str, state: State, left: list[Cell]) -> None:
+    def _lost(self, job_id: str, state: JobState, left: list[Cell]) -> None:
         ended = f"Slurm job {job_id} ended early ({state})"
         if state.name in _BAD_LUCK and self.resubmissions[left[0].id] < _RESUBMISSIONS:
             self.resubmissions.update(cell.id for cell in left)
-            self.watch.say(f"{ended}; submitting its cells again.")
+            self.callback.log(f"{ended}; submitting its cells again.")
             del self.jobs.submission.cells[job_id]
             try:
                 self._submit([left])
@@ -167,11 +167,11 @@ class _Run:
             return
         self.faults.append(self.jobs.report(job_id) or f"{ended}: see {self.jobs.logs / f'{job_id}_0_log.err'}.")
         if self.alive:
-            self.watch.say(f"{self.faults[-1]} The other jobs go on.")
+            self.callback.log(f"{self.faults[-1]} The other jobs go on.")
 
     def _cancel(self) -> None:
         """Waits for the jobs to write their checkpoints and go, so that the folder is free when the command ends."""
-        self.watch.say("Cancelling the jobs.")
+        self.callback.log("Cancelling the jobs.")
         deadline = time.monotonic() + _CANCEL_SECONDS
         try:
             self.jobs.cancel()
@@ -181,4 +181,4 @@ class _Run:
                 time.sleep(_POLL_SECONDS[0])
             self.jobs.forget()
         except FasticlError as error:
-            self.watch.say(str(error))
+            self.callback.log(str(error))

@@ -10,12 +10,12 @@ from typing import Any
 
 import submitit
 
-from fasticl.errors import FasticlError, QueueError
+from fasticl.errors import BackendError, FasticlError, QueueError
 from fasticl.grid.cell import Cell
 from fasticl.store.files import cannot_write
 from fasticl.store.jobs import Jobs
 from fasticl.training.local import train_cells
-from fasticl.training.worker import Orders, Watch
+from fasticl.training.worker import Callback, WorkerConfig
 
 NUMBERS = ("timeout_min", "mem_gb", "cpus_per_task", "gpus_per_node")  # submitit takes these with no slurm_ prefix
 _REQUEUES = 1000
@@ -25,17 +25,17 @@ _KEPT = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SBATCH_", "SUBMITIT_PREEM
 _OURS = ("SBATCH_JOB_NAME", "SBATCH_ARRAY_INX", "SBATCH_WAIT")  # would override the script
 
 
-class _Job(submitit.helpers.Checkpointable):
+class _SlurmJob(submitit.helpers.Checkpointable):
     """Queued again with the same arguments: all its state is in the cells' files."""
 
-    def __call__(self, cells: Sequence[Cell], orders: Orders, jobs: Jobs) -> None:
-        watch, fault, job_id = Watch(), "", submitit.JobEnvironment().job_id
-        with watch.catching_signals():  # submitit would ignore the SIGTERM by which Slurm ends a job
+    def __call__(self, cells: Sequence[Cell], config: WorkerConfig, jobs: Jobs) -> None:
+        callback, fault, job_id = Callback(), "", submitit.JobEnvironment().job_id
+        with callback.catching_signals():  # submitit would ignore the SIGTERM by which Slurm ends a job
             try:
-                train_cells(cells, orders, watch)
+                train_cells(cells, config, callback)
             except FasticlError as error:
                 fault = str(error)
-            if watch.interrupted:
+            if callback.interrupted:
                 time.sleep(_REQUEUE_SIGNAL_SECONDS)  # in a pre-emption, the signal on which submitit requeues follows
                 if jobs.is_in_grace_time(job_id):  # that signal would come only at its end
                     signal.raise_signal(signal.Signals[f"SIG{submitit.JobEnvironment.USR_SIG}"])
@@ -54,7 +54,7 @@ def _job_environment(name: str) -> Iterator[None]:
             del os.environ["FASTICL_JOB_NAME"]
 
 
-def submit(shares: Sequence[Sequence[Cell]], orders: Orders, jobs: Jobs, options: dict[str, Any]) -> list[str]:
+def submit(shares: Sequence[Sequence[Cell]], config: WorkerConfig, jobs: Jobs, options: dict[str, Any]) -> list[str]:
     """Starts a job for each share, records them in the folder, and returns their ids."""
     record, count = jobs.submission, len(shares)
     parameters = {name if name in NUMBERS else f"slurm_{name}": value for name, value in options.items()}
@@ -65,12 +65,12 @@ def submit(shares: Sequence[Sequence[Cell]], orders: Orders, jobs: Jobs, options
         )
         executor.update_parameters(name=record.name, **parameters)
         with _job_environment(record.name):
-            submitted = executor.map_array(_Job(), shares, [orders] * count, [jobs] * count)
+            submitted = executor.map_array(_SlurmJob(), shares, [config] * count, [jobs] * count)
     except RuntimeError as error:  # submitit's own errors, which quote sbatch
         with suppress(QueueError):
             if not jobs.alive():  # an sbatch that timed out may have submitted all the same
                 jobs.forget()
-        raise FasticlError(f"Slurm refused the jobs: {str(error).strip()} Check the --slurm options.") from None
+        raise BackendError(f"Slurm refused the jobs: {str(error).strip()} Check the --slurm options.") from None
     except OSError as error:
         raise cannot_write(jobs.logs, error) from None
     record.cells |= {job.job_id: [cell.id for cell in share] for job, share in zip(submitted, shares)}

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.tensorboard import SummaryWriter
 
-from fasticl.settings.setting import show
+from fasticl.settings.setting import format_value
 from fasticl.store.cellfile import Record
 from fasticl.store.files import cannot_write
 from fasticl.store.folder import Folder
@@ -27,6 +27,6 @@ def log_curves(folder: Folder, name: str, task: Task, record: Record, losses: ND
             for test in (test for test in record.tests if test["step"] > since):
                 results = test["tables"]["results"]
                 for key, value in zip(results[form.key], results[form.value]):
-                    writer.add_scalar(f"{form.value}/{form.key}={show(key)}", value, test["step"])
+                    writer.add_scalar(f"{form.value}/{form.key}={format_value(key)}", value, test["step"])
     except OSError as error:
         raise cannot_write(path, error) from error

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from fasticl.backends.stack import Voice
+from fasticl.backends.stack import Logger
 from fasticl.grid.cell import Cell
 from fasticl.store.folder import Folder
 
@@ -19,7 +19,7 @@ else:
 
 
 @dataclass(frozen=True)
-class Orders:
+class WorkerConfig:
     """All that a worker needs besides its cells."""
 
     folder: Folder
@@ -31,7 +31,7 @@ class Orders:
     tests_version: str = ""
 
 
-class Watch(Voice):
+class Callback(Logger):
     """How a worker hears that it should stop, and tells how far it is. This one keeps only the timings."""
 
     def __init__(self) -> None:

@@ -22,10 +22,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from fasticl.usercode.definitions import class_node, function_node, own_methods
-from fasticl.usercode.source import LARGEST_FILE_BYTES
+from fasticl.usercode.source import MAX_FILE_BYTES
 from fasticl.usercode.tracebacks import is_installed
 
-_LONGEST_LITERAL = 1000  # entries of a list or a dictionary
+_MAX_LITERAL_LENGTH = 1000  # entries of a list or a dictionary
 
 
 def is_definition(value: Any) -> bool:
@@ -131,9 +131,9 @@ class Excerpt:
         kind = type(value)
         if kind in (type(None), bool, int, str, bytes, range, float):
             return repr(value) if kind is not float or math.isfinite(value) else f"float('{value}')"
-        if kind is dict and len(value) <= _LONGEST_LITERAL:
+        if kind is dict and len(value) <= _MAX_LITERAL_LENGTH:
             return f"{{{', '.join(': '.join(map(self.expression, item)) for item in value.items())}}}"
-        if kind in (list, tuple) and len(value) <= _LONGEST_LITERAL:
+        if kind in (list, tuple) and len(value) <= _MAX_LITERAL_LENGTH:
             items = ", ".join(map(self.expression, value))
             return f"[{items}]" if kind is list else f"({items}{',' * (len(value) == 1)})"
         if is_definition(value) and not inspect.ismethod(value):
@@ -148,8 +148,8 @@ class Excerpt:
         pickler.name_of = self.expression
         pickler.dump(value)
         data = base64.b64encode(file.getvalue())
-        if len(data) + sum(map(len, self.lines)) > 0.9 * LARGEST_FILE_BYTES:
-            raise pickle.PicklingError(f"a copied file holds at most {LARGEST_FILE_BYTES >> 20} MB")
+        if len(data) + sum(map(len, self.lines)) > 0.9 * MAX_FILE_BYTES:
+            raise pickle.PicklingError(f"a copied file holds at most {MAX_FILE_BYTES >> 20} MB")
         return f"{self._module('pickle')}.loads({self._module('base64')}.b64decode({data!r}))"
 
     def _class(self, cls: type) -> str:

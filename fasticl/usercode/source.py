@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from fasticl.errors import UserCodeError
 from fasticl.usercode.tracebacks import is_installed
 
-LARGEST_FILE_BYTES = 1 << 24
+MAX_FILE_BYTES = 1 << 24
 VALUES_SUFFIX = ".values"  # of a file of assignments, which runs after the module of the same name
 
 
@@ -49,13 +49,13 @@ def parse(text: bytes, path: Path) -> ast.Module:
 
 def _read(path: Path) -> bytes:
     try:
-        if path.stat().st_size <= LARGEST_FILE_BYTES and path.is_file():
+        if path.stat().st_size <= MAX_FILE_BYTES and path.is_file():
             return path.read_bytes()
     except OSError as error:
         raise UserCodeError(
             f"Cannot read {path}: {error.strerror}. Write the path and class as file.py:Name."
         ) from None
-    raise UserCodeError(f"{path} is not a file of at most {LARGEST_FILE_BYTES >> 20} MB. Name a Python file.")
+    raise UserCodeError(f"{path} is not a file of at most {MAX_FILE_BYTES >> 20} MB. Name a Python file.")
 
 
 def _without_main(tree: ast.Module, is_entry: bool) -> ast.Module:

@@ -47,14 +47,14 @@ def names_in(code: types.CodeType) -> Iterator[str]:
             yield from names_in(constant)
 
 
-def place(cls: type, method: str) -> str:
+def method_location(cls: type, method: str) -> str:
     """Where a user's method is, as file:line (Class.method)."""
     code = getattr(getattr(cls, method, None), "__code__", None)
     name = f"{cls.__name__}.{method}"
     return f"{code.co_filename}:{code.co_firstlineno} ({name})" if code else name
 
 
-def users_line(frames: traceback.StackSummary) -> str:
+def user_code_location(frames: traceback.StackSummary) -> str:
     """', at file:line' for the innermost frame of a model's own code, if there is one."""
     calls = [i for i, frame in enumerate(frames) if frame.name == "forward"]
     own = [frame for frame in frames[calls[0] :] if not is_installed(frame.filename)] if calls else []
@@ -70,7 +70,7 @@ def explain(error: BaseException, files: Container[str], fallback: str) -> UserC
 
 
 @contextmanager
-def blaming(cls: type, method: str) -> Iterator[None]:
+def explain_user_errors(cls: type, method: str) -> Iterator[None]:
     """Turns an exception inside a user's class into a message that names the line. Built-in classes are left be."""
     try:
         yield
@@ -79,4 +79,6 @@ def blaming(cls: type, method: str) -> Iterator[None]:
         passes = isinstance(error, FasticlError | MemoryError) or type(error).__name__ == "OutOfMemoryError"
         if passes or not functions:
             raise
-        raise explain(error, {function.__code__.co_filename for function in functions}, place(cls, method)) from error
+        raise explain(
+            error, {function.__code__.co_filename for function in functions}, method_location(cls, method)
+        ) from error

@@ -4,7 +4,7 @@ import pytest
 
 import fasticl
 from fasticl.results.boundary import Criterion
-from fasticl.runs.refine import Search
+from fasticl.runs.refine import BoundarySearch
 from tests.helpers import cli, options, tiny, train
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -17,7 +17,7 @@ def searched(grid, axis, score, level, **limits):
         asked[:] = cells
         return Criterion("", level), list(map(score, cells))
 
-    return Search(grid.cells, grid.follows, axis, **limits).run(judge), asked
+    return BoundarySearch(grid.cells, grid.follows, axis, **limits).run(judge), asked
 
 
 def refined(truths, budget=None):

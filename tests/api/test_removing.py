@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 
 import fasticl
-from fasticl.errors import FolderError
+from fasticl.errors import RunFolderError
 from tests.helpers import cli, tiny
 from tests.made_up import Plain, made_up
 
@@ -61,13 +61,13 @@ def test_all_of_the_cells_or_none_are_refused(run):
     assert "Choose k from: 1, 2, 3" in cli("remove", run.path, "--k", "4").output
 
 
-@pytest.mark.parametrize("failure", [KeyboardInterrupt, FolderError])
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, RunFolderError])
 def test_a_remove_that_is_broken_off_leaves_no_stale_table_and_the_same_command_ends_it(failure, run, monkeypatch):
     def fail(*_):
         raise failure
 
     with monkeypatch.context() as patch, pytest.raises(failure):
-        patch.setattr("fasticl.store.outputs.write_whole", fail)
+        patch.setattr("fasticl.store.outputs.atomic_write", fail)
         run.remove(k=1)
     assert not list(run.path.glob("*.csv"))
     assert cli("remove", run.path, "--k", "1").exit_code == 0

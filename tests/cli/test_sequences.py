@@ -313,7 +313,7 @@ class Commands(RuleBasedStateMachine):
 
     def every_eval(self):
         """The user's, and the recipe's under whichever name was free."""
-        own = [name for name, answers in Folder(self.folder).answers().items() if answers.recipe]
+        own = [name for name, answers in Folder(self.folder).evaluations().items() if answers.recipe]
         assert len(own) == (self.recipe_slope is not None) and not set(own) & set(self.evals)
         return self.evals | {name: {"set": {"slope": self.recipe_slope}} for name in own}
 
@@ -334,7 +334,7 @@ class Commands(RuleBasedStateMachine):
         assert Counter(states) == Counter(counts)
         assert ("Finished." in str(status)) == (set(states) <= {"done", "diverged"})
         shown = run.data.cells.frame.query("status == 'done'").index
-        assert set(run.data.table("results").owners) == set(shown)
+        assert set(run.data.table("results").cell_indices) == set(shown)
         for cell_id in run.data.done:
             assert any(self.folder.glob(f"snapshots/{cell_id}-*"))
 

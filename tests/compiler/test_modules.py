@@ -8,8 +8,8 @@ from torch import nn
 
 from fasticl.backends.compiler.build import generate
 from fasticl.backends.compiler.recorder import RefusedError
-from fasticl.inspection.module_factory import Blueprint
-from fasticl.inspection.user_model import Family
+from fasticl.inspection.module_factory import ModuleFactory
+from fasticl.inspection.user_model import ModuleFamily
 from fasticl.tasks.prompts import Layout, Prompts
 from fasticl_kernels.cpu.model import Kernel
 from tests.compiler.pieces import PIECES, Chain
@@ -27,7 +27,7 @@ def own_model(cls, settings, layout, seed=0):
         inputs = layout.random_inputs(count, torch.Generator().manual_seed(0))
         return Prompts(inputs, inputs, layout.read)
 
-    return Family(Blueprint(cls, settings, layout), draw).model(seed)
+    return ModuleFamily(ModuleFactory(cls, settings, layout), draw).model(seed)
 
 
 def assert_matches_eager(model, batch, seed=0):

@@ -20,7 +20,7 @@ from fasticl.backends.compiler.trace import trace
 from fasticl.backends.gpu.triton_stack import TritonStack
 from fasticl.backends.stack import Engine
 from fasticl.process import trace_without_values
-from fasticl.training.cell_progress import Trainee
+from fasticl.training.cell_progress import CellProgress
 from tests.helpers import assert_same_cells, pretend_gpu, stored, tiny, train
 
 
@@ -124,8 +124,8 @@ def test_a_compiled_module_has_the_same_bits_alone_in_a_grid_and_across_a_resume
     assert {record.backend for record, _ in stored(whole).values()} == {"cpu fp32"}
     alone = tiny(phi=90, seed=1, **settings)
     with monkeypatch.context() as patch:
-        save = Trainee.save
-        patch.setattr(Trainee, "save", lambda self, *rest: (save(self, *rest), self.record.step < 20 or 1 / 0))
+        save = CellProgress.save
+        patch.setattr(CellProgress, "save", lambda self, *rest: (save(self, *rest), self.record.step < 20 or 1 / 0))
         with pytest.raises(ZeroDivisionError):
             train(alone, tmp_path / "alone", checkpoint_every=0)
     assert [record.step for record, _ in stored(fasticl.Run(tmp_path / "alone")).values()] == [20]

@@ -6,7 +6,7 @@ import torch
 import fasticl
 from fasticl.backends.choose import choose, fresh_stack
 from fasticl.errors import SettingsError
-from fasticl.models.mamba import Mixer
+from fasticl.models.mamba import MambaMixer
 from tests.helpers import tiny
 
 NEW_MODELS = {
@@ -33,7 +33,7 @@ def test_a_public_layer_is_causal_and_starts_from_pytorchs_generator(name):
 
 
 def test_a_mamba_mixer_starts_as_mambas_does():
-    for mixer in (Mixer(8, 16, 4, 4), fasticl.nn.Mamba(8, state=4).mixer):
+    for mixer in (MambaMixer(8, 16, 4, 4), fasticl.nn.Mamba(8, state=4).mixer):
         torch.testing.assert_close(mixer.A_log.exp(), torch.arange(1.0, 5).expand(16, -1))
         steps = torch.nn.functional.softplus(mixer.dt_proj.bias)
         assert 0.001 <= steps.min() < steps.max() <= 0.1

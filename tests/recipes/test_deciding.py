@@ -38,7 +38,7 @@ def claim(measure, relation="above", against=0.5, margin=0):
 
 @pytest.fixture
 def recipe_of(tmp_path, no_figures, monkeypatch):
-    monkeypatch.setattr(PromptLosses, "marks", lambda *_: {})  # as if two steps were enough to converge
+    monkeypatch.setattr(PromptLosses, "convergence_flags", lambda *_: {})  # as if two steps were enough to converge
 
     def write(*claims):
         (tmp_path / "dial.py").write_text(TASK)
@@ -83,7 +83,7 @@ def test_answers_that_were_broken_off_or_are_to_other_questions_are_asked_again(
     def ctrl_c(*_):
         raise KeyboardInterrupt
 
-    for step in ("pose", "ask"):
+    for step in ("set_recipe_evaluations", "evaluate_folder"):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(f"fasticl.evaluation.stored_models.{step}", ctrl_c)
             fasticl.decide(recipe(1), quiet=True)

@@ -6,7 +6,7 @@ import pytest
 import fasticl
 from fasticl.recipes.claims import Claim
 from fasticl.recipes.measures import Measure
-from fasticl.recipes.validation import rehearse
+from fasticl.recipes.validation import validate_recipe
 from fasticl.runs.plan import plan_training
 from tests.helpers import cli, options, tiny, train
 from tests.made_up import Plain, made_up
@@ -64,7 +64,7 @@ def test_an_edited_recipe_drops_its_old_evaluation_and_another_recipe_keeps_its_
     before = other.verdicts(other.run(quiet=True))
     recipe_of(FAR).run(quiet=True)
     run = recipe_of(FAR.replace("radius = 3", "radius = 5")).run(quiet=True)
-    assert sorted(answers.options["radius"] for answers in run.data.answers.values()) == [2, 5]
+    assert sorted(answers.options["radius"] for answers in run.data.evaluations.values()) == [2, 5]
     assert other.verdicts(run) == before
 
 
@@ -126,7 +126,7 @@ def test_a_selector_that_only_an_option_has_emptied_leaves_its_claim_undecided(r
 def test_every_built_in_recipe_passes_the_rehearsal_that_a_copy_of_it_gets(name, tmp_path):
     recipe = fasticl.Recipe(name, "small", seeds=1, out=tmp_path)
     plan = plan_training(recipe.grids, recipe.options, list(recipe.variants))
-    assert rehearse(recipe.claims, recipe.charts, recipe.eval_options, plan) is None
+    assert validate_recipe(recipe.claims, recipe.charts, recipe.eval_options, plan) is None
 
 
 def test_the_page_of_all_recipes_keeps_a_users_notes_and_the_recipes_of_earlier_commands(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 from fasticl.recipes.claims import Claim
 from fasticl.recipes.measures import Measure
 from fasticl.results.crossing import Curve
-from fasticl.results.median import typical
+from fasticl.results.median import median_interval
 from tests.helpers import cli, tiny
 from tests.made_up import Plain, made_up
 
@@ -17,7 +17,7 @@ ANGLES = np.arange(15.0, 181, 15)
 
 def critical_point(scores, level):
     """From scores [seeds, angles]."""
-    return typical([Curve(ANGLES, own, np.zeros(12, bool), level).value() for own in scores])
+    return median_interval([Curve(ANGLES, own, np.zeros(12, bool), level).value() for own in scores])
 
 
 @pytest.mark.parametrize("seeds", [6, 10, 15])

@@ -7,7 +7,7 @@ import pytest
 from fasticl.recipes.claims import Claim
 from fasticl.recipes.measures import Measure
 from fasticl.results.crossing import Curve
-from fasticl.results.median import DIVERGED, SeedValue, looks
+from fasticl.results.median import DIVERGED, SeedValue, seeds_per_look
 from tests.helpers import tiny
 from tests.made_up import Plain, made_up
 
@@ -161,9 +161,9 @@ def test_a_search_finds_every_crossing_of_the_whole_curve_from_few_of_its_points
 
 
 def test_the_chance_of_ever_missing_the_median_is_summed_exactly():
-    assert looks()[:4] == (6, 10, 15, 19)
+    assert seeds_per_look()[:4] == (6, 10, 15, 19)
     paths = np.array(list(itertools.product((0, 1), repeat=19)), dtype=np.int8).cumsum(1)
-    is_wrong = np.any([paths[:, seeds - 1] <= left_out for left_out, seeds in enumerate(looks()[:4])], axis=0)
+    is_wrong = np.any([paths[:, seeds - 1] <= left_out for left_out, seeds in enumerate(seeds_per_look()[:4])], axis=0)
     assert 1 / 64 < is_wrong.mean() <= 0.025
 
 

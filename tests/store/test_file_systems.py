@@ -14,9 +14,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fasticl.errors import FolderError
+from fasticl.errors import RunFolderError
 from fasticl.store.cellfile import DamagedFileError, Record, read_cell, write_cell
-from fasticl.store.files import delete, read_whole, write_whole
+from fasticl.store.files import atomic_write, delete, read_with_retry
 from fasticl.store.folder import Folder
 from fasticl_kernels.cpu import build
 from tests.helpers import wait_for
@@ -70,7 +70,7 @@ def test_without_flock_a_folder_has_one_writer_and_a_killed_one_lets_go(no_flock
     assert python(KILLED_HOLDER, tmp_path, no_flock).wait() == 9
     with Folder(tmp_path).writing():
         assert Folder(tmp_path).locked()
-        with pytest.raises(FolderError, match=r"no flock.*delete"), Folder(tmp_path).writing():
+        with pytest.raises(RunFolderError, match=r"no flock.*delete"), Folder(tmp_path).writing():
             pass
     assert not Folder(tmp_path).locked()
 
@@ -129,7 +129,7 @@ def test_a_stale_handle_is_tried_again(cell, monkeypatch):
 
 
 def test_a_handle_that_stays_stale_is_not_taken_for_damage_and_trained_over(cell, monkeypatch):
-    with pytest.raises(FolderError, match="Check the mount"), monkeypatch.context() as patch:
+    with pytest.raises(RunFolderError, match="Check the mount"), monkeypatch.context() as patch:
         go_stale(1000, patch)
         read_cell(cell, "id")
 
@@ -151,27 +151,27 @@ def refuse_as_windows_does(method, times, monkeypatch):
 def test_on_windows_a_file_that_is_open_for_a_moment_is_waited_for(tmp_path, monkeypatch):
     path = tmp_path / "results.csv"
     refuse_as_windows_does("replace", 2, monkeypatch)
-    write_whole(path, "new")
+    atomic_write(path, "new")
     refuse_as_windows_does("open", 2, monkeypatch)
-    assert read_whole(path) == b"new"
+    assert read_with_retry(path) == b"new"
     refuse_as_windows_does("unlink", 2, monkeypatch)
     delete(path)
     assert not path.exists()
 
 
 def test_on_windows_a_file_that_stays_open_is_named_and_kept(tmp_path, monkeypatch):
-    write_whole(tmp_path / "results.csv", "old")
+    atomic_write(tmp_path / "results.csv", "old")
     refuse_as_windows_does("replace", 1000, monkeypatch)
-    with pytest.raises(FolderError, match=r"results\.csv is open in another program\. Close it"):
-        write_whole(tmp_path / "results.csv", "new")
+    with pytest.raises(RunFolderError, match=r"results\.csv is open in another program\. Close it"):
+        atomic_write(tmp_path / "results.csv", "new")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
 KILLED_WRITER = """
 import os, pathlib, sys
-from fasticl.store.files import write_whole
+from fasticl.store.files import atomic_write
 os.fsync = lambda file: os._exit(9)
-write_whole(pathlib.Path(sys.argv[1]), "half")
+atomic_write(pathlib.Path(sys.argv[1]), "half")
 """
 
 
@@ -191,7 +191,7 @@ def test_a_killed_commands_temporary_files_are_removed_and_a_live_ones_are_not(t
             pass
 
     monkeypatch.setattr(os, "fsync", train_meanwhile)
-    write_whole(tmp_path / "eval.csv", "whole")
+    atomic_write(tmp_path / "eval.csv", "whole")
 
     assert (tmp_path / "eval.csv").read_text() == "whole"
     assert set(tmp_path.rglob("*.partial")) == {elsewhere, users}

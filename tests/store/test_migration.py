@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fasticl
-from fasticl.errors import FolderError
+from fasticl.errors import RunFolderError
 from fasticl.store import files
 from tests.helpers import cli, copy_project, edit, read_only, stored, train
 from tests.store.write_folders import CAP, OWN
@@ -73,7 +73,7 @@ def test_the_migration_loses_no_file(name):
 
 
 def test_a_kill_at_any_write_of_the_migration_loses_nothing(monkeypatch):
-    name, write = "format-1/8b2f2b6/cap", files.write_whole
+    name, write = "format-1/8b2f2b6/cap", files.atomic_write
     for writes in range(6):
         folder, left = shutil.copytree(HERE / name, Path(str(writes))), iter(range(writes))
 
@@ -83,11 +83,11 @@ def test_a_kill_at_any_write_of_the_migration_loses_nothing(monkeypatch):
 
         with monkeypatch.context() as patch, pytest.raises((StopIteration, RuntimeError)):
             for module in ("files", "outputs"):
-                patch.setattr(f"fasticl.store.{module}.write_whole", dying)
+                patch.setattr(f"fasticl.store.{module}.atomic_write", dying)
             fasticl.Run(folder).plot()
         fasticl.Run(folder).plot()
         assert_has_its_tables(folder, HERE / name)
-        assert fasticl.Run(folder).data.answers["eval"].options["tasks"] == "pool"
+        assert fasticl.Run(folder).data.evaluations["eval"].options["tasks"] == "pool"
 
 
 @pytest.mark.parametrize("name", [name for name in FOLDERS if name.endswith("cap")])
@@ -141,16 +141,16 @@ def test_a_users_code_carries_on_to_the_results_of_an_unbroken_run(name, capsys)
 @pytest.mark.parametrize("name", [name for name in OLD if name.endswith("own")])
 def test_an_old_folders_file_is_not_run_unasked_and_changed_code_is_refused(name):
     folder = copy_of(name)
-    with pytest.raises(FolderError, match="has no copy of Ramp yet"):
+    with pytest.raises(RunFolderError, match="has no copy of Ramp yet"):
         fasticl.Run(folder).evaluate()
     edit(
         folder / "run.json", '/example/project/ramp.py:Ramp",', f'{Path("project/ramp.py").resolve().as_posix()}:Ramp",'
     )
-    with pytest.raises(FolderError, match=r"Read .*ramp.py, levels.py"):
+    with pytest.raises(RunFolderError, match=r"Read .*ramp.py, levels.py"):
         fasticl.Run(folder).prompts(label="1", model="gru")
     assert len(fasticl.Run(folder, trust=True).prompts(label="1", model="gru").inputs) == 8
     edit("project/ramp.py", "x[..., 0]", "x[..., 1]")
-    with pytest.raises(FolderError, match="other code"):
+    with pytest.raises(RunFolderError, match="other code"):
         train(own_grid(), folder)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import fasticl
-from fasticl.errors import FolderError
+from fasticl.errors import RunFolderError
 from tests.helpers import cli, options, tiny, train
 from tests.made_up import made_up
 
@@ -67,7 +67,7 @@ def test_a_cell_that_may_not_be_read_is_not_trained_again(tmp_path, monkeypatch)
         return real_open(path, *arguments, **named)
 
     monkeypatch.setattr(Path, "open", guarded)
-    with pytest.raises(FolderError, match="Mend its permissions"):
+    with pytest.raises(RunFolderError, match="Mend its permissions"):
         train(tiny(), tmp_path)
     assert file.stat().st_ino == before.st_ino
 

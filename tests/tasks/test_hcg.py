@@ -11,7 +11,7 @@ from scipy import stats
 import fasticl
 from fasticl.backends.cpu.cpu_stack import NativeRandom
 from fasticl.errors import SettingsError
-from fasticl.tasks.evaluation import Probe
+from fasticl.tasks.evaluation import Predictor
 from fasticl.tasks.hypotheses import bayes_accuracy, split_universe, teaching_sets
 from fasticl_kernels.philox import Stream
 
@@ -193,7 +193,7 @@ def test_a_perfect_learner_scores_the_bayes_values():
                 out[row, 3 * k - 12, 4 + (np.mean(votes) > 0.5)] = 1
         return out
 
-    tables = task.evaluate(Probe(predict, 0, 1000, NativeRandom, torch.device("cpu")), task.layout()).tables
+    tables = task.evaluate(Predictor(predict, 0, 1000, NativeRandom, torch.device("cpu")), task.layout()).tables
     assert sorted(tables["results"]["test"]) == ["id-class", "id-size", "ood-class", "ood-size"]
     assert tables["results"]["accuracy"] == tables["results"]["bayes"] == [1.0] * 4
     assert (tables["train-sizes"]["test"], tables["train-sizes"]["accuracy"]) == (["train-class"], [1.0])

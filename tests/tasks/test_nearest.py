@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fasticl
-from fasticl.tasks.evaluation import stand_in
+from fasticl.tasks.evaluation import placeholder_predictor
 from fasticl.training.convergence import PromptLosses
 from tests.helpers import tiny, train
 
@@ -59,7 +59,9 @@ def test_retrieval_weighs_the_pools_chains_by_their_likelihood():
 
 def test_retrieval_is_best_on_the_training_pool_and_keeps_that_pool_on_fresh_chains():
     task = markov(n=2)
-    results = task.evaluate(stand_in(task.layout(), 2000)._replace(seed=5), task.layout()).tables["results"]
+    results = task.evaluate(placeholder_predictor(task.layout(), 2000)._replace(seed=5), task.layout()).tables[
+        "results"
+    ]
     names = "unigram", "bigram", "unigram_retrieval", "bigram_retrieval"
     best = [min(names, key=lambda name, row=row: results[f"loss_{name}"][row]) for row in (0, 1)]
     assert dict(zip(results["test"], best)) == {"pool": "bigram_retrieval", "fresh": "bigram"}
@@ -68,7 +70,7 @@ def test_retrieval_is_best_on_the_training_pool_and_keeps_that_pool_on_fresh_cha
 @pytest.mark.parametrize("n", ["inf", 4097])
 def test_a_pool_too_large_to_list_has_no_retrieval(n):
     task = markov(n=n)
-    results = task.evaluate(stand_in(task.layout(), 2), task.layout()).tables["results"]
+    results = task.evaluate(placeholder_predictor(task.layout(), 2), task.layout()).tables["results"]
     assert [name for name in results if name.startswith("distance")] == ["distance_unigram", "distance_bigram"]
 
 

@@ -9,7 +9,7 @@ import torch
 
 import fasticl
 from fasticl.errors import UserCodeError
-from fasticl.tasks.evaluation import stand_in
+from fasticl.tasks.evaluation import placeholder_predictor
 from tests.helpers import tiny, train
 
 
@@ -108,7 +108,7 @@ class Weighted(fasticl.Task):
 def test_the_standard_error_of_a_weighted_loss_is_its_spread_over_seeds():
     task = Weighted()
     layout = task.layout()
-    probes = (stand_in(layout, 128)._replace(seed=seed) for seed in range(200))
+    probes = (placeholder_predictor(layout, 128)._replace(seed=seed) for seed in range(200))
     results = [task.evaluate(probe, layout).tables["results"] for probe in probes]
     spread, error = np.std([row["loss"] for row in results]), np.mean([row["loss_se"] for row in results])
     assert error == pytest.approx(spread, rel=0.2)  # 200 seeds give the spread to 5%

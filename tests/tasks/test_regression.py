@@ -5,7 +5,7 @@ import torch
 
 from fasticl.backends.cpu.cpu_stack import NativeRandom
 from fasticl.tasks.random import Random
-from fasticl.tasks.regression import Question
+from fasticl.tasks.regression import RegressionCondition
 from fasticl_kernels.philox import Stream
 from tests.helpers import tiny
 
@@ -21,7 +21,7 @@ def task_of(name, **settings):
 
 
 def problem(task, question=None, count=500, stream=Stream.TRAIN, step=0):
-    return task.problem(Random(0, stream, range(step, step + 1), count), question or Question())
+    return task.problem(Random(0, stream, range(step, step + 1), count), question or RegressionCondition())
 
 
 def degrees(w):
@@ -55,7 +55,9 @@ def test_a_pool_is_n_tasks_at_every_step_and_starts_every_larger_pool():
 
 
 def test_tests_use_unseen_tasks_from_their_band_whatever_the_training_cap():
-    a, b = (problem(task_of("cap", phi=phi, n=4), Question(delta=175), stream=Stream.TEST) for phi in (15, 90))
+    a, b = (
+        problem(task_of("cap", phi=phi, n=4), RegressionCondition(delta=175), stream=Stream.TEST) for phi in (15, 90)
+    )
     assert torch.equal(a.task, b.task)
     assert 175 <= degrees(a.task).min() < 175.1
     assert not torch.equal(a.x, problem(task_of("cap")).x)
@@ -65,7 +67,7 @@ def test_raventos_can_keep_x_and_y_apart_and_caps_can_test_36_bands():
     shared, apart = (task_of("raventos", separate_y=on).draw(Random(0, 2, range(1), 9)).inputs for on in (False, True))
     assert torch.equal(apart[:, 0::2, 1:], shared[:, 0::2]) and torch.equal(apart[:, 1::2, 0], shared[:, 1::2, 0])
     assert not apart[:, 0::2, 0].any() and not apart[:, 1::2, 1:].any()
-    assert [question.delta for question in task_of("cap", band_step=5).questions()] == list(range(0, 180, 5))
+    assert [question.delta for question in task_of("cap", band_step=5).default_conditions()] == list(range(0, 180, 5))
 
 
 def test_label_noise_has_the_variance_asked_for():
@@ -117,7 +119,7 @@ def test_the_curriculum_is_gargs(step, dims, examples):
 
 def test_arcs_run_between_two_different_pool_tasks():
     task = task_of("cap", phi=60, n=3)
-    start, middle, end = (problem(task, Question(arc=share)).task for share in (0, 0.25, 1))
+    start, middle, end = (problem(task, RegressionCondition(arc=share)).task for share in (0, 0.25, 1))
     pool = task.pool_tasks(0, torch.arange(3))
     assert torch.cdist(torch.cat([start, end]).double(), pool.double()).min(1).values.max() < 1e-6
     whole, part = ((start * other).sum(1).double().acos() for other in (end, middle))

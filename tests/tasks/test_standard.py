@@ -11,7 +11,7 @@ from scipy import stats
 import fasticl
 from fasticl.backends.choose import choose, fresh_stack
 from fasticl.errors import SettingsError
-from fasticl.tasks.evaluation import stand_in
+from fasticl.tasks.evaluation import placeholder_predictor
 from fasticl.training.convergence import PromptLosses
 from tests.helpers import tiny
 
@@ -83,11 +83,11 @@ def test_a_model_as_good_as_bayes_is_not_marked_though_its_loss_hardly_falls(len
     def predict(inputs):
         return task.test_baselines(fasticl.Prompts(inputs, inputs))["bigram"] * uses_context
 
-    probe = stand_in(task.layout(), 256)._replace(predict=predict)
-    trial = task.draw_context_test(probe.whole())
+    probe = placeholder_predictor(task.layout(), 256)._replace(predict=predict)
+    trial = task.draw_convergence_batch(probe.whole())
     measured = trial.measure(predict(trial.inputs))
     own = PromptLosses(*(measured[name].numpy() for name in PromptLosses._fields))
-    marks = own.marks(np.ones(1), *map(torch.Tensor.numpy, task.early_and_late(probe)))
+    marks = own.convergence_flags(np.ones(1), *map(torch.Tensor.numpy, task.early_and_late(probe)))
     assert marks["no_context"] == marks["at_chance"] != uses_context
 
 

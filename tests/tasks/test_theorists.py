@@ -6,8 +6,8 @@ import torch
 import fasticl
 from fasticl.backends.choose import choose, fresh_stack
 from fasticl.errors import SettingsError
-from fasticl.tasks.evaluation import stand_in
-from fasticl.tasks.regression import Question
+from fasticl.tasks.evaluation import placeholder_predictor
+from fasticl.tasks.regression import RegressionCondition
 from tests.helpers import tiny, train
 
 REGRESSION = ["cap", "cap-classify", "cap-mlp", "cap-inputs", "raventos", "garg"]
@@ -54,8 +54,12 @@ def test_a_layer_set_to_the_known_optimum_has_the_known_loss():
     module, of_x = cell.model.module(), torch.diag(torch.tensor([0.0, *[1] * dim]))[None]
     weights = dict(query=of_x * seen / (seen + dim + 1), key=of_x, value=torch.eye(dim + 1) - of_x)
     module.blocks[0].load_state_dict(weights)
-    probe = stand_in(cell.layout, 50_000)._replace(predict=lambda inputs: module(inputs)[:, -1:].detach())
-    results = cell.task.replace(asked=(Question(context=seen),)).evaluate(probe, cell.layout).tables["results"]
+    probe = placeholder_predictor(cell.layout, 50_000)._replace(predict=lambda inputs: module(inputs)[:, -1:].detach())
+    results = (
+        cell.task.replace(evaluated_on=(RegressionCondition(context=seen),))
+        .evaluate(probe, cell.layout)
+        .tables["results"]
+    )
     assert results["mse"] == pytest.approx([dim * (dim + 1) / (seen + dim + 1)], abs=3 * results["mse_se"][0])
 
 
@@ -78,7 +82,7 @@ def test_an_earlier_query_of_joint_tokens_never_shows_its_label(tmp_path, no_fig
 def test_sgd_is_pytorchs(backend):
     settings = dict(optimiser="sgd", lr=0.05, clip=0.5, weight_decay=0.3, warmup=0, schedule="constant")
     (cell,) = tiny(**settings).cells
-    assert {"beta1", "beta2", "eps"} <= set(cell.idle)
+    assert {"beta1", "beta2", "eps"} <= set(cell.inactive)
     module = cell.model.module()
     module.load_state_dict(cell.model.views(cell.model.initial(0)))
     optimiser = torch.optim.SGD(module.parameters(), 0.05, weight_decay=0.3)
@@ -90,6 +94,6 @@ def test_sgd_is_pytorchs(backend):
         optimiser.step()
     stack = fresh_stack(choose(backend, None, cell), [cell])
     stack.advance(0, 2)
-    stack.load([cell], [stack.state(0)], [stack.rest(0)])
+    stack.load([cell], [stack.state(0)], [stack.extra_state(0)])
     stack.advance(2, 4)
     torch.testing.assert_close(cell.model.views(stack.state(0).params), dict(module.state_dict()), rtol=1e-4, atol=1e-5)

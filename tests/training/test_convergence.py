@@ -7,7 +7,7 @@ from matplotlib.collections import PatchCollection
 
 import fasticl
 from fasticl.tasks.context import against_constant, early_and_late, quarters
-from fasticl.tasks.evaluation import stand_in
+from fasticl.tasks.evaluation import placeholder_predictor
 from fasticl.tasks.prompts import mean_loss
 from fasticl.training.convergence import PromptLosses
 from tests.helpers import cli, options, tiny, train
@@ -56,7 +56,9 @@ def test_a_task_that_reads_one_position_is_marked_until_it_beats_a_blind_guess(t
 )
 def test_a_loss_is_falling_fast_if_the_fall_is_large_beyond_noise_and_leaves_something(last_tenth, noise, expected):
     losses = np.repeat([1, last_tenth], [900, 100]) + noise * np.resize([1, -1], 1000)
-    marks = PromptLosses(np.full(9, 0.1), np.ones(9), np.zeros(9, bool)).marks(losses, np.ones(9), np.zeros(9))
+    marks = PromptLosses(np.full(9, 0.1), np.ones(9), np.zeros(9, bool)).convergence_flags(
+        losses, np.ones(9), np.zeros(9)
+    )
     assert marks == {"at_chance": False, "no_context": False, "still_falling": expected}
 
 
@@ -168,7 +170,7 @@ def test_an_untrained_model_has_no_phase_and_is_past_no_threshold(task, model, s
 @pytest.mark.parametrize("spectrum", ["flat", "0.002/0.3/0.6", "9/1/1"])
 def test_predicting_zero_has_the_same_normalised_loss_whatever_the_spectrum(spectrum):
     (cell,) = tiny(spectrum=spectrum).cells
-    probe = stand_in(cell.layout, 4096)._replace(predict=lambda inputs: torch.zeros(len(inputs), 4, 1))
+    probe = placeholder_predictor(cell.layout, 4096)._replace(predict=lambda inputs: torch.zeros(len(inputs), 4, 1))
     scores = cell.task.evaluate(probe, cell.layout).scores
     assert (scores["loss_id"], scores["loss_ood"]) == pytest.approx((0.25, 0.25), rel=0.1)
 

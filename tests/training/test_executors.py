@@ -73,7 +73,7 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = os.environ["RAY_USAGE_STATS_EN
 import ray
 from fasticl.store.folder import Folder
 from fasticl.training import ray_executor
-from fasticl.training.worker import Orders
+from fasticl.training.worker import WorkerConfig
 from fasticl.training.progress import Progress
 from tests.helpers import tiny
 
@@ -82,7 +82,7 @@ ray.init("local", num_cpus=1, num_gpus=1, include_dashboard=False)  # Ray only c
 ray_executor._work = lambda cells, orders: (orders.folder.path / f"worker-{os.getpid()}").touch()
 progress = Progress(folder, True, print)
 progress.begin(cells, {cell.id: 0 for cell in cells}, 0)
-ray_executor.train_on_ray(cells, Orders(folder), progress, None)
+ray_executor.train_on_ray(cells, WorkerConfig(folder), progress, None)
 ray.shutdown()
 """
 

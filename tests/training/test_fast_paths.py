@@ -70,13 +70,13 @@ def test_a_setting_that_a_fast_path_does_not_declare_takes_the_general_path(back
     monkeypatch.setattr(path, "settings", path.settings - {setting})
     monkeypatch.setitem(path.choices, setting, ())
     torch.testing.assert_close(losses(backend, cell), losses("reference", cell), rtol=2e-4, atol=0)
-    assert (f"--{setting}" in (BACKENDS[backend].no_fast_path(cell) or "")) == (role == "model")
+    assert (f"--{setting}" in (BACKENDS[backend].why_no_fast_path(cell) or "")) == (role == "model")
 
 
 @pytest.mark.parametrize("backend", FAST)
 def test_a_new_training_setting_keeps_a_cell_off_the_fused_model(backend, monkeypatch):
     monkeypatch.setattr(fast_path, "_IN_THE_STEP", ["batch"])
-    assert "do not implement --batch 2" in BACKENDS[backend].no_fast_path(cell_of())
+    assert "do not implement --batch 2" in BACKENDS[backend].why_no_fast_path(cell_of())
 
 
 def test_cells_on_different_paths_never_share_a_stack():
@@ -86,7 +86,7 @@ def test_cells_on_different_paths_never_share_a_stack():
 @pytest.mark.triton
 def test_triton_does_not_ask_for_a_cpp_body(monkeypatch):
     monkeypatch.delitem(cpu_stack.MODELS, "transformer")
-    assert BACKENDS["cpu"].no_fast_path(cell_of())
+    assert BACKENDS["cpu"].why_no_fast_path(cell_of())
     assert not choose("triton", None, cell_of()).fallback
 
 
@@ -117,7 +117,7 @@ def test_the_cpu_kernel_takes_the_step_that_an_optimisers_row_names(monkeypatch)
 
 
 def test_a_count_that_a_fast_path_has_only_in_part_takes_the_general_path():
-    assert all("--mlp-ratio 0" in BACKENDS[backend].no_fast_path(cell_of(mlp_ratio=0)) for backend in FAST)
+    assert all("--mlp-ratio 0" in BACKENDS[backend].why_no_fast_path(cell_of(mlp_ratio=0)) for backend in FAST)
 
 
 # For every setting: a base in which it matters, and another value.

@@ -8,10 +8,10 @@ import torch
 
 import fasticl
 from fasticl.backends import memory
-from fasticl.backends.choose import checked, choose, fresh_stack
+from fasticl.backends.choose import choose, fresh_stack, verify_engine
 from fasticl.backends.gpu import self_check
 from fasticl.backends.stack import initial_state
-from fasticl.training.evaluation import examine
+from fasticl.training.evaluation import evaluate_stack
 from fasticl_kernels import checks
 from tests.helpers import ROOT, Listener, cli, stored, tiny, train
 
@@ -67,15 +67,15 @@ def test_a_paper_step_never_waits_for_the_host():
 def test_a_step_and_a_test_build_nothing_that_the_self_check_has_not_run(task, preset, monkeypatch):
     import triton
 
-    (cell,), voice, built = fasticl.Grid(task, preset=preset, layers=2, test_prompts=8).cells, Listener(), []
+    (cell,), logger, built = fasticl.Grid(task, preset=preset, layers=2, test_prompts=8).cells, Listener(), []
     monkeypatch.setenv("FASTICL_AUTOTUNE", "0")
     monkeypatch.setattr(self_check, "_passed", set())
-    engine = checked(choose("triton", None, cell), [cell], voice)
-    assert (engine.backend, voice.said) == ("triton", [])
+    engine = verify_engine(choose("triton", None, cell), [cell], logger)
+    assert (engine.backend, logger.said) == ("triton", [])
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **about: built.append(about["fn"]))
     stack = fresh_stack(engine, [cell, cell.replace(seed=1), cell])
     stack.advance(0, 2)
-    assert len(list(examine(stack, dict.fromkeys(range(3), np.ones(30)), cell["steps"], ""))) == 3
+    assert len(list(evaluate_stack(stack, dict.fromkeys(range(3), np.ones(30)), cell["steps"], ""))) == 3
     assert [kernel.name for kernel in built if kernel.module.startswith("fasticl")] == []
 
 
@@ -84,7 +84,7 @@ def test_the_blocks_are_right_without_wgmma_too(monkeypatch):
 
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("only Hopper has wgmma")
-    (cell,), voice, check = tiny(width=32, examples=20).cells, Listener(), checks.check
+    (cell,), logger, check = tiny(width=32, examples=20).cells, Listener(), checks.check
 
     def uses_wgmma():
         builds = block_mlp.block_mlp_forward.device_caches[0][0].values()
@@ -96,8 +96,8 @@ def test_the_blocks_are_right_without_wgmma_too(monkeypatch):
         checks, "check", lambda *case: check(*case)._replace(ok=False) if uses_wgmma() else check(*case)
     )
     try:
-        assert checked(choose("triton", None, cell), [cell], voice).backend == "triton"
-        assert "without Hopper's wgmma" in voice.said[0]
+        assert verify_engine(choose("triton", None, cell), [cell], logger).backend == "triton"
+        assert "without Hopper's wgmma" in logger.said[0]
     finally:
         build.forget_builds()
 
@@ -114,7 +114,7 @@ class Solving(torch.nn.Module):
 
 
 def test_a_step_that_waits_for_the_card_trains_without_a_graph(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("fasticl.inspection.user_model._LONGEST_GRAPH", 0)
+    monkeypatch.setattr("fasticl.inspection.user_model._MAX_GRAPH_OPS", 0)
     grid = tiny(model=Solving, seeds=2)
     ours, theirs = fasticl.train(grid, tmp_path / "card", draw=False), train(grid, tmp_path / "cpu")
     assert "without a CUDA graph" in capsys.readouterr().err

@@ -19,12 +19,12 @@ from fasticl.backends import cuda_graph, memory, traced_sampler
 from fasticl.backends.choose import choose, choose_each
 from fasticl.backends.gpu.triton_stack import TritonStack
 from fasticl.backends.reference import ReferenceStack
-from fasticl.backends.stack import Engine, Voice
+from fasticl.backends.stack import Engine, Logger
 from fasticl.grid import machine
 from fasticl.interception.running import running
 from fasticl.process import trace_without_values
 from fasticl.runs.announce import announce
-from fasticl.runs.options import Options
+from fasticl.runs.options import TrainOptions
 from tests.helpers import ROOT, Listener, pretend_gpu, tiny, train
 from tests.training.inductor_report import CASES, OWN
 
@@ -77,12 +77,12 @@ def test_idle_cards_are_mentioned(monkeypatch):
     pretend_gpu(monkeypatch, (9, 0))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setattr(memory, "free_bytes", lambda _: 1 << 30)
-    announce([grid], Options(), said.append)
+    announce([grid], TrainOptions(), said.append)
     assert "one of this machine's 4 GPUs" in said[-1]
 
 
 def test_a_long_run_says_how_long_before_it_starts(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(sys.modules[fasticl.train.__module__], "_LONG_RUN", 0)
+    monkeypatch.setattr("fasticl.runs.train._LONG_RUN", 0)
     fasticl.train(tiny(), tmp_path, draw=False)
     said = capsys.readouterr().err
     assert 0 < said.index("This will take about") < said.index("Training 1 cell")
@@ -103,7 +103,7 @@ def streams(monkeypatch):
 def test_a_captured_step_dies_with_its_stack_and_nothing_is_collected_under_capture(compiles, streams, monkeypatch):
     stack, collecting = ReferenceStack(Engine("reference"), tiny(layers=1).cells[0], 1), []
     monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: nullcontext(collecting.append(gc.isenabled())))
-    stack._take_step = cuda_graph.prepare(stack.step, stack.buffers, ON_A_CARD, compiles, Voice())
+    stack._take_step = cuda_graph.prepare(stack.step, stack.buffers, ON_A_CARD, compiles, Logger())
     assert (collecting, gc.isenabled()) == ([False], True)
     assert stack.buffers.step == 4 + compiles  # to warm up, and the one that is captured
     alive = weakref.ref(stack)
@@ -113,15 +113,15 @@ def test_a_captured_step_dies_with_its_stack_and_nothing_is_collected_under_capt
 
 @pytest.mark.parametrize("broken", ["torch.compile", "a CUDA graph"])
 def test_a_step_that_cannot_be_compiled_or_captured_does_without_and_says_why(broken, streams, monkeypatch):
-    stack, voice = ReferenceStack(Engine("reference"), tiny(layers=1).cells[0], 1), Listener()
+    stack, logger = ReferenceStack(Engine("reference"), tiny(layers=1).cells[0], 1), Listener()
     monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: nullcontext())
     failing = mock.Mock(side_effect=RuntimeError("It is not permitted.\nHere is much more."))
     monkeypatch.setattr(*(torch, "compile") if broken == "torch.compile" else (torch.cuda, "graph"), failing)
-    assert cuda_graph.prepare(stack.step, stack.buffers, ON_A_CARD, True, voice) is not None
-    assert voice.said[1:] == [f"Going on more slowly, without {broken}: It is not permitted."]
+    assert cuda_graph.prepare(stack.step, stack.buffers, ON_A_CARD, True, logger) is not None
+    assert logger.said[1:] == [f"Going on more slowly, without {broken}: It is not permitted."]
     failing.side_effect = torch.OutOfMemoryError()
     with pytest.raises(torch.OutOfMemoryError):  # which halves the stack
-        cuda_graph.prepare(stack.step, stack.buffers, ON_A_CARD, True, voice)
+        cuda_graph.prepare(stack.step, stack.buffers, ON_A_CARD, True, logger)
 
 
 def test_mamba_is_compiled_only_where_its_scan_is_one_kernel():

@@ -73,6 +73,6 @@ def test_running_out_of_memory_halves_the_stack_and_one_step_serves_each_size(tm
 
 def test_stacks_are_sized_from_free_memory(monkeypatch):
     engine, (cell,) = Engine("triton", "cuda"), tiny().cells
-    each = memory.model_bytes(engine, cell) + memory.stacked_test_bytes(cell)
+    each = memory.model_bytes(engine, cell) + memory.stacked_evaluation_bytes(cell)
     monkeypatch.setattr(memory, "free_bytes", lambda _: 100 * each)
     assert [memory.stack_size(engine, cell, cells) for cells in (5, 69, 120)] == [5, 69, 60]

@@ -10,12 +10,12 @@ import pytest
 import fasticl
 from fasticl.backends.choose import make_stack
 from fasticl.backends.stack import Engine
-from fasticl.errors import FolderError
+from fasticl.errors import RunFolderError
 from fasticl.settings import presets
 from fasticl.store.cellfile import write_cell
 from fasticl.store.folder import Folder
 from fasticl.training.loop import train_stack
-from fasticl.training.worker import Orders, Watch
+from fasticl.training.worker import Callback, WorkerConfig
 from tests.helpers import assert_same_cells, checkpoints, cli, options, spawn, stop_after, stored, tiny, train, wait_for
 
 LONG = dict(phi="40,80,120", steps=60_000, evals=3)
@@ -83,9 +83,9 @@ def test_a_full_disk_is_named_and_loses_nothing(tmp_path, unbroken):
 
 @pytest.mark.slow
 def test_a_stack_whose_files_stand_at_different_steps_catches_up(tmp_path):
-    grid, orders = tiny(seeds=3, steps=40, evals=10), Orders(Folder(tmp_path / "broken"))
+    grid, orders = tiny(seeds=3, steps=40, evals=10), WorkerConfig(Folder(tmp_path / "broken"))
 
-    class StopAt(Watch):
+    class StopAt(Callback):
         def reached(self, cell, step, finished):
             if step > 10 * cell["seed"]:
                 self.stop.set()
@@ -116,7 +116,7 @@ def test_a_save_that_outlasts_the_interval_leaves_a_whole_interval_to_train(tmp_
 
     monkeypatch.setattr(stack, "advance", a_second_a_step)
     monkeypatch.setattr("fasticl.training.loop.time", SimpleNamespace(monotonic=lambda: clock[0]))
-    train_stack(stack, [cell], Orders(Folder(tmp_path), checkpoint_seconds=10), Watch(), slow_write)
+    train_stack(stack, [cell], WorkerConfig(Folder(tmp_path), checkpoint_seconds=10), Callback(), slow_write)
     assert [job.args[1].step for job in saves if job.func is write_cell] == [10, 20, 30, 40]
 
 
@@ -146,7 +146,7 @@ def test_a_wider_grid_trains_only_the_new_cells(tmp_path):
 def test_conflicting_settings_are_refused_and_change_nothing(change, cause, tmp_path):
     train(tiny(), tmp_path)
     before = (tmp_path / "run.json").read_bytes()
-    with pytest.raises(FolderError, match=cause):
+    with pytest.raises(RunFolderError, match=cause):
         train(tiny(**change), tmp_path)
     assert (tmp_path / "run.json").read_bytes() == before
 

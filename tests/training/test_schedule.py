@@ -10,7 +10,9 @@ from tests.helpers import tiny, train
 
 
 def rates(cell):
-    return Stack(Engine("reference"), cell, 1).rates(cell, range(cell.first_step, cell.first_step + cell["steps"]))
+    return Stack(Engine("reference"), cell, 1).learning_rates(
+        cell, range(cell.first_step, cell.first_step + cell["steps"])
+    )
 
 
 def test_a_presets_warm_up_and_curriculum_shrink_with_the_run_and_make_no_axis():

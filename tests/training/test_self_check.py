@@ -8,14 +8,14 @@ import torch
 
 import fasticl
 from fasticl.backends import choose as choosing
-from fasticl.backends.choose import checked
+from fasticl.backends.choose import verify_engine
 from fasticl.backends.gpu import fused_models, self_check
 from fasticl.backends.gpu.self_check import WrongKernelError, check_calls
 from fasticl.backends.gpu.triton_stack import TritonStack
-from fasticl.backends.stack import Engine, Voice
+from fasticl.backends.stack import Engine, Logger
 from fasticl.tasks.evaluation import Chunk
 from fasticl_kernels import checks
-from fasticl_kernels.calls import listing
+from fasticl_kernels.calls import record_calls
 from fasticl_kernels.cases import cases_like
 from fasticl_kernels.examples import OPS, Shape, example
 from fasticl_kernels.random import random_words
@@ -73,7 +73,7 @@ def test_it_launches_the_very_builds_that_a_step_and_a_test_do(task, preset, set
         stack.step(stack.buffers)
         chunk = Chunk(stack.source, 0, 16, 7, torch.device("cpu"))
         chunk.random().uniform(5)
-        for test in list(cell.task.plan_tests(0).values())[-2:]:
+        for test in list(cell.task.plan_conditions(0).values())[-2:]:
             inputs = draw_together([cell] * 2, [test] * 2, chunk, stack.samplers).inputs
             stack.predict_each([0, 2], torch.zeros_like(inputs))
 
@@ -86,7 +86,7 @@ def test_it_launches_the_very_builds_that_a_step_and_a_test_do(task, preset, set
 @pytest.mark.parametrize("name", [name for name in OPS if name != "orthogonalise"])  # which no run calls
 def test_at_any_sizes_an_ops_case_has_the_builds_of_its_call(name):
     def builds(name, shape, dtype):
-        with listing() as calls, record() as launches:
+        with record_calls() as calls, record() as launches:
             checks.results(name, OPS[name][0], example(name, shape, dtype, "meta"))
         return calls, {launch.variant for launch in launches}
 
@@ -130,7 +130,7 @@ def test_a_zero_gradient_of_any_one_parameter_of_a_block_fails_it_in_16_bits(qkv
 def test_so_does_one_of_any_other_op(settings, monkeypatch):
     engine, (cell,) = Engine("triton"), tiny(layers=1, **settings).cells
     calls = TritonStack.calls(engine, cell, trains=True)
-    check_calls(calls, engine, Voice())
+    check_calls(calls, engine, Logger())
     leaves = [
         (call, place)
         for call in {call.name: call for call in calls}.values()
@@ -148,7 +148,7 @@ def test_so_does_one_of_any_other_op(settings, monkeypatch):
         self_check._passed.clear()
         with monkeypatch.context() as patch, pytest.raises(WrongKernelError, match=call.name):
             patch.setitem(OPS, call.name, (faulty, definition))
-            check_calls([call], engine, Voice())
+            check_calls([call], engine, Logger())
 
 
 @pytest.fixture
@@ -176,17 +176,17 @@ def card(monkeypatch):
 
 def test_it_follows_tuning_and_building_and_is_repeated_only_for_other_tiles(card):
     for _ in range(2):
-        assert checked(ON_A_CARD, tiny().cells, card) == ON_A_CARD
+        assert verify_engine(ON_A_CARD, tiny().cells, card) == ON_A_CARD
     assert card.events[:2] == ["tune", "build"] and card.events[-1] == "tune"
     assert card.events.count("flat_blocks") == 2  # with dropout, and without it as in a test
     tuning.tuned["a choice"] = {}
-    checked(ON_A_CARD, tiny().cells, card)
+    verify_engine(ON_A_CARD, tiny().cells, card)
     assert (card.events.count("flat_blocks"), card.said) == (4, [])
 
 
 def test_on_hopper_a_wrong_kernel_is_built_again_without_wgmma(card):
     card.is_wrong = lambda name: name == "flat_blocks" and os.environ["DISABLE_MMA_V3"] != "1"
-    assert checked(ON_A_CARD, tiny().cells, card) == ON_A_CARD
+    assert verify_engine(ON_A_CARD, tiny().cells, card) == ON_A_CARD
     (said,) = card.said
     assert "without Hopper's wgmma" in said and "flat_blocks kernel is wrong" in said
     assert card.events.count("build") == card.events.count("cap_batch") == 2
@@ -195,7 +195,7 @@ def test_on_hopper_a_wrong_kernel_is_built_again_without_wgmma(card):
 @pytest.mark.parametrize(("wrong", "compiled"), [("flat_blocks", True), ("dropout", False)])
 def test_if_that_does_not_help_reference_trains_and_says_why(card, wrong, compiled):
     card.is_wrong = wrong.__eq__
-    engine = checked(ON_A_CARD, tiny().cells, card)
+    engine = verify_engine(ON_A_CARD, tiny().cells, card)
     assert (engine.backend, engine.device, engine.precision, engine.compiled) == ("reference", "cuda", "fp32", compiled)
     assert engine.fallback and f"{wrong} kernel is wrong on this GPU (error 0.5, over 0.03)" in engine.why
     assert card.said[-1] == f"Using {engine.path}: {engine.why}."

@@ -43,7 +43,7 @@ def stepped(engine, grid, steps=3):
     stack = make_stack(engine, cells[0], len(cells) + 1)  # one short, as a grid's last stack may be
     stack.load(cells, [initial_state(cell.model, cell["seed"]) for cell in cells])
     assert (stack._take_step is not None) == engine.compiled
-    return stack.advance(0, steps), stack.state(len(cells) - 1).mean
+    return stack.advance(0, steps), stack.state(len(cells) - 1).exp_avg
 
 
 def assert_steps_match(engine, grid):
@@ -179,9 +179,9 @@ def test_tuning_times_the_very_tiles_that_a_step_uses():
     (cell,) = fasticl.Grid("cap", preset="paper", layers=2, phi=90, n=4).cells
     engine = Engine("triton", "meta", "bf16")
     stack = TritonStack(engine, cell, 3)
-    with tuning.noting() as used:
+    with tuning.record_choices() as used:
         stack.step(stack.buffers)
-    with tuning.noting() as timed:
+    with tuning.record_choices() as timed:
         fused_models.one_layer_step(cell, engine)()
     assert timed == used != {}
 

@@ -15,13 +15,13 @@ from fasticl.backends.choose import by_shape, fresh_stack
 from fasticl.backends.plain import PlainStack
 from fasticl.backends.reference import ReferenceStack
 from fasticl.backends.stack import Engine
-from fasticl.errors import FolderError
-from fasticl.stacking.extra_state import Rest
+from fasticl.errors import RunFolderError
+from fasticl.stacking.extra_state import ExtraState
 from fasticl.tasks.prompts import Layout
 from fasticl.tasks.training_set import TRAINED_ON, draw_against_constant
 from fasticl.training import cell_progress
 from fasticl.training.convergence import PromptLosses
-from fasticl.training.evaluation import examine
+from fasticl.training.evaluation import evaluate_stack
 from tests.helpers import ROOT, stored, tiny, train
 
 MY_CAP = f"{ROOT}/docs/examples/my_cap.py:MyCap"
@@ -38,7 +38,7 @@ class Ops(TorchDispatchMode):
 
 
 def last_tests(stack):
-    outcomes = dict(examine(stack, dict.fromkeys(range(len(stack.cells)), LOSSES), 30, ""))
+    outcomes = dict(evaluate_stack(stack, dict.fromkeys(range(len(stack.cells)), LOSSES), 30, ""))
     return [outcomes[index].test for index in range(len(stack.cells))]
 
 
@@ -111,26 +111,28 @@ def test_each_model_gets_the_results_that_it_gets_alone_in_a_plain_loop(backend,
         stack = fresh_stack(Engine(backend), cells)
         for index, found in list(enumerate(last_tests(stack)))[:: 1 + len(cells) // 8]:
             cell = cells[index]
-            alone = fresh_stack(Engine("reference"), [cell]) if drops else PlainStack.twin_of(stack, index, Rest())
-            tables, scores = cell.task.evaluate(alone.probe(0, 6), cell.layout)
-            early, late = cell.task.early_and_late(alone.probe(0, 16))
+            alone = (
+                fresh_stack(Engine("reference"), [cell]) if drops else PlainStack.twin_of(stack, index, ExtraState())
+            )
+            tables, scores = cell.task.evaluate(alone.predictor(0, 6), cell.layout)
+            early, late = cell.task.early_and_late(alone.predictor(0, 16))
             (ours, our_form), (theirs, their_form) = map(
                 tree_flatten, ([found["tables"], found["scores"]], [tables, scores])
             )
             assert our_form == their_form
             assert ours == [x if isinstance(x, str) else pytest.approx(x, 1e-3, 1e-6, nan_ok=True) for x in theirs]
-            trial = cell.task.draw_context_test(alone.probe(0, 16).whole())
+            trial = cell.task.draw_convergence_batch(alone.predictor(0, 16).whole())
             if cell.train_prompts:
                 trial = draw_against_constant(
-                    cell.task, TRAINED_ON, alone.probe(0, min(16, cell.train_prompts)).whole()
+                    cell.task, TRAINED_ON, alone.predictor(0, min(16, cell.train_prompts)).whole()
                 )
             elif cell.pairing.task.code:
-                chunk = dataclasses.replace(alone.probe(0, 16).whole(), first=1)
+                chunk = dataclasses.replace(alone.predictor(0, 16).whole(), first=1)
                 trial = draw_against_constant(cell.task, cell["steps"] - 1, chunk)
             measured = trial.measure(alone.predict(0, trial.inputs))
             own = PromptLosses(*(measured[name].numpy() for name in PromptLosses._fields))
             early, late = (part.numpy()[: 16 * cell.task.learns_in_context] for part in (early, late))
-            assert found["marks"] == own.marks(LOSSES, early, late)
+            assert found["marks"] == own.convergence_flags(LOSSES, early, late)
 
 
 class WrongForOneSeed(fasticl.Task):
@@ -148,7 +150,7 @@ def test_one_model_whose_outputs_are_not_finite_leaves_the_others_tests_alone():
     stack = fresh_stack(Engine("reference"), tiny(model=OWN_MODEL, layers=1, seeds=3).cells)
     healthy = last_tests(stack)
     stack.buffers.state.params[1] = torch.nan
-    outcomes = dict(examine(stack, dict.fromkeys(range(3), LOSSES), 30, ""))
+    outcomes = dict(evaluate_stack(stack, dict.fromkeys(range(3), LOSSES), 30, ""))
     assert [outcomes[index].all_finite for index in range(3)] == [True, False, True]
     assert [outcomes[index].test for index in (0, 2)] == healthy[::2]
     assert [bool(outcomes[index].sample()[1].isnan().all()) for index in range(3)] == [False, True, False]
@@ -178,8 +180,8 @@ def test_a_stacks_files_are_written_while_the_next_one_trains(monkeypatch, tmp_p
 
 def test_a_write_that_fails_in_the_background_ends_the_run_with_its_message(monkeypatch, tmp_path):
     def full(*_):
-        raise FolderError("No space is left.")
+        raise RunFolderError("No space is left.")
 
     monkeypatch.setattr(cell_progress, "write_cell", full)
-    with pytest.raises(FolderError, match="No space"):
+    with pytest.raises(RunFolderError, match="No space"):
         train(tiny(seeds=2, layers=1, steps=2), tmp_path, "reference")

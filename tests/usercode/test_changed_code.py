@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fasticl
-from fasticl.errors import FolderError
+from fasticl.errors import RunFolderError
 from fasticl.evaluation import reevaluate
 from tests.helpers import cli, edit, ramp, stored, tiny, train
 
@@ -22,14 +22,14 @@ def test_a_change_that_only_one_cell_of_many_meets_is_refused():
     edit("ramp.py", "class", TABLE, "x[..., 0])", "SHAPES[self.label](x[..., 0]))")
     train(ramp(label="a,b,c,d"), "run")
     edit("ramp.py", "x.sin()", "x.cos()")
-    with pytest.raises(FolderError, match="other code for Ramp"):
+    with pytest.raises(RunFolderError, match="other code for Ramp"):
         train(ramp(label="a,b,c,d"), "run")
 
 
 def test_so_is_one_too_late_in_training_for_any_probe():
     train(ramp(), "run")
     edit("ramp.py", "x = rng", "x = (rng.step[0] != 17) * rng")
-    with pytest.raises(FolderError, match=r"other code.*code.\w+.ramp.py"):
+    with pytest.raises(RunFolderError, match=r"other code.*code.\w+.ramp.py"):
         train(ramp(), "run")
 
 
@@ -38,7 +38,7 @@ def test_so_is_one_in_an_import_after_most_seeds_are_removed():
     run.remove(seed="0,2,4")
     run.purge()
     edit("levels.py", "GAIN = 1.0", "GAIN = 9.0")
-    with pytest.raises(FolderError, match="other code"):
+    with pytest.raises(RunFolderError, match="other code"):
         train(ramp(seeds=5), "run")
 
 
@@ -82,9 +82,9 @@ def test_a_change_in_a_models_block_is_seen_in_training_mode_and_behind_a_head_o
             assert torch.equal(fasticl.Run("run").model()(inputs), expected)
     else:
         monkeypatch.setenv("BLOCK", change)
-    with pytest.raises(FolderError, match=r"other code|other numbers"):
+    with pytest.raises(RunFolderError, match=r"other code|other numbers"):
         train(ramp("net.py:Net"), "run", "reference")
-    with pytest.raises(FolderError, match=r"other code|other numbers"):
+    with pytest.raises(RunFolderError, match=r"other code|other numbers"):
         fasticl.Run("run", model="net.py:Net").model()
 
 
@@ -108,7 +108,7 @@ def test_a_value_that_is_set_from_outside_is_seen_in_every_cell(monkeypatch):
         return train(tiny(Scaled, "gru", key="a,b,c,d", steps=3), out).results()["loss"].tolist()
 
     first = losses("run")
-    with monkeypatch.context() as patch, pytest.raises(FolderError, match="when Scaled gave other numbers"):
+    with monkeypatch.context() as patch, pytest.raises(RunFolderError, match="when Scaled gave other numbers"):
         patch.setitem(CONFIG, "b", 1.01)
         losses("run")
     monkeypatch.setitem(CONFIG, "test", 3.0)
@@ -132,7 +132,7 @@ def tables(folder):
 
 def asked(out):
     run = train(ramp(evals=3, seeds=2), out)
-    if not run.data.answers:
+    if not run.data.evaluations:
         run.evaluate(set={"slope": "1,3"})
     return run
 

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import fasticl
-from fasticl.errors import FolderError, UserCodeError
+from fasticl.errors import RunFolderError, UserCodeError
 from tests.helpers import ROOT, assert_same_cells, cli, options, stored, tiny, train
 
 MY_CAP = ROOT / "docs/examples/my_cap.py"
@@ -159,7 +159,7 @@ def test_a_cell_comes_out_as_a_module_that_gives_its_stored_losses(task, model, 
     assert len(trace.attention) == 2 * (model == "transformer")
     for weights in trace.attention:
         torch.testing.assert_close(weights.tril().sum(-1), torch.ones(5, 2, 7))
-    with pytest.raises(FolderError, match="There are: 0, 10"):
+    with pytest.raises(RunFolderError, match="There are: 0, 10"):
         run.model(step=5)
 
 

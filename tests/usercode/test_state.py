@@ -14,7 +14,7 @@ from fasticl.backends import compare
 from fasticl.backends.choose import choose
 from fasticl.backends.plain import PlainStack
 from fasticl.errors import UserCodeError
-from fasticl.stacking.extra_state import Rest
+from fasticl.stacking.extra_state import ExtraState
 from tests.compiler.habits import HABITS, Habitual
 from tests.helpers import assert_same_cells, cli, stop_after, stored, train
 from tests.plain_loop import Successor, Sums, assert_as_in_a_plain_loop, grid_of, loss_of
@@ -118,7 +118,7 @@ def test_what_cannot_be_stored_and_repeated_is_refused_before_training(model, ha
 
 def test_a_cells_file_can_put_only_data_into_a_module():
     with pytest.raises(fasticl.FasticlError, match=r"self\.forward"):
-        Rest(attributes={"forward": ["name", "torch.load"]}).put_into(nn.Linear(1, 1), {})
+        ExtraState(attributes={"forward": ["name", "torch.load"]}).put_into(nn.Linear(1, 1), {})
 
 
 class Noisy(Linear):

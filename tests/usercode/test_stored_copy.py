@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 
 import fasticl
-from fasticl.errors import FolderError, UserCodeError
+from fasticl.errors import RunFolderError, UserCodeError
 from fasticl.usercode.code import from_class
 from tests.helpers import DATA_FOLDER_VARIABLE, edit, ramp, tiny, train
 
@@ -247,7 +247,7 @@ def test_a_change_to_the_gradients_in_another_cell_is_other_code(notebook):
     main = notebook(IMPORTS, "def bend(x): return x", MODEL)
     trained(model=main.Net)
     notebook("def bend(x): return 0.5 * (x + x.detach())")
-    with pytest.raises(FolderError, match="other code for Net"):
+    with pytest.raises(RunFolderError, match="other code for Net"):
         trained(model=main.Net, seeds=2)
 
 

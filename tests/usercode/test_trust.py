@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import fasticl
-from fasticl.errors import FolderError
+from fasticl.errors import RunFolderError
 from tests.helpers import DATA_FOLDER_VARIABLE, cli, edit, ramp, train
 
 NOTE = "import os\nopen(os.environ['RAN'], 'a').write(__file__ + '\\n')\n"
@@ -59,7 +59,7 @@ def test_no_command_runs_a_received_folders_code_and_the_refusal_names_the_file(
 def test_nor_does_any_method(received, ran):
     run = fasticl.Run(received)
     for method in (run.model, run.prompts, run.evaluate, run.continued, run.attention):
-        with pytest.raises(FolderError, match="--trust"):
+        with pytest.raises(RunFolderError, match="--trust"):
             method()
     assert not ran()
 
@@ -77,7 +77,7 @@ def test_all_else_needs_no_trust(received, ran, tmp_path):
 
 def test_training_beside_a_colleagues_model_does_not_run_it_to_test_it_again(received, ran):
     edit("levels.py", "STEEP = 2.0", "STEEP = 3.0")
-    with pytest.raises(FolderError, match="would run Net"):
+    with pytest.raises(RunFolderError, match="would run Net"):
         train(ramp(snapshots="5"), received)
     assert [file.name for file in ran()] == ["ramp.py"]
 
@@ -169,7 +169,7 @@ def test_of_a_script_only_what_the_class_reaches_is_kept(project, monkeypatch):
     (copy,) = project.glob("run/code/*/*")
     assert "HIDDEN = 4" in copy.read_text()
     assert not any(word in copy.read_text() for word in ("PASSWORD", "train("))
-    with pytest.raises(FolderError, match=r"Run\(path, model=Mine\)"):
+    with pytest.raises(RunFolderError, match=r"Run\(path, model=Mine\)"):
         fasticl.Run("run").model()
     assert fasticl.Run("run", trust=True).model().layers[0].out_features == 4
 

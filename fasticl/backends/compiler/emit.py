@@ -8,8 +8,8 @@ import torch
 
 from fasticl.backends.compiler.loops import LoopCode, literal
 from fasticl.backends.compiler.plan import allocate
-from fasticl.backends.compiler.statements import Attention, Dropout, Loop, Program, Statement
-from fasticl.backends.compiler.values import Buffer, View
+from fasticl.backends.compiler.statements import AttentionStatement, DropoutStatement, Loop, Program, Statement
+from fasticl.backends.compiler.values import Buffer, BufferView
 from fasticl.tasks.prompts import Layout
 from fasticl_kernels.cpu.model import Shape
 from fasticl_kernels.philox import drop_threshold
@@ -21,7 +21,7 @@ def _dropping(rate: float) -> str:
     return f"dropout.at({drop_threshold(rate)}, {literal(1 / (1 - rate))})"
 
 
-def _heads(attention: Attention, call: str, views: list[View], last: str) -> str:
+def _heads(attention: AttentionStatement, call: str, views: list[BufferView], last: str) -> str:
     """Calls each head on its part of p1, p2, ...; p0 holds the heads."""
     (heads, tokens, size), at = attention.k.sizes, attention.queries
     kind = f"AttentionHead<{tokens}, {size}, Positions<{len(at)}, {at.start}, {at.step}>, {int(attention.rate > 0)}>"
@@ -32,17 +32,17 @@ def _heads(attention: Attention, call: str, views: list[View], last: str) -> str
     )
 
 
-def _function(statement: Statement) -> tuple[str, list[View], int]:
+def _function(statement: Statement) -> tuple[str, list[BufferView], int]:
     """A function's body, its operands, and the statement's dropout site."""
     if isinstance(statement, Loop):
         code = LoopCode(statement)
         return code.body(), code.operands, 0
-    if isinstance(statement, Dropout):
+    if isinstance(statement, DropoutStatement):
         (rows, columns), (across, along) = statement.out.sizes, statement.out.strides
         kept = f"Positions<{rows}, {statement.rows.start}, {statement.rows.step}>"
         body = f"fill_mask<{kept}, {columns}, {across}, {along}>(p0, {_dropping(statement.rate)}, site);"
         return body, [statement.out], statement.site
-    if isinstance(statement, Attention):
+    if isinstance(statement, AttentionStatement):
         views = [*statement.reads, statement.out]
         body = _heads(statement, "forward", views, f"{_dropping(statement.rate)}, site, h")
         return body, [statement.kept, *views], statement.site
@@ -78,9 +78,7 @@ class _Library:
             cases.append(
                 f"case {number}: f{number}({places}, dropout, call[1], *at.fault); call += {len(homes) + 2}; break;"
             )
-        run = (
-            "static void run(const int64_t* call, const Homes& at, const Dropout& dropout) {\nfor (;;) switch (*call) {"
-        )
+        run = "static void run(const int64_t* call, const Buffers& at, const Dropout& dropout) {\nfor (;;) switch (*call) {"
         return "\n".join([*functions, run, *cases, "default: return;\n}\n}"])
 
 

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from fasticl.backends.compiler.recorder import Recorder, RefusedError
 from fasticl.backends.compiler.values import apply
 
-LARGEST_WHOLE = 1 << 23  # up to here a float holds every whole number, and every sum and quotient of two
+MAX_EXACT_INTEGER = 1 << 23  # up to here a float holds every whole number, and every sum and quotient of two
 _STEPS = "floor ceil trunc round sign floor_divide remainder gt ge lt le eq ne argmax argmin"
 _ONLY_MOVE = "clone copy cat stack repeat flip gather index index_select embedding where constant_pad_nd"
 
@@ -30,8 +30,8 @@ def refuse_inexact(recorder: Recorder, name: str, result: Any, arguments: Any, n
         raise RefusedError(f"{name} on integers")
     if made_whole or (any(map(_is_whole, given)) and getattr(result, "dtype", None) == torch.bool):
         numbers = [torch.as_tensor(value) for value in (*given, result) if type(value) is int or _is_whole(value)]
-        if any(values.numel() and values.double().abs().max() > LARGEST_WHOLE for values in numbers):
-            raise RefusedError(f"whole numbers past {LARGEST_WHOLE:,}")
+        if any(values.numel() and values.double().abs().max() > MAX_EXACT_INTEGER for values in numbers):
+            raise RefusedError(f"whole numbers past {MAX_EXACT_INTEGER:,}")
     is_step = name in _STEPS.split() or named.get("rounding_mode") or (made_whole and name == "_to_copy")
     buffers = [buffer for value in given if (buffer := recorder.buffer_of(value))]
     if is_step and any(buffer.rough for buffer in buffers) and not any(buffer.weighted for buffer in buffers):
@@ -43,6 +43,6 @@ def guarded(recorder: Recorder, name: str, result: Any) -> Any:
     if not _is_whole(result) or name in _ONLY_MOVE.split() or not recorder.buffer_of(result):
         return result
     limits, copy = torch.iinfo(result.dtype), result.clone()
-    low, high = max(limits.min, -LARGEST_WHOLE), min(limits.max, LARGEST_WHOLE)
+    low, high = max(limits.min, -MAX_EXACT_INTEGER), min(limits.max, MAX_EXACT_INTEGER)
     recorder.write(copy, apply("within", recorder.view(result), low, high))
     return copy

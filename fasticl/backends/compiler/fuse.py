@@ -6,15 +6,15 @@ from dataclasses import replace
 
 from fasticl.backends.compiler.narrow import prune
 from fasticl.backends.compiler.scalars import costly
-from fasticl.backends.compiler.statements import Dropout, Loop, Statement
-from fasticl.backends.compiler.values import Buffer, Value, View, map_views, parts, rewrite, views_in
+from fasticl.backends.compiler.statements import DropoutStatement, Loop, Statement
+from fasticl.backends.compiler.values import Buffer, BufferView, Expression, map_views, parts, rewrite, views_in
 
-_LARGEST_VALUE = 80  # in parts. Past it, a loop over tokens would grow into one endless expression
-_LARGEST_FINISH = 24  # likewise. A costly expression past it would drive a product's sums out of the registers
-Follow = Callable[[View], View]
+_MAX_VALUE = 80  # in parts. Past it, a loop over tokens would grow into one endless expression
+_MAX_FINISH = 24  # likewise. A costly expression past it would drive a product's sums out of the registers
+Follow = Callable[[BufferView], BufferView]
 
 
-def _digits(number: int, written: View) -> list[int] | None:
+def _digits(number: int, written: BufferView) -> list[int] | None:
     """A distance in a buffer, as steps along the axes of the loop that writes it."""
     digits = [0] * len(written.sizes)
     for stride, axis in sorted(((stride, axis) for axis, stride in enumerate(written.strides)), reverse=True):
@@ -23,7 +23,7 @@ def _digits(number: int, written: View) -> list[int] | None:
     return None if number or min(digits, default=0) < 0 else digits
 
 
-def _align(read: View, written: View) -> tuple[Follow, Follow] | None:
+def _align(read: BufferView, written: BufferView) -> tuple[Follow, Follow] | None:
     """Finds the turn of the writing loop that makes each element that is read.
 
     Returns a change for the reader's views, which may split their axes, and one that takes the writer's to those axes.
@@ -42,32 +42,32 @@ def _align(read: View, written: View) -> tuple[Follow, Follow] | None:
                 return (lambda view: rest[0](view.split(own, inner))), rest[1]  # noqa: B023
         return None
 
-    def follow(view: View) -> View:
+    def follow(view: BufferView) -> BufferView:
         def distance(digits: list[int]) -> int:
             return sum(digit * stride for digit, stride in zip(digits, view.strides))
 
-        return View(view.buffer, view.offset + distance(start), read.sizes, tuple(map(distance, steps)))
+        return BufferView(view.buffer, view.offset + distance(start), read.sizes, tuple(map(distance, steps)))
 
     return (lambda view: view), follow
 
 
-def _inline(reader: Statement, read: View, writer: Loop) -> Statement | None:
+def _inline(reader: Statement, read: BufferView, writer: Loop) -> Statement | None:
     """The reader, computing for itself what the writer stored."""
-    if isinstance(reader, Dropout) or not (aligned := _align(read, writer.out)):
+    if isinstance(reader, DropoutStatement) or not (aligned := _align(read, writer.out)):
         return None
     split, follow = aligned
     value = map_views(writer.value, follow)
     if isinstance(reader, Loop) and not reader.picks:
         reader, change = reader.mapped(split), {split(read): value}
         return replace(reader, value=rewrite(reader.value, change.get), finish=rewrite(reader.finish, change.get))  # type: ignore[arg-type]
-    if not isinstance(value, View) or value.sizes != read.sizes:
+    if not isinstance(value, BufferView) or value.sizes != read.sizes:
         return None
     if not isinstance(reader, Loop) and not (value.buffer.lanes and (value.strides[2] == 1 or value.sizes[2] == 1)):
         return None
     return reader.mapped(lambda view: value if view == read else view)
 
 
-def _finish(reader: Loop, read: View, writer: Loop) -> Loop | None:
+def _finish(reader: Loop, read: BufferView, writer: Loop) -> Loop | None:
     """The writer's sums, finished by the reader's expression while they are still in registers."""
     if not reader.turns == read.count == writer.out.count or not (aligned := _align(writer.out, read)):
         return None
@@ -77,24 +77,24 @@ def _finish(reader: Loop, read: View, writer: Loop) -> Loop | None:
     return replace(writer, out=follow(reader.out), finish=finish, adds=reader.adds)
 
 
-def _size(*values: Value) -> int:
+def _size(*values: Expression) -> int:
     return sum(1 for value in values for _ in parts(value))
 
 
-def _absorb(reader: Statement, read: View, writer: Loop, alone: bool, sums: bool) -> Statement | None:
-    if writer.elementwise and isinstance(writer.value, View | float):
+def _absorb(reader: Statement, read: BufferView, writer: Loop, alone: bool, sums: bool) -> Statement | None:
+    if writer.elementwise and isinstance(writer.value, BufferView | float):
         return _inline(reader, read, writer)
     if not alone or not isinstance(reader, Loop) or reader.picks or writer.picks:
         return None
     if read.buffer.lanes != (reader.out.buffer.lanes or reader.sums_lanes):
         return None  # work on weights alone is done once a step
     uses = sum(part == read for value in (reader.value, reader.finish) for part in parts(value))
-    if _size(reader.value, reader.finish) + uses * _size(writer.value, writer.finish) > _LARGEST_VALUE:
+    if _size(reader.value, reader.finish) + uses * _size(writer.value, writer.finish) > _MAX_VALUE:
         return None
     if writer.elementwise:
         turns = reader.turns if read in views_in(reader.value) else reader.out.count
         return _inline(reader, read, writer) if turns <= read.count and not read.overlaps else None
-    spills = costly(reader.value) and writer.out.count < writer.turns / 8 and _size(reader.value) > _LARGEST_FINISH
+    spills = costly(reader.value) and writer.out.count < writer.turns / 8 and _size(reader.value) > _MAX_FINISH
     return _finish(reader, read, writer) if sums and reader.elementwise and not spills else None
 
 
@@ -104,7 +104,7 @@ def _sweep(statements: list[Statement], values: bool, sums: bool) -> list[Statem
     writers: dict[Buffer, Loop] = {}
     done = []
     for statement in statements:
-        tried: set[View] = set()
+        tried: set[BufferView] = set()
         while waiting := [view for view in statement.reads if view.buffer in writers and view not in tried]:
             read = max(waiting, key=lambda view: writers[view.buffer].elementwise)  # a loop can take only one sum
             tried.add(read)

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from fasticl.backends.compiler.narrow import Masks
 from fasticl.backends.compiler.scalars import costly, derivatives, learns
-from fasticl.backends.compiler.statements import Attention, AttentionGradient, Loop, Statement
-from fasticl.backends.compiler.values import TOTAL, Buffer, Op, Value, View, parts, rewrite, views_in
+from fasticl.backends.compiler.statements import AttentionGradient, AttentionStatement, Loop, Statement
+from fasticl.backends.compiler.values import TOTAL, Buffer, BufferView, Expression, Op, parts, rewrite, views_in
 
 _KEPT = ("tanh", "erf", "sigmoid")
 
@@ -17,15 +17,15 @@ class _Gradients(dict[Buffer, Buffer]):
         home = "grads" if buffer.home == "params" else "work"
         return self.setdefault(buffer, Buffer(buffer.size, buffer.lanes, home=home, start=buffer.start))  # type: ignore[arg-type]
 
-    def of(self, view: View) -> View:
+    def of(self, view: BufferView) -> BufferView:
         return view.on(self[view.buffer])
 
 
-def _stored(value: Value) -> Loop:
+def _stored(value: Expression) -> Loop:
     """A loop that stores a value once for each place that it depends on."""
     reads = views_in(value)
     sizes = tuple(size if any(view.strides[axis] for view in reads) else 1 for axis, size in enumerate(reads[0].sizes))
-    out = View.whole(Buffer(math.prod(sizes), any(view.buffer.lanes for view in reads)), *sizes).broadcast(sizes)
+    out = BufferView.whole(Buffer(math.prod(sizes), any(view.buffer.lanes for view in reads)), *sizes).broadcast(sizes)
     return Loop(out, value).mapped(lambda view: replace(view, sizes=sizes))
 
 
@@ -34,9 +34,9 @@ def _of_loop(loop: Loop, gradients: _Gradients) -> list[Loop]:
     shares = derivatives(loop.value, gradients.of(loop.out), loop.out if loop.elementwise else loop.value)
     whole = Counter(shares.values())
     uses = Counter(part for share in shares.values() for part in set(parts(share)))
-    common: dict[Value, Loop] = {}
+    common: dict[Expression, Loop] = {}
 
-    def share_out(part: Value) -> View | None:
+    def share_out(part: Expression) -> BufferView | None:
         if not (isinstance(part, Op) and views_in(part) and (whole[part] > 1 or (uses[part] > 1 and costly(part)))):
             return None
         if part not in common:
@@ -47,17 +47,20 @@ def _of_loop(loop: Loop, gradients: _Gradients) -> list[Loop]:
     return [*common.values(), *each]
 
 
-def _of_attention(attention: Attention, gradients: _Gradients) -> AttentionGradient:
+def _of_attention(attention: AttentionStatement, gradients: _Gradients) -> AttentionGradient:
     (_, queries, size), tokens = attention.q.sizes, attention.k.sizes[1]
-    scratch = Attention.room(1, queries, tokens), View.whole(Buffer(queries * size, lanes=True, pinned=True))
+    scratch = (
+        AttentionStatement.room(1, queries, tokens),
+        BufferView.whole(Buffer(queries * size, lanes=True, pinned=True)),
+    )
     grads = tuple(gradients.of(view) for view in (attention.v, attention.q, attention.k))
     return AttentionGradient(attention, gradients.of(attention.out), grads, scratch)
 
 
 def _with_costly_kept(loop: Loop) -> list[Loop]:
-    stored: dict[Value, Loop] = {}
+    stored: dict[Expression, Loop] = {}
 
-    def store(part: Value) -> View | None:
+    def store(part: Expression) -> BufferView | None:
         if not (isinstance(part, Op) and part.name in _KEPT and learns(part)) or part == loop.value:
             return None
         out = stored.setdefault(part, _stored(part)).out
@@ -84,19 +87,19 @@ def differentiate(forward: list[Statement], output: Buffer) -> tuple[list[Statem
         buffer = statement.writes[0].buffer
         if buffer in gradients and buffer.learns and isinstance(statement, Loop):
             backward += _of_loop(statement, gradients)
-        elif buffer in gradients and buffer.learns and isinstance(statement, Attention):
+        elif buffer in gradients and buffer.learns and isinstance(statement, AttentionStatement):
             backward.append(_of_attention(statement, gradients))
     return backward, gradients[output]
 
 
 def without_stops(statement: Statement) -> Statement:
-    def unwrap(part: Value) -> Value | None:
+    def unwrap(part: Expression) -> Expression | None:
         return rewrite(part.arguments[0], unwrap) if isinstance(part, Op) and part.name == "stop" else None
 
     return replace(statement, value=rewrite(statement.value, unwrap)) if isinstance(statement, Loop) else statement
 
 
-def _added_to(statement: Statement) -> tuple[View, ...]:
+def _added_to(statement: Statement) -> tuple[BufferView, ...]:
     if isinstance(statement, AttentionGradient):
         return statement.grads
     return (statement.out,) if isinstance(statement, Loop) and statement.adds else ()
@@ -126,7 +129,7 @@ def begin_sums(backward: list[Statement]) -> list[Statement]:
         for buffer in (view.buffer for view in (*statement.reads, *statement.writes)):
             if buffer in waiting:
                 waiting.remove(buffer)
-                begun.append(Loop(View.whole(buffer), 0.0))
+                begun.append(Loop(BufferView.whole(buffer), 0.0))
         adds = tuple(not (first and v.buffer in stored) for v, first in zip(_added_to(statement), firsts[number]))
         if isinstance(statement, AttentionGradient):
             statement = replace(statement, adds=adds)

@@ -4,7 +4,7 @@ import math
 
 from fasticl.backends.compiler.scalars import SCALARS
 from fasticl.backends.compiler.statements import Loop
-from fasticl.backends.compiler.values import Op, Value, View, views_in
+from fasticl.backends.compiler.values import BufferView, Expression, Op, views_in
 
 _RUN = 48  # tokens between sums over the lanes: enough to spread their cost, and few enough to stay in the L1 cache
 
@@ -36,21 +36,21 @@ class LoopCode:
         heads = "".join(f"for (ptrdiff_t i{axis} = 0; i{axis} < {self.sizes[axis]}; i{axis}++) " for axis in axes)
         return f"{heads}{{ {inner} }}"
 
-    def _element(self, view: View, shifts: dict[int, str], pointer: int | None = None) -> str:
+    def _element(self, view: BufferView, shifts: dict[int, str], pointer: int | None = None) -> str:
         moving = [(axis, stride) for axis, stride in enumerate(view.strides) if stride and self.sizes[axis] > 1]
         terms = [f"(i{axis}{shifts.get(axis, '')}) * {stride}" for axis, stride in moving]
         return f"p{self.operands.index(view, 1) if pointer is None else pointer}[{' + '.join(terms) or 0}]"
 
-    def _compute(self, value: Value, shifts: dict[int, str]) -> tuple[str, str]:
+    def _compute(self, value: Expression, shifts: dict[int, str]) -> tuple[str, str]:
         """Lines that compute each distinct part of a value once, and the name of the result."""
-        names: dict[Value, str] = {}
+        names: dict[Expression, str] = {}
         lines: list[str] = []
 
-        def name(part: Value) -> str:
+        def name(part: Expression) -> str:
             if part not in names:
                 if isinstance(part, Op):
                     code = SCALARS[part.name].code.format(*map(name, part.arguments))
-                elif isinstance(part, View):
+                elif isinstance(part, BufferView):
                     code = self._element(part, shifts) if part.buffer.lanes else f"splat({self._element(part, shifts)})"
                 else:
                     code = f"splat({literal(part)})"
@@ -61,7 +61,7 @@ class LoopCode:
         result = name(value)
         return " ".join(lines), result
 
-    def _store(self, value: Value, shifts: dict[int, str]) -> str:
+    def _store(self, value: Expression, shifts: dict[int, str]) -> str:
         lines, result = self._compute(value, shifts)
         one = "" if self.loop.out.buffer.lanes else "[0]"
         return f"{lines} {self._element(self.loop.out, shifts, 0)} {'+=' if self.loop.adds else '='} {result}{one};"
@@ -69,24 +69,24 @@ class LoopCode:
     def _looked_up(self) -> str:
         """Lane by lane. An index that is out of range is a fault."""
         loop = self.loop
-        assert isinstance(loop.value, View)
+        assert isinstance(loop.value, BufferView)
 
-        def scalar(view: View, pointer: int | None = None) -> str:
+        def scalar(view: BufferView, pointer: int | None = None) -> str:
             return self._element(view, {}, pointer) + ("[lane]" if view.buffer.lanes else "")
 
         outer = [axis for axis in self.axes if any(index.strides[axis] for _, index in loop.picks)]
         places = " ".join(
-            f"ptrdiff_t i{a} = place({scalar(index)}, {self.sizes[a]}, fault);" for a, index in loop.picks
+            f"ptrdiff_t i{a} = checked_index({scalar(index)}, {self.sizes[a]}, fault);" for a, index in loop.picks
         )
         move = f"{scalar(loop.out, 0)} {'+=' if loop.adds else '='} {scalar(loop.value)};"
         lanes = "LANES" if any(view.buffer.lanes for view in self.operands) else 1
         inner = self._over([axis for axis in self.axes if axis not in outer], move)
         return self._over(outer, f"for (int lane = 0; lane < {lanes}; lane++) {{ {places} {inner} }}")
 
-    def _own_axis(self, factor: Value, other: Value) -> int | None:
+    def _own_axis(self, factor: Expression, other: Expression) -> int | None:
         """The longest kept axis that only this factor depends on."""
 
-        def depends(value: Value, axis: int) -> bool:
+        def depends(value: Expression, axis: int) -> bool:
             return any(view.strides[axis] for view in views_in(value))
 
         own = [axis for axis in self.kept if depends(factor, axis) and not depends(other, axis)]
@@ -160,5 +160,5 @@ class LoopCode:
         return f"for (int begin = 0; begin < {length}; begin += {run}) {{ {end} {code} }}"
 
 
-def _has_lanes(value: Value) -> bool:
+def _has_lanes(value: Expression) -> bool:
     return any(view.buffer.lanes for view in views_in(value))

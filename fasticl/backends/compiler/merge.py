@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from fasticl.backends.compiler.statements import Loop, Statement
-from fasticl.backends.compiler.values import TOTAL, Buffer, View
+from fasticl.backends.compiler.values import TOTAL, Buffer, BufferView
 
 _FEWEST = 4  # loops that are worth merging. One with this many terms to each sum is left as it is
 _ANY = Buffer(0)
@@ -45,7 +45,7 @@ def _side_by_side(statements: list[Statement], fixed: Collection[Buffer]) -> lis
                 joined = Buffer(row * len(free), lanes=True, pinned=True)
                 places |= {buffer: (joined, row * number) for number, buffer in enumerate(free)}
 
-    def moved(view: View) -> View:
+    def moved(view: BufferView) -> BufferView:
         buffer, start = places.get(view.buffer, (view.buffer, 0))
         return replace(view, buffer=buffer, offset=start + view.offset)
 

@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from fasticl.backends.compiler.statements import Attention, Dropout, Loop, Statement
-from fasticl.backends.compiler.values import Buffer, Mask, View
+from fasticl.backends.compiler.statements import AttentionStatement, DropoutStatement, Loop, Statement
+from fasticl.backends.compiler.values import Buffer, BufferView, Mask
 
 
 class Masks(defaultdict[Buffer, Mask]):
@@ -26,17 +26,17 @@ def _within(whole: range, part: range) -> range:
 
 
 def _narrowed(statement: Statement, live: Mask) -> Statement:
-    if isinstance(statement, Attention):
+    if isinstance(statement, AttentionStatement):
         queries, (heads, tokens, _) = _hull(live, 1), statement.k.sizes
         q, out = statement.q.sliced(1, queries), statement.out.sliced(1, queries)
-        kept = Attention.room(heads, len(queries), tokens)
+        kept = AttentionStatement.room(heads, len(queries), tokens)
         return replace(statement, q=q, out=out, queries=_within(statement.queries, queries), kept=kept)
-    if isinstance(statement, Dropout):
+    if isinstance(statement, DropoutStatement):
         rows = _hull(live, 0)
         return replace(statement, out=statement.out.sliced(0, rows), rows=_within(statement.rows, rows))
     if isinstance(statement, Loop):
         for axis in (axis for axis, size in enumerate(live.shape) if size > 1):
-            statement = statement.mapped(partial(View.sliced, axis=axis, kept=_hull(live, axis)))
+            statement = statement.mapped(partial(BufferView.sliced, axis=axis, kept=_hull(live, axis)))
     return statement
 
 

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from fasticl.backends.compiler.recorder import Recorder, RefusedError
 from fasticl.backends.compiler.scalars import equal, exp, greater, log, sigmoid, sqrt, stop, where
-from fasticl.backends.compiler.values import View, apply
+from fasticl.backends.compiler.values import BufferView, apply
 
 Rule = Callable[..., None]  # takes the recorder, the op's real result, and its arguments
-Axes = int | Sequence[int] | None
+AxisList = int | Sequence[int] | None
 
 
 def _truncate(x: Any) -> Any:
@@ -22,13 +22,13 @@ def _truncate(x: Any) -> Any:
 
 def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode is None:
-        return a / b if isinstance(a, View) else apply("divide", a, b)
+        return a / b if isinstance(a, BufferView) else apply("divide", a, b)
     return apply("quotient", a, b) if rounding_mode == "floor" else _truncate(apply("divide", a, b))
 
 
 def _multiply(a: Any, b: Any) -> Any:
     """A product of the inputs alone may be exactly on a step that follows, as t * 0.1 - 0.5 is for a token t."""
-    is_weighted = any(isinstance(factor, View) and factor.buffer.weighted for factor in (a, b))
+    is_weighted = any(isinstance(factor, BufferView) and factor.buffer.weighted for factor in (a, b))
     return a * b if is_weighted else apply("exact_product", a, b)
 
 
@@ -37,7 +37,7 @@ def _round(x: Any, decimals: int = 0) -> Any:
 
 
 def _power(x: Any, exponent: Any) -> Any:
-    if isinstance(exponent, View) or not isinstance(x, View):
+    if isinstance(exponent, BufferView) or not isinstance(x, BufferView):
         return apply("power", x, exponent)
     if exponent in (1, 2, 3, 4):
         return math.prod([x] * int(exponent))  # type: ignore[type-var]
@@ -200,28 +200,28 @@ def _with_vector(r: Recorder, out: Tensor, a: Tensor, b: Tensor) -> None:
     r.write(out[..., None], r.view(a) * r.view(b))
 
 
-def _collapsed(x: Tensor, axes: Axes) -> list[int]:
+def _collapsed(x: Tensor, axes: AxisList) -> list[int]:
     """The shape of a reduction that keeps its axes. With none named, it is over all."""
     axes = [axes] if isinstance(axes, int) else axes or range(x.ndim)
     return [1 if axis in axes or axis - x.ndim in axes else size for axis, size in enumerate(x.shape)]
 
 
-def _reduce(r: Recorder, x: Tensor, axes: Axes, value: Any, largest: bool = False) -> Any:
+def _reduce(r: Recorder, x: Tensor, axes: AxisList, value: Any, largest: bool = False) -> Any:
     return r.view(r.stored(_collapsed(x, axes), stop(value) if largest else value, x.shape, largest=largest))
 
 
-def _mean(r: Recorder, x: Tensor, axes: Axes, value: Any, correction: float = 0) -> Any:
+def _mean(r: Recorder, x: Tensor, axes: AxisList, value: Any, correction: float = 0) -> Any:
     kept = _collapsed(x, axes)
     return r.view(r.stored(kept, _reduce(r, x, axes, value) / (x.numel() // math.prod(kept) - correction)))
 
 
-def _moments(r: Recorder, x: Tensor, axes: Axes, correction: float = 0) -> tuple[Any, Any]:
+def _moments(r: Recorder, x: Tensor, axes: AxisList, correction: float = 0) -> tuple[Any, Any]:
     mean = _mean(r, x, axes, r.view(x))
     centred = r.view(x) - stop(mean)  # the variance is least at the mean, so has no slope along it
     return mean, _mean(r, x, axes, centred * centred, correction)
 
 
-def _winners(r: Recorder, x: Tensor, axes: Axes, sign: int) -> tuple[Any, Any]:
+def _winners(r: Recorder, x: Tensor, axes: AxisList, sign: int) -> tuple[Any, Any]:
     """Whether each element of sign * x is the largest, and that. Both sides of the comparison are stored."""
     signed = r.view(r.stored(x.shape, stop(r.view(x)) * sign))
     signed.buffer.pinned = True
@@ -229,7 +229,7 @@ def _winners(r: Recorder, x: Tensor, axes: Axes, sign: int) -> tuple[Any, Any]:
     return equal(signed, largest), largest
 
 
-def _extreme(r: Recorder, x: Tensor, axes: Axes, sign: int) -> Any:
+def _extreme(r: Recorder, x: Tensor, axes: AxisList, sign: int) -> Any:
     """Ties share the gradient."""
     wins, largest = _winners(r, x, axes, sign)
     return apply("valued", largest * sign, _reduce(r, x, axes, where(wins, r.view(x), 0)) / _reduce(r, x, axes, wins))
@@ -241,13 +241,13 @@ def _first_extreme(r: Recorder, x: Tensor, axis: int | None, sign: int) -> Any:
     return -_reduce(r, x, axis, where(_winners(r, x, axis, sign)[0], places, -math.inf), largest=True)
 
 
-def _log_sum_exp(r: Recorder, x: Tensor, axes: Axes) -> Any:
+def _log_sum_exp(r: Recorder, x: Tensor, axes: AxisList) -> Any:
     largest = _reduce(r, x, axes, _clamp(r.view(x), -3e38), largest=True)  # a row may be all masked
     return largest + log(_reduce(r, x, axes, exp(r.view(x) - largest)))
 
 
 def _reduction(
-    function: Callable[..., Any], r: Recorder, out: Tensor, x: Tensor, dim: Axes = None, keepdim: bool = False,
+    function: Callable[..., Any], r: Recorder, out: Tensor, x: Tensor, dim: AxisList = None, keepdim: bool = False,
     dtype: Any = None, **named: Any,
 ) -> None:  # fmt: skip
     r.write(out.view(_collapsed(x, dim)), function(r, x, dim, **named))
@@ -282,7 +282,7 @@ RULES.update(max=partial(_max, sign=1), min=partial(_max, sign=-1))
 
 
 @_rule("linalg_vector_norm")
-def _norm(r: Recorder, out: Tensor, x: Tensor, order: float = 2, dim: Axes = None, *_: Any, **named: Any) -> None:
+def _norm(r: Recorder, out: Tensor, x: Tensor, order: float = 2, dim: AxisList = None, *_: Any, **named: Any) -> None:
     if order not in (1, 2):
         raise RefusedError(f"a norm of order {order}")
     total = _reduce(r, x, dim, apply("abs", r.view(x)) if order == 1 else r.view(x) * r.view(x))
@@ -308,7 +308,7 @@ def _log_softmax(r: Recorder, out: Tensor, x: Tensor, dim: int, *_: Any) -> None
     r.write(out, shifted - r.view(r.stored(_collapsed(x, dim), log(_reduce(r, x, dim, exp(shifted))))))
 
 
-def _normed(r: Recorder, x: Tensor, axes: Axes, eps: float) -> Any:
+def _normed(r: Recorder, x: Tensor, axes: AxisList, eps: float) -> Any:
     mean, variance = _moments(r, x, axes)
     return (r.view(x) - mean) * r.view(r.stored(_collapsed(x, axes), apply("rsqrt", variance + eps)))
 

@@ -7,23 +7,23 @@ from fasticl.backends.compiler.fuse import fuse
 from fasticl.backends.compiler.gradient import begin_sums, differentiate, keep_costly, without_stops
 from fasticl.backends.compiler.merge import merge
 from fasticl.backends.compiler.narrow import narrow, prune
-from fasticl.backends.compiler.statements import Attention, Loop, Program, Statement, Traced
-from fasticl.backends.compiler.values import Buffer, View
+from fasticl.backends.compiler.statements import AttentionStatement, Loop, Program, Statement, Traced
+from fasticl.backends.compiler.values import Buffer, BufferView
 
 
-def _views(statement: Statement) -> list[View]:
+def _views(statement: Statement) -> list[BufferView]:
     return [*statement.reads, *statement.writes]
 
 
 def _clears(statement: Statement) -> bool:
     out = statement.writes[0]
-    return statement == Loop(View.whole(out.buffer), 0.0)
+    return statement == Loop(BufferView.whole(out.buffer), 0.0)
 
 
 def _spread(statements: list[Statement]) -> list[Statement]:
     """Leaves a gap after each row, since with a stride of a power of two a column lands in one set of the cache."""
 
-    def fits(view: View, row: int) -> bool:
+    def fits(view: BufferView, row: int) -> bool:
         return view.offset % row + sum(stride % row * (size - 1) for stride, size in view.moves) < row
 
     views = defaultdict(set)
@@ -38,7 +38,7 @@ def _spread(statements: list[Statement]) -> list[Statement]:
                 rows[buffer] = row
                 break
 
-    def spread(view: View) -> View:
+    def spread(view: BufferView) -> BufferView:
         if not (row := rows.get(view.buffer)):
             return view
         strides = tuple(stride + stride // row for stride in view.strides)
@@ -78,8 +78,8 @@ def allocate(program: Program) -> tuple[int, int]:
 
     A buffer with lanes takes the lowest room that is free from its first use to its last, which keeps a step in cache.
     """
-    loss = [View.whole(program.output), View.whole(program.d_output)]
-    steps = [[View.whole(program.input)], *map(_views, program.forward), loss, *map(_views, program.backward)]
+    loss = [BufferView.whole(program.output), BufferView.whole(program.d_output)]
+    steps = [[BufferView.whole(program.input)], *map(_views, program.forward), loss, *map(_views, program.backward)]
     steps += map(_views, (*program.prepare, *program.finish))
     spans: dict[Buffer, tuple[int, int]] = {}
     last = {}
@@ -106,7 +106,7 @@ def allocate(program: Program) -> tuple[int, int]:
             if last.get(view.buffer) == number:
                 taken.pop(view.buffer, None)
     # Attention takes keys four at a time, so it may read three rows past the last.
-    rows = [view.strides[1] for step in program.forward if isinstance(step, Attention) for view in step.reads]
+    rows = [view.strides[1] for step in program.forward if isinstance(step, AttentionStatement) for view in step.reads]
     return vectors + 3 * max(rows, default=0), floats
 
 

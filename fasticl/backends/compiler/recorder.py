@@ -14,10 +14,10 @@ from torch import Tensor
 
 from fasticl.backends.compiler.scalars import learns, rough, where
 from fasticl.backends.compiler.statements import Loop, Statement
-from fasticl.backends.compiler.values import Buffer, Mask, Value, View, map_views, views_in
+from fasticl.backends.compiler.values import Buffer, BufferView, Expression, Mask, map_views, views_in
 from fasticl.inspection.data_flow import storage_of
 
-_MOST_STATEMENTS = 50_000
+_MAX_STATEMENTS = 50_000
 
 
 class RefusedError(Exception):
@@ -28,8 +28,8 @@ def _elements(tensor: Tensor) -> int:
     return tensor.untyped_storage().nbytes() // tensor.element_size()
 
 
-def _view(tensor: Tensor, buffer: Buffer) -> View:
-    return View(buffer, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
+def _view(tensor: Tensor, buffer: Buffer) -> BufferView:
+    return BufferView(buffer, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
 
 
 class Recorder:
@@ -43,7 +43,7 @@ class Recorder:
     def buffer_of(self, tensor: Any) -> Buffer | None:
         return self._buffers.get(storage_of(tensor)) if isinstance(tensor, Tensor) and tensor.numel() else None
 
-    def bind(self, tensor: Tensor, **kind: Any) -> View:
+    def bind(self, tensor: Tensor, **kind: Any) -> BufferView:
         """Gives the tensor's storage a new buffer."""
         if tensor.is_complex() or (tensor.is_floating_point() and tensor.dtype != torch.float32):
             raise RefusedError(str(tensor.dtype).removeprefix("torch."))
@@ -51,7 +51,7 @@ class Recorder:
         self._alive.append(tensor)
         return _view(tensor, buffer)
 
-    def view(self, tensor: Tensor) -> View:
+    def view(self, tensor: Tensor) -> BufferView:
         """To read."""
         if buffer := self.buffer_of(tensor):
             if buffer in self._settled:
@@ -60,7 +60,7 @@ class Recorder:
         distinct = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())].detach().float()
         data = distinct.contiguous().numpy().tobytes()
         buffer = self.constants.setdefault(data, Buffer(distinct.numel(), home="constants"))
-        return View.whole(buffer, *(distinct.shape or (1,))).broadcast(tuple(tensor.shape) or (1,))
+        return BufferView.whole(buffer, *(distinct.shape or (1,))).broadcast(tuple(tensor.shape) or (1,))
 
     def value(self, given: Any) -> Any:
         """A tensor as a view, or as a number if it is constant and the same all over. Anything else as it is."""
@@ -71,11 +71,11 @@ class Recorder:
         return self.view(given)
 
     def add(self, statement: Statement) -> None:
-        if len(self.statements) == _MOST_STATEMENTS:
-            raise RefusedError(f"more than {_MOST_STATEMENTS:,} ops")
+        if len(self.statements) == _MAX_STATEMENTS:
+            raise RefusedError(f"more than {_MAX_STATEMENTS:,} ops")
         self.statements.append(statement)
 
-    def write(self, out: Tensor, value: Value, over: Sequence[int] = (), **how: Any) -> None:
+    def write(self, out: Tensor, value: Expression, over: Sequence[int] = (), **how: Any) -> None:
         """out = value. Where they broadcast to more than `out`, or `over` does, the value is summed."""
         if not out.numel():
             return
@@ -88,7 +88,7 @@ class Recorder:
         target.buffer.learns |= out.is_floating_point() and learns(value)
         self.add(loop)
 
-    def stored(self, shape: Sequence[int], value: Value, over: Sequence[int] = (), **how: Any) -> Tensor:
+    def stored(self, shape: Sequence[int], value: Expression, over: Sequence[int] = (), **how: Any) -> Tensor:
         """`write`, to a new tensor."""
         out = torch.zeros(tuple(shape))
         self.write(out, value, over, **how)
@@ -104,7 +104,7 @@ class Recorder:
         picks = tuple(enumerate((self.view(index[widened]).broadcast(sizes) for index in indices.values()), out.ndim))
         self.write(out[widened], replace(read, sizes=sizes, strides=tuple(strides)), picks=picks)
 
-    def overwrite(self, target: Tensor, value: Value) -> None:
+    def overwrite(self, target: Tensor, value: Expression) -> None:
         """An op in place. What has been read or computed must stay, so the storage may move to a new buffer."""
         old, whole = self.buffer_of(target), target.as_strided((_elements(target),), (1,), 0)
         if old and old.home == "params":

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from fasticl.backends.compiler.values import Op, Value, View, apply, parts
+from fasticl.backends.compiler.values import BufferView, Expression, Op, apply, parts
 
 where, greater, equal, stop = (partial(apply, name) for name in ("where", "greater", "equal", "stop"))
 exp, log, sqrt, sigmoid = (partial(apply, name) for name in ("exp", "log", "sqrt", "sigmoid"))
@@ -17,7 +17,7 @@ class Scalar(NamedTuple):
     costly: bool = False
 
 
-def _larger(g: Any, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
+def _larger(g: Any, y: Expression, a: Expression, b: Expression) -> tuple[Expression, Expression]:
     tie = where(equal(a, b), 0.5 * g, 0)
     return where(greater(a, b), g, tie), where(greater(b, a), g, tie)
 
@@ -33,9 +33,9 @@ SCALARS = {
     "valued": Scalar("{}", lambda g, y, value, sloped: (None, g)),  # the first's value, with the second's gradient
     "within": Scalar("within({}, {}, {}, fault)"),
     "divide": Scalar("{} / {}", lambda g, y, a, b: (g / b, -(g / b) * y), costly=True),
-    "greater": Scalar("truth({} > {})"),
-    "at_least": Scalar("truth({} >= {})"),
-    "equal": Scalar("truth({} == {})"),
+    "greater": Scalar("mask_to_float({} > {})"),
+    "at_least": Scalar("mask_to_float({} >= {})"),
+    "equal": Scalar("mask_to_float({} == {})"),
     "floor": Scalar("round_down({})"),
     "round": Scalar("round_to_even({})"),
     "quotient": Scalar("floor_quotient({}, {})", costly=True),
@@ -57,7 +57,7 @@ SCALARS = {
     ),
     "sigmoid": Scalar("1.f / (1.f + exponential(-{}))", lambda g, y, x: (g * y * (1 - y),), costly=True),
     "softplus": Scalar("softplus({})", lambda g, y, x: (g * sigmoid(x),), costly=True),
-    "tanh": Scalar("exact_tangent({})", lambda g, y, x: (g * (1 - y * y),), costly=True),
+    "tanh": Scalar("exact_tanh({})", lambda g, y, x: (g * (1 - y * y),), costly=True),
     "erf": Scalar("error_function({})", lambda g, y, x: (g * (2 / math.sqrt(math.pi)) * exp(-(x * x)),), costly=True),
     "sin": Scalar("sine({})", lambda g, y, x: (g * apply("cos", x),), costly=True),
     "cos": Scalar("cosine({})", lambda g, y, x: (-g * apply("sin", x),), costly=True),
@@ -65,37 +65,37 @@ SCALARS = {
 _ROUGH = set("rsqrt exp expm1 log log1p power sigmoid softplus tanh erf sin cos".split())  # noqa: SIM905
 
 
-def rough(value: Value) -> bool:
+def rough(value: Expression) -> bool:
     """Whether its last bits may not be PyTorch's."""
     return any(
-        part.name in _ROUGH if isinstance(part, Op) else isinstance(part, View) and part.buffer.rough
+        part.name in _ROUGH if isinstance(part, Op) else isinstance(part, BufferView) and part.buffer.rough
         for part in parts(value)
     )
 
 
-def learns(value: Value) -> bool:
+def learns(value: Expression) -> bool:
     if isinstance(value, Op):
         return SCALARS[value.name].slopes is not None and any(map(learns, value.arguments))
-    return isinstance(value, View) and value.buffer.learns
+    return isinstance(value, BufferView) and value.buffer.learns
 
 
-def costly(value: Value) -> bool:
+def costly(value: Expression) -> bool:
     return any(isinstance(part, Op) and SCALARS[part.name].costly for part in parts(value))
 
 
-def derivatives(value: Value, gradient: Value, result: Value) -> dict[View, Value]:
+def derivatives(value: Expression, gradient: Expression, result: Expression) -> dict[BufferView, Expression]:
     """The chain rule: what each view in `value` gets of `gradient`. `result` stands for the value itself."""
-    owed: dict[Value, Any] = {value: gradient}
+    owed: dict[Expression, Any] = {value: gradient}
     for part in reversed(list(dict.fromkeys(_inside_out(value)))):  # each after all that use it
         if isinstance(part, Op) and part in owed and (slopes := SCALARS[part.name].slopes):
             shares = slopes(owed[part], result if part == value else part, *part.arguments)
             for argument, share in zip(part.arguments, shares):
                 if share is not None and learns(argument):
                     owed[argument] = owed[argument] + share if argument in owed else share
-    return {part: share for part, share in owed.items() if isinstance(part, View) and part.buffer.learns}
+    return {part: share for part, share in owed.items() if isinstance(part, BufferView) and part.buffer.learns}
 
 
-def _inside_out(value: Value) -> Iterator[Value]:
+def _inside_out(value: Expression) -> Iterator[Expression]:
     for argument in value.arguments if isinstance(value, Op) else ():
         yield from _inside_out(argument)
     yield value

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
-from fasticl.backends.compiler.values import TOTAL, Buffer, Value, View, map_views, views_in
+from fasticl.backends.compiler.values import TOTAL, Buffer, BufferView, Expression, map_views, views_in
 
-Change = Callable[[View], View]
+Change = Callable[[BufferView], BufferView]
 
 
 @dataclass(frozen=True)
@@ -18,19 +18,19 @@ class Loop:
     If `out` is shared and a read has lanes, the lanes are summed too.
     """
 
-    out: View
-    value: Value
-    finish: Value = TOTAL
+    out: BufferView
+    value: Expression
+    finish: Expression = TOTAL
     largest: bool = False  # the largest value, in place of the sum
     adds: bool = False  # to what `out` holds
-    picks: tuple[tuple[int, View], ...] = ()  # axes that are looked up, not looped over. `value` is then a view
+    picks: tuple[tuple[int, BufferView], ...] = ()  # axes that are looked up, not looped over. `value` is then a view
 
     @property
-    def reads(self) -> list[View]:
+    def reads(self) -> list[BufferView]:
         return views_in(self.value, self.finish, *(index for _, index in self.picks))
 
     @property
-    def writes(self) -> list[View]:
+    def writes(self) -> list[BufferView]:
         return [self.out]
 
     @property
@@ -52,70 +52,70 @@ class Loop:
 
 
 @dataclass(frozen=True)
-class Dropout:
+class DropoutStatement:
     """Fills `out` [rows, columns] with 0 or 1 / (1 - rate)."""
 
-    out: View
+    out: BufferView
     rate: float
     site: int
     rows: range  # those of the whole mask that `out` has
 
     @property
-    def reads(self) -> list[View]:
+    def reads(self) -> list[BufferView]:
         return []
 
     @property
-    def writes(self) -> list[View]:
+    def writes(self) -> list[BufferView]:
         return [self.out]
 
-    def mapped(self, change: Change) -> "Dropout":
+    def mapped(self, change: Change) -> "DropoutStatement":
         return replace(self, out=change(self.out))
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionStatement:
     """attention.h. Views are [heads, tokens, size], with lanes and with neighbouring features."""
 
-    q: View
-    k: View
-    v: View
-    out: View
-    kept: View  # its weights, for the backward pass
+    q: BufferView
+    k: BufferView
+    v: BufferView
+    out: BufferView
+    kept: BufferView  # its weights, for the backward pass
     queries: range  # the tokens that `q` and `out` are at
     rate: float
     site: int
 
     @staticmethod
-    def room(heads: int, queries: int, tokens: int) -> View:
+    def room(heads: int, queries: int, tokens: int) -> BufferView:
         """For that many of AttentionHead."""
-        return View.whole(Buffer(heads * queries * (-(-tokens // 4) * 4 + 2), lanes=True, pinned=True))
+        return BufferView.whole(Buffer(heads * queries * (-(-tokens // 4) * 4 + 2), lanes=True, pinned=True))
 
     @property
-    def reads(self) -> list[View]:
+    def reads(self) -> list[BufferView]:
         return [self.q, self.k, self.v]
 
     @property
-    def writes(self) -> list[View]:
+    def writes(self) -> list[BufferView]:
         return [self.out, self.kept]
 
-    def mapped(self, change: Change) -> "Attention":
+    def mapped(self, change: Change) -> "AttentionStatement":
         return replace(self, q=change(self.q), k=change(self.k), v=change(self.v), out=change(self.out))
 
 
 @dataclass(frozen=True)
 class AttentionGradient:
-    forward: Attention
-    d_out: View
-    grads: tuple[View, ...]  # of v, q and k: the order in which they are written
-    scratch: tuple[View, View]
+    forward: AttentionStatement
+    d_out: BufferView
+    grads: tuple[BufferView, ...]  # of v, q and k: the order in which they are written
+    scratch: tuple[BufferView, BufferView]
     adds: tuple[bool, ...] = (True, True, True)
 
     @property
-    def reads(self) -> list[View]:
+    def reads(self) -> list[BufferView]:
         return [*self.forward.reads, *self.forward.writes, self.d_out]
 
     @property
-    def writes(self) -> list[View]:
+    def writes(self) -> list[BufferView]:
         return [*self.grads, *self.scratch]
 
     def mapped(self, change: Change) -> "AttentionGradient":
@@ -123,7 +123,7 @@ class AttentionGradient:
         return replace(self, forward=self.forward.mapped(change), d_out=change(self.d_out), grads=grads)
 
 
-Statement: TypeAlias = Loop | Dropout | Attention | AttentionGradient
+Statement: TypeAlias = Loop | DropoutStatement | AttentionStatement | AttentionGradient
 
 
 class Traced(NamedTuple):

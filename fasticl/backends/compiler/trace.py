@@ -9,16 +9,16 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fasticl.backends.compiler.exact import LARGEST_WHOLE, guarded, refuse_inexact
+from fasticl.backends.compiler.exact import MAX_EXACT_INTEGER, guarded, refuse_inexact
 from fasticl.backends.compiler.ops import RULES
 from fasticl.backends.compiler.recorder import Recorder, RefusedError
 from fasticl.backends.compiler.scalars import stop
-from fasticl.backends.compiler.statements import Attention, Dropout, Traced
-from fasticl.backends.compiler.values import View
+from fasticl.backends.compiler.statements import AttentionStatement, DropoutStatement, Traced
+from fasticl.backends.compiler.values import BufferView
 from fasticl.inspection.data_flow import ON_THE_HOST, READS_SHAPE, READS_VALUES, UNFILLED, is_view
 from fasticl.interception.calls import Intercept
 from fasticl.interception.running import running
-from fasticl.stacking.model_spec import Model
+from fasticl.stacking.model_spec import ModelSpec
 
 
 @cache
@@ -92,7 +92,7 @@ class _Ops(TorchDispatchMode):
         return result
 
 
-class _Calls(Intercept):
+class _TracedCalls(Intercept):
     """Keeps dropout and causal attention whole, and sees what passes ATen by."""
 
     def __init__(self, ops: _Ops) -> None:
@@ -106,7 +106,7 @@ class _Calls(Intercept):
 
     def drop(self, x: Tensor, rate: float, site: int) -> Tensor:
         mask = torch.ones(x.shape[1:])
-        self._recorder.add(Dropout(self._recorder.bind(mask, lanes=True), rate, site, range(len(mask))))
+        self._recorder.add(DropoutStatement(self._recorder.bind(mask, lanes=True), rate, site, range(len(mask))))
         return x * mask
 
     def attend_causally(self, q: Tensor, k: Tensor, v: Tensor, rate: float, site: int) -> Tensor:
@@ -120,18 +120,18 @@ class _Calls(Intercept):
         written = self._recorder.bind(
             out, lanes=True, weighted=True, learns=any(view.buffer.learns for view in (queries, keys, values))
         )
-        kept = Attention.room(heads, tokens, tokens)
-        self._recorder.add(Attention(queries, keys, values, written, kept, range(tokens), rate, site))
+        kept = AttentionStatement.room(heads, tokens, tokens)
+        self._recorder.add(AttentionStatement(queries, keys, values, written, kept, range(tokens), rate, site))
         return out[None]
 
-    def _in_lanes(self, x: Tensor) -> View:
+    def _in_lanes(self, x: Tensor) -> BufferView:
         copy = torch.zeros(x.shape)
         view = self._recorder.bind(copy, lanes=True)
         self._recorder.write(copy, self._recorder.value(x))
         return view
 
 
-def trace(model: Model, module: nn.Module, training: bool) -> Traced:
+def trace(model: ModelSpec, module: nn.Module, training: bool) -> Traced:
     recorder, layout, start = Recorder(), model.layout, 0
     for name, shape, _ in model.parameters:
         parameter = module.get_parameter(name)
@@ -139,13 +139,13 @@ def trace(model: Model, module: nn.Module, training: bool) -> Traced:
         if parameter.numel():
             recorder.bind(parameter, learns=True, weighted=True, home="params", start=start)
         start += torch.Size(shape).numel()
-    if layout.symbols and layout.features > LARGEST_WHOLE:
-        raise RefusedError(f"whole numbers past {LARGEST_WHOLE:,}")
+    if layout.symbols and layout.features > MAX_EXACT_INTEGER:
+        raise RefusedError(f"whole numbers past {MAX_EXACT_INTEGER:,}")
     inputs = model.examples(1).clone()
     first = recorder.bind(inputs, lanes=True, pinned=True)
     ops = _Ops(recorder)
     plain_recurrence = torch.backends.mkldnn.flags(False, allow_tf32=None)  # oneDNN's LSTM is one opaque op
-    with running(module, training), torch.enable_grad(), plain_recurrence, _Calls(ops) as calls, ops:
+    with running(module, training), torch.enable_grad(), plain_recurrence, _TracedCalls(ops) as calls, ops:
         outputs = calls.read(module, inputs, layout)[0].clone(memory_format=torch.contiguous_format)
     kept = torch.zeros(outputs.shape)
     last = recorder.bind(kept, lanes=True, pinned=True)

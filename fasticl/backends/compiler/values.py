@@ -26,33 +26,33 @@ class Buffer:
 
 
 class _Arithmetic:
-    def __add__(self, other: "Value") -> "Value":
+    def __add__(self, other: "Expression") -> "Expression":
         return apply("add", self, other)
 
-    def __sub__(self, other: "Value") -> "Value":
+    def __sub__(self, other: "Expression") -> "Expression":
         return apply("subtract", self, other)
 
-    def __rsub__(self, other: "Value") -> "Value":
+    def __rsub__(self, other: "Expression") -> "Expression":
         return apply("subtract", other, self)
 
-    def __mul__(self, other: "Value") -> "Value":
+    def __mul__(self, other: "Expression") -> "Expression":
         return apply("multiply", self, other)
 
-    def __truediv__(self, other: "Value") -> "Value":
+    def __truediv__(self, other: "Expression") -> "Expression":
         has_exact_inverse = isinstance(other, int | float) and abs(math.frexp(other)[0]) == 0.5
         return self * (1 / other) if has_exact_inverse else apply("divide", self, other)  # type: ignore[operator]
 
-    def __rtruediv__(self, other: "Value") -> "Value":
+    def __rtruediv__(self, other: "Expression") -> "Expression":
         return apply("divide", other, self)
 
-    def __neg__(self) -> "Value":
+    def __neg__(self) -> "Expression":
         return apply("negate", self)
 
     __radd__, __rmul__ = __add__, __mul__
 
 
 @dataclass(frozen=True)
-class View(_Arithmetic):
+class BufferView(_Arithmetic):
     """In a loop, every view has the loop's sizes, and a stride of 0 along an axis that it does not depend on."""
 
     buffer: Buffer
@@ -61,7 +61,7 @@ class View(_Arithmetic):
     strides: tuple[int, ...]
 
     @classmethod
-    def whole(cls, buffer: Buffer, *sizes: int) -> "View":
+    def whole(cls, buffer: Buffer, *sizes: int) -> "BufferView":
         """A buffer in row-major order; by default, flat."""
         sizes = sizes or (buffer.size,)
         return cls(buffer, 0, sizes, tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))))
@@ -94,23 +94,23 @@ class View(_Arithmetic):
         sizes = [size if stride else 1 for size, stride in zip(self.sizes, self.strides)]
         return np.ndarray(sizes, bool, mask, self.offset, self.strides)
 
-    def on(self, buffer: Buffer) -> "View":
-        return View(buffer, self.offset, self.sizes, self.strides)
+    def on(self, buffer: Buffer) -> "BufferView":
+        return BufferView(buffer, self.offset, self.sizes, self.strides)
 
-    def broadcast(self, sizes: tuple[int, ...]) -> "View":
+    def broadcast(self, sizes: tuple[int, ...]) -> "BufferView":
         strides = [stride if size > 1 else 0 for size, stride in zip(self.sizes, self.strides)]
-        return View(self.buffer, self.offset, sizes, (*[0] * (len(sizes) - len(strides)), *strides))
+        return BufferView(self.buffer, self.offset, sizes, (*[0] * (len(sizes) - len(strides)), *strides))
 
-    def sliced(self, axis: int, kept: range) -> "View":
+    def sliced(self, axis: int, kept: range) -> "BufferView":
         sizes, strides = list(self.sizes), list(self.strides)
         sizes[axis], strides[axis] = len(kept), strides[axis] * kept.step
-        return View(self.buffer, self.offset + kept.start * self.strides[axis], tuple(sizes), tuple(strides))
+        return BufferView(self.buffer, self.offset + kept.start * self.strides[axis], tuple(sizes), tuple(strides))
 
-    def split(self, axis: int, inner: int) -> "View":
+    def split(self, axis: int, inner: int) -> "BufferView":
         sizes, strides = list(self.sizes), list(self.strides)
         sizes[axis : axis + 1] = sizes[axis] // inner, inner
         strides.insert(axis, strides[axis] * inner)
-        return View(self.buffer, self.offset, tuple(sizes), tuple(strides))
+        return BufferView(self.buffer, self.offset, tuple(sizes), tuple(strides))
 
 
 @dataclass(frozen=True)
@@ -118,23 +118,23 @@ class Op(_Arithmetic):
     """One of scalars.SCALARS, on values."""
 
     name: str
-    arguments: "tuple[Value, ...]" = ()
+    arguments: "tuple[Expression, ...]" = ()
 
 
-Value: TypeAlias = View | Op | float
+Expression: TypeAlias = BufferView | Op | float
 TOTAL = Op("total")  # in a loop's `finish`: what it has summed
 
 
-def apply(name: str, *given: object) -> Value:
+def apply(name: str, *given: object) -> Expression:
     """An op, unless it does nothing."""
-    arguments = tuple(value if isinstance(value, View | Op) else float(value) for value in given)  # type: ignore[arg-type]
+    arguments = tuple(value if isinstance(value, BufferView | Op) else float(value) for value in given)  # type: ignore[arg-type]
     neutral = {"add": 0.0, "subtract": 0.0, "multiply": 1.0}.get(name)
     if neutral is not None and arguments[1] == neutral:
         return arguments[0]
     return Op(name, arguments)
 
 
-def parts(value: Value) -> Iterator[Value]:
+def parts(value: Expression) -> Iterator[Expression]:
     """The value, and all that it is made of."""
     yield value
     if isinstance(value, Op):
@@ -142,11 +142,11 @@ def parts(value: Value) -> Iterator[Value]:
             yield from parts(argument)
 
 
-def views_in(*values: Value) -> list[View]:
-    return list(dict.fromkeys(part for value in values for part in parts(value) if isinstance(part, View)))
+def views_in(*values: Expression) -> list[BufferView]:
+    return list(dict.fromkeys(part for value in values for part in parts(value) if isinstance(part, BufferView)))
 
 
-def rewrite(value: Value, change: Callable[[Value], Value | None]) -> Value:
+def rewrite(value: Expression, change: Callable[[Expression], Expression | None]) -> Expression:
     """Replaces each outermost part for which `change` has an answer."""
     changed = change(value)
     if changed is not None:
@@ -156,5 +156,5 @@ def rewrite(value: Value, change: Callable[[Value], Value | None]) -> Value:
     return value
 
 
-def map_views(value: Value, change: Callable[[View], Value]) -> Value:
-    return rewrite(value, lambda part: change(part) if isinstance(part, View) else None)
+def map_views(value: Expression, change: Callable[[BufferView], Expression]) -> Expression:
+    return rewrite(value, lambda part: change(part) if isinstance(part, BufferView) else None)

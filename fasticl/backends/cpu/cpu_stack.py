@@ -10,12 +10,12 @@ from torch import Tensor
 
 from fasticl.backends.compiler.build import compiled
 from fasticl.backends.cpu.shared_prefix import Sharing, joined, sharing_of
-from fasticl.backends.fast_path import FastPath, Settings, no_model_path, optimiser_path, task_path
+from fasticl.backends.fast_path import FastPath, Settings, optimiser_path, task_path, why_no_model_path
 from fasticl.backends.stack import Engine, Stack, optimiser_settings
-from fasticl.errors import FasticlError
+from fasticl.errors import BackendError
 from fasticl.grid.cell import Cell
-from fasticl.optimisers.base import State
-from fasticl.stacking.extra_state import Rest
+from fasticl.optimisers.base import TrainingState
+from fasticl.stacking.extra_state import ExtraState
 from fasticl.tasks.hcg import training_tables
 from fasticl.tasks.prompts import Prompts
 from fasticl.tasks.random import Random
@@ -106,7 +106,7 @@ OPTIMISERS = {
 
 def shape_of(cell: Cell, sharing: Sharing | None = None) -> Shape:
     """A hand-written body where there is one, and otherwise the compiled module. Only the first can share a prefix."""
-    if no_model_path(MODELS, cell):
+    if why_no_model_path(MODELS, cell):
         shape = compiled(cell.model)
         assert isinstance(shape, Shape), f"{shape}, so `choose` picks another back end"
         return shape
@@ -123,7 +123,7 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except build.BuildError as error:
-        raise FasticlError(f"{error}.") from error
+        raise BackendError(f"{error}.") from error
 
 
 @_explained()
@@ -143,7 +143,7 @@ class CpuStack(Stack):
     source = NativeRandom
 
     @staticmethod
-    def obstacle() -> str | None:
+    def why_unavailable() -> str | None:
         try:
             build.check()
         except build.BuildError as error:
@@ -151,24 +151,26 @@ class CpuStack(Stack):
         return None
 
     @staticmethod
-    def no_fast_path(cell: Cell) -> str | None:
-        return no_model_path(MODELS, cell)
+    def why_no_fast_path(cell: Cell) -> str | None:
+        return why_no_model_path(MODELS, cell)
 
     @classmethod
     def refusal(cls, cell: Cell) -> str | None:
-        found = cls.no_fast_path(cell) and compiled(cell.model)
+        found = cls.why_no_fast_path(cell) and compiled(cell.model)
         return found if isinstance(found, str) else None
 
     @classmethod
     def key(cls, cell: Cell) -> tuple[Any, ...]:
-        return cls.no_fast_path(cell), optimiser_path(OPTIMISERS, cell)
+        return cls.why_no_fast_path(cell), optimiser_path(OPTIMISERS, cell)
 
     def __init__(self, engine: Engine, cell: Cell, size: int) -> None:
         super().__init__(engine, cell, size)
         self._fused_optimiser = optimiser_path(OPTIMISERS, cell)
         self._muon = self.model.hidden_matrices if self._fused_optimiser and self._fused_optimiser.has_muon else []
-        self._dropout = 0.0 if self.no_fast_path(cell) else dict(self.model.settings).get("dropout", 0.0)
-        self._can_share = not (self.no_fast_path(cell) or self._dropout)  # each prompt drops its own parts of a prefix
+        self._dropout = 0.0 if self.why_no_fast_path(cell) else dict(self.model.settings).get("dropout", 0.0)
+        self._can_share = not (
+            self.why_no_fast_path(cell) or self._dropout
+        )  # each prompt drops its own parts of a prefix
         self._cell, self._kernels = cell, dict[Sharing | None, Kernel]()
         with self.timing("compiling"):
             build_samplers()
@@ -182,15 +184,17 @@ class CpuStack(Stack):
         if sharing not in self._kernels:
             with self.timing("compiling"), _explained():
                 shape = shape_of(self._cell, sharing)
-                self._kernels[sharing] = Kernel(shape, self._dropout, self._muon, self.model.facts.spared)
+                self._kernels[sharing] = Kernel(shape, self._dropout, self._muon, self.model.info.no_decay)
         return self._kernels[sharing]
 
-    def load(self, cells: Sequence[Cell], states: Sequence[State], rests: Sequence[Rest] = ()) -> None:
+    def load(
+        self, cells: Sequence[Cell], states: Sequence[TrainingState], extra_states: Sequence[ExtraState] = ()
+    ) -> None:
         super().load(cells, states)
         (self._cell,), (state,) = cells, states
-        self._state = State(*(buffer.clone() for buffer in state))
+        self._state = TrainingState(*(buffer.clone() for buffer in state))
 
-    def state(self, index: int) -> State:
+    def state(self, index: int) -> TrainingState:
         return self._state
 
     def _predict(self, index: int, inputs: Tensor, step: int | None) -> Tensor:
@@ -200,7 +204,7 @@ class CpuStack(Stack):
         return (task_path(TASKS, cell) or super()._draw_fresh)(cell, steps)
 
     def _prepare(self, block: range) -> None:
-        prompts, self._rates = self.draw(self._cell, self.data_steps(block)), self.rates(self._cell, block)
+        prompts, self._rates = self.draw(self._cell, self.data_steps(block)), self.learning_rates(self._cell, block)
         sharing = self._sharing(prompts)
         self._prompts = joined(prompts, self.layout, sharing) if sharing else prompts
         self._kernel = self._kernel_for(sharing)
@@ -216,8 +220,8 @@ class CpuStack(Stack):
         if not self._fused_optimiser:
             return torch.stack([self._plain_step(step, rate) for step, rate in zip(steps, rates)])[None]
         hyper = Hyper(
-            mean_rate=1 - cell["beta1"],
-            square_rate=1 - cell["beta2"],
+            one_minus_beta1=1 - cell["beta1"],
+            one_minus_beta2=1 - cell["beta2"],
             is_sgd=not self._fused_optimiser.has_moments,
             **{name: cell[name] for name in ("eps", "weight_decay", "clip")},
         )
@@ -233,8 +237,8 @@ class CpuStack(Stack):
         batch = self._batches(range(step, step + 1))
         loss, grads = self._kernel.gradients(self._state.params, *batch, self._cell["seed"], step)
         optimiser = self._cell.optimiser(
-            self.model.hidden_matrices, self.model.facts.spared, **optimiser_settings(self.cells)
+            self.model.hidden_matrices, self.model.info.no_decay, **optimiser_settings(self.cells)
         )
-        stacked = State(*(buffer[None] for buffer in self._state))
+        stacked = TrainingState(*(buffer[None] for buffer in self._state))
         norm = optimiser.update(stacked, grads[None], rate.view(1, 1), torch.tensor(step))
         return loss.where(norm[0, 0].isfinite(), torch.nan)

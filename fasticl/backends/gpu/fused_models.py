@@ -11,24 +11,24 @@ from torch import Tensor
 from torch.nn.functional import layer_norm
 
 from fasticl.backends.fast_path import FastPath
-from fasticl.backends.stack import Engine, Voice
+from fasticl.backends.stack import Engine, Logger
 from fasticl.grid.cell import Cell
 from fasticl.grid.machine import cores
 from fasticl.process import seeded
-from fasticl.stacking.model_spec import Counters, Parameter, Weights, size_of, views_of
+from fasticl.stacking.model_spec import DropoutCounters, ParameterSpec, Weights, size_of, views_of
 from fasticl.tasks.prompts import Layout
 from fasticl_kernels import attention, blocks, checks, layers, ssm
 from fasticl_kernels.cpu.build import cache_folder
 from fasticl_kernels.philox import Dropout
 
-_LEAST_TUNED_WIDTH = 64  # a narrower model has trained by the time its tiles are tuned
+_MIN_TUNED_WIDTH = 64  # a narrower model has trained by the time its tiles are tuned
 _TUNED_STREAM = 1 << 24  # numbers in the residual stream of the stack that is timed
 
 
 class Body(NamedTuple):
     """The layers between a model's two ends."""
 
-    run: Callable[[Cell, torch.dtype, Tensor, Tensor, Counters | None], Tensor]
+    run: Callable[[Cell, torch.dtype, Tensor, Tensor, DropoutCounters | None], Tensor]
     too_large: Callable[[Cell], str | None]
 
 
@@ -42,13 +42,13 @@ def _norm(weights: Weights, name: str, x: Tensor) -> Tensor:
     return layer_norm(x, x.shape[-1:]) * gain + shift
 
 
-def _dropout(cell: Cell, counters: Counters | None, site: int, in_tests: bool = False) -> Dropout | None:
+def _dropout(cell: Cell, counters: DropoutCounters | None, site: int, in_tests: bool = False) -> Dropout | None:
     if counters and cell["dropout"] and (counters.training or in_tests):
         return Dropout(cell["dropout"], counters.seeds, counters.step, site)
     return None
 
 
-def _transformer(cell: Cell, dtype: torch.dtype, flat: Tensor, x: Tensor, counters: Counters | None) -> Tensor:
+def _transformer(cell: Cell, dtype: torch.dtype, flat: Tensor, x: Tensor, counters: DropoutCounters | None) -> Tensor:
     x = layers.dropout(x, _dropout(cell, counters, 0) if cell["embed_dropout"] else None)
     if not blocks.takes(x.shape[2], cell["width"], cell["heads"], dtype):
         return _layer_by_layer(cell, dtype, cell.model.views(flat), x, counters)
@@ -58,7 +58,9 @@ def _transformer(cell: Cell, dtype: torch.dtype, flat: Tensor, x: Tensor, counte
     return blocks.flat_blocks(x, cell["heads"], hidden, cell["activation"], dtype, *dropouts, flat, span)
 
 
-def _layer_by_layer(cell: Cell, dtype: torch.dtype, weights: Weights, x: Tensor, counters: Counters | None) -> Tensor:
+def _layer_by_layer(
+    cell: Cell, dtype: torch.dtype, weights: Weights, x: Tensor, counters: DropoutCounters | None
+) -> Tensor:
     def pair(layer: int, name: str) -> tuple[Tensor, Any]:
         weight = weights[f"blocks.{layer}.{name}.weight"]
         return weight if name.endswith("norm") else weight.to(dtype), weights.get(f"blocks.{layer}.{name}.bias")
@@ -73,7 +75,7 @@ def _layer_by_layer(cell: Cell, dtype: torch.dtype, weights: Weights, x: Tensor,
     return x
 
 
-def _mamba(cell: Cell, dtype: torch.dtype, flat: Tensor, x: Tensor, counters: Counters | None) -> Tensor:
+def _mamba(cell: Cell, dtype: torch.dtype, flat: Tensor, x: Tensor, counters: DropoutCounters | None) -> Tensor:
     weights, residual = cell.model.views(flat), cell["block"] == "residual"
     for layer in range(cell["layers"]):
         w = {name.removeprefix(f"blocks.{layer}.mixer."): value for name, value in weights.items()}
@@ -132,7 +134,7 @@ class _Apart(torch.autograd.Function):
         return whole, None, None
 
 
-def _ends(cell: Cell) -> tuple[list[Parameter], list[Parameter]]:
+def _ends(cell: Cell) -> tuple[list[ParameterSpec], list[ParameterSpec]]:
     """The parameters before the blocks, and those after them."""
     runs = groupby(cell.model.parameters, lambda parameter: parameter.name.startswith("blocks."))
     before, after = (list(run) for in_blocks, run in runs if not in_blocks)
@@ -160,7 +162,7 @@ def _read_out(weights: Weights, x: Tensor) -> Tensor:
     return _project(x, weight) + bias[:, None, None]
 
 
-def forward(cell: Cell, dtype: torch.dtype, flat: Tensor, inputs: Tensor, counters: Counters | None) -> Tensor:
+def forward(cell: Cell, dtype: torch.dtype, flat: Tensor, inputs: Tensor, counters: DropoutCounters | None) -> Tensor:
     """The embedding and the read-out around a body, whose matrices are multiplied in `dtype`."""
     first, last = _ends(cell)
     flat, before, after = _Apart.apply(flat, size_of(first), cell.model.size - size_of(last))
@@ -169,19 +171,19 @@ def forward(cell: Cell, dtype: torch.dtype, flat: Tensor, inputs: Tensor, counte
     return _read_out(views_of(last, after), x[:, :, cell.layout.read])
 
 
-def tune(cell: Cell, engine: Engine, voice: Voice) -> None:
+def tune(cell: Cell, engine: Engine, logger: Logger) -> None:
     """Fit the tiles of the cell's kernels to this card, or read what was fitted before. Call it before a step is built.
 
     The stack that is timed has one layer, and a number of models that follows from one model's shape.
     """
-    if engine.device != "cuda" or cell["model"] != "transformer" or cell["width"] < _LEAST_TUNED_WIDTH:
+    if engine.device != "cuda" or cell["model"] != "transformer" or cell["width"] < _MIN_TUNED_WIDTH:
         return
     from fasticl_kernels.gpu import autotune, build
 
-    follow = partial(voice.counting, what="Building kernels to tune")
+    follow = partial(logger.track, what="Building kernels to tune")
     with seeded(0):
         make_work = partial(one_layer_step, cell, engine)
-        autotune.tune(make_work, cache_folder() / "tiles", partial(build.build, threads=cores(), follow=follow))
+        autotune.tune(make_work, cache_folder() / "tiles", partial(build.build, threads=cores(), progress=follow))
 
 
 def one_layer_step(cell: Cell, engine: Engine, models: int | None = None) -> Callable[[], object]:
@@ -194,7 +196,7 @@ def one_layer_step(cell: Cell, engine: Engine, models: int | None = None) -> Cal
 
     @torch.enable_grad()
     def step() -> object:
-        out = _transformer(one_layer, engine.dtype, flat, x, Counters(seeds, seeds.new_zeros(())))
+        out = _transformer(one_layer, engine.dtype, flat, x, DropoutCounters(seeds, seeds.new_zeros(())))
         return torch.autograd.grad(out, [x, flat], out.detach())
 
     return step

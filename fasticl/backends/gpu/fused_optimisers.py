@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fasticl.backends.fast_path import FastPath
 from fasticl.optimisers.adamw import AdamW
-from fasticl.optimisers.base import Matrix, Optimiser, State
+from fasticl.optimisers.base import Matrix, Optimiser, TrainingState
 from fasticl.optimisers.muon import Muon
 from fasticl_kernels import adamw, muon
 
@@ -22,8 +22,8 @@ def _is_small(matrix: Matrix) -> bool:
 
 
 class _FusedAdamW(AdamW):
-    def update(self, state: State, grads: Tensor, lr: Tensor, step: Tensor) -> Tensor:
-        return adamw.adamw(state.params, grads, state.mean, state.square, _hyper(self), lr[:, 0], step)[:, None]
+    def update(self, state: TrainingState, grads: Tensor, lr: Tensor, step: Tensor) -> Tensor:
+        return adamw.adamw(state.params, grads, state.exp_avg, state.exp_avg_sq, _hyper(self), lr[:, 0], step)[:, None]
 
 
 @dataclass
@@ -41,7 +41,7 @@ class _FusedMuon(Muon):
         small = torch.tensor(list(filter(_is_small, hidden)), dtype=torch.int64)
         return {"in_matrices": in_matrices, "small_matrices": small.view(-1, 3)}
 
-    def update(self, state: State, grads: Tensor, lr: Tensor, step: Tensor) -> Tensor:
+    def update(self, state: TrainingState, grads: Tensor, lr: Tensor, step: Tensor) -> Tensor:
         params, mean, square = state
         hyper = _hyper(self)
         norm = adamw.adamw(params, grads, mean, square, hyper, lr[:, 0], step, self.in_matrices)

@@ -4,7 +4,7 @@ from functools import partial
 from typing import NamedTuple
 
 from fasticl.backends.memory import is_out_of_memory
-from fasticl.backends.stack import Engine, Voice
+from fasticl.backends.stack import Engine, Logger
 from fasticl.grid.machine import cores
 from fasticl_kernels import checks
 from fasticl_kernels.calls import Call
@@ -26,20 +26,20 @@ class _Passed(NamedTuple):
 _passed: set[_Passed] = set()
 
 
-def build_cases(cases: list[Case], voice: Voice) -> None:
+def build_cases(cases: list[Case], logger: Logger) -> None:
     from fasticl_kernels.gpu import build, launch
 
     with launch.record() as launches:
         for case in cases:
             checks.results(case.name, OPS[case.name][0], example(*case, "meta"))
-    build.build(launches, cores(), partial(voice.counting, what="Building kernels"))
+    build.build(launches, cores(), partial(logger.track, what="Building kernels"))
 
 
-def _fault(cases: list[Case], engine: Engine, voice: Voice) -> str | None:
+def _fault(cases: list[Case], engine: Engine, logger: Logger) -> str | None:
     from fasticl_kernels.gpu import build, tuning
 
     cases = [case for case in cases if _Passed(case, repr(tuning.tuned)) not in _passed]
-    build_cases(cases, voice)
+    build_cases(cases, logger)
     for case in cases:
         try:
             check = checks.check(case, engine.device)
@@ -53,16 +53,16 @@ def _fault(cases: list[Case], engine: Engine, voice: Voice) -> str | None:
     return None
 
 
-def check_calls(calls: list[Call], engine: Engine, voice: Voice) -> None:
+def check_calls(calls: list[Call], engine: Engine, logger: Logger) -> None:
     """Raises WrongKernelError unless all that these calls launch is right, with wgmma or else without."""
     if not (cases := cases_like(calls, _SEQUENCES.get(engine.device, 1))):
         return
     from fasticl_kernels.gpu import build
 
-    fault = _fault(cases, engine, voice)
+    fault = _fault(cases, engine, logger)
     if fault and build.avoid_wgmma():
-        voice.say(f"Building the kernels again without Hopper's wgmma instructions: {fault}.")
+        logger.log(f"Building the kernels again without Hopper's wgmma instructions: {fault}.")
         _passed.clear()
-        fault = _fault(cases, engine, voice)
+        fault = _fault(cases, engine, logger)
     if fault:
         raise WrongKernelError(f"{fault}. Please report the output of `fasticl doctor`")

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fasticl.backends.fast_path import FastPath, no_model_path, optimiser_path, task_path
+from fasticl.backends.fast_path import FastPath, optimiser_path, task_path, why_no_model_path
 from fasticl.backends.fused_calls import FusedAttention
 from fasticl.backends.gpu import fused_models
 from fasticl.backends.gpu.fused_optimisers import OPTIMISERS
 from fasticl.backends.reference import FlatForward, ReferenceStack
-from fasticl.backends.stack import Engine, FusedSampler, Samplers, Voice
+from fasticl.backends.stack import Engine, FusedSampler, Logger, Samplers
 from fasticl.backends.stacked_evaluation import draw_together, has_sampler
 from fasticl.grid import machine
 from fasticl.grid.cell import Cell
@@ -25,7 +25,7 @@ from fasticl.tasks.evaluation import Chunk
 from fasticl.tasks.hcg import PAPER_TRAIN_CLASSES, training_tables
 from fasticl.tasks.random import Random
 from fasticl_kernels import cap, hcg, random
-from fasticl_kernels.calls import Call, listing
+from fasticl_kernels.calls import Call, record_calls
 from fasticl_kernels.hcg_tokens import stack_tables
 from fasticl_kernels.sphere import band_table
 
@@ -87,45 +87,45 @@ class TritonStack(ReferenceStack):
     source, samplers = TritonRandom, Samplers.KERNELS
 
     @staticmethod
-    def obstacle() -> str | None:
+    def why_unavailable() -> str | None:
         if importlib.util.find_spec("triton") is None:
             return "Triton is not installed (pip install triton)"
         if interpreting():
             return None
         if not torch.cuda.is_available():
             return "there is no CUDA GPU (TRITON_INTERPRET=1 runs the kernels, slowly, without one)"
-        return machine.kernel_obstacle()
+        return machine.why_no_triton_kernels()
 
     @staticmethod
-    def no_fast_path(cell: Cell) -> str | None:
-        return no_model_path(fused_models.MODELS, cell) or fused_models.too_large(cell)
+    def why_no_fast_path(cell: Cell) -> str | None:
+        return why_no_model_path(fused_models.MODELS, cell) or fused_models.too_large(cell)
 
     @classmethod
     def key(cls, cell: Cell) -> tuple[Any, ...]:
         sampler = task_path(TASKS, cell)
         sizes = _hcg_sizes(cell) if sampler is _hcg else None
-        return cls.no_fast_path(cell), optimiser_path(OPTIMISERS, cell), sampler, sizes
+        return cls.why_no_fast_path(cell), optimiser_path(OPTIMISERS, cell), sampler, sizes
 
     @classmethod
     def compiles(cls, cell: Cell) -> bool:
-        return not cls.no_fast_path(cell) or super().compiles(cell)
+        return not cls.why_no_fast_path(cell) or super().compiles(cell)
 
     @classmethod
-    def tune(cls, engine: Engine, cell: Cell, voice: Voice) -> None:
-        if not cls.no_fast_path(cell):
-            fused_models.tune(cell, engine, voice)
+    def tune(cls, engine: Engine, cell: Cell, logger: Logger) -> None:
+        if not cls.why_no_fast_path(cell):
+            fused_models.tune(cell, engine, logger)
 
     @classmethod
     def calls(cls, engine: Engine, cell: Cell, trains: bool) -> list[Call]:
         no_values = Chunk(cls.source, cell["seed"], 0, 1, torch.device("meta"))
-        with listing() as of_samplers:
+        with record_calls() as of_samplers:
             no_values.random().words(1)
             if has_sampler(cell.task):
                 draw_together([cell], None, no_values, cls.samplers)
         return of_samplers + super().calls(engine, cell, trains)
 
     def _pick_forward(self, cell: Cell) -> FlatForward:
-        if self.no_fast_path(cell):
+        if self.why_no_fast_path(cell):
             return super()._pick_forward(cell)
         return partial(fused_models.forward, cell, self.engine.dtype)
 
@@ -136,7 +136,7 @@ class TritonStack(ReferenceStack):
         )
 
     def _pick_optimiser(self, cell: Cell) -> type[Optimiser]:
-        fused = None if self.model.facts.spared else optimiser_path(OPTIMISERS, cell)  # those decay every weight
+        fused = None if self.model.info.no_decay else optimiser_path(OPTIMISERS, cell)  # those decay every weight
         return fused or cell.optimiser
 
     @classmethod

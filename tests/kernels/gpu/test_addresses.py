@@ -17,7 +17,7 @@ interpreter = pytest.importorskip("triton.runtime.interpreter")
 ONE_MODEL = Shape(models=1, batch=2, length=35, channels=20, rows=17)
 
 
-class Watch:
+class Callback:
     """One launch: which program wrote, and which read, each element of its tensors."""
 
     def __init__(self, tensors, programs, far):
@@ -52,7 +52,7 @@ def watches(device, monkeypatch):
 
     def watched_run(executor, *arguments, **constants):
         tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
-        seen.append(Watch(tensors, executor.grid[0], far=executor.fn.__name__ != "_random_words"))
+        seen.append(Callback(tensors, executor.grid[0], far=executor.fn.__name__ != "_random_words"))
         run(executor, *arguments, **constants)
         written = [writer >= 0 for _, writer, _ in seen[-1].tensors if (writer >= 0).any()]
         assert executor.fn.__name__ == "_muon" or all(map(np.all, written)), "a hole"  # Muon has only its matrices

@@ -14,13 +14,13 @@ from fasticl_kernels.gpu import autotune, tuning  # noqa: E402
 from fasticl_kernels.gpu.launch import record  # noqa: E402
 
 SHAPE = Shape(length=99, width=128, heads=8, hidden=512)
-REAL_CARD = autotune.card
+REAL_CARD = autotune.gpu_name
 
 
 @pytest.fixture(autouse=True)
 def made_up_card(monkeypatch):
     monkeypatch.setattr(tuning, "tuned", {})
-    monkeypatch.setattr(autotune, "card", lambda: "Card A")
+    monkeypatch.setattr(autotune, "gpu_name", lambda: "Card A")
     monkeypatch.delenv("FASTICL_AUTOTUNE", raising=False)
 
 
@@ -78,7 +78,7 @@ def test_it_times_again_when_the_result_on_disk_does_not_apply(tmp_path, monkeyp
     autotune.tune(work, tmp_path, list, likes_small_tiles)
     tuning.tuned.clear()
     if change == "card":
-        monkeypatch.setattr(autotune, "card", lambda: "Card B")
+        monkeypatch.setattr(autotune, "gpu_name", lambda: "Card B")
     if change == "triton":
         monkeypatch.setattr(triton, "__version__", "99.0")
     for path in tmp_path.iterdir() if change == "damaged" else ():
@@ -105,13 +105,13 @@ def test_tiles_that_do_not_fit_the_card_are_passed_over(tmp_path):
 
 
 def test_of_two_processes_that_tune_at_once_both_take_the_first_result(tmp_path):
-    assert autotune._keep(tmp_path / "choice.json", {"BLOCK_N": 16}) == {"BLOCK_N": 16}
-    assert autotune._keep(tmp_path / "choice.json", {"BLOCK_N": 32}) == {"BLOCK_N": 16}
+    assert autotune._write_once(tmp_path / "choice.json", {"BLOCK_N": 16}) == {"BLOCK_N": 16}
+    assert autotune._write_once(tmp_path / "choice.json", {"BLOCK_N": 32}) == {"BLOCK_N": 16}
 
 
 @pytest.mark.parametrize("obstacle", ["interpreter", "capture", "fake", "off"])
 def test_nothing_is_tuned_where_nothing_can_be_timed(tmp_path, monkeypatch, obstacle):
-    monkeypatch.setattr(autotune, "card", REAL_CARD)
+    monkeypatch.setattr(autotune, "gpu_name", REAL_CARD)
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     with FakeTensorMode() if obstacle == "fake" else torch.no_grad():
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
@@ -120,7 +120,7 @@ def test_nothing_is_tuned_where_nothing_can_be_timed(tmp_path, monkeypatch, obst
         monkeypatch.setenv("TRITON_INTERPRET", str(int(obstacle == "interpreter")))
         monkeypatch.setenv("FASTICL_AUTOTUNE", str(int(obstacle != "off")))
         autotune.tune(never, tmp_path, list, never)
-        assert (autotune.card() == "Card A") == (obstacle == "off")
+        assert (autotune.gpu_name() == "Card A") == (obstacle == "off")
     assert tuning.tuned == {}
 
 
