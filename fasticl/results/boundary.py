@@ -9,9 +9,16 @@ import numpy as np
 import pandas as pd
 
 from fasticl.results.cells import Cells
-from fasticl.results.crossing import curves_of, fits, heights
-from fasticl.results.median import median_interval
+from fasticl.results.crossing import Curve, curves_of, fits, heights
+from fasticl.results.median import SeedValue, median_interval
 from fasticl.results.table import Table
+
+
+class Gaps(NamedTuple):
+    """Whether other seeds of a line have cells below one seed's lowest cell, and above its highest."""
+
+    below: bool
+    above: bool
 
 
 class Criterion(NamedTuple):
@@ -33,10 +40,33 @@ class Criterion(NamedTuple):
         return self.higher_is_better if np.isclose(falling, rising) else bool(rising > falling)
 
 
-def _boundary_row(axis: str, points: pd.DataFrame, criterion: Criterion) -> dict[str, Any]:
+def _partial_seeds(cells: Cells, finished: pd.Index, axis: str, lines: pd.Series) -> dict[tuple[int, int], Gaps]:
+    """Finds the seeds whose finished cells stop short of an end of their line. The keys are (line, seed)."""
+    if axis == "step":
+        return {}
+    frame = cells.frame.loc[finished]
+    positions = frame[axis].astype(float).replace([-math.inf, math.inf], math.nan)
+    by_line, by_seed = positions.groupby(lines[finished]), positions.groupby([lines[finished], frame["seed"]])
+    below = by_seed.transform("min") > by_line.transform("min")
+    above = by_seed.transform("max") < by_line.transform("max")
+    return {(lines[cell], frame["seed"][cell]): Gaps(below[cell], above[cell]) for cell in finished[below | above]}
+
+
+def _crossing_of(curve: Curve, gaps: Gaps | None) -> SeedValue:
+    """Returns a seed's crossing, which is missing if it lies in a part of the line where the seed has no cells."""
+    value = curve.value()
+    if gaps and ((gaps.below and value.low == -math.inf) or (gaps.above and value.high == math.inf)):
+        return SeedValue.missing()
+    return value
+
+
+def _boundary_row(
+    axis: str, points: pd.DataFrame, criterion: Criterion, line: int, partial_seeds: dict[tuple[int, int], Gaps]
+) -> dict[str, Any]:
     """The median of the seeds' own crossings. That of their mean curve might be no seed's."""
     rising = criterion.rises(axis, points)
-    values = [curve.value() for curve in curves_of(axis, points, criterion.level, rising).values()]
+    curves = curves_of(axis, points, criterion.level, rising)
+    values = [_crossing_of(curve, partial_seeds.get((line, seed))) for seed, curve in curves.items()]
     (critical, low, high), improves = median_interval(values), rising == criterion.higher_is_better
     if math.isnan(critical):
         met = values[0].censored
@@ -49,7 +79,7 @@ def _boundary_row(axis: str, points: pd.DataFrame, criterion: Criterion) -> dict
 
 
 def _crossings(
-    cells: Cells, axis: str, scores: pd.DataFrame, criteria: dict[str, Criterion], over: list[str]
+    cells: Cells, axis: str, scores: pd.DataFrame, criteria: dict[str, Criterion], over: list[str], finished: pd.Index
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The criterion and the findings of each line: the cells that differ only in the axes `over`.
 
@@ -61,31 +91,38 @@ def _crossings(
     places = scores.index.get_level_values(1) if axis == "step" else cells.frame[axis][cell_indices]
     every = pd.DataFrame({"seed": cells.frame["seed"][cell_indices].to_numpy(), "place": places.to_numpy(float)})
     index, names, rows = [], [], []
-    for members in every.groupby(cells.groups(over)[cell_indices].to_numpy()).indices.values():
+    lines = cells.groups(over)
+    partial_seeds = _partial_seeds(cells, finished, axis, lines)
+    for line, members in every.groupby(lines[cell_indices].to_numpy()).indices.items():
         for name, criterion in criteria.items():
             own = scores[criterion.score].to_numpy()[members] if criterion.score in scores else math.nan
             points = every.iloc[members].assign(score=own, diverged=~np.isfinite(own))
             if points["place"][~points["diverged"] & np.isfinite(points["place"])].nunique() > 1:
                 index.append(cell_indices[members[0]])
                 names.append(name)
-                rows.append(_boundary_row(axis, points, criterion))
+                rows.append(_boundary_row(axis, points, criterion, line, partial_seeds))
     return pd.DataFrame({"criterion": names}, index), pd.DataFrame(rows, index, ["critical", "low", "high", "met"])
 
 
 def onset_table(cells: Cells, history: pd.DataFrame, criteria: dict[str, Criterion]) -> Table:
     """The step at which each cell by itself crosses each criterion."""
-    names, found = _crossings(cells, "step", history, criteria, [])
+    names, found = _crossings(cells, "step", history, criteria, [], cells.frame.index)
     return cells.table("onsets", names, ["criterion"], found[["critical", "met"]])
 
 
 def boundary_table(
-    cells: Cells, scores: pd.DataFrame, history: pd.DataFrame, criteria: dict[str, Criterion], along: Sequence[str]
+    cells: Cells,
+    scores: pd.DataFrame,
+    history: pd.DataFrame,
+    criteria: dict[str, Criterion],
+    along: Sequence[str],
+    finished: pd.Index,
 ) -> Table:
     """The critical value along each axis, for each place on the others, by each criterion."""
     parts = []
     for axis in along or ["step"]:  # with no axis, it still has its columns
         over, source = ["seed", axis], history if axis == "step" else scores
-        names, found = _crossings(cells, axis, source, criteria if along else {}, over)
+        names, found = _crossings(cells, axis, source, criteria if along else {}, over, finished)
         parts.append(cells.table("boundary", names, ["criterion"], found, over))
         parts[-1].frame.insert(0, "along", axis)
     parts = [part for part in parts if not part.frame.empty] or parts[:1]

@@ -190,7 +190,7 @@ class Results:
         scores = self.scores
         if self.schema.phases:
             scores = scores[~(self._unlearned & (scores[self.schema.phases[0][1]] < self.threshold))]
-        return boundary_table(self.cells, scores, self.gathered.history, self.criteria, self.along)
+        return boundary_table(self.cells, scores, self.gathered.history, self.criteria, self.along, self.scores.index)
 
     def onsets(self) -> Table:
         self.need_score()
