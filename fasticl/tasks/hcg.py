@@ -66,7 +66,7 @@ class Guidance(Task):
 
     axes = ("model",)
     learns_in_context = True
-    table_form = TableForm("test", "accuracy", by_step=True, criteria=(("id_error", 0.25),))
+    table_form = TableForm("test", "accuracy", by_step=True, criteria=(("id-class_error", 0.25),))
 
     def __post_init__(self) -> None:
         largest, asked = self.train_sizes[-1], span_range(self.test_sizes)[-1]
