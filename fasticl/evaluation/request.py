@@ -23,15 +23,12 @@ from fasticl.settings.schema import Columns
 from fasticl.settings.setting import MAX_CELLS, Setting, format_settings, option_name, pluralise, reject_unknown
 from fasticl.stacking.extra_state import ExtraState
 from fasticl.tasks.base import Task
-from fasticl.tasks.cap import OnCap
+from fasticl.tasks.eval_options import TaskEvalOptions
 from fasticl.tasks.evaluation import placeholder_predictor
 from fasticl.tasks.heads import Head
 from fasticl.tasks.prompts import Layout
-from fasticl.tasks.regression import Regression, RegressionCondition
 from fasticl.usercode.tracebacks import explain_user_errors
 
-_QUESTIONS = {setting.name: setting for setting in catalog.EVALUATION_SETTINGS}
-_SOURCES = ("delta", "tasks", "arc")
 _MAX_ROWS = 10 * MAX_CELLS
 _PROBE_ROOM = 4  # times the size of a trace: for the forward pass that makes it, and for the probe's own tensors
 _HEADS_BYTES = 1 << 29  # the built-in probe scores each prompt by itself, and so takes only this much at a time
@@ -48,15 +45,16 @@ class EvaluationRequest:
         self._ablations = Ablations(given.pop("ablate")) if "ablate" in given else None
         probe = Setting("probe", "text", "").one(given.pop("probe")) if "probe" in given else ""
         self._probe = probe and method_of(cells[0].task, probe)
-        self._baselines = tuple(given.pop("baselines"))
+        baselines = tuple(given.pop("baselines"))
         self._sweeps = _read_set(given.pop("set", {}), cells[0])
-        self._asked = _read_asked(given, cells)
-        if self._probe and self._asked:
-            other = option_name(next(iter(self._asked)))
+        tasks = [cell.task for cell in cells]
+        self._task_options = tasks[0].parse_eval_options(given, baselines, tasks, cells[0].pairing.task.name)
+        if self._probe and self._task_options.values:
+            other = option_name(next(iter(self._task_options.values)))
             raise SettingsError(
                 f"--probe uses prompts like the training ones, so leave out {other}. --set changes them."
             )
-        if math.prod(map(len, [cells, *self._sweeps.values(), *self._asked.values()])) > _MAX_ROWS:
+        if math.prod(map(len, [cells, *self._sweeps.values(), *self._task_options.values.values()])) > _MAX_ROWS:
             raise SettingsError(f"That is over {_MAX_ROWS:,} rows. Ask fewer questions at once.")
         self._changes = [dict(zip(self._sweeps, values)) for values in itertools.product(*self._sweeps.values())]
 
@@ -72,14 +70,8 @@ class EvaluationRequest:
             *(["step"] if self.steps else []),
             *(f"set_{name}" for name in self._sweeps),
             *(["ablate"] if self._ablations else []),
-            *(parts if self._probe else self._keys_of_tests(cells[0].task)),
+            *(parts if self._probe else self._task_options.key_columns(tasks[0])),
         ]
-
-    def _keys_of_tests(self, task: Task) -> list[str]:
-        names = list(self._asked)
-        if not any(source in names for source in _SOURCES):
-            names.insert(0, task.table_form.key)
-        return names + (["context"] if isinstance(task, Regression) and "context" not in names else [])
 
     def check_applicable(self) -> None:
         if self._ablations:
@@ -106,46 +98,30 @@ class EvaluationRequest:
             )
         return run_probe(task, self._probe, probe.chunks(size), stack.trace)
 
-    def _task(self, cell: Cell, change: Settings) -> tuple[Task, Layout]:
-        if not change and not isinstance(cell.task, Regression):
-            return cell.task, cell.layout
-        with explain_user_errors(type(cell.task), "sample"):
-            settings = cell.pairing.task.settings
-            task = cell.task.replace(**{name: settings[name].argument(value) for name, value in change.items()})
-            if isinstance(task, Regression) and not self._probe:
-                task = task.replace(examples=max(task.examples, max(self._asked.get("context", [0])) + 1))
-                task = task.replace(evaluated_on=tuple(self._questions(task, change)))
+    def _task(self, cell: Cell, change: Settings, options: TaskEvalOptions) -> tuple[Task, Layout]:
+        task, settings = cell.task, cell.pairing.task.settings
+        with explain_user_errors(type(task), "sample"):
+            if change:
+                task = task.replace(**{name: settings[name].argument(value) for name, value in change.items()})
+            if not self._probe:
+                task = options.apply(task, change)
+            if task is cell.task:
+                return task, cell.layout
             task.check_seed(cell["seed"])
             return task, task.layout()
 
-    def _questions(self, task: Regression, change: Settings) -> Iterator[RegressionCondition]:
-        usual = {
-            "context": task.examples - 1,
-            "baselines": self._baselines,
-            "test_pole_only": change.get("pole_only", False),
-        }
-        for source in (
-            [RegressionCondition()] if any(source in self._asked for source in _SOURCES) else task.default_conditions()
-        ):
-            for values in itertools.product(*self._asked.values()):
-                yield source._replace(**usual | dict(zip(self._asked, values)))
-
     def _check_fit(self, cell: Cell, change: Settings) -> None:
-        task, layout = self._task(cell, change)
+        task, layout = self._task(cell, change, self._task_options)
         if layout.io_shape != cell.layout.io_shape:
             raise SettingsError(
                 f"--set {format_settings(change)} changes the size of a token or of an output, which a model cannot."
             )
         if layout.tokens == cell.layout.tokens or cell.model.takes(layout):
             return
-        if isinstance(task, Regression) and "examples" not in change:
-            examples = cell.task_arguments["examples"]
-            cause = f"{cell['model']} has positions for {examples} examples, so --context goes up to {examples - 1}"
-        else:
-            cause = (
-                f"--set {format_settings(change)} makes {layout.tokens} tokens, and {cell['model']} has positions for "
-            )
-            cause += str(cell.layout.tokens)
+        cause = self._task_options.why_too_long(cell.task, cell["model"], change) or (
+            f"--set {format_settings(change)} makes {layout.tokens} tokens, and {cell['model']} has positions for "
+            f"{cell.layout.tokens}"
+        )
         raise SettingsError(f"{cause}. Models without learned positions take any length, as with --positions rope.")
 
     def rows(self, stack: Stack, step: int) -> Iterator[Columns]:
@@ -153,7 +129,7 @@ class EvaluationRequest:
         (cell,) = stack.cells
         ablations = self._ablations.of(self._heads[cell.model]) if self._ablations else [()]
         for change, ablation in itertools.product(self._changes, ablations):
-            results = self._answer(stack, *self._task(cell, change), ablation)
+            results = self._answer(stack, *self._task(cell, change, self._task_options), ablation)
             leading = ({"step": step} if self.steps else {}) | {f"set_{name}": value for name, value in change.items()}
             leading |= {"ablate": name_of(ablation)} if self._ablations else {}
             if count := max(map(len, results.values()), default=0):
@@ -168,10 +144,7 @@ class EvaluationRequest:
             if self._probe:
                 return self._probed(plain, task, prompts)
         results = task.evaluate(stack.predictor(0, prompts), layout).tables["results"]
-        if isinstance(task, Regression):  # it gives every field of a question, asked or not
-            measured = [name for name in results if name not in RegressionCondition._fields]
-            return {name: results[name] for name in (*self.keys, *measured) if name in results}
-        return results
+        return self._task_options.select_columns(task, results)
 
     def untrained_rows(self, cell: Cell, step: int) -> Iterator[Columns]:
         """The rows that a cell would give, from its untrained model."""
@@ -187,9 +160,7 @@ class EvaluationRequest:
 
     def _shown(self, cell: Cell, change: Settings) -> str:
         """A few of the tests' prompts, and their results with no model."""
-        task, layout = self._task(cell, change)
-        if isinstance(task, Regression):
-            task = task.replace(evaluated_on=tuple(question._replace(baselines=()) for question in task.evaluated_on))
+        task, layout = self._task(cell, change, dataclasses.replace(self._task_options, baselines=()))
         probe, seen = placeholder_predictor(layout, 16), []
 
         def predict(inputs: Tensor) -> Tensor:
@@ -214,27 +185,3 @@ def _read_set(given: Any, cell: Cell) -> dict[str, tuple[Any, ...]]:
     given = catalog.canonical(given, task.settings)
     reject_unknown(given, task.settings, f"--set: task {task.name} has no setting")
     return {name: task.settings[name].values(values) for name, values in given.items()}
-
-
-def _read_asked(given: Mapping[str, Any], cells: Sequence[Cell]) -> dict[str, tuple[Any, ...]]:
-    """The values of each question that only the regression tasks have."""
-    task = cells[0].task
-    if given and not isinstance(task, Regression):
-        raise SettingsError(
-            f"{option_name(next(iter(given)))} is a question for the built-in regression tasks. For "
-            f"{cells[0].pairing.task.name}, test under other values of its own settings, with --set KEY=VALUES."
-        )
-    given = {catalog.EVALUATION_ALIASES.get(name, name): value for name, value in catalog.canonical(given).items()}
-    reject_unknown(given, _QUESTIONS, "eval has no question")
-    asked = {name: setting.values(given[name]) for name, setting in _QUESTIONS.items() if name in given}
-    sources = [name for name in _SOURCES if name in asked]
-    if len(sources) > 1:
-        raise SettingsError(f"{' and '.join(map(option_name, sources))} each say where the tasks come from. Give one.")
-    if "delta" in asked and not isinstance(task, OnCap):
-        raise SettingsError("--delta needs a task that lives on a cap. Use --tasks fresh,pool.")
-    if "band_width" in asked and not (isinstance(task, OnCap) and sources in ([], ["delta"])):
-        raise SettingsError("--band-width needs --delta.")
-    has_pools = all(1 < cell.task_arguments.get("n", 0) < math.inf for cell in cells)
-    if "arc" in asked and not (isinstance(task, OnCap) and task.linear and has_pools):
-        raise SettingsError("--arc needs linear cap tasks, and every cell to have a finite pool of 2 or more (--n).")
-    return asked

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import inspect
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, dataclass_transform
@@ -12,7 +13,9 @@ from torch import Tensor
 
 from fasticl.errors import SettingsError, UserCodeError
 from fasticl.settings.schema import TableForm, Tables, free_name, named_scores
+from fasticl.settings.setting import option_name
 from fasticl.tasks import context
+from fasticl.tasks.eval_options import TaskEvalOptions
 from fasticl.tasks.evaluation import (
     Chunk,
     EvaluationBatch,
@@ -289,6 +292,20 @@ class Task:
             return context.measure_context(prompts, outputs, list(self._baselines(prompts, chunk).values()))
 
         return EvaluationBatch(prompts.packed, None, measure)
+
+    def parse_eval_options(
+        self, given: Mapping[str, Any], baselines: tuple[str, ...], tasks: Sequence["Task"], task_name: str
+    ) -> TaskEvalOptions:
+        """Parses and validates the options of `fasticl eval` that the general code does not know.
+
+        `tasks` has the task of each cell that will be evaluated, and `task_name` is the name that `--task` gave.
+        """
+        if given:
+            raise SettingsError(
+                f"{option_name(next(iter(given)))} is an option for the built-in regression tasks. For {task_name}, "
+                "evaluate under other values of its own settings, with --set KEY=VALUES."
+            )
+        return TaskEvalOptions()
 
     def check_seed(self, seed: int) -> None:
         """Raises SettingsError if the task cannot be made with this seed."""

@@ -2,18 +2,20 @@
 
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from fasticl.errors import SettingsError
 from fasticl.settings.schema import TableForm
 from fasticl.tasks.baselines import nearest_in_cap
 from fasticl.tasks.cap_posterior import cap_posterior_mean
 from fasticl.tasks.prompts import Layout, Prompts
 from fasticl.tasks.random import Random
-from fasticl.tasks.regression import Problem, Regression, RegressionCondition
+from fasticl.tasks.regression import Problem, Regression
+from fasticl.tasks.regression_conditions import RegressionCondition, RegressionEvalOptions
 from fasticl.tasks.spectrum import variances
 
 
@@ -35,6 +37,14 @@ class OnCap(Regression):
 
     def default_conditions(self) -> list[RegressionCondition]:
         return [RegressionCondition(delta=float(delta)) for delta in (*range(0, 175, self.band_step), 175)]
+
+    def _check_eval_options(self, options: RegressionEvalOptions, tasks: Sequence[Any]) -> None:
+        if "band_width" in options.values and options.sources not in ([], ["delta"]):
+            raise SettingsError("--band-width needs --delta.")
+        if "arc" in options.values and not (self.linear and all(1 < task.n < math.inf for task in tasks)):
+            raise SettingsError(
+                "--arc needs linear cap tasks, and every cell to have a finite pool of 2 or more (--n)."
+            )
 
     def prior_var(self) -> float:
         return 1 / self.dim

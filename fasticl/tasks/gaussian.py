@@ -10,7 +10,8 @@ from fasticl.errors import SettingsError
 from fasticl.settings.schema import TableForm
 from fasticl.tasks.prompts import Layout, Prompts
 from fasticl.tasks.random import Random
-from fasticl.tasks.regression import Regression, RegressionCondition
+from fasticl.tasks.regression import Regression
+from fasticl.tasks.regression_conditions import RegressionCondition
 
 
 class Raventos(Regression):

@@ -1,18 +1,21 @@
 """What the tasks share whose prompts are pairs (x, f(x) + noise)."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fasticl.errors import SettingsError
 from fasticl.tasks import baselines, context
 from fasticl.tasks.base import EvaluationResults, Task, weights
+from fasticl.tasks.eval_options import TaskEvalOptions
 from fasticl.tasks.evaluation import Chunk, EvaluationBatch, stack_rows
 from fasticl.tasks.prompts import Layout, Prompts
 from fasticl.tasks.random import Random
+from fasticl.tasks.regression_conditions import RegressionCondition, RegressionEvalOptions
 from fasticl.tasks.scoring import Totals
 from fasticl.tasks.spectrum import variances
 from fasticl_kernels.philox import Stream
@@ -20,25 +23,6 @@ from fasticl_kernels.philox import Stream
 AT_EVERY_X = slice(0, None, 2)
 MAX_LISTED_POOL = 1 << 22  # for dMMSE
 _SHARED_NUMBERS = 1 << 20  # the largest chunk of test prompts that is kept for other cells
-
-
-class RegressionCondition(NamedTuple):
-    """Where a test's prompts come from. catalog.QUESTIONS describes the fields; the defaults ask as in training."""
-
-    delta: float | None = None
-    band_width: float = 5.0
-    tasks: str = "pool"
-    arc: float | None = None
-    radius: float = 1.0
-    test_noise_var: float | None = None
-    test_pole_only: bool = False
-    context: int | None = None  # None measures at every x
-    baselines: tuple[str, ...] = ()
-
-    @property
-    def pooled(self) -> bool:
-        """Whether its tasks come from the training pool."""
-        return self.tasks == "pool" and self.delta is None
 
 
 class Problem(NamedTuple):
@@ -176,6 +160,22 @@ class Regression(Task):
             question: self.replace(evaluated_on=(question,))
             for question in self.evaluated_on or [*own, self.as_in_training()]
         }
+
+    def parse_eval_options(
+        self, given: Mapping[str, Any], baselines: tuple[str, ...], tasks: Sequence[Task], task_name: str
+    ) -> TaskEvalOptions:
+        options = RegressionEvalOptions.parse(given, baselines)
+        self._check_eval_options(options, tasks)
+        return options
+
+    def _check_eval_options(self, options: RegressionEvalOptions, tasks: Sequence[Any]) -> None:
+        """Refuses the options that only the cap tasks take."""
+        if "delta" in options.values:
+            raise SettingsError("--delta needs one of the cap tasks. For this task, use --tasks fresh,pool.")
+        if "band_width" in options.values:
+            raise SettingsError("--band-width needs --delta, which only the cap tasks take.")
+        if "arc" in options.values:
+            raise SettingsError("--arc needs linear cap tasks. For this task, use --tasks fresh,pool.")
 
     def draw_condition(self, chunk: Chunk) -> EvaluationBatch:
         (problem, tokens), seen = _test_prompts(self, chunk), self.evaluated_on[0].context
