@@ -40,6 +40,9 @@ from fasticl.tasks.scoring import Totals, distance, standard_metrics
 from fasticl.usercode.tracebacks import explain_user_errors, method_location
 from fasticl_kernels.philox import Stream
 
+# The documented class attributes that are never settings, even if a subclass annotates them.
+CLASS_ATTRIBUTES = ("phases", "otherwise", "threshold", "higher_is_better", "may_look_ahead", "learns_in_context")
+_NOT_SETTINGS = ("axes", *CLASS_ATTRIBUTES)  # `usercode.reachable` needs the same names, and cannot import this layer
 _COLUMNS = ("test", "position", "step", "seed", "model", "loss", "loss_se", "accuracy", "error")
 _MAX_NUMBERS = 1 << 27  # in one prompt and its outputs. A test holds sixteen prompts at a time
 
@@ -88,9 +91,8 @@ class Task:
     _trained: "Task | None" = None  # the task that the model was trained on, if this is a test of it
 
     def __init_subclass__(cls) -> None:
-        # A user who annotates these does not mean them as settings.
-        fixed = ("axes", "phases", "otherwise", "threshold", "higher_is_better", "may_look_ahead", "learns_in_context")
-        cls.__annotations__ = {name: kind for name, kind in inspect.get_annotations(cls).items() if name not in fixed}
+        annotations = inspect.get_annotations(cls)
+        cls.__annotations__ = {name: kind for name, kind in annotations.items() if name not in _NOT_SETTINGS}
         dataclass(cls, unsafe_hash=True, kw_only=True)
 
     def sample(self, rng: Random) -> Prompts:

@@ -7,14 +7,11 @@ import re
 from typing import Any
 
 from fasticl.errors import UserCodeError
-from fasticl.tasks.base import Task
+from fasticl.tasks.base import CLASS_ATTRIBUTES, Task
 from fasticl.usercode.tracebacks import is_installed, method_location, names_in, user_classes, user_methods
 
 _LOSS = re.compile(r"((compute|get|train|training|custom)_)?(loss|losses|criterion|objective)(_fn|_func|_function)?")
-_HOOKS = (
-    "tests", "test_on", "test_metrics", "test_baselines", "scores", "early_and_late", "phases", "otherwise",
-    "threshold", "higher_is_better", "may_look_ahead", "learns_in_context",
-)  # fmt: skip
+_HOOKS = ("tests", "test_on", "test_metrics", "test_baselines", "scores", "early_and_late", *CLASS_ATTRIBUTES)
 
 
 def _unused_members(cls: Any) -> list[str]:
