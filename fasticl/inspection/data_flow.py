@@ -1,4 +1,4 @@
-"""Follows the data through a module's ops: what each tensor is made from, and what the module does with its weights."""
+"""Follows data through a module's ATen ops, to find what each tensor depends on and how each weight is used."""
 
 import traceback
 from typing import Any, NamedTuple
@@ -14,13 +14,13 @@ ON_THE_HOST = "control flow or shapes that depend on data"
 READS_VALUES = ("_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select")
 READS_SHAPE = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
 UNFILLED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
-# The places of each product's two factors among its arguments.
+# The positions of each product's two factors among its arguments.
 _PRODUCTS = dict.fromkeys(("mm", "bmm", "mv", "convolution"), (0, 1)) | dict.fromkeys(("addmm", "baddbmm"), (1, 2))
 _LOOK_UPS = ("embedding", "_embedding_bag", "index", "index_select", "gather")
 
 
 def storage_of(tensor: Tensor) -> int:
-    """The same for a tensor and its views. 0 for one that has no memory of its own."""
+    """Return the address of a tensor's storage, which its views share, or 0 if it has no dense storage."""
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
 
 
@@ -34,95 +34,109 @@ def _op_and_line(name: str) -> str:
 
 
 class Provenance(NamedTuple):
-    """What a tensor is made from."""
+    """What a tensor was computed from. The operator `|` combines the provenance of an op's inputs."""
 
-    prompted: bool = False  # from the inputs
-    learned: bool = False  # from a parameter that may train
-    embedded: bool = False  # from the inputs, through a matrix or a table
-    matrices: frozenset[str] = frozenset()  # for one that is made from weights alone
-    last: frozenset[str] = frozenset()  # the matrices whose products reach it with no other in between
-    meetings: frozenset[tuple[int, str]] = frozenset()  # the ops behind it that mix a batch's sequences, numbered
+    from_inputs: bool = False  # whether it depends on the inputs
+    from_parameters: bool = False  # whether it depends on a parameter that requires a gradient
+    embedded: bool = False  # whether it depends on the inputs through a weight matrix or an embedding table
+    matrices: frozenset[str] = frozenset()  # the matrices that it was computed from, if it does not depend on inputs
+    last: frozenset[str] = frozenset()  # the matrices whose products reach it with no other matrix in between
+    batch_mixing: frozenset[tuple[int, str]] = frozenset()  # (order, description) of earlier ops that mix sequences
 
     def __or__(self, other: "Provenance") -> "Provenance":  # type: ignore[override]
-        return Provenance(*(ours | theirs for ours, theirs in zip(self, other)))  # type: ignore[operator]
+        return Provenance(*(first | second for first, second in zip(self, other)))  # type: ignore[operator]
 
 
 class DataFlow(TorchDispatchMode):
-    """It may watch several calls of one module. `batch` is a prime that divides none of the module's sizes."""
+    """Tracks the provenance of every tensor over one or more calls of a module.
+
+    `batch` must be a prime that divides none of the module's sizes. A tensor then has a batch axis exactly if `batch`
+    divides its number of elements.
+    """
 
     def __init__(self, module: nn.Module, batch: int) -> None:
         super().__init__()
         self._batch, self._parameters = batch, {storage_of(value): name for name, value in module.named_parameters()}
-        self._sources = {
+        self._provenance = {
             storage_of(value): Provenance(
-                learned=value.requires_grad, matrices=frozenset([name] if value.ndim > 1 else [])
+                from_parameters=value.requires_grad, matrices=frozenset([name] if value.ndim > 1 else [])
             )
             for name, value in module.named_parameters()
         }
-        self._alive: list[Any] = []  # so that no storage's address is used again
-        self._inner: set[str] = set()
-        self._ends: set[str] = set()
-        self.numbers = 0  # in the last call's results that depend on its inputs
+        self._alive: list[Any] = []  # keeps tensors alive, so that no storage address is reused
+        self._inner: set[str] = set()  # matrices that multiply a hidden state
+        self._outer: set[str] = set()  # matrices that touch the inputs or the outputs, and look-up tables
+        self.activations = 0  # how many numbers the last call computed from its inputs
         self.filters: set[str] = set()  # the weights of convolutions
-        self.read: set[int] = set()  # storages
+        self.read: set[int] = set()  # the storages that the last call read
         self.written: dict[int, str] = {}  # storages that were changed in place, each with the user's line
-        self.causes: list[str] = []  # why it is no pure function of its weights and one sequence
+        self.causes: list[str] = []  # reasons why the module is not a pure function of its weights and one sequence
 
     @property
     def hidden(self) -> set[str]:
         """The matrices that multiply a hidden state, and that touch neither the inputs nor the outputs."""
-        return self._inner - self._ends
+        return self._inner - self._outer
 
-    def source(self, tensor: Any) -> Provenance:
-        return self._sources.get(storage_of(tensor) or -1, Provenance()) if isinstance(tensor, Tensor) else Provenance()
+    def provenance(self, tensor: Any) -> Provenance:
+        return (
+            self._provenance.get(storage_of(tensor) or -1, Provenance()) if isinstance(tensor, Tensor) else Provenance()
+        )
 
     def begin(self, inputs: Tensor) -> None:
-        self._sources[storage_of(inputs)] = Provenance(prompted=True)
+        """Start tracking a call on these inputs."""
+        self._provenance[storage_of(inputs)] = Provenance(from_inputs=True)
         self._alive.append(inputs)
-        self.read, self.written, self.numbers = set(), {}, 0
+        self.read, self.written, self.activations = set(), {}, 0
 
     def end(self, outputs: Tensor) -> None:
-        self._ends |= self.source(outputs).last
-        if meetings := self.source(outputs).meetings:
-            self.causes.append(f"the sequences of a batch meet in {min(meetings)[1]}")
+        """Finish tracking the call that returned these outputs."""
+        self._outer |= self.provenance(outputs).last
+        if batch_mixing := self.provenance(outputs).batch_mixing:
+            self.causes.append(f"its outputs depend on other sequences of the batch, through {min(batch_mixing)[1]}")
 
-    def __torch_dispatch__(self, op: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
-        result, name = op(*arguments, **named), op.overloadpacket.__name__
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = op(*args, **kwargs), op.overloadpacket.__name__
         if torch.Tag.nondeterministic_seeded in op.tags:
             self.causes.append(f"it draws random numbers other than dropout's, in {_op_and_line(name)}")
         if is_view(op) or name in (*READS_SHAPE, *UNFILLED):
             return result
-        given = [value for value in tree_leaves((arguments, named)) if isinstance(value, Tensor)]
-        made = [value for value in tree_leaves(result) if isinstance(value, Tensor)]
-        self.read.update(map(storage_of, given))
-        for value, declared in zip(arguments, op._schema.arguments):  # noqa: SLF001
+        operands = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
+        results = [value for value in tree_leaves(result) if isinstance(value, Tensor)]
+        self.read.update(map(storage_of, operands))
+        for value, declared in zip(args, op._schema.arguments):  # noqa: SLF001
             if isinstance(value, Tensor) and declared.alias_info and declared.alias_info.is_write:
                 self.written[storage_of(value)] = user_code_location(traceback.extract_stack())
-        source = self._source_of_result(name, arguments, given)
-        if name in READS_VALUES and (source.prompted or source.learned):
+        provenance = self._provenance_of_result(name, args, operands)
+        if name in READS_VALUES and (provenance.from_inputs or provenance.from_parameters):
             self.causes.append(f"it has {ON_THE_HOST}, in {_op_and_line(name)}")
-        has_batch = any(self.source(tensor).prompted and tensor.numel() % self._batch == 0 for tensor in given)
-        if has_batch and made and made[0].numel() % self._batch:  # it counts only if it reaches the outputs
-            source |= Provenance(meetings=frozenset([(len(self._alive), _op_and_line(name))]))
-        self._sources |= {storage_of(value): source for value in made if storage_of(value) not in self._parameters}
-        self._alive.append(made)
-        self.numbers += sum(value.numel() for value in made) if source.prompted else 0
+        has_batch = any(
+            self.provenance(tensor).from_inputs and tensor.numel() % self._batch == 0 for tensor in operands
+        )
+        if has_batch and results and results[0].numel() % self._batch:  # this matters only if it reaches the outputs
+            provenance |= Provenance(batch_mixing=frozenset([(len(self._alive), _op_and_line(name))]))
+        self._provenance |= {
+            storage_of(value): provenance for value in results if storage_of(value) not in self._parameters
+        }
+        self._alive.append(results)
+        self.activations += sum(value.numel() for value in results) if provenance.from_inputs else 0
         return result
 
-    def _source_of_result(self, name: str, arguments: Any, given: list[Tensor]) -> Provenance:
-        source = Provenance()
-        for tensor in given:
-            source |= self.source(tensor)
-        if name in _LOOK_UPS and not (table := self.source(arguments[0])).prompted:
-            self._ends |= table.matrices
-            source = source._replace(embedded=source.embedded or (source.prompted and bool(table.matrices)))
+    def _provenance_of_result(self, name: str, args: Any, operands: list[Tensor]) -> Provenance:
+        provenance = Provenance()
+        for tensor in operands:
+            provenance |= self.provenance(tensor)
+        if name in _LOOK_UPS and not (table := self.provenance(args[0])).from_inputs:
+            self._outer |= table.matrices
+            provenance = provenance._replace(
+                embedded=provenance.embedded or (provenance.from_inputs and bool(table.matrices))
+            )
         if name in _PRODUCTS:
             weights, state = sorted(
-                (self.source(arguments[place]) for place in _PRODUCTS[name]), key=lambda s: s.prompted
+                (self.provenance(args[position]) for position in _PRODUCTS[name]), key=lambda s: s.from_inputs
             )
-            if state.prompted and weights.matrices:
-                (self._inner if state.embedded else self._ends).update(weights.matrices)
+            if state.from_inputs and weights.matrices:
+                (self._inner if state.embedded else self._outer).update(weights.matrices)
                 self.filters |= weights.matrices if name == "convolution" else set()
-                added = self.source(arguments[0]).last if _PRODUCTS[name][0] else frozenset()
-                source = source._replace(embedded=True, last=weights.matrices | added)
-        return source._replace(matrices=frozenset()) if source.prompted else source
+                added = self.provenance(args[0]).last if _PRODUCTS[name][0] else frozenset()
+                provenance = provenance._replace(embedded=True, last=weights.matrices | added)
+        return provenance._replace(matrices=frozenset()) if provenance.from_inputs else provenance

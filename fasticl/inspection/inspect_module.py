@@ -1,6 +1,8 @@
-"""One inspection of a user's module, on real prompts: what trains, what it keeps, and whether it is a pure function.
+"""Runs a user-defined module on real prompts, to find its trained parameters, its state, and whether it is pure.
 
-A module that is not needs an instance of its own for each cell. Whatever this misses, the comparisons catch.
+A module is pure if its outputs depend only on its weights and on one sequence. An impure module cannot be stacked, so
+each cell needs its own instance. `backends/compare.py` catches what this inspection misses, by comparing a backend with
+the plain loop.
 """
 
 import math
@@ -32,57 +34,61 @@ _NO_OTHER_LOSS = "fasticl trains on the task's loss alone, and cannot add an aux
 
 
 def perturb(weights: Iterable[Tensor], seed: int = 0) -> None:
-    """Perturbs them in place, since weights that start at zero would hide what lies behind them."""
+    """Add noise to the weights in place, because weights that start at zero would hide the layers before them."""
     generator = torch.Generator().manual_seed(seed)
     for values in weights:
         spread = 0.05 if values.ndim < 2 else min(0.05, 0.3 / math.sqrt(max(values.shape)))
         values.detach().add_(spread * torch.randn(values.shape, generator=generator, device="cpu").to(values.device))
 
 
-def _global_generators() -> bytes:
+def _global_generator_states() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 def _graph_of(outputs: Tensor) -> list[Any]:
-    """The nodes of its backward pass."""
+    """Return the nodes of the autograd graph of `outputs`."""
     nodes, seen = [outputs.grad_fn], set[Any]([None])
-    for node in nodes:  # grows
+    for node in nodes:  # the list grows during the loop
         if node not in seen:
             seen.add(node)
             nodes += [following for following, _ in node.next_functions]  # type: ignore[union-attr]
     return nodes
 
 
-def _own_gradients(graph: list[Any]) -> list[str]:
+def _custom_backward_causes(graph: list[Any]) -> list[str]:
+    """Return a cause of impurity for each custom `autograd.Function` or reentrant checkpoint in the graph."""
     return [
         "it has a reentrant checkpoint (use_reentrant=False would be faster)"
         if isinstance(node, CheckpointFunction._backward_cls)  # noqa: SLF001
-        else f"it has a backward pass of its own ({type(node).__name__})"
+        else f"it has a custom backward pass ({type(node).__name__})"
         for node in graph
         if isinstance(node, torch.autograd.function.BackwardCFunction)
     ]
 
 
 class _InspectedCalls(Intercept):
-    """Sees what passes ATen by."""
+    """Detects gradient hooks, which `DataFlow` cannot see because registering one is not an ATen op."""
 
     def __init__(self, batch: int, causes: list[str]) -> None:
         super().__init__(batch)
         self._causes = causes
 
-    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is Tensor.register_hook:
             self._causes.append(f"it sets a hook on a gradient{user_code_location(traceback.extract_stack())}")
-        return super().__torch_function__(function, types, arguments, named)
+        return super().__torch_function__(function, types, args, kwargs)
 
 
 def inspect_module(factory: ModuleFactory, draw: Callable[[int], Prompts]) -> ModuleInfo:
-    """`draw` gives that many prompts. It refuses a module that no path could train."""
+    """Inspect the factory's module, or raise if no backend could train it. `draw(n)` returns n prompts."""
     return _Inspection(factory, draw).info()
 
 
 class _Inspection:
-    """Calls a fresh module four times, in training and in a test by turns. Its weights change half-way."""
+    """Calls a new module four times, alternating between training and eval mode.
+
+    The first two calls may fill caches. The weights are then perturbed, and the last two calls must change no state.
+    """
 
     def __init__(self, factory: ModuleFactory, draw: Callable[[int], Prompts]) -> None:
         self.cls, self.layout, self.module = factory.cls, factory.layout, factory.module()
@@ -91,17 +97,17 @@ class _Inspection:
         sizes = math.prod({self.layout.tokens, *(size or 1 for p in self.parameters.values() for size in p.shape)})
         self.batch = next((prime for prime in _PRIMES if sizes % prime), _PRIMES[-1])
         self.flow, self.read = DataFlow(self.module, self.batch), set[int]()
-        self.causes: list[str] = []  # of impurity
+        self.causes: list[str] = []  # reasons why the module is impure
         self.scratch: set[str] = set()
-        self.drops = {True: False, False: False}  # in training, and in a test
-        self.penalty: str | None = None
+        self.drops = {True: False, False: False}  # whether dropout acts, by the value of `training`
+        self.penalty: str | None = None  # the error message, if the module keeps an auxiliary loss
 
-        self.attributes = made = Attributes.of(self.module)
+        self.attributes = initial = Attributes.of(self.module)
         self._refuse_iterators()
         self.inputs = draw(4 * self.batch).inputs.split(self.batch)
         self._call(0)
         self._call(1)
-        self.fills_itself = bool(self.attributes.changed_since(made).keys() - self.scratch)
+        self.fills_itself = bool(self.attributes.changed_since(initial).keys() - self.scratch)
         shared = shared_state(self.module)
         perturb(value for value in self.parameters.values() if value.grad is not None)
         self._call(2)
@@ -109,50 +115,53 @@ class _Inspection:
         self._refuse_shared_changes(shared)
 
     def _call(self, number: int) -> None:
+        """Run one forward pass, with a backward pass in training mode, and record what the module did."""
         training, inputs, before = number % 2 == 0, self.inputs[number].clone(), self.attributes
         varying = [(path, storage_of(t)) for path, tensors in before.live.items() for t in tensors if self._varies(t)]
         self.flow.begin(inputs)
         plain_recurrence = torch.backends.mkldnn.flags(False, allow_tf32=None)  # oneDNN's LSTM is one opaque op
         with explain_user_errors(self.cls, "forward"), at_step(self.module, training, self.batch), plain_recurrence:
-            generators = _global_generators()
+            generators = _global_generator_states()
             with torch.set_grad_enabled(training), _InspectedCalls(self.batch, self.causes) as calls, self.flow:
                 outputs = self.module(inputs)
             self._check_shape(outputs, inputs, training)
-            if generators != _global_generators():
+            if generators != _global_generator_states():
                 self.causes.append("it draws random numbers outside PyTorch")
             graph = _graph_of(outputs)
-            self.causes += _own_gradients(graph)
+            self.causes += _custom_backward_causes(graph)
             if outputs.requires_grad:
                 outputs.backward(torch.ones_like(outputs))
         self.flow.end(outputs)
         self.read |= self.flow.read
         self.drops[training] |= calls.drops
-        self._notice_parameters()
+        self._detect_parameter_changes()
         self.attributes = Attributes.of(self.module)
-        self._notice_attributes(before, varying, is_settled=number > 1)
+        self._detect_attribute_changes(before, varying, is_warmed_up=number > 1)
         if training:
-            self._notice_penalty(graph)
+            self._detect_penalty(graph)
 
-    def _notice_penalty(self, graph: list[Any]) -> None:
-        """It is one number, or one for each sequence, with a gradient that no loss on the outputs would reach."""
+    def _detect_penalty(self, graph: list[Any]) -> None:
+        """Detect an auxiliary loss: a stored scalar (or one per sequence) with a gradient, which no output uses."""
         for path, tensors in self.attributes.live.items():
             if any(t.numel() in (1, self.batch) and t.grad_fn and t.grad_fn not in graph for t in tensors):
                 self.penalty = (
-                    f"{method_location(self.cls, 'forward')} keeps a penalty in {as_written(path)}: it needs a gradient, and no "
-                    f"output depends on it. {_NO_OTHER_LOSS}. Remove it, or detach it if it is only to look at."
+                    f"{method_location(self.cls, 'forward')} keeps a penalty in {as_written(path)}: it needs a "
+                    f"gradient, and no output depends on it. {_NO_OTHER_LOSS}. Remove it, or detach it if it is only "
+                    "for logging."
                 )
 
     def _varies(self, tensor: Tensor) -> bool:
-        source = self.flow.source(tensor)
-        return source.prompted or source.learned
+        """Return whether a tensor depends on the inputs or on a trainable parameter."""
+        provenance = self.flow.provenance(tensor)
+        return provenance.from_inputs or provenance.from_parameters
 
     def _check_shape(self, outputs: Any, inputs: Tensor, training: bool) -> None:
-        wanted = [self.batch, self.layout.tokens, self.layout.outputs]
-        if not isinstance(outputs, Tensor) or list(outputs.shape) != wanted:
+        expected = [self.batch, self.layout.tokens, self.layout.outputs]
+        if not isinstance(outputs, Tensor) or list(outputs.shape) != expected:
             got = f"shape {list(outputs.shape)}" if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
             raise UserCodeError(
                 f"{method_location(self.cls, 'forward')} gave {got} for inputs {list(inputs.shape)}"
-                f"{'' if training else ' in eval mode'}. It must give [batch, tokens, outputs] = {wanted}."
+                f"{'' if training else ' in eval mode'}. It must give [batch, tokens, outputs] = {expected}."
                 + (f" {_NO_OTHER_LOSS}." if isinstance(outputs, tuple | list | dict) else "")
             )
         if not outputs.is_floating_point():
@@ -160,7 +169,8 @@ class _Inspection:
                 f"{method_location(self.cls, 'forward')} gave {outputs.dtype}. It must give real numbers."
             )
 
-    def _notice_parameters(self) -> None:
+    def _detect_parameter_changes(self) -> None:
+        """Raise if the last call created a parameter, and record a cause of impurity if it changed one."""
         for name, value in self.module.named_parameters():
             if value is not self.parameters.get(name):
                 raise UserCodeError(
@@ -170,17 +180,21 @@ class _Inspection:
             if storage_of(value) != self.storages[name] or storage_of(value) in self.flow.written:
                 self.causes.append(f"it changes {name} as it runs{self.flow.written.get(storage_of(value), '')}")
 
-    def _notice_attributes(self, before: Attributes, varying: list[tuple[str, int]], is_settled: bool) -> None:
-        """Its first calls may fill a table. Later ones may only set what is never read, such as a map to look at."""
+    def _detect_attribute_changes(self, before: Attributes, varying: list[tuple[str, int]], is_warmed_up: bool) -> None:
+        """Record a cause of impurity for each attribute that carries state between calls.
+
+        The first calls may fill a cache. Later calls may only set attributes that no call reads, such as an attention
+        map that is kept for logging. `varying` lists the attributes' tensors for which `_varies` held before this call.
+        """
         changed, written = self.attributes.changed_since(before), self.flow.written
         for path, tensors in self.attributes.live.items():
             is_scratch = bool(tensors) and all(map(self._varies, tensors)) and not path.endswith("[buffer]")
-            keeps_its_form = same(outline(self.attributes.trees[path]), outline(before.trees.get(path)))
-            if is_scratch and (keeps_its_form or not is_settled):
+            has_same_structure = same(outline(self.attributes.trees[path]), outline(before.trees.get(path)))
+            if is_scratch and (has_same_structure or not is_warmed_up):
                 self.scratch.add(path)
                 continue
             lines = [written[storage_of(tensor)] for tensor in tensors if storage_of(tensor) in written]
-            if is_settled and (path in changed or lines):
+            if is_warmed_up and (path in changed or lines):
                 self.causes.append(f"it changes {as_written(path)} as it runs{''.join(lines[:1])}")
         kept = [path for path, storage in varying if storage in self.flow.read]
         self.causes += [f"it keeps {as_written(path)} from one call to the next" for path in kept]
@@ -189,25 +203,26 @@ class _Inspection:
         for path, tree in self.attributes.trees.items():
             if holds(tree, ITERATOR):
                 raise UserCodeError(
-                    f"{method_location(self.cls, '__init__')} keeps an iterator in {as_written(path)}, whose place cannot be "
-                    "stored with a cell. Keep a number or a list."
+                    f"{method_location(self.cls, '__init__')} keeps an iterator in {as_written(path)}, whose "
+                    "position cannot be stored with a cell. Keep a number or a list."
                 )
 
     def _refuse_shared_changes(self, before: Attributes) -> None:
+        """Raise if the module changed a global or a class attribute, or keeps an iterator in one."""
         after = shared_state(self.module)
         iterators = [name for name, tree in after.trees.items() if holds(tree, ITERATOR)]
         if names := [*after.changed_since(before), *iterators]:
             raise UserCodeError(
-                f"{method_location(self.cls, 'forward')} changes something in {names[0]}, which every cell would share. "
-                "Keep it on self, where each cell has its own."
+                f"{method_location(self.cls, 'forward')} changes something in {names[0]}, which every cell would "
+                "share. Keep it on self, where each cell has its own copy."
             )
 
     def _causes_in_parameters(self) -> list[str]:
-        causes, users = [], Counter(filter(None, self.storages.values()))
+        causes, storage_counts = [], Counter(filter(None, self.storages.values()))
         for name, value in self.parameters.items():
-            twins = [other for other, storage in self.storages.items() if storage == self.storages[name]]
-            if users[self.storages[name]] > 1:
-                causes.append(f"{' and '.join(twins[:2])} share their memory")
+            aliases = [other for other, storage in self.storages.items() if storage == self.storages[name]]
+            if storage_counts[self.storages[name]] > 1:
+                causes.append(f"{' and '.join(aliases[:2])} share their memory")
             if value.grad is not None and (value.dtype != torch.float32 or value.grad.is_sparse):
                 causes.append(f"{name} is {'sparse' if value.grad.is_sparse else value.dtype}")
             if value._backward_hooks or value._post_accumulate_grad_hooks:  # noqa: SLF001
@@ -215,7 +230,10 @@ class _Inspection:
         return causes
 
     def _hidden(self) -> dict[str, tuple[int, ...]]:
-        """A matrix that these calls never reached may be used later, and is hidden unless it is a table."""
+        """Return the parameters that Muon updates, each with the shape of its matrices.
+
+        A matrix that got no gradient here may be used later in training, so it counts unless it is an embedding table.
+        """
         tables = [part.weight for part in self.module.modules() if isinstance(part, nn.Embedding)]
         hidden: dict[str, tuple[int, ...]] = {}
         for name, value in self.parameters.items():
@@ -228,22 +246,22 @@ class _Inspection:
         return hidden
 
     def info(self) -> ModuleInfo:
-        learning = {name: value for name, value in self.parameters.items() if value.grad is not None}
-        no_decay = [name for name, value in learning.items() if getattr(value, "_no_weight_decay", False)]
+        with_gradient = {name: value for name, value in self.parameters.items() if value.grad is not None}
+        no_decay = [name for name, value in with_gradient.items() if getattr(value, "_no_weight_decay", False)]
         trained = sorted(
-            (name for name in learning if learning[name].dtype == torch.float32), key=no_decay.__contains__
+            (name for name in with_gradient if with_gradient[name].dtype == torch.float32), key=no_decay.__contains__
         )
         causes, hidden = [*self.causes, *self._causes_in_parameters(), *self.flow.causes], self._hidden()
-        if not (learning or (causes and any(value.requires_grad for value in self.parameters.values()))):
+        if not (with_gradient or (causes and any(value.requires_grad for value in self.parameters.values()))):
             raise UserCodeError(f"{self.cls.__name__} has no parameters to train: none gets a gradient.")
         return ModuleInfo(
-            parameters=[ParameterSpec(name, tuple(learning[name].shape), name in hidden) for name in trained],
+            parameters=[ParameterSpec(name, tuple(with_gradient[name].shape), name in hidden) for name in trained],
             shapes={name: tuple(value.shape) for name, value in self.parameters.items()},
-            no_decay=sum(learning[name].numel() for name in trained if name in no_decay),
-            other_weights=sum(value.numel() for name, value in learning.items() if name not in trained),
+            no_decay=sum(with_gradient[name].numel() for name in trained if name in no_decay),
+            other_weights=sum(value.numel() for name, value in with_gradient.items() if name not in trained),
             unread={name for name, storage in self.storages.items() if storage not in self.read},
             hidden=hidden,
-            activations=max(self.flow.numbers // self.batch, 1),
+            activations=max(self.flow.activations // self.batch, 1),
             drops_in_training=self.drops[True],
             drops_in_evaluation=self.drops[False],
             fills_itself=self.fills_itself,

@@ -1,4 +1,4 @@
-"""A user's nn.Module class with its settings: all that it takes to make the module of any seed."""
+"""Constructs a user-defined module reproducibly, for any seed."""
 
 import inspect
 import io
@@ -16,34 +16,39 @@ from fasticl.settings.catalog import LAYOUT_ARGUMENTS
 from fasticl.tasks.prompts import Layout
 from fasticl.usercode.tracebacks import explain_user_errors
 
-_WARNED: WeakKeyDictionary[type, set[str]] = WeakKeyDictionary()  # what each class's constructor has warned of
+_WARNED: WeakKeyDictionary[type, set[str]] = WeakKeyDictionary()  # the warnings already shown, by class
 
 
 @dataclass(eq=False)
 class ModuleFactory:
+    """A user-defined `nn.Module` class, with the settings and the task layout that its constructor needs."""
+
     cls: Any
     settings: tuple[tuple[str, Any], ...]
     layout: Layout
-    family: Any = None  # what an inspection has found, once there is a task to draw prompts from
+    family: Any = None  # the `ModuleFamily`, which is set once there is a task to draw prompts from
     _was_made: bool = False
 
     def module(self, seed: int = 0) -> nn.Module:
-        """As after `torch.manual_seed(seed)`. It is made many times, and what it prints or warns of is shown once."""
+        """Construct the module as if after `torch.manual_seed(seed)`.
+
+        fasticl constructs a module many times, so the constructor's printed output and warnings are shown only once.
+        """
         layout = self.layout
-        known = dict(zip(LAYOUT_ARGUMENTS, (layout.features, layout.features, layout.outputs, layout.tokens)))
-        wanted = {name: known[name] for name in inspect.signature(self.cls).parameters if name in known}
+        from_task = dict(zip(LAYOUT_ARGUMENTS, (layout.features, layout.features, layout.outputs, layout.tokens)))
+        accepted = {name: from_task[name] for name in inspect.signature(self.cls).parameters if name in from_task}
         printing = redirect_stdout(io.StringIO()) if self._was_made else nullcontext()
         with seeded(seed):
             with printing, warnings.catch_warnings(record=True, action="always") as caught:
                 with explain_user_errors(self.cls, "__init__"):
-                    module = self.cls(**wanted, **dict(self.settings))
-                self._shape_lazy_parts(module)
+                    module = self.cls(**accepted, **dict(self.settings))
+                self._initialise_lazy_modules(module)
             self._was_made = True
             self._warn_once(caught)
         return module
 
-    def _shape_lazy_parts(self, module: nn.Module) -> None:
-        """By the dry run that PyTorch's lazy modules ask for."""
+    def _initialise_lazy_modules(self, module: nn.Module) -> None:
+        """Create the parameters of any lazy submodules, with the dry run that PyTorch requires."""
         if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
             inputs = self.layout._replace(picks=False).random_inputs(2, torch.Generator())
             with explain_user_errors(self.cls, "forward"), torch.no_grad():

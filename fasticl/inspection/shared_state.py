@@ -1,4 +1,4 @@
-"""What a user's classes keep outside their modules: in globals, in the classes themselves, and in their functions."""
+"""Finds the state that user-defined code keeps outside module instances: in globals, classes and functions."""
 
 import sys
 import types
@@ -11,7 +11,7 @@ from fasticl.usercode.tracebacks import is_installed, names_in, user_classes, us
 
 
 def _named_globals(function: types.FunctionType) -> dict[str, Any]:
-    """With what it names in the user's other files, as in `config.step`."""
+    """Return the globals that a function refers to, including those in the user's other files, like `config.step`."""
     names = sorted(set(names_in(function.__code__)))
     found = {name: function.__globals__[name] for name in names if name in function.__globals__}
     for prefix, value in list(found.items()):
@@ -20,27 +20,29 @@ def _named_globals(function: types.FunctionType) -> dict[str, Any]:
     return found
 
 
-def _is_a_users(cls: type) -> bool:
-    """One that was typed at a prompt or in a notebook has no file."""
+def _is_user_defined(cls: type) -> bool:
+    """Return whether a class is user-defined. A class from an interactive session or a notebook has no file."""
     file = getattr(sys.modules.get(cls.__module__), "__file__", None)
     return not is_installed(file) if file else cls.__module__ not in sys.builtin_module_names
 
 
 def shared_state(module: nn.Module) -> Attributes:
-    """Each value under the name that the user's code has for it."""
+    """Capture the values that all instances of the module share, each under its name in the user's code."""
     values: dict[str, Any] = {}
-    waiting: list[Any] = list(dict.fromkeys(map(type, module.modules())))
-    for thing in waiting:  # grows as helpers are found
-        if isinstance(thing, type):
-            methods = [method for method in user_methods(thing, True) if not is_installed(method.__code__.co_filename)]
-            bases = [base for base in user_classes(thing) if _is_a_users(base)]
+    pending: list[Any] = list(dict.fromkeys(map(type, module.modules())))
+    for definition in pending:  # grows as helpers are found
+        if isinstance(definition, type):
+            methods = [
+                method for method in user_methods(definition, True) if not is_installed(method.__code__.co_filename)
+            ]
+            bases = [base for base in user_classes(definition) if _is_user_defined(base)]
             members = [(base, *member) for base in bases for member in vars(base).items()]
             found = {f"{base.__name__}.{name}": value for base, name, value in members if not name.startswith("__")}
             values |= found
-            waiting += [method for method in methods if method not in waiting]
-        elif not is_installed(thing.__code__.co_filename):
-            found = _named_globals(thing)
-            values |= found | {thing.__qualname__: thing}
+            pending += [method for method in methods if method not in pending]
+        elif not is_installed(definition.__code__.co_filename):
+            found = _named_globals(definition)
+            values |= found | {definition.__qualname__: definition}
             code = [value for value in found.values() if isinstance(value, type | types.FunctionType)]
-            waiting += [value for value in dict.fromkeys(code) if value not in waiting]
+            pending += [value for value in dict.fromkeys(code) if value not in pending]
     return Attributes(values, (*module.modules(), *module.parameters()))

@@ -1,4 +1,4 @@
-"""A user's own nn.Module, as a stack sees it."""
+"""Describes a user-defined `nn.Module` to a stack, and checks that the module can be trained correctly."""
 
 import dataclasses
 from collections.abc import Callable
@@ -25,11 +25,11 @@ from fasticl.tasks.random import Random
 from fasticl.usercode.tracebacks import explain_user_errors, method_location
 from fasticl_kernels.philox import Stream
 
-_MAX_GRAPH_OPS = 3000  # ops in a forward pass. torch.compile would take many minutes over more
+_MAX_GRAPH_OPS = 3000  # ops in a forward pass. torch.compile would take many minutes on a longer graph
 
 
 class ModuleFamily:
-    """The modules of one blueprint, over all seeds. It is inspected once, on the prompts of one task."""
+    """The modules that one factory constructs for all seeds. They are inspected once, on the prompts of one task."""
 
     def __init__(self, factory: ModuleFactory, draw: Callable[[int], Prompts]) -> None:
         self.factory, self.draw = factory, draw
@@ -37,6 +37,7 @@ class ModuleFamily:
 
     @classmethod
     def of(cls, factory: ModuleFactory, task: Task) -> "ModuleFamily":
+        """Return the factory's family, creating it on the first call."""
         if factory.family is None:
             factory.family = cls(factory, lambda count: task.draw(Random(0, Stream.TEST, range(1), count)))
         return factory.family
@@ -46,7 +47,11 @@ class ModuleFamily:
         return inspect_module(self.factory, self.draw)
 
     def model(self, seed: int) -> "UserModelSpec":
-        """Seeds share a model, and so a stack and a build, unless they differ in more than their trained weights."""
+        """Return the spec for a seed.
+
+        A seed shares the spec of seed 0, and so its stack and compiled code, unless their modules differ in more than
+        their trained weights.
+        """
         if seed not in self._models:
             factory = self.factory
             if seed and (self.why_impure or same(self._constants(seed), self._first_constants)):
@@ -56,22 +61,23 @@ class ModuleFamily:
         return self._models[seed]
 
     def _constants(self, seed: int) -> list[Any]:
-        module, facts = self.factory.module(seed), self.info
-        trees = [[path, tree] for path, tree in Attributes.of(module).trees.items() if path not in facts.scratch]
-        constant = facts.shapes.keys() - facts.trained - facts.unread
+        """Return a seed's attributes, buffers and the untrained weights that it reads, as a tree to compare."""
+        module, info = self.factory.module(seed), self.info
+        trees = [[path, tree] for path, tree in Attributes.of(module).trees.items() if path not in info.scratch]
+        constant = info.shapes.keys() - info.trained - info.unread
         return trees + [value.detach() for name, value in module.named_parameters() if name in constant]
 
     @cached_property
     def _first_constants(self) -> list[Any]:
         return self._constants(0)
 
-    def _shaken_module(self, seed: int = 0) -> nn.Module:
+    def _perturbed_module(self, seed: int = 0) -> nn.Module:
         module = self.factory.module()
         perturb(map(module.get_parameter, self.info.trained), seed)
         return module
 
     def _runner(self, make: Callable[[], nn.Module], training: bool) -> ForwardFunction:
-        """A module that changes as it runs is made again for each run."""
+        """Return a function that runs the module from `make`. An impure module is constructed anew for each run."""
         module = None if self.info.why_impure else make()
 
         def run(inputs: Tensor) -> Tensor:
@@ -82,34 +88,43 @@ class ModuleFamily:
 
     @cached_property
     def _prompts(self) -> Prompts:
-        """Fewer for a large model."""
+        """The prompts for the checks on what the outputs depend on: 64, or as few as 16 for a large model."""
         return self.draw(max(min(64, (1 << 25) // self.info.activations), 16))
 
     @cached_property
-    def _sequences_meet(self) -> dict[bool, bool]:
-        """In training, and in a test."""
+    def _mixes_sequences(self) -> dict[bool, bool]:
+        """Whether the outputs depend on other sequences of the batch, by the value of `training`."""
         inputs = self._prompts.inputs
-        return {mode: sees_other_sequences(self._runner(self._shaken_module, mode), inputs) for mode in (True, False)}
+        return {
+            mode: sees_other_sequences(self._runner(self._perturbed_module, mode), inputs) for mode in (True, False)
+        }
 
     @cached_property
     def why_impure(self) -> str | None:
-        return self.info.why_impure or ("the sequences of a batch meet" if any(self._sequences_meet.values()) else None)
+        if self.info.why_impure:
+            return self.info.why_impure
+        return "its outputs depend on other sequences of the batch" if any(self._mixes_sequences.values()) else None
 
     @cached_property
     def token_that_sees_ahead(self) -> int | None:
-        """Each mode is tried on other weights, since a leak may happen to cancel out."""
-        makers = {training: partial(self._shaken_module, int(training)) for training in (False, True)}
+        """The position of a prediction that depends on later tokens, or None if the module appears causal.
+
+        Training and eval mode are tried with different weights, because a leak may happen to cancel for one set.
+        """
+        makers = {training: partial(self._perturbed_module, int(training)) for training in (False, True)}
         tokens = (self.token_that_sees_ahead_in(make, training) for training, make in makers.items())
         return next((token for token in tokens if token is not None), None)
 
     def token_that_sees_ahead_in(self, make: Callable[[], nn.Module], training: bool = False) -> int | None:
-        return token_that_sees_ahead(self._runner(make, training), self._prompts, self._sequences_meet[training])
+        return token_that_sees_ahead(self._runner(make, training), self._prompts, self._mixes_sequences[training])
 
 
 @dataclass(frozen=True)
 class UserModelSpec(ModelSpec):
+    """The spec of a user-defined model, whose properties come from inspecting the module."""
+
     family: ModuleFamily
-    seed: int  # whose frozen weights, buffers and other constants it has
+    seed: int  # the seed that gives the frozen weights, buffers and other constants
 
     def module(self, seed: int = 0) -> nn.Module:
         return self.family.factory.module(seed)
@@ -123,21 +138,21 @@ class UserModelSpec(ModelSpec):
         return self.family.why_impure
 
     def initial(self, seed: int) -> Tensor:
-        return _start(self, seed)[0]
+        return _initial_state(self, seed)[0]
 
     def extra_state(self, seed: int) -> ExtraState:
-        return _start(self, seed)[1]
+        return _initial_state(self, seed)[1]
 
-    def why_needs_plain_loop(self, rest: ExtraState) -> str | None:
-        ours = self.extra_state(rest.seed)
-        read = rest.tensors.keys() - self.info.unread
-        fits = self.family.model(rest.seed) is self and not rest.moments and not rest.updates
-        if fits and all(same(rest.tensors[name], ours.tensors.get(name)) for name in read):
+    def why_needs_plain_loop(self, state: ExtraState) -> str | None:
+        initial = self.extra_state(state.seed)
+        read = state.tensors.keys() - self.info.unread
+        fits = self.family.model(state.seed) is self and not state.moments and not state.updates
+        if fits and all(same(state.tensors[name], initial.tensors.get(name)) for name in read):
             return None
-        return "it goes on from a model that had other frozen weights or buffers"
+        return "it warm-starts from a model that had different frozen weights or buffers"
 
     def fill(self, module: nn.Module) -> nn.Module:
-        """Lets a fresh module fill the tables that it fills at its first calls."""
+        """Run a new module in both modes if its first calls fill caches, and return it."""
         for training in (True, False) if self.info.fills_itself else ():
             with explain_user_errors(self.cls, "forward"):
                 outputs_of(module, self.family.draw(2).inputs, training)
@@ -151,12 +166,12 @@ class UserModelSpec(ModelSpec):
 
     @cached_property
     def _graph_length(self) -> int | None:
-        """Of a forward pass on tensors that have no values. None if it needs them."""
+        """The number of ops in a traced forward pass, or None if the module cannot be traced without real values."""
         forward, counters = self.stacked("cpu"), DropoutCounters(torch.zeros(1, dtype=torch.int64), torch.tensor(0))
         try:
             weights, inputs = self.views(self.initial(self.seed)[None]), self.examples(2)[None]
             return len(trace_without_values(forward, weights, inputs, counters).graph.nodes)
-        except Exception:  # it runs as it is, so whatever this is, tracing is the cause
+        except Exception:  # the module runs eagerly, so any error here is caused by tracing
             return None
 
     @property
@@ -172,7 +187,7 @@ class UserModelSpec(ModelSpec):
 
         def forward(weights: Weights, inputs: Tensor, counters: DropoutCounters | None) -> Tensor:
             with explain_user_errors(self.cls, "forward"), torch.device(device):
-                return inner(weights, inputs.clone(), counters)  # it may change its inputs
+                return inner(weights, inputs.clone(), counters)  # the module may change its inputs in place
 
         return forward
 
@@ -183,37 +198,38 @@ class UserModelSpec(ModelSpec):
             self._refuse_seeing_ahead(self.family.token_that_sees_ahead)
 
     def refuse_seeing_ahead_in(self, make: Callable[[], nn.Module]) -> None:
+        """Raise if a prediction of the module from `make`, such as a trained one, depends on later tokens."""
         self._refuse_seeing_ahead(self.family.token_that_sees_ahead_in(make))
 
     def _refuse_seeing_ahead(self, token: int | None) -> None:
         if token is not None:
             raise UserCodeError(
-                f"{method_location(self.cls, 'forward')} can see its own labels: its prediction at token {token} depends on "
-                "later tokens. Mask its attention, and pad its convolutions on the left alone. If later tokens give "
-                "nothing away, say so in your task, with may_look_ahead = True."
+                f"{method_location(self.cls, 'forward')} can see its own labels: its prediction at token {token} "
+                "depends on later tokens. Mask its attention, and pad its convolutions only on the left. If later "
+                "tokens give nothing away, set may_look_ahead = True in your task."
             )
 
     def notes(self, optimiser: str) -> list[str]:
         name, notes = self.cls.__name__, []
         if self.info.drops_in_evaluation:
             notes.append(
-                f"Warning: {name} has dropout in eval mode too, so its tests are noisy, as they would be in PyTorch. "
-                "If that is not meant, give a rate of 0 unless self.training."
+                f"Warning: {name} has dropout in eval mode too, so its evaluations are noisy, as they would be in "
+                "PyTorch. If you did not intend that, use a dropout rate of 0 when self.training is false."
             )
         if optimiser == "muon" and not any(parameter.hidden for parameter in self.parameters):
-            notes.append(f"{name} has no matrix between hidden layers for Muon to take, so AdamW trains all of it.")
+            notes.append(f"{name} has no matrix between hidden layers for Muon to update, so AdamW trains all of it.")
         return notes
 
 
 @lru_cache(maxsize=4)
-def _start(model: UserModelSpec, seed: int) -> tuple[Tensor, ExtraState]:
-    """A seed's flat buffer and the rest, with any tables that the module fills for itself."""
-    module, facts = model.module(seed), model.info
-    weights = [module.get_parameter(name).detach().flatten() for name in facts.trained]
-    flat, rest = torch.cat([torch.zeros(0), *weights]), ExtraState.of(module, seed, facts.trained)
-    if facts.fills_itself and not model.why_impure:
+def _initial_state(model: UserModelSpec, seed: int) -> tuple[Tensor, ExtraState]:
+    """Return a seed's initial flat buffer and extra state, including any caches that the module's first calls fill."""
+    module, info = model.module(seed), model.info
+    weights = [module.get_parameter(name).detach().flatten() for name in info.trained]
+    flat, state = torch.cat([torch.zeros(0), *weights]), ExtraState.of(module, seed, info.trained)
+    if info.fills_itself and not model.why_impure:
         before = Attributes.of(module)
-        rest = rest.after_running(model.fill(module), facts.trained, before)
-        kept = {path: tree for path, tree in rest.attributes.items() if path not in facts.scratch}
-        rest = dataclasses.replace(rest, attributes=kept)
-    return flat, rest
+        state = state.after_running(model.fill(module), info.trained, before)
+        kept = {path: tree for path, tree in state.attributes.items() if path not in info.scratch}
+        state = dataclasses.replace(state, attributes=kept)
+    return flat, state

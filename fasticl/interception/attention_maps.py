@@ -1,4 +1,4 @@
-"""Collects a module's maps of attention as it runs, and switches heads off."""
+"""Collects a module's attention maps as it runs, and ablates heads."""
 
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -14,37 +14,40 @@ from fasticl.tasks.heads import Head
 _SOFTMAXES = (functional.softmax, functional.softmin, torch.softmax, torch.special.softmax, Tensor.softmax)
 _EXPONENTIALS = (torch.exp, Tensor.exp, Tensor.exp_)
 _DIVISIONS = (torch.div, torch.divide, torch.true_divide, Tensor.div, Tensor.div_, functional.normalize)
-_NO_FIXED_HEADS = "The model's softmaxes change with the values of its inputs, so its heads cannot be numbered."
+_NO_FIXED_HEADS = "The number or shapes of the model's softmaxes depend on its inputs, so its heads cannot be numbered."
 
 
 class Softmax(NamedTuple):
+    """One softmax that a module computed. `scores` is its input, and `weights` is its output."""
+
     scores: Tensor
     weights: Tensor
     axis: int  # counted from the end
     is_attention: bool = False  # a call of PyTorch's attention, whose last two axes are the queries and the keys
-    renormalises: bool = False  # the softmax before it
-    line: str = ""  # of the user's code
+    renormalises: bool = False  # whether it normalises the previous softmax's weights again, such as after masking
+    line: str = ""  # ", at file:line" in the user's code, if known
 
     def rows(self, like: Tensor) -> Tensor:
-        """A tensor of its shape, as [rows, columns]. The softmax is along each row."""
+        """Reshape a tensor of this softmax's shape to float32 [rows, columns], with the softmax along each row."""
         return like.detach().float().movedim(self.axis, -1).reshape(-1, like.shape[self.axis])
 
 
 class Axes(NamedTuple):
-    """How the rows of a softmax make up a map of attention."""
+    """Describes how the rows of a softmax form an attention map [batch, heads, queries, keys]."""
 
-    rows: Tensor  # [heads, queries]: each one's place among the rows of one sequence
-    batch_stride: int | None  # among all the rows; None if every sequence shares the map
-    queries: slice = slice(None)  # those that are the prompt's tokens, and not a prefix or a sink
+    rows: Tensor  # [heads, queries]: the index of each row among the rows of one sequence
+    batch_stride: int | None  # the stride of the batch axis, in rows; None if all sequences share one map
+    queries: slice = slice(None)  # the queries that are the prompt's tokens, and not a prefix or a sink
     keys: slice = slice(None)
-    axis: int = -1  # of the keys
+    axis: int = -1  # the softmax's key axis
 
     @classmethod
     def in_order(cls, rows: int, queries: int, batch_stride: int | None) -> "Axes":
+        """Return the axes of a softmax in which each sequence has `rows` rows, ordered by head and then by query."""
         return cls(torch.arange(rows).view(-1, queries), batch_stride)
 
-    def places(self, batch: int) -> Tensor:
-        """[batch, heads, queries]: each one's place among all the rows."""
+    def row_indices(self, batch: int) -> Tensor:
+        """Return [batch, heads, queries]: the index of each row among the rows of the whole batch."""
         if (stride := self.batch_stride) is None:
             return self.rows.expand(batch, -1, -1)
         sequences = torch.arange(batch, device=self.rows.device)[:, None, None]
@@ -52,7 +55,10 @@ class Axes(NamedTuple):
 
 
 def _normalised_axes(weights: Tensor, divisor: Any = None) -> list[int]:
-    """Those along which they sum to 1, the nearest last. Along the axis of a division, they may sum to less."""
+    """Return the axes along which `weights` sum to 1, with the closest match last.
+
+    The weights may sum to less than 1 along the axis that `divisor` was summed over, as with an attention sink.
+    """
     errors = {}
     for axis in (axis for axis, size in enumerate(weights.shape) if size > 1 and weights.numel()):
         excess = weights.detach().abs().sum(axis, keepdim=True, dtype=torch.float64) - 1
@@ -63,41 +69,45 @@ def _normalised_axes(weights: Tensor, divisor: Any = None) -> list[int]:
 
 
 class Softmaxes(Intercept):
-    """Sees each softmax: a call of one, PyTorch's attention, or exponentials that come to sum to 1 along an axis."""
+    """Calls `on_softmax` for each softmax that a module computes.
 
-    _latest: tuple[torch.Size | None, bool] = None, False  # the latest exponentials' shape, and if they were seen
+    It recognises the softmax functions, PyTorch's attention, and exponentials that are normalised along an axis.
+    """
 
-    def saw(self, softmax: Softmax) -> Tensor:
-        """Returns the weights to use."""
+    # The shape of the latest exponentials, and whether they have already been reported as a softmax.
+    _latest: tuple[torch.Size | None, bool] = None, False
+
+    def on_softmax(self, softmax: Softmax) -> Tensor:
+        """Handle one softmax, and return the weights that the module should use in its place."""
         raise NotImplementedError
 
-    def saw_attention(self, scores: Tensor, weights: Tensor) -> Tensor:
+    def on_attention(self, scores: Tensor, weights: Tensor) -> Tensor:
         self._latest = None, False
-        return self.saw(Softmax(scores, weights, -1, is_attention=True))
+        return self.on_softmax(Softmax(scores, weights, -1, is_attention=True))
 
-    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
-        result, given = super().__torch_function__(function, types, arguments, named), named or {}
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, keywords = super().__torch_function__(function, types, args, kwargs), kwargs or {}
         if function in _EXPONENTIALS + _SOFTMAXES:
             self._latest = result.shape, False
         if function in _SOFTMAXES and result.ndim:
-            axis = given.get("dim", next(iter(arguments[1:]), None))
+            axis = keywords.get("dim", next(iter(args[1:]), None))
             axes = [int(result.ndim not in (1, 3)) if axis is None else axis]  # PyTorch's default
         elif function in _EXPONENTIALS + _DIVISIONS and result.shape == self._latest[0] and result.is_floating_point():
-            axes = _normalised_axes(result, *arguments[1:2])
+            axes = _normalised_axes(result, *args[1:2])
         else:
             axes = []
         if not axes:
             return result
-        scores, axis = arguments[0] if arguments else given["input"], axes[-1] % result.ndim - result.ndim
+        scores, axis = args[0] if args else keywords["input"], axes[-1] % result.ndim - result.ndim
         renormalises, self._latest = self._latest[1], (result.shape, True)
-        return self.saw(Softmax(scores, result, axis, renormalises=renormalises))
+        return self.on_softmax(Softmax(scores, result, axis, renormalises=renormalises))
 
 
 class Maps(Softmaxes):
-    """`maps` are float32 [batch, heads, queries, keys], in which the `ablated` heads have zeros.
+    """Collects attention maps in `maps`, as float32 [batch, heads, queries, keys], and zeroes the `ablated` heads.
 
-    `axes` has an entry for each softmax in turn, which is None if that is no map. A built-in model has no `axes`,
-    since its maps are its calls of PyTorch's attention, as they are.
+    `axes` has one entry for each softmax, in the order of the calls. An entry is None if that softmax is not an
+    attention map. For a built-in model, `axes` itself is None, and the maps are its calls of PyTorch's attention.
     """
 
     def __init__(
@@ -109,28 +119,32 @@ class Maps(Softmaxes):
         self._ablated, self._axes, self._count = ablated, axes, 0
 
     def check_count(self) -> None:
-        """After the forward pass."""
+        """After the forward pass, raise if the number of softmaxes differs from the number of entries in `axes`."""
         if self._axes and any(self._axes) and self._count != len(self._axes):
             raise UserCodeError(_NO_FIXED_HEADS)
 
     def drop(self, x: Tensor, rate: float, site: int) -> Tensor:
-        """With no seed, dropout is PyTorch's."""
+        """Apply counter-based dropout if there is a seed, and PyTorch's dropout otherwise."""
         return functional.dropout(x, rate) if self.seed is None else super().drop(x, rate, site)
 
-    def saw(self, softmax: Softmax) -> Tensor:
+    def on_softmax(self, softmax: Softmax) -> Tensor:
         self._count += 1
         if self._axes is None:
-            each = softmax.weights.shape[1:3].numel()
-            axes = Axes.in_order(each, softmax.weights.shape[2], each) if softmax.is_attention else None
+            rows_per_sequence = softmax.weights.shape[1:3].numel()
+            axes = (
+                Axes.in_order(rows_per_sequence, softmax.weights.shape[2], rows_per_sequence)
+                if softmax.is_attention
+                else None
+            )
         else:
             axes = self._axes[self._count - 1] if self._count <= len(self._axes) else None
         if axes is None:
             return softmax.weights
         moved = softmax.weights.movedim(axes.axis, -1)
-        rows, places = moved.reshape(-1, moved.shape[-1]), axes.places(self.batch).to(moved.device)
-        if len(rows) != places.max() + 1:
+        rows, indices = moved.reshape(-1, moved.shape[-1]), axes.row_indices(self.batch).to(moved.device)
+        if len(rows) != indices.max() + 1:
             raise UserCodeError(_NO_FIXED_HEADS)
-        if off := [head.index for head in self._ablated if head.layer == len(self.maps)]:
-            rows = rows.index_fill(0, places[:, off].flatten(), 0)
-        self.maps.append(rows[places][:, :, axes.queries, axes.keys].float())
-        return rows.view(moved.shape).movedim(-1, axes.axis).contiguous() if off else softmax.weights
+        if ablated_heads := [head.index for head in self._ablated if head.layer == len(self.maps)]:
+            rows = rows.index_fill(0, indices[:, ablated_heads].flatten(), 0)
+        self.maps.append(rows[indices][:, :, axes.queries, axes.keys].float())
+        return rows.view(moved.shape).movedim(-1, axes.axis).contiguous() if ablated_heads else softmax.weights

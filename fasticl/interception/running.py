@@ -1,4 +1,4 @@
-"""The conditions under which fasticl runs any module."""
+"""Context managers that set the mode and the random state in which fasticl runs a module."""
 
 import warnings
 from collections.abc import Iterator
@@ -12,13 +12,13 @@ from fasticl.process import GLOBAL_STATE, seeded
 
 
 def has_fast_path(module: nn.Module) -> bool:
-    """Whether PyTorch may run parts of it by other code, which any interception would switch off."""
+    """Return whether the module may use PyTorch's fused attention path, which any interception would disable."""
     return any(isinstance(part, nn.MultiheadAttention) and not part.training for part in module.modules())
 
 
 @contextmanager
 def running(module: nn.Module, training: bool) -> Iterator[None]:
-    """Every run of a module is inside this."""
+    """Hold the lock on global state, silence warnings and set the module's mode. Every run of a module needs this."""
     with GLOBAL_STATE, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # vmap's and cuDNN's advice on speed, at every step
         module.train(training)
@@ -29,15 +29,19 @@ def running(module: nn.Module, training: bool) -> Iterator[None]:
 def at_step(
     module: nn.Module, training: bool, batch: int, seed: int = 0, step: int = 0, device: torch.device | str = "cpu"
 ) -> Iterator[OnlyDropout]:
-    """Seeds the global generators from the seed and the step. It yields a mode that counts dropout's masks likewise."""
+    """Enter `running`, with the global generators seeded from the seed and the step.
+
+    It yields a mode that the caller may enter, to derive the dropout masks from the same seed and step.
+    """
     on_device = [torch.tensor(number, device=device) for number in (seed, step)]
-    # PyTorch's CPU generator reads 32 bits of a seed. A constructor has the seed itself, which a step must not.
+    # PyTorch's CPU generator uses only 32 bits of a seed. The offset keeps a step's random numbers apart from those of
+    # the module's constructor, which is seeded with the seed itself.
     with running(module, training), seeded(seed * 0x9E3779B1 + step + (1 << 31)):
         yield OnlyDropout(batch, *on_device)
 
 
 @torch.no_grad()
 def outputs_of(module: nn.Module, inputs: Tensor, training: bool = False) -> Tensor:
-    """At every token, with the same random numbers each time."""
+    """Return the module's outputs at every token, using the same random numbers on every call."""
     with at_step(module, training, len(inputs)):
         return module(inputs.clone())

@@ -1,1 +1,1 @@
-"""Architectures, as ordinary modules."""
+"""The built-in architectures, written as ordinary PyTorch modules."""

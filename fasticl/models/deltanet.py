@@ -1,4 +1,4 @@
-"""DeltaNet (Schlag et al. 2021), in the form of Yang et al. 2024: short convolutions, unit keys and SwiGLU."""
+"""DeltaNet (Schlag et al. 2021) in the form of Yang et al. 2024, with short convolutions, unit keys and SwiGLU."""
 
 from collections.abc import Iterator
 
@@ -19,20 +19,25 @@ from fasticl.tasks.prompts import Layout
 
 
 def delta_rule(q: Tensor, k: Tensor, v: Tensor, beta: Tensor) -> Tensor:
-    """Each token moves the memory's answer for its key toward its value. All are [B, T, heads, size], but beta."""
-    memory, answers = q.new_zeros(*k[:, 0].shape, v.shape[-1]), []  # [B, heads, key, value]
-    for query, key, value, rate in zip(*(x.unbind(1) for x in (q * q.shape[-1] ** -0.5, k, v, beta))):
-        error = rate[..., None] * (value - (key[..., None] * memory).sum(-2))
+    """Run the delta rule: each token moves what the memory stores under its key toward its value, by `beta`.
+
+    `q`, `k`, `v` and the result are [B, T, heads, size], and `beta` is [B, T, heads].
+    """
+    memory, outputs = q.new_zeros(*k[:, 0].shape, v.shape[-1]), []  # [B, heads, key, value]
+    for query, key, value, strength in zip(*(x.unbind(1) for x in (q * q.shape[-1] ** -0.5, k, v, beta))):
+        error = strength[..., None] * (value - (key[..., None] * memory).sum(-2))
         memory = memory + key[..., None] * error[..., None, :]
-        answers.append((query[..., None] * memory).sum(-2))
-    return torch.stack(answers, dim=1)
+        outputs.append((query[..., None] * memory).sum(-2))
+    return torch.stack(outputs, dim=1)
 
 
-def _unit(x: Tensor) -> Tensor:
+def _l2_normalise(x: Tensor) -> Tensor:
     return x * ((x * x).sum(-1, keepdim=True) + 1e-6).rsqrt()
 
 
 class DeltaNetBlock(nn.Module):
+    """A pre-norm residual block: the delta rule, and then a SwiGLU MLP unless `hidden` is 0."""
+
     def __init__(self, width: int, heads: int, hidden: int, conv: int) -> None:
         super().__init__()
         self.heads, self.mixer_norm = heads, make_norm("rms", width)
@@ -55,12 +60,14 @@ class DeltaNetBlock(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         normed = self.mixer_norm(x)
         q, k, v = self.conv(self.qkv(normed)).unflatten(-1, (3, self.heads, -1)).unbind(2)
-        answers = delta_rule(_unit(q), _unit(k), v, self.beta(normed).sigmoid())
-        x = x + self.mix(self.head_norm(answers).flatten(2))
+        outputs = delta_rule(_l2_normalise(q), _l2_normalise(k), v, self.beta(normed).sigmoid())
+        x = x + self.mix(self.head_norm(outputs).flatten(2))
         return x + self.mlp(x) if self.mlp else x
 
 
 class DeltaNetModel(SequenceModel):
+    """The `deltanet` architecture: a sequence of DeltaNet blocks."""
+
     compiles = False
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Layers of different kinds, in a pattern."""
+"""The `hybrid` architecture, which mixes layers of different kinds."""
 
 import inspect
 import itertools
@@ -6,23 +6,23 @@ from collections.abc import Iterator
 from typing import Any
 
 from fasticl.errors import SettingsError
-from fasticl.models import layers as every
+from fasticl.models.layers import Attention, DeltaNet, Gru, Lstm, Mamba, Mamba2
 from fasticl.models.sequence import Initialiser, SequenceModel, normal
 from fasticl.models.transformer import add_positions
 from fasticl.tasks.prompts import Layout
 
 _LAYERS = {
-    "attention": every.Attention,
-    "mamba": every.Mamba,
-    "mamba2": every.Mamba2,
-    "deltanet": every.DeltaNet,
-    "lstm": every.Lstm,
-    "gru": every.Gru,
+    "attention": Attention,
+    "mamba": Mamba,
+    "mamba2": Mamba2,
+    "deltanet": DeltaNet,
+    "lstm": Lstm,
+    "gru": Gru,
 }
 
 
 class Hybrid(SequenceModel):
-    """The pattern `blocks` is repeated until there are `layers`."""
+    """Repeats the pattern `blocks`, such as "mamba+attention", until the model has `layers` layers."""
 
     def __init__(
         self, layout: Layout, blocks: str, layers: int, width: int, heads: int, mlp_ratio: int, positions: str,
@@ -31,21 +31,23 @@ class Hybrid(SequenceModel):
         pattern = blocks.split("+")
         if len(pattern) > layers:
             raise SettingsError(f"--blocks {blocks} has {len(pattern)} layers. Give --layers {len(pattern)} or more.")
-        known = dict[str, Any](width=width, heads=heads, mlp_ratio=mlp_ratio, state=state, conv=conv, expand=expand)
-        known["positions"] = positions if positions.startswith(("rope", "alibi")) else "none"
-        made = []
+        options = dict[str, Any](width=width, heads=heads, mlp_ratio=mlp_ratio, state=state, conv=conv, expand=expand)
+        options["positions"] = positions if positions.startswith(("rope", "alibi")) else "none"
+        modules = []
         for kind in itertools.islice(itertools.cycle(pattern), layers):
-            wanted = inspect.signature(_LAYERS[kind]).parameters
-            made.append(_LAYERS[kind](**{name: known[name] for name in wanted}))
-        super().__init__(layout, width, made, "layer", read_in, read_out)
+            accepted = inspect.signature(_LAYERS[kind]).parameters
+            modules.append(_LAYERS[kind](**{name: options[name] for name in accepted}))
+        super().__init__(layout, width, modules, "layer", read_in, read_out)
         add_positions(self, positions)
         self.embed_std = embed_std
         self.compiles = set(pattern) <= {"attention", "mamba2"}
-        for_each_token = width * (24 + 4 * mlp_ratio + 2 * width // heads + expand * (14 + 4 * state))
-        self.activations = layers * layout.tokens * (for_each_token + 5 * heads * layout.tokens)
+        per_token = width * (24 + 4 * mlp_ratio + 2 * width // heads + expand * (14 + 4 * state))
+        self.activations = layers * layout.tokens * (per_token + 5 * heads * layout.tokens)
 
     def initialisers(self) -> Iterator[Initialiser]:
-        yield from self._embed_starts(normal(self.embed_std if self.layout.symbols else self.layout.features**-0.5))
+        yield from self._embed_initialisers(
+            normal(self.embed_std if self.layout.symbols else self.layout.features**-0.5)
+        )
         if self.position is not None:
             yield Initialiser(self.position, normal(self.embed_std))
-        yield from self._body_starts()
+        yield from self._body_initialisers()

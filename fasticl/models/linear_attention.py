@@ -9,7 +9,7 @@ from fasticl.tasks.prompts import Layout
 
 
 class _FirstCoordinates(nn.Module):
-    """That many, with zeros past the last."""
+    """Keeps the first `count` coordinates of each token, and pads with zeros if the token has fewer."""
 
     def __init__(self, count: int) -> None:
         super().__init__()
@@ -20,7 +20,10 @@ class _FirstCoordinates(nn.Module):
 
 
 class BareLinearAttention(SequenceModel):
-    """No embedding, norm, feature map or MLP. It works on the tokens, and its outputs are their first coordinates."""
+    """The `linear-attention` architecture, which has no embedding, normalisation, feature map or MLP.
+
+    The layers work directly on the tokens, and the outputs are the first coordinates of each token.
+    """
 
     def __init__(self, layout: Layout, layers: int, heads: int, rank: int, init_scale: float) -> None:
         width = max(layout.features, layout.outputs)

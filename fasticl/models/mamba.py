@@ -1,4 +1,4 @@
-"""Mamba (Gu and Dao 2023)."""
+"""The `mamba` architecture (Gu and Dao 2023)."""
 
 import math
 from collections.abc import Iterator
@@ -20,12 +20,12 @@ from fasticl.tasks.prompts import Layout
 
 
 def step_bias(u: Tensor) -> Tensor:
-    """So that the step, a softplus, starts log-uniform from 0.001 to 0.1."""
+    """Map uniform numbers to a bias whose softplus, the initial step size, is log-uniform from 0.001 to 0.1."""
     return torch.expm1(0.001 * 100 ** u.double()).log()
 
 
 class MambaMixer(nn.Module):
-    """Its state dict loads into `mamba_ssm.MambaModel`, and that one's into this."""
+    """Mamba's selective state-space mixer. Its state dict is interchangeable with that of `mamba_ssm.Mamba`."""
 
     def __init__(self, width: int, channels: int, state: int, conv: int) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class MambaMixer(nn.Module):
         initialise(self.initialisers())
 
     def initialisers(self) -> Iterator[Initialiser]:
-        """State n starts by decaying at rate n + 1."""
+        """Yield each parameter's initialiser. Coordinate n of the state initially decays at the rate n + 1."""
         width, channels = self.out_proj.weight.shape
         yield Initialiser(self.in_proj.weight, uniform(width), hidden=True)
         yield from self.conv1d.initialisers()
@@ -53,14 +53,16 @@ class MambaMixer(nn.Module):
         u = self.conv1d(x)
         low_rank, B, C = self.x_proj(u).split([self.rank, self.state, self.state], dim=-1)
         delta, A = softplus(self.dt_proj(low_rank)), -self.A_log.exp()
-        state, read = u.new_zeros(()), []
+        state, outputs = u.new_zeros(()), []
         for delta_t, drive_t, B_t, C_t in zip(*(tensor.unbind(1) for tensor in (delta, delta * u, B, C))):
             state = (delta_t[..., None] * A).exp() * state + drive_t[..., None] * B_t[:, None]  # [B, channels, state]
-            read.append((state * C_t[:, None]).sum(-1))
-        return self.out_proj((torch.stack(read, dim=1) + self.D * u) * silu(z))
+            outputs.append((state * C_t[:, None]).sum(-1))
+        return self.out_proj((torch.stack(outputs, dim=1) + self.D * u) * silu(z))
 
 
 class MixerBlock(nn.Module):
+    """Wraps a mixer in a pre-norm residual block, or applies the mixer alone if `residual` is false."""
+
     def __init__(self, width: int, mixer: Any, residual: bool) -> None:
         super().__init__()
         self.norm, self.mixer = nn.LayerNorm(width) if residual else None, mixer
@@ -74,6 +76,8 @@ class MixerBlock(nn.Module):
 
 
 class MambaModel(SequenceModel):
+    """The `mamba` architecture: a sequence of Mamba mixers."""
+
     compiles = False
 
     def __init__(

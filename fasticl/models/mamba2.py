@@ -1,4 +1,4 @@
-"""Mamba-2 (Dao and Gu 2024), with one group, in its quadratic form."""
+"""The `mamba2` architecture (Dao and Gu 2024), with one group, computed in its quadratic form."""
 
 import math
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ from fasticl.tasks.prompts import Layout
 
 
 class Mamba2Mixer(nn.Module):
-    """Its state dict loads into `mamba_ssm.Mamba2Model`, and that one's into this."""
+    """Mamba-2's mixer. Its state dict is interchangeable with that of `mamba_ssm.Mamba2`."""
 
     def __init__(self, width: int, channels: int, heads: int, state: int, conv: int) -> None:
         super().__init__()
@@ -45,15 +45,17 @@ class Mamba2Mixer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         z, mixed, dt = self.in_proj(x).split([self.channels, self.channels + 2 * self.state, self.heads], dim=-1)
         u, B, C = self.conv1d(mixed).split([self.channels, self.state, self.state], dim=-1)
-        u, dt = u.unflatten(-1, (self.heads, -1)).transpose(1, 2), softplus(dt + self.dt_bias).mT  # heads, then tokens
-        faded = (dt * self.A_log.exp()[:, None]).cumsum(-1)
+        u, dt = u.unflatten(-1, (self.heads, -1)).transpose(1, 2), softplus(dt + self.dt_bias).mT  # heads before tokens
+        cumulative_decay = (dt * self.A_log.exp()[:, None]).cumsum(-1)
         later = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).triu(1)
-        decay = (faded[..., None, :] - faded[..., None]).masked_fill(later, -math.inf).exp()
+        decay = (cumulative_decay[..., None, :] - cumulative_decay[..., None]).masked_fill(later, -math.inf).exp()
         y = (decay * (C @ B.mT)[:, None] * dt[..., None, :]) @ u + self.D[:, None, None] * u
         return self.out_proj(self.norm(y.transpose(1, 2).flatten(2) * silu(z)))
 
 
 class Mamba2Model(SequenceModel):
+    """The `mamba2` architecture: a sequence of Mamba-2 mixers."""
+
     def __init__(
         self, layout: Layout, layers: int, width: int, heads: int, state: int, conv: int, expand: int, block: str,
         read_in: str, read_out: str,

@@ -1,4 +1,4 @@
-"""An MLP on the whole prompt, as a baseline (Tong and Pehlevan 2025)."""
+"""The `mlp` architecture: a baseline that applies an MLP to the whole prompt (Tong and Pehlevan 2025)."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ from fasticl.tasks.prompts import Layout
 
 
 class _FirstLayer(nn.Module):
-    """At each token, a layer on the flattened prompt, with zeros for the later tokens."""
+    """For each token, applies a ReLU layer to the flattened prompt with all later tokens replaced by zeros."""
 
     def __init__(self, tokens: int, features: int, width: int) -> None:
         super().__init__()
@@ -20,8 +20,8 @@ class _FirstLayer(nn.Module):
         return layer_initialisers(self, normal((2 / self.weight.shape[:2].numel()) ** 0.5))
 
     def forward(self, x: Tensor) -> Tensor:
-        each = torch.einsum("btf,tfw->btw", x, self.weight[: x.shape[1]])
-        return (each.cumsum(1) + self.bias).relu()
+        per_token = torch.einsum("btf,tfw->btw", x, self.weight[: x.shape[1]])
+        return (per_token.cumsum(1) + self.bias).relu()
 
 
 class _HiddenLayer(nn.Linear):
@@ -33,7 +33,7 @@ class _HiddenLayer(nn.Linear):
 
 
 class Mlp(SequenceModel):
-    """`layers` of ReLU units, then the read-out. Symbols are first looked up in a table."""
+    """Applies `layers` ReLU layers and then the read-out. Integer tokens first pass through an embedding table."""
 
     def __init__(self, layout: Layout, layers: int, width: int, read_out: str) -> None:
         first = _FirstLayer(layout.tokens, width if layout.symbols else layout.features, width)

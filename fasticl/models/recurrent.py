@@ -1,4 +1,4 @@
-"""LSTM and GRU, with the parameters, equations and initial values of torch.nn's."""
+"""The `lstm` and `gru` architectures, with the parameters, equations and initialisation of `torch.nn`."""
 
 from collections.abc import Iterator
 from typing import Any, ClassVar
@@ -11,7 +11,10 @@ from fasticl.tasks.prompts import Layout
 
 
 class RecurrentBlock(nn.Module):
-    """`rnn` holds the parameters. Its loop is written out here, since vmap cannot stack torch.nn's."""
+    """One LSTM or GRU layer.
+
+    `rnn` only holds the parameters. The loop over tokens is written out, because vmap cannot batch PyTorch's version.
+    """
 
     def __init__(self, layer: Any, inputs: int, width: int) -> None:
         super().__init__()
@@ -23,26 +26,29 @@ class RecurrentBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         rnn, states = self.rnn, []
-        state = memory = x.new_zeros(len(x), rnn.hidden_size)
-        lstm, width = isinstance(rnn, nn.LSTM), rnn.hidden_size
-        # A stack's step is bound by its launches, so as little as can be is left inside the loop.
+        state = cell_state = x.new_zeros(len(x), rnn.hidden_size)
+        is_lstm, width = isinstance(rnn, nn.LSTM), rnn.hidden_size
+        # Kernel launches dominate the time of a stack's step, so as much work as possible is done before the loop.
         inputs, recurrent = x @ rnn.weight_ih_l0.T + rnn.bias_ih_l0, rnn.weight_hh_l0.T
-        for from_input in (inputs + rnn.bias_hh_l0 if lstm else inputs).unbind(1):
-            if lstm:
-                admit, forget, fresh, emit = (from_input + state @ recurrent).chunk(4, dim=-1)
-                memory = forget.sigmoid() * memory + admit.sigmoid() * fresh.tanh()
-                state = emit.sigmoid() * memory.tanh()
+        for from_input in (inputs + rnn.bias_hh_l0 if is_lstm else inputs).unbind(1):
+            if is_lstm:
+                input_gate, forget_gate, cell_gate, output_gate = (from_input + state @ recurrent).chunk(4, dim=-1)
+                cell_state = forget_gate.sigmoid() * cell_state + input_gate.sigmoid() * cell_gate.tanh()
+                state = output_gate.sigmoid() * cell_state.tanh()
             else:
                 from_state = state @ recurrent + rnn.bias_hh_l0
-                (gates, fresh), (more, kept) = (own.split([2 * width, width], -1) for own in (from_input, from_state))
-                reset, update = (gates + more).sigmoid().chunk(2, dim=-1)
-                fresh = (fresh + reset * kept).tanh()
-                state = fresh + update * (state - fresh)
+                gates_from_input, candidate_from_input = from_input.split([2 * width, width], -1)
+                gates_from_state, candidate_from_state = from_state.split([2 * width, width], -1)
+                reset_gate, update_gate = (gates_from_input + gates_from_state).sigmoid().chunk(2, dim=-1)
+                candidate = (candidate_from_input + reset_gate * candidate_from_state).tanh()
+                state = candidate + update_gate * (state - candidate)
             states.append(state)
         return torch.stack(states, dim=1)
 
 
 class Recurrent(SequenceModel):
+    """A sequence of recurrent layers. With `direct_input`, the first layer reads the tokens with no embedding."""
+
     layer: ClassVar[type[nn.RNNBase]]
     compiles = False
 

@@ -1,4 +1,4 @@
-"""A pre-norm transformer. With every switch at its default, it is GPT-2 with ReLU."""
+"""The `transformer` architecture: a pre-norm transformer that is GPT-2 with ReLU at its default settings."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -23,13 +23,18 @@ from fasticl.tasks.prompts import Layout
 
 
 def _angles(tokens: int, pairs: int, like: Tensor) -> Tensor:
-    """[tokens, pairs]: each pair of coordinates turns at its own rate, from 1 radian a token down to 1/10,000."""
-    places, ranks = (torch.arange(count, device=like.device, dtype=torch.float32) for count in (tokens, pairs))
-    return places[:, None] * 10_000 ** (-ranks / pairs)
+    """Return the angles [tokens, pairs] of sinusoidal and rotary position encodings.
+
+    Each pair of coordinates has its own frequency, from 1 radian per token down to 1/10,000.
+    """
+    positions, pair_indices = (
+        torch.arange(count, device=like.device, dtype=torch.float32) for count in (tokens, pairs)
+    )
+    return positions[:, None] * 10_000 ** (-pair_indices / pairs)
 
 
 class Sinusoids(nn.Module):
-    """Vaswani et al. 2017, with the sines in the first half."""
+    """Adds sinusoidal position encodings (Vaswani et al. 2017), with the sines in the first half of the width."""
 
     def forward(self, x: Tensor) -> Tensor:
         angles = _angles(x.shape[1], (x.shape[2] + 1) // 2, x)
@@ -37,15 +42,15 @@ class Sinusoids(nn.Module):
 
 
 def add_positions(model: SequenceModel, kind: str) -> None:
-    """To its embedding, if they are of a kind that goes there."""
+    """Add learned or sinusoidal positions to the model's embedding. The other kinds act inside attention."""
     if kind == "learned":
         model.position = nn.Parameter(torch.zeros(model.layout.tokens, model.width))
     if kind == "sinusoidal":
         model.dropout = nn.Sequential(Sinusoids(), model.dropout)
 
 
-def _rotated(x: Tensor) -> Tensor:
-    """Su et al. 2021. Coordinate i of a head pairs with i + size / 2."""
+def _apply_rope(x: Tensor) -> Tensor:
+    """Apply rotary position encoding (Su et al. 2021). Coordinate i of a head is paired with i + size / 2."""
     first, second = x.chunk(2, dim=-1)
     angles = _angles(first.shape[-2], first.shape[-1], x)
     cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
@@ -53,28 +58,29 @@ def _rotated(x: Tensor) -> Tensor:
 
 
 def _alibi_slopes(heads: int, geometric: bool) -> list[float]:
-    """Press et al. 2022: from 2^(-8 / heads) to 2^-8.
+    """Return each head's ALiBi slope (Press et al. 2022).
 
-    That is the paper's text. In the authors' code it holds up to a power of two, and further heads go in between.
+    With `geometric`, the slopes run from 2^(-8 / heads) to 2^-8, as in the paper's text. The authors' code uses that
+    sequence for the largest power of two that does not exceed `heads`, and gives the other heads slopes in between.
     """
-    even = heads if geometric else 1 << (heads.bit_length() - 1)
-    return [2 ** (-8 / even * (rank - even - 0.5 if rank > even else rank)) for rank in range(1, heads + 1)]
+    regular = heads if geometric else 1 << (heads.bit_length() - 1)
+    return [2 ** (-8 / regular * (head - regular - 0.5 if head > regular else head)) for head in range(1, heads + 1)]
 
 
 def local_slopes(heads: int) -> list[float]:
-    """1, 1/4, 1/16 and so on. The last of several heads has none, so that it can still look anywhere."""
+    """Return the slopes 1, 1/4, 1/16 and so on. The last of several heads gets 0, so that it can attend anywhere."""
     return [0.0 if 0 < head == heads - 1 else 0.25**head for head in range(heads)]
 
 
 def _distance_bias(slopes: list[float], tokens: int, like: Tensor) -> Tensor:
-    """[heads, tokens, tokens]: causal, and falling with distance at each head's slope."""
-    places = torch.arange(tokens, device=like.device)
-    ahead = places - places[:, None]
+    """Return a causal attention bias [heads, tokens, tokens] that falls with distance, at each head's slope."""
+    positions = torch.arange(tokens, device=like.device)
+    ahead = positions - positions[:, None]
     return torch.stack([slope * ahead for slope in slopes]).masked_fill(ahead > 0, -math.inf).to(like.dtype)
 
 
 class SwiGlu(nn.Module):
-    """Shazeer 2020."""
+    """The SwiGLU activation (Shazeer 2020). The first half of its input gates the second half."""
 
     def forward(self, x: Tensor) -> Tensor:
         gate, value = x.chunk(2, dim=-1)
@@ -82,6 +88,8 @@ class SwiGlu(nn.Module):
 
 
 class Switches(NamedTuple):
+    """The settings that select a variant of the transformer block."""
+
     positions: str
     attention: str
     norm: str
@@ -92,18 +100,23 @@ class Switches(NamedTuple):
 
 
 class TransformerBlock(nn.Module):
+    """A pre-norm residual block: attention, and then an MLP unless `hidden` is 0.
+
+    With `is_local`, the attention is biased toward nearby tokens.
+    """
+
     def __init__(self, width: int, heads: int, hidden: int, switches: Switches, is_local: bool) -> None:
         super().__init__()
         if head_size(width, heads) % 2 and switches.positions == "rope":
             raise SettingsError(
-                f"--positions rope turns pairs of coordinates, and a head has {width // heads}. "
+                f"--positions rope rotates pairs of coordinates, so a head's size must be even, not {width // heads}. "
                 "Change --width or --heads."
             )
         self.heads, self.hidden, self.switches = heads, hidden, switches
         self.slopes = local_slopes(heads) if is_local else [0.0] * heads
         if switches.positions.startswith("alibi"):
             alibi = _alibi_slopes(heads, switches.positions == "alibi-geometric")
-            self.slopes = [local + further for local, further in zip(self.slopes, alibi)]
+            self.slopes = [local + extra for local, extra in zip(self.slopes, alibi)]
         self.attention_norm = make_norm(switches.norm, width)
         self.qkv, self.mix = nn.Linear(width, 3 * width, switches.qkv_bias), nn.Linear(width, width)
         self.drop_map = (AlwaysOnDropout if switches.test_dropout else nn.Dropout)(switches.dropout)
@@ -117,6 +130,10 @@ class TransformerBlock(nn.Module):
     def initialisers(
         self, std: Callable[[int], float] = lambda fan_in: fan_in**-0.5, branch_scale: float = 1
     ) -> Iterator[Initialiser]:
+        """Yield each parameter's initialiser.
+
+        `std` maps a matrix's fan-in to its standard deviation. `branch_scale` scales the last matrix of each branch.
+        """
         mlp = [(self.mlp_norm, self.up, self.down)] if self.hidden else []
         for norm, inner, outer in [(self.attention_norm, self.qkv, self.mix), *mlp]:
             yield from layer_initialisers(norm)
@@ -124,19 +141,21 @@ class TransformerBlock(nn.Module):
             yield from layer_initialisers(outer, normal(std(outer.in_features) * branch_scale), hidden=True)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Apply causal attention. The arguments and the result are [B, heads, T, size]."""
         positions = self.switches.positions
-        turn = _rotated if positions == "rope" else nn.Identity()
+        rotate = _apply_rope if positions == "rope" else nn.Identity()
         bias = _distance_bias(self.slopes, q.shape[2], q) if any(self.slopes) else None
         if self.switches.attention == "softmax":
-            rate = self.drop_map.p if self.drop_map.training else 0
-            return scaled_dot_product_attention(turn(q), turn(k), v, bias, rate, is_causal=bias is None)
-        # Katharopoulos et al. 2020. Turned weights may be negative, so as in Su et al. the divisor is not turned.
+            dropout_p = self.drop_map.p if self.drop_map.training else 0
+            return scaled_dot_product_attention(rotate(q), rotate(k), v, bias, dropout_p, is_causal=bias is None)
+        # Linear attention (Katharopoulos et al. 2020). Rotated weights may be negative, so the divisor is computed
+        # without the rotation, as in Su et al. 2021.
         q, k = elu(q) + 1, elu(k) + 1
         decay = torch.ones(q.shape[2], q.shape[2], device=q.device).tril() if bias is None else bias.exp()
         weights = q @ k.mT * decay
         total = weights.sum(-1, keepdim=True) + 1e-6
         if positions == "rope":
-            weights = turn(q) @ turn(k).mT * decay
+            weights = rotate(q) @ rotate(k).mT * decay
         return self.drop_map(weights).to(v.dtype) @ v / total
 
     def forward(self, x: Tensor) -> Tensor:
@@ -146,6 +165,8 @@ class TransformerBlock(nn.Module):
 
 
 class Transformer(SequenceModel):
+    """The `transformer` architecture. docs/reference/models.md describes its settings."""
+
     def __init__(
         self, layout: Layout, layers: int, width: int, heads: int, mlp_ratio: int, dropout: float, qkv_bias: bool,
         init: str, init_scale: float, embed_std: float, readout_std: float, embed_dropout: bool, test_dropout: bool,
@@ -168,7 +189,7 @@ class Transformer(SequenceModel):
         return self.init_scale / math.sqrt(fan_in if self.init == "fan-in" else 1)
 
     def initialisers(self) -> Iterator[Initialiser]:
-        yield from self._embed_starts(
+        yield from self._embed_initialisers(
             normal(self.embed_std if self.layout.symbols else self._std(self.layout.features))
         )
         if self.position is not None:
@@ -176,25 +197,26 @@ class Transformer(SequenceModel):
         for block in self.blocks:
             yield from block.initialisers(self._std, self.branch_scale)  # type: ignore[operator]
         yield from layer_initialisers(self.norm)
-        yield from self._readout_starts(normal(self.readout_std))
+        yield from self._readout_initialisers(normal(self.readout_std))
 
     def adjust_initial_weights(self, weights: dict[str, Tensor]) -> None:
-        """Makes the first head look at the previous token, which training otherwise waits for on a long plateau.
+        """With `--first-head previous`, make the first head attend to the previous token.
 
-        A quarter of the stream, up to 8 coordinates, holds sinusoids of the position and nothing else. The head's
-        keys read them, and its queries read them turned back by one token. All else stays random.
+        Training otherwise spends a long plateau learning such a head. A quarter of the residual stream, up to 8
+        coordinates, holds only sinusoids of the position. The head's keys read them, and its queries read them rotated
+        back by one token. All other weights stay random.
         """
         pairs = planted_pairs(self.width, self.heads)
         if self.first_head != "previous" or self.position is None or not pairs:
             return
-        used, turn = 2 * pairs, 2 / 2.5 ** torch.arange(pairs, dtype=torch.float64)  # radians a token
-        angles = torch.arange(self.layout.tokens)[:, None] * turn
+        used, frequencies = 2 * pairs, 2 / 2.5 ** torch.arange(pairs, dtype=torch.float64)  # radians per token
+        angles = torch.arange(self.layout.tokens)[:, None] * frequencies
         weights["position"][:, :used] = torch.cat([angles.cos(), angles.sin()], dim=1)
         if "embed.bias" in weights:
             weights["embed.weight"][:used], weights["embed.bias"][:used] = 0, 0
         else:
             weights["embed.weight"][:, :used] = 0
-        cos, sin = turn.cos().diag(), turn.sin().diag()
+        cos, sin = frequencies.cos().diag(), frequencies.sin().diag()
         back = torch.cat([torch.cat([cos, sin], dim=1), torch.cat([-sin, cos], dim=1)])
         for rows, matrix in zip(weights["blocks.0.qkv.weight"].chunk(3), (back, torch.eye(used))):
             rows[:used] = 0

@@ -1,1 +1,1 @@
-"""A module as a stack holds it: its parameters in one flat buffer, and its extra state beside that."""
+"""Represents a module inside a stack: its trained parameters in one flat buffer, and its extra state beside it."""

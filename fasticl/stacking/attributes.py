@@ -1,6 +1,7 @@
-"""Reads all that a module holds besides its parameters, as trees of plain values, and puts it back. Nothing is pickled.
+"""Captures a module's attributes and buffers as trees of plain values, and restores them, without pickling.
 
-A tree is None, a number or text; or a list that starts with its kind. Its tensors are copies.
+A tree is None, a number, a string, or a list whose first entry names its kind, such as `["tuple", [1, 2]]`. The tensors
+in a tree are copies.
 """
 
 import argparse
@@ -22,20 +23,20 @@ from torch import Tensor, nn
 from fasticl.errors import FasticlError
 
 Tree: TypeAlias = Any
-_DEEPEST = 12
+_MAX_DEPTH = 12
 _CONTAINERS: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "deque": deque}
-# A cell's file may be anyone's, so it can name nothing of PyTorch's but these.
+# A cell's file may come from anyone, so these dtypes are the only PyTorch objects that it can name.
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
-_KEPT_APART = ("training", "_parameters", "_buffers", "_modules")
-ITERATOR: Tree = ["iterator"]  # its place cannot be read
+_MODULE_INTERNALS = ("training", "_parameters", "_buffers", "_modules")
+ITERATOR: Tree = ["iterator"]  # an iterator's position cannot be read
 
 
 class CannotRestoreError(FasticlError):
-    """An attribute has become something that is no plain value."""
+    """An attribute has changed into something that cannot be rebuilt from plain values."""
 
 
 def _fields(value: Any) -> dict[str, Any]:
-    """What an object holds, by name. Python's own, such as a logger or a file, are not looked into."""
+    """Return an object's fields by name. Most standard-library objects, such as loggers and files, count as empty."""
     if isinstance(value, types.FunctionType):
         closure = zip(value.__code__.co_freevars, value.__closure__ or ())
         return {**dict(closure), "__defaults__": value.__defaults__, **vars(value)}
@@ -46,8 +47,8 @@ def _fields(value: Any) -> dict[str, Any]:
     ):
         if isinstance(value, kind):
             return {name: getattr(value, name) for name in names if value != types.CellType()}
-    is_pythons = type(value).__module__.partition(".")[0] in sys.stdlib_module_names - {"__main__"}
-    if isinstance(value, type) or (is_pythons and not isinstance(value, types.SimpleNamespace | argparse.Namespace)):
+    is_stdlib = type(value).__module__.partition(".")[0] in sys.stdlib_module_names - {"__main__"}
+    if isinstance(value, type) or (is_stdlib and not isinstance(value, types.SimpleNamespace | argparse.Namespace)):
         return {}
     slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()) if name[:2] != "__"]
     return getattr(value, "__dict__", {}) | {name: getattr(value, name) for name in slots if hasattr(value, name)}
@@ -58,6 +59,7 @@ def _label(value: Any) -> str:
 
 
 def _generator_state(value: Any) -> Any:
+    """Return the state of a random number generator, or None if `value` is not one."""
     if isinstance(value, np.random.Generator):
         return value.bit_generator.state
     if isinstance(value, np.random.RandomState | torch.Generator):
@@ -75,29 +77,34 @@ def _set_generator_state(generator: Any, state: Any) -> None:
 
 
 class Attributes:
-    """Some named values as they are now. `live` has the tensors themselves, of which the `trees` have copies."""
+    """A snapshot of named values.
 
-    def __init__(self, values: Mapping[str, Any], parts: tuple[Any, ...] = ()) -> None:
-        self._met = {id(part): part for part in parts}
+    `trees` maps each name to a tree, which holds copies of the value's tensors. `live` maps each name to the original
+    tensors. The objects in `opaque` are recorded by their type alone.
+    """
+
+    def __init__(self, values: Mapping[str, Any], opaque: tuple[Any, ...] = ()) -> None:
+        self._visited = {id(part): part for part in opaque}
         self.live: dict[str, list[Tensor]] = {path: [] for path in values}
         self.trees = {path: self._read(value, self.live[path], 0) for path, value in values.items()}
 
     @classmethod
     def of(cls, module: nn.Module) -> "Attributes":
-        """Those of the module and of all its parts, with their buffers, by paths such as 'blocks.0.calls'."""
+        """Capture the attributes and buffers of a module and its submodules, under paths such as 'blocks.0.calls'."""
         values = {
             f"{prefix}.{name}".lstrip("."): _attribute(part, name)
             for prefix, part in module.named_modules()
             for name in (*vars(part), *(f"{name}[buffer]" for name, _ in _buffers(part).items()))
-            if name not in _KEPT_APART
+            if name not in _MODULE_INTERNALS
         }
         return cls(values, (*module.modules(), *module.parameters()))
 
     def _read(self, value: Any, live: list[Tensor], depth: int) -> Tree:
+        """Convert a value to a tree, and append the tensors inside it to `live`."""
         value = value.item() if isinstance(value, np.generic) else value
         if value is None or type(value) in (bool, int, float, str):
             return value
-        if id(value) in self._met or depth > _DEEPEST:
+        if id(value) in self._visited or depth > _MAX_DEPTH:
             return ["object", _label(value), []]
         if isinstance(value, torch.dtype | torch.device | enum.Enum):
             return ["name", value.name if isinstance(value, enum.Enum) else str(value)]
@@ -107,11 +114,12 @@ class Attributes:
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
             return ["array", torch.from_numpy(value.copy()), value.dtype.name]
         if not isinstance(value, tuple):
-            self._met[id(value)] = value
+            self._visited[id(value)] = value
         return self._read_inside(value, functools.partial(self._read, live=live, depth=depth + 1))
 
     @staticmethod
     def _read_inside(value: Any, read: Any) -> Tree:
+        """Convert a container, generator or other object to a tree, calling `read` on each value inside it."""
         if isinstance(value, dict):
             return ["dict", [[read(key), read(entry)] for key, entry in value.items()]]
         for kind, container in _CONTAINERS.items():
@@ -125,32 +133,37 @@ class Attributes:
         return ["object", _label(value), [[name, read(field)] for name, field in _fields(value).items()]]
 
     def changed_since(self, before: "Attributes") -> dict[str, Tree]:
+        """Return the trees that differ from those in `before`. A deleted attribute has the tree `["gone"]`."""
         gone = {path: ["gone"] for path in before.trees.keys() - self.trees.keys()}
         return gone | {path: tree for path, tree in self.trees.items() if not same(tree, before.trees.get(path, []))}
 
 
-def same(ours: Tree, theirs: Tree) -> bool:
-    """NaN is the same as NaN."""
-    if type(ours) is not type(theirs):
+def same(first: Tree, second: Tree) -> bool:
+    """Return whether two trees are equal, counting NaN as equal to NaN."""
+    if type(first) is not type(second):
         return False
-    if isinstance(ours, list):
-        return len(ours) == len(theirs) and all(map(same, ours, theirs))
-    if isinstance(ours, Tensor):
-        alike = ours.shape == theirs.shape and ours.dtype == theirs.dtype
-        return alike and (torch.equal(ours, theirs) or bool(((ours == theirs) | (ours.isnan() & theirs.isnan())).all()))
-    return ours == theirs or (isinstance(ours, float) and math.isnan(ours) and math.isnan(theirs))
+    if isinstance(first, list):
+        return len(first) == len(second) and all(map(same, first, second))
+    if isinstance(first, Tensor):
+        is_comparable = first.shape == second.shape and first.dtype == second.dtype
+        return is_comparable and (
+            torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
+        )
+    return first == second or (isinstance(first, float) and math.isnan(first) and math.isnan(second))
 
 
 def holds(tree: Tree, part: Tree) -> bool:
+    """Return whether `part` is the tree itself or one of its subtrees, compared by identity."""
     return tree is part or (isinstance(tree, list) and any(holds(branch, part) for branch in tree))
 
 
 def outline(tree: Tree) -> Tree:
-    """Without the values of its tensors."""
+    """Return the tree with each tensor replaced by None."""
     return None if isinstance(tree, Tensor) else list(map(outline, tree)) if isinstance(tree, list) else tree
 
 
 def as_written(path: str) -> str:
+    """Return an attribute's path as the user's code would write it, such as 'self.calls'."""
     return f"self.{path.removesuffix('[buffer]')}"
 
 
@@ -158,8 +171,8 @@ def _buffers(part: nn.Module) -> dict[str, Any]:
     return vars(part)["_buffers"]
 
 
-def _is_table_of_hooks(name: str) -> bool:
-    """Its keys are numbered across the whole process, so they mean nothing."""
+def _is_hook_dict(name: str) -> bool:
+    """Return whether an attribute is one of PyTorch's hook dictionaries, whose keys are arbitrary process-wide ids."""
     return name.startswith("_") and "_hooks" in name
 
 
@@ -167,18 +180,21 @@ def _attribute(part: nn.Module, name: str) -> Any:
     if name.endswith("[buffer]"):
         return dict(_buffers(part).items()).get(name.removesuffix("[buffer]"))
     value = vars(part).get(name)
-    return tuple(value.values()) if isinstance(value, dict) and _is_table_of_hooks(name) else value
+    return tuple(value.values()) if isinstance(value, dict) and _is_hook_dict(name) else value
 
 
 def restore(module: nn.Module, trees: Mapping[str, Tree], device: torch.device | str = "cpu") -> None:
-    """Containers and objects are filled in place, so that parts which share one still do."""
+    """Set the module's attributes to the values in `trees`.
+
+    Containers and objects are filled in place, so that submodules which share one keep sharing it.
+    """
     for path, tree in trees.items():
         prefix, _, name = path.rpartition(".")
         try:
             part = module.get_submodule(prefix)
-            home = _buffers(part) if name.endswith("[buffer]") else vars(part)
+            namespace = _buffers(part) if name.endswith("[buffer]") else vars(part)
             if same(tree, ["gone"]):
-                home.pop(name.removesuffix("[buffer]"), None)
+                namespace.pop(name.removesuffix("[buffer]"), None)
                 continue
             value = _restored(_attribute(part, name), tree, device)
         except (AttributeError, LookupError, TypeError, ValueError):
@@ -186,16 +202,17 @@ def restore(module: nn.Module, trees: Mapping[str, Tree], device: torch.device |
                 f"Training changes {as_written(path)} into something that cannot be stored with a cell. Keep numbers, "
                 "text and tensors, or lists and dicts of those."
             ) from None
-        if not _is_table_of_hooks(name):
-            home[name.removesuffix("[buffer]")] = value
+        if not _is_hook_dict(name):
+            namespace[name.removesuffix("[buffer]")] = value
 
 
 def _restored(current: Any, tree: Tree, device: torch.device | str) -> Any:
+    """Return the value that `tree` describes, reusing the object `current` where possible."""
     if not isinstance(tree, list):
         return tree
     kind, *content = tree
     if kind in ("tensor", "array"):
-        return _restored_numbers(current, kind, content[0], content[1], device)
+        return _restored_array(current, kind, content[0], content[1], device)
     if kind == "dict" or kind in _CONTAINERS:
         return _refilled(current, kind, content[0], device)
     if kind == "name":
@@ -213,12 +230,13 @@ def _restored(current: Any, tree: Tree, device: torch.device | str) -> Any:
 
 
 def _named(current: Any, name: str, device: torch.device | str) -> Any:
+    """Return the enum member or dtype with this name. A stored device is replaced by `device`."""
     if isinstance(current, enum.Enum):
         return type(current)[name]
     return _DTYPES[name] if name.startswith("torch.") else torch.device(device)
 
 
-def _restored_numbers(current: Any, kind: str, values: Tensor, dtype: str, device: torch.device | str) -> Any:
+def _restored_array(current: Any, kind: str, values: Tensor, dtype: str, device: torch.device | str) -> Any:
     if kind == "array":
         return values.numpy().astype(dtype)
     values = values.to(_DTYPES[dtype], copy=True)
@@ -227,6 +245,7 @@ def _restored_numbers(current: Any, kind: str, values: Tensor, dtype: str, devic
 
 
 def _refilled(current: Any, kind: str, branches: list[Tree], device: torch.device | str) -> Any:
+    """Return a container with the stored entries. A mutable `current` of the right type is refilled in place."""
     container = _CONTAINERS.get(kind, dict)
     current = current if isinstance(current, container) else container()
     if kind == "dict":

@@ -1,4 +1,4 @@
-"""All of a cell's module that is not in the flat buffer, and the form in which that is stored."""
+"""The state of a cell's module that is not in the flat buffer, and the form in which that state is stored."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -16,43 +16,46 @@ def _state_dict(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _storable(tensor: Tensor) -> Tensor:
-    """NumPy has no bf16, and fp32 holds every one."""
+    """Return a dense CPU tensor. bf16 is converted to fp32, which is exact, because NumPy has no bf16."""
     values = tensor.detach().to_dense().cpu()
     return values.float() if values.dtype == torch.bfloat16 else values
 
 
 @dataclass
 class ExtraState:
-    """A built-in model has none. A user's is what its constructor gives with `seed`, and then these values."""
+    """The buffers, untrained weights and attributes of a cell's module. A built-in model has none.
+
+    A user-defined module is rebuilt by calling its constructor with `seed`, and is then updated from these values.
+    """
 
     seed: int = 0
-    tensors: dict[str, Tensor] = field(default_factory=dict)  # of the state dict: buffers, frozen and unused weights
-    changed: list[str] = field(default_factory=list)  # those of the tensors that are not as the constructor left them
-    shared: dict[str, str] = field(default_factory=dict)  # further names of tensors
-    attributes: dict[str, Tree] = field(default_factory=dict)  # those that are not as the constructor left them
-    moments: dict[str, Tensor] = field(default_factory=dict)  # [2, ...]: the optimiser's, for those of the tensors
-    updates: dict[str, int] = field(default_factory=dict)  # for each parameter that has missed some of the steps
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # buffers, and frozen, unused or non-fp32 weights
+    changed: list[str] = field(default_factory=list)  # the names of the `tensors` that changed after construction
+    shared: dict[str, str] = field(default_factory=dict)  # maps each alias of a shared tensor to its first name
+    attributes: dict[str, Tree] = field(default_factory=dict)  # the attributes that changed after construction
+    moments: dict[str, Tensor] = field(default_factory=dict)  # [2, ...]: the optimiser's moments for trained `tensors`
+    updates: dict[str, int] = field(default_factory=dict)  # the update count of each parameter that missed some steps
 
     @classmethod
     def of(cls, module: nn.Module, seed: int, in_buffer: Collection[str]) -> "ExtraState":
-        """Of a module that has just been made."""
-        rest, first_names = cls(seed), {id(value): name for name, value in module.named_parameters()}
+        """Capture the extra state of a newly constructed module. `in_buffer` names the flat buffer's parameters."""
+        state, first_names = cls(seed), {id(value): name for name, value in module.named_parameters()}
         for name, value in _state_dict(module).items():
             if (first := first_names.setdefault(id(value), name)) != name:
-                rest.shared[name] = first
+                state.shared[name] = first
             elif name not in in_buffer:
-                rest.tensors[name] = _storable(value).clone()
-        return rest
+                state.tensors[name] = _storable(value).clone()
+        return state
 
     def after_running(self, module: nn.Module, in_buffer: Collection[str], before: Attributes) -> "ExtraState":
-        """Of the same module later. `before` are its attributes when it had just been made."""
-        rest = ExtraState.of(module, self.seed, in_buffer)
-        rest.changed = [name for name, value in rest.tensors.items() if not same(value, self.tensors.get(name))]
-        rest.attributes = Attributes.of(module).changed_since(before)
-        return rest
+        """Capture the same module's extra state after it has run. `before` holds its attributes at construction."""
+        state = ExtraState.of(module, self.seed, in_buffer)
+        state.changed = [name for name, value in state.tensors.items() if not same(value, self.tensors.get(name))]
+        state.attributes = Attributes.of(module).changed_since(before)
+        return state
 
     def put_into(self, module: nn.Module, weights: Mapping[str, Tensor], device: torch.device | str = "cpu") -> None:
-        """Makes a fresh module the one that this and these weights were taken from."""
+        """Load this extra state and `weights` into a newly constructed module."""
         parameters = dict(module.named_parameters(remove_duplicate=False))
         values = {**self.tensors, **weights}
         with torch.no_grad():
@@ -64,7 +67,7 @@ class ExtraState:
                     target.copy_(values[name])
 
     def stored_attributes(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """As JSON, in which each tensor is named; and the tensors by those names."""
+        """Return the attributes as JSON with each tensor replaced by a name, and the tensors by those names."""
         tensors: dict[str, Tensor] = {}
 
         def stored(tree: Tree) -> Any:
@@ -78,7 +81,7 @@ class ExtraState:
 
 
 def attributes_from(stored: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Tree]:
-    """The inverse of `ExtraState.stored_attributes`."""
+    """Rebuild the attribute trees from the two results of `ExtraState.stored_attributes`."""
 
     def tree(value: Any) -> Tree:
         if isinstance(value, dict):

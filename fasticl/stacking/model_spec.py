@@ -1,4 +1,4 @@
-"""A module class with its settings, as a stack sees it: one flat buffer, and a forward pass for many models."""
+"""Describes a model to a stack: the layout of its flat parameter buffer, and a forward pass for many models at once."""
 
 import math
 from collections.abc import Callable
@@ -25,19 +25,20 @@ Weights = dict[str, Tensor]  # views [M, ...] of the flat buffer
 
 
 class DropoutCounters(NamedTuple):
-    """What dropout's masks are counted from."""
+    """The seeds and the step from which counter-based dropout masks are computed."""
 
     seeds: Tensor  # [M]
     step: Tensor  # []
-    training: bool = True  # in a test, only the dropout that is meant to stay on acts
+    training: bool = True  # False in evaluation, where only always-on dropout acts
 
 
-Forward = Callable[
-    [Weights, Tensor, DropoutCounters | None], Tensor
-]  # inputs [M, B, tokens, ...] to [M, B, reads, outputs]
+# The forward pass of a stack, which maps inputs [M, B, tokens, ...] to outputs [M, B, reads, outputs].
+Forward = Callable[[Weights, Tensor, DropoutCounters | None], Tensor]
 
 
 class ParameterSpec(NamedTuple):
+    """One parameter of the flat buffer. `hidden` marks a matrix between hidden layers, which Muon updates."""
+
     name: str
     shape: tuple[int, ...]
     hidden: bool
@@ -45,24 +46,29 @@ class ParameterSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class ModuleInfo:
-    """What is known of a module. A built-in one declares it, and a user's is inspected."""
+    """The properties of a module that training needs.
 
-    parameters: list[ParameterSpec]  # of the flat buffer: those in fp32 that get a gradient, with the `spared` last
+    A built-in model declares them, and a user-defined model is inspected to find them.
+    """
+
+    # The flat buffer holds the fp32 parameters that get a gradient. Those exempt from weight decay come last.
+    parameters: list[ParameterSpec]
     shapes: dict[str, tuple[int, ...]]  # of every parameter, trained or not
     hidden: dict[str, tuple[int, ...]]  # Muon's parameters, each with the rows and columns of its matrices
-    activations: int  # the numbers that a forward pass makes for one sequence
+    activations: int  # how many numbers a forward pass computes for one sequence
     drops_in_training: bool
     drops_in_evaluation: bool
-    no_decay: int = 0  # weights that do not decay
-    other_weights: int = 0  # that train, but are not fp32
+    no_decay: int = 0  # the number of weights that are exempt from weight decay
+    other_weights: int = 0  # the number of trained weights that are not fp32, and so not in the flat buffer
     unread: set[str] = field(default_factory=set)  # parameters that no op reads
-    fills_itself: bool = False  # whether its first calls leave something behind, such as a table
-    scratch: set[str] = field(default_factory=set)  # attributes that each call sets, and that none reads
-    why_impure: str | None = None  # why it needs an instance of its own
-    refusal: str | None = None  # why it cannot be trained as its author meant
+    fills_itself: bool = False  # whether the module's first calls fill a cache, such as a table of positions
+    scratch: set[str] = field(default_factory=set)  # attributes that every call sets and no call reads
+    why_impure: str | None = None  # why each cell needs its own instance of the module; None for a pure function
+    refusal: str | None = None  # the error message, if the module cannot be trained as its author intended
 
     @property
     def trained(self) -> list[str]:
+        """The names of the parameters in the flat buffer."""
         return [parameter.name for parameter in self.parameters]
 
 
@@ -71,35 +77,39 @@ def size_of(parameters: list[ParameterSpec]) -> int:
 
 
 def views_of(parameters: list[ParameterSpec], flat: Tensor) -> Weights:
+    """Split flat [..., P] into one view for each parameter, by name."""
     pieces = flat.split([math.prod(parameter.shape) for parameter in parameters], dim=-1)
     return {p.name: piece.reshape(flat.shape[:-1] + p.shape) for p, piece in zip(parameters, pieces)}
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A built-in model. Equal ones share a stack and a build."""
+    """A built-in model's class, settings and task layout. Cells with equal specs share a stack and compiled code.
+
+    `UserModelSpec` is the subclass for user-defined models.
+    """
 
     cls: Any
     settings: tuple[tuple[str, Any], ...]
     layout: Layout
 
     def module(self, seed: int = 0) -> Any:
-        """One such model as an ordinary module. Its weights mean nothing."""
+        """Construct the model as an ordinary module. Its weights are placeholders; `initial` gives the real ones."""
         with GLOBAL_STATE, torch.random.fork_rng(devices=[]):
             return self.cls(self.layout, **dict(self.settings))
 
     @cached_property
-    def _outline(self) -> Any:
-        """The module, with no memory behind its parameters."""
+    def _meta_module(self) -> Any:
+        """The module on the meta device, where its parameters have shapes but no memory."""
         with torch.device("meta"):
             return self.cls(self.layout, **dict(self.settings))
 
     @cached_property
     def info(self) -> ModuleInfo:
-        module = self._outline
+        module = self._meta_module
         names = {parameter: name for name, parameter in module.named_parameters()}
-        found = [ParameterSpec(names.pop(own), tuple(own.shape), hidden) for own, _, hidden in module.initialisers()]
-        assert not names, f"{self.cls.__name__}.starts leaves out {', '.join(names.values())}"
+        found = [ParameterSpec(names.pop(p), tuple(p.shape), hidden) for p, _, hidden in module.initialisers()]
+        assert not names, f"{self.cls.__name__}.initialisers leaves out {', '.join(names.values())}"
         dropouts = [part for part in module.modules() if isinstance(part, nn.Dropout) and part.p]
         return ModuleInfo(
             parameters=found,
@@ -128,6 +138,7 @@ class ModelSpec:
 
     @property
     def hidden_matrices(self) -> list[Matrix]:
+        """The offset in the flat buffer and the shape of each matrix that Muon updates."""
         found, offset, hidden = [], 0, self.hidden
         for name, shape, _ in self.parameters:
             end = offset + math.prod(shape)
@@ -141,73 +152,74 @@ class ModelSpec:
         return self.info.other_weights
 
     def views(self, flat: Tensor) -> Weights:
-        """Named views of flat [..., P]."""
+        """Split flat [..., P] into one view for each parameter, by name."""
         return views_of(self.parameters, flat)
 
     def initial(self, seed: int) -> Tensor:
-        """[P], the same on every back end."""
+        """Return the initial flat buffer [P] for a seed. It is the same on every backend."""
         numbers = self.views(Random(seed, Stream.INIT, range(1), 1).uniform(self.size)[0]).values()
-        flat = torch.cat([start.init(u).float().flatten() for start, u in zip(self._outline.initialisers(), numbers)])
-        self._outline.adjust_initial_weights(self.views(flat))
+        initialisers = self._meta_module.initialisers()
+        flat = torch.cat([each.init(u).float().flatten() for each, u in zip(initialisers, numbers)])
+        self._meta_module.adjust_initial_weights(self.views(flat))
         return flat
 
     @property
     def why_impure(self) -> str | None:
-        """Why each cell needs an instance of the module, which must really run at every step."""
+        """The reason why each cell must run its own instance of the module, or None if cells can be stacked."""
         return None
 
     @property
     def captures(self) -> bool:
-        """Whether a step can be a CUDA graph."""
+        """Whether a training step can be captured in a CUDA graph."""
         return True
 
     @property
     def compiles(self) -> bool:
-        """Whether a step is short enough for torch.compile."""
-        return self._outline.compiles
+        """Whether the graph of a training step is short enough for torch.compile."""
+        return self._meta_module.compiles
 
     def extra_state(self, seed: int) -> ExtraState:
-        """All of a cell's module but the flat buffer, on any path but a plain loop."""
+        """Return a cell's initial extra state. Only the plain loop ever changes it."""
         return ExtraState()
 
-    def why_needs_plain_loop(self, rest: ExtraState) -> str | None:
-        """Why a stored cell can go on only in a plain loop."""
+    def why_needs_plain_loop(self, state: ExtraState) -> str | None:
+        """Return why a cell with this stored state can be trained only in the plain loop, or None if it can stack."""
         return None
 
     def template(self) -> nn.Module:
-        """A module to trace or to stack."""
+        """Return a module to trace, or to run under vmap with a stack's weights."""
         return self.module()
 
     def examples(self, count: int) -> Tensor:
-        """Packed inputs to trace it on."""
+        """Return `count` packed inputs on which to trace the module."""
         return self.layout.random_inputs(count, torch.Generator().manual_seed(0))
 
     def stacked(self, device: str, intercept: type[Intercept] = Intercept) -> Forward:
-        """The general path: the module under vmap."""
+        """Return the general forward pass for a stack, which runs the module under vmap."""
         module = self.template().to(device)
-        first = {parameter: name for name, parameter in module.named_parameters()}
+        first_names = {parameter: name for name, parameter in module.named_parameters()}
         trained = set(self.info.trained)
-        # A module that is used twice is named once here, and a weight that two modules share is named in each.
+        # A submodule that is used twice gets one slot. A weight that two submodules share gets a slot in each.
         slots = {
-            f"{path}.{name}".lstrip("."): first[parameter]
+            f"{path}.{name}".lstrip("."): first_names[parameter]
             for path, part in module.named_modules()
             for name, parameter in part.named_parameters(recurse=False, remove_duplicate=False)
-            if first[parameter] in trained
+            if first_names[parameter] in trained
         }
 
         def forward(weights: Weights, inputs: Tensor, counters: DropoutCounters | None) -> Tensor:
-            def one(own: Weights, x: Tensor, seed: Tensor | None = None) -> Tensor:
+            def forward_one(model_weights: Weights, x: Tensor, seed: Tensor | None = None) -> Tensor:
                 with intercept(len(x), seed, counters.step if counters else None) as calls:
-                    placed = {slot: own[name] for slot, name in slots.items()}
+                    placed = {slot: model_weights[name] for slot, name in slots.items()}
                     return calls.read(partial(functional_call, module, placed, tie_weights=False), x, self.layout)
 
             with running(module, bool(counters and counters.training)):
-                return torch.vmap(one)(weights, inputs, *([counters.seeds] if counters else []))
+                return torch.vmap(forward_one)(weights, inputs, *([counters.seeds] if counters else []))
 
         return forward
 
     def takes(self, layout: Layout) -> bool:
-        """Whether it runs on prompts of another length."""
+        """Return whether the model runs on prompts with this layout, whose length may differ from that in training."""
         try:
             with torch.no_grad():
                 self.module().eval()(layout._replace(picks=False).random_inputs(1, torch.Generator()))
@@ -216,9 +228,9 @@ class ModelSpec:
         return True
 
     def check(self, task: Task) -> None:
-        """Raises if the module cannot be made with these settings, or cannot be trained on this task."""
+        """Raise if the module cannot be constructed with these settings, or cannot be trained on this task."""
         _ = self.parameters
 
     def notes(self, optimiser: str) -> list[str]:
-        """What a user should be told before training."""
+        """Return the messages to show the user before training."""
         return []
