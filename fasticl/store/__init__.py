@@ -1,1 +1,1 @@
-"""The run folder on disk. docs/run-folder.md gives its format."""
+"""Reads and writes the run folder. docs/reference/run-folder.md describes its format."""

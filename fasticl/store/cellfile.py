@@ -1,4 +1,7 @@
-"""One cell's file: its weights, optimiser state, loss curve and test results, under checksums."""
+"""Reads and writes one cell's file: its weights, optimiser state, training losses and evaluation results.
+
+The file is in the safetensors format. Both its arrays and its metadata are protected by checksums.
+"""
 
 import itertools
 import json
@@ -17,71 +20,74 @@ from numpy.typing import NDArray
 from fasticl.store.files import atomic_write, cannot_read, read_with_retry
 
 Arrays = dict[str, NDArray[Any]]
-FIXED = "fixed."  # begins the name of each array of a user's model's state dict that is not among the `params`
-CONVERGENCE_FLAGS = (
-    "at_chance",
-    "no_context",
-    "still_falling",
-)  # the ways in which a finished model may not have converged
+FIXED = "fixed."  # the prefix of each array of a user-defined model's state dict that is not in `params`
+# The ways in which a finished model may not have converged.
+CONVERGENCE_FLAGS = ("at_chance", "no_context", "still_falling")
 _ALWAYS_WRITTEN = ("layout", "parameters", "step")  # other fields are left out where they are empty
-_ALWAYS_CHECKED_BYTES = 1 << 20
+_ALWAYS_CHECKED_BYTES = 1 << 20  # a file up to this size is always read and verified in full
 
 
 class DamagedFileError(Exception):
-    """A cell's file that is not what was written."""
+    """A cell's file is truncated, fails a checksum, or belongs to another cell."""
 
 
 @dataclass
 class Record:
-    """All of a cell's file but its arrays."""
+    """The metadata of a cell's file. The names of the fields are keys in that file, so they must not change."""
 
     id: str
-    layout: list[Any]  # tokens, [start, stop, step] of the reads, features, symbols, outputs, classes
+    layout: list[Any]  # the task's `Layout`, with its `reads` stored as [start, stop, step]
     parameters: list[tuple[str, list[int]]]  # names and shapes, in the order of the flat buffer
     step: int = 0
     state: str = "training"  # then "done" or "diverged"
-    backend: str = ""  # each back end that has trained it, with its precision: "triton bf16, cpu fp32"
-    tests: list[dict[str, Any]] = field(default_factory=list)  # each has a step, tables, scores and a version
-    scores: dict[str, float] = field(default_factory=dict)  # of the last test
-    snapshots: list[int] = field(default_factory=list)  # the steps of those that it has written
-    fallback: str = ""  # why it took a slower path
-    # The rest of a user's module. See `fasticl.stacking.extra_state.ExtraState`.
+    backend: str = ""  # each backend that has trained the cell, with its precision: "triton bf16, cpu fp32"
+    # One entry for each evaluation, with its "step", "version", "tables" and "scores". The entry of the last step
+    # also has the convergence flags, under "marks".
+    tests: list[dict[str, Any]] = field(default_factory=list)
+    scores: dict[str, float] = field(default_factory=dict)  # from the last evaluation
+    snapshots: list[int] = field(default_factory=list)  # the steps at which snapshots have been written
+    fallback: str = ""  # why the cell was trained on a slower backend, if it was
+    # The extra state of a user-defined model. See `fasticl.stacking.extra_state.ExtraState`.
     shared: dict[str, str] = field(default_factory=dict)
     module_seed: int = 0
     changed: list[str] = field(default_factory=list)
     attributes: dict[str, Any] = field(default_factory=dict)
     updates: dict[str, int] = field(default_factory=dict)
-    untouched: str = ""  # the file with its large tensors that training has left as they were
-    other_weights: int = 0  # that train, and are not fp32
+    untouched: str = ""  # the name of the file in untouched/ that holds the model's large frozen tensors
+    other_weights: int = 0  # the number of trained weights that are outside the flat buffer, because they are not fp32
 
     @property
     def buffer_size(self) -> int:
+        """The number of weights in the flat buffer."""
         return sum(math.prod(shape) for _, shape in self.parameters)
 
     @property
     def progress(self) -> tuple[bool, int]:
-        """Greater for a cell that is further on."""
+        """A sort key that is greater for a cell whose training has got further."""
         return self.state != "training", self.step
 
     @property
     def size(self) -> int:
+        """The number of trained weights."""
         return self.buffer_size + self.other_weights
 
     @property
     def backends(self) -> str:
+        """The backends that have trained the cell, in order, such as "triton+cpu"."""
         return "+".join(dict.fromkeys(self.backend.replace(",", "").split()[0::2]))
 
     @property
     def precision(self) -> str:
+        """The precisions in which the cell has been trained, such as "bf16+fp32"."""
         return "+".join(sorted(set(self.backend.replace(",", "").split()[1::2])))
 
     def tests_of(self, version: str) -> list[dict[str, Any]]:
-        """Those that this version of the task's tests made."""
-        return [test for test in self.tests if test.get("version", "") == version]
+        """Returns the evaluations that were made by this version of the task's evaluation code."""
+        return [evaluation for evaluation in self.tests if evaluation.get("version", "") == version]
 
 
 def named_pieces(record: Record, flat: NDArray[Any]) -> Arrays:
-    """Of `params`, `mean` or `square`."""
+    """Splits a flat buffer (the array `params`, `mean` or `square`) into one view for each parameter."""
     ends = itertools.accumulate(math.prod(shape) for _, shape in record.parameters)
     return {
         name: flat[end - math.prod(shape) : end].reshape(shape) for (name, shape), end in zip(record.parameters, ends)
@@ -89,6 +95,7 @@ def named_pieces(record: Record, flat: NDArray[Any]) -> Arrays:
 
 
 def with_prefix(arrays: Arrays, prefix: str) -> Arrays:
+    """Returns the arrays whose names start with `prefix`, with the prefix removed."""
     return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 
 
@@ -107,12 +114,15 @@ def write_cell(path: Path, record: Record, arrays: Arrays) -> None:
 
 
 def _header_end(data: bytes) -> int:
-    """A safetensors file is the length of its header in 8 bytes, the header in JSON, and the arrays."""
+    """Returns the offset of the arrays in a safetensors file, which follow an 8-byte length and a JSON header."""
     return 8 + int.from_bytes(data[:8], "little")
 
 
 def read_cell(path: Path, cell_id: str, whole: bool = True) -> tuple[Record, Arrays] | None:
-    """None if there is no such file. Unless `whole`, the arrays of a large file are neither read nor checked."""
+    """Reads and verifies a cell's file, or returns None if there is no such file.
+
+    With `whole=False`, the arrays of a large file are neither read nor verified, and are returned empty.
+    """
     size = 0
 
     def read(file: BinaryIO) -> bytes:
@@ -124,16 +134,16 @@ def read_cell(path: Path, cell_id: str, whole: bool = True) -> tuple[Record, Arr
         return start + file.read(min(_header_end(start), size) - 8)
 
     try:
-        data = read_with_retry(path, read)  # never mapped: on NFS, a mapped file that is replaced ends in SIGBUS
+        data = read_with_retry(path, read)  # not mmap: on NFS, replacing a mapped file causes SIGBUS
         checked = whole or size <= _ALWAYS_CHECKED_BYTES
         arrays = safetensors.numpy.load(data) if checked else {}
         header = json.loads(data[8 : _header_end(data)])
-        sealed = header.pop("__metadata__")["fasticl"]
+        metadata = header.pop("__metadata__")["fasticl"]
         if size != _header_end(data) + max((array["data_offsets"][1] for array in header.values()), default=0):
             raise ValueError("it is not as long as its header says")
-        if int(sealed[:8], 16) != zlib.crc32(sealed[8:].encode()):
+        if int(metadata[:8], 16) != zlib.crc32(metadata[8:].encode()):
             raise ValueError("its record fails its checksum")
-        fields = json.loads(sealed[8:])
+        fields = json.loads(metadata[8:])
         if fields.pop("checksum") != _checksum(arrays) and checked:
             raise ValueError("its weights fail their checksum")
         if fields["id"] != cell_id:
@@ -141,7 +151,7 @@ def read_cell(path: Path, cell_id: str, whole: bool = True) -> tuple[Record, Arr
         return Record(**fields), arrays
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except OSError as error:  # what cannot be read may well be sound, so it must not be trained again
+    except OSError as error:  # an unreadable file may be intact, so its cell must not be trained again
         raise cannot_read(path, error) from None
     except (safetensors.SafetensorError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise DamagedFileError(f"{path} is damaged ({error})") from error

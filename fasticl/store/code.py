@@ -1,4 +1,7 @@
-"""The tasks and models of a run folder. A user's are run only with this user's word, and must do what they did."""
+"""Loads a run folder's task and models, and stores copies of the user-defined ones.
+
+A user-defined class runs only if it is trusted, and must reproduce the fingerprint that the folder stores.
+"""
 
 import warnings
 from collections.abc import Iterable, Sequence
@@ -22,10 +25,15 @@ from fasticl.usercode.source import Source, read_copy, read_source
 
 
 class FolderCode:
-    """`named` has the roles and the classes, files or components that the user has given. `trusted` is --trust."""
+    """Finds the classes of a folder's task and models, and checks them against what the folder was trained with.
+
+    `named` has a (role, value) pair for each class that the user has supplied, where the role is "task" or "model" and
+    the value is a class, a "file.py:Name" or a `Component`. `trusted` is the option --trust.
+    """
 
     def __init__(self, folder: Folder, named: Sequence[tuple[str, Any]] = (), trusted: bool = False) -> None:
-        if IN_TRIAL.get() and any(isinstance(given, Component) for _, given in named):  # as only a grid's parts are
+        # Only a grid supplies `Component`s, so this detects a file that starts training while it is being imported.
+        if IN_TRIAL.get() and any(isinstance(given, Component) for _, given in named):
             raise UserCodeError("it trains when it is imported. Put that under `if __name__ == '__main__':`.")
         self.folder, self._named, self._trusted = folder, named, trusted
 
@@ -35,7 +43,7 @@ class FolderCode:
         return {(component.role, component.name): component for component in found}
 
     def component(self, manifest: Manifest, role: str, name: str) -> Component:
-        """Its text must be that which trained the folder's cells."""
+        """Returns a task or a model, and raises if its training code differs from the code that trained the folder."""
         stored = manifest.code_of(role, name)
         if (role, name) not in self._components:
             self._components[role, name] = (
@@ -47,10 +55,12 @@ class FolderCode:
         return component
 
     def changed(self, cause: str, stored: StoredCode | None) -> RunFolderError:
+        """Returns the error for code that has changed. `cause` continues a sentence that starts with the folder."""
         copy = f" (it was as in {self.folder.path / stored.path})" if stored and stored.copy else ""
         return RunFolderError(f"{self.folder.path} {cause}. Undo the change{copy}, or train in another --out folder.")
 
     def _load(self, stored: StoredCode, role: str, name: str) -> Component:
+        """Runs the stored code of a user-defined class, provided that the user trusts it."""
         source = self._source(stored, role, name)
         is_known = trust.is_approved(source) and (stored.copy or trust.home_of(self.folder.path, name) == source.root)
         if not (is_known or self._trusted):
@@ -65,7 +75,11 @@ class FolderCode:
         return components.user_component(role, from_source(source, name))
 
     def _source(self, stored: StoredCode, role: str, name: str) -> Source:
-        """The folder's copy. The user's own files serve while they are the same, since data may lie beside them."""
+        """Returns the source of a user-defined class, without running it.
+
+        The user's original location is preferred while its files match the folder's copy, because the code may read
+        data files that lie beside it. Otherwise the source is the copy.
+        """
         if not stored.copy:
             path = migrate.source_path(stored.migrated)
             if path is None or not path.is_file():
@@ -85,26 +99,28 @@ class FolderCode:
         return copy
 
     def cells(self, manifest: Manifest, cell_ids: Iterable[str]) -> list[Cell]:
-        """Stored cells with their code, which must still train them as it did."""
+        """Rebuilds stored cells with their task and model, and checks each cell's fingerprint."""
         task, pairings, cells = self.component(manifest, "task", manifest.task), {}, []
         for cell_id in cell_ids:
             stored = manifest.cells[cell_id]
             if stored.model not in pairings:
                 pairings[stored.model] = Pairing(task, self.component(manifest, "model", stored.model))
             pairing = pairings[stored.model]
-            newer = {name: setting.default for name, setting in pairing.settings.items()}
-            cells.append(Cell(pairing, newer | manifest.settings(cell_id), stored.origin, cell_id))
+            defaults = {name: setting.default for name, setting in pairing.settings.items()}
+            cells.append(Cell(pairing, defaults | manifest.settings(cell_id), stored.origin, cell_id))
             self.check_fingerprint(manifest, cell_id, fingerprint(cells[-1]))
         return cells
 
-    def check_fingerprint(self, manifest: Manifest, cell_id: str, probe: dict[str, Fingerprint]) -> None:
+    def check_fingerprint(self, manifest: Manifest, cell_id: str, current: dict[str, Fingerprint]) -> None:
+        """Raises if the `current` fingerprint of a cell's task or model differs from the stored one."""
         stored = manifest.cells[cell_id]
         for role, name in (("task", manifest.task), ("model", stored.model)):
-            if not fingerprints_match(probe.get(role, []), stored.fingerprint.get(role, [])):
+            if not fingerprints_match(current.get(role, []), stored.fingerprint.get(role, [])):
                 cause = f"was trained when {name} gave other numbers: something that its code reads has changed"
                 raise self.changed(cause, None)
 
     def evaluation_changed(self, manifest: Manifest, cells: Iterable[Cell]) -> bool:
+        """Whether the source or the fingerprint of a user-defined task's evaluation code has changed."""
         if manifest.task_code is None:
             return False
         same_text = compare_text(manifest.task_code, self.component(manifest, "task", manifest.task))[1]
@@ -115,19 +131,21 @@ class FolderCode:
 
 
 def compare_text(stored: StoredCode, component: Component) -> tuple[bool, bool]:
-    """Whether the text that training reaches is as it was, and whether that of the tests is."""
+    """Returns whether a class's training code is the same as the stored code, and whether its evaluation code is."""
     if component.code is None:
         return False, False
     if stored.migrated:
         return migrate.compare_code(stored.migrated, component.code)
-    same_bytes = stored.copy == component.code.source.digest  # another Python may spell the same text otherwise
+    # The digests come from `ast.unparse`, whose output depends on the Python version, so equal bytes also count.
+    same_bytes = stored.copy == component.code.source.digest
     return (
-        same_bytes or stored.training in (component.code.training, *component.code.of_cells[:1]),
-        same_bytes or stored.testing in (component.code.testing, *component.code.of_cells[1:]),
+        same_bytes or stored.training in (component.code.training, *component.code.notebook_digests[:1]),
+        same_bytes or stored.testing in (component.code.testing, *component.code.notebook_digests[1:]),
     )
 
 
 def stored_code(component: Component) -> StoredCode | None:
+    """Returns the manifest's entry for a user-defined class, or None for a built-in one."""
     if component.code is None:
         return None
     code = component.code.stored
@@ -135,14 +153,14 @@ def stored_code(component: Component) -> StoredCode | None:
 
 
 def copy_source(folder: Folder, source: Source, digest: str) -> None:
-    """A file that is there already may have been edited, and stays."""
+    """Copies the source's files to code/DIGEST/. An existing file is kept, because the user may have edited it."""
     for name, data in source.files.items():
         if not (path := folder.path / "code" / digest / name).exists():
             atomic_write(path, data)
 
 
 def store_code(folder: Folder, component: Component) -> None:
-    """Copies the code that a user trains with into the folder, and notes that they have run those bytes."""
+    """Copies a user-defined class's source into the folder, and records that the user trusts that source."""
     if component.code is not None:
         code = component.code.stored
         copy_source(folder, code.source, code.source.digest)

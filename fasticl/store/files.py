@@ -1,4 +1,4 @@
-"""Writes that either happen whole or not at all, and reads that bear with them."""
+"""Atomic writes, reads that are retried after transient errors, and the messages for files that cannot be used."""
 
 import errno
 import json
@@ -20,16 +20,19 @@ Result = TypeVar("Result")
 
 
 class ReadOnlyError(RunFolderError):
-    """A folder that this user may only read."""
+    """The user has no permission to write to the run folder."""
 
 
 def _is_in_use(error: OSError) -> bool:
-    """Windows cannot replace or delete a file that another program has open, nor open one that is being replaced."""
+    """Whether the error may mean that another program is using the file.
+
+    Windows cannot replace or delete a file that another program has open, nor open one that is being replaced.
+    """
     return sys.platform == "win32" and isinstance(error, PermissionError)
 
 
 def retry(action: Callable[[], Result]) -> Result:
-    """Tries again for some seconds while a file is in use, or has gone stale on NFS since it was replaced elsewhere."""
+    """Calls `action`, and retries for a few seconds while a file is in use or its NFS handle is stale."""
     for pause in _PAUSES_SECONDS:
         try:
             return action()
@@ -65,20 +68,25 @@ def delete(path: Path) -> None:
 
 
 def read_with_retry(path: Path, read: Callable[[BinaryIO], bytes] = lambda file: file.read()) -> bytes:
-    def from_its_start() -> bytes:
+    """Opens the file and calls `read` on it, starting again after a transient error."""
+
+    def open_and_read() -> bytes:
         with path.open("rb") as file:
             return read(file)
 
     try:
-        return retry(from_its_start)
+        return retry(open_and_read)
     except OSError as error:
         if error.errno != errno.ESTALE:
             raise
-    raise RunFolderError(f"Cannot read {path}: its handle stays stale. Check the mount, and run the same command.")
+    raise RunFolderError(f"Cannot read {path}: its NFS handle is stale. Check the mount, and run the same command.")
 
 
 def read_json(path: Path, kind: Any, fix: str) -> Any:
-    """None if there is no such file. Numbers may be NaN or Infinity, as Python writes them."""
+    """Reads a JSON file as the type `kind`, or returns None if there is no such file.
+
+    Numbers may be NaN or Infinity, as Python writes them. `fix` is the advice that ends the error for an invalid file.
+    """
     try:
         data = json.loads(read_with_retry(path))
         reject_deep_nesting(data)
@@ -98,15 +106,13 @@ def write_json(path: Path, data: Any) -> None:
 
 
 def cannot_read(path: Path, error: OSError) -> RunFolderError:
-    return RunFolderError(f"Cannot read {path}: {error.strerror}. Mend its permissions, and run the same command.")
+    return RunFolderError(f"Cannot read {path}: {error.strerror}. Fix its permissions, and run the same command.")
 
 
 def cannot_write(path: Path, error: OSError) -> RunFolderError:
     if _is_in_use(error) and path.is_file() and os.access(path, os.W_OK):
-        return RunFolderError(f"{path} is open in another program. Close it and run the same command: it carries on.")
-    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    fix = (
-        "Free some space and run the same command: it carries on." if full else "Choose a folder that you can write to."
-    )
-    kind = ReadOnlyError if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS) else RunFolderError
-    return kind(f"Cannot write {path}: {error.strerror or error}. {fix}")
+        return RunFolderError(f"{path} is open in another program. Close it and run the same command to resume.")
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    fix = "Free some space and run the same command to resume." if is_full else "Choose a folder that you can write to."
+    error_class = ReadOnlyError if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS) else RunFolderError
+    return error_class(f"Cannot write {path}: {error.strerror or error}. {fix}")

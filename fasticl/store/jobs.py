@@ -1,4 +1,7 @@
-"""The Slurm jobs that train in a folder. They outlive the command that submitted them, so jobs.json records them."""
+"""Records, queries and cancels the Slurm jobs that train in a run folder.
+
+The jobs outlive the command that submitted them, so the folder lists them in jobs.json.
+"""
 
 import os
 import platform
@@ -16,14 +19,14 @@ import psutil
 from fasticl.errors import QueueError, RunFolderError
 from fasticl.store.files import atomic_write, read_json, read_with_retry, write_json
 
-# GONE, and the states that squeue(1) describes as terminated. In any other, known or not, a job may write again.
+# GONE, and the states that squeue(1) describes as terminated. A job in any other state may still write to the folder.
 _ENDED = re.compile("GONE|BOOT_FAIL|CANCELLED|COMPLETED|DEADLINE|FAILED|NODE_FAIL|OUT_OF_MEMORY|PREEMPTED|TIMEOUT")
-_NEEDS_A_PERSON = re.compile("held|hold|PartitionTimeLimit|BadConstraints|PerJob|NeverSatisfied", re.IGNORECASE)
-_ANSWER_SECONDS = 60
+_STUCK_REASONS = re.compile("held|hold|PartitionTimeLimit|BadConstraints|PerJob|NeverSatisfied", re.IGNORECASE)
+_COMMAND_TIMEOUT_SECONDS = 60
 
 
 class JobState(NamedTuple):
-    """One job, as squeue tells it. It is GONE once Slurm has forgotten it."""
+    """A job's state and its reason, as squeue reports them. The state is "GONE" once Slurm has forgotten the job."""
 
     name: str
     reason: str = ""
@@ -34,8 +37,8 @@ class JobState(NamedTuple):
 
     @property
     def stuck(self) -> bool:
-        """Whether it is held, or asks for what it can never have."""
-        return self.alive and bool(_NEEDS_A_PERSON.search(self.reason) or self.name == "SPECIAL_EXIT")
+        """Whether the job cannot start without help, because it is held or requests resources that it can never get."""
+        return self.alive and bool(_STUCK_REASONS.search(self.reason) or self.name == "SPECIAL_EXIT")
 
     def __str__(self) -> str:
         waiting = self.reason not in ("", "None") and (self.name == "PENDING" or self.stuck)
@@ -44,23 +47,26 @@ class JobState(NamedTuple):
 
 @dataclass
 class Submission:
-    """What jobs.json holds."""
+    """The contents of jobs.json."""
 
     cluster: str  # "slurm", or "local" for processes on `host`
     host: str = field(default_factory=platform.node)
-    # Recorded before anything is submitted, so jobs are found even if the command dies before it hears their ids.
+    # The name is stored before submitting, so the jobs can be found even if the command dies before it gets their IDs.
     name: str = field(default_factory=lambda: f"fasticl-{uuid.uuid4().hex[:8]}")
     clusters: str | None = None  # sbatch's --clusters, where the environment sets it
-    cells: dict[str, list[str]] = field(default_factory=dict)  # ids, by job
+    cells: dict[str, list[str]] = field(default_factory=dict)  # cell IDs, by job ID
 
 
 class Jobs:
+    """The jobs of one submission, whether they run on Slurm or as local processes."""
+
     def __init__(self, folder: Path, submission: Submission) -> None:
         self.folder, self.submission = folder, submission
         self.logs = folder / "slurm"
 
     @classmethod
     def read(cls, folder: Path) -> "Jobs | None":
+        """Returns the jobs that the folder records, or None if it has no jobs.json."""
         try:
             submission = read_json(folder / "jobs.json", Submission, "Delete it once squeue shows no job of this run.")
         except RunFolderError as error:
@@ -71,7 +77,7 @@ class Jobs:
         write_json(self.folder / "jobs.json", self.submission)
 
     def forget(self) -> None:
-        """For when none is alive."""
+        """Deletes jobs.json and submitit's temporary files. Call it only when every job has ended."""
         with suppress(OSError):
             (self.folder / "jobs.json").unlink()
             for pattern in ("*.save_tmp", "[0-9a-f]" * 32 + ".pkl", ".submission_file_*"):  # submitit's temporaries
@@ -81,11 +87,12 @@ class Jobs:
     def _report_file(self, job_id: str) -> Path:
         return self.logs / f"{self.submission.name}-{job_id}.txt"
 
-    def leave_report(self, job_id: str, fault: str) -> None:
-        """A job's last act. `fault` is empty if it has finished its cells."""
-        atomic_write(self._report_file(job_id), fault)
+    def leave_report(self, job_id: str, error: str) -> None:
+        """Records that a job is ending. `error` is its error message, and is empty if the job finished its cells."""
+        atomic_write(self._report_file(job_id), error)
 
     def report(self, job_id: str) -> str | None:
+        """Returns what the job passed to `leave_report`, or None if it has not reported."""
         try:
             return read_with_retry(self._report_file(job_id)).decode(errors="replace")
         except OSError:
@@ -95,14 +102,17 @@ class Jobs:
         return bool(self.submission.cells) and all(self.report(job) is not None for job in self.submission.cells)
 
     def states(self) -> dict[str, JobState]:
-        """Of every job. Where all have reported, Slurm is not asked, so a finished folder can go to any machine."""
+        """Returns the state of every job, by job ID.
+
+        Slurm is not queried once all jobs have reported, so a finished folder can be moved to a machine without Slurm.
+        """
         states = dict.fromkeys(self.submission.cells, JobState("GONE"))
         if not self.all_reported():
             local = self.submission.cluster == "local"
             states |= dict.fromkeys(self._processes(), JobState("RUNNING")) if local else self._queue()
         for job_id in states:
-            if (fault := self.report(job_id)) is not None:
-                states[job_id] = JobState("FAILED" if fault else "COMPLETED")
+            if (error := self.report(job_id)) is not None:
+                states[job_id] = JobState("FAILED" if error else "COMPLETED")
         return states
 
     def alive(self) -> dict[str, JobState]:
@@ -112,57 +122,67 @@ class Jobs:
         """Whether the job has been chosen for pre-emption, and Slurm lets it run a little longer."""
         with suppress(QueueError):
             if self.submission.cluster != "local":
-                words = f"--jobs={job_id}", "--states=running", "--noheader", "--Format=PreemptTime"
-                return any(character.isdigit() for character in self._ask("squeue", *words))
+                arguments = f"--jobs={job_id}", "--states=running", "--noheader", "--Format=PreemptTime"
+                return any(character.isdigit() for character in self._run_slurm_command("squeue", *arguments))
         return False
 
     def cancel(self) -> None:
         if self.submission.cluster != "local":
-            self._ask("scancel")
+            self._run_slurm_command("scancel")
             return
         for process in (process for family in self._processes().values() for process in family):
             with suppress(psutil.Error):
                 process.terminate()
 
     def how_to_cancel(self, alive: dict[str, JobState]) -> str:
+        """Returns the shell command that cancels the jobs."""
         if self.submission.cluster == "local":
             return f"kill {' '.join(alive)}"
         return " ".join(["scancel", *self._selection()])
 
     def busy(self, alive: dict[str, JobState]) -> RunFolderError:
+        """Returns the error for a folder in which these jobs have not yet ended."""
         return RunFolderError(
-            f"Slurm jobs are still at work in {self.folder}: {format_states(alive)}. 'fasticl status' shows how far they are. "
-            f"Run the same command when they have ended, or stop them with: {self.how_to_cancel(alive)}"
+            f"Slurm jobs are still queued or running in {self.folder}: {format_states(alive)}. "
+            "'fasticl status' shows their progress. Run the same command when they have ended, "
+            f"or stop them with: {self.how_to_cancel(alive)}"
         )
 
     def _selection(self) -> list[str]:
+        """Returns the options that restrict squeue or scancel to this submission."""
         clusters = [f"--clusters={self.submission.clusters}"] if self.submission.clusters else []
         return [f"--name={self.submission.name}", *clusters]
 
     def _queue(self) -> dict[str, JobState]:
-        """From squeue, since many clusters have no sacct."""
-        lines = self._ask("squeue", "--all", "--array", "--states=all", "--noheader", "--format=%i|%T|%r").splitlines()
+        """Returns the jobs' states from squeue. It does not use sacct, which many clusters lack."""
+        lines = self._run_slurm_command(
+            "squeue", "--all", "--array", "--states=all", "--noheader", "--format=%i|%T|%r"
+        ).splitlines()
         rows = [line.strip().split("|", 2) for line in lines if line.count("|") >= 2]
         return {job_id: JobState(name, reason) for job_id, name, reason in rows}
 
-    def _ask(self, program: str, *words: str) -> str:
+    def _run_slurm_command(self, program: str, *arguments: str) -> str:
+        """Runs squeue or scancel on this submission's jobs, and returns its output."""
         # A user's defaults, such as SQUEUE_PARTITION, would hide jobs.
         env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
-        command = [program, *self._selection(), *words]
+        command = [program, *self._selection(), *arguments]
         try:
             result = subprocess.run(
-                command, env=env, capture_output=True, text=True, errors="replace", timeout=_ANSWER_SECONDS
+                command, env=env, capture_output=True, text=True, errors="replace", timeout=_COMMAND_TIMEOUT_SECONDS
             )
         except (OSError, subprocess.TimeoutExpired) as error:
-            raise self._unknown(str(error)) from None
+            raise self._unknown_state_error(str(error)) from None
         if result.returncode:
-            raise self._unknown(" ".join(result.stderr.split()) or f"{program} failed")
+            raise self._unknown_state_error(" ".join(result.stderr.split()) or f"{program} failed")
         return result.stdout
 
     def _processes(self) -> dict[str, list[psutil.Process]]:
-        """Each local job is a controller, whose process id is the job's, and a worker that may outlive it."""
+        """Returns the processes of each local job, by job ID.
+
+        A local job has a controller, whose process ID is the job's ID, and a worker that may outlive the controller.
+        """
         if self.submission.host != platform.node():
-            raise self._unknown("they are processes on another machine")
+            raise self._unknown_state_error("they are processes on another machine")
         found = defaultdict(list)
         for process in psutil.process_iter():
             with suppress(psutil.Error):
@@ -172,15 +192,15 @@ class Jobs:
                     found[env.get("SUBMITIT_LOCAL_JOB_ID", str(process.pid))].append(process)
         return found
 
-    def _unknown(self, cause: str) -> QueueError:
+    def _unknown_state_error(self, cause: str) -> QueueError:
         return QueueError(
-            f"Cannot tell whether the jobs named {self.submission.name} are still at work ({cause}). "
+            f"Cannot tell whether the jobs named {self.submission.name} are still running ({cause}). "
             f"Try again on {self.submission.host}, or delete {self.folder / 'jobs.json'} if they have ended."
         )
 
 
 def format_states(states: dict[str, JobState]) -> str:
-    """As in '7_0, 7_1 running; 7_2 pending (Resources)'."""
+    """Groups the jobs by state, as in '7_0, 7_1 running; 7_2 pending (Resources)'."""
     groups = defaultdict(list)
     for job_id, state in states.items():
         groups[str(state)].append(job_id)

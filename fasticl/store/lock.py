@@ -1,4 +1,4 @@
-"""The locks that keep a second command out of a run folder."""
+"""The file locks that keep two commands from writing to one run folder."""
 
 import errno
 from collections.abc import Iterator
@@ -14,11 +14,11 @@ _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.
 
 
 class LockedError(RunFolderError):
-    """Another process holds the folder."""
+    """Another process holds the lock."""
 
 
 def _acquire(path: Path, seconds: float) -> BaseFileLock:
-    busy = f"Another fasticl process is at work in {path.parent}. Wait for it, stop it, or choose another --out."
+    busy = f"Another fasticl process is working in {path.parent}. Wait for it, stop it, or choose another --out."
     lock: BaseFileLock = FileLock(path, fallback_to_soft=False)
     try:
         lock.acquire(timeout=seconds)
@@ -28,7 +28,7 @@ def _acquire(path: Path, seconds: float) -> BaseFileLock:
     except OSError as error:
         if error.errno not in _NO_FLOCK:
             raise
-    lock = SoftFileLock(f"{path}.owner")  # taken over if its process was on this machine and has died
+    lock = SoftFileLock(f"{path}.owner")  # reclaimed if its owner ran on this machine and has died
     try:
         lock.acquire(timeout=seconds)
         return lock
@@ -40,7 +40,10 @@ def _acquire(path: Path, seconds: float) -> BaseFileLock:
 
 @contextmanager
 def holding(folder: Path, name: str, seconds: float) -> Iterator[None]:
-    """Holds a lock with flock, which the system lets go if the process dies, or else with a marker file."""
+    """Holds the lock file `name` in the folder, waiting up to `seconds` for it.
+
+    The lock uses flock, which the system releases if the process dies. A file system without flock gets a marker file.
+    """
     try:
         lock = _acquire(folder / name, seconds)
     except OSError as error:

@@ -1,4 +1,9 @@
-"""From format 1 to format 2. No other file knows format 1. Cells' files and snapshots need no change."""
+"""Converts a run folder from format 1 to format 2. Cells' files and snapshots are the same in both formats.
+
+Only this module parses format 1, but three others take part. store/folder.py detects the format, calls the conversion
+and stores its result. Format 1 kept no copy of user-defined code, so its digests live on in `StoredCode.migrated`:
+store/code.py passes them to `source_path` and `compare_code`, and runs/merge.py compares those of two folders.
+"""
 
 import ast
 import csv
@@ -32,8 +37,9 @@ _PAIRS = "n dim examples noise_var"
 _MAMBA = "layers width state conv expand block"
 _BANDS: Settings = {"band_step": 15}
 _ENDS: Settings = {"read_in": "plain", "read_out": "plain"}
-# Each built-in task's and model's settings: those that every folder has, and those that a folder may lack or that a
-# user's class may have taken, with the values that they then had.
+# The settings of each built-in task and model in format 1, in two groups. Every folder has those of the first group.
+# Those of the second were added later, so a folder may lack them, or a user-defined class may have used their names.
+# Each of them is listed with the value that applies in that case.
 _BUILT_IN: dict[str, tuple[str, Settings]] = {
     "cap": (f"{_PAIRS} phi pole_only", _BANDS),
     "cap-classify": (f"{_PAIRS} phi", _BANDS),
@@ -64,6 +70,7 @@ _TABLES = ("results", "phases", "boundary", "training", "tried", "diverged", "un
 
 
 def manifest(folder: Path, old: dict[str, Any]) -> Manifest:
+    """Converts the run.json of format 1, `old`, to a manifest. It reads the cells' files, and writes nothing."""
     task, models = old["task"], old["models"]
     task_names = _task_names(old) if task["fingerprint"] else []
     model_names = {name: _other_names(model, task["name"]) for name, model in models.items() if model["fingerprint"]}
@@ -91,36 +98,47 @@ def manifest(folder: Path, old: dict[str, Any]) -> Manifest:
             settings["positions"] = "alibi-geometric"  # the slopes that it was trained with
         users_names = {*task_names, *model_names.get(name, ())}
         built_in = later | {key: value for key, value in settings.items() if key not in users_names}
-        idle = [key for key in catalog.inactive_settings(built_in, symbols) if key not in users_names]
-        new.cells[cell_id] = new.entry(settings, idle, _origin(old.get("origins", {}).get(cell_id)))
+        inactive = [key for key in catalog.inactive_settings(built_in, symbols) if key not in users_names]
+        new.cells[cell_id] = new.entry(settings, inactive, _origin(old.get("origins", {}).get(cell_id)))
         new.cells[cell_id].fingerprint = old.get("sketches", {}).get(cell_id, {})
-    _remove_twins(folder, new)
+    _remove_duplicates(folder, new)
     return msgspec.convert(msgspec.to_builtins(new), Manifest)
 
 
 def _built_in(name: str) -> tuple[list[str], Settings]:
+    """Returns the two groups of settings from `_BUILT_IN`. Both are empty for a user-defined class."""
     always, later = _BUILT_IN.get(name, ("", {}))
     return always.split(), later
 
 
 def _other_names(model: dict[str, Any], part: str) -> list[str]:
-    """A model's settings, but for those of training and those that a built-in task or model always has."""
+    """Returns the names of a model's settings, except those of training and those that `part` always has.
+
+    `part` is the name of a task or a model.
+    """
     known = {*_built_in(part)[0], *(setting.name for setting in catalog.TRAINING)}
     return [name for name in model["defaults"] if name not in known]
 
 
 def _task_names(old: dict[str, Any]) -> list[str]:
-    """The settings of a user's task. Beside a user's model they cannot be told from its, and count as that."""
+    """Returns the names of a user-defined task's settings.
+
+    If every model is user-defined too, the task's settings cannot be told from the model's, and count as the model's.
+    """
     for name, model in old["models"].items():
         if not model["fingerprint"]:
-            taken = old["task"].get("taken")  # None where built-in models had no later settings
+            taken = old["task"].get("taken")  # None if the folder is older than the later settings of built-in models
             names = _other_names(model, name)
             return [key for key in names if taken is None or key in taken or key not in _built_in(name)[1]]
     return []
 
 
 def _schema(task: dict[str, Any]) -> dict[str, Any]:
-    """A tool may have sorted the keys. Where no order is written, the threshold's score names the first phase."""
+    """Converts a task's entry to the fields of a `Schema`.
+
+    A tool may have sorted the JSON keys, so their order is not used. If the entry has no "order", the phase whose score
+    belongs to the "threshold" criterion comes first.
+    """
     criteria = dict(task["criteria"])
     first, _ = criteria.pop("threshold", ("", 0))
     order = task.get("order") or sorted(task["phases"], key=lambda phase: task["phases"][phase] != first)
@@ -132,6 +150,7 @@ def _schema(task: dict[str, Any]) -> dict[str, Any]:
 
 
 def _code(part: dict[str, Any], settings: list[str]) -> dict[str, Any]:
+    """Converts the entry of a user-defined task or model to the fields of a `StoredCode`."""
     return {
         "settings": settings,
         "migrated": {key: str(part.get(key, "")) for key in ("source", "fingerprint", "tested", "digest")},
@@ -139,7 +158,7 @@ def _code(part: dict[str, Any], settings: list[str]) -> dict[str, Any]:
 
 
 def _options(command: str) -> list[str]:
-    """Without the program's name, --out, or the paths of a user's files."""
+    """Splits a stored command into options, leaving out the program, --out and the paths of the user's files."""
     words = shlex.split(command)[2:-2]
     for index, option in enumerate(words[:-1]):
         if option in ("--task", "--model"):
@@ -148,7 +167,10 @@ def _options(command: str) -> list[str]:
 
 
 def _cleaned(settings: Settings) -> Settings:
-    """An endless pool was "inf", and a number could keep the rounding of a sum or of a float32."""
+    """Normalises stored values.
+
+    Format 1 spelled an infinite pool "inf", and its numbers could carry the rounding error of a sum or of a float32.
+    """
     cleaned = dict(settings)
     for name, value in settings.items():
         if name in ("n", "train_classes") and value == "inf":
@@ -174,34 +196,44 @@ def _record(folder: Path, cell_id: str) -> Record | None:
     return None
 
 
-def _remove_twins(folder: Path, new: Manifest) -> None:
-    """A setting with no effect made a second cell. The furthest on stays, and the others keep their files."""
-    for twins in new.index().values():
-        if len(twins) > 1:
-            records = {cell_id: _record(folder, cell_id) for cell_id in twins}
+def _remove_duplicates(folder: Path, new: Manifest) -> None:
+    """Marks duplicate cells as removed, except the one of each group that has trained furthest.
+
+    In format 1, changing an inactive setting made a new cell. The removed cells keep their files.
+    """
+    for duplicates in new.index().values():
+        if len(duplicates) > 1:
+            records = {cell_id: _record(folder, cell_id) for cell_id in duplicates}
             steps = {cell_id: record.progress if record else (False, 0) for cell_id, record in records.items()}
-            for cell_id in sorted(twins, key=steps.__getitem__, reverse=True)[1:]:
+            for cell_id in sorted(duplicates, key=steps.__getitem__, reverse=True)[1:]:
                 new.cells[cell_id].removed = 1
 
 
 def evaluations(folder: Path, old: dict[str, Any]) -> dict[str, StoredEvaluation]:
-    """They were kept only as CSV files, and their questions, if at all, in view.json."""
+    """Converts the results of each `fasticl eval`.
+
+    Format 1 kept the results only as CSV files. It kept their options in view.json, if at all.
+    """
     paths = [path for path in sorted(folder.glob("eval*.csv")) if TABLE_NAME.fullmatch(path.stem)]
     view = read_json(folder / "view.json", dict[str, Any], "Delete it: it holds no results.") or {}
     new, found = manifest(folder, old) if paths else None, {}
     for path in paths:
         with suppress(ValueError, LookupError, TypeError, csv.Error), path.open(encoding="utf-8-sig") as file:
-            rows = list(csv.DictReader(file))  # one that cannot be read is left where it is
+            rows = list(csv.DictReader(file))  # a table that cannot be parsed is skipped, and stays on disk
             if new and (by_cell := _rows_by_cell(rows, old, new)):
-                questions = ["step", "test", *(question.name for question in catalog.EVALUATION_SETTINGS)]
-                keys = [name for name in next(iter(by_cell.values())) if name in questions or name.startswith("set_")]
+                key_columns = ["step", "test", *(setting.name for setting in catalog.EVALUATION_SETTINGS)]
+                keys = [name for name in next(iter(by_cell.values())) if name in key_columns or name.startswith("set_")]
                 options = view.get("evals", {}).get(path.stem, {}).get("options")
                 found[path.stem] = StoredEvaluation(options, "", keys, by_cell)
     return found
 
 
 def _rows_by_cell(rows: list[dict[str, str]], old: dict[str, Any], new: Manifest) -> dict[str, Columns]:
-    """An axis that is newer than the table is not in it, and its cells then have the first cell's value there."""
+    """Assigns the rows of an evaluation's CSV table to cells, and returns each cell's columns.
+
+    A table has no column for an axis that was added after it was written. Its rows then belong to the cells that have
+    the first cell's value on that axis.
+    """
     axes = [axis for axis in old["axes"] if axis in rows[0]]
     cell_ids: dict[tuple[str, ...], str] = {}
     for cell_id, changes in old["cells"].items():
@@ -224,6 +256,7 @@ def _text(value: Any) -> str:
 
 
 def _unquoted(text: str) -> str:
+    """Removes the apostrophe that keeps a spreadsheet from reading a CSV field as a formula."""
     return text.removeprefix("'") if re.match(r"'*[=+\-@\t\r]", text) else text
 
 
@@ -235,7 +268,10 @@ def _value(text: str) -> Any:
 
 
 def outputs(folder: Path, tables: dict[str, StoredEvaluation]) -> list[str]:
-    """The files that fasticl had written. A figure is a PNG file beside a PDF of matplotlib's that has no date."""
+    """Returns the names of the files that fasticl wrote, which format 1 did not record.
+
+    A figure is recognised as a PNG file beside a PDF file that matplotlib wrote without a creation date.
+    """
     names = ["report.html", *(f"{name}.csv" for name in (*_TABLES, *tables, *map(nearest_name, tables)))]
     for path in folder.glob("*.pdf"):
         if re.fullmatch(r"[\w-]+", path.stem) and path.with_suffix(".png").is_file() and path.is_file():
@@ -245,16 +281,16 @@ def outputs(folder: Path, tables: dict[str, StoredEvaluation]) -> list[str]:
 
 
 def source_path(migrated: dict[str, Any]) -> Path | None:
-    """Where a user's file was. The folder had no copy."""
+    """Returns the path at which a user-defined class's file was, or None if the folder did not record one."""
     return Path(migrated["source"].rpartition(":")[0]) if migrated["source"] else None
 
 
 def compare_code(migrated: dict[str, Any], code: UserCode) -> tuple[bool, bool]:
-    """Whether its text is the one that trained the folder's cells, and the one that last tested them."""
+    """Returns whether `code` is the code that trained the cells, and whether it is the one that last evaluated them."""
     fingerprints = {_digest(ast.unparse(code.source.trees()[code.source.entry])), _class_fingerprint(code.cls)}
-    same_tests = (migrated["tested"] or migrated["fingerprint"]) in fingerprints
-    same_training = same_tests or migrated["fingerprint"] in fingerprints
-    return same_training or migrated["digest"] == _training_digest(code.cls), same_tests
+    same_evaluation = (migrated["tested"] or migrated["fingerprint"]) in fingerprints
+    same_training = same_evaluation or migrated["fingerprint"] in fingerprints
+    return same_training or migrated["digest"] == _training_digest(code.cls), same_evaluation
 
 
 def _digest(*parts: str) -> str:
@@ -262,14 +298,14 @@ def _digest(*parts: str) -> str:
 
 
 def _helpers(value: object, function: types.FunctionType, static: bool) -> list[types.FunctionType]:
-    """The functions behind a global, if it is defined in the same module as the function that names it."""
+    """Returns the function `value`, or the methods of the class `value`, if it is defined in `function`'s module."""
     if not isinstance(value, types.FunctionType | type) or value.__module__ != function.__module__:
         return []
     return user_methods(value, static) if isinstance(value, type) else [value]
 
 
 def _class_fingerprint(cls: type) -> str:
-    """Format 1's name for a class that was passed in from Python."""
+    """Returns format 1's digest of a class that was passed in from Python."""
     parts, functions = [], user_methods(cls)
     for function in functions:  # grows as helpers are found
         code = function.__code__
@@ -290,9 +326,9 @@ def _constant(value: object) -> str:
 
 
 def _training_digest(cls: type) -> str:
-    """Format 1's digest of the bytecode that training reaches."""
-    methods, starts = user_methods(cls, static=True), ("sample", "draw", "layout", "__post_init__")
-    functions = [method for method in methods if method.__name__ in starts or not hasattr(cls, "test_metrics")]
+    """Returns format 1's digest of the bytecode that training uses."""
+    methods, entry_points = user_methods(cls, static=True), ("sample", "draw", "layout", "__post_init__")
+    functions = [method for method in methods if method.__name__ in entry_points or not hasattr(cls, "test_metrics")]
     parts = [repr([(name, parameter.default) for name, parameter in inspect.signature(cls).parameters.items()])]
     for function in functions:  # grows as helpers are found
         parts.append(repr((function.__defaults__, function.__kwdefaults__)))

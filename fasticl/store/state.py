@@ -1,4 +1,4 @@
-"""The state of a cell. `status`, the tables, the estimate and resuming all take it from `Folder.survey`."""
+"""The states of a cell. `Folder.read` determines them for `status`, the tables, the estimate and resuming alike."""
 
 from enum import StrEnum
 from typing import NamedTuple
@@ -7,12 +7,12 @@ from fasticl.store.cellfile import Arrays, Record
 
 
 class CellState(StrEnum):
-    """The values are those of the column `status`."""
+    """The state of a cell. The values appear in the `status` column of cells.csv."""
 
-    WAITING = "waiting"  # it has no file yet
-    TRAINING = "training"
-    UNTESTED = "untested"  # it is trained, but the task's tests have changed since it was evaluated
-    DAMAGED = "damaged"  # one of its files is missing or fails a check, so it is trained again from the start
+    WAITING = "waiting"  # the cell has no file yet
+    TRAINING = "training"  # the cell has a checkpoint
+    UNTESTED = "untested"  # trained, but the task's evaluation code has changed since the cell was evaluated
+    DAMAGED = "damaged"  # a file is missing or fails a check, so the cell is trained again from the start
     DONE = "done"
     DIVERGED = "diverged"
 
@@ -21,13 +21,13 @@ FINISHED = (CellState.DONE, CellState.DIVERGED)
 
 
 class CellFiles(NamedTuple):
-    """What a folder has of one cell. A cell that is waiting or damaged has no record."""
+    """A cell's state and the contents of its file. `record` is None if the cell is waiting or damaged."""
 
     id: str
     state: CellState
     record: Record | None = None
     arrays: Arrays = {}  # noqa: RUF012
-    damage: str = ""
+    damage: str = ""  # what is wrong with a damaged cell, as a message that names the file
 
     @property
     def step(self) -> int:

@@ -1,4 +1,4 @@
-"""How far a run folder has come. It can be asked while another process trains."""
+"""Reports how far the training in a run folder has got. It works while another process is training."""
 
 import time
 from collections import Counter
@@ -18,7 +18,23 @@ from fasticl.store.state import CellState
 
 @dataclass(frozen=True)
 class Status:
-    """Every cell is done, under way, waiting, untested, diverged or damaged."""
+    """The progress of a run folder, as `Run.status` returns it. Printing it gives the text of `fasticl status`.
+
+    Every cell is counted in exactly one of the first six attributes.
+
+    Attributes:
+        done: The number of cells that are trained and evaluated.
+        under_way: The number of cells that are partly trained.
+        waiting: The number of cells whose training has not started.
+        untested: The number of trained cells that must be evaluated again, because the evaluation code has changed.
+        diverged: A description of each diverged cell, with its settings and its last step.
+        damaged: A message for each damaged cell, which names the file.
+        share: The fraction of all training steps that are complete. A diverged cell counts as complete.
+        running: Whether a command is writing to the cells, or a Slurm job may be queued or running.
+        seconds_left: The estimated time until the running command finishes training, or `None` if it is unknown.
+        error: The error that ended the last run, or `None`.
+        jobs: A line on the states of the folder's Slurm jobs, or `None` if it has none.
+    """
 
     done: int
     under_way: int
@@ -26,11 +42,11 @@ class Status:
     untested: int
     diverged: list[str]
     damaged: list[str]
-    share: float  # of all steps
+    share: float
     running: bool
     seconds_left: float | None
-    error: str | None  # what ended the last run, if anything did
-    jobs: str | None = None  # what Slurm says of the jobs that the folder records
+    error: str | None
+    jobs: str | None = None
 
     def __str__(self) -> str:
         counts = {
@@ -38,14 +54,14 @@ class Status:
             "diverged": len(self.diverged), "damaged": len(self.damaged),
         }  # fmt: skip
         summary = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
-        lines = [f"{sum(counts.values()):,} cells: {summary}. {self.share:.0%} of the steps are taken."]
+        lines = [f"{sum(counts.values()):,} cells: {summary}. {self.share:.0%} of the steps are complete."]
         if self.running:
             lines.append(
                 "Running"
                 + ("." if self.seconds_left is None else f", about {format_duration(self.seconds_left)} left.")
             )
         elif self.under_way or self.waiting or self.untested or self.damaged:
-            lines.append("Not running. The same train-grid command carries on.")
+            lines.append("Not running. Run the same train-grid command to resume.")
         elif self.jobs:
             lines.append("Trained. The same train-grid command writes the results.")
         else:
@@ -61,8 +77,8 @@ class Status:
         return "\n".join(lines)
 
 
-class _Live(msgspec.Struct):
-    """progress.json, which a running command keeps ahead of the checkpoints."""
+class _LiveProgress(msgspec.Struct):
+    """The contents of progress.json, which a running command updates more often than its checkpoints."""
 
     time: float = 0
     seconds_left: float | None = None
@@ -70,25 +86,26 @@ class _Live(msgspec.Struct):
     error: str | None = None
 
 
-def _ask_slurm(folder: Folder) -> tuple[bool, str | None, str | None]:
-    """Whether a job may be alive, a line on them all, and a fault that one has reported."""
+def _slurm_status(folder: Folder) -> tuple[bool, str | None, str | None]:
+    """Returns whether a Slurm job may be active, a line on the jobs' states, and any error that a job reported."""
     try:
         if not (jobs := Jobs.read(folder.path)) or not (states := jobs.states()):
             return False, None, None
     except QueueError as error:
         return True, str(error), None
-    fault = next(filter(None, map(jobs.report, states)), None)
-    return any(state.alive for state in states.values()), f"Slurm jobs: {format_states(states)}.", fault
+    job_error = next(filter(None, map(jobs.report, states)), None)
+    return any(state.alive for state in states.values()), f"Slurm jobs: {format_states(states)}.", job_error
 
 
-def _live_progress(folder: Folder) -> _Live:
+def _live_progress(folder: Folder) -> _LiveProgress:
     try:
-        return read_json(folder.path / "progress.json", _Live, "") or _Live()
+        return read_json(folder.path / "progress.json", _LiveProgress, "") or _LiveProgress()
     except RunFolderError:
-        return _Live()
+        return _LiveProgress()
 
 
-def _name_cells(manifest: Manifest, steps: dict[str, int]) -> list[str]:
+def _describe_cells(manifest: Manifest, steps: dict[str, int]) -> list[str]:
+    """Describes each cell of `steps` by its swept settings and its step."""
     settings = {cell_id: manifest.effective(cell_id) for cell_id in manifest.cell_ids} if steps else {}
     axes = find_columns(settings.values(), manifest.schema.axes, manifest.follows).axes
     return [f"{format_settings(settings[cell_id], axes)} at step {step}" for cell_id, step in steps.items()]
@@ -96,7 +113,7 @@ def _name_cells(manifest: Manifest, steps: dict[str, int]) -> list[str]:
 
 def read_status(folder: Folder) -> Status:
     manifest, locked, live = folder.manifest(), folder.locked(), _live_progress(folder)
-    queued, jobs, fault = _ask_slurm(folder)
+    queued, jobs, job_error = _slurm_status(folder)
     counts: Counter[CellState] = Counter()
     diverged, damaged, all_steps, steps_taken = dict[str, int](), [], 0, 0
     for cell in folder.survey(manifest.cell_ids, manifest.tests_version):
@@ -112,11 +129,11 @@ def read_status(folder: Folder) -> Status:
         under_way=counts[CellState.TRAINING],
         waiting=counts[CellState.WAITING],
         untested=counts[CellState.UNTESTED],
-        diverged=_name_cells(manifest, diverged),
+        diverged=_describe_cells(manifest, diverged),
         damaged=damaged,
         share=steps_taken / max(all_steps, 1),
         running=locked or queued,
         seconds_left=None if left is None else max(left - (time.time() - live.time), 0),
-        error=live.error or fault,
+        error=live.error or job_error,
         jobs=jobs,
     )

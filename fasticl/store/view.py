@@ -1,4 +1,4 @@
-"""view.json: how a folder's tables and figures were last asked for, so that whatever writes one of them agrees."""
+"""The display options that a run folder remembers in view.json, so that every command writes the same outputs."""
 
 from typing import Any
 
@@ -6,16 +6,19 @@ import msgspec
 
 
 class View(msgspec.Struct, frozen=True):
-    along: list[str] = []  # the axes of boundaries, if not the usual ones
-    criterion: tuple[str, float] | None = None  # a score and its level, before the task's own
-    earlier_criteria: list[tuple[str, float]] = []  # that were given before it. Their rows stay in the tables
-    best_of: str = ""  # only this setting's best value is shown
-    threshold: float | None = None  # of the last `plot`
-    charts: dict[str, dict[str, Any]] = {}  # that the user has drawn, by name
-    report: bool = False  # whether the folder has one
+    """The contents of view.json."""
+
+    along: list[str] = []  # the axes along which boundaries are found; empty for the default ones
+    criterion: tuple[str, float] | None = None  # a score and its level, which take precedence over the task's criteria
+    earlier_criteria: list[tuple[str, float]] = []  # criteria of earlier commands, whose rows stay in the tables
+    best_of: str = ""  # a setting of which only the best value is shown
+    threshold: float | None = None  # the threshold for phases that the last `plot` was given
+    charts: dict[str, dict[str, Any]] = {}  # the options of each chart that the user has drawn, by name
+    report: bool = False  # whether the folder has a report
 
     @property
     def criteria(self) -> list[tuple[str, float]]:
+        """The criteria that the user has given, with the latest first."""
         return [self.criterion, *self.earlier_criteria] if self.criterion else []
 
     def with_criteria(self, criteria: list[tuple[str, float]]) -> "View":

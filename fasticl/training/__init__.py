@@ -1,1 +1,1 @@
-"""Takes cells to the end of their training: here, on Ray or on Slurm."""
+"""Trains cells, with their evaluations and checkpoints, on this machine, on Ray or on Slurm."""

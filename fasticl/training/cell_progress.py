@@ -1,4 +1,4 @@
-"""One cell in training, between its checkpoints: its record, its tests and its files."""
+"""Tracks one cell while it trains, and writes its checkpoints and snapshots."""
 
 import dataclasses
 import re
@@ -21,45 +21,54 @@ from fasticl.training.worker import WorkerConfig
 from fasticl.training.writer import Write
 
 
-def _inherited(cell: Cell, origin: Origin) -> tuple[TrainingState, ExtraState]:
+def _warm_start_state(cell: Cell, origin: Origin) -> tuple[TrainingState, ExtraState]:
+    """Reads the state from which a warm-started cell begins. The optimiser's state is reset unless it is to be kept."""
     folder = Folder(origin.folder)
-    state, rest = checkpoint.read_state(folder, cell.model, *folder.read_weights(origin.id, None))
+    state, extra_state = checkpoint.read_state(folder, cell.model, *folder.read_weights(origin.id, None))
     if not origin.optimiser_steps:
-        state, rest.moments, rest.updates = TrainingState.of_weights(state.params), {}, {}
-    return state, checkpoint.inherited_extra_state(cell.model, rest)
+        state, extra_state.moments, extra_state.updates = TrainingState.of_weights(state.params), {}, {}
+    return state, checkpoint.inherited_extra_state(cell.model, extra_state)
 
 
 class CellProgress:
-    """`plain_cause` says why it can go on only in a plain loop, once that is so."""
+    """The in-memory state of one cell in training. The constructor resumes from the cell's checkpoint, if it has one.
+
+    While the cell is loaded in a stack, the stack has its current weights, and `state` and `extra_state` are out of
+    date until `unload`. Methods that take `stack` and `index` expect the cell to be at that index.
+
+    `plain_cause` is the reason why the cell can be trained only by a plain PyTorch loop, and is empty if there is none.
+    It is stored in the cell's file, as `Record.fallback`.
+    """
 
     def __init__(self, cell: Cell, folder: Folder) -> None:
         self.cell, self.losses, self._folder = cell, np.empty(cell["steps"], dtype=np.float32), folder
-        self.tests, self.snapshots = cell.evaluation_steps(), set(cell.snapshot_steps())
+        self.evaluation_steps, self.snapshot_steps = cell.evaluation_steps(), set(cell.snapshot_steps())
         _, _, record, arrays, _ = folder.read(cell.id)
         if record:
             self.losses[: record.step] = arrays["losses"]
-            self._begin(record, *checkpoint.read_state(folder, cell.model, record, arrays))
+            self._set_state(record, *checkpoint.read_state(folder, cell.model, record, arrays))
         else:
-            self._begin_afresh()
+            self._start_from_scratch()
 
-    def _begin_afresh(self) -> None:
+    def _start_from_scratch(self) -> None:
+        """Puts the cell at step 0, with its initial or warm-start weights."""
         cell, seed = self.cell, self.cell["seed"]
         tokens, reads, *others = cell.layout if cell.layout.picks else cell.layout[:-1]
         record = Record(cell.id, [tokens, [reads.start, reads.stop, reads.step], *others], [])
         start = (
-            _inherited(cell, cell.origin)
+            _warm_start_state(cell, cell.origin)
             if cell.origin
             else (initial_state(cell.model, seed), cell.model.extra_state(seed))
         )
-        self._begin(record, *start)
+        self._set_state(record, *start)
 
-    def _begin(self, record: Record, state: TrainingState, rest: ExtraState) -> None:
+    def _set_state(self, record: Record, state: TrainingState, extra_state: ExtraState) -> None:
         model = self.cell.model
-        self.record, self.state, self.extra_state, self.saved_step = record, state, rest, record.step
+        self.record, self.state, self.extra_state, self.saved_step = record, state, extra_state, record.step
         record.parameters = [(parameter.name, list(parameter.shape)) for parameter in model.parameters]
         record.other_weights = model.other_weights
         self.plain_cause = record.fallback if record.backends.endswith("plain") else ""
-        self.plain_cause = self.plain_cause or model.why_needs_plain_loop(rest) or ""
+        self.plain_cause = self.plain_cause or model.why_needs_plain_loop(extra_state) or ""
         self._stored_extra_state: tuple[ExtraState, Arrays, Arrays] | None = None
 
     @property
@@ -67,74 +76,88 @@ class CellProgress:
         return self.record.state == "training"
 
     @property
-    def untested(self) -> bool:
-        """Whether a test is due at this step. One that was interrupted is still due when the run carries on."""
-        tested = any(test["step"] == self.record.step for test in self.record.tests)
-        return self.record.step in self.tests and not tested and self.record.state != "diverged"
+    def needs_evaluation(self) -> bool:
+        """Whether an evaluation is due at the current step. An interrupted one is still due when the run resumes."""
+        evaluated = any(evaluation["step"] == self.record.step for evaluation in self.record.tests)
+        return self.record.step in self.evaluation_steps and not evaluated and self.record.state != "diverged"
 
-    def fits(self, stack: Stack) -> bool:
-        """Whether it has more to do, and can do that there."""
+    def can_train_in(self, stack: Stack) -> bool:
+        """Whether the cell has more training to do, and this stack can do it."""
         return self.training and (not self.plain_cause or stack.engine.backend == "plain")
 
-    def must_leave(self, stack: Stack) -> bool:
-        """Whether it has more to do, but only a plain loop can do that."""
-        return self.training and not self.fits(stack)
+    def needs_plain_loop(self, stack: Stack) -> bool:
+        """Whether the cell has more training to do, but needs a plain loop instead of this stack."""
+        return self.training and not self.can_train_in(stack)
 
-    def leave(self, stack: Stack, index: int) -> None:
+    def unload(self, stack: Stack, index: int) -> None:
+        """Copies the cell's state out of the stack, so that it can be loaded again or into another stack."""
         self.state = TrainingState(*(buffer.clone() for buffer in stack.state(index)))
         self.extra_state = stack.extra_state(index) or self.extra_state
-        self._note_engine(stack)
+        self._record_engine(stack)
 
-    def took(self, stack: Stack, index: int, losses: NDArray[np.float32]) -> None:
-        record, bad = self.record, np.flatnonzero(~np.isfinite(losses))
-        new = losses[: bad[0]] if len(bad) else losses
-        self.losses[record.step : record.step + len(new)] = new
-        record.step += len(new)
-        if len(bad) and self.cell.pairing.model.code and stack.engine.backend == "cpu":
-            # The kernel has stopped short of that step. PyTorch may take it, or say what is wrong.
+    def record_losses(self, stack: Stack, index: int, losses: NDArray[np.float32]) -> None:
+        """Records the losses of the steps that the stack has just taken, up to the first that is not finite."""
+        record, non_finite = self.record, np.flatnonzero(~np.isfinite(losses))
+        finite = losses[: non_finite[0]] if len(non_finite) else losses
+        self.losses[record.step : record.step + len(finite)] = finite
+        record.step += len(finite)
+        if len(non_finite) and self.cell.pairing.model.code and stack.engine.backend == "cpu":
+            # The compiled kernel stopped before that step. PyTorch may manage it, or raise an error that explains it.
             self.plain_cause = f"compiled, it is not finite at step {record.step}"
-            self.leave(stack, index)
-        elif len(bad):
+            self.unload(stack, index)
+        elif len(non_finite):
             record.state = "diverged"
 
-    def conclude(self) -> None:
+    def mark_if_done(self) -> None:
+        """Marks the cell as done if it has taken its last step."""
         if self.training and self.record.step == self.cell["steps"]:
             self.record.state = "done"
 
-    def was_evaluated(self, stack: Stack, index: int, outcome: CellEvaluation) -> None:
-        is_last = self.record.step == self.cell["steps"] or not outcome.all_finite
-        is_compared = is_last and self.cell.pairing.model.code and not outcome.has_blown_up
+    def record_evaluation(self, stack: Stack, index: int, evaluation: CellEvaluation) -> None:
+        """Records an evaluation, or marks the cell as diverged if the evaluation shows that it has.
+
+        At its last evaluation, a user-defined model is also compared with PyTorch. If the outputs differ, the cell
+        starts again from step 0 in a plain loop.
+        """
+        is_last = self.record.step == self.cell["steps"] or not evaluation.all_finite
+        is_compared = is_last and self.cell.pairing.model.code and not evaluation.has_blown_up
         if is_compared and not compare.after_training(
-            stack, index, stack.extra_state(index) or self.extra_state, *outcome.sample()
+            stack, index, stack.extra_state(index) or self.extra_state, *evaluation.sample()
         ):
-            self._begin_afresh()
+            self._start_from_scratch()
             self.plain_cause = f"trained on {stack.engine.path}, it gave other outputs than in PyTorch"
-        elif outcome.all_finite and not outcome.has_blown_up:
-            self.record.tests.append(outcome.test)
-            self.record.scores = outcome.test["scores"]
+        elif evaluation.all_finite and not evaluation.has_blown_up:
+            self.record.tests.append(evaluation.test)
+            self.record.scores = evaluation.test["scores"]
         else:
             self.record.state = "diverged"
 
-    def _note_engine(self, stack: Stack) -> None:
+    def _record_engine(self, stack: Stack) -> None:
+        """Adds the stack's backend, its precision and any reason for a fallback to the record."""
         engine = stack.engine
         engines = [*filter(None, self.record.backend.split(", ")), f"{engine.backend} {engine.precision}"]
         self.record.backend = ", ".join(dict.fromkeys(engines))
-        if engine.fallback:  # without the folders of the user's file, since a run folder may be sent on
+        if engine.fallback:  # strip the folders from the user's path, because a run folder may be shared
             self.record.fallback = re.sub(r", at [^;]*[/\\]", ", at ", engine.why)
 
     def _arrays(self, stack: Stack, index: int, with_optimiser: bool) -> Arrays:
-        rest = stack.extra_state(index) or self.extra_state
-        if self._stored_extra_state is None or self._stored_extra_state[0] is not rest:
-            self._stored_extra_state = rest, *checkpoint.store_extra_state(self._folder, rest, self.record)
-        _, of_module, of_optimiser = self._stored_extra_state
+        """Returns the model's arrays for a checkpoint or a snapshot, and updates the record's extra state to match."""
+        extra_state = stack.extra_state(index) or self.extra_state
+        if self._stored_extra_state is None or self._stored_extra_state[0] is not extra_state:
+            self._stored_extra_state = (
+                extra_state,
+                *checkpoint.store_extra_state(self._folder, extra_state, self.record),
+            )
+        _, module_arrays, optimiser_arrays = self._stored_extra_state
         state = dict(zip(checkpoint.STATE_ARRAYS, stack.state(index)))
         arrays = {name: buffer.numpy() for name, buffer in state.items() if with_optimiser or name == "params"}
-        return arrays | of_module | (of_optimiser if with_optimiser else {})
+        return arrays | module_arrays | (optimiser_arrays if with_optimiser else {})
 
     def save(self, config: WorkerConfig, stack: Stack, index: int, write: Write) -> None:
-        self._note_engine(stack)
+        """Hands a checkpoint to `write`, followed by TensorBoard's logs if they are enabled."""
+        self._record_engine(stack)
         arrays = self._arrays(stack, index, self.training or config.keep_optimiser)
-        record = dataclasses.replace(self.record, tests=list(self.record.tests))  # training goes on meanwhile
+        record = dataclasses.replace(self.record, tests=list(self.record.tests))  # a copy, because training continues
         losses = self.losses[: record.step].copy()
         write(partial(write_cell, config.folder.cell(self.cell.id), record, arrays | {"losses": losses}))
         if config.tensorboard_axes is not None:
@@ -145,6 +168,7 @@ class CellProgress:
         self.saved_step = record.step
 
     def snapshot(self, config: WorkerConfig, stack: Stack, index: int, write: Write) -> None:
+        """Hands a snapshot of the current weights to `write`."""
         arrays = self._arrays(stack, index, with_optimiser=False)
         record = dataclasses.replace(self.record, tests=[], scores={}, snapshots=[])
         self.record.snapshots = sorted({*self.record.snapshots, record.step})

@@ -1,4 +1,4 @@
-"""A model's state as a cell's file has it, and as a stack takes it."""
+"""Converts between the arrays of a cell's file and the state that a stack loads."""
 
 import dataclasses
 
@@ -15,25 +15,31 @@ from fasticl.store.folder import Folder
 
 STATE_ARRAYS = ("params", "mean", "square")  # the names in a cell's file of the fields of a `TrainingState`
 _ATTRIBUTE, _MOMENTS = "attribute.", "moments."
-_LARGE = 1 << 16  # numbers. Such a tensor that training leaves alone is stored once, not in every cell and snapshot
+# A frozen tensor with more elements than this is stored once for the folder, instead of in every cell and snapshot.
+_MAX_INLINE_ELEMENTS = 1 << 16
 
 
 def _tensors(arrays: Arrays) -> dict[str, Tensor]:
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
-def store_extra_state(folder: Folder, rest: ExtraState, record: Record) -> tuple[Arrays, Arrays]:
-    """Enters it in the record. Returns its arrays: those of the module, and those of the optimiser."""
-    record.attributes, tensors = rest.stored_attributes()
-    record.shared, record.module_seed = rest.shared, rest.seed
-    record.changed, record.updates = rest.changed, rest.updates
-    arrays = {FIXED + name: values.numpy() for name, values in rest.tensors.items()}
+def store_extra_state(folder: Folder, extra_state: ExtraState, record: Record) -> tuple[Arrays, Arrays]:
+    """Prepares a model's extra state for its cell's file, and returns the module's arrays and the optimiser's.
+
+    It also fills in the extra state's fields of `record`, and writes the large frozen tensors to the folder.
+    """
+    record.attributes, tensors = extra_state.stored_attributes()
+    record.shared, record.module_seed = extra_state.shared, extra_state.seed
+    record.changed, record.updates = extra_state.changed, extra_state.updates
+    arrays = {FIXED + name: values.numpy() for name, values in extra_state.tensors.items()}
     large = [
-        FIXED + name for name, values in rest.tensors.items() if values.numel() > _LARGE and name not in rest.changed
+        FIXED + name
+        for name, values in extra_state.tensors.items()
+        if values.numel() > _MAX_INLINE_ELEMENTS and name not in extra_state.changed
     ]
     record.untouched = folder.store_frozen_tensors({name: arrays.pop(name) for name in large}) if large else ""
     arrays |= {_ATTRIBUTE + name: values.numpy() for name, values in tensors.items()}
-    return arrays, {_MOMENTS + name: values.numpy() for name, values in rest.moments.items()}
+    return arrays, {_MOMENTS + name: values.numpy() for name, values in extra_state.moments.items()}
 
 
 def read_extra_state(folder: Folder, record: Record, arrays: Arrays) -> ExtraState:
@@ -49,46 +55,59 @@ def read_extra_state(folder: Folder, record: Record, arrays: Arrays) -> ExtraSta
 
 
 def read_weights(record: Record, arrays: Arrays) -> dict[str, Tensor]:
-    """Those of the flat buffer, by name."""
+    """Returns the parameters of the flat buffer, by name."""
     return _tensors(named_pieces(record, arrays["params"]))
 
 
 def read_state(folder: Folder, model: ModelSpec, record: Record, arrays: Arrays) -> tuple[TrainingState, ExtraState]:
-    rest, names = read_extra_state(folder, record, arrays), [parameter.name for parameter in model.parameters]
+    """Converts the contents of a cell's file to a state for `model`.
+
+    The optimiser's state is fresh if none is stored.
+    """
+    extra_state, names = read_extra_state(folder, record, arrays), [parameter.name for parameter in model.parameters]
     buffers = [torch.from_numpy(arrays[name]) for name in STATE_ARRAYS if name in arrays]
     if names != [name for name, _ in record.parameters]:
-        buffers = _regrouped([_tensors(named_pieces(record, buffer.numpy())) for buffer in buffers], names, rest)
-    return TrainingState(*buffers) if len(buffers) > 1 else TrainingState.of_weights(buffers[0]), rest
+        buffers = _regrouped([_tensors(named_pieces(record, buffer.numpy())) for buffer in buffers], names, extra_state)
+    return TrainingState(*buffers) if len(buffers) > 1 else TrainingState.of_weights(buffers[0]), extra_state
 
 
-def _regrouped(stored: list[dict[str, Tensor]], names: list[str], rest: ExtraState) -> list[Tensor]:
-    """Flat buffers of these parameters, where others trained before. What leaves them goes to the rest, and back."""
+def _regrouped(stored: list[dict[str, Tensor]], names: list[str], extra_state: ExtraState) -> list[Tensor]:
+    """Rebuilds the flat buffers for a model that trains other parameters than the stored one did.
+
+    `stored` has the stored weights by name, followed by the optimiser's moments, if any. `names` are the parameters
+    that the new model trains. Parameters that leave the buffer move to `extra_state`, and those that join it are taken
+    from there.
+    """
     trained_before, *stored_moments = stored
-    rest.changed += [name for name in trained_before if name not in names]
-    rest.tensors |= trained_before
+    extra_state.changed += [name for name in trained_before if name not in names]
+    extra_state.tensors |= trained_before
     pieces = []
     for name in names:
-        weights = rest.tensors.pop(name)
+        weights = extra_state.tensors.pop(name)
         if name in trained_before or not stored_moments:
             moments = [moment[name] for moment in stored_moments]
-        elif name in rest.moments:
-            moments = list(rest.moments.pop(name))
+        elif name in extra_state.moments:
+            moments = list(extra_state.moments.pop(name))
         else:
-            moments, rest.updates[name] = [torch.zeros_like(weights)] * 2, 0
+            moments, extra_state.updates[name] = [torch.zeros_like(weights)] * 2, 0
         pieces.append([weights.flatten(), *(moment.flatten() for moment in moments)])
     return [torch.cat(buffer).float() for buffer in zip(*pieces)]
 
 
 def load_stored(stack: Stack, cell: Cell, folder: Folder, record: Record, arrays: Arrays) -> None:
-    state, rest = read_state(folder, cell.model, record, arrays)
-    stack.load([cell], [state], [rest])
+    """Loads one stored cell into the stack."""
+    state, extra_state = read_state(folder, cell.model, record, arrays)
+    stack.load([cell], [state], [extra_state])
 
 
 def inherited_extra_state(model: ModelSpec, stored: ExtraState) -> ExtraState:
-    """For a cell that goes on from another. What training did not change follows the new cell's settings."""
+    """Returns the extra state with which a cell warm-starts from another, whose extra state is `stored`.
+
+    Whatever the earlier training did not change comes from the new cell's constructor, so it follows the new settings.
+    """
     fresh = model.extra_state(stored.seed)
     changed = {name: values for name, values in stored.tensors.items() if name in stored.changed}
-    if not model.why_impure:  # its attributes are tables that it fills for itself
+    if not model.why_impure:  # a pure model's attributes are only caches, which it fills again itself
         changed = {name: values for name, values in changed.items() if name not in fresh.changed}
         stored = dataclasses.replace(stored, attributes=fresh.attributes)
     return dataclasses.replace(

@@ -1,4 +1,4 @@
-"""Finds the cells that a folder lacks, and hands them to an executor."""
+"""Chooses an executor (local, Ray or Slurm), and runs it on the cells that still need training."""
 
 import importlib.util
 import time
@@ -14,27 +14,28 @@ from fasticl.training import local
 from fasticl.training.progress import Progress
 from fasticl.training.worker import WorkerConfig
 
+# An executor trains the cells, and returns when all are finished or when the `Progress` has been told to stop.
 Executor = Callable[[Sequence[Cell], WorkerConfig, Progress], None]
 
 
-def _need(package: str) -> None:
+def _require_package(package: str) -> None:
     if importlib.util.find_spec(package) is None:
         raise SettingsError(f"This needs {package}, which is not installed. Run: pip install {package}")
 
 
 def executor_for(name: str, workers: int | None, slurm: dict[str, Any], tensorboard: bool) -> Executor:
-    """It refuses what cannot run here."""
+    """Returns the executor of this name. Raises if its options are invalid or a package that it needs is missing."""
     if tensorboard:
-        _need("tensorboard")
+        _require_package("tensorboard")
     if name == "slurm":
-        _need("submitit")
+        _require_package("submitit")
         from fasticl.training.slurm_executor import check_options, train_on_slurm
 
         return partial(train_on_slurm, workers=workers, options=check_options(slurm))
     if slurm:
         raise SettingsError("--slurm options need --executor slurm.")
     if name == "ray":
-        _need("ray")
+        _require_package("ray")
         from fasticl.training.ray_executor import train_on_ray
 
         return partial(train_on_ray, workers=workers)
@@ -42,7 +43,7 @@ def executor_for(name: str, workers: int | None, slurm: dict[str, Any], tensorbo
 
 
 def steps_taken(cells: Sequence[Cell], folder: Folder, progress: Progress) -> dict[str, int]:
-    """By id, for those of the cells that are not finished."""
+    """Returns the current step of each cell that still needs training, by cell ID, and logs any damaged cell."""
     steps = {}
     for cell in folder.survey((cell.id for cell in cells), whole=True):
         if cell.damage:
@@ -55,7 +56,10 @@ def steps_taken(cells: Sequence[Cell], folder: Folder, progress: Progress) -> di
 def complete(
     cells: Sequence[Cell], steps: dict[str, int], config: WorkerConfig, progress: Progress, execute: Executor
 ) -> None:
-    """Trains those of the cells that `steps` has."""
+    """Trains the cells that appear in `steps`, which comes from `steps_taken`.
+
+    After Ctrl-C or another signal to stop, it raises KeyboardInterrupt once the executor has returned.
+    """
     waiting = [cell for cell in cells if cell.id in steps]
     if not waiting:
         progress.log(f"All {len(cells)} cells are already trained.")
@@ -72,7 +76,7 @@ def complete(
     except Detached:
         raise
     except Exception as failure:
-        if progress.interrupted:  # Ctrl-C reaches a running compiler too
+        if progress.interrupted:  # Ctrl-C also kills a running compiler, which then looks like a failure
             raise KeyboardInterrupt from failure
         error = str(failure) if isinstance(failure, FasticlError) else repr(failure)
         raise

@@ -1,4 +1,7 @@
-"""Trains cells on this machine: on `cpu` a model for each core, and otherwise one stack at a time."""
+"""Trains cells on this machine.
+
+The `cpu` backend trains one model on each core. Every other backend trains one stack of models at a time.
+"""
 
 import threading
 import time
@@ -21,29 +24,30 @@ from fasticl.training.loop import train_stack
 from fasticl.training.worker import Callback, WorkerConfig
 from fasticl.training.writer import Write, at_once, in_background
 
-_TIMINGS = threading.Lock()
-_SIGNAL_SECONDS = 0.1  # on Windows, a thread hears Ctrl-C only between waits
-_FILES_WAITING = 4  # for each model of a stack: what one halt may hand to the writer
+_TIMINGS_LOCK = threading.Lock()
+_SIGNAL_SECONDS = 0.1  # on Windows, Ctrl-C is handled only between waits, so each wait is short
+_QUEUED_WRITES_PER_MODEL = 4  # writes that may be queued for each model, which is as many as one step can produce
 
 
 @in_float32()
 def train_cells(cells: Sequence[Cell], config: WorkerConfig, callback: Callback, threads: int | None = None) -> None:
-    native: deque[tuple[Engine, Cell]] = deque()
+    """Trains the cells until they are finished or `callback.stop` is set, using up to `threads` cores."""
+    cpu_cells: deque[tuple[Engine, Cell]] = deque()
     for group in by_shape(cells):
         engine = choose(config.backend, config.precision, group[0])
         if engine.backend == "cpu":
-            native.extend((engine, cell) for cell in group)
+            cpu_cells.extend((engine, cell) for cell in group)
         elif not callback.stop.is_set():
             with torch_threads(threads or cores()):
                 _train_group(engine, group, config, callback)
-    if native:
-        usable = thread_count(*max(native, key=lambda pair: memory.model_bytes(*pair)), threads)
-        count, busy = min(usable, len(native)), set[int]()
+    if cpu_cells:
+        usable = thread_count(*max(cpu_cells, key=lambda pair: memory.model_bytes(*pair)), threads)
+        count, busy = min(usable, len(cpu_cells)), set[int]()
         # Each thread has a core to itself, so PyTorch must not spread a task's sampling over them all.
         with torch_threads(1), ThreadPoolExecutor(count, "fasticl", torch.set_num_threads, (1,)) as pool:
-            workers = [pool.submit(_work_through, native, usable, busy, config, callback) for _ in range(count)]
+            workers = [pool.submit(_cpu_worker, cpu_cells, usable, busy, config, callback) for _ in range(count)]
             try:
-                cpu_stack.build_samplers()  # beside the model's kernels
+                cpu_stack.build_samplers()  # compiled while the workers compile the model's kernels
                 callback.meanwhile()
                 while wait(workers, _SIGNAL_SECONDS).not_done:
                     pass
@@ -55,12 +59,14 @@ def train_cells(cells: Sequence[Cell], config: WorkerConfig, callback: Callback,
 
 
 def thread_count(engine: Engine, largest: Cell, threads: int | None = None) -> int:
+    """Returns the number of models to train at once on the CPU, as the cores and the free memory allow."""
     fit = memory.free_bytes(engine) // memory.model_bytes(engine, largest)
     return max(1, min(threads or cores(), fit))
 
 
 @contextmanager
 def torch_threads(count: int) -> Iterator[None]:
+    """Sets PyTorch's number of threads within a block."""
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
@@ -70,17 +76,22 @@ def torch_threads(count: int) -> Iterator[None]:
 
 
 def _run(stack: Stack, cells: Sequence[Cell], config: WorkerConfig, callback: Callback, write: Write = at_once) -> None:
+    """Trains the cells in the stack, and moves the stack's timings to the callback."""
     train_stack(stack, cells, config, callback, write)
-    with _TIMINGS:
+    with _TIMINGS_LOCK:
         for part, seconds in stack.seconds.items():
             callback.seconds[part] += seconds
     stack.seconds.clear()
 
 
-def _work_through(
+def _cpu_worker(
     queue: deque[tuple[Engine, Cell]], usable: int, busy: set[int], config: WorkerConfig, callback: Callback
 ) -> None:
-    """The cores of workers that have run out of cells are shared among those that are still `busy`."""
+    """Trains cells from the queue one at a time, until it is empty. Each CPU worker thread runs this.
+
+    `busy` holds the threads that are still working. They share the `usable` cores, so the last cells get the cores of
+    workers that have finished.
+    """
     key, stack = None, None
     busy.add(threading.get_ident())
     try:
@@ -101,6 +112,7 @@ def _work_through(
 
 
 def _train_group(engine: Engine, cells: list[Cell], config: WorkerConfig, callback: Callback) -> None:
+    """Trains cells of one shape. It verifies the engine first, and halves the stack whenever memory runs out."""
     began = time.perf_counter()
     engine = memory.halve_on_out_of_memory(1, lambda _: verify_engine(engine, cells, callback), callback.log)
     callback.seconds["kernels"] += time.perf_counter() - began
@@ -110,10 +122,14 @@ def _train_group(engine: Engine, cells: list[Cell], config: WorkerConfig, callba
 
 
 def _train_in_stacks(engine: Engine, cells: list[Cell], config: WorkerConfig, callback: Callback, size: int) -> None:
-    """Takes the cells off the list as they end. A plain loop's state changes in place, so it is written at once."""
+    """Trains the cells in stacks of `size`.
+
+    Finished cells are removed from `cells`, so that a retry with a smaller size skips them. A plain loop changes its
+    state in place, so its files cannot be written in the background.
+    """
     stack = make_stack(engine, cells[0], size)
     stack.logger = callback
-    with nullcontext(at_once) if engine.backend == "plain" else in_background(_FILES_WAITING * size) as write:
+    with nullcontext(at_once) if engine.backend == "plain" else in_background(_QUEUED_WRITES_PER_MODEL * size) as write:
         while cells and not callback.stop.is_set():
             _run(stack, cells[:size], config, callback, write)
             del cells[:size]

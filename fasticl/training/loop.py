@@ -1,4 +1,4 @@
-"""Takes one stack of cells from wherever their files stand to the end: steps, tests, snapshots and checkpoints."""
+"""The training loop of one stack: it takes the steps, and evaluates, snapshots and checkpoints the cells when due."""
 
 import time
 from collections.abc import Sequence
@@ -15,27 +15,30 @@ from fasticl.training.writer import Write, at_once
 
 
 class _StoppedError(Exception):
-    """Ends a test early."""
+    """Raised to interrupt an evaluation when the run is told to stop."""
 
 
 def train_stack(
     stack: Stack, cells: Sequence[Cell], config: WorkerConfig, callback: Callback, write: Write = at_once
 ) -> None:
-    """Returns when every cell is finished, or soon after `watch.stop` is set, with checkpoints handed to `write`.
+    """Trains the cells in the stack, each from its checkpoint if it has one.
 
-    A cell that this stack turns out to be wrong for is finished in a plain loop.
+    It returns when every cell is finished, or soon after `callback.stop` is set, with the checkpoints handed to
+    `write`. A cell that this stack turns out to be unable to train is finished in a plain PyTorch loop.
     """
-    with stack.timing("files"):  # by seed, so that cells that start from the same weights make them once
-        trainees = [CellProgress(cell, config.folder) for cell in sorted(cells, key=lambda cell: cell["seed"])]
-    _TrainingLoop(stack, config, callback, write).train(trainees)
-    for trainee in trainees:
-        if trainee.training and not callback.stop.is_set():
+    with stack.timing("files"):  # sorted by seed, so that initial weights that cells share are computed once
+        progresses = [CellProgress(cell, config.folder) for cell in sorted(cells, key=lambda cell: cell["seed"])]
+    _TrainingLoop(stack, config, callback, write).train(progresses)
+    for progress in progresses:
+        if progress.training and not callback.stop.is_set():
             plain = PlainStack(
-                Engine("plain", stack.engine.device, why=trainee.plain_cause, fallback=True), trainee.cell
+                Engine("plain", stack.engine.device, why=progress.plain_cause, fallback=True), progress.cell
             )
             plain.seconds = stack.seconds
-            callback.log(f"A cell of {trainee.cell['model']} goes to {plain.engine.path}: {trainee.plain_cause}.")
-            _TrainingLoop(plain, config, callback, write).train([trainee])
+            callback.log(
+                f"A cell of {progress.cell['model']} falls back to {plain.engine.path}: {progress.plain_cause}."
+            )
+            _TrainingLoop(plain, config, callback, write).train([progress])
 
 
 def _check_stop(callback: Callback) -> None:
@@ -44,84 +47,89 @@ def _check_stop(callback: Callback) -> None:
 
 
 class _TrainingLoop(NamedTuple):
+    """Trains cells in one stack. A `group` maps each cell's index in the stack to its progress."""
+
     stack: Stack
     config: WorkerConfig
     callback: Callback
     write: Write
 
     def train(self, waiting: list[CellProgress]) -> None:
+        """Trains the cells until each is finished or needs a plain loop, or the run is told to stop."""
         stack = self.stack
         stack.between_pieces = partial(_check_stop, self.callback)
-        while (waiting := [trainee for trainee in waiting if trainee.fits(stack)]) and not self.callback.stop.is_set():
-            # A kill can leave a stack's files at different steps. Those behind catch up, and then all go on together.
-            steps = sorted({trainee.record.step for trainee in waiting} | {waiting[0].cell["steps"]})
-            group = [trainee for trainee in waiting if trainee.record.step == steps[0]]
-            stack.load(*zip(*((trainee.cell, trainee.state, trainee.extra_state) for trainee in group)))
+        while (waiting := [each for each in waiting if each.can_train_in(stack)]) and not self.callback.stop.is_set():
+            # A kill can leave the checkpoints at different steps. The cells that are behind catch up with the others.
+            steps = sorted({progress.record.step for progress in waiting} | {waiting[0].cell["steps"]})
+            group = [progress for progress in waiting if progress.record.step == steps[0]]
+            stack.load(*zip(*((progress.cell, progress.state, progress.extra_state) for progress in group)))
             self._train_group(dict(enumerate(group)), steps[0], steps[min(1, len(steps) - 1)])
-            for index, trainee in enumerate(group):
-                if trainee.fits(stack):
-                    trainee.leave(stack, index)
+            for index, progress in enumerate(group):
+                if progress.can_train_in(stack):
+                    progress.unload(stack, index)
 
     def _train_group(self, group: dict[int, CellProgress], step: int, stop: int) -> None:
-        """The trainees are keyed by their places in the stack."""
-        stack, halt = self.stack, step
+        """Trains the loaded cells from `step` to `stop`, pausing at each evaluation and snapshot."""
+        stack, next_pause = self.stack, step
         first, saved_at, stride = group[0].cell.first_step, time.monotonic(), 1
-        halts = iter(sorted({stop}.union(*(trainee.tests | trainee.snapshots for trainee in group.values()))))
-        self._begin(group, step)
-        while step < stop and (group := {index: trainee for index, trainee in group.items() if trainee.fits(stack)}):
-            if any(trainee.untested for trainee in group.values()):
+        pauses = iter(sorted({stop}.union(*(each.evaluation_steps | each.snapshot_steps for each in group.values()))))
+        self._before_steps(group, step)
+        while step < stop and (group := {index: each for index, each in group.items() if each.can_train_in(stack)}):
+            if any(progress.needs_evaluation for progress in group.values()):  # an evaluation was interrupted
                 return
-            while halt <= step:
-                halt = next(halts)
+            while next_pause <= step:
+                next_pause = next(pauses)
             began = time.monotonic()
-            losses = stack.advance(first + step, first + min(halt, step + stride)).numpy()
+            losses = stack.advance(first + step, first + min(next_pause, step + stride)).numpy()
             step += losses.shape[1]
             # Aim at a quarter of a second a call, so that Ctrl-C and checkpoints never wait long.
             stride = max(1, int(0.25 * losses.shape[1] / max(time.monotonic() - began, 1e-6)))
             stopping = self.callback.stop.is_set()
-            due = stopping or step == stop or time.monotonic() - saved_at >= self.config.checkpoint_seconds
-            for index, trainee in group.items():
-                trainee.took(stack, index, losses[index])
-            self._arrive(group, step, due)
-            saved_at = time.monotonic() if due else saved_at  # after the save, which may outlast the interval
+            save_due = stopping or step == stop or time.monotonic() - saved_at >= self.config.checkpoint_seconds
+            for index, progress in group.items():
+                progress.record_losses(stack, index, losses[index])
+            self._after_steps(group, step, save_due)
+            saved_at = time.monotonic() if save_due else saved_at  # after the save, which may outlast the interval
             if stopping:
                 return
 
-    def _begin(self, group: dict[int, CellProgress], step: int) -> None:
-        """Does what is due before the next step: a snapshot of the start, or a test that was interrupted."""
-        for index, trainee in group.items():
-            if step == 0 and 0 in trainee.snapshots:
-                trainee.snapshot(self.config, self.stack, index, self.write)
-        self._arrive({index: trainee for index, trainee in group.items() if trainee.untested}, step, True)
+    def _before_steps(self, group: dict[int, CellProgress], step: int) -> None:
+        """Does what is due before the first step: a snapshot of the initial weights, or an interrupted evaluation."""
+        for index, progress in group.items():
+            if step == 0 and 0 in progress.snapshot_steps:
+                progress.snapshot(self.config, self.stack, index, self.write)
+        interrupted = {index: progress for index, progress in group.items() if progress.needs_evaluation}
+        self._after_steps(interrupted, step, save=True)
 
-    def _arrive(self, group: dict[int, CellProgress], step: int, save: bool) -> None:
-        """Does what is due at the step that these cells have reached."""
+    def _after_steps(self, group: dict[int, CellProgress], step: int, save: bool) -> None:
+        """Evaluates, snapshots and saves the cells as is due at `step`. With `save`, every cell gets a checkpoint."""
         stack, config = self.stack, self.config
-        group = {index: trainee for index, trainee in group.items() if not trainee.must_leave(stack)}
-        for trainee in group.values():
-            trainee.conclude()
-        self._test({index: trainee for index, trainee in group.items() if trainee.untested}, step)
+        group = {index: progress for index, progress in group.items() if not progress.needs_plain_loop(stack)}
+        for progress in group.values():
+            progress.mark_if_done()
+        self._evaluate({index: progress for index, progress in group.items() if progress.needs_evaluation}, step)
         with stack.timing("files"):
-            for index, trainee in group.items():
-                if not trainee.must_leave(stack):
-                    if trainee.record.step in trainee.snapshots and trainee.record.state != "diverged":
-                        trainee.snapshot(config, stack, index, self.write)
-                    if save or trainee.untested or not trainee.training:
-                        trainee.save(config, stack, index, self.write)
-                    self._report(trainee)
+            for index, progress in group.items():
+                if not progress.needs_plain_loop(stack):
+                    if progress.record.step in progress.snapshot_steps and progress.record.state != "diverged":
+                        progress.snapshot(config, stack, index, self.write)
+                    if save or progress.needs_evaluation or not progress.training:
+                        progress.save(config, stack, index, self.write)
+                    self._report(progress)
 
-    def _test(self, due: dict[int, CellProgress], step: int) -> None:
-        losses = {index: trainee.losses for index, trainee in due.items()}
+    def _evaluate(self, due: dict[int, CellProgress], step: int) -> None:
+        """Evaluates the cells. If that is interrupted, a cell that has no result yet does not count as done."""
+        losses = {index: progress.losses for index, progress in due.items()}
         try:
             with self.stack.timing("evaluation"):
-                for index, outcome in evaluate_stack(self.stack, losses, step, self.config.tests_version):
-                    due[index].was_evaluated(self.stack, index, outcome)
+                for index, evaluation in evaluate_stack(self.stack, losses, step, self.config.tests_version):
+                    due[index].record_evaluation(self.stack, index, evaluation)
         except _StoppedError:
-            for trainee in due.values():
-                if trainee.untested:
-                    trainee.record.state = "training"
+            for progress in due.values():
+                if progress.needs_evaluation:
+                    progress.record.state = "training"
 
-    def _report(self, trainee: CellProgress) -> None:
-        """A cell counts as finished once its file is written."""
-        report = partial(self.callback.reached, trainee.cell, trainee.record.step, not trainee.training)
-        (at_once if trainee.training else self.write)(report)
+    def _report(self, progress: CellProgress) -> None:
+        """Reports a cell's progress. A finished cell is reported only after its file has been written."""
+        report = partial(self.callback.reached, progress.cell, progress.record.step, not progress.training)
+        (at_once if progress.training else self.write)(report)

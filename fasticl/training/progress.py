@@ -1,4 +1,4 @@
-"""Tells how far a run is: a bar on a terminal, plain lines in a pipe, and progress.json for `fasticl status`."""
+"""Reports a run's progress: as a bar on a terminal, as lines in a pipe, and in progress.json for `fasticl status`."""
 
 import json
 import sys
@@ -18,11 +18,11 @@ from fasticl.store.files import atomic_write
 from fasticl.store.folder import Folder
 from fasticl.training.worker import Callback
 
-_LINE_SECONDS, _FILE_SECONDS = 10.0, 2.0
+_LINE_SECONDS, _FILE_SECONDS = 10.0, 2.0  # the intervals between printed lines, and between writes of progress.json
 
 
 def step_cost(cell: Cell) -> int:
-    """In proportion to the arithmetic of a step."""
+    """Returns a number that is roughly proportional to the arithmetic of one training step."""
     return cell["batch"] * cell.layout.tokens * max(cell.model.size, 1)
 
 
@@ -34,15 +34,20 @@ def log(message: str, quiet: bool) -> None:
 
 
 class Progress(Callback):
+    """The callback of the main process, which shows the progress of all cells and estimates the time left.
+
+    Local workers call `reached`. Workers in other processes are followed through their checkpoints, with `poll`.
+    """
+
     def __init__(self, folder: Folder, quiet: bool, meanwhile: Callable[[], None]) -> None:
         super().__init__()
         self._folder, self._quiet, self._lock = folder, quiet, threading.RLock()
         self._meanwhile = meanwhile
         self._bar: tqdm | None = None
-        self._steps: dict[str, int] = {}  # of the unfinished cells
+        self._steps: dict[str, int] = {}  # the current step of each unfinished cell
         self._begun: set[str] = set()
-        self._fallbacks: set[str] = set()  # those of other processes that have been told
-        self._first: tuple[float, int] | None = None
+        self._fallbacks: set[str] = set()  # the reasons for other processes' fallbacks that have been logged
+        self._first: tuple[float, int] | None = None  # the time of the first report, and the work done by then
 
     def log(self, message: str) -> None:
         log(message, self._quiet)
@@ -53,7 +58,10 @@ class Progress(Callback):
         return not self._quiet and (sys.stderr.isatty() or is_notebook)
 
     def track(self, items: Iterable[Any], total: int, what: str) -> Iterator[Any]:
-        """What is over in a moment, as from a warm cache, is not mentioned."""
+        """Yields the items and shows their progress.
+
+        It shows nothing in the first second, so a warm cache is silent.
+        """
         if self._has_bars:
             yield from tqdm(items, what, total, leave=False, delay=1, bar_format="{desc}: |{bar}| {n}/{total}")
             return
@@ -68,12 +76,12 @@ class Progress(Callback):
         self._meanwhile()
 
     def begin(self, cells: Sequence[Cell], steps: dict[str, int], finished: int) -> None:
-        """`steps` says where each of the unfinished `cells` stands."""
+        """Starts reporting. `steps` has the current step of each of `cells`, and `finished` counts the other cells."""
         self._steps, self._finished, self._cells = dict(steps), finished, finished + len(cells)
         # A cell that was stopped in its last evaluation has no steps left.
         self._total = max(sum((cell["steps"] - steps[cell.id]) * step_cost(cell) for cell in cells), 1)
         self._done, self._first = 0, None
-        self._printed_at = self._written_at = self._looked_at = time.monotonic()
+        self._printed_at = self._written_at = self._polled_at = time.monotonic()
         if self._has_bars:
             self._bar = tqdm(total=1.0, bar_format="{percentage:3.0f}% |{bar}| {desc}", dynamic_ncols=True, leave=False)
         self._write(None)
@@ -92,17 +100,20 @@ class Progress(Callback):
                 self._begun.remove(cell.id)
             self._show(time.monotonic())
 
-    def look(self, folder: Folder, cells: Sequence[Cell], force: bool = False) -> None:
-        """Reads how far other processes have come from their cells' files, every few seconds."""
-        if force or time.monotonic() - self._looked_at >= _LINE_SECONDS / 2:
+    def poll(self, folder: Folder, cells: Sequence[Cell], force: bool = False) -> None:
+        """Updates the progress of other processes from their checkpoints.
+
+        Unless forced, it does so every few seconds.
+        """
+        if force or time.monotonic() - self._polled_at >= _LINE_SECONDS / 2:
             unfinished = {cell.id: cell for cell in cells if cell.id in self._steps}
             for files in folder.survey(unfinished):
                 if files.record:
-                    self._tell_fallback(files.record)
+                    self._log_fallback(files.record)
                     self.reached(unfinished[files.id], files.step, not files.needs_training)
-            self._looked_at = self._looked_at if force else time.monotonic()
+            self._polled_at = self._polled_at if force else time.monotonic()
 
-    def _tell_fallback(self, record: Record) -> None:
+    def _log_fallback(self, record: Record) -> None:
         if record.fallback and record.fallback not in self._fallbacks:
             self._fallbacks.add(record.fallback)
             self.log(f"A worker takes a slower path ({record.backend}): {record.fallback}.")
@@ -111,6 +122,7 @@ class Progress(Callback):
         return [cell for cell in cells if cell.id in self._steps]
 
     def _show(self, now: float) -> None:
+        """Updates the bar or prints a line, and writes progress.json, each if it is due."""
         self._first = self._first or (now, self._done)  # the clock starts after compiling
         since, before = self._first
         left = (self._total - self._done) * (now - since) / (self._done - before) if self._done > before else None
@@ -136,6 +148,7 @@ class Progress(Callback):
             atomic_write(self._folder.path / "progress.json", json.dumps(state))
 
     def end(self, error: str | None = None) -> None:
+        """Stops reporting, and leaves any error in progress.json for `fasticl status`."""
         if self._bar is not None:
             self._bar.close()
         self._bar = None

@@ -1,4 +1,4 @@
-"""Spreads cells over the GPUs or cores of a Ray cluster, or of this machine."""
+"""Trains cells on the GPUs or cores of a Ray cluster, which may be a private one on this machine."""
 
 import logging
 import os
@@ -18,11 +18,11 @@ from fasticl.training.worker import Callback, WorkerConfig
 _RETRIES = 10
 _CLUSTER_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _APPLE = re.compile(r"accelerator_type:M\d(-\w+)?")
-_CPU_JOB_COST = 2e10  # about a second of a core: short cells travel together
+_CPU_JOB_COST = 2e10  # about a second on one core, in units of `step_cost`. Shorter cells share a job
 
 
 def _work(cells: Sequence[Cell], config: WorkerConfig) -> str | None:
-    """Runs in a worker. A fault that a user can mend comes back as its message."""
+    """Trains the cells in a Ray worker. Returns the message of an error that the user can fix, or None on success."""
     if not config.folder.is_run():
         return (
             f"A Ray worker cannot see {config.folder.path}. Put --out on storage that every node mounts at that path."
@@ -36,7 +36,11 @@ def _work(cells: Sequence[Cell], config: WorkerConfig) -> str | None:
 
 @contextmanager
 def _on_loopback() -> Iterator[None]:
-    """Turns Ray's switch for one node on 127.0.0.1. Its daemons read the variable; this process did so on import."""
+    """Switches Ray to single-node mode within a block, so that it listens only on 127.0.0.1.
+
+    Ray's daemons read the environment variable. This process read it when it imported Ray, so Ray's constant is set
+    too.
+    """
     from ray._private import ray_constants
 
     if not hasattr(ray_constants, "ENABLE_RAY_CLUSTER"):
@@ -55,7 +59,11 @@ def _on_loopback() -> Iterator[None]:
 
 @contextmanager
 def _cluster(workers: int | None) -> Iterator[Any]:
-    """The running Ray, or the one at RAY_ADDRESS, or else a private one that listens on loopback only."""
+    """Yields the `ray` module, connected to a cluster.
+
+    It uses an existing connection, or else the cluster at RAY_ADDRESS, or else a private one that listens only on
+    loopback.
+    """
     address = os.environ.get("RAY_ADDRESS")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     import ray
@@ -81,12 +89,17 @@ def _cluster(workers: int | None) -> Iterator[Any]:
 
 
 def _cards(nodes: list[dict[str, Any]]) -> int:
-    """Ray counts Apple Silicon as a GPU, but fasticl trains on its cores."""
+    """Counts the cluster's GPUs. Ray reports Apple Silicon as a GPU, but fasticl uses its CPU, so it is left out."""
     resources = [node["Resources"] for node in nodes if node["Alive"]]
-    return sum(int(own.get("GPU", 0)) for own in resources if not any(map(_APPLE.fullmatch, own)))
+    return sum(
+        int(node_resources.get("GPU", 0))
+        for node_resources in resources
+        if not any(map(_APPLE.fullmatch, node_resources))
+    )
 
 
 def train_on_ray(cells: Sequence[Cell], config: WorkerConfig, callback: Progress, workers: int | None) -> None:
+    """Divides the cells into Ray jobs, and runs up to `workers` of them at a time."""
     with _cluster(workers) as ray, callback.catching_signals():  # Ray sets handlers of its own as it starts
         gpus = _cards(ray.nodes()) if config.backend != "cpu" else 0
         slots = workers or gpus or int(ray.cluster_resources().get("CPU", 1))
@@ -98,7 +111,7 @@ def train_on_ray(cells: Sequence[Cell], config: WorkerConfig, callback: Progress
                 size = max(1, min(size, int(_CPU_JOB_COST / (step_cost(group[0]) * group[0]["steps"]))))
             jobs += [group[first : first + size] for first in range(0, len(group), size)]
         # Ray runs a lost worker's job again, and the job starts from its cells' checkpoints.
-        # A process keeps the first GPU that it used, whichever Ray gives it next, so a GPU's worker serves one job.
+        # A process stays on the first GPU that it used, whichever Ray assigns next, so a GPU worker runs one job.
         remote = ray.remote(num_cpus=1, num_gpus=min(gpus, 1), max_retries=_RETRIES, max_calls=1 if gpus else 0)(_work)
         running: dict[Any, Sequence[Cell]] = {}
         try:
@@ -109,12 +122,12 @@ def train_on_ray(cells: Sequence[Cell], config: WorkerConfig, callback: Progress
                 for finished in ray.wait(list(running), timeout=1)[0]:
                     if message := ray.get(finished):
                         raise BackendError(message)
-                    callback.look(config.folder, running.pop(finished), force=True)
-                callback.look(config.folder, [cell for job in running.values() for cell in job])
+                    callback.poll(config.folder, running.pop(finished), force=True)
+                callback.poll(config.folder, [cell for job in running.values() for cell in job])
         except ray.exceptions.RayError as error:
             cause = str(error).strip().splitlines()[-1]
             raise BackendError(
-                f"A Ray job failed ({cause}). The same command carries on from the checkpoints."
+                f"A Ray job failed ({cause}). Run the same command to resume from the checkpoints."
             ) from error
         finally:
             for job in running:

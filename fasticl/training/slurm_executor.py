@@ -1,4 +1,4 @@
-"""Trains cells in Slurm jobs, and follows them to their end. One job's fate never stops the others."""
+"""Trains cells in Slurm jobs, and monitors the jobs until they end. The failure of one job never stops the others."""
 
 import os
 import shutil
@@ -22,21 +22,21 @@ from fasticl.training.worker import WorkerConfig
 
 _OPTIONS = ("cluster", "detach", "partition", "account", "qos", "constraint", "gres", "exclude", "comment", *NUMBERS)
 _SWITCH = {"on": True, "true": True, "off": False, "false": False}
-_BAD_LUCK = ("PREEMPTED", "NODE_FAIL", "BOOT_FAIL", "TIMEOUT")  # ends that another try may escape
+_RETRYABLE_STATES = ("PREEMPTED", "NODE_FAIL", "BOOT_FAIL", "TIMEOUT")  # a job that ends like this is resubmitted
 _RESUBMISSIONS = 10
-_POLL_SECONDS = (1.0, 30.0)  # at first and at most: squeue burdens a controller that everyone shares
-_SILENCE_SECONDS = 600.0
-_CANCEL_SECONDS = 45.0  # Slurm kills a cancelled job after 30, by default
+_POLL_SECONDS = (1.0, 30.0)  # the first and the longest interval. Each squeue loads the cluster's shared controller
+_SILENCE_SECONDS = 600.0  # how long squeue may keep failing before the command gives up
+_CANCEL_SECONDS = 45.0  # by default, Slurm kills a cancelled job after 30 seconds
 
 
 def check_options(options: dict[str, Any]) -> dict[str, Any]:
-    """The options, with their numbers read."""
+    """Validates the --slurm options, and returns them with their numbers and `detach` parsed."""
     if sys.platform == "win32":
         raise SettingsError("--executor slurm does not run on Windows. Run the command on the cluster's login node.")
     reject_unknown(options, _OPTIONS, "--slurm has no option")
     for name in options.keys() & set(NUMBERS):
         if not str(options[name]).isdecimal():
-            raise SettingsError(f"--slurm {name}={options[name]}: give a whole number.")
+            raise SettingsError(f"--slurm {name}={options[name]}: give a non-negative integer.")
     if options.get("cluster", "slurm") not in ("slurm", "local"):
         raise SettingsError(f"--slurm cluster={options['cluster']}: give slurm or local.")
     if (detach := _SWITCH.get(str(options.get("detach", "off")).lower())) is None:
@@ -53,24 +53,25 @@ def check_options(options: dict[str, Any]) -> dict[str, Any]:
 def train_on_slurm(
     cells: Sequence[Cell], config: WorkerConfig, callback: Progress, workers: int | None, options: dict[str, Any]
 ) -> None:
+    """Submits the cells in up to `workers` jobs and waits for them. With the option `detach`, it raises `Detached`."""
     options = {"timeout_min": 240} | options
     cluster, detach = options.pop("cluster", "slurm"), options.pop("detach", False)
     clusters = os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS")
     jobs = Jobs(config.folder.path, Submission(cluster, clusters=clusters))
-    run = _JobMonitor(cells, config, callback, jobs, options)
-    with _hanging_up_leaves_the_jobs():
-        run.submit_all(workers or 4)
+    monitor = _JobMonitor(cells, config, callback, jobs, options)
+    with _exit_on_hang_up():
+        monitor.submit_all(workers or 4)
         if detach and not callback.stop.is_set():
             raise Detached(
-                f"The jobs go on without this command. 'fasticl status {config.folder.path}' shows how far they are. "
+                f"The jobs continue without this command. 'fasticl status {config.folder.path}' shows their progress. "
                 "When they have ended, the same command writes the results."
             )
-        run.follow()
+        monitor.follow()
 
 
 @contextmanager
-def _hanging_up_leaves_the_jobs() -> Iterator[None]:
-    """A closed terminal ends this command at once, and is not taken for Ctrl-C."""
+def _exit_on_hang_up() -> Iterator[None]:
+    """Makes a closed terminal end this command at once. Unlike Ctrl-C, that leaves the jobs running."""
     handler = signal.getsignal(signal.SIGHUP)
     caught = callable(handler) and threading.current_thread() is threading.main_thread()
     if caught:
@@ -83,55 +84,62 @@ def _hanging_up_leaves_the_jobs() -> Iterator[None]:
 
 
 class _JobMonitor:
+    """Submits Slurm jobs, polls their states, and resubmits the cells of jobs that the cluster interrupted."""
+
     def __init__(
         self, cells: Sequence[Cell], config: WorkerConfig, callback: Progress, jobs: Jobs, options: dict[str, Any]
     ) -> None:
         self.cells = {cell.id: cell for group in by_shape(cells) for cell in group}
         self.config, self.callback, self.jobs, self.options = config, callback, jobs, options
         self.alive: dict[str, JobState] = {}
-        self.faults: list[str] = []
-        self.resubmissions: Counter[str] = Counter()  # by cell
+        self.errors: list[str] = []
+        self.resubmissions: Counter[str] = Counter()  # by cell ID
 
     def submit_all(self, workers: int) -> None:
-        rest = self._unfinished(list(self.cells.values()))
-        if count := min(workers, len(rest)):
-            self._submit([rest[i * len(rest) // count : (i + 1) * len(rest) // count] for i in range(count)])
+        """Divides the unfinished cells evenly among up to `workers` jobs, and submits them."""
+        unfinished = self._unfinished(list(self.cells.values()))
+        if count := min(workers, len(unfinished)):
+            self._submit(
+                [unfinished[i * len(unfinished) // count : (i + 1) * len(unfinished) // count] for i in range(count)]
+            )
 
     def follow(self) -> None:
-        began = asked = answered = time.monotonic()
+        """Waits for the jobs to end, or cancels them if told to stop. Raises if they leave any cell unfinished."""
+        began = polled = answered = time.monotonic()
         while self.alive and not self.callback.stop.wait(_POLL_SECONDS[0] / 2):
-            self.callback.look(self.config.folder, [cell for job_id in self.alive for cell in self._share(job_id)])
-            now, (least, most) = time.monotonic(), _POLL_SECONDS
-            if now - asked < min(max((now - began) / 20, least), most) and not self.jobs.all_reported():
+            self.callback.poll(self.config.folder, [cell for job_id in self.alive for cell in self._cells_of(job_id)])
+            now, (shortest, longest) = time.monotonic(), _POLL_SECONDS
+            if now - polled < min(max((now - began) / 20, shortest), longest) and not self.jobs.all_reported():
                 continue
             try:
                 states = self.jobs.states()
             except QueueError as error:
                 if now - answered > _SILENCE_SECONDS:
                     raise QueueError(f"Slurm has not answered for {format_duration(now - answered)}. {error}") from None
-                if asked == answered and not self.callback.stop.is_set():
+                if polled == answered and not self.callback.stop.is_set():
                     self.callback.log("Slurm does not answer; trying again.")
-                asked = time.monotonic()
+                polled = time.monotonic()
             else:
-                asked = answered = time.monotonic()
-                self._hear(states)
+                polled = answered = time.monotonic()
+                self._update_states(states)
         if self.callback.stop.is_set():
             self._cancel()
             return
         self.jobs.forget()
         if left := self._unfinished(list(self.cells.values())):
             raise BackendError(
-                f"{' '.join(dict.fromkeys(self.faults))} Slurm left {pluralise(len(left), 'cell')} unfinished. "
-                "The same command carries on from the checkpoints.".strip()
+                f"{' '.join(dict.fromkeys(self.errors))} Slurm left {pluralise(len(left), 'cell')} unfinished. "
+                "Run the same command to resume from the checkpoints.".strip()
             )
 
-    def _share(self, job_id: str) -> list[Cell]:
+    def _cells_of(self, job_id: str) -> list[Cell]:
         return [self.cells[cell_id] for cell_id in self.jobs.submission.cells[job_id] if cell_id in self.cells]
 
     def _unfinished(self, cells: list[Cell]) -> list[Cell]:
+        """Reads the cells' files, and returns the cells that still need training."""
         with suppress(OSError):
-            os.listdir(self.config.folder.path / "cells")  # makes NFS drop what it remembers of the folder
-        self.callback.look(self.config.folder, cells, force=True)
+            os.listdir(self.config.folder.path / "cells")  # makes NFS refresh its cache of the folder
+        self.callback.poll(self.config.folder, cells, force=True)
         return self.callback.unfinished(cells)
 
     def _submit(self, shares: list[list[Cell]]) -> None:
@@ -139,38 +147,43 @@ class _JobMonitor:
         self.alive |= dict.fromkeys(ids, JobState("PENDING"))
         self.callback.log(f"Submitted {', '.join(ids)}; their logs are in {self.jobs.logs}.")
 
-    def _hear(self, states: dict[str, JobState]) -> None:
+    def _update_states(self, states: dict[str, JobState]) -> None:
+        """Logs changes in the jobs' states, and handles jobs that ended early.
+
+        Raises if all remaining jobs are stuck.
+        """
         before, now = self.alive, {job_id: states[job_id] for job_id in self.alive}
         self.alive = {job_id: state for job_id, state in now.items() if state.alive}
-        if news := {job_id: state for job_id, state in self.alive.items() if str(state) != str(before[job_id])}:
-            self.callback.log(f"Slurm: {format_states(news)}.")
+        if changed := {job_id: state for job_id, state in self.alive.items() if str(state) != str(before[job_id])}:
+            self.callback.log(f"Slurm: {format_states(changed)}.")
         for job_id, state in now.items():
-            if not state.alive and (left := self._unfinished(self._share(job_id))):
-                self._lost(job_id, state, left)
+            if not state.alive and (left := self._unfinished(self._cells_of(job_id))):
+                self._handle_early_exit(job_id, state, left)
         if self.alive and all(state.stuck for state in self.alive.values()):
             raise BackendError(
-                f"Slurm will not start the jobs that are left: {format_states(self.alive)}. Release them with scontrol, or "
-                f"run '{self.jobs.how_to_cancel(self.alive)}' and mend the --slurm options. "
-                "Then the same command carries on."
+                f"Slurm will not start the jobs that are left: {format_states(self.alive)}. "
+                f"Release them with scontrol, or run '{self.jobs.how_to_cancel(self.alive)}' and fix the --slurm "
+                "options. Then run the same command to resume."
             )
 
-    def _lost(self, job_id: str, state: JobState, left: list[Cell]) -> None:
+    def _handle_early_exit(self, job_id: str, state: JobState, left: list[Cell]) -> None:
+        """Resubmits the unfinished cells of a job that the cluster interrupted, or else records the job's error."""
         ended = f"Slurm job {job_id} ended early ({state})"
-        if state.name in _BAD_LUCK and self.resubmissions[left[0].id] < _RESUBMISSIONS:
+        if state.name in _RETRYABLE_STATES and self.resubmissions[left[0].id] < _RESUBMISSIONS:
             self.resubmissions.update(cell.id for cell in left)
             self.callback.log(f"{ended}; submitting its cells again.")
             del self.jobs.submission.cells[job_id]
             try:
                 self._submit([left])
             except FasticlError as error:
-                self.faults.append(f"{ended}. {error}")
+                self.errors.append(f"{ended}. {error}")
             return
-        self.faults.append(self.jobs.report(job_id) or f"{ended}: see {self.jobs.logs / f'{job_id}_0_log.err'}.")
+        self.errors.append(self.jobs.report(job_id) or f"{ended}: see {self.jobs.logs / f'{job_id}_0_log.err'}.")
         if self.alive:
-            self.callback.log(f"{self.faults[-1]} The other jobs go on.")
+            self.callback.log(f"{self.errors[-1]} The other jobs continue.")
 
     def _cancel(self) -> None:
-        """Waits for the jobs to write their checkpoints and go, so that the folder is free when the command ends."""
+        """Cancels the jobs, and waits for them to save and exit, so that the folder is free when the command ends."""
         self.callback.log("Cancelling the jobs.")
         deadline = time.monotonic() + _CANCEL_SECONDS
         try:

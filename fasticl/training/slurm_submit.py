@@ -1,4 +1,4 @@
-"""Submits shares of cells through submitit, and is what each job runs."""
+"""Submits Slurm jobs through submitit, and defines the code that each job runs."""
 
 import os
 import signal
@@ -20,32 +20,38 @@ from fasticl.training.worker import Callback, WorkerConfig
 NUMBERS = ("timeout_min", "mem_gb", "cpus_per_task", "gpus_per_node")  # submitit takes these with no slurm_ prefix
 _REQUEUES = 1000
 _REQUEUE_SIGNAL_SECONDS = 2
-# These say where Slurm is, or are the user's own defaults. The others describe the allocation that we may be in.
-_KEPT = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SBATCH_", "SUBMITIT_PREEMPT_SIGNAL")
-_OURS = ("SBATCH_JOB_NAME", "SBATCH_ARRAY_INX", "SBATCH_WAIT")  # would override the script
+# Jobs are submitted with only these Slurm variables, which locate Slurm or hold the user's defaults. The others
+# describe the allocation in which this command may itself be running.
+_KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SBATCH_", "SUBMITIT_PREEMPT_SIGNAL")
+_DROPPED_VARIABLES = ("SBATCH_JOB_NAME", "SBATCH_ARRAY_INX", "SBATCH_WAIT")  # they would override the job script
 
 
 class _SlurmJob(submitit.helpers.Checkpointable):
-    """Queued again with the same arguments: all its state is in the cells' files."""
+    """The callable that a job runs. It is requeued with the same arguments, as all its state is in the cells' files."""
 
     def __call__(self, cells: Sequence[Cell], config: WorkerConfig, jobs: Jobs) -> None:
-        callback, fault, job_id = Callback(), "", submitit.JobEnvironment().job_id
+        callback, message, job_id = Callback(), "", submitit.JobEnvironment().job_id
         with callback.catching_signals():  # submitit would ignore the SIGTERM by which Slurm ends a job
             try:
                 train_cells(cells, config, callback)
             except FasticlError as error:
-                fault = str(error)
+                message = str(error)
             if callback.interrupted:
-                time.sleep(_REQUEUE_SIGNAL_SECONDS)  # in a pre-emption, the signal on which submitit requeues follows
-                if jobs.is_in_grace_time(job_id):  # that signal would come only at its end
+                time.sleep(_REQUEUE_SIGNAL_SECONDS)  # in a pre-emption, submitit's signal to requeue comes next
+                if jobs.is_in_grace_time(job_id):  # Slurm would send that signal only when the grace time ends
                     signal.raise_signal(signal.Signals[f"SIG{submitit.JobEnvironment.USR_SIG}"])
                 sys.exit("Stopped by a signal, with checkpoints written.")
-        jobs.leave_report(job_id, fault)
+        jobs.leave_report(job_id, message)
 
 
 @contextmanager
 def _job_environment(name: str) -> Iterator[None]:
-    kept = {key: value for key, value in os.environ.items() if key.startswith(_KEPT) and key not in _OURS}
+    """Sets up the environment that submitted jobs inherit, within a block."""
+    kept = {
+        key: value
+        for key, value in os.environ.items()
+        if key.startswith(_KEPT_VARIABLES) and key not in _DROPPED_VARIABLES
+    }
     with submitit.helpers.clean_env():
         os.environ.update(kept, FASTICL_JOB_NAME=name)
         try:
@@ -55,7 +61,7 @@ def _job_environment(name: str) -> Iterator[None]:
 
 
 def submit(shares: Sequence[Sequence[Cell]], config: WorkerConfig, jobs: Jobs, options: dict[str, Any]) -> list[str]:
-    """Starts a job for each share, records them in the folder, and returns their ids."""
+    """Submits one job for each list of cells in `shares`, records the jobs in the folder, and returns their IDs."""
     record, count = jobs.submission, len(shares)
     parameters = {name if name in NUMBERS else f"slurm_{name}": value for name, value in options.items()}
     jobs.write()

@@ -1,4 +1,4 @@
-"""What a worker is told, and how it is stopped and heard."""
+"""The configuration that a training worker is given, and the callback through which it reports and is stopped."""
 
 import signal
 import sys
@@ -20,28 +20,31 @@ else:
 
 @dataclass(frozen=True)
 class WorkerConfig:
-    """All that a worker needs besides its cells."""
+    """Everything that a worker needs besides its cells. It is pickled for workers in other processes."""
 
     folder: Folder
     backend: str = "auto"
     precision: str | None = None
     checkpoint_seconds: float = 40.0
-    tensorboard_axes: tuple[str, ...] | None = None
+    tensorboard_axes: tuple[str, ...] | None = None  # the settings that name a cell's log; None disables TensorBoard
     keep_optimiser: bool = False
-    tests_version: str = ""
+    tests_version: str = ""  # the version of the task's evaluation code, which is stored with each evaluation
 
 
 class Callback(Logger):
-    """How a worker hears that it should stop, and tells how far it is. This one keeps only the timings."""
+    """Receives a worker's progress, and tells the worker when to stop. This base class keeps only the timings."""
 
     def __init__(self) -> None:
         super().__init__()
         self.interrupted = False  # whether a signal set `stop`
-        self.seconds: dict[str, float] = defaultdict(float)
+        self.seconds: dict[str, float] = defaultdict(float)  # the time spent on each part of the work
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
-        """Ctrl-C, SIGTERM and a hang-up set `stop`, so checkpoints are written. A second Ctrl-C does not wait."""
+        """Makes Ctrl-C, SIGTERM and a hang-up set `stop` within a block, so that workers write their checkpoints.
+
+        A second Ctrl-C raises KeyboardInterrupt at once.
+        """
 
         def handle(number: int, frame: object) -> None:
             if self.interrupted and number == signal.SIGINT:
@@ -59,7 +62,7 @@ class Callback(Logger):
                 signal.signal(number, handler)
 
     def reached(self, cell: Cell, step: int, finished: bool) -> None:
-        """Called from any thread."""
+        """Reports that a cell has reached `step`. It may be called from any thread."""
 
     def meanwhile(self) -> None:
-        """Called on the waiting thread while workers start. Their kernels may be compiling, on one core."""
+        """Called once on the thread that waits for the CPU workers, to use the time in which their kernels compile."""

@@ -1,22 +1,24 @@
-"""Writes a stack's files while training goes on."""
+"""Runs a stack's file writes, either at once or in a background thread while training continues."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
-Write = Callable[[Callable[[], None]], None]  # does the job that it is given, after all that it was given before
+Write = Callable[[Callable[[], None]], None]  # runs the job that it is given, after all earlier jobs
 
 
 def at_once(job: Callable[[], None]) -> None:
+    """The `Write` that runs each job immediately, on the caller's thread."""
     job()
 
 
 @contextmanager
-def in_background(most_waiting: int) -> Iterator[Write]:
-    """All is written when the block ends, unless Ctrl-C ends it. A job's error is raised by a later call.
+def in_background(max_queued: int) -> Iterator[Write]:
+    """Yields a `Write` that runs jobs in order on another thread, and blocks while over `max_queued` are waiting.
 
-    No job runs after one that has failed, so a cell's file is never ahead of its snapshots.
+    All jobs have run when the block ends, unless Ctrl-C ends it. A job's error is raised by a later call, or at the end
+    of the block. No job runs after one that has failed, so a cell's file is never ahead of its snapshots.
     """
     waiting: deque[Future[None]] = deque()
 
@@ -27,7 +29,7 @@ def in_background(most_waiting: int) -> Iterator[Write]:
 
     def write(job: Callable[[], None]) -> None:
         waiting.append(pool.submit(after, waiting[-1] if waiting else None, job))
-        while waiting and (waiting[0].done() or len(waiting) > most_waiting):
+        while waiting and (waiting[0].done() or len(waiting) > max_queued):
             waiting.popleft().result()
 
     with ThreadPoolExecutor(1, "fasticl-writer") as pool:

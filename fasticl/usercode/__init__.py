@@ -1,1 +1,1 @@
-"""A user's own task or model: reading, comparing, trusting and running its code, and pointing errors at it."""
+"""Reads, compares, trusts and runs the code of user-defined tasks and models, and locates errors in it."""

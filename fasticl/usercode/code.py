@@ -1,4 +1,7 @@
-"""A user's class together with its text, whether it was named as file.py:Name or passed in from Python."""
+"""Pairs a user-defined class with its source, whether it was named as file.py:Name or passed in from Python.
+
+A run folder stores that source, so that it can load the class later, and digests of it, to detect a change.
+"""
 
 import ast
 import dataclasses
@@ -22,46 +25,56 @@ from fasticl.usercode.tracebacks import is_installed, user_classes, user_methods
 from fasticl.usercode.values import assignments
 
 _TRAINING_METHODS = ("sample", "draw", "layout")
-_TESTING_METHODS = ("tests", "test_on", "test_metrics", "test_baselines", "scores", "early_and_late", "measure")
-_FIX = "Put the class and what it needs in a file of its own, which does nothing else when it is imported"
+_EVALUATION_METHODS = ("tests", "test_on", "test_metrics", "test_baselines", "scores", "early_and_late", "measure")
+_COPY_ADVICE = "Put the class and what it needs in a file of its own, which does nothing else when it is imported"
 
 
 @dataclass(frozen=True, eq=False)
 class UserCode:
+    """A user-defined class, its source, and digests of the parts of the source that it uses."""
+
     cls: type
     source: Source
-    training: str  # a digest of the text that training reaches
-    testing: str  # the same with the tests
-    is_excerpt: bool = False  # whether `source` is only what the class uses of a script or a notebook
-    live: dict[str, dict[str, Any]] | None = None  # the globals of each file, unless running `source` made them all
-    obstacle: Exception | None = None  # why no excerpt could be written
-    of_cells: tuple[str, ...] = ()  # the digests of a notebook's cells alone, which earlier releases stored
+    training: str  # a digest of the source that training uses
+    testing: str  # a digest of the source that training and evaluation use
+    is_excerpt: bool = False  # whether `source` has only the parts of a script or a notebook that the class uses
+    # The globals that each file has in this program, which may have changed them. None if there are none to compare.
+    live: dict[str, dict[str, Any]] | None = None
+    excerpt_error: Exception | None = None  # why no excerpt could be written
+    # For a class from a notebook: `training` and `testing` as earlier releases computed them, from its cells alone.
+    notebook_digests: tuple[str, ...] = ()
 
     def __reduce__(self) -> Any:
-        """A worker on another machine is sent the files."""
+        """Pickles the source files, because a worker on another machine may not have them."""
         if self.is_excerpt:
             return UserCode, (self.cls, self.source, self.training, self.testing, True)
         return from_source, (self.stored.source, self.cls.__name__)
 
     @cached_property
     def stored(self) -> "UserCode":
-        """The copy that a run folder keeps, with the class that it gives in a fresh namespace."""
-        name, obstacle = self.cls.__name__, self.obstacle
+        """The copy of the code that a run folder stores, with the class that results from loading that copy afresh.
+
+        If no working copy can be made, it raises. For a script, or a class that can never be copied, it warns instead.
+        """
+        name, problem = self.cls.__name__, self.excerpt_error
         try:
             if self.live is not None:
                 return self._with_live_values(self.live)
         except UserCodeError as error:
-            obstacle = error
-        if obstacle is None:
+            problem = error
+        if problem is None:
             return self
-        # A script's own statements can stand in for an excerpt, and some classes can never have a copy.
-        is_script = self.live is None and not self.of_cells
-        if not (is_script or isinstance(obstacle, NoTextError) or "<locals>" in self.cls.__qualname__):
-            raise UserCodeError(f"A run folder's copy of {name} would not run: {obstacle}\n{_FIX}.") from obstacle
-        warnings.warn(f"The folder's copy of {name} is untried, and may not run: {obstacle}\n{_FIX}.", stacklevel=1)
+        # A script's statements can replace its excerpt. A class with no source, or a local class, may have no copy.
+        is_script = self.live is None and not self.notebook_digests
+        if not (is_script or isinstance(problem, NoTextError) or "<locals>" in self.cls.__qualname__):
+            raise UserCodeError(f"A run folder's copy of {name} would not run: {problem}\n{_COPY_ADVICE}.") from problem
+        warnings.warn(
+            f"The folder's copy of {name} is unchecked, and may not run: {problem}\n{_COPY_ADVICE}.", stacklevel=1
+        )
         return self
 
     def _with_live_values(self, live: dict[str, dict[str, Any]]) -> "UserCode":
+        """Returns a copy whose source also assigns the values that this program has changed in its modules."""
         source, cls = self.source, try_class(self.source, self.cls.__name__)
         nodes = [piece.node for piece in _reached(self.cls, source.trees())[1]]
         nodes = [
@@ -77,35 +90,36 @@ class UserCode:
 
 
 def _reached(cls: type, trees: dict[str, ast.Module]) -> tuple[list[reachable.Piece], list[reachable.Piece]]:
-    """What training reaches, and what training and the tests do."""
+    """Returns the pieces of source that training uses, and those that training and evaluation use together."""
     classes = [base.__name__ for base in user_classes(cls)]
-    if not hasattr(cls, "test_metrics"):
+    if not hasattr(cls, "test_metrics"):  # a model, of which everything counts
         whole = reachable.reached(trees, classes, None)
         return whole, whole
     probes = tuple(name for name in dir(cls) if name.startswith("probe_"))
     return (
         reachable.reached(trees, classes, _TRAINING_METHODS),
-        reachable.reached(trees, classes, _TRAINING_METHODS + _TESTING_METHODS + probes),
+        reachable.reached(trees, classes, _TRAINING_METHODS + _EVALUATION_METHODS + probes),
     )
 
 
 def _digests(cls: type, source: Source) -> tuple[str, str]:
+    """Returns `UserCode.training` and `UserCode.testing`."""
     training, testing = _reached(cls, source.trees())
     return reachable.digest(training), reachable.digest(testing)
 
 
 def from_source(source: Source, name: str) -> UserCode:
-    """Runs the source."""
+    """Runs the source, and returns its class `name`. The caller must have checked that the source is trusted."""
     cls = load_class(source, name)
     return UserCode(cls, source, *_digests(cls, source))
 
 
 def from_file(spec: str) -> UserCode:
-    """From 'file.py:Name', which the user has given."""
+    """Loads the class that the user has named as 'file.py:Name'."""
     file, _, name = spec.rpartition(":")
     path = Path(file).expanduser().resolve()
     if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # for neighbours that it imports in a way that its text does not show
+        sys.path.append(str(path.parent))  # for dynamic imports of neighbouring files
     source = read_source(path.parent, path.name)
     cls = load_class(source, name)
     live = namespaces(cls, source)
@@ -115,7 +129,10 @@ def from_file(spec: str) -> UserCode:
 
 
 def from_class(cls: type) -> UserCode:
-    """A script or a notebook must not be run again, so of one of those only what the class uses is kept."""
+    """Finds the source of a class that is already in memory.
+
+    A script or a notebook must not be run again, so only an excerpt with the parts that the class uses is kept.
+    """
     module = getattr(sys.modules.get(cls.__module__), "__dict__", {})
     file = Path(module.get("__file__") or "").resolve()
     if not (file.suffix == ".py" and file.is_file()):
@@ -134,17 +151,20 @@ def from_class(cls: type) -> UserCode:
 
 
 def _from_notebook(cls: type) -> UserCode:
-    """Its cells have no order, so the digests are of the definitions that are in use, sorted."""
+    """Finds the source of a class that was defined in a notebook.
+
+    Notebook cells can run in any order, so the digests cover the definitions that are in use, sorted.
+    """
     texts, entry = [], f"{cls.__name__}.py"
     for file in dict.fromkeys(method.__code__.co_filename for method in user_methods(cls)):
         with suppress(UserCodeError):
             parse(text := "".join(linecache.getlines(file)).encode(), Path(file))
             texts.append(text)
     cells, excerpt = Source(Path.cwd(), entry, {entry: b"\n".join(texts)}), Excerpt(cls.__module__)
-    of_cells = _digests(cls, cells)
-    code = UserCode(cls, _reached_statements(cls, cells), *of_cells, is_excerpt=True, of_cells=of_cells)
+    digests = _digests(cls, cells)
+    code = UserCode(cls, _reached_statements(cls, cells), *digests, is_excerpt=True, notebook_digests=digests)
     code = _with_excerpt(code, excerpt, cells.root)
-    if code.obstacle:
+    if code.excerpt_error:
         return code
     files = code.source.files | {code.source.entry: "\n".join(sorted(excerpt.definitions)).encode()}
     training, testing = _digests(cls, Source(cells.root, code.source.entry, files))
@@ -152,7 +172,10 @@ def _from_notebook(cls: type) -> UserCode:
 
 
 def _reached_statements(cls: type, source: Source) -> Source:
-    """What is kept where no excerpt can be written. The statements may do anything, so they are never tried."""
+    """Returns the top-level statements that the class uses, which are stored if no excerpt can be written.
+
+    These statements may have side effects, so fasticl never runs them to check the copy.
+    """
     pieces = _reached(cls, source.trees())[1]
     statements = dict.fromkeys(piece.statement for piece in pieces if piece.file == source.entry)
     files = {piece.file: source.files[piece.file] for piece in pieces}
@@ -161,10 +184,11 @@ def _reached_statements(cls: type, source: Source) -> Source:
 
 
 def _with_excerpt(code: UserCode, excerpt: Excerpt, folder: Path) -> UserCode:
+    """Returns `code` with an excerpt as its source, or with `excerpt_error` set if none can be written."""
     cls, root = code.cls, code.source.root
     try:
         excerpt.bind(cls.__name__, cls)
         source = read_source(root, (folder.relative_to(root) / f"{cls.__name__}_excerpt.py").as_posix(), excerpt.text())
     except Exception as error:  # pickling a user's value may raise anything
-        return dataclasses.replace(code, obstacle=error)
+        return dataclasses.replace(code, excerpt_error=error)
     return dataclasses.replace(code, source=source, live=namespaces(cls, source) | {source.entry: excerpt.bound})

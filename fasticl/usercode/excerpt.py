@@ -1,7 +1,8 @@
-"""Writes what a class of a script or a notebook uses as a Python file.
+"""Writes an excerpt: a Python file with one class of a script or a notebook, and everything that the class uses.
 
-It starts from the objects in memory, and not from the statements that made them. So the file has the definitions
-that are in use and the values that they now have, and running it repeats nothing that the script did.
+An excerpt is generated from the objects in memory, and not from the statements that made them. It therefore has the
+definitions that are in use, with their current values, and running it repeats none of the script's side effects.
+Run folders store excerpts and their digests, so the generated text must not change.
 """
 
 import ast
@@ -25,16 +26,16 @@ from fasticl.usercode.definitions import class_node, function_node, own_methods
 from fasticl.usercode.source import MAX_FILE_BYTES
 from fasticl.usercode.tracebacks import is_installed
 
-_MAX_LITERAL_LENGTH = 1000  # entries of a list or a dictionary
+_MAX_LITERAL_LENGTH = 1000  # a list, tuple or dictionary with more entries than this is pickled
 
 
 def is_definition(value: Any) -> bool:
-    """A class or a function, which may be decorated."""
+    """Whether the value is a class or a function, which may be decorated."""
     return inspect.isclass(value) or inspect.isroutine(value) or (callable(value) and hasattr(value, "__wrapped__"))
 
 
 class _Pickler(pickle.Pickler):
-    """Pickles a user's classes and functions as their names in the file, and equal tensors as equal bytes."""
+    """Pickles user-defined classes and functions by their names in the excerpt, and equal tensors as equal bytes."""
 
     name_of: Callable[[Any], str]
 
@@ -43,19 +44,20 @@ class _Pickler(pickle.Pickler):
 
         if type(value) is torch.Tensor and not value.requires_grad and value.dtype != torch.bfloat16:
             return torch.tensor, (value.numpy(force=True),)
-        if isinstance(value, type | types.FunctionType) and _is_a_users(value):
+        if isinstance(value, type | types.FunctionType) and _is_user_defined(value):
             return eval, (self.name_of(value),)
         return NotImplemented
 
 
-def _is_a_users(definition: Any) -> bool:
+def _is_user_defined(definition: Any) -> bool:
+    """Whether a class or a function comes from the user's code, rather than from Python or an installed package."""
     module = getattr(definition, "__module__", None) or "builtins"
     file = getattr(sys.modules.get(module), "__file__", None)
     return not is_installed(file) if file else module.partition(".")[0] not in (*sys.stdlib_module_names, "torch")
 
 
 def _global_names(code: types.CodeType, is_deferred: bool = False) -> Iterator[tuple[str, bool]]:
-    """Each name, and whether it is needed only when a function is called."""
+    """Yields each global name that the code loads, and whether it is loaded only when a function is called."""
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_NAME", "LOAD_GLOBAL"):
             yield instruction.argval, is_deferred
@@ -65,9 +67,10 @@ def _global_names(code: types.CodeType, is_deferred: bool = False) -> Iterator[t
 
 
 def picked_entries(name: str, value: Any, text: str) -> dict[str, Any] | None:
-    """If the text only picks entries of a value, as in `config['width']` or `args.width`: each, by that expression.
+    """Returns the entries of `value` that `text` uses, by expression, such as `config['width']` or `args.width`.
 
-    Only these are written, since settings may hold a password beside a width.
+    It returns None if the text uses `name` in any other way, so that the whole value is needed. Writing only the
+    entries in use keeps unrelated ones, such as a password in the same settings, out of the run folder.
     """
     is_mapping = isinstance(value, Mapping)
     picking = r"(?:\[|\.get\()'(\w+)'(?=[],)])" if is_mapping else r"\.(\w+)"
@@ -81,7 +84,11 @@ def picked_entries(name: str, value: Any, text: str) -> dict[str, Any] | None:
 
 
 class Excerpt:
-    """`script` names the module that must not be imported. `bound` has what the file defines already."""
+    """Builds the text of an excerpt.
+
+    `script` is the name of the module that the excerpt must not import. `bound` maps each name that the file already
+    defines to its value.
+    """
 
     def __init__(self, script: str, bound: Mapping[str, Any] = {}) -> None:
         self.script, self.bound = script, dict(bound)
@@ -92,18 +99,19 @@ class Excerpt:
         return "\n".join(["from __future__ import annotations", *self.lines, ""]).encode()
 
     def _claim(self, name: str, value: Any) -> bool:
-        """Whether the name is new."""
+        """Reserves `name` for `value`, and returns whether the name is new. Raises if it stands for another value."""
         is_new = name not in self.bound
         if self.bound.setdefault(name, value) is not value:
             raise ValueError(f"it uses two different things named {name}")
         return is_new
 
     def _module(self, name: str) -> str:
+        """Imports a module in the excerpt, and returns its name."""
         self.bind(name, sys.modules[name])
         return name
 
     def _importable_from(self, value: Any) -> str | None:
-        """The shortest name of a module that has this definition."""
+        """Returns the shortest name of a module from which the excerpt may import the definition, or None."""
         parts = (getattr(value, "__module__", None) or "__main__").split(".")
         if ".".join(parts) in (self.script, "__main__") or parts[0].startswith("_user_"):
             return None
@@ -111,7 +119,7 @@ class Excerpt:
         return next((name for name in modules if getattr(sys.modules.get(name), value.__name__, None) is value), None)
 
     def bind(self, name: str, value: Any) -> None:
-        """Makes the name stand for the value."""
+        """Adds the lines that make `name` refer to `value`."""
         if self.bound.get(name, self) is value:
             return
         if isinstance(value, types.ModuleType):
@@ -127,7 +135,7 @@ class Excerpt:
             self.lines.append(line)
 
     def expression(self, value: Any) -> str:
-        """Text that gives the value, once the lines that this adds have run."""
+        """Returns a Python expression for the value, and adds any lines that the expression depends on."""
         kind = type(value)
         if kind in (type(None), bool, int, str, bytes, range, float):
             return repr(value) if kind is not float or math.isfinite(value) else f"float('{value}')"
@@ -142,7 +150,7 @@ class Excerpt:
             if self._importable_from(value):
                 self.bind(value.__name__, value)
                 return value.__name__
-            if _is_a_users(value):
+            if _is_user_defined(value):
                 return self._class(value) if isinstance(value, type) else self._function(value)
         pickler = _Pickler(file := io.BytesIO(), protocol=4)
         pickler.name_of = self.expression
@@ -153,6 +161,7 @@ class Excerpt:
         return f"{self._module('pickle')}.loads({self._module('base64')}.b64decode({data!r}))"
 
     def _class(self, cls: type) -> str:
+        """Adds a class's definition, and returns its name."""
         methods = own_methods(cls)
         scope = dict(methods[0].__globals__ if methods else getattr(sys.modules.get(cls.__module__), "__dict__", {}))
         for frame, _ in traceback.walk_stack(inspect.currentframe()):
@@ -164,7 +173,11 @@ class Excerpt:
         return cls.__name__
 
     def _function(self, value: Any) -> str:
-        """A library's decorator is applied again. A user's has made a closure, which is written as any other."""
+        """Adds a function's definition, and returns its name in the excerpt.
+
+        A library's decorator is applied again. A user-defined decorator has produced a closure, which is written like
+        any other closure.
+        """
         function = inspect.unwrap(value, stop=lambda f: inspect.isfunction(f) and not is_installed(inspect.getfile(f)))
         node = copy.deepcopy(function_node(function))
         node.args.defaults = [ast.Name(self.expression(default)) for default in function.__defaults__ or ()]
@@ -186,7 +199,10 @@ class Excerpt:
         return name
 
     def _define(self, text: str, scope: Mapping[str, Any]) -> None:
-        """What its functions use comes after it, since that may need the definition in turn."""
+        """Adds a definition, and the globals of `scope` that it uses.
+
+        Globals that are used only inside functions come after the definition, because they may depend on it in turn.
+        """
         names = [pair for pair in _global_names(compile(text, "", "exec")) if pair[0] in scope]
         names = [pair for pair in names if not pair[0].startswith("__") or pair[0] == "__file__"]
         for name in (name for name, is_deferred in names if not is_deferred):
@@ -197,6 +213,7 @@ class Excerpt:
             self._bind_used_part(name, scope[name], text)
 
     def _bind_used_part(self, name: str, value: Any, text: str) -> None:
+        """Binds `name` to the value, or to only those entries of it that `text` uses."""
         if name in self.bound or (entries := picked_entries(name, value, text)) is None:
             self.bind(name, value)
             lines = []

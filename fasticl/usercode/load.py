@@ -1,4 +1,4 @@
-"""Runs a `Source`: those very bytes, as modules of their own, so that two projects or two versions never mix."""
+"""Runs the bytes of a `Source` as private modules, so that two projects, or two versions of one, never mix."""
 
 import builtins
 import importlib
@@ -19,11 +19,14 @@ from fasticl.settings.setting import suggest
 from fasticl.usercode.source import VALUES_SUFFIX, Source
 from fasticl.usercode.tracebacks import explain
 
-IN_TRIAL = ContextVar("IN_TRIAL", default=False)  # whether a copy of a user's code is being loaded to try it
+IN_TRIAL = ContextVar("IN_TRIAL", default=False)  # True while `try_class` loads a copy of the user's code
 
 
 class _Importer:
-    """Finds and loads a source's files under a package with a new name. Their imports of each other are sent there."""
+    """An import finder and loader for a source's files.
+
+    It loads them under a package with a unique name, and redirects their imports of each other to that package.
+    """
 
     def __init__(self, source: Source) -> None:
         self.source, self.is_isolated = source, IN_TRIAL.get()
@@ -56,7 +59,11 @@ class _Importer:
                 exec(compile(self.source.files[part], str(self.source.root / part), "exec"), vars(module))
 
     def _is_private(self, name: str) -> bool:
-        """A module that the user's program has imported itself is shared with it, with any values set from there."""
+        """Whether an import of `name` is redirected to the private package.
+
+        A module that the user's program has already imported is shared with that program instead, so that values that
+        the program has set in it apply.
+        """
         file = None if self.is_isolated else getattr(sys.modules.get(name), "__file__", None)
         if file and Path(file).resolve() in (self.source.root / f"{name}.py", self.source.root / name / "__init__.py"):
             return False
@@ -72,9 +79,9 @@ class _Importer:
 
 
 def load_class(source: Source, name: str) -> type:
-    """The caller must have the user's word for running this source."""
+    """Runs the source and returns its class `name`. The caller must have checked that the source is trusted."""
     importer = _Importer(source)
-    sys.meta_path.insert(0, importer)  # it stays, for imports inside functions
+    sys.meta_path.insert(0, importer)  # never removed, because functions may import when they are called
     try:
         with in_float32():
             module = importlib.import_module(importer.entry)
@@ -89,11 +96,14 @@ def load_class(source: Source, name: str) -> type:
 
 
 def try_class(source: Source, name: str) -> type:
-    """Loads the class as a colleague would, with none of this program's modules, and without a trace."""
+    """Loads the class as another user would, without sharing any of this program's modules.
+
+    Its printed output and its warnings are discarded.
+    """
     token = IN_TRIAL.set(True)
     try:
-        # No script has set this seed, so numbers that a file draws as it loads are seen to differ. The lock is not
-        # held, since the file may wait for threads that need it.
+        # The seed is one that no script would use, so random numbers that a file draws on import differ from the
+        # program's, and are detected. The seeding lock is not held, since the file may wait for threads that need it.
         with (
             seeded(0x5EED_C0DE, locked=False),
             redirect_stdout(io.StringIO()),
@@ -105,7 +115,7 @@ def try_class(source: Source, name: str) -> type:
 
 
 def namespaces(cls: type, source: Source) -> dict[str, dict[str, Any]]:
-    """By file, the globals of the source's modules that the class uses, whether loaded here or by the program."""
+    """Returns the globals of each of the source's loaded modules by file, whether they are private or shared."""
     package = cls.__module__.partition(".")[0]
     names = {file: file.removesuffix(".py").removesuffix("/__init__").replace("/", ".") for file in source.files}
     modules = {file: sys.modules.get(f"{package}.{name}", sys.modules.get(name)) for file, name in names.items()}

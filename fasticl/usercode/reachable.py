@@ -1,4 +1,7 @@
-"""The part of a user's text that a class reaches. So a test can be added or changed, and leave training's part be."""
+"""Finds the parts of a user's source that a class uses, and computes their digest.
+
+Training and evaluation have separate digests, so a user can change the evaluation code and keep the trained cells.
+"""
 
 import ast
 import copy
@@ -7,18 +10,18 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-# Of a task, even if annotated.
+# These attributes of a task are not settings, even if they have a type annotation.
 _NOT_SETTINGS = {"axes", "phases", "otherwise", "threshold", "higher_is_better", "may_look_ahead", "learns_in_context"}
 
 
 @dataclass(eq=False)
 class Piece:
-    """A top-level statement, or one member of a class."""
+    """A unit of source that is either used or not: a top-level statement, one import, or a class's header or member."""
 
     file: str
     node: ast.AST
-    statement: ast.stmt  # the whole one that it belongs to
-    names: set[str]  # that it defines
+    statement: ast.stmt  # the whole statement or class that the piece belongs to
+    names: set[str]  # the names that it defines
     by_attribute: bool = False  # whether it is reached only as `something.name`
 
     def __post_init__(self) -> None:
@@ -33,7 +36,11 @@ class Piece:
             }
 
     def uses(self, other: "Piece") -> bool:
-        """It goes by names alone, so it may find a use that is none. A probe catches those that it misses."""
+        """Whether this piece refers to a name that `other` defines.
+
+        It compares only names, so it may report a use that is not one. The class's fingerprint catches uses that it
+        misses.
+        """
         if other.by_attribute:
             return bool(other.names & self.attributes)
         if other.file == self.file:
@@ -43,7 +50,7 @@ class Piece:
 
 
 def _defined_names(node: ast.AST) -> set[str]:
-    """The names that a statement defines, or assigns into as in `table[key] = value`."""
+    """Returns the names that a statement defines, or assigns into as in `table[key] = value`."""
     if isinstance(node, _DEFINITIONS):
         return {node.name}
     if isinstance(node, ast.alias):
@@ -54,7 +61,11 @@ def _defined_names(node: ast.AST) -> set[str]:
 
 
 def _class_pieces(file: str, node: ast.ClassDef, is_task: bool) -> Iterator[Piece]:
-    """All of a class is reached with its name, but for a task's methods and constants."""
+    """Splits a class into pieces.
+
+    Using the class's name uses all of them, except for a task's methods and constants, which count only where they are
+    named as attributes.
+    """
     header = ast.Tuple([ast.Constant(node.name), *node.bases, *node.decorator_list], ast.Load())
     yield Piece(file, header, node, {node.name})
     for member in node.body:
@@ -67,7 +78,7 @@ def _class_pieces(file: str, node: ast.ClassDef, is_task: bool) -> Iterator[Piec
 
 
 def _pieces(file: str, tree: ast.Module, classes: Collection[str], is_task: bool) -> Iterator[Piece]:
-    """One of `classes` may be defined at any depth, such as inside a script's main function."""
+    """Splits a file into pieces. The `classes` are found at any depth, such as inside a script's main function."""
     for statement in tree.body:
         inside = [node for node in ast.walk(statement) if isinstance(node, ast.ClassDef) and node.name in classes]
         if inside:
@@ -84,22 +95,25 @@ def _pieces(file: str, tree: ast.Module, classes: Collection[str], is_task: bool
 
 
 def reached(trees: dict[str, ast.Module], classes: Collection[str], methods: Collection[str] | None) -> list[Piece]:
-    """What these methods of a task reach, in the order of the text; with None, what the whole of a model does."""
+    """Returns the pieces that `classes` use, directly or indirectly, in the order of the source.
+
+    For a task, `methods` are the methods to start from. For a model it is None, and the whole class counts.
+    """
     pieces = [piece for file, tree in trees.items() for piece in _pieces(file, tree, classes, methods is not None)]
     entry = next(iter(trees), None)
     found = [piece for piece in pieces if piece.names & {*(methods or () if piece.by_attribute else classes)}]
-    rest = set(pieces) - set(found)
+    unused = set(pieces) - set(found)
     for piece in found:  # grows as uses are found
         into_entry = piece.file == entry  # an import cannot reach the variables of the script that imports it
         used = {
-            other for other in rest if (into_entry or other.by_attribute or other.file != entry) and piece.uses(other)
+            other for other in unused if (into_entry or other.by_attribute or other.file != entry) and piece.uses(other)
         }
         found += used
-        rest -= used
-    return [piece for piece in pieces if piece not in rest]
+        unused -= used
+    return [piece for piece in pieces if piece not in unused]
 
 
 def digest(pieces: list[Piece]) -> str:
-    """Comments and layout make no difference to it."""
+    """Returns a digest of the pieces, which ignores comments and formatting."""
     texts = dict.fromkeys(ast.unparse(piece.node) for piece in pieces)
     return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""A user's file with its local imports, as bytes. Reading them runs nothing."""
+"""Reads a user's file and the local files that it imports, as bytes, without running them."""
 
 import ast
 import hashlib
@@ -14,14 +14,16 @@ from fasticl.errors import UserCodeError
 from fasticl.usercode.tracebacks import is_installed
 
 MAX_FILE_BYTES = 1 << 24
-VALUES_SUFFIX = ".values"  # of a file of assignments, which runs after the module of the same name
+VALUES_SUFFIX = ".values"  # FILE.py.values holds assignments that run after FILE.py. See values.py
 
 
 @dataclass(frozen=True, eq=False)
 class Source:
+    """The files that make up a user-defined class's code."""
+
     root: Path
     entry: str  # the file that defines the class
-    files: dict[str, bytes]  # by their paths from the root
+    files: dict[str, bytes]  # by their paths relative to `root`
 
     @property
     def path(self) -> Path:
@@ -29,11 +31,11 @@ class Source:
 
     @cached_property
     def digest(self) -> str:
-        """Changes with any byte or name, and not with where the files lie."""
+        """A digest of the files' names and contents, which does not depend on `root`."""
         return hashlib.sha256(repr((self.entry, sorted(self.files.items()))).encode()).hexdigest()[:32]
 
     def trees(self) -> dict[str, ast.Module]:
-        """Each Python file, parsed. The entry comes first."""
+        """Returns the AST of each Python file, starting with the entry."""
         names = [self.entry, *sorted(name for name in self.files if name.endswith(".py"))]
         return {name: parse(self.files[name], self.root / name) for name in names}
 
@@ -59,7 +61,10 @@ def _read(path: Path) -> bytes:
 
 
 def _without_main(tree: ast.Module, is_entry: bool) -> ast.Module:
-    """Without what runs only in a script: `if __name__ == "__main__"`, and the entry's functions that only it calls."""
+    """Removes the code that runs only when the file is a script.
+
+    That is the body of `if __name__ == "__main__"`, and the entry file's undecorated functions that nothing else names.
+    """
     guards = ("__name__ == '__main__'", "'__main__' == __name__")
     is_main = {node: isinstance(node, ast.If) and ast.unparse(node.test) in guards for node in tree.body}
     body = [kept for node in tree.body for kept in (node.orelse if is_main[node] else [node])]  # type: ignore[attr-defined]
@@ -69,7 +74,7 @@ def _without_main(tree: ast.Module, is_entry: bool) -> ast.Module:
 
 
 def _imported_modules(tree: ast.Module, file: str) -> Iterator[list[str]]:
-    """The dotted names that a file's imports may stand for, anywhere in it."""
+    """Yields the parts of each dotted name that an import anywhere in the file may refer to."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
@@ -80,6 +85,7 @@ def _imported_modules(tree: ast.Module, file: str) -> Iterator[list[str]]:
 
 
 def _installed(name: str) -> bool:
+    """Whether a top-level module belongs to Python, to fasticl or to an installed package."""
     if name in sys.stdlib_module_names or name.startswith("fasticl"):
         return True
     spec = PathFinder.find_spec(name, site.getsitepackages())
@@ -87,9 +93,13 @@ def _installed(name: str) -> bool:
 
 
 def read_source(root: Path, entry: str, text: bytes | None = None, *, with_main: bool = False) -> Source:
-    """The entry, and the files under the root that it imports, directly or not. An installed package comes first.
+    """Reads the entry file, and every file under `root` that it imports, directly or indirectly.
 
-    An entry that is given as `text` has lost its script's changes to `sys.path`, so the user's folders there count too.
+    An installed package takes precedence over a local file of the same name. `with_main` also follows the imports of
+    code that runs only in a script.
+
+    If `text` is given, it replaces the entry file. Such an excerpt lacks its script's changes to `sys.path`, so the
+    user's folders on `sys.path` are searched too.
     """
     others = [] if text is None else [Path(folder) for folder in sys.path if not is_installed(f"{folder}/")]
     roots = [root, *(folder for folder in others if not any(folder.glob("*.dist-info")))]
@@ -107,7 +117,10 @@ def read_source(root: Path, entry: str, text: bytes | None = None, *, with_main:
 
 
 def read_copy(root: Path, entry: str) -> Source:
-    """A run folder's copy. Every file in it counts, so that none can be slipped in beside trusted ones."""
+    """Reads a run folder's copy of the code.
+
+    It includes every file in `root`, so that a file that was added beside trusted ones changes the digest.
+    """
     paths = [path for path in root.rglob("*") if not path.is_dir() and path.parent.name != "__pycache__"]
     files = {path.relative_to(root).as_posix(): _read(path) for path in [root / entry, *paths]}
     return Source(root, entry, files)

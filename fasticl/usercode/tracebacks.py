@@ -1,4 +1,4 @@
-"""Points an error at the line of a user's code that caused it."""
+"""Tells user-defined code from library code, and reports an error at the user's line that caused it."""
 
 import inspect
 import os
@@ -18,19 +18,19 @@ _LIBRARIES = (
 
 
 def is_installed(file: str | None) -> bool:
-    """Whether a file is Python's, a library's or fasticl's, and so not a user's own."""
+    """Whether a file belongs to Python, an installed package or fasticl, rather than to the user."""
     return file is None or file.startswith(_LIBRARIES)
 
 
 def user_classes(cls: type) -> list[type]:
-    """The class and its bases, but for those of fasticl, PyTorch and Python."""
+    """Returns the class and its bases, except those of fasticl, PyTorch and Python."""
     return [
         base for base in cls.__mro__ if base.__module__.split(".")[0] not in ("fasticl", "torch", "builtins", "abc")
     ]
 
 
 def user_methods(cls: type, static: bool = False) -> list[types.FunctionType]:
-    """The functions that the user wrote in this class and its bases; with `static`, its static methods too."""
+    """Returns the functions that the user wrote in a class and its bases. `static` adds static and class methods."""
     members = [getattr(member, "fget", member) for base in user_classes(cls) for member in vars(base).values()]
     if static:
         members = [getattr(member, "__func__", member) for member in members]
@@ -40,7 +40,7 @@ def user_methods(cls: type, static: bool = False) -> list[types.FunctionType]:
 
 
 def names_in(code: types.CodeType) -> Iterator[str]:
-    """The globals and attributes that a function names."""
+    """Yields the globals and attributes that a function names, including in its nested functions."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
@@ -48,21 +48,21 @@ def names_in(code: types.CodeType) -> Iterator[str]:
 
 
 def method_location(cls: type, method: str) -> str:
-    """Where a user's method is, as file:line (Class.method)."""
+    """Returns a method's location as "file:line (Class.method)", or "Class.method" if it has no code."""
     code = getattr(getattr(cls, method, None), "__code__", None)
     name = f"{cls.__name__}.{method}"
     return f"{code.co_filename}:{code.co_firstlineno} ({name})" if code else name
 
 
 def user_code_location(frames: traceback.StackSummary) -> str:
-    """', at file:line' for the innermost frame of a model's own code, if there is one."""
+    """Returns ", at file:line" for the innermost user-defined frame within a model's `forward`, or "" if none."""
     calls = [i for i, frame in enumerate(frames) if frame.name == "forward"]
-    own = [frame for frame in frames[calls[0] :] if not is_installed(frame.filename)] if calls else []
-    return f", at {own[-1].filename}:{own[-1].lineno}" if own else ""
+    user_frames = [frame for frame in frames[calls[0] :] if not is_installed(frame.filename)] if calls else []
+    return f", at {user_frames[-1].filename}:{user_frames[-1].lineno}" if user_frames else ""
 
 
 def explain(error: BaseException, files: Container[str], fallback: str) -> UserCodeError:
-    """The error at its innermost line in one of `files`, or else at `fallback`."""
+    """Returns a `UserCodeError` that shows the error's innermost line in `files`, or else the location `fallback`."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in files]
     where = f"{frames[-1].filename}:{frames[-1].lineno}, in {frames[-1].name}" if frames else fallback
     line = f"\n    {frames[-1].line}" if frames and frames[-1].line else ""
@@ -71,7 +71,10 @@ def explain(error: BaseException, files: Container[str], fallback: str) -> UserC
 
 @contextmanager
 def explain_user_errors(cls: type, method: str) -> Iterator[None]:
-    """Turns an exception inside a user's class into a message that names the line. Built-in classes are left be."""
+    """Turns an exception inside a user-defined class into a `UserCodeError` that names the line.
+
+    Exceptions from built-in classes, fasticl's own errors and out-of-memory errors pass through unchanged.
+    """
     try:
         yield
     except Exception as error:

@@ -1,4 +1,7 @@
-"""The code that this user has trained with or approved. The record is in their own data folder, never in a run's."""
+"""Records which code the user has trained with or approved, and where the user keeps it.
+
+The records are in the user's data folder. They are never in a run folder, which may come from someone else.
+"""
 
 import hashlib
 import os
@@ -19,12 +22,13 @@ def _home_record(run: Path, class_name: str) -> Path:
 
 
 def _write(record: Path, content: bytes) -> None:
-    with suppress(OSError):  # with a read-only home, the user is asked each time
+    with suppress(OSError):  # with a read-only home folder, the user has to approve the code each time
         record.parent.mkdir(parents=True, exist_ok=True)
         record.write_bytes(content)
 
 
 def approve(source: Source) -> None:
+    """Records that the user trusts exactly these bytes."""
     _write(_record(source.digest), os.fsencode(source.path))
 
 
@@ -33,12 +37,12 @@ def is_approved(source: Source) -> bool:
 
 
 def remember_home(run: Path, class_name: str, source: Source) -> None:
-    """Notes where this user keeps the code of a run. Data files that it reads lie there, and are not copied."""
+    """Records the folder that holds the original of a run's code. Data files there are not copied with the code."""
     _write(_home_record(run, class_name), os.fsencode(source.root))
 
 
 def home_of(run: Path, class_name: str) -> Path | None:
-    """None for a folder that has been copied, moved or received since."""
+    """Returns the folder that `remember_home` recorded, or None, as for a run that was copied, moved or received."""
     try:
         return Path(os.fsdecode(_home_record(run, class_name).read_bytes()))
     except OSError:

@@ -1,6 +1,7 @@
-"""Values that a program has set in a user's modules, which their files do not show. A run folder keeps them too.
+"""Writes assignments for the values that a program has set in the user's modules, which their files do not show.
 
-A value that cannot be written is left out. If it matters, the copy then acts differently, and training is refused.
+A run folder stores these assignments with its copy of the code. A value that cannot be written is left out. If that
+value matters, the copy behaves differently from the original, and fasticl refuses to train.
 """
 
 import dataclasses
@@ -16,7 +17,7 @@ _MISSING = object()
 
 
 def _differences(path: str, live: Any, loaded: Any, used: Container[str]) -> Iterator[tuple[str, Any]]:
-    """Each place where what the file gives is not what is in memory, with the value in memory."""
+    """Yields the expression and the value of each part of `live` that differs from the freshly `loaded` value."""
     if live is loaded or isinstance(live, ModuleType | property | staticmethod | classmethod):
         return
     if isinstance(live, dict) and isinstance(loaded, dict) and loaded.keys() <= live.keys():
@@ -35,16 +36,21 @@ def _differences(path: str, live: Any, loaded: Any, used: Container[str]) -> Ite
 
 
 def assignments(live: Mapping[str, Any], loaded: Mapping[str, Any], text: str) -> bytes:
-    """Statements that give a freshly loaded module the values in memory that `text` uses. Empty if it has them."""
+    """Returns statements that give a freshly `loaded` module the `live` values that `text` uses.
+
+    The result is empty if the module already has those values.
+    """
     excerpt = Excerpt("", {name: value for name, value in live.items() if name in loaded})
     used = set(re.findall(r"\b(?!__)\w+", text))
     for name in (name for name in live if name in used):
-        uses, theirs = re.sub(rf"\w+\.(?={name}\b)", "", text), loaded.get(name, _MISSING)
-        ours, entries = (picked_entries(name, value, uses) for value in (live[name], theirs))
-        if ours is None or entries is None or dataclasses.is_dataclass(theirs):  # it may be frozen
-            ours, entries = {name: live[name]}, {name: theirs}
-        for place in ours:
-            for path, value in _differences(place, ours[place], entries.get(place, _MISSING), used):
+        uses, loaded_value = re.sub(rf"\w+\.(?={name}\b)", "", text), loaded.get(name, _MISSING)
+        live_entries, loaded_entries = (picked_entries(name, value, uses) for value in (live[name], loaded_value))
+        if live_entries is None or loaded_entries is None or dataclasses.is_dataclass(loaded_value):  # it may be frozen
+            live_entries, loaded_entries = {name: live[name]}, {name: loaded_value}
+        for expression in live_entries:
+            for path, value in _differences(
+                expression, live_entries[expression], loaded_entries.get(expression, _MISSING), used
+            ):
                 with suppress(Exception):
                     excerpt.bound.pop(path, None)
                     excerpt.lines.append(f"{path} = {excerpt.expression(value)}")
