@@ -1,1 +1,1 @@
-"""From settings to cells, each with its task, model and optimiser."""
+"""Expands swept settings into a grid of cells, each with its task, model and optimiser."""

@@ -1,4 +1,4 @@
-"""A cell: one point of a grid, and so one model."""
+"""Defines `Cell`: one point of a grid, which is one model to train."""
 
 import dataclasses
 import hashlib
@@ -41,7 +41,10 @@ def _check_sampler(component: Component, values: tuple[Value, ...], steps: int) 
 
 @lru_cache(maxsize=256)
 def factory_of(component: Component, values: tuple[Value, ...], layout: "Layout") -> Any:
-    """What makes a model's modules: a built-in `ModelSpec`, or the `ModuleFactory` of a user's."""
+    """Returns the object that builds a model's modules.
+
+    It is a `ModelSpec` for a built-in model, and a `ModuleFactory` for a user-defined one.
+    """
     from fasticl.inspection.module_factory import ModuleFactory
     from fasticl.stacking.model_spec import ModelSpec
 
@@ -51,7 +54,7 @@ def factory_of(component: Component, values: tuple[Value, ...], layout: "Layout"
 
 
 def snapshot_steps(spec: str, steps: int) -> list[int]:
-    """The steps that `--snapshots` names."""
+    """Parses the value of `--snapshots` into a sorted list of steps, for a run of `steps` steps."""
     if normalise_name(spec).startswith("log:"):
         return spaced_steps(Setting("snapshots", "times", 0, high=10_000).one(spec), steps)
     if not spec:
@@ -65,21 +68,25 @@ def snapshot_steps(spec: str, steps: int) -> list[int]:
 
 
 class Origin(msgspec.Struct, frozen=True):
-    """The stored cell that another goes on from."""
+    """The stored cell that a cell warm-starts from."""
 
     id: str
-    steps: int  # that it has trained for, with those of its own origins
-    optimiser_steps: int  # that the optimiser's state stands for; 0 if it starts again
+    steps: int  # the steps that it has trained for, including those of its own origins
+    optimiser_steps: int  # the step count of the inherited optimiser state; 0 for a new optimiser
     folder: str
     history: list[dict[str, Value]] = []  # the settings of each earlier stage of training, where they are known
 
     @property
     def stages(self) -> list[dict[str, Value]]:
+        """The settings of each earlier stage of training, or only the steps and the folder if no more is known."""
         return self.history or [{"steps": self.steps, "folder": self.folder}]
 
     @property
     def key(self) -> str:
-        """Equal for origins that give the same starting state. One that is older than a setting had its default."""
+        """A string that is equal for origins that give the same starting state.
+
+        Settings that have their catalog default are left out, so that adding a setting to fasticl changes no key.
+        """
         stages = "; ".join(
             format_settings(dict(sorted(catalog.without_defaults(stage).items()))) for stage in self.history
         )
@@ -87,14 +94,15 @@ class Origin(msgspec.Struct, frozen=True):
 
 
 class Pairing:
-    """A task with a model: the settings that their cells have."""
+    """A task and a model, with the definitions of all the settings that their cells have."""
 
     def __init__(self, task: Component, model: Component) -> None:
         self.task, self.model = task, model
+        # These two map each constructor argument to the name of its setting in a cell.
         self.task_names = task.names_beside(model.settings if model.code and not task.code else ())
         self.model_names = model.names_beside(task.settings if task.code else ())
         self.settings: dict[str, Setting] = {}
-        self.built_in_names: dict[str, str] = {}  # what a cell calls each setting of the catalog
+        self.built_in_names: dict[str, str] = {}  # maps a setting's name in the catalog to its name in a cell
         for component, names in ((task, self.task_names), (model, self.model_names)):
             for argument, name in names.items():
                 if name in self.settings or (component is task and name != argument and argument in task.cls.axes):
@@ -102,7 +110,7 @@ class Pairing:
                 self.settings[name] = dataclasses.replace(component.settings[argument], name=name)
             self.built_in_names |= {} if component.code else names
         training = list(catalog.TRAINING)
-        if catalog.TRAIN_PROMPTS.name not in self.settings:  # a user's setting of that name stays theirs
+        if catalog.TRAIN_PROMPTS.name not in self.settings:  # a user-defined setting of that name takes precedence
             training.append(catalog.TRAIN_PROMPTS)
         self.settings |= {setting.name: setting for setting in training}
         self.built_in_names |= {setting.name: setting.name for setting in training}
@@ -110,12 +118,13 @@ class Pairing:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Cell:
-    """Every setting of one model, with `model` for its name."""
+    """One model to train. `settings` has a value for every setting, and the model's name under `model`."""
 
     pairing: Pairing
     settings: Settings
     origin: Origin | None = None
-    id: str = ""  # the name of its file. Unless a folder gives one, it is a digest of all that makes this model
+    # The name of the cell's file. Unless a run folder supplies it, it is a digest of all that determines the model.
+    id: str = ""
 
     def __post_init__(self) -> None:
         if not self.id:
@@ -127,36 +136,42 @@ class Cell:
         return self.settings[name]
 
     def replace(self, **settings: Any) -> "Cell":
+        """Returns a cell with these settings changed, and with an id computed from the new settings."""
         return Cell(self.pairing, self.settings | settings, self.origin)
 
     @property
     def built_in(self) -> Settings:
-        """The settings of the catalog, under the catalog's names."""
+        """The cell's built-in settings, under their names in the catalog."""
         return {argument: self.settings[name] for argument, name in self.pairing.built_in_names.items()}
 
     @property
     def inactive(self) -> list[str]:
-        """The settings that have no effect on it. They do not tell it from another, and are blank in tables."""
+        """The names of the settings that have no effect on this cell.
+
+        They are not part of the cell's id, and are blank in tables.
+        """
         names = self.pairing.built_in_names
         return [names[argument] for argument in catalog.inactive_settings(self.built_in, self.layout.symbols)]
 
     @property
     def effective(self) -> Settings:
-        idle = self.inactive
-        return {name: value for name, value in self.settings.items() if name not in idle}
+        """The cell's settings, without the inactive ones."""
+        inactive = self.inactive
+        return {name: value for name, value in self.settings.items() if name not in inactive}
 
     @property
     def steps_before(self) -> int:
+        """The number of steps that the weights were trained for before a warm start, or 0 without one."""
         return self.origin.steps if self.origin else 0
 
     @property
     def first_step(self) -> int:
-        """As its optimiser counts."""
+        """The optimiser's step count at the start. It is 0 unless a warm start keeps the optimiser's state."""
         return self.origin.optimiser_steps if self.origin else 0
 
     @property
     def train_prompts(self) -> int | None:
-        """The size of its training set, if that is finite."""
+        """The size of the cell's fixed training set, or None if every step draws new prompts."""
         size = self["train_prompts"] if "train_prompts" in self.pairing.built_in_names else math.inf
         return None if size == math.inf else int(size)
 
@@ -190,7 +205,7 @@ class Cell:
         return pkgutil.resolve_name(catalog.OPTIMISERS[self["optimiser"]])
 
     def check(self) -> None:
-        """Raises if the settings do not fit together."""
+        """Raises an error if the settings cannot be used together, or if a user-defined class fails its checks."""
         if self.pairing.task.code:
             _check_sampler(self.pairing.task, tuple(self.task_arguments.values()), self.steps_before + self["steps"])
         self.model.check(self.task)
@@ -205,6 +220,10 @@ class Cell:
         return set(spaced_steps(self["evals"], self["steps"]))
 
     def snapshot_steps(self) -> list[int]:
-        """A user's tests may change, so the weights that each one saw are kept, to be tested again."""
-        tested = self.evaluation_steps() - {self["steps"]} if self.pairing.task.code else set()
-        return sorted(tested.union(snapshot_steps(self["snapshots"], self["steps"])))
+        """Returns the steps at which the weights are kept.
+
+        For a user-defined task, they include the step of every intermediate evaluation. The task's evaluation code may
+        change, and those weights are then evaluated again.
+        """
+        evaluated = self.evaluation_steps() - {self["steps"]} if self.pairing.task.code else set()
+        return sorted(evaluated.union(snapshot_steps(self["snapshots"], self["steps"])))

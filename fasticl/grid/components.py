@@ -1,4 +1,4 @@
-"""Finds a task or a model, built-in or a user's, and the settings that it has."""
+"""Finds a built-in or user-defined task or model, and reads its settings from its constructor."""
 
 import dataclasses
 import inspect
@@ -13,7 +13,7 @@ from fasticl.settings import catalog
 from fasticl.settings.setting import Kind, Setting, Value, normalise_name, suggest
 from fasticl.usercode.code import UserCode, from_class, from_file
 
-# Names that an option or a table's key already has.
+# A user-defined setting may not have these names, because an option or a table's column already does.
 _RESERVED = {setting.name for setting in catalog.TRAINING} | {
     "task", "model", "preset", "seeds", "backend", "out", "config", "step", "test", "loss", "phase", "threshold",
     "precision", "executor", "workers", "refine", "resolution", "budget", "baselines", "dry_run", "slurm", "help",
@@ -24,7 +24,11 @@ _KINDS: dict[str, Kind] = {"bool": "switch", "int": "count", "float": "real", "s
 
 @dataclass(frozen=True, eq=False)
 class Component:
-    """A task or model class, with its settings by the names of its arguments."""
+    """A task class or a model class, with its settings.
+
+    A built-in class is in `built_in`, and a user-defined one is in `code`. `settings` is keyed by the names of the
+    constructor's arguments.
+    """
 
     role: str  # "task" or "model"
     name: str
@@ -37,16 +41,19 @@ class Component:
         return self.code.cls if self.code else self.built_in
 
     def arguments(self, values: Iterable[Value]) -> dict[str, Any]:
-        """For its class, from a value for each of its settings."""
+        """Returns the constructor's keyword arguments, given one value for each of `settings`, in order."""
         return {name: setting.argument(value) for (name, setting), value in zip(self.settings.items(), values)}
 
     def names_beside(self, users_names: Container[str]) -> dict[str, str]:
-        """What a cell calls each argument. If a user's class has taken the name, it becomes ROLE_NAME."""
+        """Maps each constructor argument to the name of its setting in a cell.
+
+        A name in `users_names` belongs to a user-defined class, so it gets the prefix `task_` or `model_` here.
+        """
         return {name: f"{self.role}_{name}" if name in users_names else name for name in self.settings}
 
 
 def find(role: str, given: Any) -> Component:
-    """The 'task' or 'model' that a name, a 'file.py:Name' or a class stands for."""
+    """Returns the component for a built-in name, a 'file.py:Name' or a class. `role` is 'task' or 'model'."""
     if isinstance(given, type):
         return user_component(role, from_class(given))
     if not isinstance(given, str):
@@ -69,6 +76,7 @@ def find_built_in(role: str, given: str) -> Component:
 
 
 def user_component(role: str, code: UserCode) -> Component:
+    """Checks a user-defined class, and makes a setting of each of its constructor's arguments."""
     from torch import nn
 
     from fasticl.tasks.base import Task
@@ -89,17 +97,20 @@ def user_component(role: str, code: UserCode) -> Component:
 
 
 def _user_setting(cls: type, parameter: inspect.Parameter) -> Setting:
+    """Infers a setting's kind and default from a constructor argument's annotation and default."""
     name, default, annotation = parameter.name, parameter.default, parameter.annotation
-    words = re.findall(r"\w+", str(annotation))  # it may be a union, or text
+    words = re.findall(r"\w+", str(annotation))  # the annotation may be a union or a string
     allowed = [word for word in words if word in _KINDS]
-    own = allowed[0] if default is None and allowed else type(default).__name__
-    if own not in _KINDS:
+    default_type = allowed[0] if default is None and allowed else type(default).__name__
+    if default_type not in _KINDS:
         raise UserCodeError(
             f"{cls.__name__}'s setting '{name}' needs a default that is an int, float, bool or str, or None with one "
             f"of those in its annotation. Write, for example, {name}: int = 4"
         )
-    # Where the annotation allows several kinds, the default's counts, but for a number.
-    kind = _KINDS["float" if own == "int" and "float" in allowed else allowed[0] if len(allowed) == 1 else own]
+    # An int default is read as a float if the annotation allows floats. Otherwise the annotation decides if it names
+    # one type, and the default's type decides if it names none or several.
+    is_float = default_type == "int" and "float" in allowed
+    kind = _KINDS["float" if is_float else allowed[0] if len(allowed) == 1 else default_type]
     setting = catalog.SETTINGS["n"] if name == "n" else Setting(name, kind, default, infinite=kind != "switch")
     setting = dataclasses.replace(
         setting, optional=default is None or (kind != "text" and bool({"None", "Optional"} & {*words}))

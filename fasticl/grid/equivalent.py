@@ -1,4 +1,4 @@
-"""Merges cells whose settings differ, but which are the same model."""
+"""Merges cells whose settings differ but describe the same model, so that no model is trained twice."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
@@ -8,8 +8,18 @@ from fasticl.settings import catalog
 from fasticl.settings.setting import Value, format_settings, span_range
 from fasticl.tasks.spectrum import variances
 
-_INITIAL = ("init", "init_scale", "embed_std", "readout_std", "scale_residuals", "first_head", "read_in", "read_out")
-# For each setting that has several ways to say one thing: what a value means in a cell.
+_INITIALISATION_SETTINGS = (
+    "init",
+    "init_scale",
+    "embed_std",
+    "readout_std",
+    "scale_residuals",
+    "first_head",
+    "read_in",
+    "read_out",
+)
+# The settings in which different values can describe the same model. Each function takes a value and its cell, and
+# returns a result that is equal for such values.
 _MEANINGS: dict[str, Callable[[Any, Any], Any]] = {
     "spectrum": lambda text, cell: variances(text, cell.built_in["dim"]),
     "blocks": lambda text, cell: (text.split("+") * cell.built_in["layers"])[: cell.built_in["layers"]],
@@ -24,15 +34,15 @@ _MEANINGS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def _has_blank_rows(task: Any) -> bool:
-    """Whether any class of guidance, in training or in a test, is smaller than the prefix."""
+    """Returns whether any training or test class of the `hcg` task has fewer hypotheses than the prefix has rows."""
     return min(task.train_sizes[0], span_range(task.test_sizes)[0] or 1) < task.row_count
 
 
 def _actual_values(cell: Cell) -> Iterator[tuple[str, Value, str]]:
-    """Built-in settings with the values that the cell really has, and the reason."""
+    """Yields (name, value in effect, reason) for each built-in setting that may not take effect as given."""
     given = cell.built_in
     if cell.origin and cell.origin.history:
-        for argument in sorted(given.keys() & _INITIAL):
+        for argument in sorted(given.keys() & _INITIALISATION_SETTINGS):
             stored = cell.origin.history[-1].get(cell.pairing.built_in_names[argument])
             yield argument, given[argument] if stored is None else stored, "with --from, which loads stored weights"
     elif given.get("first_head") == "previous" and not catalog.planted_pairs(given["width"], given["heads"]):
@@ -46,7 +56,10 @@ def _actual_values(cell: Cell) -> Iterator[tuple[str, Value, str]]:
 
 
 def corrections(cell: Cell) -> dict[str, tuple[Value, str]]:
-    """For each setting whose value promises an effect that the cell lacks: the value that it amounts to, and why."""
+    """Maps each setting whose value cannot take effect in the cell to the value that does, and the reason.
+
+    The reason is a phrase that ends a warning, such as 'beyond --layers'.
+    """
     names = cell.pairing.built_in_names
     return {names[name]: (value, why) for name, value, why in _actual_values(cell) if value != cell[names[name]]}
 
@@ -57,7 +70,7 @@ def _corrected(cell: Cell, exempt: Collection[str]) -> Cell:
 
 
 def distinct(cells: Iterable[Cell]) -> tuple[Cell, ...]:
-    """Cells that differ only in settings with no effect are one."""
+    """Returns the first cell with each id. Cells that differ only in inactive settings have the same id."""
     first: dict[str, Cell] = {}
     for cell in cells:
         first.setdefault(cell.id, cell)
@@ -65,25 +78,27 @@ def distinct(cells: Iterable[Cell]) -> tuple[Cell, ...]:
 
 
 def merged(cells: Iterable[Cell], stored: Sequence[Cell] = ()) -> tuple[Cell, ...]:
-    """One cell for each different model, with its corrections, and in the first spelling that was stored or given.
+    """Returns one cell for each distinct model, with its `corrections` applied.
 
-    A setting that any `stored` cell has uncorrected stays so, or the folder's seeds would part into two groups.
+    If a model can be written in several ways, it keeps the spelling of a `stored` cell, or else the first one given. A
+    setting that is uncorrected in any stored cell is left uncorrected, because new seeds would otherwise form a
+    different configuration from the stored ones.
     """
     exempt = {name for cell in stored for name in corrections(cell)}
     cells = [_corrected(cell, exempt) for cell in cells]
-    every = [*stored, *cells]
+    all_cells = [*stored, *cells]
     varying = [
         argument
         for argument in _MEANINGS
-        if len({cell.settings.get(cell.pairing.built_in_names.get(argument, "")) for cell in every} - {None}) > 1
+        if len({cell.settings.get(cell.pairing.built_in_names.get(argument, "")) for cell in all_cells} - {None}) > 1
     ]
     spellings: dict[str, Settings] = {}
 
     def respelled(cell: Cell) -> Cell:
         names = {name: argument for argument, name in cell.pairing.built_in_names.items() if argument in varying}
-        same = cell.effective | {"seed": 0}
-        same |= {name: _MEANINGS[names[name]](cell[name], cell) for name in names.keys() & same.keys()}
-        key = format_settings(same, sorted(same)) + (cell.origin.key if cell.origin else "")
+        normalised = cell.effective | {"seed": 0}
+        normalised |= {name: _MEANINGS[names[name]](cell[name], cell) for name in names.keys() & normalised.keys()}
+        key = format_settings(normalised, sorted(normalised)) + (cell.origin.key if cell.origin else "")
         return cell.replace(**spellings.setdefault(key, {name: cell[name] for name in names}))
 
-    return distinct([*map(respelled, every)][len(stored) :] if varying else cells)
+    return distinct([*map(respelled, all_cells)][len(stored) :] if varying else cells)

@@ -1,4 +1,7 @@
-"""A few numbers that follow from what a user's code does in a cell. They catch a change that its text does not show."""
+"""Computes fingerprints: a few numbers that summarise what a user-defined task or model computes in a cell.
+
+A fingerprint detects a change of behaviour that the source text does not show, such as a changed global variable.
+"""
 
 import dataclasses
 import io
@@ -23,52 +26,57 @@ if TYPE_CHECKING:
     from fasticl.tasks.base import Task
     from fasticl.tasks.prompts import Layout
 
-Fingerprint = list[
-    tuple[float, float]
-]  # of each of some tensors: its norm, and a sum that depends on where its values are
-_TOLERANCE = 1e-4  # of a tensor's size: another machine rounds otherwise
-_COMPARED: "WeakSet[ModuleFactory]" = WeakSet()  # the stored copies that are known to do what their live classes do
+# One pair for each tensor: its norm, and a weighted sum that depends on the positions of its values.
+Fingerprint = list[tuple[float, float]]
+_TOLERANCE = 1e-4  # relative to a tensor's norm; it allows for the different rounding of another machine
+_VERIFIED: "WeakSet[ModuleFactory]" = WeakSet()  # stored copies that are known to match their classes in memory
 
 
-def _sketch(*tensors: Any) -> Fingerprint:
+def _summarise(*tensors: Any) -> Fingerprint:
     import torch
 
     flats = [tensor.detach().double().flatten().nan_to_num(0, 0, 0) for tensor in tensors if tensor is not None]
     return [(float(flat.norm()), float(flat @ torch.arange(len(flat)).double().cos())) for flat in flats]
 
 
-def fingerprints_match(ours: Fingerprint, theirs: Fingerprint) -> bool:
-    """As far as both go."""
-    return all(math.dist(a, b) <= _TOLERANCE * max(a[0], b[0]) for a, b in zip(ours, theirs))
+def fingerprints_match(expected: Fingerprint, actual: Fingerprint) -> bool:
+    """Returns whether two fingerprints agree within the tolerance, comparing only the entries that both have."""
+    return all(math.dist(a, b) <= _TOLERANCE * max(a[0], b[0]) for a, b in zip(expected, actual))
 
 
-def _if_repeatable(sketch: Callable[[], Fingerprint]) -> Fingerprint:
-    """Code that draws its own random numbers would seem to change every time, so only its text is compared."""
-    first = sketch()
-    return first if fingerprints_match(first, sketch()) else []
+def _if_repeatable(compute: Callable[[], Fingerprint]) -> Fingerprint:
+    """Returns the fingerprint if computing it twice gives the same result, and otherwise an empty one.
+
+    Code that draws its own random numbers would seem to change every time, so only its source text is compared.
+    """
+    first = compute()
+    return first if fingerprints_match(first, compute()) else []
 
 
 @lru_cache(maxsize=4096)
 def _task_fingerprint(component: Component, task: "Task", layout: "Layout", steps: int) -> dict[str, Fingerprint]:
-    """`component` is part of the cache's key, since what a class reads may have changed between two grids."""
+    """Returns the fingerprints of a task's training prompts ('task') and of its evaluation ('tests').
+
+    `component` is only part of the cache's key: what a class reads may have changed between two grids.
+    """
     import torch
 
     from fasticl.tasks.evaluation import placeholder_predictor
     from fasticl.tasks.random import Random
     from fasticl_kernels.philox import Stream
 
-    def tests() -> Fingerprint:
+    def evaluation() -> Fingerprint:
         tables, scores = task.evaluate(placeholder_predictor(layout, 8), layout)
         columns = [values for name, values in tables["results"].items() if name != "test"]
-        return _sketch(*map(torch.tensor, [*columns, list(scores.values())]))
+        return _summarise(*map(torch.tensor, [*columns, list(scores.values())]))
 
     drawn = [task.draw(Random(0, Stream.TRAIN, range(step, step + 1), 8)) for step in (0, steps - 1, steps // 2)]
     tensors = [tensor for prompts in drawn for tensor in (prompts.packed, prompts.targets, prompts.mask)]
-    return {"task": _sketch(*tensors), "tests": _if_repeatable(tests)}
+    return {"task": _summarise(*tensors), "tests": _if_repeatable(evaluation)}
 
 
 def _perturbed(module: "nn.Module") -> "nn.Module":
-    """With other weights, since zeros hide what lies behind them."""
+    """Adds fixed noise to a module's trainable weights, because a zero weight hides the layers that feed it."""
     import torch
 
     from fasticl.tasks.random import Random
@@ -83,7 +91,7 @@ def _perturbed(module: "nn.Module") -> "nn.Module":
 
 @lru_cache(maxsize=4096)
 def model_fingerprint(factory: "ModuleFactory") -> Fingerprint:
-    """Its output as it starts, and in training mode with perturbed weights."""
+    """Returns the fingerprint of a model's initial output, and of its output in training mode once perturbed."""
     import torch
 
     from fasticl.interception.running import at_step
@@ -98,23 +106,23 @@ def model_fingerprint(factory: "ModuleFactory") -> Fingerprint:
         with seeded(0):
             start = module.eval()(inputs.clone())
         with at_step(_perturbed(module), True, 2) as calls, calls:
-            return _sketch(start, calls.read(module, packed.clone(), layout))
+            return _summarise(start, calls.read(module, packed.clone(), layout))
 
     try:
         return _if_repeatable(outputs)
-    except (RuntimeError, IndexError, AssertionError, ValueError):  # it takes only inputs like its task's
+    except (RuntimeError, IndexError, AssertionError, ValueError):  # the model rejects random inputs
         return []
 
 
 def fingerprint(cell: Cell) -> dict[str, Fingerprint]:
-    """Of its 'task' in training, its 'tests' and its 'model', where these are a user's."""
+    """Returns the fingerprints of a cell's user-defined parts, under the keys 'task', 'tests' and 'model'."""
     task, model = cell.pairing.task, cell.pairing.model
     of_task = _task_fingerprint(task, cell.task, cell.layout, cell["steps"]) if task.code else {}
     return of_task | ({"model": model_fingerprint(cell.factory)} if model.code else {})
 
 
 def _gradients(factory: "ModuleFactory", task: "Task") -> Fingerprint:
-    """A module's output and each parameter's gradient on the task's prompts, and its output in eval mode."""
+    """Returns the fingerprint of a module's outputs, in both modes, and gradients on a few of the task's prompts."""
     import torch
 
     from fasticl.tasks.random import Random
@@ -130,10 +138,11 @@ def _gradients(factory: "ModuleFactory", task: "Task") -> Fingerprint:
         outputs = module.train()(inputs.clone())
         if outputs.requires_grad:
             outputs.sin().sum().backward()
-        return _sketch(outputs, *(parameter.grad for parameter in module.parameters()), module.eval()(inputs))
+        return _summarise(outputs, *(parameter.grad for parameter in module.parameters()), module.eval()(inputs))
 
 
 def _as_stored(component: Component) -> Component:
+    """Returns the component with its class replaced by the copy that a run folder would store."""
     code = component.code and component.code.stored
     return component if code is component.code else dataclasses.replace(component, code=code)
 
@@ -143,13 +152,17 @@ def _stored_pairing(pairing: Pairing) -> Pairing:
     return Pairing(_as_stored(pairing.task), _as_stored(pairing.model))
 
 
-def _differs(ours: Fingerprint, theirs: Fingerprint) -> bool:
-    return bool(ours) and not (len(ours) == len(theirs) and fingerprints_match(ours, theirs))
+def _differs(expected: Fingerprint, actual: Fingerprint) -> bool:
+    """Returns whether two fingerprints differ. An empty `expected` cannot be compared, and never differs."""
+    return bool(expected) and not (len(expected) == len(actual) and fingerprints_match(expected, actual))
 
 
 @contextmanager
 def _comparing(component: Component) -> Iterator[None]:
-    """Around a run of the copy, which would repeat what the live class has printed or warned of."""
+    """Wraps a run of a class's stored copy, and explains an error as a mismatch with the class in memory.
+
+    Output and warnings are suppressed, because the class in memory has already produced them.
+    """
     try:
         with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
             yield
@@ -162,18 +175,18 @@ def _comparing(component: Component) -> Iterator[None]:
 
 
 def verified_fingerprint(cell: Cell) -> dict[str, Fingerprint]:
-    """The fingerprint to store for a cell, once the folder's copy of its code has been seen to do the same."""
+    """Returns a cell's fingerprints, after checking that the stored copy of its code behaves like the original."""
     live, stored = cell.pairing, _stored_pairing(cell.pairing)
-    twin, found = dataclasses.replace(cell, pairing=stored), fingerprint(cell)
+    stored_cell, found = dataclasses.replace(cell, pairing=stored), fingerprint(cell)
     if stored.task is not live.task:
         with _comparing(live.task):
-            theirs = _task_fingerprint(stored.task, twin.task, twin.layout, cell["steps"])
-            if any(_differs(found[part], theirs[part]) for part in theirs):
-                raise UserCodeError("it gives other prompts or metrics.")
-    if stored.model is not live.model and twin.factory not in _COMPARED:
-        ours = _if_repeatable(lambda: _gradients(cell.factory, cell.task))
+            actual = _task_fingerprint(stored.task, stored_cell.task, stored_cell.layout, cell["steps"])
+            if any(_differs(found[part], actual[part]) for part in actual):
+                raise UserCodeError("it gives different prompts or metrics.")
+    if stored.model is not live.model and stored_cell.factory not in _VERIFIED:
+        expected = _if_repeatable(lambda: _gradients(cell.factory, cell.task))
         with _comparing(live.model):
-            if _differs(ours, _gradients(twin.factory, cell.task)):
-                raise UserCodeError("it gives other outputs or gradients.")
-        _COMPARED.add(twin.factory)
+            if _differs(expected, _gradients(stored_cell.factory, cell.task)):
+                raise UserCodeError("it gives different outputs or gradients.")
+        _VERIFIED.add(stored_cell.factory)
     return found

@@ -1,4 +1,4 @@
-"""A grid: the cells that a set of swept settings makes. Once made, it never changes."""
+"""Defines `Grid`, which expands swept settings into cells."""
 
 import itertools
 import math
@@ -15,7 +15,7 @@ from fasticl.grid.cell import Cell, Origin, Pairing, Settings
 from fasticl.grid.derived_settings import DerivedSettings, apply_rules, find_rules, leader_of
 from fasticl.grid.equivalent import corrections, distinct, merged
 from fasticl.grid.machine import default_preset
-from fasticl.grid.short_runs import FITTED, fitted, refuse_an_endless_warm_up
+from fasticl.grid.short_runs import FITTED, check_warmup_ends, fitted
 from fasticl.process import in_float32
 from fasticl.settings import catalog
 from fasticl.settings.presets import preset_values
@@ -34,21 +34,43 @@ Sweeps = dict[str, tuple[Value, ...]]
 
 
 class Grid:
-    """Every combination of the given settings; the preset fills in the rest.
+    """A set of models to train, with one cell for every combination of the given settings.
 
-    A setting takes a value, a sequence, or text as on the command line:
+    The preset supplies each setting that you leave out. Creating a grid validates it but trains nothing: pass it to
+    `fasticl.train` for that. A grid cannot be changed after it is created.
 
-        Grid(phi="15:180:15", n=[4, 64, "inf"], seeds=4)
+    `len(grid)` is the number of cells, and iterating over a grid yields each cell's settings as a dictionary.
+    Combinations that describe the same model are merged into one cell.
 
-    `task` and `model` take a built-in name, 'file.py:Name' or a class; `model` may be a list. It is 'transformer' by
-    default, and 'hybrid' if `blocks` is given.
+    Args:
+        task: The name of a built-in task, a `"file.py:Name"`, or a subclass of `fasticl.Task`.
+        model: The name of a built-in model, a `"file.py:Name"`, or a subclass of `torch.nn.Module`. Give a list to
+            sweep several. The default is `"transformer"`, or `"hybrid"` if you give the setting `blocks`.
+        preset: `"laptop"`, `"small"` or `"paper"`. The default depends on the GPU, and is `"laptop"` without one.
+        **settings: Settings of the task, the model and the training. Each takes one value, a sequence of values, or
+            a sweep in the syntax of the command line, such as `"15:180:15"`. `seeds=K` gives seeds 0 to K-1.
+
+    Raises:
+        SettingsError: If a name is unknown, a value is invalid, the settings cannot be used together, or the grid
+            would have more than a million cells.
+        UserCodeError: If a user-defined task or model cannot be loaded, or fails fasticl's checks.
+
+    Example:
+        >>> grid = fasticl.Grid("cap", phi="60:180:60", n=[4, "inf"], seeds=2, preset="laptop")
+        >>> len(grid)
+        12
+        >>> grid.axes
+        ['phi', 'n', 'seed']
+        >>> first = next(iter(grid))
+        >>> first["phi"], first["n"], first["width"]  # the width comes from the preset
+        (60.0, 4, 16)
     """
 
     def __init__(self, task: Any = "cap", *, model: Any = None, preset: str | None = None, **settings: Any) -> None:
         if preset is not None:
             preset = choice("preset", preset, catalog.PRESETS)
         if all(isinstance(part, str) and ":" not in part for part in [task, *as_list(model or "")]):
-            read_sweeps(catalog.canonical(settings), catalog.SETTINGS)  # most bad input stops here, with no torch
+            read_sweeps(catalog.canonical(settings), catalog.SETTINGS)  # fail before torch is imported
         self._make(task, model, preset, settings)
 
     @in_float32()
@@ -74,10 +96,12 @@ class Grid:
         self._set_cells(self._as_given)
 
     def _set_cells(self, as_given: Sequence[Cell]) -> None:
+        """Merges equivalent cells into `self.cells`, and warns about given values that have no effect."""
         self.cells = merged(as_given)
+        # Maps each (setting, value) that was replaced in some cell to the reason.
         self.corrected = {(name, cell[name]): why for cell in as_given for name, (_, why) in corrections(cell).items()}
-        refuse_an_endless_warm_up(self.cells)
-        _warn_of_idle_settings(self.cells, self.sweeps)
+        check_warmup_ends(self.cells)
+        _warn_of_inactive_settings(self.cells, self.sweeps)
         for (name, value), why in self.corrected.items():
             if name in self.sweeps:
                 warnings.warn(
@@ -91,28 +115,38 @@ class Grid:
 
     @property
     def axes(self) -> list[str]:
-        """The settings that tell cells apart, as the tables name them: the task's own axes, seed, and all swept."""
+        """The settings that tell cells apart, as tables name them: the task's own axes, `seed`, and any swept ones."""
         return self.columns.axes
 
     def _fitted(self, cell: Cell, defaults: Mapping[str, Settings]) -> Cell:
+        """Scales the cell's warm-up and curriculum to its steps, unless the user gave them or a rule reads them."""
         given = {*self.sweeps, *self.follows, *map(leader_of, self.follows.values())}
         names = (cell.pairing.built_in_names.get(argument) for argument in FITTED)
         return fitted(cell, defaults[cell["model"]], [name for name in names if name and name not in given])
 
     def cells_under(self, defaults: Mapping[str, Settings], fits: bool) -> tuple[Cell, ...]:
-        """Its unmerged cells where the preset has these values, by model, and `fits` them to short runs or not."""
-        if fits and all(ours.items() <= defaults[model].items() for model, ours in self.defaults.items()):
+        """Returns the cells, before merging, that the grid would have with other preset values.
+
+        A run folder keeps the preset values that it was created with. `defaults` holds those values for each model, and
+        `fits` says whether the warm-up and the curriculum are scaled down for short runs.
+        """
+        if fits and all(current.items() <= defaults[model].items() for model, current in self.defaults.items()):
             return self._as_given
         others = {
-            model: {name: defaults[model][name] for name in ours if name not in self.sweeps}
-            for model, ours in self.defaults.items()
+            model: {name: defaults[model][name] for name in current if name not in self.sweeps}
+            for model, current in self.defaults.items()
         }
-        moved = (expand(one.pairing, one.settings | others[one["model"]], {}, self.follows) for one in self._as_given)
-        cells = itertools.chain.from_iterable(moved)
+        expanded = (
+            expand(one.pairing, one.settings | others[one["model"]], {}, self.follows) for one in self._as_given
+        )
+        cells = itertools.chain.from_iterable(expanded)
         return distinct(self._fitted(cell, defaults) if fits else cell for cell in cells)
 
     def options(self, folder: Path = Path()) -> list[str]:
-        """The options of `train-grid` that make this grid, run in `folder`, with a user's classes by name alone."""
+        """Returns the options of `train-grid` that describe this grid when the command is run in `folder`.
+
+        A user-defined class is given by its name alone, without its file.
+        """
         words = ["--task", self.task.name, "--preset", self.preset, "--model", ",".join(self.pairings)]
         for name, values in self.sweeps.items():
             if name == "seed" and values == tuple(range(len(values))):
@@ -125,7 +159,7 @@ class Grid:
         return len(self.cells)
 
     def __iter__(self) -> Iterator[dict[str, Value]]:
-        """Each cell's resolved settings."""
+        """Yields each cell's settings, including those that come from the preset."""
         return (dict(cell.settings) for cell in self.cells)
 
     def __repr__(self) -> str:
@@ -133,6 +167,7 @@ class Grid:
 
 
 def _preset_defaults(preset: str, pairing: Pairing) -> Settings:
+    """Returns the value that each setting of a task and a model has if the user does not give it."""
     values = preset_values(preset, pairing.task.name, pairing.model.name)
     defaults = {name: setting.default for name, setting in pairing.settings.items()}
     return defaults | {
@@ -141,7 +176,10 @@ def _preset_defaults(preset: str, pairing: Pairing) -> Settings:
 
 
 def read_given(settings: Mapping[str, Any], pairings: Iterable[Pairing]) -> tuple[Settings, DerivedSettings]:
-    """The settings under their own names, and the rules among them. It refuses any that no cell would have."""
+    """Returns the given settings under their canonical names, and the rules of those that are derived.
+
+    It raises `SettingsError` for a setting that neither the task nor any of the models has.
+    """
     pairings = list(pairings)
     known = {name: setting for pairing in pairings for name, setting in pairing.settings.items()}
     given = catalog.canonical(settings, [*known, "seeds"])
@@ -156,7 +194,7 @@ def read_given(settings: Mapping[str, Any], pairings: Iterable[Pairing]) -> tupl
 
 
 def read_sweeps(given: Settings, known: Mapping[str, Setting]) -> Sweeps:
-    """The values of the given settings that `known` has. It refuses a grid too large to list."""
+    """Parses each given setting that `known` has into its values, and refuses a grid of too many cells."""
     if "seeds" in given and "seed" in given:
         raise SettingsError("--seeds K means seeds 0 to K-1, and --seed lists them. Give one of the two.")
     rules = find_rules(given, catalog.SETTINGS | dict(known))
@@ -180,12 +218,12 @@ def read_sweeps(given: Settings, known: Mapping[str, Setting]) -> Sweeps:
 def expand(
     pairing: Pairing, base: Settings, sweeps: Sweeps, rules: DerivedSettings, origin: Origin | None = None
 ) -> Iterator[Cell]:
-    """A checked cell for each combination of the swept values."""
+    """Yields a validated cell for each combination of the swept values. `base` supplies the other settings."""
     sweeps = dict(sweeps)
     for argument, most_thorough in catalog.THOROUGHNESS.items():
         if (name := pairing.built_in_names.get(argument)) in sweeps:
             sweeps[name] = (most_thorough(sweeps[name]),)
-    # Seeds go outermost: neighbouring cells then share test prompts, and each seed's diagram ends in turn.
+    # Seeds go outermost: neighbouring cells then share test prompts, and the seeds' diagrams finish in turn.
     names = sorted(sweeps, key=lambda name: (name != "seed", name))
     for values in itertools.product(*(sweeps[name] for name in names)):
         settings = {"model": pairing.model.name} | base | dict(zip(names, values))
@@ -194,16 +232,17 @@ def expand(
         yield cell
 
 
-def _warn_of_idle_settings(cells: Iterable[Cell], sweeps: Sweeps) -> None:
+def _warn_of_inactive_settings(cells: Iterable[Cell], sweeps: Sweeps) -> None:
     for name in sweeps.keys() & {*catalog.ACTS_IF, *catalog.THOROUGHNESS}:
-        having = [cell for cell in cells if cell.pairing.built_in_names.get(name) == name]
-        if having and name in catalog.THOROUGHNESS and len(sweeps[name]) > 1:
+        with_setting = [cell for cell in cells if cell.pairing.built_in_names.get(name) == name]
+        if with_setting and name in catalog.THOROUGHNESS and len(sweeps[name]) > 1:
             warnings.warn(
-                f"{option_name(name)} changes only how a model is tested, so each is trained once and tested with "
-                f"{option_name(name)} {having[0][name]}. `fasticl eval` asks stored models other questions.",
+                f"{option_name(name)} changes only how a model is evaluated, so each model is trained once and "
+                f"evaluated with {option_name(name)} {with_setting[0][name]}. To evaluate stored models in other ways, "
+                "use `fasticl eval`.",
                 stacklevel=6,
             )
-        elif having and all(name in cell.inactive for cell in having):
+        elif with_setting and all(name in cell.inactive for cell in with_setting):
             condition = catalog.ACTS_IF[name].words
             warnings.warn(
                 f"{option_name(name)} has no effect, and makes no more cells, unless {condition}.", stacklevel=6

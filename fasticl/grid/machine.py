@@ -1,4 +1,4 @@
-"""What this machine can do: how many cores are ours, and whether its GPU can be used."""
+"""Finds out what this machine can do: how many cores are available, and whether its GPU can be used."""
 
 import importlib.util
 import math
@@ -14,7 +14,10 @@ _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def _nested_quotas() -> list[int]:
-    """joblib reads the quota at the top of the cgroup tree. A job's or a service's lies further down."""
+    """Returns the CPU quotas, in cores, of this process's cgroups and their ancestors.
+
+    joblib reads only the quota at the top of the cgroup tree, but that of a job or a service lies further down.
+    """
     quotas = []
     for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
         _, controllers, group = line.split(":", 2)
@@ -28,13 +31,13 @@ def _nested_quotas() -> list[int]:
 
 
 def cores() -> int:
-    """The least of the affinity mask, any cgroup's quota and OMP_NUM_THREADS."""
-    asked = re.match(r"\s*([1-9]\d*)", os.environ.get("OMP_NUM_THREADS", ""))
-    return min(joblib.cpu_count(), *_nested_quotas(), int(asked[1]) if asked else joblib.cpu_count())
+    """Returns the number of usable cores: the smallest of the affinity mask, any cgroup quota and OMP_NUM_THREADS."""
+    requested = re.match(r"\s*([1-9]\d*)", os.environ.get("OMP_NUM_THREADS", ""))
+    return min(joblib.cpu_count(), *_nested_quotas(), int(requested[1]) if requested else joblib.cpu_count())
 
 
 def why_no_gpu() -> str | None:
-    """Why PyTorch cannot compute on a GPU here."""
+    """Returns the reason why PyTorch cannot use a GPU here, or None if it can."""
     import torch
 
     if not torch.cuda.is_available():
@@ -43,7 +46,7 @@ def why_no_gpu() -> str | None:
         return None
     major, minor = torch.cuda.get_device_capability()
     for kind, built in re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list())):
-        # Machine code runs on later cards of its own generation, and PTX on any later card.
+        # Machine code runs on later GPUs of its own generation, and PTX on any later GPU.
         if int(built) <= 10 * major + minor and (kind == "compute" or int(built) // 10 == major):
             return None
     return (
@@ -53,7 +56,10 @@ def why_no_gpu() -> str | None:
 
 
 def why_no_triton_compiler() -> str | None:
-    """Why Triton, and so torch.compile, cannot build for the card. Triton compiles a launcher in C for each kernel."""
+    """Returns the reason why Triton, and so `torch.compile`, cannot compile for the GPU, or None if it can.
+
+    Triton compiles a launcher in C for each kernel, so it needs a C compiler and Python's headers.
+    """
     import torch
 
     if importlib.util.find_spec("triton") is None:
@@ -68,20 +74,24 @@ def why_no_triton_compiler() -> str | None:
 
 
 def why_no_triton_kernels() -> str | None:
-    """Why fasticl's own Triton kernels cannot run on the card."""
+    """Returns the reason why fasticl's Triton kernels cannot run on the GPU, or None if they can."""
     import torch
 
-    if obstacle := why_no_gpu() or why_no_triton_compiler():
-        return obstacle
+    if reason := why_no_gpu() or why_no_triton_compiler():
+        return reason
     if torch.version.hip:
-        return "the Triton kernels are checked only for NVIDIA cards"
+        return "the Triton kernels are checked only for NVIDIA GPUs"
     if torch.cuda.get_device_capability() < (8, 0):
         return f"the {torch.cuda.get_device_name()} is too old for the Triton kernels, which need sm_80 or later"
     return None
 
 
 def default_preset(backend: str = "auto") -> str:
-    """`paper` where the fused GPU kernels will run, `small` on any other GPU that compiles, and otherwise `laptop`."""
+    """Returns the preset that suits this machine and backend.
+
+    It is `paper` if the Triton kernels can run, or if the `reference` backend is to run on a GPU. It is `small` on any
+    other GPU that Triton can compile for, and otherwise `laptop`.
+    """
     if backend == "cpu" or why_no_gpu():
         return "laptop"
     if backend == "reference" or not why_no_triton_kernels():

@@ -1,4 +1,4 @@
-"""Fits a warm-up and a curriculum that nobody typed to a run that is shorter than the one they were chosen for."""
+"""Scales the preset's warm-up and curriculum down for a run that has fewer steps than the preset."""
 
 import math
 from collections.abc import Iterable
@@ -11,15 +11,19 @@ FITTED = ("warmup", "curriculum")
 
 
 def fitted(cell: Cell, full: dict[str, Any], names: Iterable[str]) -> Cell:
-    """The cell, in which each of these settings takes the share of the steps that it has in the `full` settings."""
-    shares = {name: math.ceil(full[name] * cell["steps"] / full["steps"]) for name in names}
-    return cell.replace(**shares) if shares and cell["steps"] < full["steps"] else cell
+    """Returns the cell with the settings `names` scaled by its steps relative to those of the `full` settings.
+
+    A cell that has at least as many steps as `full` is returned unchanged.
+    """
+    scaled = {name: math.ceil(full[name] * cell["steps"] / full["steps"]) for name in names}
+    return cell.replace(**scaled) if scaled and cell["steps"] < full["steps"] else cell
 
 
-def refuse_an_endless_warm_up(cells: Iterable[Cell]) -> None:
+def check_warmup_ends(cells: Iterable[Cell]) -> None:
+    """Raises `SettingsError` if a cell's training would end before its warm-up does."""
     for cell in cells:
         if cell["warmup"] > cell.first_step + cell["steps"]:
             raise SettingsError(
-                f"--warmup {cell['warmup']} outlasts --steps {cell['steps']}, so the rate would never reach --lr. "
-                "Lower it, or leave it out."
+                f"--warmup {cell['warmup']} outlasts --steps {cell['steps']}, so the learning rate would never reach "
+                "--lr. Lower it, or leave it out."
             )

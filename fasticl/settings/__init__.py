@@ -1,1 +1,4 @@
-"""Names, ranges and presets. Nothing here imports torch, so help and most errors are instant."""
+"""The names, ranges and presets of the settings.
+
+Nothing here imports torch, so that `--help` and most errors appear at once.
+"""

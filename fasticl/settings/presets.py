@@ -1,33 +1,38 @@
-"""The values that a preset gives to the settings a user leaves out. docs/presets.md explains them."""
+"""The values that each preset gives to the settings that a user leaves out.
+
+docs/reference/presets.md gives the reasons for them.
+"""
 
 from fasticl.settings.setting import Value
 
-_Layer = dict[str, Value]
+_Values = dict[str, Value]
 
+# How the start-up message describes each preset.
 SCALES = {
     "laptop": "a small task and a small model",
     "small": "the paper's task with a small model",
     "paper": "the paper's own models",
 }
-_MUON: _Layer = dict(optimiser="muon", beta2=0.99, warmup=50, schedule="linear", clip=1.0)
-_SMALL_TRANSFORMER: _Layer = dict(
+_MUON: _Values = dict(optimiser="muon", beta2=0.99, warmup=50, schedule="linear", clip=1.0)
+_SMALL_TRANSFORMER: _Values = dict(
     layers=4, heads=2, mlp_ratio=2, init="fan-in", init_scale=1.0, embed_std=0.05, readout_std=0.05
 )
-_GPT2: _Layer = dict(
+_GPT2: _Values = dict(
     dropout=0.0, embed_dropout=True, test_dropout=False, qkv_bias=True, activation="gelu", scale_residuals=True
 )
-_GARG: _Layer = dict(dim=20, examples=41)
-_RAVENTOS: _Layer = dict(dim=8, examples=16, noise_var=0.25, separate_y=True)
-_GUIDANCE: _Layer = dict(examples=5, named_blanks=True)
+_GARG: _Values = dict(dim=20, examples=41)
+_RAVENTOS: _Values = dict(dim=8, examples=16, noise_var=0.25, separate_y=True)
+_GUIDANCE: _Values = dict(examples=5, named_blanks=True)
 
-_HYBRID: _Layer = dict(heads=2, mlp_ratio=2, state=4, embed_std=0.5)
-_BARE: _Layer = dict(layers=1, heads=4, init_scale=0.1, optimiser="adamw", lr=1e-2, weight_decay=0.0)
-_BURSTY: _Layer = dict(dim=63, examples=8)
-_SEQUENCES: _Layer = dict(layers=2)
+_HYBRID: _Values = dict(heads=2, mlp_ratio=2, state=4, embed_std=0.5)
+_BARE: _Values = dict(layers=1, heads=4, init_scale=0.1, optimiser="adamw", lr=1e-2, weight_decay=0.0)
+_BURSTY: _Values = dict(dim=63, examples=8)
+_SEQUENCES: _Values = dict(layers=2)
 _REGRESSION_TASKS = ("cap", "cap-classify", "cap-mlp", "cap-inputs", "garg", "raventos")
 
-# Keyed by (task, model), where None stands for any. Later entries win; under them all lie the catalog's defaults.
-_LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
+# Each preset is a series of layers, keyed by (task, model), where None matches any. Every layer that matches is
+# applied in order on top of the catalog's defaults, so later entries win.
+_LAYERS: dict[str, dict[tuple[str | None, str | None], _Values]] = {
     "laptop": {
         (None, None): dict(_MUON, dim=3, examples=12, batch=32, steps=4500, lr=5e-3, layers=2, width=32),
         (None, "transformer"): dict(_SMALL_TRANSFORMER, width=16),
@@ -128,10 +133,11 @@ _LAYERS: dict[str, dict[tuple[str | None, str | None], _Layer]] = {
 
 
 def preset_values(preset: str, task: str, model: str) -> dict[str, Value]:
-    """The preset's values for one task and model, including some for settings that neither has."""
-    # Only here is the plateau before a previous-token head a mere cost. On other tasks it may be what is measured.
+    """Returns a preset's values for one task and model. They may include settings that neither of the two has."""
+    # On the regression tasks, waiting for a previous-token head to form only costs time, so the small presets start
+    # with one. On other tasks, that wait may be what the experiment measures.
     values: dict[str, Value] = {"first_head": "previous"} if task in _REGRESSION_TASKS and preset != "paper" else {}
-    for (its_task, its_model), layer in _LAYERS[preset].items():
-        if its_task in (None, task) and its_model in (None, model):
+    for (layer_task, layer_model), layer in _LAYERS[preset].items():
+        if layer_task in (None, task) and layer_model in (None, model):
             values |= layer
     return values

@@ -1,4 +1,4 @@
-"""What a setting is, and how one value or a sweep of values is read."""
+"""Defines `Setting`, which parses and validates a value or a sweep, and helpers that format values in messages."""
 
 import difflib
 import math
@@ -14,29 +14,29 @@ from fasticl.errors import SettingsError
 Value = bool | int | float | str
 Kind = Literal["count", "pool", "span", "times", "real", "switch", "choice", "pattern", "text"]
 MAX_CELLS = 1_000_000
-MAX_NESTING = 16  # of the lists and tables in a file
+MAX_NESTING = 16  # the deepest nesting of lists and tables that a file may have
 _SWITCHES = {"on": True, "true": True, "yes": True, "1": True, "off": False, "false": False, "no": False, "0": False}
 
 
 def option_name(name: str) -> str:
-    """A setting's name as an option."""
+    """Returns the command-line option of a setting, such as `--noise-var` for `noise_var`."""
     return "--" + name.replace("_", "-")
 
 
 def format_value(value: Any) -> str:
-    """A value as a user would type it."""
+    """Formats a value as a user would type it."""
     if isinstance(value, bool):
         return "on" if value else "off"
     return f"{value:.12g}" if isinstance(value, float) else str(value)
 
 
 def normalise_name(text: str) -> str:
-    """A name or a choice, whatever its case, its padding or the width of its letters."""
+    """Returns a name in lower case, without surrounding spaces, and with full-width letters made plain."""
     return unicodedata.normalize("NFKC", text).strip().lower()
 
 
 def format_settings(settings: Mapping[str, Any], names: Iterable[str] | None = None) -> str:
-    """Settings on one line; with `names`, those of them that there are."""
+    """Formats settings as `name=value` pairs on one line. If `names` is given, only those settings are shown."""
     names = settings if names is None else names
     return " ".join(f"{name}={format_value(settings[name])}" for name in names if name in settings)
 
@@ -46,26 +46,32 @@ def pluralise(count: int, noun: str) -> str:
 
 
 def choice(name: str, given: Any, choices: tuple[str, ...]) -> str:
-    """The one of `choices` that an option names."""
+    """Returns the entry of `choices` that `given` names, or raises an error about the option `name`."""
     return Setting(name, "choice", "", choices=choices).one(given)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest known word, or all of them if none is near."""
+    """Returns a sentence that suggests the nearest known word, or that lists all of them if none is near."""
     known = sorted(set(known))
     nearest = difflib.get_close_matches(word.lower(), known, n=1, cutoff=0.5)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known)}."
 
 
 def reject_unknown(given: Iterable[str], known: Collection[str], complaint: str) -> None:
-    """`complaint` is the start of a sentence that ends with the unknown name, like 'There is no setting'."""
+    """Raises `SettingsError` if a given name is not known.
+
+    `complaint` is the start of a sentence that ends with the unknown name, such as 'There is no setting'.
+    """
     for name in given:
         if name not in known:
             raise SettingsError(f"{complaint} '{name}'. {suggest(name, known)}")
 
 
 def reject_deep_nesting(data: Any) -> None:
-    """Raises RecursionError, as a parser does on a file that is nested deeper still."""
+    """Raises `RecursionError` if lists and dictionaries are nested more than `MAX_NESTING` deep.
+
+    A parser raises the same error on a far deeper file, so a caller can handle both cases together.
+    """
     level = [data]
     for _ in range(MAX_NESTING):
         containers = [item for item in level if isinstance(item, dict | list)]
@@ -75,25 +81,28 @@ def reject_deep_nesting(data: Any) -> None:
 
 
 def as_list(given: Any) -> list[Any]:
-    """The items of a sequence or of text with commas. Anything else is a list of one."""
+    """Returns the items of a sequence or of comma-separated text. Any other value becomes a list of one item."""
     if isinstance(given, str):
         return given.split(",")
     return list(given) if isinstance(given, list | tuple | range) else [given]
 
 
 def span_range(span: int | str) -> range:
-    """The sizes in a span: 8, or '7-9'."""
+    """Returns the sizes that a span covers. A span is one size, such as 8, or a range, such as '7-9'."""
     low, _, high = str(span).partition("-")
     return range(int(low), int(high or low) + 1)
 
 
 def times_of(times: int | str) -> int:
-    """The count in 20, or in 'log:20'."""
+    """Returns the count K of a value that is written K or 'log:K'."""
     return int(str(times).removeprefix("log:"))
 
 
 def spaced_steps(times: int | str, steps: int) -> list[int]:
-    """Where those times fall in a run of that many steps. The last is its end."""
+    """Returns K evenly spaced steps of a run, or K log-spaced steps for 'log:K'. The last is the final step.
+
+    Steps that coincide are returned once.
+    """
     count = times_of(times)
     if isinstance(times, str):
         return sorted({round(steps ** (i / (count - 1))) for i in range(count)})
@@ -102,10 +111,19 @@ def spaced_steps(times: int | str, steps: int) -> list[int]:
 
 @dataclass(frozen=True)
 class Setting:
-    """A `pool` is a count or inf. A `span` is a count or an inclusive range of them, like 7-9.
+    """The definition of one setting: its name, its kind, its default and the values that it allows.
 
-    `times` is how often in training: a count of evenly spaced steps, or of log-spaced ones, like log:20.
-    A `pattern` is choices joined by +.
+    The kinds are:
+
+        count    an integer
+        pool     an integer, or inf
+        span     an integer, or an inclusive range such as 7-9
+        times    a number of evenly spaced training steps, or of log-spaced ones as in log:20
+        real     a floating-point number
+        switch   on or off
+        choice   one of `choices`
+        pattern  several of `choices`, joined by +
+        text     any text
     """
 
     name: str
@@ -114,67 +132,72 @@ class Setting:
     help: str = ""
     low: float = -math.inf
     high: float = math.inf
-    open_low: bool = False
-    open_high: bool = False
+    open_low: bool = False  # whether `low` itself is excluded
+    open_high: bool = False  # whether `high` itself is excluded
     choices: tuple[str, ...] = ()
     infinite: bool = False  # whether a real may be inf or -inf
     optional: bool = False  # whether it may be None, which is the value "none" in a cell
 
     def argument(self, value: Value) -> Any:
-        """A cell's value, as its class is given it."""
+        """Converts a cell's value to the argument that the task's or model's constructor receives."""
         return None if self.optional and value == "none" else value
 
     def values(self, given: Any) -> tuple[Value, ...]:
-        """The values in a number, a sequence, or text like '30,60', '15:180:15', '4:2048' or '1e-4:1e-2:x3'."""
+        """Parses a value or a sweep, and returns its distinct values in order.
+
+        `given` is a single value, a sequence, an array, or text such as '30,60', '15:180:15', '4:2048' or
+        '1e-4:1e-2:x3'.
+        """
         if hasattr(given, "tolist"):
-            single = str(getattr(given, "dtype", "")).endswith("float32")
-            given = [float(f"{x:.7g}") for x in given.reshape(-1).tolist()] if single else given.tolist()
+            is_float32 = str(getattr(given, "dtype", "")).endswith("float32")
+            given = [float(f"{x:.7g}") for x in given.reshape(-1).tolist()] if is_float32 else given.tolist()
         if isinstance(given, range) and given[MAX_CELLS:]:
-            raise self._refuse(given, f"that is more than {MAX_CELLS:,} values. Use a larger step")
+            raise self._error(given, f"that is more than {MAX_CELLS:,} values. Use a larger step")
         if isinstance(given, str):
-            found = [value for part in given.split(",") for value in self._part(part.strip(), given)]
+            found = [value for part in given.split(",") for value in self._parse_part(part.strip(), given)]
         elif isinstance(given, list | tuple | range):
             found = [value for part in given for value in self.values(part)]
         elif isinstance(given, bool | int | float) or (given is None and self.optional):
-            found = self._part(repr(given), given)
+            found = self._parse_part(repr(given), given)
         else:
-            raise self._refuse(given, "give a value, or a list of values")
+            raise self._error(given, "give a value, or a list of values")
         if not found:
-            raise self._refuse(given, "give at least one value")
+            raise self._error(given, "give at least one value")
         return tuple(dict.fromkeys(found))
 
     def one(self, given: Any) -> Any:
-        """The value of a setting that cannot be swept."""
+        """Parses a single value, and refuses a sweep."""
         first, *others = self.values(given)
         if others:
-            raise self._refuse(given, "give a single value")
+            raise self._error(given, "give a single value")
         return first
 
-    def _refuse(self, given: Any, reason: str) -> SettingsError:
+    def _error(self, given: Any, reason: str) -> SettingsError:
         return SettingsError(f"{option_name(self.name)} {format_value(given) or repr(given)}: {reason}.")
 
-    def _part(self, text: str, given: Any) -> list[Value]:
+    def _parse_part(self, text: str, given: Any) -> list[Value]:
+        """Parses one comma-separated part of a sweep. `given` is the whole sweep, for error messages."""
         if not text:
-            raise self._refuse(given, "a value is missing. Write a list like 30,60,120, with no spaces")
+            raise self._error(given, "a value is missing. Write a list like 30,60,120, with no spaces")
         if self.optional and normalise_name(text) == "none":
             return ["none"]
         if self.kind == "text":
             return [text]
         if self.kind == "switch":
             if normalise_name(text) not in _SWITCHES:
-                raise self._refuse(text, "write on or off")
+                raise self._error(text, "write on or off")
             return [_SWITCHES[normalise_name(text)]]
         if self.kind == "pattern":
             if not all(map(str.strip, text.split("+"))):
-                raise self._refuse(text, f"a name is missing beside a +. Join names by it, as in {self.default}")
+                raise self._error(text, f"a name is missing beside a +. Join names with +, as in {self.default}")
             return ["+".join(replace(self, kind="choice").one(part) for part in text.split("+"))]
         if self.kind == "choice":
             if normalise_name(text) not in self.choices:
                 raise SettingsError(f"{option_name(self.name)} {text}: no such choice. {suggest(text, self.choices)}")
             return [normalise_name(text)]
-        return self._numbers(text)
+        return self._parse_numbers(text)
 
-    def _numbers(self, text: str) -> list[Value]:
+    def _parse_numbers(self, text: str) -> list[Value]:
         if self.kind == "pool" and normalise_name(text) in ("inf", "infinity", "∞"):
             return [math.inf]
         if self.infinite and normalise_name(text) in ("inf", "-inf"):
@@ -184,35 +207,37 @@ class Setting:
                 return [f"log:{replace(self, kind='count', low=2).one(text[4:])}"]
             except SettingsError:
                 rule = f"K in log:K must be an integer of at least 2 and at most {self.high:,}, as in log:20"
-                raise self._refuse(text, rule) from None
+                raise self._error(text, rule) from None
         if self.kind == "span" and re.fullmatch(r"\d+-\d+", text):
-            low, high = (self._checked(self._number(end)) for end in text.split("-"))
+            low, high = (self._checked(self._parse_number(end)) for end in text.split("-"))
             if low > high:
-                raise self._refuse(text, f"the span runs backwards. Write {high}-{low}")
+                raise self._error(text, f"the span runs backwards. Write {high}-{low}")
             return [low if low == high else f"{low}-{high}"]
-        return [self._checked(number) for number in (self._range(text) if ":" in text else [self._number(text)])]
+        return [
+            self._checked(number) for number in (self._parse_range(text) if ":" in text else [self._parse_number(text)])
+        ]
 
-    def _number(self, text: str) -> Decimal:
-        """Decimal, so that 0.1:0.3:0.1 ends on 0.3 and names the same cells as a list would."""
+    def _parse_number(self, text: str) -> Decimal:
+        """Parses a number as a `Decimal`, so that 0.1:0.3:0.1 ends on 0.3 and gives the same cells as a list."""
         try:
             number = Decimal(text.strip().removesuffix("°"))
         except InvalidOperation:
-            raise self._refuse(text, "that is not a number") from None
+            raise self._error(text, "that is not a number") from None
         if not number.is_finite() or not math.isfinite(number):
             aside = " (inf may stand alone or in a list)" if self.kind == "pool" else ""
-            raise self._refuse(text, f"give a finite number{aside}")
+            raise self._error(text, f"give a finite number{aside}")
         return number
 
-    def _range(self, text: str) -> list[Decimal]:
+    def _parse_range(self, text: str) -> list[Decimal]:
         ends = text.split(":")
         factor = len(ends) == 3 and normalise_name(ends[2]).startswith(("x", "×", "*"))
-        parts = [self._number(part) for part in ([*ends[:2], ends[2].strip()[1:]] if factor else ends)]
+        parts = [self._parse_number(part) for part in ([*ends[:2], ends[2].strip()[1:]] if factor else ends)]
         if len(parts) > 3:
-            raise self._refuse(text, "a range is start:stop:step")
+            raise self._error(text, "a range is start:stop:step")
         start, stop = parts[:2]
         if start > stop:
             steps = [f"x{max(step, 1 / step):.6g}" if factor and step > 0 else f"{abs(step)}" for step in parts[2:]]
-            raise self._refuse(text, f"the range runs backwards. Write {':'.join([ends[1], ends[0], *steps])}")
+            raise self._error(text, f"the range runs backwards. Write {':'.join([ends[1], ends[0], *steps])}")
         self._checked(start)
         if len(parts) == 2:
             return self._doubling(text, start, stop)
@@ -220,45 +245,48 @@ class Setting:
 
     def _doubling(self, text: str, start: Decimal, stop: Decimal) -> list[Decimal]:
         if self.kind == "real":
-            raise self._refuse(text, f"only counts double; this range needs a step, as in {text}:STEP")
+            raise self._error(text, f"only integer settings double, so this range needs a step, as in {text}:STEP")
         if start < 1:
-            raise self._refuse(text, f"doubling must start from 1 or more. Give a step, as in {text}:1")
+            raise self._error(text, f"doubling must start from 1 or more. Give a step, as in {text}:1")
         return [start * 2**power for power in range(int(stop / start).bit_length())]
 
     def _geometric(self, text: str, start: Decimal, stop: Decimal, factor: Decimal) -> list[Decimal]:
         if start <= 0 or factor <= 1:
-            raise self._refuse(text, "a geometric range must start above 0, with a factor above 1")
+            raise self._error(text, "a geometric range must start above 0, with a factor above 1")
         count = int((stop / start).ln() / factor.ln() + Decimal("1e-9")) + 1
         if count > MAX_CELLS:
-            raise self._refuse(text, f"that is more than {MAX_CELLS:,} values. Use a larger factor")
+            raise self._error(text, f"that is more than {MAX_CELLS:,} values. Use a larger factor")
         return [start * factor**power for power in range(count)]
 
     def _arithmetic(self, text: str, start: Decimal, stop: Decimal, step: Decimal) -> list[Decimal]:
         if float(step) <= 0:
-            raise self._refuse(text, "the step must be above 0")
+            raise self._error(text, "the step must be above 0")
         if (stop - start) / step >= MAX_CELLS:
-            raise self._refuse(text, f"that is more than {MAX_CELLS:,} values. Use a larger step")
+            raise self._error(text, f"that is more than {MAX_CELLS:,} values. Use a larger step")
         return [start + step * i for i in range(int((stop - start) / step) + 1)]
 
     def _checked(self, exact: Decimal) -> int | float:
-        number: int | float = float(format_value(float(exact))) + 0.0  # 0.1 + 0.2 is 0.3, and no zero is negative
+        """Converts a parsed number to the setting's type, and checks that it is in range."""
+        number: int | float = float(format_value(float(exact))) + 0.0  # round to 12 digits; turn -0.0 into 0.0
         if self.kind != "real":
             if exact != exact.to_integral_value():
-                raise self._refuse(number, "give a whole number")
+                raise self._error(number, "give an integer")
             number = int(exact)
         at_open_end = (self.open_low and number == self.low) or (self.open_high and number == self.high)
         if at_open_end or not self.low <= number <= self.high:
             low = f"{'above' if self.open_low else 'at least'} {format_value(self.low)}"
             high = f"{'below' if self.open_high else 'at most'} {format_value(self.high)}"
             bounds = " and ".join(text for text, end in ((low, self.low), (high, self.high)) if math.isfinite(end))
-            raise self._refuse(number, f"it must be {bounds}{', or inf' if self.kind == 'pool' else ''}")
+            raise self._error(number, f"it must be {bounds}{', or inf' if self.kind == 'pool' else ''}")
         return number
 
 
 def format_duration(seconds: float) -> str:
-    """A length of time, to the precision that a person wants."""
-    minutes, whole = divmod(round(seconds), 60)
+    """Formats a duration in at most two units, such as '3 min 17 s'."""
+    minutes, whole_seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     if hours >= 48:
         return f"{seconds / 86400:,.1f} days"
-    return f"{hours} h {minutes} min" if hours else f"{minutes} min {whole} s" if minutes else f"{whole} s"
+    return (
+        f"{hours} h {minutes} min" if hours else f"{minutes} min {whole_seconds} s" if minutes else f"{whole_seconds} s"
+    )
