@@ -1,9 +1,10 @@
-"""Makes docs/results.md from the findings in docs/results/. Given a folder of `reproduce --all`, it takes its first.
+"""Writes docs/results.md from the findings that are stored in docs/results/.
 
     python -m bench.claims runs/all-small
 
-So the claims can be decided over several runs. A kept verdict stays if the new one is about the same models and has
-fewer seeds, whichever way either falls. A recipe's figure stays likewise.
+Each argument is an output folder of `fasticl reproduce --all`. Its findings are first merged into the stored ones, so
+the claims can be decided over several runs. A stored verdict is kept if the new one is about the same models and has
+fewer seeds, whatever the two outcomes are. The same rule applies to a recipe's figure.
 """
 
 import shutil
@@ -17,16 +18,19 @@ from fasticl.recipes.reproduce import FINDINGS
 
 DOCS = Path(__file__).parents[1] / "docs"
 INTRODUCTION = """\
-They are those of Goddard et al. on task diversity and of Lin et al. on guidance,
-each judged on its paper's own task at the `small` preset, on seeds from 0.
-The models are far smaller than the papers', so a claim that fails here says
-nothing against its paper. No `paper` preset has been trained to the end.
-[Recipes](recipes.md#verdicts) has the rules. A crossing given as "never" means that the typical seed
-did not cross the claim's level, in the claim's direction, anywhere on the axis.
+The claims come from Goddard et al. on task diversity and from Lin et al. on
+hypothesis-class guidance. Each is checked on its paper's own task at the `small` preset, with seeds from 0.
+The models are far smaller than the papers' models, so a claim that fails here is no evidence against its paper.
+No `paper` preset has been trained to the end.
 
-`fasticl reproduce --all "task diversity,guidance" --preset small` made these, a few claims at a time,
-on two cores of an AMD EPYC (Zen 3 or 4). Some of the open claims have not been trained at all.
-`python -m bench.claims` writes this page from [each seed's values](results)."""
+[The recipe file](reference/recipe-file.md#verdicts) gives the rules for verdicts. A crossing of "never" means that
+the median seed did not cross the claim's level, in the claim's direction, anywhere on the axis.
+[Tasks](reference/tasks.md) defines the quantities, such as φ, δ and the spread. [Presets](reference/presets.md)
+describes the models, including their planted first head, their local attention bias and their shared prefixes.
+
+The results were measured with `fasticl reproduce --all "task diversity,guidance" --preset small`, a few claims at a
+time, on two cores of an AMD EPYC (Zen 3 or 4). Some of the open claims have not been trained at all.
+`python -m bench.claims` writes this page from [each seed's stored values](results)."""
 
 
 def read(path: Path) -> Findings:
@@ -34,6 +38,7 @@ def read(path: Path) -> Findings:
 
 
 def kept() -> list[Findings]:
+    """Returns the findings that are stored in docs/results/."""
     return [read(path) for path in sorted((DOCS / "results").glob(f"*/{FINDINGS}"))]
 
 
@@ -42,13 +47,14 @@ def _values_shown(findings: Findings) -> int:
 
 
 def _keeps_its_figure(old: Findings, new: Findings) -> bool:
+    """Returns whether the stored figure is about the same models as the new one, and shows more values."""
     about = {verdict.claim: verdict.about for verdict in old.verdicts}
     same_models = all(about.get(verdict.claim, verdict.about) == verdict.about for verdict in new.verdicts)
     return same_models and _values_shown(old) > _values_shown(new)
 
 
 def merged(old: Findings, new: Findings) -> Findings:
-    """A claim that only `old` has is kept."""
+    """Merges new findings into stored ones. A claim that only `old` has is kept."""
     rows = {verdict.claim: (verdict, seconds) for verdict, seconds in zip(old.verdicts, old.seconds_left)}
     for verdict, seconds in zip(new.verdicts, new.seconds_left):
         before = rows.get(verdict.claim, (verdict,))[0]
@@ -59,8 +65,8 @@ def merged(old: Findings, new: Findings) -> Findings:
     return msgspec.structs.replace(shown, verdicts=verdicts, seconds_left=seconds_left, figures=[])
 
 
-def take(source: Path) -> None:
-    """One recipe's findings, and its headline figure."""
+def import_findings(source: Path) -> None:
+    """Merges one recipe's findings.json into docs/results/, and copies its headline figure if that is to be shown."""
     new, target = read(source), DOCS / "results" / source.parent.name / FINDINGS
     old = read(target) if target.exists() else new
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -70,11 +76,12 @@ def take(source: Path) -> None:
 
 
 def results_page() -> str:
-    return page(kept(), INTRODUCTION, "results/")
+    # Some stored verdicts say "settled" for what the manual calls "converged".
+    return page(kept(), INTRODUCTION, "results/").replace("have not settled", "have not converged")
 
 
 if __name__ == "__main__":
     for folder in sys.argv[1:]:
         for path in Path(folder).glob(f"*/{FINDINGS}"):
-            take(path)
+            import_findings(path)
     (DOCS / "results.md").write_text(results_page(), encoding="utf-8")

@@ -1,1 +1,4 @@
-"""Recipes: experiments as plain TOML files. The built-in ones are in this folder."""
+"""Reads recipes, and decides their claims.
+
+A recipe is an experiment in one TOML file. The built-in recipes are the TOML files in this folder.
+"""

@@ -1,4 +1,4 @@
-"""Recipes have many cells in common. One that a folder has finished is copied to the others, not trained again."""
+"""Reuses trained cells across recipes: a cell that is finished in one run folder is copied instead of retrained."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -10,9 +10,11 @@ from fasticl.store.state import FINISHED
 
 
 class CellCache:
-    """The finished cells of some folders, of built-in tasks and models, and of one precision if that is given.
+    """An index of the finished cells in several run folders.
 
-    A cell's id is a digest of all that makes its model, so it is the same in any folder.
+    It holds only cells that have a built-in task and model and were trained from scratch. If `precision` is given, it
+    holds only cells of that precision. A cell's id is a digest of all that determines its model, so the id is the same
+    in every folder.
     """
 
     def __init__(self, paths: Iterable[Path], precision: str | None) -> None:
@@ -21,6 +23,7 @@ class CellCache:
             self.read(Folder(path))
 
     def read(self, folder: Folder) -> None:
+        """Adds a folder's finished cells to the index."""
         if not folder.is_run() or (manifest := folder.manifest()).task_code or manifest.model_code:
             return
         from_scratch = [cell_id for cell_id in manifest.cell_ids if not manifest.cells[cell_id].origin]
@@ -33,7 +36,7 @@ class CellCache:
         return cell.id in self._cells
 
     def copy_into(self, cells: Sequence[Cell], folder: Folder) -> None:
-        """Copies those of the cells that it has, unless the folder has finished them."""
+        """Copies each of the cells that is in the index into `folder`, unless it is already finished there."""
         for cell in filter(self.has, cells):
             source, snapshots = self._cells[cell.id]
             copy_cell(folder, cell.id, source, cell.id, snapshots, {"": ""})

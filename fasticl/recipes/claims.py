@@ -1,4 +1,7 @@
-"""Sets a run's result beside a published claim, and says whether it holds, fails or is undecided."""
+"""Compares a run's results with a claim, and decides whether the claim holds, fails or is undecided.
+
+docs/reference/recipe-file.md gives the rules.
+"""
 
 import math
 from collections import Counter
@@ -9,7 +12,7 @@ from typing import Any
 import pandas as pd
 
 from fasticl.errors import SettingsError
-from fasticl.recipes.measures import Measure, Reading, Wanted
+from fasticl.recipes.measures import Measure, Measurement, NeededCells
 from fasticl.results.describe import describe_models
 from fasticl.results.median import MISSING, SeedValue, at_their_worst, ends, median_interval, seeds_per_look
 from fasticl.results.results import Results
@@ -19,35 +22,51 @@ from fasticl.settings.setting import format_settings, pluralise
 
 RELATIONS = ("below", "above", "near")
 HOLDS, FAILS, UNDECIDED, NOT_TESTABLE = "holds", "fails", "undecided", "not testable at this preset"
-HOW_TO_CLOSE = "Pick one in `where`, or ask for that with `mean_over`."
-_ANY_VALUE = SeedValue(math.inf, -math.inf)  # of a seed that will turn out as either verdict needs
+OPEN_AXIS_ADVICE = "Select one value in `where`, or average over them with `mean_over`."
+_ANY_VALUE = SeedValue(math.inf, -math.inf)  # an untrained seed, assumed to support whichever verdict is checked
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """The result of checking one claim of a recipe against a run.
+
+    Attributes:
+        claim: The claim, as text.
+        ours: The measured result with its interval, as text.
+        outcome: `"holds"`, `"fails"`, `"undecided"` or `"not testable at this preset"`.
+        about: The models and the optimiser that were measured, as text.
+        seeds: For each seed, a list with the value of the measure, followed by that of any measure that it is
+            compared with. Where a seed has no finite value, the entry is text, such as `"diverged"` or `"above 180"`.
+    """
+
     claim: str
     ours: str
-    outcome: str  # one of the four above
-    about: str = ""  # the models and their optimiser
-    seeds: dict[int, list[float | str]] = field(default_factory=dict)  # the measure, then any that it is set against
+    outcome: str
+    about: str = ""
+    seeds: dict[int, list[float | str]] = field(default_factory=dict)
 
     @property
     def holds(self) -> bool:
+        """`True` if the outcome is `"holds"`."""
         return self.outcome == HOLDS
 
 
 @dataclass
 class Claim:
-    """That `measure` is below, above or near `against` in the typical seed: by more than `margin`, or within it."""
+    """A statement that, for the median seed, `measure` is below, above or near `against`.
+
+    For `below` and `above`, the difference must exceed `margin`. For `near`, it must be within `margin`. The fields are
+    the keys of a recipe's `[[claim]]` section.
+    """
 
     says: str
     measure: Measure
     relation: str
     against: Measure | float
     margin: float = 0.0
-    shows: str = ""  # what the numbers are
-    needs: dict[str, Any] = field(default_factory=dict)  # the settings of the task that a published number is about
-    control: dict[str, Any] = field(default_factory=dict)  # the cells that must have settled, if not the measure's
+    shows: str = ""  # a few words that say what the measured numbers are
+    needs: dict[str, Any] = field(default_factory=dict)  # the settings that the published number is about
+    control: dict[str, Any] = field(default_factory=dict)  # cells that must converge in place of the measured ones
 
     def __post_init__(self) -> None:
         if self.relation not in RELATIONS:
@@ -58,7 +77,7 @@ class Claim:
         return [self.measure, self.against] if isinstance(self.against, Measure) else [self.measure]
 
     def lacks(self, cells: list[dict[str, Any]]) -> str:
-        """Those of `needs` that some cell does not meet."""
+        """Returns the settings of `needs` that some cell does not have, as text. It is empty if all are met."""
         values = {name: {cell.get(name) for cell in cells} for name in self.needs}
         unmet = [
             name for name, needed in self.needs.items() if len(picked(values[name], name, needed)) < len(values[name])
@@ -66,7 +85,11 @@ class Claim:
         return format_settings(self.needs, unmet)
 
     def outcome(self, gaps: Sequence[SeedValue]) -> str:
-        """From each seed's measure less `against`. The whole interval must lie on one side, and NaN lies on none."""
+        """Returns the outcome, given each seed's gap: its measure minus `against`.
+
+        A claim holds or fails only if the whole interval for the median gap does. With too few seeds, the ends of the
+        interval are NaN, so every comparison is false and the claim is undecided.
+        """
         margin, (low, high) = self.margin, ends(at_their_worst(gaps))
         if {"below": high < -margin, "above": low > margin, "near": -margin <= low and high <= margin}[self.relation]:
             return HOLDS
@@ -75,127 +98,143 @@ class Claim:
         return FAILS if fails[self.relation] else UNDECIDED
 
     def next_look(self, gaps: Sequence[SeedValue]) -> int:
-        """The fewest of the seeds, in order, that decide it or still may. Those past `gaps` are yet to be trained."""
-        hoped = [_ANY_VALUE if gap.censored == MISSING else gap for gap in gaps]
+        """Returns the smallest number of seeds, taken in order, that decides the claim or still could.
+
+        A seed that is missing from `gaps` is yet to be trained, and is assumed to favour a decision.
+        """
+        best_case = [_ANY_VALUE if gap.censored == MISSING else gap for gap in gaps]
         for seeds in seeds_per_look():
-            if self.outcome((hoped + [_ANY_VALUE] * seeds)[:seeds]) != UNDECIDED:
+            if self.outcome((best_case + [_ANY_VALUE] * seeds)[:seeds]) != UNDECIDED:
                 return seeds
         return seeds_per_look()[-1]
 
     def judge(self, results: Results) -> Verdict:
-        """On all the seeds of `results`."""
+        """Returns the verdict on all the seeds of `results`."""
         try:
             evidence = Evidence(self, results)
         except OpenKeyError as error:
-            return Verdict(self.says, f"{error} {HOW_TO_CLOSE}", UNDECIDED)
+            return Verdict(self.says, f"{error} {OPEN_AXIS_ADVICE}", UNDECIDED)
         return evidence.verdict(evidence.seeds)
 
 
 class Evidence:
-    """What a run has to say on a claim, seed by seed."""
+    """A run's measured values for one claim, from which a verdict on any of its seeds is made."""
 
     def __init__(self, claim: Claim, results: Results) -> None:
         self.claim, self._results = claim, results
         if axes := [axis for measure in claim.measures for axis in measure.open_axes(results)]:
             raise OpenKeyError(f"Its measure would span several values of {' and '.join(dict.fromkeys(axes))}.")
-        self._readings = [Reading(measure, results) for measure in claim.measures]
-        self.seeds = sorted({seed for reading in self._readings for seed in reading.seeds})
+        self._measurements = [Measurement(measure, results) for measure in claim.measures]
+        self.seeds = sorted({seed for measurement in self._measurements for seed in measurement.seeds})
         control = results.select("cells", claim.control).row_cell_indices if claim.control else []
         self._control = pd.Index(control, dtype=int)
 
     def gaps(self, seeds: Sequence[int]) -> list[SeedValue]:
-        ours, against = self._readings[0], self.claim.against
+        """Returns each seed's measure minus `against`."""
+        measured, against = self._measurements[0], self.claim.against
         if isinstance(against, Measure):
-            return [ours.value(seed).less(self._readings[1].value(seed)) for seed in seeds]
-        return [ours.value(seed).less(SeedValue.exactly(against)) for seed in seeds]
+            return [measured.value(seed).less(self._measurements[1].value(seed)) for seed in seeds]
+        return [measured.value(seed).less(SeedValue.exactly(against)) for seed in seeds]
 
-    def _of(self, cells: pd.Index, seeds: Sequence[int]) -> pd.Index:
+    def _with_seeds(self, cells: pd.Index, seeds: Sequence[int]) -> pd.Index:
+        """Returns those of the cells that have one of these seeds."""
         return cells[self._results.all_cells.frame["seed"][cells].isin(seeds)]
 
-    def wanted(self, seeds: Sequence[int]) -> Wanted:
-        """The cells that a verdict on these seeds still needs."""
+    def wanted(self, seeds: Sequence[int]) -> NeededCells:
+        """Returns the cells that still have to be trained for a verdict on these seeds."""
         guess = math.nan if isinstance(self.claim.against, Measure) else self.claim.against
-        each = [reading.wanted(seeds, guess) for reading in self._readings]
-        control = self._of(self._control, seeds).difference(self._results.finished).tolist()
+        each = [measurement.wanted(seeds, guess) for measurement in self._measurements]
+        control = self._with_seeds(self._control, seeds).difference(self._results.finished).tolist()
         now = [*(cell for wanted in each for cell in wanted.now), *control]
-        return Wanted(list(dict.fromkeys(now)), [cell for wanted in each for cell in wanted.later])
+        return NeededCells(list(dict.fromkeys(now)), [cell for wanted in each for cell in wanted.later])
 
     def begun(self, seeds: Sequence[int]) -> list[int]:
-        """The seeds up to the last that has a value."""
+        """Returns the seeds up to and including the last one that has a value."""
         known = [rank for rank, gap in enumerate(self.gaps(seeds), 1) if gap.censored != MISSING]
         return list(seeds[: max(known, default=0)])
 
     def is_on_a_plateau(self, seeds: Sequence[int]) -> bool:
-        """Whether the first look at them, or a later one, has found that too few models settle."""
+        """Returns whether there are enough seeds for a verdict, but at least half of the models have not converged."""
         begun = self.begun(seeds)
-        unsettled, cells = self._unsettled(begun)
-        is_trained = self._of(self._control, begun).difference(self._results.finished).empty
-        return len(begun) >= seeds_per_look()[0] and is_trained and 0 < cells <= 2 * unsettled
+        not_converged, cells = self._count_not_converged(begun)
+        is_trained = self._with_seeds(self._control, begun).difference(self._results.finished).empty
+        return len(begun) >= seeds_per_look()[0] and is_trained and 0 < cells <= 2 * not_converged
 
-    def _unsettled(self, seeds: Sequence[int]) -> tuple[int, int]:
-        """How many of the models that the claim rests on have not settled, and how many there are.
+    def _count_not_converged(self, seeds: Sequence[int]) -> tuple[int, int]:
+        """Returns how many of the models behind the claim have not converged, and how many models there are.
 
-        Of two measures, it is the less settled that counts. But a model may be shown to beat one that never learns.
+        With two measures, the one with the larger fraction of such models is counted. The exception is a `below` or
+        `above` claim that does not fail: it ignores `against`, because a model can be shown to beat one that never
+        learns.
         """
         claim, done = self.claim, self._results.with_status("done").index
         if claim.control:
-            groups = [self._of(self._control, seeds)]
+            groups = [self._with_seeds(self._control, seeds)]
         else:
             rests_on_both = claim.relation == "near" or claim.outcome(self.gaps(seeds)) == FAILS
-            readings = self._readings if rests_on_both else self._readings[:1]
-            groups = [self._of(reading.cells.index, seeds).intersection(done) for reading in readings]
-        settled = done.difference(self._results.not_converged.index)
-        counts = [(len(cells.difference(settled)), len(cells)) for cells in groups]
+            measurements = self._measurements if rests_on_both else self._measurements[:1]
+            groups = [
+                self._with_seeds(measurement.cells.index, seeds).intersection(done) for measurement in measurements
+            ]
+        converged = done.difference(self._results.not_converged.index)
+        counts = [(len(cells.difference(converged)), len(cells)) for cells in groups]
         return max(counts, key=lambda count: count[0] / max(count[1], 1))
 
-    def _numbers(self, seeds: Sequence[int], gaps: Sequence[SeedValue]) -> str:
-        words = " against ".join(_text([reading.value(seed) for seed in seeds]) for reading in self._readings)
-        has_difference = len(self._readings) > 1 and math.isfinite(median_interval(gaps).value)
-        return f"{words}; difference {_text(gaps)}" if has_difference else words
+    def _format_measures(self, seeds: Sequence[int], gaps: Sequence[SeedValue]) -> str:
+        words = " against ".join(
+            _format_median([measurement.value(seed) for seed in seeds]) for measurement in self._measurements
+        )
+        has_difference = len(self._measurements) > 1 and math.isfinite(median_interval(gaps).value)
+        return f"{words}; difference {_format_median(gaps)}" if has_difference else words
 
     def verdict(self, seeds: Sequence[int]) -> Verdict:
+        """Returns the verdict on these seeds."""
         claim, results, gaps = self.claim, self._results, self.gaps(seeds)
         outcome, censored = claim.outcome(gaps), Counter(gap.censored for gap in gaps if gap.censored)
         notes = [pluralise(len(seeds), "seed")]
         notes += [f"{reason}: {count}" for reason, count in censored.items()]
         if len(seeds) < seeds_per_look()[0]:
             notes.append(f"a verdict needs {seeds_per_look()[0]}")
-        unsettled, cells = self._unsettled(seeds)
+        not_converged, cells = self._count_not_converged(seeds)
         if claim.control and not cells:
             outcome = UNDECIDED
             notes.append(f"no control model has {format_settings(claim.control)}")
-        elif unsettled and censored[MISSING] < len(seeds):
-            outcome = UNDECIDED if 2 * unsettled >= cells else outcome
-            notes.append(f"{unsettled} of {cells} {'control ' if claim.control else ''}models have not settled")
+        elif not_converged and censored[MISSING] < len(seeds):
+            outcome = UNDECIDED if 2 * not_converged >= cells else outcome
+            notes.append(f"{not_converged} of {cells} {'control ' if claim.control else ''}models have not converged")
         if lacking := claim.lacks([results.manifest.settings(cell_id) for cell_id in results.cell_ids]):
             outcome = NOT_TESTABLE
             notes.append(f"the claim is for {lacking}")
-        ours = f"{claim.shows}{': ' if claim.shows else ''}{self._numbers(seeds, gaps)} ({'; '.join(notes)})"
+        ours = f"{claim.shows}{': ' if claim.shows else ''}{self._format_measures(seeds, gaps)} ({'; '.join(notes)})"
         ours = ours if seeds or lacking else "no data"
-        read = pd.Index([cell for reading in self._readings for cell in reading.cells.index])
-        values = {seed: [_entry(reading.value(seed)) for reading in self._readings] for seed in seeds}
+        read = pd.Index([cell for measurement in self._measurements for cell in measurement.cells.index])
+        values = {seed: [_seed_entry(measurement.value(seed)) for measurement in self._measurements] for seed in seeds}
         return Verdict(claim.says, ours, outcome, describe_models(results, read), values)
 
 
-def _number(value: float) -> str:
+def _format_number(value: float) -> str:
     if math.isinf(value):
         return "∞" if value > 0 else "-∞"
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
 
 
-def _entry(value: SeedValue) -> float | str:
+def _seed_entry(value: SeedValue) -> float | str:
+    """Returns a seed's entry in `Verdict.seeds`: its number, or text if it has no finite one."""
     if math.isnan(value.number):
         return value.censored
     if math.isinf(value.number):
-        return f"above {_number(value.low)}" if value.number > 0 else f"below {_number(value.high)}"
+        return f"above {_format_number(value.low)}" if value.number > 0 else f"below {_format_number(value.high)}"
     return float(f"{value.number:.6g}")
 
 
-def _text(values: Sequence[SeedValue]) -> str:
+def _format_median(values: Sequence[SeedValue]) -> str:
+    """Formats the median of the seeds' values, followed by its interval if that has a finite end."""
     interval = median_interval(values)
     if math.isnan(interval.value):
         return "no data" if all(value.censored == MISSING for value in values) else "no value"
     if math.isinf(interval.value):
         return "never" if interval.value > 0 else "from the start"
     is_bounded = math.isfinite(interval.low) or math.isfinite(interval.high)
-    return _number(interval.value) + (f" [{_number(interval.low)}, {_number(interval.high)}]" if is_bounded else "")
+    return _format_number(interval.value) + (
+        f" [{_format_number(interval.low)}, {_format_number(interval.high)}]" if is_bounded else ""
+    )

@@ -1,4 +1,4 @@
-"""`RecipeDefinition`: a grid, with the questions, figures and claims that make it an experiment."""
+"""Defines `RecipeDefinition`, which reads a recipe file into its grids, evaluations, figures and claims."""
 
 import os
 import re
@@ -38,12 +38,16 @@ _EVAL_KEYS = (
     "probe",
     "ablate",
     *catalog.EVALUATION_ALIASES,
-    *(q.name for q in catalog.EVALUATION_SETTINGS),
+    *(setting.name for setting in catalog.EVALUATION_SETTINGS),
 )
 
 
 class RecipeDefinition:
-    """A TOML file, or a built-in one by name. Keyword arguments override its settings. docs/recipes.md has the keys."""
+    """A parsed recipe. Its public subclass, `fasticl.Recipe`, adds the methods that run it.
+
+    `source` is a TOML file or the name of a built-in recipe, and keyword arguments override the file's keys.
+    docs/reference/recipe-file.md lists the keys.
+    """
 
     def __init__(self, source: str | os.PathLike[str], /, preset: str | None = None, **overrides: Any) -> None:
         self.path = RecipeDefinition.find(source)
@@ -55,16 +59,24 @@ class RecipeDefinition:
 
     @staticmethod
     def built_in() -> dict[str, Path]:
-        """The files of the built-in recipes, by name."""
+        """Lists the built-in recipes.
+
+        Returns:
+            A dictionary that maps each recipe's name to the path of its TOML file.
+
+        Example:
+            >>> fasticl.Recipe.built_in()["cap-transition"].name
+            'cap-transition.toml'
+        """
         return {path.stem: path for path in sorted(_FOLDER.glob("*.toml"))}
 
     @staticmethod
     def find(source: str | os.PathLike[str]) -> Path:
-        """Text with no dot or slash is the name of a built-in recipe; anything else is a path."""
+        """Returns a recipe's path. Text with no dot or slash names a built-in recipe, and anything else is a path."""
         if not isinstance(source, str) or re.search(r"[./\\]", source):
             return Path(source).expanduser()
         if source not in RecipeDefinition.built_in():
-            raise SettingsError(f"There is no recipe '{source}'. {suggest(source, RecipeDefinition.built_in())}")
+            raise RecipeError(f"There is no recipe '{source}'. {suggest(source, RecipeDefinition.built_in())}")
         return RecipeDefinition.built_in()[source]
 
     def _load(self, table: dict[str, Any], preset: str | None, overrides: Settings) -> None:
@@ -72,11 +84,11 @@ class RecipeDefinition:
         from fasticl.recipes.claims import Claim
 
         preset, merged = _merged(table, preset, overrides)
-        for role in {"task", "model"} & merged.keys() - overrides.keys():  # a user's file lies beside the recipe
+        for role in {"task", "model"} & merged.keys() - overrides.keys():  # file.py:Name is relative to the recipe
             files = [str(self.path.parent / one.strip()) if ":" in str(one) else one for one in as_list(merged[role])]
             merged[role] = files[0] if len(files) == 1 and role == "task" else files
         self.description = str(merged.get("description", ""))
-        self.evals = [catalog.canonical(asked, _EVAL_KEYS) for asked in sections(merged, "eval")]
+        self.evals = [catalog.canonical(section, _EVAL_KEYS) for section in sections(merged, "eval")]
         self.charts = [build(Chart, keys, "[[figure]]") for keys in sections(merged, "figure")]
         self.claims = [build(Claim, keys, "[[claim]]") for keys in sections(merged, "claim")]
         merged.setdefault("out", os.path.join("runs", f"{self.path.stem}-{preset}"))
@@ -91,44 +103,49 @@ class RecipeDefinition:
 
     @property
     def grids(self) -> list[Grid]:
-        """Its own, and that of each variant."""
+        """The recipe's own grid, followed by the grid of each variant."""
         return list(self.variants.values()) or [self.grid]
 
     @property
     def eval_options(self) -> list[dict[str, Any]]:
-        return [eval_options(**asked) for asked in self.evals]
+        """The options of each `[[eval]]` section, with their defaults filled in."""
+        return [eval_options(**section) for section in self.evals]
 
     def _check_evals(self) -> None:
         from fasticl.evaluation.request import EvaluationRequest
 
-        for asked in self.evals:
-            reject_unknown(asked, _EVAL_KEYS, "[[eval]] has no key")
-            EvaluationRequest(eval_options(**asked), self.grid.cells).check_applicable()
+        for section in self.evals:
+            reject_unknown(section, _EVAL_KEYS, "[[eval]] has no key")
+            EvaluationRequest(eval_options(**section), self.grid.cells).check_applicable()
         names = [table_name(str(options["name"])).lower() for options in self.eval_options]
         if len(set(names)) < len(names):
             raise SettingsError("two [[eval]] sections have the same name. Give each a `name` of its own.")
 
     @property
     def name(self) -> str:
+        """The name of the recipe's file, without its extension."""
         return self.path.stem
 
     def grids_on(self, seeds: Sequence[int]) -> list[Grid]:
-        """Its `grids`, with these seeds in place of its own."""
+        """Returns `grids` with these seeds in place of the recipe's own."""
         settings = {name: value for name, value in self._settings.items() if name != "seeds"} | {"seed": list(seeds)}
-        with warnings.catch_warnings(action="ignore"):  # they have been given once
+        with warnings.catch_warnings(action="ignore"):  # loading the recipe has already given these warnings
             grid = Grid(preset=self.grid.preset, **settings)
             return list(_variants(grid, settings, self._variant_tables).values()) or [grid]
 
     def training(self, quiet: bool) -> "GridTraining":
+        """Returns the `GridTraining` that trains the recipe's grids and runs its evaluations."""
         from fasticl.runs.train import GridTraining
 
         parts = StoredRecipe(self.name, list(self.variants), msgspec.to_builtins(self.charts), self.eval_options)
         return GridTraining(self.grids, self.options, quiet, parts)
 
     def check(self, may_be_open: bool = True) -> None:
-        """Refuses what would go wrong after training. An axis that an option has added `may_be_open` in a claim.
+        """Raises `RecipeError` for a figure or a claim that would fail after training.
 
-        If a selector picks nothing only because of the options, the recipe runs, and that claim stays undecided.
+        Two faults are allowed if the user's overrides cause them, and only leave a claim undecided. One is a selector
+        that matches no rows. The other, if `may_be_open` is true, is an axis that a claim neither selects nor averages
+        over.
         """
         from fasticl.recipes.validation import NoRowsError, check_axes, validate_recipe
         from fasticl.runs.plan import plan_training
@@ -136,15 +153,17 @@ class RecipeDefinition:
         if not (self.claims or self.charts):
             return
         plan = plan_training(self.grids, self.options, list(self.variants))
-        check_axes(self.claims, plan, self._overridden if may_be_open else set())
         try:
-            if self.path.parent != _FOLDER:  # the tests rehearse the built-in ones
+            check_axes(self.claims, plan, self._overridden if may_be_open else set())
+            if self.path.parent != _FOLDER:  # the test suite validates the built-in recipes
                 validate_recipe(self.claims, self.charts, self.eval_options, plan)
         except NoRowsError:
-            if not (self._overridden - set(RUN_OPTIONS) and self._is_sound_without_options()):
+            if not (self._overridden - set(RUN_OPTIONS) and self._is_valid_without_overrides()):
                 raise
+        except SettingsError as error:  # such as an unknown table or column
+            raise RecipeError(str(error)) from None
 
-    def _is_sound_without_options(self) -> bool:
+    def _is_valid_without_overrides(self) -> bool:
         with suppress(FasticlError), tempfile.TemporaryDirectory() as empty, warnings.catch_warnings(action="ignore"):
             RecipeDefinition(self.path, self.grid.preset, out=empty).check()
             return True
@@ -152,7 +171,7 @@ class RecipeDefinition:
 
 
 def _merged(table: dict[str, Any], preset: str | None, overrides: Settings) -> tuple[str, dict[str, Any]]:
-    """The preset, and the file's keys under those of that preset's section and then the overrides."""
+    """Returns the preset and the recipe's keys. The preset's section overrides the top level, and `overrides` both."""
     if not table:
         raise SettingsError('the file has no settings. Add some, like phi = "15:180:15".')
     layers = {}
@@ -167,18 +186,18 @@ def _merged(table: dict[str, Any], preset: str | None, overrides: Settings) -> t
     preset = choice("preset", preset or table.get("preset") or default_preset(backend), catalog.PRESETS)
     merged: dict[str, Any] = {}
     for layer in (table, layers[preset], overrides):
-        if layer.keys() & {"seed", "seeds"}:  # either replaces the other
+        if layer.keys() & {"seed", "seeds"}:  # either key replaces the other
             merged = {key: value for key, value in merged.items() if key not in ("seed", "seeds")}
         merged |= layer
     return preset, merged
 
 
 def _variants(base: Grid, settings: Settings, tables: Any) -> dict[str, Grid]:
-    """The recipe's own grid as 'preset', and one for each table of changes."""
+    """Returns the grid of each variant by name, after the recipe's own as 'preset'. It is empty without variants."""
     if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
         raise SettingsError("variants is a section of named changes: write [variants], then wide = { width = 64 }.")
     if "preset" in tables:
-        raise SettingsError("'preset' is the name of the recipe's own grid. Give that variant another.")
+        raise SettingsError("'preset' is the name of the recipe's own grid. Give that variant another name.")
     if not tables:
         return {}
     changes = {name: catalog.canonical(table, _KEYS) for name, table in tables.items()}
@@ -188,17 +207,25 @@ def _variants(base: Grid, settings: Settings, tables: Any) -> dict[str, Grid]:
     counts = {}
     for name in varied:
         counts[name] = max(len({cell.settings.get(name) for cell in grid.cells} - {None}) for grid in grids.values())
-    told = {tuple(grid.cells[0].settings.get(name) for name in varied if counts[name] == 1) for grid in grids.values()}
-    if unclear := [name for name in varied if not counts[name] or (counts[name] > 1 and len(told) < len(grids))]:
+    distinguishing = {
+        tuple(grid.cells[0].settings.get(name) for name in varied if counts[name] == 1) for grid in grids.values()
+    }
+    if unclear := [
+        name for name in varied if not counts[name] or (counts[name] > 1 and len(distinguishing) < len(grids))
+    ]:
         raise SettingsError(
-            f"variants change '{unclear[0]}', so it, or another that tells them apart, must be a setting with one "
-            "value in each."
+            f"variants change '{unclear[0]}', so it must be a setting with one value in each variant, unless another "
+            "such setting tells the variants apart."
         )
     return grids
 
 
 def _without_other_models(settings: Settings, overrides: Settings) -> Settings:
-    """`--model mamba` on a recipe that sets heads drops heads, since the user did not ask for them."""
+    """Drops the recipe's model settings that the overriding models do not have.
+
+    For example, `--model mamba` drops a recipe's `heads` instead of failing, because the user did not give that
+    setting.
+    """
     kept = {name for one in as_list(overrides["model"]) for name in components.find("model", one).settings}
     dropped = {setting.name for setting in catalog.MODEL} - kept - overrides.keys()
     return {key: value for key, value in settings.items() if key not in dropped}

@@ -1,4 +1,4 @@
-"""What is kept of a recipe's run, apart from its models, and the page that sets it out."""
+"""Defines the findings of a recipe's run, which findings.json stores, and renders them as a Markdown page."""
 
 import statistics
 from collections import Counter
@@ -11,25 +11,28 @@ from fasticl.settings.setting import format_duration, pluralise
 
 
 class Comparison(msgspec.Struct):
-    """One published value of a figure, and ours in each seed."""
+    """One published value of a figure, with the value that was measured for each seed."""
 
-    place: str
+    place: str  # the point of the figure, such as "phi=90"
     published: float
     seeds: list[float]
 
 
 class Findings(msgspec.Struct):
+    """The verdicts and figures of one recipe's run."""
+
     recipe: str
     description: str
     verdicts: list[Verdict]
-    seconds_left: list[float]  # for each claim, until its next verdict could come; 0 if no seeds are to be added
-    figures: list[str] = []  # the names of those that are drawn
-    headline: str = ""  # one of them
-    comparisons: list[Comparison] = []  # of the headline
+    seconds_left: list[float]  # each claim's training time until a verdict is possible; 0 if it gets no more seeds
+    figures: list[str] = []  # the names of the figures that were drawn
+    headline: str = ""  # the figure to show at the top of the page
+    comparisons: list[Comparison] = []  # the published values of the headline figure
 
 
 def tally(findings: Sequence[Findings]) -> str:
-    outcomes = Counter(verdict.outcome for own in findings for verdict in own.verdicts)
+    """Returns a sentence, without its full stop, that counts the claims by outcome."""
+    outcomes = Counter(verdict.outcome for entry in findings for verdict in entry.verdicts)
     remaining = outcomes[UNDECIDED] + outcomes[NOT_TESTABLE]
     return f"Of {outcomes.total()} claims, {outcomes[HOLDS]} hold, {outcomes[FAILS]} fail and {remaining} remain open"
 
@@ -53,66 +56,71 @@ def _headline(findings: Findings, folder: str) -> list[str]:
     return [
         f"## {findings.description}",
         f"![{findings.recipe}, {findings.headline}]({folder}{findings.recipe}/{findings.headline}.png)",
-        *([_table(["Where", "Published", "Our median", "Our range", "Seeds"], rows)] if rows else []),
+        *([_table(["Point", "Published", "Our median", "Our range", "Seeds"], rows)] if rows else []),
     ]
 
 
 def _verdicts(findings: Sequence[Findings]) -> list[str]:
-    models = list(dict.fromkeys(verdict.about for own in findings for verdict in own.verdicts if verdict.about))
+    models = list(dict.fromkeys(verdict.about for entry in findings for verdict in entry.verdicts if verdict.about))
     rows = [
         [
-            "" if index else f"`{own.recipe}`",
+            "" if index else f"`{entry.recipe}`",
             verdict.claim,
             verdict.ours if verdict.seeds else "not trained",
             f"**{verdict.outcome}**" if verdict.outcome in (HOLDS, FAILS) else verdict.outcome,
             str(models.index(verdict.about) + 1) if verdict.about else "",
         ]
-        for own in findings
-        for index, verdict in enumerate(own.verdicts)
+        for entry in findings
+        for index, verdict in enumerate(entry.verdicts)
     ]
     return [
-        "## Every claim",
-        "A number is the median over seeds, and its brackets hold the true median 95 times in 100.",
+        "## Verdicts",
+        "Each number is the median over seeds, and the brackets give a 95% interval for that median. "
+        "The last column refers to the list of models below the table.",
         _table(["Recipe", "Claim", "Our result", "Verdict", "Models"], rows),
         "\n".join(f"{number}. {about}" for number, about in enumerate(models, 1)),
     ]
 
 
-def _why_open(verdict: Verdict, seconds: float) -> str:
+def _what_is_needed(verdict: Verdict, seconds: float) -> str:
     if verdict.outcome == NOT_TESTABLE:
         return "another preset"
     return format_duration(seconds) if seconds else "more seeds would not help"
 
 
-def _left(findings: Sequence[Findings]) -> list[str]:
-    left = [
-        (seconds, [f"`{own.recipe}`", verdict.claim, _why_open(verdict, seconds)])
-        for own in findings
-        for verdict, seconds in zip(own.verdicts, own.seconds_left)
+def _open_claims(findings: Sequence[Findings]) -> list[str]:
+    open_claims = [
+        (seconds, [f"`{entry.recipe}`", verdict.claim, _what_is_needed(verdict, seconds)])
+        for entry in findings
+        for verdict, seconds in zip(entry.verdicts, entry.seconds_left)
         if verdict.outcome not in (HOLDS, FAILS)
     ]
-    if not left:
+    if not open_claims:
         return []
-    left.sort(key=lambda pair: pair[0] or float("inf"))
+    open_claims.sort(key=lambda pair: pair[0] or float("inf"))
     return [
-        "## What is left",
-        f"{pluralise(len(left), 'claim')}, cheapest first. A time is the least that could decide one, estimated from "
-        "timed steps on the machine of the run. Claims that read the same cells share it.",
-        _table(["Recipe", "Claim", "Needs"], [row for _, row in left]),
+        "## Open claims",
+        f"This table lists {pluralise(len(open_claims), 'open claim')}, cheapest first. Each time is the least further "
+        "training that could decide the claim, estimated by timing steps on the machine that ran the recipe. "
+        "Claims that use the same cells share that time.",
+        _table(["Recipe", "Claim", "Needs"], [row for _, row in open_claims]),
     ]
 
 
 def _links(findings: Sequence[Findings]) -> list[str]:
     lines = [
-        f"- `{own.recipe}`: " + ", ".join(f"[{name}]({own.recipe}/{name}.png)" for name in own.figures)
-        for own in findings
-        if own.figures
+        f"- `{entry.recipe}`: " + ", ".join(f"[{name}]({entry.recipe}/{name}.png)" for name in entry.figures)
+        for entry in findings
+        if entry.figures
     ]
     return ["## Figures", "\n".join(lines)] if lines else []
 
 
 def page(findings: Sequence[Findings], introduction: str = "", folder: str = "") -> str:
-    """In Markdown. `folder` leads from the page to each recipe's own."""
+    """Returns the page of results in Markdown.
+
+    `folder` is the path from the page to the recipes' folders. It is empty or ends with a slash.
+    """
     parts = ["# Results", f"{tally(findings)}. {introduction}".strip()]
-    parts += [part for own in findings if own.headline for part in _headline(own, folder)]
-    return "\n\n".join(filter(None, [*parts, *_verdicts(findings), *_left(findings), *_links(findings)])) + "\n"
+    parts += [part for entry in findings if entry.headline for part in _headline(entry, folder)]
+    return "\n\n".join(filter(None, [*parts, *_verdicts(findings), *_open_claims(findings), *_links(findings)])) + "\n"

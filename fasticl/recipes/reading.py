@@ -1,4 +1,4 @@
-"""From a recipe's file to tables and dataclasses, with errors that name the line or the key."""
+"""Reads a recipe file into dictionaries and dataclasses, with errors that name the faulty line or key."""
 
 import dataclasses
 import io
@@ -13,7 +13,7 @@ from typing import Any, get_args, get_origin
 import charset_normalizer
 import msgspec
 
-from fasticl.errors import SettingsError
+from fasticl.errors import RecipeError, SettingsError
 from fasticl.settings.catalog import canonical
 from fasticl.settings.setting import MAX_NESTING, Setting, normalise_name, reject_deep_nesting, reject_unknown
 
@@ -21,49 +21,54 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Reads a TOML file in any common encoding, and raises `RecipeError` if that fails."""
     try:
         decoded = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=math.inf).best()
     except OSError as error:
-        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
+        raise RecipeError(f"Cannot read {path}: {error.strerror}.") from None
     if decoded is None:
-        raise SettingsError(f"{path} is not text in a known encoding. Save it as UTF-8.")
-    text = io.StringIO(str(decoded), newline=None).read()  # any system's line ends
+        raise RecipeError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    text = io.StringIO(str(decoded), newline=None).read()  # accept any system's line endings
     try:
         table = tomllib.loads(text)
         reject_deep_nesting(table)
         return table
     except RecursionError:
-        raise SettingsError(f"{path} is nested more than {MAX_NESTING} deep. Write its lists flat.") from None
+        raise RecipeError(f"{path} is nested more than {MAX_NESTING} deep. Write its lists flat.") from None
     except tomllib.TOMLDecodeError as error:
-        place = re.search(r"line (\d+), column (\d+)", str(error))
-        line = text.split("\n")[int(place[1]) - 1] if place else ""
-        fix = _fix(str(error), line[int(place[2]) - 1 :] if place else "")
-        raise SettingsError(f"{path} is not valid TOML: {error}. {fix}\n    {line.strip()[:200]}".strip()) from None
+        location = re.search(r"line (\d+), column (\d+)", str(error))
+        line = text.split("\n")[int(location[1]) - 1] if location else ""
+        fix = _suggest_fix(str(error), line[int(location[2]) - 1 :] if location else "")
+        raise RecipeError(f"{path} is not valid TOML: {error}. {fix}\n    {line.strip()[:200]}".strip()) from None
 
 
-def _fix(error: str, rest: str) -> str:
-    """`rest` is the line from where the parser stopped."""
+def _suggest_fix(error: str, remainder: str) -> str:
+    """Returns advice for a TOML syntax error. `remainder` is the line from where the parser stopped."""
     if "overwrite" in error:
         return "Give each key once."
-    if rest.startswith("```"):
+    if remainder.startswith("```"):
         return "Delete the ``` lines around the recipe."
-    if rest and not (rest[0].isascii() and rest[0].isprintable()):
-        name = unicodedata.name(rest[0], "a control character").lower()
-        return f"It has U+{ord(rest[0]):04X} ({name}) there. Delete it, or retype it as a plain quote, space or minus."
+    if remainder and not (remainder[0].isascii() and remainder[0].isprintable()):
+        name = unicodedata.name(remainder[0], "a control character").lower()
+        code = f"U+{ord(remainder[0]):04X}"
+        return f"It has {code} ({name}) there. Delete it, or retype it as a plain quote, space or minus."
     return 'Text and sweeps need quotes, as in phi = "15:180:15".'
 
 
 def sections(table: dict[str, Any], name: str) -> list[dict[str, Any]]:
-    """Each [[name]] of a recipe."""
+    """Returns the tables of a recipe's `[[name]]` sections."""
     given = table.get(name, [])
     tables = given if isinstance(given, list) else [given]
     if not all(isinstance(one, dict) for one in tables):
-        raise SettingsError(f"{name} is a section: write [[{name}]].")
+        raise RecipeError(f"{name} is a section: write [[{name}]].")
     return tables
 
 
 def build(cls: Any, table: Any, what: str) -> Any:
-    """A dataclass from a TOML table, refusing unknown keys, missing ones and wrong types."""
+    """Builds a dataclass from a TOML table, and refuses unknown keys, missing keys and wrong types.
+
+    `what` names the table in error messages, such as '[[figure]]'.
+    """
     if not isinstance(table, dict):
         raise SettingsError(f"A {what} must be a table of keys and values, not {table!r}.")
     fields = {field.name: field for field in dataclasses.fields(cls)}
@@ -72,11 +77,14 @@ def build(cls: Any, table: Any, what: str) -> Any:
     for name, field in fields.items():
         if name not in table and field.default is field.default_factory is dataclasses.MISSING:
             raise SettingsError(f"A {what} needs the key '{name}'.")
-    return cls(**{key: _value(key, value, fields[key].type, what) for key, value in table.items()})
+    return cls(**{key: _convert(key, value, fields[key].type, what) for key, value in table.items()})
 
 
-def _value(key: str, value: Any, kind: Any, what: str) -> Any:
-    """Text may stand for a list of one, or for a number or a switch as on the command line."""
+def _convert(key: str, value: Any, kind: Any, what: str) -> Any:
+    """Converts a value to the type of its field.
+
+    Text is accepted for a list of one item, and for a number or a switch as on the command line.
+    """
     kinds = get_args(kind) if get_origin(kind) is UnionType else (kind,)
     if dataclasses.is_dataclass(kinds[0]) and (isinstance(value, dict) or len(kinds) == 1):
         return build(kinds[0], value, "claim's measure")

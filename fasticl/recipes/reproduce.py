@@ -1,4 +1,4 @@
-"""Decides the claims of many recipes in one folder, and keeps their findings and one page there."""
+"""Supports `reproduce --all`: selects built-in recipes, and writes their findings and the page of results."""
 
 import itertools
 import json
@@ -24,7 +24,7 @@ PAGE, FINDINGS = "results.md", "findings.json"
 
 
 def recipes_matching(words: Any) -> list[str]:
-    """The built-in ones whose name or description has any of the words; with None, all."""
+    """Returns the built-in recipes whose name or description contains any of the words, or all of them for None."""
     texts = {
         name: normalise_name(f"{name} {read_toml(path)['description']}")
         for name, path in RecipeDefinition.built_in().items()
@@ -37,33 +37,35 @@ def recipes_matching(words: Any) -> list[str]:
 
 
 def _published(chart: Chart) -> Iterator[tuple[dict[str, Any], float]]:
-    """Each published value of the chart's y, with its place."""
-    for mark in chart.published:
-        ys = np.ravel(mark.get(chart.y[0], [])).tolist()
-        xs = [{chart.x: x} for x in np.ravel(mark.get(chart.x, [])).tolist()] or [{chart.x: "last"}] * len(ys)
-        others = {name: as_list(given) for name, given in mark.items() if name not in (chart.x, chart.y[0])}
+    """Yields each published y value of a chart, after the selector of the point that it belongs to."""
+    for entry in chart.published:
+        ys = np.ravel(entry.get(chart.y[0], [])).tolist()
+        xs = [{chart.x: x} for x in np.ravel(entry.get(chart.x, [])).tolist()] or [{chart.x: "last"}] * len(ys)
+        others = {name: as_list(given) for name, given in entry.items() if name not in (chart.x, chart.y[0])}
         for values, (x, y) in itertools.product(itertools.product(*others.values()), zip(xs, ys)):
             yield dict(zip(others, values)) | x, y
 
 
 def _comparisons(results: Results, chart: Chart) -> list[Comparison]:
+    """Pairs each published value of a chart with the seeds' values, or with none if the point is ambiguous."""
     table, comparisons = results.select(chart.table, chart.where), []
-    for place, published in _published(chart):
-        rows = table.select(place)
+    for point, published in _published(chart):
+        rows = table.select(point)
         values = [] if set(rows.open_keys()) - {"seed"} else rows.frame[chart.y[0]].tolist()
-        comparisons.append(Comparison(format_settings(place), published, [float(f"{value:.6g}") for value in values]))
+        comparisons.append(Comparison(format_settings(point), published, [float(f"{value:.6g}") for value in values]))
     return comparisons
 
 
 def findings_of(scheduler: Scheduler, recipe_run: RecipeRun) -> Findings:
+    """Returns a recipe's findings so far."""
     recipe, claim_progress = recipe_run.recipe, recipe_run.claim_progress
     drawn = [chart for chart in recipe.charts if (recipe_run.folder.path / f"{chart.name}.png").exists()]
     headline = next((chart for chart in drawn if chart.headline), None)
     return Findings(
         recipe=recipe.name,
         description=recipe.description,
-        verdicts=[standing.verdict for standing in claim_progress],
-        seconds_left=[round(scheduler.seconds(standing), 1) for standing in claim_progress],
+        verdicts=[progress.verdict for progress in claim_progress],
+        seconds_left=[round(scheduler.seconds(progress), 1) for progress in claim_progress],
         figures=[chart.name for chart in drawn],
         headline=headline.name if headline else "",
         comparisons=_comparisons(recipe_run.plan.results, headline) if headline else [],
@@ -71,7 +73,7 @@ def findings_of(scheduler: Scheduler, recipe_run: RecipeRun) -> Findings:
 
 
 def write_page(out: Path) -> Path:
-    """From the findings of every recipe in the folder, also of those that an earlier command ran."""
+    """Writes the page of results for every recipe under `out`, including earlier runs, and returns its path."""
     fix = "Delete it, and run its recipe again."
     findings = [read_json(path, Findings, fix) for path in sorted(out.glob(f"*/{FINDINGS}"))]
     (path,) = Outputs(out).write({PAGE: page(findings).encode()})
