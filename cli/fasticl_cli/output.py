@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from fasticl.results.columns import declared
 from fasticl.runs.options import TrainOptions
 from fasticl.settings.schema import free_name
 from fasticl.settings.setting import format_duration, format_settings
@@ -34,7 +35,8 @@ def _show_means(results: "Results") -> None:
     form = results.schema.form
     table = results.select("results", {"step": "last"} if form.by_step else {})
     key, value = table.column(form.key), table.column(form.value)
-    table = table.select({key: [0, 90, 175]} if form.key == "delta" else {})
+    if shown := declared(form.key).summary_values:
+        table = table.select({key: list(shown)})
     axes = [axis for axis in results.cells.axes if axis != "seed"]
     means = table.reduce([*axes, key], [value])[value]
     click.echo(f"Mean {value} by {key} ({results.manifest.preset} preset)")

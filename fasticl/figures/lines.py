@@ -19,6 +19,7 @@ from fasticl.errors import SettingsError
 from fasticl.figures import layout, style
 from fasticl.figures.chart import Chart
 from fasticl.figures.values import infinity, over_seeds
+from fasticl.results.columns import declared
 from fasticl.results.table import Table
 
 _DASHES: tuple[Any, ...] = ("--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)), (0, (1, 3)))
@@ -102,7 +103,8 @@ def _x_axis(axes: list[Axes], column: pd.Series, chart: Chart) -> dict[Any, int]
     ax.update_datalim([(end, 1) for end in ends], updatey=False)  # also where no value is finite
     if not is_to_scale:
         return {value: spot for spot, value in enumerate(values)}
-    if (chart.log_x or (chart.x in ("n", "train_classes", "lr") and values[0] > 0)) and any(values):
+    is_usually_log, tick_step = declared(chart.x).scale == "log" or chart.x == "lr", declared(chart.x).tick_step
+    if (chart.log_x or (is_usually_log and values[0] > 0)) and any(values):
         values = sorted({*values, *(x for mark in chart.published for x in np.ravel(mark.get(chart.x, [])))})
         least = min(abs(value) for value in values if value)
         if values[0] > 0:
@@ -112,8 +114,8 @@ def _x_axis(axes: list[Axes], column: pd.Series, chart: Chart) -> dict[Any, int]
         round_values = [value for value in (0, *10.0 ** np.arange(-30, 30)) if values[0] <= value <= values[-1]]
         ticks = values if len(values) <= 12 or len(round_values) < 2 else [v for v in round_values if not 0 < v < least]
         layout.set_ticks(ax.xaxis, ticks, ticks, may_turn=False)
-    elif chart.x in ("phi", "delta") and values[-1] - values[0] >= 45:
-        ax.xaxis.set_major_locator(MultipleLocator(45 if layout.room(ax)[0] > 1.3 else 90))
+    elif tick_step and values[-1] - values[0] >= tick_step:
+        ax.xaxis.set_major_locator(MultipleLocator(tick_step if layout.room(ax)[0] > 1.3 else 2 * tick_step))
     elif chart.x == "step":
         ax.locator_params(axis="x", nbins=4 if layout.room(ax)[0] > 2 else 2)
     return {}

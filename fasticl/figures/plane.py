@@ -10,6 +10,7 @@ from matplotlib.lines import Line2D
 from fasticl.figures import layout, style
 from fasticl.figures.values import CRITICAL_ENDS
 from fasticl.results.cells import sort_key
+from fasticl.results.columns import declared
 from fasticl.results.crossing import in_logs
 from fasticl.results.results import Results
 from fasticl.results.table import Table
@@ -101,12 +102,12 @@ def plane_of(places: Table) -> tuple[Plane, list[tuple[dict[str, Any], Table]]]:
 
     Pool size goes across and the cap's angle up, as in the paper.
     """
-    axes = sorted(places.keys, key=lambda axis: (axis != "n", axis != "phi"))
+    axes = sorted(places.keys, key=lambda axis: ("x", "y", "").index(declared(axis).diagram_axis))
     swept = places.open_keys()
     usable = [axis for axis in axes if places.frame[axis].notna().all()]
     best_first = sorted(usable, key=lambda axis: 2 if axis == "model" else 0 if axis in swept else 1)
     chosen = sorted(best_first[:2], key=axes.index)
-    if len(chosen) == 2 and chosen[0] == "phi":
+    if len(chosen) == 2 and declared(chosen[0]).diagram_axis == "y":
         chosen.reverse()
     x, y = chosen + [""] * (2 - len(chosen))
     return Plane.over(places.frame, x, y), list(places.groups([axis for axis in swept if axis not in chosen]))

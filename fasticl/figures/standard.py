@@ -5,7 +5,6 @@ import shlex
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 import msgspec
 from matplotlib.figure import Figure
@@ -16,9 +15,11 @@ from fasticl.figures.diagram import draw_diagram
 from fasticl.figures.layout import TooLargeError
 from fasticl.figures.panels import draw_chart
 from fasticl.figures.style import MAX_COLOURS, where_options
+from fasticl.results.columns import declared, declared_charts
 from fasticl.results.results import Results
 from fasticl.results.table import Table
 from fasticl.settings.schema import TRAIN_SET, distance_columns
+from fasticl.tasks.base_columns import TaskChart
 
 _TAKEN_NAMES = (
     "phase-diagram",
@@ -79,22 +80,35 @@ def _train_set_chart(results: Results) -> Chart:
     return Chart(TRAIN_SET, x, ["held_out_loss"], TRAIN_SET, ["train_set_loss"], lines, log_x=x != "step")
 
 
+def _declared_chart(results: Results, chart: TaskChart, swept: list[str]) -> Chart:
+    """Fits a chart that the task declares to this folder's columns and swept settings."""
+    table = results.table(chart.table)
+    if chart.lines is not None:
+        lines = list(chart.lines)
+    else:
+        combinations = results.table("results").frame[swept].drop_duplicates()
+        lines = swept if len(combinations) <= MAX_COLOURS else swept[:1]
+    return Chart(
+        chart.name,
+        table.column(chart.x),
+        [table.column(results.schema.form.value)],
+        chart.table,
+        dashed=list(map(table.column, chart.dashed)),
+        lines=lines,
+        panels=list(map(table.column, chart.panels)),
+        where={"step": "last"} if chart.last_step_only else {},
+        log_y=chart.log_y,
+    )
+
+
 def _task_charts(results: Results) -> list[Chart]:
     form, table = results.schema.form, results.table("results")
     key, value = table.column(form.key), table.column(form.value)
     swept = [axis for axis in table.open_keys() if axis in results.cells.axes and axis != "seed"]
+    charts = [_declared_chart(results, chart, swept) for chart in declared_charts(form)]
     if form.by_step:
-        lines = swept if len(table.frame[swept].drop_duplicates()) <= MAX_COLOURS else swept[:1]
-        by_step = Chart(
-            "identification", "step", [value], "results", [table.column("bayes")], lines, [key], log_y=False
-        )
-        position = results.table("labels").column("position")
-        return [by_step, replace(by_step, name="labels", table="labels", x=position, where={"step": "last"})]
-    charts = (
-        [Chart("loss-vs-delta", key, [value], lines=["phi"])]
-        if form.key == "delta"
-        else _metric_charts(results, table, swept)
-    )
+        return charts
+    charts = charts or _metric_charts(results, table, swept)
     if form.key == "test" and "positions" in results.gathered.tables:
         positions = results.table("positions")
         if positions.frame[x := positions.column("position")].nunique() > 1:
@@ -125,7 +139,9 @@ def _answers_chart(results: Results, table: Table) -> Chart:
     x = max((key for key in table.keys if key not in axes), key=lambda question: frame[question].nunique())
     y = next(column for column in ("mse", "accuracy", "loss") if column in table.renamed)
     swept = [
-        axis for axis in axes if axis != "seed" and frame[axis].nunique() > 1 and (y != "mse" or axis in ("phi", "n"))
+        axis
+        for axis in axes
+        if axis != "seed" and frame[axis].nunique() > 1 and (y != "mse" or declared(axis).diagram_axis)
     ]
     if swept and frame[x].nunique() <= (2 if y == "mse" else 1):
         x = swept.pop(0)

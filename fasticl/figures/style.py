@@ -11,6 +11,7 @@ import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
+from fasticl.results.columns import COLUMNS
 from fasticl.results.describe import planted_among
 from fasticl.results.phases import DIVERGED, NOT_CONVERGED
 from fasticl.results.results import Results
@@ -18,17 +19,8 @@ from fasticl.results.select import is_blank
 from fasticl.results.table import Table
 from fasticl.settings.schema import Schema
 from fasticl.settings.setting import as_list, format_value, pluralise
+from fasticl.tasks.base_columns import Column
 
-_SYMBOLS = {"phi": "φ", "n": "N", "delta": "δ", "noise_var": "σ²", "dim": "d"}
-_UNITS = {"phi": "°", "delta": "°"}
-_TITLES = {
-    "phi": "training cap φ (degrees)", "n": "training tasks N", "delta": "test angle δ (degrees)",
-    "mse": "test loss (MSE)", "context": "examples seen", "radius": "task radius R",
-    "arc": "place between two pool tasks", "size": "class size", "spread": "spread over δ (std / mean)",
-    "dmmse": "dMMSE", "mse_dmmse": "dMMSE's", "bayes": "Bayes-optimal", "in_cap_bound": "in-cap bound",
-    "excess_over_dmmse": "loss less dMMSE's, normalised",
-    "loss_id": "loss at δ = 0°, normalised", "loss_ood": "loss at δ = 175°, normalised",
-}  # fmt: skip
 NO_VALUE, NO_DATA = "#b0b8c0", "no data"  # a diverged or missing cell; no colour map has its colour
 UNLEARNED = "#f4f1ea"
 BLANK = "n/a"  # a setting that a cell lacks
@@ -41,21 +33,21 @@ class ColumnNames:
 
     def __init__(self, results: Results, table: Table | None = None) -> None:
         manifest = results.manifest
-        users = set(_TITLES) | set(_SYMBOLS) if manifest.task_code else manifest.users_names()
-        self._users = users - {"n"}  # a pool size in any task
-        self._criteria, self._titles = results.criteria, dict(_TITLES)
+        user_defined = set(COLUMNS) if manifest.task_code else manifest.users_names()
+        self._user_defined = user_defined - {"n"}  # n is a pool size in every task
+        self._criteria, self._columns = results.criteria, dict(COLUMNS)
         if table is not None and "critical" in table.own_names:
             axes = table.frame["along"].unique() if "along" in table.keys else ["step"]
-            self._titles["critical"] = f"critical {' or '.join(map(self.symbol, axes))}"
+            self._columns["critical"] = Column(f"critical {' or '.join(map(self.symbol, axes))}")
 
-    def _known(self, words: Mapping[str, str], column: str, otherwise: str) -> str:
-        return otherwise if column in self._users else words.get(column, otherwise)
+    def _declared(self, column: str) -> Column:
+        return Column() if column in self._user_defined else self._columns.get(column, Column())
 
     def title(self, column: str) -> str:
-        return self._known(self._titles, column, column.replace("_", " "))
+        return self._declared(column).title or column.replace("_", " ")
 
     def symbol(self, column: str) -> str:
-        return self._known(_SYMBOLS, column, column)
+        return self._declared(column).symbol or column
 
     def criterion(self, name: str) -> str:
         """Its score and its level."""
@@ -69,7 +61,7 @@ class ColumnNames:
             if column in ("model", "test", "variant", "head")
             else self.criterion(value)
             if column == "criterion"
-            else f"{self.symbol(column)} = {tick(value)}{self._known(_UNITS, column, '')}"
+            else f"{self.symbol(column)} = {tick(value)}{self._declared(column).unit}"
             for column, value in place.items()
             if not is_blank(value)
         )

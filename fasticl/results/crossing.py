@@ -12,17 +12,18 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from fasticl.results.columns import declared
 from fasticl.results.median import DIVERGED, REVERSED, SeedValue
 
 Floats = NDArray[np.float64]
-IN_LOGS = ("n", "train_classes")
 
 
 def in_logs(axis: str, places: Any) -> bool:
-    """Pool sizes are, and so is any axis but the angle whose values are spread more like a geometric range."""
+    """Whether an axis is interpolated in log space: if it declares so, or else if its values look geometric."""
+    if (scale := declared(axis).scale) != "auto":
+        return scale == "log"
     low, middle, high = np.quantile(places, [0, 0.5, 1])
-    geometric = axis != "phi" and low > 0 and middle < (np.sqrt(low * high) + (low + high) / 2) / 2
-    return bool(axis in IN_LOGS or geometric)
+    return bool(low > 0 and middle < (np.sqrt(low * high) + (low + high) / 2) / 2)
 
 
 def heights(scores: Floats, level: float) -> Floats:

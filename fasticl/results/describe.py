@@ -3,6 +3,7 @@
 import pandas as pd
 
 from fasticl.grid.planted_head import planted_head
+from fasticl.results.columns import departures
 from fasticl.results.results import Results
 from fasticl.settings.setting import format_value
 
@@ -20,13 +21,13 @@ def _values(cells: pd.DataFrame, name: str) -> str:
     )
 
 
-def _sharing(results: Results, cells: pd.DataFrame) -> str:
-    """How guidance's training differs from its paper's."""
-    if results.manifest.task != "hcg":
-        return ""
-    queries, weight = _values(cells, "queries"), _values(cells, "prefix_weight")
-    parts = [f"; {queries} queries to a prefix" if queries not in ("", "1") else ""]
-    return "".join([*parts, f"; a prefix's tokens have weight {weight}" if weight not in ("", "1") else ""])
+def _departures(results: Results, cells: pd.DataFrame) -> str:
+    """Describes how these cells' training differs from that of the task's paper. Each clause starts with "; "."""
+    return "".join(
+        f"; {template.format(values)}"
+        for name, (in_paper, template) in departures(results.manifest.task).items()
+        if (values := _values(cells, name)) not in ("", in_paper)
+    )
 
 
 def describe_models(results: Results, cell_indices: pd.Index) -> str:
@@ -42,4 +43,4 @@ def describe_models(results: Results, cell_indices: pd.Index) -> str:
         described.append(f"{model} ({', '.join(filter(None, parts))})")
     if not described:
         return ""
-    return f"{results.manifest.preset} preset: {', '.join(described)}{_sharing(results, cells)}"
+    return f"{results.manifest.preset} preset: {', '.join(described)}{_departures(results, cells)}"

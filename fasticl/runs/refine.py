@@ -14,6 +14,7 @@ from fasticl.errors import SettingsError
 from fasticl.grid.cell import Cell
 from fasticl.grid.derived_settings import DerivedSettings, apply_rules
 from fasticl.results.boundary import Criterion
+from fasticl.results.columns import declared
 from fasticl.results.crossing import curves_of, in_logs
 from fasticl.results.median import median_interval
 from fasticl.settings.setting import format_value, option_name
@@ -40,11 +41,7 @@ class BoundarySearch:
         self._searched = [cell for cell in self.coarse if self.axis in cell.effective]
         values = sorted({cell[self.axis] for cell in self._searched} - {np.inf, -np.inf})
         if len(values) < 2:
-            example = (
-                "coarse angles to start from, like --phi 30:180:30"
-                if self.axis == "phi"
-                else f"a coarse {option_name(self.axis)}"
-            )
+            example = declared(self.axis).coarse_sweep or f"a coarse {option_name(self.axis)}"
             raise SettingsError(f"--refine needs {example}. --along names another axis.")
         self._seeds = list(dict.fromkeys(cell["seed"] for cell in self.coarse))
         self._first = [
@@ -64,7 +61,7 @@ class BoundarySearch:
                 f"{option_name(self.axis)} is spread geometrically, so --resolution is a ratio above 1, like 1.2."
             )
         scale: Any = np.log if logs else np.asarray
-        usual = 5.0 if self.axis == "phi" else np.diff(scale(coarse)).min() / 4
+        usual = declared(self.axis).resolution or np.diff(scale(coarse)).min() / 4
         step = usual if self.resolution is None else scale(self.resolution)
         if np.ptp(scale(coarse)) / step > _MAX_PLACES:
             raise SettingsError(f"That --resolution gives over {_MAX_PLACES:,} places to choose from. Raise it.")
