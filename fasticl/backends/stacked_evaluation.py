@@ -1,95 +1,33 @@
 """Draws and measures one test for all of a stack's models at once."""
 
-import math
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fasticl.backends.fast_path import FastPath
+from fasticl.backends.evaluation_samplers import TASKS, EvaluationSampler
 from fasticl.backends.stack import Samplers
 from fasticl.grid.cell import Cell
 from fasticl.process import GLOBAL_STATE
 from fasticl.settings import catalog
 from fasticl.tasks.base import Task
-from fasticl.tasks.cap import CapRegression
 from fasticl.tasks.evaluation import Chunk, EvaluationBatch
-from fasticl.tasks.hcg import Guidance, accuracy, training_tables
 from fasticl.tasks.random import Random
-from fasticl_kernels import cap, hcg
-from fasticl_kernels.hcg_tokens import HcgTables, stack_tables
-from fasticl_kernels.philox import Stream
-from fasticl_kernels.sphere import band_table
 
 _MIN_MODELS = 3  # for which vmap is quicker than a loop
 Draw = Callable[[Chunk], EvaluationBatch]
 
 
-def _seeds(cells: Sequence[Cell], chunk: Chunk) -> Tensor:
-    return torch.tensor([cell["seed"] for cell in cells], device=chunk.device)
-
-
-def _cap(cells: Sequence[Cell], tests: Sequence[Any] | None, chunk: Chunk, samplers: Samplers) -> EvaluationBatch:
-    tasks: Sequence[Any] = tests or [cell.task for cell in cells]
-    task, seeds, on_device = tasks[0], _seeds(cells, chunk), partial(torch.tensor, device=chunk.device)
-    (question,) = task.evaluated_on or [task.as_in_training()]
-    bands = [own.band(question) for own in tasks]
-    places = {band: place for place, band in enumerate(dict.fromkeys(bands))}
-    tables = torch.stack([band_table(task.dim, *band) for band in places]).to(chunk.device)
-    pools = on_device([int(own.n) if question.pooled and own.n < math.inf else 0 for own in tasks])
-    what = seeds, seeds.new_zeros(()), tables[on_device([places[band] for band in bands])], pools
-    noise_std = on_device([math.sqrt(own.noise_var) for own in tasks])
-    sizes = chunk.prompts, task.examples, task.dim, Stream.TEST, chunk.first
-    sample = cap.cap_batch if samplers is Samplers.KERNELS else cap.cap_batch_reference
-    tokens, clean = sample(*what, noise_std, *sizes)
-    if any(own.noise_var for own in tasks):
-        clean = sample(*what, torch.zeros_like(noise_std), *sizes)[1]
-
-    def measure(outputs: Tensor) -> dict[str, Tensor]:
-        if tests is None:
-            return task.measure_context(clean, outputs)
-        errors = task.metrics(outputs, clean)["mse"]
-        return {"mse": errors if question.context is None else errors[..., question.context]}
-
-    return EvaluationBatch(tokens, None, measure)
-
-
-_CAP = FastPath(_cap, "phi n dim examples noise_var band_step")
-
-
-def _hcg(cells: Sequence[Cell], tests: Sequence[Any] | None, chunk: Chunk, samplers: Samplers) -> EvaluationBatch:
-    tasks: list[Any] = [cell.task for cell in cells]
-    task, seeds = tasks[0], _seeds(cells, chunk)
-    each = (
-        [test.evaluated_on for test in tests] if tests else [training_tables(cell.task, cell["seed"]) for cell in cells]
-    )
-    tables = HcgTables(*(table.to(chunk.device) for table in stack_tables(each)))
-    sizes = chunk.prompts, task.examples, task.prefix, Stream.TEST, task.named_blanks, chunk.first
-    sample = hcg.hcg_batch if samplers is Samplers.KERNELS else hcg.hcg_batch_reference
-    tokens, targets, _ = sample(seeds, seeds.new_zeros(()), tables, *sizes)
-    if tests:
-        return EvaluationBatch(tokens, None, partial(accuracy, targets))
-    guesses = torch.tensor([[own.blind_loss] for own in tasks], device=chunk.device)
-    return EvaluationBatch(tokens, None, partial(task.measure_context, targets, guesses))
-
-
-def _settings_of(task: Task) -> dict[str, Any]:
-    return {name: value for name, value in vars(task).items() if name in catalog.SETTINGS}
-
-
-def _sampler_for(task: Any) -> tuple[Callable[..., EvaluationBatch], tuple[Any, ...]] | None:
-    """What draws the tests of many such tasks in one call, and the settings that they must share."""
-    if type(task) is CapRegression and not _CAP.lacks(_settings_of(task)):
-        return _CAP.code, (task.dim, task.examples)
-    if type(task) is Guidance:
-        return _hcg, (task.inputs, task.row_count, task.examples, task.prefix, task.named_blanks, task.learns_index)
-    return None
+def _sampler_for(task: Task) -> EvaluationSampler | None:
+    """Return the task's sampler from `TASKS`, or None if it has none that implements its settings."""
+    path = TASKS.get(type(task))
+    settings = {name: value for name, value in vars(task).items() if name in catalog.SETTINGS}
+    return path.code if path and not path.lacks(settings) else None
 
 
 def has_sampler(task: Task) -> bool:
@@ -98,7 +36,8 @@ def has_sampler(task: Task) -> bool:
 
 def kind_of(task: Task) -> Hashable:
     """Tasks of one kind can be tested together. Without a sampler, each set of settings is a kind of its own."""
-    return _sampler_for(task) or task
+    sampler = _sampler_for(task)
+    return (sampler, sampler.sizes(task)) if sampler else task
 
 
 def _one_by_one(draw: Draw, cells: Sequence[Cell], chunk: Chunk) -> EvaluationBatch:
@@ -139,7 +78,8 @@ def _under_vmap(function: Callable[..., Any], seeds: Tensor, *tensors: Tensor) -
 
 def _over_seeds(draw: Draw, cells: Sequence[Cell], chunk: Chunk) -> EvaluationBatch:
     """One task's trial under vmap. Where its code cannot run there, or is itself at fault, a loop takes over."""
-    seeds, first = _seeds(cells, chunk), draw(replace(chunk, seed=cells[0]["seed"]))
+    seeds = torch.tensor([cell["seed"] for cell in cells], device=chunk.device)
+    first = draw(replace(chunk, seed=cells[0]["seed"]))
 
     def drawn(seed: Any) -> list[Tensor]:
         inputs, mask, _ = draw(replace(chunk, seed=seed, source=Random))
@@ -167,8 +107,8 @@ def draw_together(
 
     Every tensor of the trial has the model axis first.
     """
-    if samplers is not Samplers.TASKS and (found := _sampler_for(cells[0].task)):
-        return found[0](cells, tests, chunk, samplers)
+    if samplers is not Samplers.TASKS and (sampler := _sampler_for(cells[0].task)):
+        return sampler.draw(cells, tests, chunk, samplers)
     return for_each_seed(tests[0].draw_condition if tests else cells[0].task.draw_convergence_batch, cells, chunk)
 
 

@@ -1,8 +1,8 @@
 """The optimisers as a plain loop has them: on a module's own parameters, skipping any that has no gradient."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,30 @@ from torch import Tensor, nn
 from fasticl.errors import SettingsError
 from fasticl_kernels.newton_schulz import orthogonalise_reference
 
-NAMES = ("adamw", "muon", "sgd")
+ParameterGroups = list[dict[str, Any]]
+
+
+class PlainRule(NamedTuple):
+    """How the plain loop runs an optimiser. A checkpoint can hold only the state `exp_avg`, `exp_avg_sq` and `step`."""
+
+    make: Callable[[ParameterGroups, Mapping[str, Any]], torch.optim.Optimizer]  # also takes the cell's settings
+    has_state: bool
+    muon_on_hidden: bool = False  # Muon updates the hidden matrices, and `make` gets only the other parameters
+
+
+def _adamw(groups: ParameterGroups, settings: Mapping[str, Any]) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(groups, betas=(settings["beta1"], settings["beta2"]), eps=settings["eps"])
+
+
+def _sgd(groups: ParameterGroups, settings: Mapping[str, Any]) -> torch.optim.Optimizer:
+    return torch.optim.SGD(groups)
+
+
+OPTIMISERS = {
+    "adamw": PlainRule(_adamw, has_state=True),
+    "muon": PlainRule(_adamw, has_state=True, muon_on_hidden=True),
+    "sgd": PlainRule(_sgd, has_state=False),
+}
 
 
 def _weight_decay(parameter: Tensor, settings: Mapping[str, Any]) -> float:
@@ -21,10 +44,13 @@ class PlainOptimiser:
     """torch.optim.AdamW or SGD; and for `hidden` parameters torch.optim.Muon's step, but in fp32."""
 
     def __init__(self, module: nn.Module, hidden: Mapping[str, tuple[int, ...]], settings: Mapping[str, Any]) -> None:
-        if settings["optimiser"] not in NAMES:
-            raise SettingsError(f"A plain loop has no --optimiser {settings['optimiser']}. Use {' or '.join(NAMES)}.")
+        if (rule := OPTIMISERS.get(settings["optimiser"])) is None:
+            raise SettingsError(
+                f"The plain backend does not implement --optimiser {settings['optimiser']}. "
+                f"Use one of: {', '.join(OPTIMISERS)}."
+            )
         self._settings, self._parameters = settings, dict(module.named_parameters())
-        hidden = hidden if settings["optimiser"] == "muon" else {}
+        hidden = hidden if rule.muon_on_hidden else {}
         self._hidden: dict[Tensor, tuple[int, ...]] = {
             self._parameters[name]: matrix for name, matrix in hidden.items()
         }
@@ -36,12 +62,7 @@ class PlainOptimiser:
             }
             for rate in {0.0, settings["weight_decay"]}
         ]
-        self.has_state = settings["optimiser"] != "sgd"
-        self._pytorch = (
-            torch.optim.AdamW(groups, betas=(settings["beta1"], settings["beta2"]), eps=settings["eps"])
-            if self.has_state
-            else torch.optim.SGD(groups)
-        )
+        self.has_state, self._pytorch = rule.has_state, rule.make(groups, settings)
         self._muon: dict[Tensor, dict[str, Tensor]] = {}
 
     def _states(self, parameter: Tensor) -> Any:

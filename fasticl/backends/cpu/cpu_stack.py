@@ -9,20 +9,18 @@ import torch
 from torch import Tensor
 
 from fasticl.backends.compiler.build import compiled
+from fasticl.backends.cpu.samplers import TASKS
 from fasticl.backends.cpu.shared_prefix import Sharing, joined, sharing_of
 from fasticl.backends.fast_path import FastPath, Settings, optimiser_path, task_path, why_no_model_path
 from fasticl.backends.stack import Engine, Stack, optimiser_settings
 from fasticl.errors import BackendError
 from fasticl.grid.cell import Cell
-from fasticl.optimisers.base import TrainingState
+from fasticl.optimisers.base import Matrix, TrainingState
 from fasticl.stacking.extra_state import ExtraState
-from fasticl.tasks.hcg import training_tables
 from fasticl.tasks.prompts import Prompts
 from fasticl.tasks.random import Random
 from fasticl_kernels.cpu import build, samplers
 from fasticl_kernels.cpu.model import Hyper, Kernel, Shape, fits_half_a_vector, hand_written
-from fasticl_kernels.philox import Stream
-from fasticl_kernels.sphere import band_table
 
 
 def _transformer(settings: Settings) -> tuple[Any, ...]:
@@ -47,20 +45,6 @@ def _mamba(settings: Settings) -> tuple[Any, ...]:
     return "Mamba", settings["width"], settings["layers"], *mixer, settings["block"] == "residual"
 
 
-def _cap(cell: Cell, steps: range) -> Prompts:
-    task: Any = cell.task
-    pool = 0 if task.n == math.inf else task.n
-    what = band_table(task.dim, 0.0, task.phi), pool, math.sqrt(task.noise_var), task.examples, task.dim
-    return Prompts(*samplers.cap_steps(cell["seed"], Stream.TRAIN, steps, cell["batch"], *what))
-
-
-def _hcg(cell: Cell, steps: range) -> Prompts:
-    task: Any = cell.task
-    what = training_tables(task, cell["seed"]), task.examples, task.prefix, task.named_blanks, task.queries
-    prompts = task.from_tokens(*samplers.hcg_steps(cell["seed"], Stream.TRAIN, steps, cell["batch"], *what))
-    return prompts._replace(mask=prompts.mask.contiguous())
-
-
 _ENDS = {"read_in": ("plain", "torch"), "read_out": ("plain", "torch")}
 # Each gives a C++ class template, and its arguments.
 MODELS: dict[str, FastPath[Callable[[Settings], tuple[Any, ...]]]] = {
@@ -78,29 +62,42 @@ MODELS: dict[str, FastPath[Callable[[Settings], tuple[Any, ...]]]] = {
     "lstm": FastPath(lambda settings: ("Recurrent", settings["width"], settings["layers"], 4), "layers width", **_ENDS),
     "gru": FastPath(lambda settings: ("Recurrent", settings["width"], settings["layers"], 3), "layers width", **_ENDS),
 }
-TASKS = {
-    "cap": FastPath(_cap, "phi n dim examples noise_var band_step"),
-    "hcg": FastPath(
-        _hcg,
-        "inputs examples class_size test_sizes rows id_pool ood_pool "
-        "train_classes test_classes test_share named_blanks disparity prefix prefix_weight queries",
-        sampling=("iid", "opt-t"),
-        loss_on=("all", "context", "labels", "index", "unindexed"),
-    ),
-}
 
 
-class _Update(NamedTuple):
-    """All the steps that optimiser.h can take. Any other optimiser needs C++ of its own before it gets a row here."""
+class KernelOptimiser(NamedTuple):
+    """The optimiser's settings as the C++ kernel takes them.
 
-    has_moments: bool  # AdamW's step, and otherwise SGD's
-    has_muon: bool  # on the hidden matrices
+    optimiser.h implements AdamW, Muon and SGD. Any other update rule needs C++ code before it gets a row.
+    """
+
+    hyper: Hyper
+    muon_matrices: Sequence[Matrix]  # the matrices that Muon updates in place of AdamW
 
 
-OPTIMISERS = {
-    "adamw": FastPath(_Update(has_moments=True, has_muon=False), "beta1 beta2 eps weight_decay clip"),
-    "muon": FastPath(_Update(has_moments=True, has_muon=True), "beta1 beta2 eps weight_decay clip"),
-    "sgd": FastPath(_Update(has_moments=False, has_muon=False), "beta1 beta2 eps weight_decay clip"),
+def _adamw(cell: Cell) -> KernelOptimiser:
+    hyper = Hyper(
+        one_minus_beta1=1 - cell["beta1"],
+        one_minus_beta2=1 - cell["beta2"],
+        eps=cell["eps"],
+        weight_decay=cell["weight_decay"],
+        clip=cell["clip"],
+        is_sgd=False,
+    )
+    return KernelOptimiser(hyper, muon_matrices=[])
+
+
+def _muon(cell: Cell) -> KernelOptimiser:
+    return _adamw(cell)._replace(muon_matrices=cell.model.hidden_matrices)
+
+
+def _sgd(cell: Cell) -> KernelOptimiser:
+    return KernelOptimiser(Hyper(weight_decay=cell["weight_decay"], clip=cell["clip"], is_sgd=True), muon_matrices=[])
+
+
+OPTIMISERS: dict[str, FastPath[Callable[[Cell], KernelOptimiser]]] = {
+    "adamw": FastPath(_adamw, "beta1 beta2 eps weight_decay clip"),
+    "muon": FastPath(_muon, "beta1 beta2 eps weight_decay clip"),
+    "sgd": FastPath(_sgd, "beta1 beta2 eps weight_decay clip"),
 }
 
 
@@ -166,7 +163,7 @@ class CpuStack(Stack):
     def __init__(self, engine: Engine, cell: Cell, size: int) -> None:
         super().__init__(engine, cell, size)
         self._fused_optimiser = optimiser_path(OPTIMISERS, cell)
-        self._muon = self.model.hidden_matrices if self._fused_optimiser and self._fused_optimiser.has_muon else []
+        self._muon = self._fused_optimiser(cell).muon_matrices if self._fused_optimiser else []
         self._dropout = 0.0 if self.why_no_fast_path(cell) else dict(self.model.settings).get("dropout", 0.0)
         self._can_share = not (
             self.why_no_fast_path(cell) or self._dropout
@@ -219,13 +216,7 @@ class CpuStack(Stack):
         cell, rates = self._cell, self._rates[steps.start % self.block :][: len(steps)]
         if not self._fused_optimiser:
             return torch.stack([self._plain_step(step, rate) for step, rate in zip(steps, rates)])[None]
-        hyper = Hyper(
-            one_minus_beta1=1 - cell["beta1"],
-            one_minus_beta2=1 - cell["beta2"],
-            is_sgd=not self._fused_optimiser.has_moments,
-            **{name: cell[name] for name in ("eps", "weight_decay", "clip")},
-        )
-        batches = self._batches(steps)
+        hyper, batches = self._fused_optimiser(cell).hyper, self._batches(steps)
         losses = self._kernel.train(*self._state, hyper, rates, cell["seed"], steps.start, *batches, self.threads())
         for part, seconds in zip(("forward", "backward", "optimiser"), self._kernel.seconds.tolist()):
             self.seconds[part] += seconds

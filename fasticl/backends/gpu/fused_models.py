@@ -30,6 +30,7 @@ class Body(NamedTuple):
 
     run: Callable[[Cell, torch.dtype, Tensor, Tensor, DropoutCounters | None], Tensor]
     too_large: Callable[[Cell], str | None]
+    is_tuned: bool = False  # whether its kernels have tile sizes to tune
 
 
 def _project(x: Tensor, weight: Tensor) -> Tensor:
@@ -98,7 +99,7 @@ def _too_many_taps(cell: Cell) -> str | None:
 _ENDS = {"read_in": ("plain", "torch"), "read_out": ("plain", "torch")}
 MODELS = {
     "transformer": FastPath(
-        Body(_transformer, lambda cell: checks.unsupported(cell["width"], cell["heads"])),
+        Body(_transformer, lambda cell: checks.unsupported(cell["width"], cell["heads"]), is_tuned=True),
         "layers width heads dropout embed_dropout test_dropout qkv_bias "
         "init_scale embed_std readout_std scale_residuals",
         mlp_ratio=range(1, 65),
@@ -176,7 +177,7 @@ def tune(cell: Cell, engine: Engine, logger: Logger) -> None:
 
     The stack that is timed has one layer, and a number of models that follows from one model's shape.
     """
-    if engine.device != "cuda" or cell["model"] != "transformer" or cell["width"] < _MIN_TUNED_WIDTH:
+    if engine.device != "cuda" or not MODELS[cell["model"]].code.is_tuned or cell["width"] < _MIN_TUNED_WIDTH:
         return
     from fasticl_kernels.gpu import autotune, build
 
@@ -192,11 +193,11 @@ def one_layer_step(cell: Cell, engine: Engine, models: int | None = None) -> Cal
     models = models or max(1, _TUNED_STREAM // math.prod(rows))
     normal = partial(torch.randn, device=engine.device)
     flat, x = (normal(models, one_layer.model.size) / 10).requires_grad_(), normal(models, *rows).requires_grad_()
-    seeds = torch.arange(models, device=engine.device)
+    body, seeds = MODELS[cell["model"]].code, torch.arange(models, device=engine.device)
 
     @torch.enable_grad()
     def step() -> object:
-        out = _transformer(one_layer, engine.dtype, flat, x, DropoutCounters(seeds, seeds.new_zeros(())))
+        out = body.run(one_layer, engine.dtype, flat, x, DropoutCounters(seeds, seeds.new_zeros(())))
         return torch.autograd.grad(out, [x, flat], out.detach())
 
     return step

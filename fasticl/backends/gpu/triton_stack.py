@@ -1,19 +1,18 @@
 """The `triton` back end: `reference`, with a fused model, sampler and optimiser wherever the cell has them."""
 
 import importlib.util
-import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from fasticl.backends.fast_path import FastPath, optimiser_path, task_path, why_no_model_path
+from fasticl.backends.fast_path import optimiser_path, task_path, why_no_model_path
 from fasticl.backends.fused_calls import FusedAttention
 from fasticl.backends.gpu import fused_models
 from fasticl.backends.gpu.fused_optimisers import OPTIMISERS
+from fasticl.backends.gpu.samplers import TASKS
 from fasticl.backends.reference import FlatForward, ReferenceStack
 from fasticl.backends.stack import Engine, FusedSampler, Logger, Samplers
 from fasticl.backends.stacked_evaluation import draw_together, has_sampler
@@ -22,57 +21,9 @@ from fasticl.grid.cell import Cell
 from fasticl.optimisers.base import Optimiser
 from fasticl.stacking.model_spec import Forward
 from fasticl.tasks.evaluation import Chunk
-from fasticl.tasks.hcg import PAPER_TRAIN_CLASSES, training_tables
 from fasticl.tasks.random import Random
-from fasticl_kernels import cap, hcg, random
+from fasticl_kernels import random
 from fasticl_kernels.calls import Call, record_calls
-from fasticl_kernels.hcg_tokens import stack_tables
-from fasticl_kernels.sphere import band_table
-
-
-def _cap(cells: Sequence[Cell]) -> FusedSampler:
-    tasks = [cell.task_arguments for cell in cells]
-    batch, examples, dim = cells[0]["batch"], tasks[0]["examples"], tasks[0]["dim"]
-    tensors = (
-        torch.stack([band_table(dim, 0.0, task["phi"]) for task in tasks]),
-        torch.tensor([0 if task["n"] == math.inf else task["n"] for task in tasks]),
-        torch.tensor([math.sqrt(task["noise_var"]) for task in tasks]),
-    )
-    return FusedSampler(tensors, lambda *arguments: (*cap.cap_batch(*arguments, batch, examples, dim), None))  # type: ignore[call-arg]
-
-
-def _hcg_sizes(cell: Cell) -> tuple[int, int, bool, bool, int]:
-    """With the layout, all that a stack's cells must share. The last is the room for classes in each one's tables."""
-    task: Any = cell.task
-    return (
-        task.inputs,
-        task.examples,
-        task.prefix,
-        task.named_blanks,
-        max(sum(task.train_counts().values()), PAPER_TRAIN_CLASSES),
-    )
-
-
-def _hcg(cells: Sequence[Cell]) -> FusedSampler:
-    batch, (_, examples, prefix, named_blanks, room) = cells[0]["batch"], _hcg_sizes(cells[0])
-
-    def draw(seeds: Tensor, step: Tensor, *tables: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return hcg.hcg_batch(seeds, step, hcg.HcgTables(*tables), batch, examples, prefix, named_blanks=named_blanks)
-
-    each = [training_tables(cell.task, cell["seed"]) for cell in cells]
-    return FusedSampler(stack_tables(each, room), draw)
-
-
-TASKS: dict[str, FastPath[Callable[[Sequence[Cell]], FusedSampler]]] = {
-    "cap": FastPath(_cap, "phi n dim examples noise_var band_step"),
-    "hcg": FastPath(
-        _hcg,
-        "inputs examples class_size test_sizes rows id_pool ood_pool "
-        "train_classes test_classes test_share named_blanks disparity prefix",
-        sampling=("iid", "opt-t"),
-        loss_on=("all", "context", "labels", "index", "unindexed"),
-    ),
-}
 
 
 def interpreting() -> bool:
@@ -103,7 +54,7 @@ class TritonStack(ReferenceStack):
     @classmethod
     def key(cls, cell: Cell) -> tuple[Any, ...]:
         sampler = task_path(TASKS, cell)
-        sizes = _hcg_sizes(cell) if sampler is _hcg else None
+        sizes = sampler.sizes(cell) if sampler else None
         return cls.why_no_fast_path(cell), optimiser_path(OPTIMISERS, cell), sampler, sizes
 
     @classmethod
@@ -142,4 +93,4 @@ class TritonStack(ReferenceStack):
     @classmethod
     def fused_sampler(cls, cells: Sequence[Cell]) -> FusedSampler | None:
         fused = task_path(TASKS, cells[0])
-        return fused(cells) if fused else None
+        return fused.make(cells) if fused else None
