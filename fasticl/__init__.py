@@ -1,7 +1,10 @@
 """Train whole grids of small in-context learners at once, and draw their phase diagrams.
 
-The names in `__all__` are the public API; docs/reference/python.md describes them. Each is imported when first used, so that
-the command line starts without torch.
+Describe a sweep with `Grid`, train it with `train`, and read the results with `Run`. Subclass `Task` to define your own
+task, and use `Recipe` to run an experiment from a TOML file.
+
+The names in `__all__` are the public API, which docs/reference/python.md describes. Each name is imported when it is
+first used, so that the command line starts without loading PyTorch.
 """
 
 import importlib
@@ -30,7 +33,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 
-_HOMES = {
+_MODULE_OF = {
     "Grid": "grid.grid",
     "Prompts": "tasks.prompts",
     "Random": "tasks.random",
@@ -44,15 +47,15 @@ _HOMES = {
     "train": "api.train",
 }
 _ERRORS = ("BackendError", "FasticlError", "RecipeError", "RunFolderError", "SettingsError", "UserCodeError")
-__all__ = sorted([*_ERRORS, "nn", *_HOMES])
+__all__ = sorted([*_ERRORS, "nn", *_MODULE_OF])
 
 
 def __getattr__(name: str) -> Any:
     if name == "nn":
         return importlib.import_module("fasticl.nn")
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'fasticl' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"fasticl.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"fasticl.{_MODULE_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -18,7 +18,7 @@ class RunFolderError(FasticlError):
 
 
 class QueueError(RunFolderError):
-    """Slurm cannot be asked whether a run folder's jobs are still running."""
+    """The state of a run folder's Slurm jobs cannot be queried, so they may still be running."""
 
 
 class UserCodeError(FasticlError):
@@ -33,7 +33,7 @@ class BackendError(FasticlError):
 
 
 class Detached(FasticlError):
-    """The Slurm jobs are submitted, and the caller asked not to wait for them.
+    """Signals that the Slurm jobs are submitted, when the option `detach` says not to wait for them.
 
     This is not a failure, so the command line exits with status 0.
     """

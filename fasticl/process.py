@@ -1,4 +1,4 @@
-"""What a user's code shares with the whole process: the global generators, tracing, and PyTorch's default type."""
+"""Guards the process-wide state that user code can touch: the global generators, tracing, and the default dtype."""
 
 import random
 import threading
@@ -8,12 +8,16 @@ from typing import Any
 
 import numpy as np
 
-GLOBAL_STATE = threading.RLock()  # held by the thread that is using the global generators or PyTorch's switches
+GLOBAL_STATE = threading.RLock()  # held while a thread uses the global generators or changes PyTorch's global modes
 
 
 @contextmanager
 def seeded(seed: int, locked: bool = True) -> Iterator[None]:
-    """A module may draw from PyTorch's, NumPy's or Python's generator, so all are set from the cell, and put back."""
+    """Seeds the global generators of PyTorch, NumPy and Python, and restores their states afterwards.
+
+    All three are seeded because a user-defined module may draw from any of them. Unless `locked` is False, the block
+    holds `GLOBAL_STATE`.
+    """
     import torch
 
     with GLOBAL_STATE if locked else nullcontext():
@@ -34,7 +38,7 @@ def seeded(seed: int, locked: bool = True) -> Iterator[None]:
 
 
 def trace_without_values(function: Callable[..., Any], *arguments: Any) -> Any:
-    """The graph of its ops, on fake tensors: anything that reads a value on the host fails.
+    """Traces a function on fake tensors, and returns the graph of its ops. Reading a tensor's value makes it fail.
 
     Tracing patches `nn.Module.__call__` for the whole process, so no other thread may run a module meanwhile.
     """
@@ -46,7 +50,11 @@ def trace_without_values(function: Callable[..., Any], *arguments: Any) -> Any:
 
 @contextmanager
 def in_float32() -> Iterator[None]:
-    """Around all that runs a task or a model, since a script or a library may have changed PyTorch's default."""
+    """Sets PyTorch's default dtype to float32, and restores it afterwards. It can also be used as a decorator.
+
+    Everything that runs a task or a model needs it, because the user's script or a library may have changed the
+    default.
+    """
     import torch
 
     before = torch.get_default_dtype()

@@ -1,4 +1,4 @@
-"""The commands that read a run folder, or change its cells."""
+"""Defines the commands that work on an existing run folder."""
 
 from pathlib import Path
 from typing import Any
@@ -28,31 +28,54 @@ from fasticl_cli.options import (
 folder_argument = click.argument("folder", metavar="DIR")
 
 
-_chart = grouped("A chart of any table, in place of the usual figures")
-_look = grouped("The chart's look")
+_chart = grouped("Drawing a chart of any table, instead of the standard figures")
+_appearance = grouped("The chart's appearance")
 
 
 @click.command(cls=GroupedCommand)
 @folder_argument
-@click.option("--threshold", metavar="X", help="The loss that divides the phases.  [default: the task's; 0.01 for cap]")
+@click.option(
+    "--threshold",
+    metavar="X",
+    help="The level that separates the phases.  [default: the task's, which is 0.01 for cap]",
+)
 @view_options
-@_chart("--x", metavar="COLUMN", help="Across.")
-@_chart("--y", metavar="COLUMN", help="Up; a list draws several.")
-@_chart("--lines", metavar="COLUMN", help="A line for each of its values. Any other axis gets panels.")
-@_chart("--colour", "--color", metavar="COLUMN", help="A heat map of this, over x and y. It may hold names.")
-@_chart("--each-seed", is_flag=True, help="A line for each seed, in place of their mean.")
-@_chart("--panels", metavar="COLUMN", help="A panel for each of its values.")
-@_chart("--table", metavar="NAME", help="[default: results]")
-@_chart("--where", metavar="KEY=VALUES", multiple=True, help="Only these rows.")
+@_chart("--x", metavar="COLUMN", help="The column on the horizontal axis.")
+@_chart("--y", metavar="COLUMN", help="The column on the vertical axis, or a list of several.")
+@_chart(
+    "--lines",
+    metavar="COLUMN",
+    help="Draw a line for each value of this column. Any other axis that varies gets panels.",
+)
+@_chart(
+    "--colour",
+    "--color",
+    metavar="COLUMN",
+    help="Draw a heat map of this column over x and y. The column may hold numbers or names.",
+)
+@_chart("--each-seed", is_flag=True, help="Draw a line for each seed, instead of their mean.")
+@_chart("--panels", metavar="COLUMN", help="Draw a panel for each value of this column.")
+@_chart("--table", metavar="NAME", help="The table to draw.  [default: results]")
+@_chart(
+    "--where", metavar="KEY=VALUES", multiple=True, help="Draw only the rows with these values. It can be repeated."
+)
 @_chart("--name", metavar="NAME", help="Write NAME.png and NAME.pdf.  [default: chart]")
-@_look("--x-label", metavar="TEXT")
-@_look("--y-label", metavar="TEXT")
-@_look("--log-x", is_flag=True)
-@_look("--log-y/--no-log-y", default=None, help="[default: on, but for an accuracy]")
-@_look("--size", metavar="WIDTHxHEIGHT", help="In inches, like 3.5x2.5.")
-@_look("--caption/--no-caption", default=None, help="The line that names the preset and the models.  [default: on]")
+@_appearance("--x-label", metavar="TEXT", help="The label of the horizontal axis.")
+@_appearance("--y-label", metavar="TEXT", help="The label of the vertical axis.")
+@_appearance("--log-x", is_flag=True, help="Make the horizontal axis logarithmic.")
+@_appearance(
+    "--log-y/--no-log-y",
+    default=None,
+    help="Make the vertical axis logarithmic.  [default: on, except for an accuracy]",
+)
+@_appearance("--size", metavar="WIDTHxHEIGHT", help="The size in inches, such as 3.5x2.5.")
+@_appearance(
+    "--caption/--no-caption", default=None, help="Add a line that names the preset and the models.  [default: on]"
+)
 def plot(folder: str, threshold: Any, along: Any, criterion: Any, best_of: Any, **options: Any) -> None:
-    """Write the tables and figures again, with no training.
+    """Redraw the tables and figures, or draw a chart of any table.
+
+    This never trains a model. The folder remembers --along, --criterion and --best-of until you give them as 'none'.
 
     \b
         fasticl plot DIR --best-of lr --along width
@@ -80,7 +103,10 @@ def plot(folder: str, threshold: Any, along: Any, criterion: Any, best_of: Any, 
 @click.command()
 @folder_argument
 def status(folder: str) -> None:
-    """Show progress, failures and time left, also during a run."""
+    """Show the progress of a run folder, with any failures.
+
+    You can run this while another command trains in the folder. It then also shows the time left.
+    """
     from fasticl.store.folder import Folder
     from fasticl.store.status import read_status
 
@@ -90,31 +116,62 @@ def status(folder: str) -> None:
 @click.command("eval", cls=GroupedCommand)
 @folder_argument
 @click.option(
-    "--name", metavar="NAME", help="Write eval-NAME.csv, and keep other answers.  [default: the probe's, or eval.csv]"
+    "--name",
+    metavar="NAME",
+    help="Write the results to eval-NAME.csv, so that they do not replace those of another evaluation.  "
+    "[default: the probe's name; with no probe, the file is eval.csv]",
 )
-@click.option("--prompts", metavar="N", help="Prompts for each question.  [default: as in the run's tests]")
 @click.option(
-    "--baselines/--no-baselines", default=True, help="Least squares, ridge, dMMSE, Bayes and the in-cap bound."
+    "--prompts",
+    metavar="N",
+    help="The number of test prompts for each evaluation condition.  [default: the run's --test-prompts]",
 )
 @click.option(
-    "--set", "changes", metavar="KEY=VALUES", multiple=True, help="Test under other values of a task's setting."
+    "--baselines/--no-baselines",
+    default=True,
+    help="For a regression task, also evaluate least squares, ridge, dMMSE, Bayes and the in-cap bound.  [default: on]",
 )
-@click.option("--step", metavar="STEPS", help="Ask the snapshots of these steps, log:K or all.  [default: the last]")
-@click.option("--probe", metavar="NAME", help="Measure inside the models: heads, or a probe of your task's.")
-@click.option("--ablate", metavar="HEADS", help="Switch off a head (L1H0), several (L0H0+L1H1), none, or each.")
-@click.option("--remove", is_flag=True, help="Delete the evaluation that --name gives, and ask nothing.")
-@click.option("--task", metavar="FILE:NAME", help="Your own file for the folder's task, in place of its copy.")
-@click.option("--model", metavar="FILE:NAME", help="The same for its models.")
+@click.option(
+    "--set",
+    "changes",
+    metavar="KEY=VALUES",
+    multiple=True,
+    help="Evaluate with these values of a setting of the task. It can be repeated.",
+)
+@click.option(
+    "--step",
+    metavar="STEPS",
+    help="Evaluate the snapshots of these steps: a list, log:K or all.  [default: the last step]",
+)
+@click.option(
+    "--probe",
+    metavar="NAME",
+    help="Run a probe, which measures inside the models: heads, or one that your task defines.",
+)
+@click.option(
+    "--ablate",
+    metavar="HEADS",
+    help="Zero the output of one attention head (L1H0), several (L0H0+L1H1), none, or each in turn (each).",
+)
+@click.option("--remove", is_flag=True, help="Delete the evaluation that --name gives, instead of evaluating.")
+@click.option(
+    "--task", metavar="FILE:NAME", help="Load the user-defined task from this file, instead of the folder's copy."
+)
+@click.option(
+    "--model", metavar="FILE:NAME", help="Load a user-defined model from this file, instead of the folder's copy."
+)
 @trust_option
 @backend_option
 @together(
     *(
-        setting_option(setting, "Questions for the regression tasks (each can be swept)")
+        setting_option(setting, "Evaluation conditions for the regression tasks (each can be swept)")
         for setting in catalog.EVALUATION_SETTINGS
     )
 )
 def evaluate(folder: str, baselines: bool, changes: Any, task: Any, model: Any, trust: bool, **options: Any) -> None:
-    """Ask stored models new questions, beside the baselines.
+    """Evaluate trained models under new conditions.
+
+    The results are printed beside those of any baselines, and written to DIR with a figure.
 
     \b
         fasticl eval DIR --set length=64,128 --step 100,1000
@@ -137,17 +194,19 @@ def evaluate(folder: str, baselines: bool, changes: Any, task: Any, model: Any, 
 @click.command()
 @folder_argument
 def report(folder: str) -> None:
-    """Write report.html: one page to send to a colleague."""
+    """Write report.html, a self-contained page of the results."""
     click.echo(fasticl.Run(folder).report())
 
 
 @click.command(context_settings=OPEN_ENDED)
 @folder_argument
 @click.argument("file")
-@click.option("--step", type=int, help="A snapshot's step.  [default: the last step]")
+@click.option("--step", type=int, help="Use the snapshot of this training step.  [default: the last step]")
 @click.pass_context
 def export(ctx: click.Context, folder: str, file: str, step: int | None) -> None:
-    """Write one cell's weights as safetensors.
+    """Write one cell's weights to a safetensors file.
+
+    Select the cell by giving its settings after FILE.
 
     \b
         fasticl export DIR model.safetensors --phi 90 --n 64
@@ -164,11 +223,13 @@ def export(ctx: click.Context, folder: str, file: str, step: int | None) -> None
 
 @click.command(context_settings=OPEN_ENDED)
 @folder_argument
-@click.option("--step", type=int, help="A snapshot's step.  [default: the last step]")
+@click.option("--step", type=int, help="Use the snapshot of this training step.  [default: the last step]")
 @trust_option
 @click.pass_context
 def attention(ctx: click.Context, folder: str, step: int | None, trust: bool) -> None:
-    """Draw one cell's maps of attention.
+    """Draw one cell's attention maps on a test prompt.
+
+    Select the cell by giving its settings. The figure is written to DIR as attention.png and attention.pdf.
 
     \b
         fasticl attention DIR --phi 90 --n 64
@@ -181,10 +242,13 @@ def attention(ctx: click.Context, folder: str, step: int | None, trust: bool) ->
 
 @click.command(context_settings=OPEN_ENDED)
 @folder_argument
-@click.option("--dry-run", is_flag=True, help="List the cells, and remove none.")
+@click.option("--dry-run", is_flag=True, help="List the selected cells, without removing them.")
 @click.pass_context
 def remove(ctx: click.Context, folder: str, dry_run: bool) -> None:
-    """Take out the cells that have some values. It can be undone.
+    """Remove the cells that have the given settings.
+
+    The cells leave the tables and figures, but their files stay in DIR until `fasticl purge`. `fasticl restore` undoes
+    the removal.
 
     \b
         fasticl remove DIR --lr 0.1,0.3
@@ -206,14 +270,14 @@ def remove(ctx: click.Context, folder: str, dry_run: bool) -> None:
 @click.command()
 @folder_argument
 def restore(folder: str) -> None:
-    """Undo the last remove."""
+    """Restore the cells of the last `fasticl remove`."""
     click.echo(f"Restored {pluralise(fasticl.Run(folder).restore(), 'cell')}.")
 
 
 @click.command()
 @folder_argument
 def purge(folder: str) -> None:
-    """Delete the files of all removed cells, for good."""
+    """Permanently delete the files of all removed cells."""
     click.echo(f"Deleted {pluralise(fasticl.Run(folder).purge(), 'cell')}.")
 
 
@@ -221,6 +285,9 @@ def purge(folder: str) -> None:
 @folder_argument
 @click.argument("others", nargs=-1, required=True)
 def merge(folder: str, others: tuple[str, ...]) -> None:
-    """Copy the cells of other run folders into DIR."""
+    """Copy the cells of other run folders into DIR.
+
+    The folders must have the same task, preset and user-defined code. The OTHERS are not changed.
+    """
     for other in others:
         click.echo(f"Copied {pluralise(fasticl.Run(folder).merge(other), 'cell')} from {other}.")

@@ -1,4 +1,4 @@
-"""The `fasticl` command. Nothing imported here imports torch, so help answers at once."""
+"""Defines the `fasticl` command. Nothing that is imported here loads PyTorch, so that --help is fast."""
 
 import sys
 import warnings
@@ -12,21 +12,21 @@ from fasticl_cli import folders, training
 
 
 class _Commands(click.Group):
-    """Turns what a user can mend into one message, with no traceback."""
+    """The group of commands. It prints warnings, and errors that a user can fix, as messages without a traceback."""
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
                 return super().invoke(ctx)
-        except Detached as news:
-            click.echo(news)
+        except Detached as message:
+            click.echo(message)
         except fasticl.FasticlError as error:
             raise click.ClickException(str(error)) from None
         except MemoryError:
             raise click.ClickException("Out of memory. Lower --workers, --batch, --width or --test-prompts.") from None
         except KeyboardInterrupt:
-            click.echo("\nInterrupted. Nothing is lost: the same command carries on.", err=True)
+            click.echo("\nInterrupted. Nothing is lost: run the same command to resume.", err=True)
             ctx.exit(130)
 
 
@@ -34,14 +34,14 @@ class _Commands(click.Group):
 @click.version_option(fasticl.__version__, prog_name="fasticl")
 def main() -> None:
     """Train whole grids of small in-context learners at once, and draw their phase diagrams."""
-    for stream in (sys.stdout, sys.stderr):  # a console that has no φ gets a question mark, not an exception
+    for stream in (sys.stdout, sys.stderr):  # a console that cannot encode φ then prints "?" instead of failing
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")
 
 
 @main.command()
 def doctor() -> None:
-    """Show what is installed, and check every usable kernel."""
+    """Show what is installed, and check the kernels on this machine."""
     from fasticl.api.doctor import diagnose
 
     healthy = True
@@ -50,7 +50,7 @@ def doctor() -> None:
         healthy &= ok
     if not healthy:
         raise click.ClickException(
-            "A kernel is wrong on this machine. Use --backend reference, and please report this."
+            "A kernel gives wrong results on this machine. Use --backend reference, and please report this."
         )
 
 

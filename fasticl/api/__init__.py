@@ -1,1 +1,1 @@
-"""What `import fasticl` offers. Nothing below this package imports it."""
+"""The public functions and classes that `import fasticl` provides. No other package of the library imports these."""

@@ -1,4 +1,4 @@
-"""What is installed, which back end `auto` picks, and whether each usable kernel is right."""
+"""Implements `fasticl doctor`, which lists what is installed and checks every kernel that this machine can run."""
 
 import platform
 from collections.abc import Iterator
@@ -16,28 +16,32 @@ from fasticl.runs.announce import versions
 from fasticl_kernels.checks import cases_at, check
 
 _PACKAGES = ("fasticl", "torch", "triton", "numpy", "mamba-ssm", "causal-conv1d", "ray", "submitit", "tensorboard")
-_CPU_TOLERANCE = 1e-4  # fp32 rounding is about 1e-6 here, and any wrong term is above 1e-3
+_CPU_TOLERANCE = 1e-4  # fp32 rounding gives an error of about 1e-6 here, and a wrong term gives over 1e-3
 _CPU_CASES = (("cap", "transformer"), ("hcg", "mamba"), ("cap", "lstm"), ("cap", "gru"))
 
 
 def _cpu_error(task: str, model: str) -> float:
-    """The relative error of the gradients' running mean after three steps, each back end drawing its own data."""
+    """Returns the relative error of the `cpu` backend against `reference`, in AdamW's `exp_avg` after three steps.
+
+    Each backend draws its own prompts, so the comparison also checks the sampler.
+    """
     cells = Grid(task, model=model, preset="laptop", steps=3, optimiser="adamw").cells
-    means = []
+    exp_avgs = []
     for backend in ("cpu", "reference"):
         stack = fresh_stack(Engine(backend), cells)
         stack.advance(0, 3)
-        means.append(stack.state(0).exp_avg)
-    return float((means[0] - means[1]).norm() / means[1].norm())
+        exp_avgs.append(stack.state(0).exp_avg)
+    return float((exp_avgs[0] - exp_avgs[1]).norm() / exp_avgs[1].norm())
 
 
-def _verdict(name: str, error: float, tolerance: float) -> tuple[str, bool]:
+def _check_line(name: str, error: float, tolerance: float) -> tuple[str, bool]:
+    """Formats the result of one kernel's check, and returns it with whether the check passed."""
     ok = error <= tolerance
     return f"  {'ok   ' if ok else 'WRONG'} {name:36} error {error:.1e}, tolerance {tolerance:.0e}", ok
 
 
 def diagnose() -> Iterator[tuple[str, bool]]:
-    """Lines to print as they come, each with whether it is free of faults."""
+    """Yields each line of the report as soon as it is known, with False if the line reports a wrong kernel."""
     installed = versions(*_PACKAGES)
     yield "Installed:     " + ", ".join(f"{name} {version}" for name, version in installed.items()), True
     yield "Not installed: " + (", ".join(name for name in _PACKAGES if name not in installed) or "nothing"), True
@@ -46,23 +50,23 @@ def diagnose() -> Iterator[tuple[str, bool]]:
     auto = choose("auto", None)
     yield f"auto picks {auto.path} in {auto.precision}: {auto.why}.", True
 
-    if obstacle := BACKENDS["cpu"].why_unavailable():
-        yield f"cpu kernels: not usable: {obstacle}.", True
+    if reason := BACKENDS["cpu"].why_unavailable():
+        yield f"cpu kernels: not usable: {reason}.", True
     else:
         yield f"cpu kernels ({cpu_stack.describe_builds()}):", True
         for task, model in _CPU_CASES:
             try:
-                yield _verdict(f"{model}, {task} sampler, AdamW", _cpu_error(task, model), _CPU_TOLERANCE)
+                yield _check_line(f"{model}, {task} sampler, AdamW", _cpu_error(task, model), _CPU_TOLERANCE)
             except FasticlError as error:
                 yield f"  WRONG {model}: {error}", False
 
-    if obstacle := BACKENDS["triton"].why_unavailable():
-        yield f"triton kernels: not usable: {obstacle}.", True
+    if reason := BACKENDS["triton"].why_unavailable():
+        yield f"triton kernels: not usable: {reason}.", True
         return
     engine = choose("triton", None)
     yield f"triton kernels ({'interpreted' if engine.device == 'cpu' else 'on the GPU'}):", True
     cases = [case for dtype in dict.fromkeys([engine.dtype, torch.float32]) for case in cases_at(dtype)]
     build_cases(cases, Logger())
     for case in cases:
-        found = check(case, engine.device)
-        yield _verdict(f"{case.name}, {str(case.dtype).removeprefix('torch.')}", found.error, found.tolerance)
+        result = check(case, engine.device)
+        yield _check_line(f"{case.name}, {str(case.dtype).removeprefix('torch.')}", result.error, result.tolerance)

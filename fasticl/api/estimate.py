@@ -1,4 +1,4 @@
-"""`estimate`: what training a grid would cost."""
+"""Defines `estimate`, which predicts the time and memory that training a grid needs."""
 
 import os
 from typing import Any
@@ -9,5 +9,32 @@ from fasticl.runs.options import TrainOptions
 
 
 def estimate(grid: Grid, out: str | os.PathLike[str] | None = None, **options: Any) -> Estimate:
-    """The time and memory that `train` would need here, with the same options."""
+    """Estimates the time and memory that `train` would need on this machine.
+
+    The estimate comes from timing a few real training steps and a small evaluation. Nothing is written to the run
+    folder.
+
+    Args:
+        grid: The cells to train.
+        out: The run folder, as for `train`. It need not exist. Training that it already contains is not counted.
+        **options: The same options as for `train`, such as `backend` and `workers`.
+
+    Returns:
+        A named tuple with the number of `cells` that are not finished, the `seconds` that their training and evaluation
+        would take, and the peak `memory_bytes`.
+
+    Raises:
+        SettingsError: If an option is invalid, or cannot be used with this grid or on this machine.
+        RunFolderError: If the grid cannot be added to the folder `out`.
+        UserCodeError: If a user-defined task or model fails.
+        BackendError: If a kernel does not build, or memory runs out.
+
+    Example:
+        >>> grid = fasticl.Grid(phi=[60, 120], seeds=3, preset="laptop")
+        >>> cost = fasticl.estimate(grid)
+        >>> cost.cells
+        6
+        >>> print(f"about {cost.seconds:.0f} s and {cost.memory_bytes / 1e9:.1f} GB")
+        about ... s and ... GB
+    """
     return estimate_grids([grid], TrainOptions(out, **options))

@@ -1,4 +1,4 @@
-"""`decide` and `reproduce_all`: train only the cells that recipes' claims need."""
+"""Defines `decide` and `reproduce_all`, which train only the cells that recipes' claims need."""
 
 import os
 from pathlib import Path
@@ -16,12 +16,31 @@ from fasticl.recipes.scheduler import RecipeRun, Scheduler, deadline_after, sche
 
 @in_float32()
 def decide(recipe: Recipe, hours: float | None = None, quiet: bool = False) -> list[Verdict]:
-    """Trains only the cells that the claims read, and adds seeds until each is decided or the time is spent."""
+    """Trains only the cells that a recipe's claims need, and adds seeds until each claim is decided.
+
+    This is the Python form of `fasticl reproduce --decide`. It starts with six seeds. It stops working on a claim when
+    the claim holds or fails, when the models do not converge, or when a verdict would need more than 40 seeds.
+
+    Args:
+        recipe: The recipe whose claims to decide. The cells are stored in its run folder.
+        hours: The time limit, which is 8 hours by default. When it is reached, checkpoints are written and the verdicts
+            so far are returned. Call the function again to resume.
+        quiet: Whether to suppress the progress messages.
+
+    Returns:
+        One verdict for each claim, as from `Recipe.verdicts`.
+
+    Raises:
+        SettingsError: If the recipe has no claims or uses `refine`, or if `hours` is invalid.
+        RunFolderError: If the run folder is in use, cannot be written, or does not match the grid.
+        UserCodeError: If a user-defined task or model fails.
+        BackendError: If a kernel does not build, memory runs out, or a Ray or Slurm worker fails.
+    """
     deadline, scheduler = deadline_after(hours), scheduler_for(recipe, quiet)
     scheduler.run(deadline)
     (recipe_run,) = scheduler.recipe_runs
     recipe_run.conclude()
-    return [standing.verdict for standing in recipe_run.claim_progress]
+    return [progress.verdict for progress in recipe_run.claim_progress]
 
 
 @in_float32()
@@ -35,23 +54,49 @@ def reproduce_all(
     quiet: bool = False,
     **overrides: Any,
 ) -> tuple[Path, list[Findings]]:
-    """Each recipe has a run folder under `out`. Returns the page and what it is made from."""
+    """Decides the claims of many built-in recipes, and writes one page with their figures and verdicts.
+
+    This is the Python form of `fasticl reproduce --all`. It works like `decide`, and always takes next the open claim
+    that is cheapest to decide. A cell that several recipes share is trained only once.
+
+    Args:
+        words: A word or phrase, or a list of several. Only the recipes that have one of them in their name or
+            description are run. By default all are run.
+        preset: `"laptop"`, `"small"` or `"paper"`. By default it is the one that suits this machine.
+        out: The folder for the page `results.md` and for each recipe's run folder. The default is `runs/all-PRESET`.
+        hours: The time limit for all the recipes together, which is 8 hours by default. Call the function again to
+            resume.
+        dry_run: Whether only to estimate the cost of each claim. The page is then not written.
+        quiet: Whether to suppress the progress messages.
+        **overrides: Settings and options that replace those of every recipe, as for `Recipe`.
+
+    Returns:
+        The path of the page, and a list with the findings of each recipe. Each item has the name of the `recipe`, its
+        `description`, its `verdicts`, and `seconds_left`, which gives for each claim the estimated time until its next
+        verdict is possible.
+
+    Raises:
+        SettingsError: If a word matches no recipe, or an argument is invalid.
+        RunFolderError: If a run folder is in use, cannot be written, or does not match its recipe.
+        BackendError: If a kernel does not build, memory runs out, or a Ray or Slurm worker fails.
+    """
     deadline, preset = deadline_after(hours), preset or default_preset(overrides.get("backend", "auto"))
     out = Path("runs", f"all-{preset}") if out is None else Path(out).expanduser()
     recipes = [Recipe(name, preset, out=out / name, **overrides) for name in recipes_matching(words)]
     scheduler = Scheduler(recipes, CellCache(sorted(out.glob("*/")), recipes[0].options.precision), quiet)
     findings = {recipe_run: findings_of(scheduler, recipe_run) for recipe_run in scheduler.recipe_runs}
 
-    def keep(recipe_run: RecipeRun, has_ended: bool = False) -> Path:
+    def save(recipe_run: RecipeRun, has_ended: bool = False) -> Path:
+        """Stores one recipe's findings and rewrites the page, so that an interruption loses no verdict."""
         if has_ended or not recipe_run.open:
             recipe_run.conclude()
         findings[recipe_run] = findings_of(scheduler, recipe_run)
         save_findings(recipe_run.folder.path, findings[recipe_run])
         return write_page(out)
 
-    written = out / PAGE
+    page = out / PAGE
     if not dry_run:
-        scheduler.run(deadline, keep)
+        scheduler.run(deadline, save)
         for recipe_run in scheduler.recipe_runs:
-            written = keep(recipe_run, has_ended=True)
-    return written, list(findings.values())
+            page = save(recipe_run, has_ended=True)
+    return page, list(findings.values())

@@ -1,4 +1,4 @@
-"""Training prompts, as a person reads them."""
+"""Defines `sample_prompts`, which formats a grid's training prompts as text."""
 
 import math
 
@@ -12,7 +12,8 @@ from fasticl.tasks.training_set import TrainingSet
 from fasticl_kernels.philox import Stream
 
 
-def _prompts(cell: Cell, count: int, step: int) -> Prompts:
+def _training_prompts(cell: Cell, count: int, step: int) -> Prompts:
+    """Returns at least `count` of the cell's training prompts, starting with the first of that step."""
     if not cell.train_prompts:
         return cell.task.draw(Random(cell["seed"], Stream.TRAIN, range(step, step + 1), count))
     steps = range(step, step + math.ceil(count / cell["batch"]))
@@ -21,13 +22,33 @@ def _prompts(cell: Cell, count: int, step: int) -> Prompts:
 
 @in_float32()
 def sample_prompts(grid: Grid, count: int = 2, step: int = 0) -> str:
-    """The first `count` prompts that each cell sees at a step."""
+    """Formats some of each cell's training prompts as text, so that you can check a task before you train on it.
+
+    This is the Python form of `fasticl sample`.
+
+    Args:
+        grid: The cells whose prompts to show.
+        count: The number of prompts for each cell, from 1 to 10,000.
+        step: The training step whose first prompts to show.
+
+    Returns:
+        The prompts, each under a heading that names its cell.
+
+    Raises:
+        SettingsError: If `count` or `step` is out of range.
+        UserCodeError: If a user-defined task fails.
+
+    Example:
+        >>> print(fasticl.sample_prompts(fasticl.Grid("mqar", preset="laptop"), count=1))
+        seed=0 step=0, prompt 0:
+        ...
+    """
     count = Setting("count", "count", 2, low=1, high=10_000).one(count)
     step = Setting("step", "count", 0, low=0, high=10**8).one(step)
     parts, axes = [], grid.axes
     for cell in grid.cells:
-        prompts, place = _prompts(cell, count, step), format_settings(cell.effective, axes)
+        prompts, label = _training_prompts(cell, count, step), format_settings(cell.effective, axes)
         parts += [
-            f"{place} step={step}, prompt {row}:\n{cell.task.format_prompt(prompts, row)}" for row in range(count)
+            f"{label} step={step}, prompt {row}:\n{cell.task.format_prompt(prompts, row)}" for row in range(count)
         ]
     return "\n\n".join(parts)

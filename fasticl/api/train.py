@@ -1,4 +1,4 @@
-"""`train`: from a grid to a finished run folder."""
+"""Defines `train`, which turns a grid into a finished run folder."""
 
 import os
 from typing import TYPE_CHECKING, Any
@@ -14,17 +14,69 @@ if TYPE_CHECKING:
 def train(
     grid: Grid, out: str | os.PathLike[str] | None = None, *, draw: bool = True, quiet: bool = False, **options: Any
 ) -> "Run":
-    """Trains the cells of `grid` that the folder `out` lacks, writes its tables and figures, and opens it.
+    """Trains a model for every cell of a grid, and writes the results to a run folder.
 
-    The options are those of `fasticl train-grid`. After an interruption, the same call carries on.
+    This is the Python form of `fasticl train-grid`. Cells that the folder already has are not trained again. So you can
+    repeat the call to resume after an interruption, or call it with a wider grid to add cells.
+
+    Args:
+        grid: The cells to train.
+        out: The run folder, which is created if necessary. The default is `runs/TASK-PRESET`.
+        draw: Whether to draw the figures. The tables are always written.
+        quiet: Whether to suppress the progress messages.
+        **options: The options of `fasticl train-grid` that are not settings of the grid. These say where and how to
+            train:
+
+            - `backend` is `"auto"` (the default), `"cpu"`, `"triton"`, `"reference"` or `"plain"`.
+            - `precision` is `"bf16"` or `"fp32"`. Only the `triton` backend on a GPU has bf16, which is its default for
+              built-in models.
+            - `executor` is `"local"` (the default), `"ray"` or `"slurm"`.
+            - `workers` is the number of threads, Ray workers or Slurm jobs.
+            - `slurm` is a dictionary of Slurm options, such as `{"partition": "gpu"}`.
+            - `checkpoint_every` is the number of seconds between checkpoints. The default is 40, and the maximum is 60.
+            - `tensorboard=True` writes training curves to the subfolder `tensorboard`.
+            - `keep_optimiser=True` stores each finished cell's optimiser state, for `Run.continued`.
+            - `trust=True` allows the folder's copy of user-defined code to run, as for `Run`.
+
+            These concern boundaries and tables:
+
+            - `along`, `criterion` and `best_of` have the same meaning as in `Run.plot`.
+            - `refine=True` treats the grid as a coarse one, and adds cells only near the boundary.
+            - `resolution` is the spacing at which `refine` stops, and `budget` is the largest number of cells that it
+              may use.
+
+    Returns:
+        The run folder, opened as a `Run`.
+
+    Raises:
+        SettingsError: If an option is invalid, or cannot be used with this grid or on this machine.
+        RunFolderError: If the folder is in use or cannot be written, or if it was trained with another task, preset or
+            version of your code, or with settings that do not fit the grid's.
+        UserCodeError: If a user-defined task or model fails.
+        BackendError: If a kernel does not build, memory runs out, or a Ray or Slurm worker fails.
+        fasticl.errors.Detached: Once the jobs are submitted, if you passed `slurm={"detach": True}`.
+
+    Example:
+        >>> grid = fasticl.Grid(phi=[60, 120], steps=20, preset="laptop")
+        >>> run = fasticl.train(grid, "demo", quiet=True)
+        >>> run
+        <Run demo: 2 cells, laptop preset>
+        >>> (run.path / "phase-diagram.png").exists()
+        True
+
+        A wider grid trains only the new cell:
+
+        >>> wider = fasticl.Grid(phi=[60, 120, 180], steps=20, preset="laptop")
+        >>> fasticl.train(wider, "demo", draw=False, quiet=True)
+        <Run demo: 3 cells, laptop preset>
     """
     return train_and_open(GridTraining([grid], TrainOptions(out, **options), quiet), draw)
 
 
 def train_and_open(training: GridTraining, draw: bool) -> "Run":
-    """Runs a training, and opens its folder without reading the cells a second time."""
+    """Trains, and returns a `Run` that reuses the results that were just read, instead of reading the cells again."""
     results = training.run(draw)
-    from fasticl.api.run import Run  # not before training, since importing pandas would delay the first step
+    from fasticl.api.run import Run  # imported late, because loading pandas would delay the first step
 
     run = Run(training.folder.path)
     run.data, run.code, run.seconds = results, training.code, training.seconds

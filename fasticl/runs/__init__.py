@@ -1,1 +1,1 @@
-"""What changes a run folder: registering and training grids, merging, removing, warm starts and exports."""
+"""Operations on a whole run folder: registering and training grids, writing outputs, merging, removing, exporting."""

@@ -1,4 +1,4 @@
-"""What a run says before it starts, and what it records of the machine."""
+"""Logs what is about to be trained and how, and describes the machine for run.json."""
 
 import importlib.metadata
 import platform
@@ -21,14 +21,16 @@ from fasticl.store.folder import Folder
 
 
 def versions(*names: str) -> dict[str, str]:
-    """Of Python and of those packages that are installed."""
+    """Returns the versions of Python and of those of the named packages that are installed."""
     installed = [name for name in names if any(importlib.metadata.distributions(name=name))]
     return {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in installed}
 
 
 def _renaming_notes(grids: Sequence[Grid]) -> list[str]:
+    """Returns a note for each setting that has another name because a user-defined class has taken its usual one."""
     return [
-        f"{option_name(argument)} is your own class's. That of {component.name} is {option_name(name)}."
+        f"{option_name(argument)} is a setting of your user-defined class. "
+        f"To set the one of {component.name}, use {option_name(name)}."
         for grid in grids
         for pairing in grid.pairings.values()
         for component, names in ((pairing.task, pairing.task_names), (pairing.model, pairing.model_names))
@@ -37,8 +39,11 @@ def _renaming_notes(grids: Sequence[Grid]) -> list[str]:
     ]
 
 
-def _planted_notes(grids: Sequence[Grid], folder: Folder) -> list[str]:
-    """A folder keeps the default that it was made with, which may not be the preset's."""
+def _planted_head_notes(grids: Sequence[Grid], folder: Folder) -> list[str]:
+    """Returns a note if any new transformer is initialised with a previous-token head.
+
+    An existing folder keeps the default of `first_head` that it was created with, which may differ from the preset's.
+    """
     task, stored = grids[0].task, folder.manifest().defaults.get("transformer", {}) if folder.is_run() else {}
     cells = []
     for grid in grids:
@@ -48,9 +53,10 @@ def _planted_notes(grids: Sequence[Grid], folder: Folder) -> list[str]:
     return [f"The transformer starts with {head}. --first-head random leaves it out."] if head else []
 
 
-def _rising_notes(cells: Sequence[Cell]) -> list[str]:
+def _learning_rate_notes(cells: Sequence[Cell]) -> list[str]:
+    """Returns one note if a warm start with a stored optimiser will raise the learning rate from its last value."""
     return [
-        f"The stored optimiser's last rate was {before:.2g}. "
+        f"The stored optimiser's last learning rate was {before:.2g}. "
         f"It rises to --lr over {pluralise(cell['warmup'], 'step')} (--warmup)."
         for cell in cells
         if cell["schedule"] != "inverse-sqrt" and (before := previous_learning_rate(cell)) < 0.99 * cell["lr"]
@@ -58,26 +64,34 @@ def _rising_notes(cells: Sequence[Cell]) -> list[str]:
 
 
 def announce(grids: Sequence[Grid], options: TrainOptions, log: Callable[[str], None]) -> dict[str, Any]:
-    """Says what will run, refuses what cannot, and describes this machine for run.json."""
-    grid, here = grids[0], options.executor == "local"
+    """Logs the preset, backend and device with any notes, and returns a description of the machine for run.json.
+
+    For local training, it first raises an error if a cell cannot run on the requested backend or does not fit in
+    memory.
+    """
+    grid, is_local = grids[0], options.executor == "local"
     shapes = [group[0] for group in by_shape([cell for one in grids for cell in one.cells])]
-    notes = _renaming_notes(grids) + _planted_notes(grids, folder_for(grid, options.out)) + _rising_notes(shapes)
+    notes = (
+        _renaming_notes(grids)
+        + _planted_head_notes(grids, folder_for(grid, options.out))
+        + _learning_rate_notes(shapes)
+    )
     lacks_muon = any(("optimiser", "muon") in one.corrected for one in grids)
     notes += [note for cell in shapes for note in cell.model.notes("muon" if lacks_muon else cell["optimiser"])]
     used = set()
-    shapes = shapes if here else []  # a cluster's workers choose for themselves
+    shapes = shapes if is_local else []  # a cluster's workers choose their own backends
     for cell, engine in zip(shapes, choose_each(options.backend, options.precision, shapes)):
         check_memory(engine, cell)
         used.add(f"{engine.backend} {engine.precision}")
         if engine.fallback:
             notes.append(f"Using {engine.path}: {engine.why}.")
     gpu = options.backend != "cpu" and not why_no_gpu()
-    if here and gpu and (cards := torch.cuda.device_count()) > 1:
-        notes.append(f"Using one of this machine's {cards} GPUs. --executor ray uses them all.")
-    device = options.executor if not here else torch.cuda.get_device_name() if gpu else f"{cores()} cores"
+    if is_local and gpu and (gpu_count := torch.cuda.device_count()) > 1:
+        notes.append(f"Using one of this machine's {gpu_count} GPUs. --executor ray uses them all.")
+    device = options.executor if not is_local else torch.cuda.get_device_name() if gpu else f"{cores()} cores"
     backends = ", ".join(sorted(used)) or options.backend
     scale = presets.SCALES[grid.preset]
-    log(f"Preset {grid.preset} ({scale}), task {grid.task.name}, back end {backends}, on {device}.")
+    log(f"Preset {grid.preset} ({scale}), task {grid.task.name}, backend {backends}, on {device}.")
     for note in dict.fromkeys(notes):
         log(note)
     packages = versions("fasticl", "torch", "triton", "numpy")

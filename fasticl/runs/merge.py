@@ -1,4 +1,7 @@
-"""Brings the cells of another run folder into one, with their code and their answers."""
+"""Copies the cells of one run folder into another, with their user-defined code and their evaluation results.
+
+Throughout, "ours" is the destination and "theirs" is the source.
+"""
 
 import dataclasses
 import warnings
@@ -15,10 +18,12 @@ from fasticl.store.folder import Folder
 from fasticl.store.manifest import Manifest, StoredCode, built_in_setting
 from fasticl.usercode.source import read_copy
 
-_UNPROBED = {setting.name for setting in catalog.TRAINING} - {"steps"}
+# A model's fingerprint depends on none of these.
+_TRAINING_SETTINGS = {setting.name for setting in catalog.TRAINING} | {"steps"}
 
 
 def _same_code(ours: StoredCode | None, theirs: StoredCode | None) -> bool:
+    """Returns whether two folders have the same code for a task or a model. None stands for a built-in one."""
     if ours is None or theirs is None:
         return ours is theirs
     if ours.migrated or theirs.migrated:
@@ -26,20 +31,21 @@ def _same_code(ours: StoredCode | None, theirs: StoredCode | None) -> bool:
     return ours.copy == theirs.copy or (ours.training, ours.testing) == (theirs.training, theirs.testing)
 
 
-def _probes(manifest: Manifest) -> dict[Hashable, Fingerprint]:
-    """By the part of the code, and the settings that its numbers depend on."""
-    of_task = {"steps", *manifest.task_code.settings} if manifest.task_code else set()
-    probes: dict[Hashable, Fingerprint] = {}
+def _fingerprints(manifest: Manifest) -> dict[Hashable, Fingerprint]:
+    """Returns the cells' fingerprints, keyed by the part of the code and by the settings that its numbers depend on."""
+    task_settings = {"steps", *manifest.task_code.settings} if manifest.task_code else set()
+    fingerprints: dict[Hashable, Fingerprint] = {}
     for cell_id, cell in manifest.cells.items():
-        for part, sketch in cell.fingerprint.items():
+        for part, fingerprint in cell.fingerprint.items():
             settings = manifest.effective(cell_id)
-            names = settings.keys() - _UNPROBED - {"steps"} if part == "model" else settings.keys() & of_task
-            probes[part, frozenset((name, settings[name]) for name in names)] = sketch
-    return probes
+            names = settings.keys() - _TRAINING_SETTINGS if part == "model" else settings.keys() & task_settings
+            fingerprints[part, frozenset((name, settings[name]) for name in names)] = fingerprint
+    return fingerprints
 
 
-def _conflict(ours: Manifest, theirs: Manifest) -> str | None:
-    our_probes, their_probes = _probes(ours), _probes(theirs)
+def _find_conflict(ours: Manifest, theirs: Manifest) -> str | None:
+    """Returns a phrase for the first difference that prevents a merge, or None if the folders can be merged."""
+    our_fingerprints, their_fingerprints = _fingerprints(ours), _fingerprints(theirs)
     agreements = {
         "their tasks": ours.task == theirs.task,
         "their presets": ours.preset == theirs.preset,
@@ -48,15 +54,19 @@ def _conflict(ours: Manifest, theirs: Manifest) -> str | None:
             f"the code of {model}": _same_code(ours.model_code.get(model), theirs.model_code.get(model))
             for model in ours.defaults.keys() & theirs.defaults.keys()
         },
-        "what their code does": all(
-            fingerprints_match(our_probes[key], their_probes[key]) for key in our_probes.keys() & their_probes.keys()
+        "the numbers that their user-defined code computes": all(
+            fingerprints_match(our_fingerprints[key], their_fingerprints[key])
+            for key in our_fingerprints.keys() & their_fingerprints.keys()
         ),
     }
     return next((what for what, agree in agreements.items() if not agree), None)
 
 
-def _take_models(folder: Folder, ours: Manifest, source: Folder, theirs: Manifest) -> None:
-    """A setting that is newer than one of the folders has its catalog default there."""
+def _merge_models(folder: Folder, ours: Manifest, source: Folder, theirs: Manifest) -> None:
+    """Adds the source's models to our manifest with their defaults, and copies the code of user-defined ones.
+
+    If a built-in setting is newer than one of the folders, that folder's manifest gets the catalog's default for it.
+    """
     for model, defaults in theirs.defaults.items():
         names = defaults.keys() ^ ours.defaults.setdefault(model, defaults).keys()
         newer = {name: setting.default for name in names if (setting := built_in_setting(name))}
@@ -69,7 +79,11 @@ def _take_models(folder: Folder, ours: Manifest, source: Folder, theirs: Manifes
 def copy_cell(
     folder: Folder, cell_id: str, source: Folder, their_id: str, snapshots: list[int], versions: dict[str, str]
 ) -> bool:
-    """Only if it is further on there. `versions` has this folder's name for the tests that are current there."""
+    """Copies a cell and its snapshots if its training has gone further in `source`, and returns whether it did.
+
+    `versions` maps the source's current `tests_version` to this folder's. Evaluation results of any other version are
+    marked as out of date.
+    """
     (_, _, new, arrays, damage), old = source.read(their_id), folder.read(cell_id).record
     if damage:
         warnings.warn(f"{damage}, so its cell is not copied.", stacklevel=2)
@@ -82,36 +96,43 @@ def copy_cell(
         if snapshot.untouched not in ("", new.untouched):
             folder.store_frozen_tensors(source.read_frozen_tensors(snapshot))
         write_cell(folder.snapshot(cell_id, step), dataclasses.replace(snapshot, id=cell_id), weights)
-    tests = [test | {"version": versions.get(test.get("version", ""), "other")} for test in new.tests]
-    write_cell(folder.cell(cell_id), dataclasses.replace(new, id=cell_id, tests=tests), arrays)
+    evaluations = [one | {"version": versions.get(one.get("version", ""), "other")} for one in new.tests]
+    write_cell(folder.cell(cell_id), dataclasses.replace(new, id=cell_id, tests=evaluations), arrays)
     return True
 
 
-def _copy_answers(folder: Folder, source: Folder, copied: dict[str, str], versions: dict[str, str]) -> None:
-    """Those to the same questions, or to questions that this folder has not been asked."""
+def _copy_evaluations(folder: Folder, source: Folder, copied: dict[str, str], versions: dict[str, str]) -> None:
+    """Copies the stored `fasticl eval` results of the copied cells. `copied` maps their ids in `source` to ours.
+
+    An evaluation is skipped if this folder has one of the same name with other options, or if the versions differ. The
+    rows of a user-defined probe are never copied, so that the probe is run again.
+    """
     with folder.outputs():
-        every = folder.evaluations()
+        stored = folder.evaluations()
         for name, theirs in source.evaluations().items():
             version = versions.get(theirs.tests_version)
-            ours = every.get(name, StoredEvaluation(theirs.options, version or "", theirs.keys, recipe=theirs.recipe))
-            if (ours.options, ours.tests_version) == (theirs.options, version) and (ours.options or name not in every):
+            ours = stored.get(name, StoredEvaluation(theirs.options, version or "", theirs.keys, recipe=theirs.recipe))
+            if (ours.options, ours.tests_version) == (theirs.options, version) and (ours.options or name not in stored):
                 rows = {} if theirs.has_users_probe else theirs.by_cell
-                ours.by_cell |= {copied[cell_id]: own for cell_id, own in rows.items() if cell_id in copied}
+                ours.by_cell |= {copied[cell_id]: columns for cell_id, columns in rows.items() if cell_id in copied}
                 folder.write_evaluation(name, ours)
 
 
 def merge(folder: Folder, source: Folder) -> int:
-    """A cell that both have comes from the one where it is further on. Returns how many were copied."""
+    """Copies the cells of `source` into `folder`, and returns how many were copied.
+
+    If both folders have a cell, the copy whose training has gone further is kept.
+    """
     ours, theirs = folder.manifest(), source.manifest()
-    if conflict := _conflict(ours, theirs):
+    if conflict := _find_conflict(ours, theirs):
         raise RunFolderError(f"{folder.path} and {source.path} differ in {conflict}, so they cannot be merged.")
-    _take_models(folder, ours, source, theirs)
-    our_roll, their_roll, new_ids = CellRegistry(folder, ours), CellRegistry(source, theirs), {}
+    _merge_models(folder, ours, source, theirs)
+    our_registry, their_registry, new_ids = CellRegistry(folder, ours), CellRegistry(source, theirs), {}
     for their_id in theirs.cell_ids:
         cell = theirs.cells[their_id]
         entry = ours.entry(theirs.settings(their_id), cell.inactive, cell.origin)
-        entry.precision, entry.fingerprint = their_roll.precision_of(their_id), cell.fingerprint
-        new_ids[their_id] = our_roll.add(entry, their_id)
+        entry.precision, entry.fingerprint = their_registry.precision_of(their_id), cell.fingerprint
+        new_ids[their_id] = our_registry.add(entry, their_id)
     ours.follows, ours.variants = theirs.follows | ours.follows, theirs.variants | ours.variants
     ours.add_commands(theirs.commands)
     unfinished = [cell.id for cell in folder.survey(new_ids.values()) if cell.needs_training]
@@ -119,5 +140,5 @@ def merge(folder: Folder, source: Folder) -> int:
 
     versions, snapshots = {theirs.tests_version: ours.tests_version}, source.snapshot_steps()
     copied = {old: new for old, new in new_ids.items() if copy_cell(folder, new, source, old, snapshots[old], versions)}
-    _copy_answers(folder, source, copied, versions)
+    _copy_evaluations(folder, source, copied, versions)
     return len(copied)

@@ -1,4 +1,4 @@
-"""The options of `train` and `train-grid` that say how to run, not what."""
+"""Validates the options of `train` and `evaluate` that are not settings of a cell."""
 
 import dataclasses
 import os
@@ -28,7 +28,10 @@ _SETTINGS = (
 
 @dataclass
 class TrainOptions:
-    """Values may be given as text, and are read as on the command line."""
+    """The options that say how and where to train a grid, which `fasticl.train` documents.
+
+    A value may be given as text, which is parsed as on the command line.
+    """
 
     out: str | os.PathLike[str] | None = None
     backend: str = "auto"
@@ -56,7 +59,7 @@ class TrainOptions:
         if isinstance(self.out, str) and not self.out.strip():
             raise SettingsError("--out is empty. Name a folder, or leave it out.")
         if not isinstance(self.slurm, dict | None):
-            raise SettingsError("'slurm' must be a table.")
+            raise SettingsError("'slurm' must be a dictionary (in TOML, a table) of Slurm options.")
         if self.budget is not None and not self.refine:
             raise SettingsError("--budget needs --refine.")
         if self.resolution is not None and not self.refine:
@@ -64,10 +67,11 @@ class TrainOptions:
 
     @property
     def view(self) -> dict[str, Any]:
+        """The options that say how the results are presented, as arguments of `changed_view`."""
         return {"along": self.along, "criterion": self.criterion, "best_of": self.best_of}
 
     def command_line(self) -> list[str]:
-        """Those that bear on the cells and the tables, as on the command line."""
+        """Returns the options that affect the cells or the tables, as command-line words to record in run.json."""
         words = [option_name(name) for name in ("refine", "keep_optimiser") if getattr(self, name)]
         for name in ("resolution", "budget", *self.view, "backend", "precision"):
             if getattr(self, name) not in (None, "auto"):
@@ -75,37 +79,41 @@ class TrainOptions:
         return words
 
 
-RUN_OPTIONS = tuple(
-    field.name for field in dataclasses.fields(TrainOptions) if field.name != "trust"
-)  # no file gives it
+# The options that a recipe file may set. `trust` is left out, because a file must not approve code for its reader.
+RUN_OPTIONS = tuple(field.name for field in dataclasses.fields(TrainOptions) if field.name != "trust")
 
 
 def folder_for(grid: Grid, out: str | os.PathLike[str] | None) -> Folder:
-    """By default the same for the same task and preset, so that a command that is run again carries on."""
+    """Returns the run folder for a grid.
+
+    The default depends only on the task and the preset, so that repeating a command resumes it.
+    """
     if not isinstance(grid, Grid):
         raise SettingsError(
-            f"This takes one fasticl.Grid, not a {type(grid).__name__}. Train several in turn, to one folder."
+            f"Expected one fasticl.Grid, not a {type(grid).__name__}. To train several grids, call train on each "
+            "with the same folder."
         )
     if out is None and grid.cells[0].origin:
-        raise SettingsError("--from needs --out, another folder for the new cells.")
+        raise SettingsError("--from needs --out, to name another folder for the new cells.")
     return Folder(os.path.join("runs", f"{grid.task.name}-{grid.preset}") if out is None else out)
 
 
 def to_json_value(value: Any) -> Any:
-    """As JSON can hold it."""
+    """Converts arrays, tensors, tuples and ranges to lists or Python numbers, also inside dictionaries and lists."""
     if isinstance(value, dict):
         return {key: to_json_value(item) for key, item in value.items()}
     value = value.tolist() if hasattr(value, "tolist") else value
     return [to_json_value(item) for item in value] if isinstance(value, list | tuple | range) else value
 
 
-def eval_options(
-    name: str | None = None, prompts: Any = None, baselines: Any = True, **questions: Any
-) -> dict[str, Any]:
-    """`baselines` is a switch, for all or none, or a list of names. A probe's table is named after it."""
-    name = str(questions.get("probe") or "eval").strip() if name is None else name
+def eval_options(name: str | None = None, prompts: Any = None, baselines: Any = True, **options: Any) -> dict[str, Any]:
+    """Returns the options of an evaluation in the form in which a run folder stores them.
+
+    `baselines` is a list of names, or a switch for all or none. `name` defaults to the probe's name, or else to 'eval'.
+    """
+    name = str(options.get("probe") or "eval").strip() if name is None else name
     if isinstance(baselines, list | tuple):
         names = Setting("baselines", "choice", "", choices=catalog.BASELINES).values(baselines) if baselines else ()
     else:
         names = catalog.BASELINES if Setting("baselines", "switch", True).one(baselines or False) else ()
-    return to_json_value({"name": name, "prompts": prompts, "baselines": names, **questions})
+    return to_json_value({"name": name, "prompts": prompts, "baselines": names, **options})

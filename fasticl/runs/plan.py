@@ -1,4 +1,8 @@
-"""A run folder as it would be with all of some grids' cells listed. Those that it lacks then count as missing."""
+"""Shows a run folder as it would be with some grids' cells registered, without writing anything.
+
+Planned cells that the folder does not have appear in the results as unfinished. Estimates, the validation of recipes
+and verdicts all start from such a plan.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,16 +22,21 @@ if TYPE_CHECKING:
 
 
 class Plan(NamedTuple):
-    results: "Results"  # about these cells alone
-    cells: dict[str, Cell]  # by their ids there
+    """The cells of some grids, and the results that a run folder has for them."""
+
+    results: "Results"  # restricted to the planned cells
+    cells: dict[str, Cell]  # by their ids in the folder
 
     def cells_at(self, cell_indices: Iterable[int]) -> list[Cell]:
-        """By their places in the table of cells."""
+        """Returns the cells with these indices in the table of cells."""
         return [self.cells[self.results.cell_ids[cell_index]] for cell_index in cell_indices]
 
 
 def variant_settings(names: Sequence[str], groups: Sequence[Sequence[Cell]]) -> dict[str, Settings]:
-    """By each variant's name, all the settings that its cells share. So no other cell is taken for one of them."""
+    """Maps the name of each variant of a recipe to the settings that all of its cells share.
+
+    Every shared setting but the seed is recorded, so that no other cell of the folder is mistaken for one of a variant.
+    """
     return {
         name: {
             setting: value
@@ -41,27 +50,30 @@ def variant_settings(names: Sequence[str], groups: Sequence[Sequence[Cell]]) -> 
 def plan_in(
     folder: Folder, manifest: Manifest, view: View, grids: Sequence[Grid], variants: list[str], precision: str | None
 ) -> Plan:
-    """It changes the manifest, in memory."""
+    """Returns the plan for these grids, and adds their cells to `manifest` in memory."""
     from fasticl.results.results import Results
 
     groups = cells_in_folder(manifest, grids)
-    entered = CellRegistry(folder, manifest).add_cells((cell for cells in groups for cell in cells), precision)
+    registered = CellRegistry(folder, manifest).add_cells((cell for cells in groups for cell in cells), precision)
     manifest.follows |= {name: rule for grid in grids for name, rule in grid.follows.items()}
     manifest.variants = variant_settings(variants, groups)
-    cells = {cell.id: cell for cell in entered}
+    cells = {cell.id: cell for cell in registered}
     return Plan(Results(folder, view, cells, manifest), cells)
 
 
 def plan_training(grids: Sequence[Grid], options: TrainOptions, variants: list[str]) -> Plan:
-    """For the folder that the options name, which need not exist. Nothing is written."""
+    """Returns the plan for training these grids in the folder that the options name, which need not exist."""
     folder = folder_for(grids[0], options.out)
     code = FolderCode(folder, [(part.role, part) for part in components_of(grids)], options.trust)
     manifest, _ = register_grids(folder, grids, code)
     return plan_in(folder, manifest, view_for(folder, grids, options)[0], grids, variants, options.precision)
 
 
-def on_the_same_lines(plan: Plan) -> "Results":
-    """--refine picks its own values on one axis, so this has the stored cells that differ from a plan's only there."""
+def with_refined_cells(plan: Plan) -> "Results":
+    """Returns the results of the stored cells that match a planned cell in every setting but the refined axis.
+
+    --refine chooses its own values on that axis, so the cells that it trains are not all in the plan.
+    """
     from fasticl.results.results import Results
 
     results, manifest = plan.results, plan.results.manifest

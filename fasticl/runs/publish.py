@@ -1,4 +1,4 @@
-"""Writes a folder's tables, figures and report together, so that none of them disagrees with another."""
+"""Writes a run folder's tables, figures and report together, so that they always agree with each other."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +14,7 @@ from fasticl.store.view import View
 
 
 def _tables(results: Results) -> Iterator[Table]:
-    """One at a time, since a large grid's are large."""
+    """Yields the tables that are written as CSV files, one at a time because those of a large grid are large."""
     names = ["cells", *results.gathered.tables]
     names += ["phases"] if results.schema.phases else []
     names += ["boundary"] if results.criteria and results.along else []
@@ -26,23 +26,26 @@ def _tables(results: Results) -> Iterator[Table]:
             warnings.warn(f"boundary.csv has no rows: a boundary along {results.along[0]} needs {need}.", stacklevel=2)
         yield table
     yield from (table for table in map(results.table, ("diverged", "unsettled")) if len(table.frame))
-    for name, answers in results.evaluations.items():
-        if count := len(results.unevaluated(answers)):
-            fix = "The next train-grid asks them." if answers.options else "Run its `fasticl eval` again."
+    for name, evaluation in results.evaluations.items():
+        if count := len(results.unevaluated(evaluation)):
+            fix = "The next train-grid evaluates them." if evaluation.options else "Run its `fasticl eval` again."
             warnings.warn(f"{name}.csv is not written, since it lacks {count} cells. {fix}", stacklevel=2)
         else:
-            yield from (make() for make in results.evaluation_table_makers(name, answers).values())
+            yield from (make() for make in results.evaluation_table_makers(name, evaluation).values())
 
 
 def _table_files(tables: Iterable[Table]) -> dict[str, bytes]:
     return {f"{table.name}.csv": to_csv(table.frame) for table in tables}
 
 
-def _figure_files(results: Results, draw: bool, about: list[str] | None = None) -> dict[str, bytes]:
-    """With the report, if the folder has one."""
+def _figure_files(results: Results, draw: bool, table_names: list[str] | None = None) -> dict[str, bytes]:
+    """Returns the contents of the figures' files by name, and of report.html if the folder has a report.
+
+    Without `draw`, it returns only the report. With `table_names`, only the charts of those tables are drawn.
+    """
     from fasticl.figures import report, standard, style
 
-    files = style.files_of(standard.draw_all(results, about)) if draw else {}
+    files = style.files_of(standard.draw_all(results, table_names)) if draw else {}
     if results.view.report and not results.convergence_flags.empty:
         files["report.html"] = report.report_page(results, standard.draw_all(results))
     return files
@@ -51,13 +54,17 @@ def _figure_files(results: Results, draw: bool, about: list[str] | None = None) 
 def publish(
     folder: Folder, change: Callable[[Results], View] | None = None, draw: bool = True
 ) -> tuple[Results, list[Path]]:
-    """Returns the folder as it was read, and the files. `change` gives a new view, which is kept if it can be shown."""
+    """Writes the folder's outputs, and returns the results that they were made from and the paths of the files.
+
+    `change` computes a new view from the current results. That view is stored only if the tables and figures can be
+    made with it. Without `draw`, the existing figures are kept as long as the tables are unchanged.
+    """
     with folder.outputs() as outputs:
         results = Results(folder)
         if change is not None:
             results = results.with_view(change(results))
             results.need_cells()
-        figures = _figure_files(results, draw) if draw or results.view.report else {}  # first: they take most memory
+        figures = _figure_files(results, draw) if draw or results.view.report else {}  # first, as they need most memory
         tables = _table_files(_tables(results))
         if draw or not outputs.holds(tables):
             outputs.withdraw()
@@ -65,21 +72,26 @@ def publish(
         return results, outputs.write(tables | figures)
 
 
-def publish_evaluation(folder: Folder, name: str, answers: StoredEvaluation) -> tuple[Results, list[Path]]:
-    """Stores one `eval` of the user's, and writes what that changes. A recipe's of that name gets another."""
+def publish_evaluation(folder: Folder, name: str, evaluation: StoredEvaluation) -> tuple[Results, list[Path]]:
+    """Stores the results of a `fasticl eval`, writes its tables and figures, and returns the same as `publish`.
+
+    If a recipe's evaluation has the same name, that evaluation is renamed.
+    """
     with folder.outputs() as outputs:
-        every, stored = folder.evaluations(), {name: answers}
-        if twins := [other for other in every if other != name and other.lower() == name.lower()]:
-            raise SettingsError(f"Some file systems cannot tell {name} from {twins[0]}. Choose another --name.")
-        if name in every and every[name].recipe:
-            stored = {name_for_recipe(name, every[name].recipe, every): every[name], name: answers}
-        for table, own in stored.items():
-            folder.write_evaluation(table, own)
-        results, about = Results(folder), [*stored, *map(nearest_name, stored)]
-        charts = [chart.get("name") for _, chart in results.stored_charts() if chart.get("table") in about]
-        outputs.withdraw(stems=[*about, *charts])
-        whole = {table: own for table, own in stored.items() if not results.unevaluated(own)}
+        existing, stored = folder.evaluations(), {name: evaluation}
+        if clashes := [other for other in existing if other != name and other.lower() == name.lower()]:
+            raise SettingsError(
+                f"{name} differs from {clashes[0]} only in case, which some file systems ignore. Choose another --name."
+            )
+        if name in existing and existing[name].recipe:
+            stored = {name_for_recipe(name, existing[name].recipe, existing): existing[name], name: evaluation}
+        for table, one in stored.items():
+            folder.write_evaluation(table, one)
+        results, table_names = Results(folder), [*stored, *map(nearest_name, stored)]
+        charts = [chart.get("name") for _, chart in results.stored_charts() if chart.get("table") in table_names]
+        outputs.withdraw(stems=[*table_names, *charts])
+        complete = {table: one for table, one in stored.items() if not results.unevaluated(one)}
         tables = [
-            make() for table, own in whole.items() for make in results.evaluation_table_makers(table, own).values()
+            make() for table, one in complete.items() for make in results.evaluation_table_makers(table, one).values()
         ]
-        return results, outputs.write(_table_files(tables) | _figure_files(results, True, about))
+        return results, outputs.write(_table_files(tables) | _figure_files(results, True, table_names))

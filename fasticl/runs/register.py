@@ -1,4 +1,7 @@
-"""What may be added to a run folder, and under which names. It changes a manifest in memory, and writes nothing."""
+"""Checks that grids may be added to a run folder, and gives their cells ids there.
+
+The functions here change a manifest in memory, and write nothing.
+"""
 
 import dataclasses
 import hashlib
@@ -25,36 +28,40 @@ from fasticl.store.manifest import Manifest, StoredCell, key_of
 
 
 def components_of(grids: Sequence[Grid]) -> list[Component]:
-    """The task, then each model."""
+    """Returns the grids' task, followed by each of their models."""
     models = {name: pairing.model for grid in grids for name, pairing in grid.pairings.items()}
     return [grids[0].task, *models.values()]
 
 
 def register_grids(folder: Folder, grids: Sequence[Grid], code: FolderCode) -> tuple[Manifest, list[tuple[Cell, ...]]]:
-    """The folder's manifest with the grids' code and defaults, and each grid's cells as they are in that folder."""
+    """Checks that the grids fit the folder, and returns its updated manifest and each grid's cells.
+
+    The manifest gains the grids' code and defaults, but not their cells, which `CellRegistry` adds. The cells that are
+    returned use the folder's defaults.
+    """
     task, preset = grids[0].task, grids[0].preset
     schema = Schema.of(task.cls)
     new = Manifest(task=task.name, preset=preset, schema=schema, fits_short_runs=True)
     manifest = folder.manifest() if folder.is_run() else new
     if manifest.task != task.name:
-        raise _refusal(folder, f"holds task {manifest.task}, not {task.name}")
+        raise _mismatch_error(folder, f"holds task {manifest.task}, not {task.name}")
     if manifest.preset != preset:
-        raise _refusal(
+        raise _mismatch_error(
             folder, f"holds the {manifest.preset} preset, not {preset}", f", or pass --preset {manifest.preset}"
         )
-    _accept_code(manifest, components_of(grids), code)
+    _register_code(manifest, components_of(grids), code)
     manifest.schema = schema
     cells = cells_in_folder(manifest, grids)
     for cell in (cell for group in cells for cell in group):
-        verified_fingerprint(cell)  # a copy of a user's code that acts differently is refused before it is stored
+        verified_fingerprint(cell)  # fails if the copy of the user's code computes other numbers than the original
     if manifest.cell_ids:
-        _refuse_a_forgotten_option(folder, manifest, grids, [cell for group in cells for cell in group])
+        _check_for_forgotten_options(folder, manifest, grids, [cell for group in cells for cell in group])
     manifest.follows |= {name: rule for grid in grids for name, rule in grid.follows.items()}
     return manifest, cells
 
 
 def cells_in_folder(manifest: Manifest, grids: Sequence[Grid]) -> list[tuple[Cell, ...]]:
-    """Each grid's cells under the manifest's defaults, which gain any model or setting that they lack."""
+    """Returns each grid's cells under the manifest's defaults, after adding any missing model or setting to those."""
     for grid in grids:
         for model, pairing in grid.pairings.items():
             newer = {name: setting.default for name, setting in pairing.settings.items()}
@@ -68,81 +75,88 @@ def cells_in_folder(manifest: Manifest, grids: Sequence[Grid]) -> list[tuple[Cel
     return [merged(grid.cells_under(manifest.defaults, manifest.fits_short_runs), stored) for grid in grids]
 
 
-def _refusal(folder: Folder, cause: str, fix: str = "") -> RunFolderError:
+def _mismatch_error(folder: Folder, cause: str, fix: str = "") -> RunFolderError:
     return RunFolderError(f"{folder.path} {cause}. Choose another --out folder{fix}.")
 
 
-def _accept_code(manifest: Manifest, components: list[Component], code: FolderCode) -> None:
-    """Refuses code that would train the stored cells otherwise. Other tests get a new version."""
+def _register_code(manifest: Manifest, components: list[Component], code: FolderCode) -> None:
+    """Records the user-defined code in the manifest, and raises if it would train the stored cells differently.
+
+    If only the task's evaluation has changed, the manifest gets a new `tests_version`, so the cells are evaluated
+    again.
+    """
     task, *models = components
     if not (task.code or any(model.code for model in models)):
         return
-    at_hand = {model.name for model in models} | (manifest.defaults.keys() - manifest.model_code.keys())
-    cells = code.cells(manifest, [cell_id for cell_id, cell in manifest.cells.items() if cell.model in at_hand])
+    loadable = {model.name for model in models} | (manifest.defaults.keys() - manifest.model_code.keys())
+    cells = code.cells(manifest, [cell_id for cell_id, cell in manifest.cells.items() if cell.model in loadable])
     if task.code and (manifest.task_code is None or code.evaluation_changed(manifest, cells)):
         cells = code.cells(manifest, manifest.cells)
-        manifest.tests_version = hashlib.sha256(f"{manifest.tests_version} {task.code.testing}".encode()).hexdigest()[
-            :8
-        ]
+        history = f"{manifest.tests_version} {task.code.testing}"
+        manifest.tests_version = hashlib.sha256(history.encode()).hexdigest()[:8]
     for cell in cells:
         manifest.cells[cell.id].fingerprint = verified_fingerprint(cell)
     manifest.task_code = stored_code(task)
     manifest.model_code |= {model.name: stored for model in models if (stored := stored_code(model))}
 
 
-def _values(cells: Iterable[Settings]) -> dict[tuple[str, str], set[Any]]:
-    """By model and setting. The models themselves are under no model."""
+def _values_by_setting(cells: Iterable[Settings]) -> dict[tuple[str, str], set[Any]]:
+    """Maps each (model, setting) to the values that it has in these cells. The models are under ("", "model")."""
     values = defaultdict(set)
     for model, name, value in {(cell["model"], name, value) for cell in cells for name, value in cell.items()}:
         values["" if name == "model" else model, name].add(value)
     return values
 
 
-def _refuse_a_forgotten_option(folder: Folder, manifest: Manifest, grids: Sequence[Grid], cells: list[Cell]) -> None:
-    """A new axis must pass through the old cells. Otherwise a forgotten option would quietly train a second grid."""
+def _check_for_forgotten_options(folder: Folder, manifest: Manifest, grids: Sequence[Grid], cells: list[Cell]) -> None:
+    """Raises if the new cells share no value with the stored cells in a setting that is not yet an axis.
+
+    Without this check, forgetting an option would silently train a second grid in the same folder.
+    """
     if all(bool(manifest.cells[cell_id].origin) != bool(cells[0].origin) for cell_id in manifest.cell_ids):
-        raise _refusal(folder, "holds cells that started from other weights")
+        raise _mismatch_error(folder, "holds cells that started from other weights")
     rules = {name: rule for grid in grids for name, rule in grid.follows.items()}
     stored = [manifest.effective(cell_id) for cell_id in manifest.cell_ids]
     axes, dependents = find_columns(stored, manifest.schema.axes, manifest.follows)
-    old, new = _values(stored), _values(cell.effective for cell in cells)
+    old, new = _values_by_setting(stored), _values_by_setting(cell.effective for cell in cells)
     for model, name in sorted(old.keys() & new.keys()):
         is_adjusted = name in (*FITTED, *dependents) or any(name in dict(grid.corrected.keys()) for grid in grids)
-        goes_with_another = any(old[model, other] != new[model, other] for other in DECIDED_BY.get(name, ()))
-        if name in rules or name in axes or (is_adjusted and goes_with_another):
+        follows_a_change = any(old[model, other] != new[model, other] for other in DECIDED_BY.get(name, ()))
+        if name in rules or name in axes or (is_adjusted and follows_a_change):
             continue
         if name in dependents and name in manifest.follows and not any(name in grid.sweeps for grid in grids):
-            raise _refusal(
-                folder, f"was trained with {option_name(name)} {manifest.follows[name]}", ", or give the same"
+            raise _mismatch_error(
+                folder, f"was trained with {option_name(name)} {manifest.follows[name]}", ", or pass that option again"
             )
         if not old[model, name] & new[model, name]:
-            was, asked = (
+            stored_text, given_text = (
                 ",".join(sorted(format_value(value) or "''" for value in side[model, name])) for side in (old, new)
             )
             can_sweep = name not in ("snapshots", *catalog.THOROUGHNESS)
-            both = f", or sweep both with {option_name(name)} {was},{asked}" if can_sweep else ""
-            raise _refusal(
+            both = f", or sweep both with {option_name(name)} {stored_text},{given_text}" if can_sweep else ""
+            raise _mismatch_error(
                 folder,
-                f"was trained with {option_name(name)} {was}, not {asked}",
-                f", pass {option_name(name)} {was}{both}",
+                f"was trained with {option_name(name)} {stored_text}, not {given_text}",
+                f", pass {option_name(name)} {stored_text}{both}",
             )
 
 
 class CellRegistry:
-    """Finds a manifest's cells by their settings, and adds those that it lacks."""
+    """Finds a manifest's cells by their settings, and adds the ones that are missing."""
 
     def __init__(self, folder: Folder, manifest: Manifest) -> None:
         self._folder, self._manifest = folder, manifest
         self._index: dict[Hashable, list[str]] = manifest.index()
 
     def precision_of(self, cell_id: str) -> str:
+        """Returns the precision that the cell was trained in, or else the one that was requested, or else ""."""
         record = self._folder.record(cell_id)
         return record.precision if record else self._manifest.cells[cell_id].precision
 
     def find(self, entry: StoredCell) -> str | None:
-        """Where no precision is asked for, any will do."""
+        """Returns the id of the matching cell, or None. An entry with no precision matches a cell of any precision."""
         found = self._index.get(key_of(entry), [])
-        if not found and entry.origin:  # the folder may know the origin by its id alone
+        if not found and entry.origin:  # the folder may have stored only the id of the origin, with no history
             by_id = msgspec.structs.replace(entry, origin=msgspec.structs.replace(entry.origin, history=[]))
             found = self._index.get(key_of(by_id), [])
         if not entry.precision:
@@ -151,6 +165,7 @@ class CellRegistry:
         return by_precision.get(entry.precision) or by_precision.get("")
 
     def add(self, entry: StoredCell, wanted_id: str) -> str:
+        """Adds the entry unless the manifest has it, and returns its id. A new one gets `wanted_id` if it is free."""
         cell_id = self.find(entry)
         if cell_id is None:
             cell_id = self._manifest.free_id(wanted_id)
@@ -163,11 +178,11 @@ class CellRegistry:
         return cell_id
 
     def add_cells(self, cells: Iterable[Cell], precision: str | None) -> list[Cell]:
-        """The same cells, under the ids that they have in the folder."""
-        entered = []
+        """Adds the cells that are missing, and returns all the distinct cells with their ids in the folder."""
+        registered = []
         for cell in distinct(cells):
             entry = self._manifest.entry(cell.settings, cell.inactive, cell.origin)
             entry.precision, entry.fingerprint = precision or "", verified_fingerprint(cell)
             cell_id = self.add(entry, cell.id)
-            entered.append(cell if cell_id == cell.id else dataclasses.replace(cell, id=cell_id))
-        return entered
+            registered.append(cell if cell_id == cell.id else dataclasses.replace(cell, id=cell_id))
+        return registered

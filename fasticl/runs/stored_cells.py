@@ -1,4 +1,4 @@
-"""Picks stored cells by their values, and brings one back as an nn.Module or as a file of named weights."""
+"""Selects stored cells by their settings, and loads one as an `nn.Module` or exports its weights."""
 
 import json
 import math
@@ -28,11 +28,11 @@ if TYPE_CHECKING:
 
 
 class NoMatchError(SettingsError):
-    """No cell has the values that a filter gives."""
+    """No cell has the requested settings."""
 
 
 def matching(cells: pd.DataFrame, where: Mapping[str, Any]) -> pd.DataFrame:
-    """The rows with these values. A value may be a list, or a sweep as on the command line."""
+    """Returns the rows of `cells` with these settings. A value may be a list, or a sweep as on the command line."""
     where = catalog.canonical(where, cells.columns)
     reject_unknown(where, list(cells.columns), "The cells have no setting")
     for name, given in where.items():
@@ -40,32 +40,35 @@ def matching(cells: pd.DataFrame, where: Mapping[str, Any]) -> pd.DataFrame:
         cells = cells[cells[name].isin(picked(values, name, given))]
         if cells.empty:
             raise NoMatchError(
-                f"No cell has {format_settings(where)}. Choose {name} from: {', '.join(map(format_value, values[:30]))}."
+                f"No cell has {format_settings(where)}. "
+                f"Choose {name} from: {', '.join(map(format_value, values[:30]))}."
             )
     return cells
 
 
 def matching_best(results: Results, where: Mapping[str, Any]) -> pd.DataFrame:
-    """Among the best cells, unless `where` names the setting that they are best in."""
-    names_it = results.best_of in catalog.canonical(where, results.cells.frame.columns)
-    return matching((results.all_cells if names_it else results.cells).frame, where)
+    """Like `matching`, but with --best-of it searches only the best cells, unless `where` names that setting."""
+    names_best_of = results.best_of in catalog.canonical(where, results.cells.frame.columns)
+    return matching((results.all_cells if names_best_of else results.cells).frame, where)
 
 
 def pick(results: Results, where: Mapping[str, Any]) -> str:
-    """The id of the one cell with these values."""
+    """Returns the id of the cell with these settings, and raises unless there is exactly one."""
     cells = matching_best(results, where)
     if len(cells) > 1:
-        open_axes = [axis for axis in results.all_cells.axes if cells[axis].nunique(dropna=False) > 1]
-        raise SettingsError(f"{len(cells)} cells match. Pick one by giving {' and '.join(open_axes)}.")
+        varying_axes = [axis for axis in results.all_cells.axes if cells[axis].nunique(dropna=False) > 1]
+        raise SettingsError(f"{len(cells)} cells match. Select one by giving {' and '.join(varying_axes)}.")
     return results.cell_ids[cells.index[0]]
 
 
-def _stored(results: Results, cell_id: str, step: int | None) -> tuple[Record, Arrays]:
+def _read_checkpoint(results: Results, cell_id: str, step: int | None) -> tuple[Record, Arrays]:
+    """Reads the snapshot of a step, or the cell's final file if `step` is None or its last step."""
     is_last = step == results.manifest.settings(cell_id)["steps"]
     return results.folder.read_weights(cell_id, None if is_last else step)
 
 
 def _state_dict(results: Results, record: Record, arrays: Arrays) -> Arrays:
+    """Returns a checkpoint's arrays under the names that they have in the module's `state_dict()`."""
     named = named_pieces(record, arrays["params"]) | with_prefix(
         arrays | results.folder.read_frozen_tensors(record), FIXED
     )
@@ -74,11 +77,11 @@ def _state_dict(results: Results, record: Record, arrays: Arrays) -> Arrays:
 
 @in_float32()
 def load_module(results: Results, code: FolderCode, cell_id: str, step: int | None) -> "nn.Module":
-    """It needs the model's code, and not the task's."""
+    """Rebuilds a cell's module with its stored weights, in eval mode. It does not run the task's code."""
     from fasticl.tasks.prompts import Layout
     from fasticl.training.checkpoint import read_extra_state, read_weights
 
-    manifest, (record, arrays) = results.manifest, _stored(results, cell_id, step)
+    manifest, (record, arrays) = results.manifest, _read_checkpoint(results, cell_id, step)
     component, settings = code.component(manifest, "model", manifest.cells[cell_id].model), manifest.settings(cell_id)
     names = component.names_beside(manifest.task_code.settings if manifest.task_code else ())
     values = tuple(settings.get(name, component.settings[argument].default) for argument, name in names.items())
@@ -93,6 +96,7 @@ def load_module(results: Results, code: FolderCode, cell_id: str, step: int | No
 
 @in_float32()
 def draw_prompts(results: Results, code: FolderCode, cell_id: str, count: int) -> "Prompts":
+    """Draws prompts from the cell's training task, with the random stream of evaluation."""
     from fasticl.tasks.random import Random
     from fasticl_kernels.philox import Stream
 
@@ -109,16 +113,19 @@ def _is_an_export(file: Path) -> bool:
 
 
 def export_weights(results: Results, cell_id: str, step: int | None, file: Path) -> Path:
+    """Writes a cell's weights to a safetensors file. The only file that it overwrites is an earlier export."""
     target = file.expanduser().resolve()
-    is_state = (target.parent / "run.json").exists() and target.suffix in (".json", "")
-    if is_state or (
+    is_run_file = (target.parent / "run.json").exists() and target.suffix in (".json", "")
+    if is_run_file or (
         target.parent.name in ("cells", "snapshots", "untouched", "answers")
         and (target.parents[1] / "run.json").exists()
     ):
-        raise RunFolderError(f"{file} is among a run folder's own files. Export to another, like model.safetensors.")
+        raise RunFolderError(
+            f"{file} is among a run folder's own files. Export to another path, such as model.safetensors."
+        )
     if target.exists() and not _is_an_export(target):
-        raise RunFolderError(f"{file} is there already, and is not an earlier export. Export to another file.")
-    record, arrays = _stored(results, cell_id, step)
+        raise RunFolderError(f"{file} already exists, and is not an earlier export. Export to another file.")
+    record, arrays = _read_checkpoint(results, cell_id, step)
     settings = {
         name: format_value(value) if value in (math.inf, -math.inf) else value
         for name, value in results.manifest.settings(cell_id).items()

@@ -1,4 +1,4 @@
-"""Takes some grids to a finished run folder."""
+"""Trains grids in a run folder: registers their cells, trains and evaluates them, and writes the outputs."""
 
 import importlib
 import threading
@@ -33,12 +33,12 @@ if TYPE_CHECKING:
     from fasticl.results.results import Results
     from fasticl.runs.refine import BoundarySearch
 
-CopyCached = Callable[[Sequence[Cell], Folder], None]  # copies any of the cells that it can into the folder
-_LONG_RUN = 2e13  # in step_cost: about ten minutes of a laptop
+CopyCached = Callable[[Sequence[Cell], Folder], None]  # copies in those of the cells that another folder has trained
+_LONG_RUN = 2e13  # in units of `step_cost`: about ten minutes on a laptop
 
 
 class GridTraining:
-    """One command. Making it refuses what it can, and `run` does the rest."""
+    """One `train-grid` call. The constructor validates the options and logs what will run, and `run` trains."""
 
     @in_float32()
     def __init__(
@@ -48,23 +48,25 @@ class GridTraining:
         self.folder = folder_for(grids[0], options.out)
         self.code = FolderCode(self.folder, [(part.role, part) for part in components_of(grids)], options.trust)
         self.execute = executor_for(options.executor, options.workers, options.slurm or {}, options.tensorboard)
-        self.progress = Progress(self.folder, quiet, meanwhile=_load_tables_and_figures)
+        self.progress = Progress(self.folder, quiet, meanwhile=_import_output_modules)
         self.view, self.axes = view_for(self.folder, grids, options)
         if options.refine:
-            self._searches([grid.cells for grid in grids])
+            self._searches([grid.cells for grid in grids])  # only to validate the options
         self.environment = announce(grids, options, self.progress.log)
 
     def _warn_if_long(self) -> None:
+        """Logs the expected duration of a long local run."""
         is_long = sum(step_cost(cell) * cell["steps"] for grid in self.grids for cell in grid.cells) > _LONG_RUN
-        is_heard = self.options.executor == "local" and not self.quiet
-        if is_long and is_heard and (cost := estimate_grids(self.grids, self.options, self.progress)).cells:
+        is_shown = self.options.executor == "local" and not self.quiet
+        if is_long and is_shown and (cost := estimate_grids(self.grids, self.options, self.progress)).cells:
             self.progress.log(f"This will take about {format_duration(cost.seconds)}. Ctrl-C loses nothing.")
 
     def _searches(self, cells: list[tuple[Cell, ...]]) -> "list[BoundarySearch]":
+        """Returns the boundary search of --refine for each grid, given each grid's coarse cells."""
         from fasticl.runs.refine import BoundarySearch
 
-        usual = [axis for axis in catalog.BOUNDARY_AXES if axis in self.grids[0].task.settings]
-        axis = next(iter([*self.view.along, *usual, *catalog.BOUNDARY_AXES]))
+        default_axes = [axis for axis in catalog.BOUNDARY_AXES if axis in self.grids[0].task.settings]
+        axis = next(iter([*self.view.along, *default_axes, *catalog.BOUNDARY_AXES]))
         limits = self.options.resolution, self.options.budget
         return [
             BoundarySearch(coarse, grid.follows, axis, self.view.best_of, *limits)
@@ -73,40 +75,44 @@ class GridTraining:
 
     @in_float32()
     def run(self, draw: bool) -> "Results":
+        """Trains the cells, writes the outputs, and returns the folder's results. It can be called only once."""
         self._warn_if_long()
         with self.folder.writing():
             cells = self._register()
             with self._writing_tables_if_interrupted():
                 if not self.options.refine:
-                    self._finish([cell for group in cells for cell in group])
-                elif not all([search.run(self._judge) for search in self._searches(cells)]):
+                    self._train_cells([cell for group in cells for cell in group])
+                elif not all([search.run(self._train_and_score) for search in self._searches(cells)]):
                     self.progress.log(
                         f"The budget of {self.options.budget} cells ran out before every boundary was refined."
                     )
-                self._ask()
+                self._run_stored_evaluations()
             del self.manifest, self.registry, self.grids, cells  # a large grid needs their memory for its tables
             return self.write_results(draw)
 
     @in_float32()
-    def run_part(self, cells: Sequence[Cell], planned: Iterable[str], lend: CopyCached, seconds: float) -> list[Cell]:
-        """Trains only these of the `planned` cells, for at most that long, and returns those that are finished.
+    def run_part(
+        self, cells: Sequence[Cell], planned: Iterable[str], copy_cached: CopyCached, seconds: float
+    ) -> list[Cell]:
+        """Trains `cells` for at most `seconds`, and returns the ones that are finished. It writes no tables.
 
-        It writes no tables.
+        `planned` has the ids of all the recipe's cells, including those that this call does not train.
         """
         timer = threading.Timer(max(seconds, 0), self.progress.stop.set)
         with self.folder.writing(), self._writing_tables_if_interrupted():
             self._register(planned)
             timer.start()
             try:
-                cells = self._finish(cells, lend)
+                cells = self._train_cells(cells, copy_cached)
             finally:
                 timer.cancel()
-            self._ask()
+            self._run_stored_evaluations()
             unfinished = steps_taken(cells, self.folder, self.progress)
         return [cell for cell in cells if cell.id not in unfinished]
 
     @contextmanager
     def _writing_tables_if_interrupted(self) -> Iterator[None]:
+        """On Ctrl-C, writes the tables of the cells that are finished, and then re-raises the interrupt."""
         try:
             yield
         except KeyboardInterrupt:
@@ -117,9 +123,11 @@ class GridTraining:
             raise
 
     def _register(self, planned: Iterable[str] = ()) -> list[tuple[Cell, ...]]:
+        """Prepares the manifest and the workers' configuration, stores any user code, and returns each grid's cells."""
         manifest, cells = register_grids(self.folder, self.grids, self.code)
         deciding = {axis for grid in self.grids for name, _ in grid.corrected for axis in DECIDED_BY.get(name, ())}
-        if self.options.refine and deciding.intersection(self.view.along[:1]):  # a line's cells may differ only there
+        if self.options.refine and deciding.intersection(self.view.along[:1]):
+            # The cells of one search may differ only along its axis, so use them as they were given.
             cells = [grid.cells_under(manifest.defaults, manifest.fits_short_runs) for grid in self.grids]
         manifest.add_commands([*grid.options(self.folder.path), *self.options.command_line()] for grid in self.grids)
         manifest.environment = self.environment
@@ -142,40 +150,47 @@ class GridTraining:
         self.view_is_stored = False
         return cells
 
-    def _finish(self, cells: Sequence[Cell], lend: CopyCached | None = None) -> list[Cell]:
-        """Lists the cells in the folder, tests again what needs it, and trains them. Returns them under their ids."""
+    def _train_cells(self, cells: Sequence[Cell], copy_cached: CopyCached | None = None) -> list[Cell]:
+        """Adds the cells to the manifest and trains them, and returns them with the ids that they have in the folder.
+
+        Stored cells whose evaluation results are out of date are evaluated again first.
+        """
         manifest = self.manifest
         cells = self.registry.add_cells(cells, self.options.precision)
         steps = steps_taken(cells, self.folder, self.progress)
         if self.recipe:
             self.recipe.cells = sorted({*self.recipe.cells, *(cell.id for cell in cells)})
         stale = reevaluate.cells_to_reevaluate(self.folder, manifest)
-        to_test = self.code.cells(manifest, stale) if stale else []
+        to_evaluate = self.code.cells(manifest, stale) if stale else []
         view = None if self.view_is_stored or self.view == self.folder.view() else self.view
         self.folder.change(manifest, forgetting=steps, stale=bool(steps or stale or view), view=view)
         self.view_is_stored = True
-        if lend is not None:
-            lend([cell for cell in cells if cell.id in steps], self.folder)
+        if copy_cached is not None:
+            copy_cached([cell for cell in cells if cell.id in steps], self.folder)
             steps = steps_taken(cells, self.folder, self.progress)
-        if to_test:
-            self.progress.log(f"The tests of {manifest.task} may have changed, so its stored models are tested again.")
+        if to_evaluate:
+            self.progress.log(
+                f"The evaluation code of {manifest.task} may have changed, so its stored models are evaluated again."
+            )
             reevaluate.evaluate_again(
-                to_test, self.folder, manifest.tests_version, self.config.backend, self.config.precision
+                to_evaluate, self.folder, manifest.tests_version, self.config.backend, self.config.precision
             )
         complete(cells, steps, self.config, self.progress, self.execute)
         return cells
 
-    def _judge(self, cells: Sequence[Cell]) -> "tuple[Criterion, list[float | None]]":
+    def _train_and_score(self, cells: Sequence[Cell]) -> "tuple[Criterion, list[float | None]]":
+        """Trains the cells of a boundary search, and returns the criterion and each cell's score."""
         from fasticl.results.results import Results
 
-        cell_ids = [cell.id for cell in self._finish(cells)]
+        cell_ids = [cell.id for cell in self._train_cells(cells)]
         results = Results(self.folder, self.view, set(cell_ids))
         results.need_score()
         criterion = next(iter(results.criteria.values()))
         scores = results.scores.reindex(columns=[criterion.score])[criterion.score].rename(results.cell_ids.__getitem__)
         return criterion, [scores.get(cell_id) for cell_id in cell_ids]
 
-    def _ask(self) -> None:
+    def _run_stored_evaluations(self) -> None:
+        """Stores the recipe's evaluations, and runs each of the folder's evaluations on the cells that lack results."""
         from fasticl.evaluation import stored_models
 
         if self.recipe:
@@ -184,6 +199,7 @@ class GridTraining:
 
     @in_float32()
     def write_results(self, draw: bool) -> "Results":
+        """Writes the tables and figures, logs any advice about them, and returns the folder's results."""
         from fasticl.results import advice
         from fasticl.runs.publish import publish
 
@@ -195,14 +211,14 @@ class GridTraining:
                 f"{results.unfinished} cells of earlier commands are not finished, and the tables leave them out."
             )
         if results.criteria and not results.along and len(results.cells.axes) > 1:
-            lines.append("--along AXIS gives boundary.csv, and the diagram's line.")
+            lines.append("Pass --along AXIS to write boundary.csv and draw the boundary on the diagram.")
         for line in lines:
             self.progress.log(line)
         self.seconds = self.progress.seconds | {"tables and figures": time.perf_counter() - began}
         return results
 
 
-def _load_tables_and_figures() -> None:
-    """It takes over a second, so it is done while the kernels compile."""
+def _import_output_modules() -> None:
+    """Imports pandas and matplotlib ahead of their use. This takes over a second, so it runs while kernels compile."""
     for module in ("fasticl.runs.publish", "fasticl.figures.standard", "matplotlib.backends.backend_pdf"):
         importlib.import_module(module)

@@ -1,4 +1,4 @@
-"""The grid whose cells go on from stored ones."""
+"""Builds the grid for `--from` and `Run.continued`, whose cells warm-start from the cells of another run folder."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -22,7 +22,11 @@ from fasticl.store.folder import Folder
 
 
 class ContinuedGrid(Grid):
-    """A setting in which the stored cells differ picks among them. Any other replaces theirs, and may be swept."""
+    """A grid whose cells each start from the weights and the settings of a stored cell.
+
+    A given setting in which the stored cells differ selects among them. Any other given setting replaces the stored
+    value, and may be swept.
+    """
 
     @in_float32()
     def __init__(
@@ -30,7 +34,7 @@ class ContinuedGrid(Grid):
     ) -> None:
         manifest = results.manifest
         self._source, self._where, self._given = results.folder.path.absolute(), where, settings
-        cell_ids, changes = _pick_sources(results, where, settings)
+        cell_ids, changes = _select_sources(results, where, settings)
         sources = code.cells(manifest, cell_ids)
         self.task, self.preset = sources[0].pairing.task, manifest.preset
         self.pairings = {source["model"]: source.pairing for source in sources}
@@ -44,62 +48,71 @@ class ContinuedGrid(Grid):
         rules |= {name: rule for name, rule in inherited.items() if leader_of(rule) in changes}
         sweeps = {model: read_sweeps(changes, pairing.settings) for model, pairing in self.pairings.items()}
         self.sweeps = {name: values for model_sweeps in sweeps.values() for name, values in model_sweeps.items()}
-        self._going_on = [
+        self._pairs = [
             (source, cell)
             for source in sources
-            for cell in _going_on(
+            for cell in _warm_started(
                 source, _origin(results.folder, source, keep_optimiser), sweeps[source["model"]], rules
             )
         ]
-        self._warm_up_is_given = "warmup" in changes
+        self._warmup_is_given = "warmup" in changes
         self._set_cells(self.cells_under(self.defaults, fits=True))
 
     def cells_under(self, defaults: Mapping[str, Settings], fits: bool) -> tuple[Cell, ...]:
-        """No preset has a say in them. A stored warm-up is fitted only to a run that it would outlast."""
+        """Returns the cells, which take their defaults from the stored cells and so ignore `defaults`.
 
-        def is_outlasted(cell: Cell) -> bool:
+        With `fits`, an inherited warm-up is shortened, but only if it is longer than the new run.
+        """
+
+        def warmup_is_too_long(cell: Cell) -> bool:
             warms_up = not cell.first_step or cell["schedule"] != "inverse-sqrt"
-            return fits and warms_up and not self._warm_up_is_given and cell["warmup"] > cell["steps"]
+            return fits and warms_up and not self._warmup_is_given and cell["warmup"] > cell["steps"]
 
         return distinct(
             fitted(cell, source.settings | {"steps": max(source["steps"], source["warmup"])}, ["warmup"])
-            if is_outlasted(cell)
+            if warmup_is_too_long(cell)
             else cell
-            for source, cell in self._going_on
+            for source, cell in self._pairs
         )
 
     def options(self, folder: Path = Path()) -> list[str]:
+        """Returns the command-line words that describe this grid, with the source's path relative to `folder`."""
         pairs = [("--from", os.path.relpath(self._source, folder))]
-        pairs += [("--from-where", f"{name}={_text(value)}") for name, value in self._where.items()]
-        pairs += [(option_name(name), _text(value)) for name, value in self._given.items()]
+        pairs += [("--from-where", f"{name}={_format_values(value)}") for name, value in self._where.items()]
+        pairs += [(option_name(name), _format_values(value)) for name, value in self._given.items()]
         return [word for pair in pairs for word in pair]
 
 
-def _text(value: Any) -> str:
+def _format_values(value: Any) -> str:
     return ",".join(map(format_value, as_list(value)))
 
 
-def _pick_sources(results: Results, where: Settings, settings: Settings) -> tuple[list[str], Settings]:
-    """The ids of the cells to go on from, and the settings that are to change."""
-    among = matching_best(results, where)
-    given = catalog.canonical(settings, among.columns)
+def _select_sources(results: Results, where: Settings, settings: Settings) -> tuple[list[str], Settings]:
+    """Returns the ids of the cells to warm-start from, and those of the given settings that replace stored values."""
+    candidates = matching_best(results, where)
+    given = catalog.canonical(settings, candidates.columns)
     if fixed := given.keys() & {"task", "preset"}:
-        raise SettingsError(f"With --from, {option_name(min(fixed))} is that of the stored run. Leave it out.")
+        raise SettingsError(f"With --from, {option_name(min(fixed))} is taken from the stored run. Leave it out.")
     if "seeds" in given and "seed" not in given:
         given["seed"] = range(catalog.SEEDS.one(given.pop("seeds")))
-    picking = {name: given[name] for name in given if name == "model" or (name in among and among[name].nunique() > 1)}
-    sources = matching_best(results, where | picking) if picking else among
-    for name, wanted in picking.items():
-        if lacking := not_among(sources[name].dropna().unique().tolist(), name, wanted):
+    selectors = {
+        name: given[name]
+        for name in given
+        if name == "model" or (name in candidates and candidates[name].nunique() > 1)
+    }
+    sources = matching_best(results, where | selectors) if selectors else candidates
+    for name, wanted in selectors.items():
+        if missing := not_among(sources[name].dropna().unique().tolist(), name, wanted):
             raise SettingsError(
-                f"The stored cells differ in {name}, so {option_name(name)} picks among them, and none has {lacking[0]}. "
-                f"To change it, pick one value with --from-where {name}=VALUE."
+                f"The stored cells differ in {name}, so {option_name(name)} selects among them, and none has "
+                f"{missing[0]}. To change it, first select one value with --from-where {name}=VALUE."
             )
-    changes = {name: value for name, value in given.items() if name not in picking}
+    changes = {name: value for name, value in given.items() if name not in selectors}
     return [results.cell_ids[index] for index in sources.index], changes
 
 
 def _origin(folder: Folder, source: Cell, keep_optimiser: bool) -> Origin:
+    """Returns the record of earlier training for the cells that warm-start from `source`."""
     record, arrays = folder.read_weights(source.id, None)
     if keep_optimiser and "mean" not in arrays:
         raise RunFolderError(
@@ -107,7 +120,7 @@ def _origin(folder: Folder, source: Cell, keep_optimiser: bool) -> Origin:
             "first run too, in a new folder."
         )
     stage: Settings = source.effective | {"precision": record.precision, "keep_optimiser": keep_optimiser}
-    for name in ("snapshots", *catalog.THOROUGHNESS):  # they leave the weights as they are
+    for name in ("snapshots", *catalog.THOROUGHNESS):  # these settings do not affect the weights
         stage.pop(source.pairing.built_in_names.get(name, ""), None)
     return Origin(
         id=source.id,
@@ -118,13 +131,17 @@ def _origin(folder: Folder, source: Cell, keep_optimiser: bool) -> Origin:
     )
 
 
-def _going_on(source: Cell, origin: Origin, sweeps: dict[str, Any], rules: DerivedSettings) -> Iterator[Cell]:
+def _warm_started(source: Cell, origin: Origin, sweeps: dict[str, Any], rules: DerivedSettings) -> Iterator[Cell]:
+    """Yields the new cells for one stored cell, and raises if one could not load its weights or optimiser state."""
     for cell in expand(source.pairing, source.settings | {"snapshots": ""}, sweeps, rules, origin):
         if cell.model.shapes != source.model.shapes:
             changed = [name for name in cell.settings if cell[name] != source[name] and name != "snapshots"]
             raise SettingsError(
-                f"{format_settings(cell.settings, changed)} changes the model's parameters, so it cannot go on from these."
+                f"{format_settings(cell.settings, changed)} changes the shapes of the model's parameters, so the "
+                "stored weights cannot be loaded. Leave it out, or train from scratch."
             )
         if origin.optimiser_steps and cell["optimiser"] != source["optimiser"]:
-            raise SettingsError("Another --optimiser cannot use the stored state. Leave out --keep-optimiser.")
+            raise SettingsError(
+                "A different --optimiser cannot use the stored optimiser state. Leave out --keep-optimiser."
+            )
         yield cell
