@@ -1,4 +1,13 @@
-"""Stores less. A copy becomes strides, and a value with one reader becomes an expression in that reader's loop."""
+"""Fuses statements, so that fewer intermediate values are stored.
+
+A loop that reads a buffer can absorb the loop that wrote it in three ways:
+
+    a copy becomes strides             t = x.T.contiguous(); y = t @ w    the product reads x directly
+    an elementwise value is inlined    t = a * b; y = t + c               y = a * b + c
+    a sum is finished in registers     t = x @ w; y = relu(t + bias)      the product stores relu(total + bias)
+
+The last two apply only if the value has a single reader. `prune` then removes the writers that are left unread.
+"""
 
 from collections import Counter
 from collections.abc import Callable
@@ -9,13 +18,14 @@ from fasticl.backends.compiler.scalars import costly
 from fasticl.backends.compiler.statements import DropoutStatement, Loop, Statement
 from fasticl.backends.compiler.values import Buffer, BufferView, Expression, map_views, parts, rewrite, views_in
 
-_MAX_VALUE = 80  # in parts. Past it, a loop over tokens would grow into one endless expression
-_MAX_FINISH = 24  # likewise. A costly expression past it would drive a product's sums out of the registers
-Follow = Callable[[BufferView], BufferView]
+# Limits on the number of nodes in an expression.
+_MAX_VALUE = 80  # without a limit, an unrolled loop over tokens would become one huge expression
+_MAX_FINISH = 24  # a larger costly `finish` would push a matrix product's sums out of the registers
+ViewChange = Callable[[BufferView], BufferView]
 
 
 def _digits(number: int, written: BufferView) -> list[int] | None:
-    """A distance in a buffer, as steps along the axes of the loop that writes it."""
+    """Express a distance in a buffer as a number of steps along each axis of `written`, or return None."""
     digits = [0] * len(written.sizes)
     for stride, axis in sorted(((stride, axis) for axis, stride in enumerate(written.strides)), reverse=True):
         if stride and written.sizes[axis] > 1:
@@ -23,10 +33,12 @@ def _digits(number: int, written: BufferView) -> list[int] | None:
     return None if number or min(digits, default=0) < 0 else digits
 
 
-def _align(read: BufferView, written: BufferView) -> tuple[Follow, Follow] | None:
-    """Finds the turn of the writing loop that makes each element that is read.
+def _align(read: BufferView, written: BufferView) -> tuple[ViewChange, ViewChange] | None:
+    """Find the iteration of the writing loop that produces each element of `read`.
 
-    Returns a change for the reader's views, which may split their axes, and one that takes the writer's to those axes.
+    Return two functions on views. The first is for the reader's views, and splits their axes where one spans several of
+    the writer's. The second expresses a view of the writer along those axes. Return None if strides cannot express the
+    correspondence.
     """
     strides = [stride if size > 1 else 0 for size, stride in zip(read.sizes, read.strides)]
     found = [_digits(number, written) for number in (read.offset - written.offset, *strides)]
@@ -36,10 +48,10 @@ def _align(read: BufferView, written: BufferView) -> tuple[Follow, Follow] | Non
     for axis, limit in enumerate(written.sizes):
         if start[axis] + sum(step[axis] * (size - 1) for step, size in zip(steps, read.sizes)) < limit:
             continue
-        for own, (step, size) in enumerate(zip(steps, read.sizes)):  # one of the reader's axes may span several
+        for read_axis, (step, size) in enumerate(zip(steps, read.sizes)):  # one may span several axes
             inner = limit // step[axis] if step[axis] else 0
-            if 1 < inner < size and size % inner == 0 and (rest := _align(read.split(own, inner), written)):
-                return (lambda view: rest[0](view.split(own, inner))), rest[1]  # noqa: B023
+            if 1 < inner < size and size % inner == 0 and (aligned := _align(read.split(read_axis, inner), written)):
+                return (lambda view: aligned[0](view.split(read_axis, inner))), aligned[1]  # noqa: B023
         return None
 
     def follow(view: BufferView) -> BufferView:
@@ -52,12 +64,15 @@ def _align(read: BufferView, written: BufferView) -> tuple[Follow, Follow] | Non
 
 
 def _inline(reader: Statement, read: BufferView, writer: Loop) -> Statement | None:
-    """The reader, computing for itself what the writer stored."""
+    """Return the reader with the writer's expression in place of `read`, or None if that is not possible.
+
+    Attention and indexed reads can absorb only a copy, and attention only if the copy's source has the layout it needs.
+    """
     if isinstance(reader, DropoutStatement) or not (aligned := _align(read, writer.out)):
         return None
     split, follow = aligned
     value = map_views(writer.value, follow)
-    if isinstance(reader, Loop) and not reader.picks:
+    if isinstance(reader, Loop) and not reader.lookups:
         reader, change = reader.mapped(split), {split(read): value}
         return replace(reader, value=rewrite(reader.value, change.get), finish=rewrite(reader.finish, change.get))  # type: ignore[arg-type]
     if not isinstance(value, BufferView) or value.sizes != read.sizes:
@@ -68,8 +83,8 @@ def _inline(reader: Statement, read: BufferView, writer: Loop) -> Statement | No
 
 
 def _finish(reader: Loop, read: BufferView, writer: Loop) -> Loop | None:
-    """The writer's sums, finished by the reader's expression while they are still in registers."""
-    if not reader.turns == read.count == writer.out.count or not (aligned := _align(writer.out, read)):
+    """Return the writer's sum with the reader's expression as its `finish`, or None if their elements differ."""
+    if not reader.iterations == read.count == writer.out.count or not (aligned := _align(writer.out, read)):
         return None
     split, follow = aligned
     writer = writer.mapped(split)
@@ -78,27 +93,30 @@ def _finish(reader: Loop, read: BufferView, writer: Loop) -> Loop | None:
 
 
 def _size(*values: Expression) -> int:
+    """Return the number of nodes in the expressions."""
     return sum(1 for value in values for _ in parts(value))
 
 
-def _absorb(reader: Statement, read: BufferView, writer: Loop, alone: bool, sums: bool) -> Statement | None:
+def _absorb(reader: Statement, read: BufferView, writer: Loop, only_reader: bool, sums: bool) -> Statement | None:
+    """Return the reader fused with the writer of `read`, or None if that is impossible or would be slower."""
     if writer.elementwise and isinstance(writer.value, BufferView | float):
         return _inline(reader, read, writer)
-    if not alone or not isinstance(reader, Loop) or reader.picks or writer.picks:
+    if not only_reader or not isinstance(reader, Loop) or reader.lookups or writer.lookups:
         return None
     if read.buffer.lanes != (reader.out.buffer.lanes or reader.sums_lanes):
-        return None  # work on weights alone is done once a step
+        return None  # work on weights alone must stay separate, so that it runs only once per step
     uses = sum(part == read for value in (reader.value, reader.finish) for part in parts(value))
     if _size(reader.value, reader.finish) + uses * _size(writer.value, writer.finish) > _MAX_VALUE:
         return None
     if writer.elementwise:
-        turns = reader.turns if read in views_in(reader.value) else reader.out.count
-        return _inline(reader, read, writer) if turns <= read.count and not read.overlaps else None
-    spills = costly(reader.value) and writer.out.count < writer.turns / 8 and _size(reader.value) > _MAX_FINISH
+        iterations = reader.iterations if read in views_in(reader.value) else reader.out.count
+        return _inline(reader, read, writer) if iterations <= read.count and not read.overlaps else None
+    spills = costly(reader.value) and writer.out.count < writer.iterations / 8 and _size(reader.value) > _MAX_FINISH
     return _finish(reader, read, writer) if sums and reader.elementwise and not spills else None
 
 
 def _sweep(statements: list[Statement], values: bool, sums: bool) -> list[Statement]:
+    """Let each statement absorb the writers of its reads. Unless `values` is true, only copies are absorbed."""
     writes = Counter(view.buffer for statement in statements for view in statement.writes)
     reads = Counter(view.buffer for statement in statements for view in statement.reads)
     writers: dict[Buffer, Loop] = {}
@@ -106,19 +124,23 @@ def _sweep(statements: list[Statement], values: bool, sums: bool) -> list[Statem
     for statement in statements:
         tried: set[BufferView] = set()
         while waiting := [view for view in statement.reads if view.buffer in writers and view not in tried]:
-            read = max(waiting, key=lambda view: writers[view.buffer].elementwise)  # a loop can take only one sum
+            read = max(waiting, key=lambda view: writers[view.buffer].elementwise)  # a loop can absorb only one sum
             tried.add(read)
-            alone = values and reads[read.buffer] == 1
-            statement = _absorb(statement, read, writers[read.buffer], alone, sums) or statement
+            only_reader = values and reads[read.buffer] == 1
+            statement = _absorb(statement, read, writers[read.buffer], only_reader, sums) or statement
         done.append(statement)
         if isinstance(statement, Loop) and not statement.adds:
             buffer = statement.out.buffer
-            if writes[buffer] == 1 and not buffer.pinned:
+            if writes[buffer] == 1 and not buffer.materialised:
                 writers[buffer] = statement
     return done
 
 
 def fuse(statements: list[Statement], output: Buffer, sums: bool) -> list[Statement]:
-    """With `sums`, elementwise loops are also joined to the sums before them. Those cannot be differentiated."""
+    """Fuse copies, and then values that have one reader.
+
+    With `sums`, an elementwise loop may also become the `finish` of the sum before it. Such a loop cannot be
+    differentiated, so `sums` must be false until the backward pass exists.
+    """
     statements = prune(_sweep(statements, values=False, sums=False), output)
     return prune(_sweep(statements, values=True, sums=sums), output)

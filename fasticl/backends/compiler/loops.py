@@ -1,4 +1,9 @@
-"""The C++ of one loop. Its operands are the pointers p0, p1, ... and its axes are i0, i1, ..."""
+"""Writes the C++ of one `Loop`.
+
+In that code, the operands are the pointers p0, p1, ..., of which p0 is the output, and the axes are i0, i1, ... A loop
+takes one of three forms: plain nested loops if it is elementwise, a loop over the lanes if it has indexed reads, and
+otherwise a tile of sums that stays in registers (tile.h).
+"""
 
 import math
 
@@ -6,43 +11,52 @@ from fasticl.backends.compiler.scalars import SCALARS
 from fasticl.backends.compiler.statements import Loop
 from fasticl.backends.compiler.values import BufferView, Expression, Op, views_in
 
-_RUN = 48  # tokens between sums over the lanes: enough to spread their cost, and few enough to stay in the L1 cache
+# The most tokens between two sums over the lanes: enough to spread the cost of a sum, and few enough for the L1 cache.
+_MAX_RUN = 48
 
 
 def literal(number: float) -> str:
+    """Return a number as a C++ expression of type float."""
     if not abs(number) < 3.4028235e38:
         return "NOT_A_NUMBER" if math.isnan(number) else "INFINITE" if number > 0 else "-INFINITE"
     return f"float({number!r})"
 
 
 class LoopCode:
+    """Generates the body of the C++ function for one loop.
+
+    Several methods take `shifts`, which maps an axis to text that is added to its index, such as " + r" in a tile.
+    """
+
     def __init__(self, loop: Loop) -> None:
         self.loop, self.operands = loop, [loop.out, *loop.reads]
-        self.sizes, picked = loop.out.sizes, dict(loop.picks)
+        self.sizes, picked = loop.out.sizes, dict(loop.lookups)
         axes = [axis for axis, size in enumerate(self.sizes) if size > 1 and axis not in picked]
         # The innermost loop goes along the smallest stride.
         self.axes = sorted(axes, key=lambda axis: (-loop.out.strides[axis], self.sizes[axis]))
-        self.kept = [axis for axis in self.axes if loop.out.strides[axis]]
-        self.summed = sorted((axis for axis in axes if axis not in self.kept), key=lambda axis: self.sizes[axis])
+        self.output_axes = [axis for axis in self.axes if loop.out.strides[axis]]
+        self.summed = sorted((axis for axis in axes if axis not in self.output_axes), key=lambda axis: self.sizes[axis])
 
     def body(self) -> str:
-        if self.loop.picks:
-            return self._looked_up()
+        if self.loop.lookups:
+            return self._indexed()
         if self.loop.elementwise:
             return self._over(self.axes, self._store(self.loop.value, {}))
         return self._tiled()
 
     def _over(self, axes: list[int], inner: str) -> str:
+        """Wrap the code `inner` in a `for` loop for each axis, outermost first."""
         heads = "".join(f"for (ptrdiff_t i{axis} = 0; i{axis} < {self.sizes[axis]}; i{axis}++) " for axis in axes)
         return f"{heads}{{ {inner} }}"
 
     def _element(self, view: BufferView, shifts: dict[int, str], pointer: int | None = None) -> str:
+        """Return the C++ for a view's current element. `pointer` is its operand's number, if that is known."""
         moving = [(axis, stride) for axis, stride in enumerate(view.strides) if stride and self.sizes[axis] > 1]
         terms = [f"(i{axis}{shifts.get(axis, '')}) * {stride}" for axis, stride in moving]
         return f"p{self.operands.index(view, 1) if pointer is None else pointer}[{' + '.join(terms) or 0}]"
 
     def _compute(self, value: Expression, shifts: dict[int, str]) -> tuple[str, str]:
-        """Lines that compute each distinct part of a value once, and the name of the result."""
+        """Return C++ that computes each distinct part of an expression once, and the name of the result's variable."""
         names: dict[Expression, str] = {}
         lines: list[str] = []
 
@@ -62,41 +76,45 @@ class LoopCode:
         return " ".join(lines), result
 
     def _store(self, value: Expression, shifts: dict[int, str]) -> str:
+        """Return C++ that computes an expression and stores it in, or adds it to, the output's current element."""
         lines, result = self._compute(value, shifts)
         one = "" if self.loop.out.buffer.lanes else "[0]"
         return f"{lines} {self._element(self.loop.out, shifts, 0)} {'+=' if self.loop.adds else '='} {result}{one};"
 
-    def _looked_up(self) -> str:
-        """Lane by lane. An index that is out of range is a fault."""
+    def _indexed(self) -> str:
+        """Return the body of a loop with indexed reads, which runs lane by lane. An index out of range is a fault."""
         loop = self.loop
         assert isinstance(loop.value, BufferView)
 
         def scalar(view: BufferView, pointer: int | None = None) -> str:
             return self._element(view, {}, pointer) + ("[lane]" if view.buffer.lanes else "")
 
-        outer = [axis for axis in self.axes if any(index.strides[axis] for _, index in loop.picks)]
-        places = " ".join(
-            f"ptrdiff_t i{a} = checked_index({scalar(index)}, {self.sizes[a]}, fault);" for a, index in loop.picks
+        outer = [axis for axis in self.axes if any(index.strides[axis] for _, index in loop.lookups)]
+        indices = " ".join(
+            f"ptrdiff_t i{a} = checked_index({scalar(index)}, {self.sizes[a]}, fault);" for a, index in loop.lookups
         )
         move = f"{scalar(loop.out, 0)} {'+=' if loop.adds else '='} {scalar(loop.value)};"
         lanes = "LANES" if any(view.buffer.lanes for view in self.operands) else 1
         inner = self._over([axis for axis in self.axes if axis not in outer], move)
-        return self._over(outer, f"for (int lane = 0; lane < {lanes}; lane++) {{ {places} {inner} }}")
+        return self._over(outer, f"for (int lane = 0; lane < {lanes}; lane++) {{ {indices} {inner} }}")
 
-    def _own_axis(self, factor: Expression, other: Expression) -> int | None:
-        """The longest kept axis that only this factor depends on."""
+    def _exclusive_axis(self, factor: Expression, other: Expression) -> int | None:
+        """Return the longest output axis that `factor` depends on and `other` does not, or None."""
 
         def depends(value: Expression, axis: int) -> bool:
             return any(view.strides[axis] for view in views_in(value))
 
-        own = [axis for axis in self.kept if depends(factor, axis) and not depends(other, axis)]
-        return max(own, key=lambda axis: self.sizes[axis], default=None)
+        exclusive = [axis for axis in self.output_axes if depends(factor, axis) and not depends(other, axis)]
+        return max(exclusive, key=lambda axis: self.sizes[axis], default=None)
 
     def _tiled(self) -> str:
-        """A tile of sums stays in registers. A matrix product's has rows and columns; any other is one row."""
+        """Return the body of a loop that sums, keeping a tile of sums in registers.
+
+        A matrix product's tile has rows and columns. Any other sum's tile is a single row.
+        """
         loop, value = self.loop, self.loop.value
         left, right = value.arguments if isinstance(value, Op) and value.name == "multiply" else (value, value)
-        rows, columns = self._own_axis(left, right), self._own_axis(right, left)
+        rows, columns = self._exclusive_axis(left, right), self._exclusive_axis(right, left)
         if rows is not None and columns is not None and not loop.largest:
             if _has_lanes(left) == _has_lanes(right):
                 swap, tile = loop.out.strides[rows] < loop.out.strides[columns], ("SQUARE_ROWS", "4")
@@ -107,27 +125,32 @@ class LoopCode:
                 left, right, rows, columns = right, left, columns, rows
             factors = (
                 "[&](int {}, ptrdiff_t i{}) ALWAYS {{ {} return {}; }}".format(
-                    name, self._last, *self._compute(factor, {axis: f" + {name}"})
+                    name, self._inner_axis, *self._compute(factor, {axis: f" + {name}"})
                 )
                 for name, factor, axis in (("r", left, rows), ("c", right, columns))
             )
             add = f"multiply(sum, begin, end, {', '.join(factors)});"
         else:
-            choices = [axis for axis in (rows, columns, *self.kept[::-1]) if axis is not None]
+            choices = [axis for axis in (rows, columns, *self.output_axes[::-1]) if axis is not None]
             rows, columns, tile = None, next(iter(choices), None), ("1", "8")
             lines, term = self._compute(value, {} if columns is None else {columns: " + c"})
             update = f"s = larger(s, {term});" if loop.largest else f"s += {term};"
             each = f"for_each(sum, [&](int, int c, vec& s) ALWAYS {{ {lines} {update} }});"
-            add = f"ONCE for (ptrdiff_t i{self._last} = begin; i{self._last} < end; i{self._last}++) {each}"
-        return self._around(add, rows, columns, (tile[0], "4") if loop.sums_lanes else tile)
+            index = f"i{self._inner_axis}"
+            add = f"ONCE for (ptrdiff_t {index} = begin; {index} < end; {index}++) {each}"
+        return self._over_tiles(add, rows, columns, (tile[0], "4") if loop.sums_lanes else tile)
 
     @property
-    def _last(self) -> int:
-        """The innermost summed axis, or a spare name for it."""
+    def _inner_axis(self) -> int:
+        """The innermost summed axis, or an unused axis number if nothing is summed."""
         return self.summed[-1] if self.summed else len(self.sizes)
 
-    def _around(self, add: str, rows: int | None, columns: int | None, tile: tuple[str, str]) -> str:
-        loop, length = self.loop, self.sizes[self._last] if self.summed else 1
+    def _over_tiles(self, add: str, rows: int | None, columns: int | None, tile: tuple[str, str]) -> str:
+        """Wrap `add`, which accumulates one tile, in the code that initialises, stores and iterates over the tiles.
+
+        `rows` and `columns` are the axes that a tile spans, and `tile` holds its two sizes as C++.
+        """
+        loop, length = self.loop, self.sizes[self._inner_axis] if self.summed else 1
         shifts = {axis: shift for axis, shift in ((rows, " + r"), (columns, " + c")) if axis is not None}
         code = "vec sum[R()][C()] = {}; "
         if loop.largest:
@@ -148,14 +171,14 @@ class LoopCode:
             and columns is not None
             and self.sizes[columns] > max(self.sizes[rows], 64)
         ):
-            nest.reverse()  # the narrower operand is the one that is read again
+            nest.reverse()  # so that the narrower operand is the one that is read repeatedly
         for name, axis, size in nest:
-            extent, place = (1, "") if axis is None else (self.sizes[axis], f" i{axis}")
-            code = f"for_tiles<{extent}, {size}>([&](auto {name}, ptrdiff_t{place}) ALWAYS {{ {code} }});"
-        code = self._over([axis for axis in self.kept if axis not in (rows, columns)], code)
-        if not loop.sums_lanes or length <= _RUN:
+            extent, index = (1, "") if axis is None else (self.sizes[axis], f" i{axis}")
+            code = f"for_tiles<{extent}, {size}>([&](auto {name}, ptrdiff_t{index}) ALWAYS {{ {code} }});"
+        code = self._over([axis for axis in self.output_axes if axis not in (rows, columns)], code)
+        if not loop.sums_lanes or length <= _MAX_RUN:
             return f"constexpr int begin = 0, end = {length}; {code}"
-        run = math.ceil(length / math.ceil(length / _RUN))
+        run = math.ceil(length / math.ceil(length / _MAX_RUN))
         end = f"const int end = least(begin + {run}, {length});"
         return f"for (int begin = 0; begin < {length}; begin += {run}) {{ {end} {code} }}"
 

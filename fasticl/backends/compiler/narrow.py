@@ -1,4 +1,9 @@
-"""Leaves out what nothing reads: whole statements, and within one the tokens or features that are not needed."""
+"""Removes the work that the loss does not depend on: whole statements, and the unused tokens or features of others.
+
+The pass walks backwards from the output, and keeps a mask of the elements of each buffer that are needed. For example,
+suppose that the loss reads only every second token of a transformer. The last block's MLP and attention queries are
+then restricted to `range(0, tokens, 2)`, whereas its keys and values are still computed at every token.
+"""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -11,37 +16,41 @@ from fasticl.backends.compiler.values import Buffer, BufferView, Mask
 
 
 class Masks(defaultdict[Buffer, Mask]):
+    """Maps each buffer to a mask of its elements, which starts as all false."""
+
     def __missing__(self, buffer: Buffer) -> Mask:
         return self.setdefault(buffer, np.zeros(buffer.size, bool))
 
 
-def _hull(live: Mask, axis: int) -> range:
-    """The sparsest range along an axis that has all the live places."""
-    places = np.flatnonzero(live.any(tuple(other for other in range(live.ndim) if other != axis)))
-    return range(int(places[0]), int(places[-1]) + 1, int(np.gcd.reduce(places - places[0])) or 1)
+def _covering_range(live: Mask, axis: int) -> range:
+    """Return the shortest evenly spaced range along an axis that includes every true entry of `live`."""
+    indices = np.flatnonzero(live.any(tuple(other for other in range(live.ndim) if other != axis)))
+    return range(int(indices[0]), int(indices[-1]) + 1, int(np.gcd.reduce(indices - indices[0])) or 1)
 
 
 def _within(whole: range, part: range) -> range:
+    """Return the entries of `whole` at the indices in `part`."""
     return whole[part.start : part.stop : part.step]
 
 
 def _narrowed(statement: Statement, live: Mask) -> Statement:
+    """Return the statement restricted to ranges that cover `live`, the needed elements of its output."""
     if isinstance(statement, AttentionStatement):
-        queries, (heads, tokens, _) = _hull(live, 1), statement.k.sizes
+        queries, (heads, tokens, _) = _covering_range(live, 1), statement.k.sizes
         q, out = statement.q.sliced(1, queries), statement.out.sliced(1, queries)
-        kept = AttentionStatement.room(heads, len(queries), tokens)
-        return replace(statement, q=q, out=out, queries=_within(statement.queries, queries), kept=kept)
+        saved = AttentionStatement.saved_buffer(heads, len(queries), tokens)
+        return replace(statement, q=q, out=out, queries=_within(statement.queries, queries), saved=saved)
     if isinstance(statement, DropoutStatement):
-        rows = _hull(live, 0)
+        rows = _covering_range(live, 0)
         return replace(statement, out=statement.out.sliced(0, rows), rows=_within(statement.rows, rows))
     if isinstance(statement, Loop):
         for axis in (axis for axis, size in enumerate(live.shape) if size > 1):
-            statement = statement.mapped(partial(BufferView.sliced, axis=axis, kept=_hull(live, axis)))
+            statement = statement.mapped(partial(BufferView.sliced, axis=axis, kept=_covering_range(live, axis)))
     return statement
 
 
 def narrow(forward: list[Statement], output: Buffer) -> list[Statement]:
-    """So a transformer's last block runs only where the loss reads."""
+    """Return the forward pass without the statements, and the parts of statements, that `output` does not need."""
     needed, kept = Masks(), []
     needed[output][:] = True
     for statement in reversed(forward):
@@ -55,10 +64,13 @@ def narrow(forward: list[Statement], output: Buffer) -> list[Statement]:
 
 
 def prune(statements: list[Statement], output: Buffer) -> list[Statement]:
-    """Without those whose buffers neither the output nor a parameter's gradient depends on."""
+    """Remove the statements that neither the output nor a parameter's gradient depends on.
+
+    Unlike `narrow`, this considers whole buffers, and also works on the backward pass.
+    """
     needed, kept = {output}, []
     for statement in reversed(statements):
-        if any(view.buffer in needed or view.buffer.home == "grads" for view in statement.writes):
+        if any(view.buffer in needed or view.buffer.region == "grads" for view in statement.writes):
             kept.append(statement)
             needed.update(view.buffer for view in statement.reads)
     return kept[::-1]

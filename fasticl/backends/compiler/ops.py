@@ -1,4 +1,13 @@
-"""The table of ops, by their names in ATen. One that is not here is tried through PyTorch's decomposition of it."""
+"""The rules that translate ATen ops into loops, keyed by the ops' names.
+
+An elementwise op is an entry of `ELEMENTWISE`, which builds an expression from its arguments:
+
+    "silu": lambda x: x * sigmoid(x)
+
+Any other op has a function in `RULES`. It receives the recorder `r`, the tensor `out` that PyTorch really computed, and
+the op's arguments, and records how to compute `out`. Rules reshape the real tensors with PyTorch's view ops to get the
+strides that they need. An op with no rule is traced through PyTorch's decomposition of it.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +21,7 @@ from fasticl.backends.compiler.recorder import Recorder, RefusedError
 from fasticl.backends.compiler.scalars import equal, exp, greater, log, sigmoid, sqrt, stop, where
 from fasticl.backends.compiler.values import BufferView, apply
 
-Rule = Callable[..., None]  # takes the recorder, the op's real result, and its arguments
+Rule = Callable[..., None]
 AxisList = int | Sequence[int] | None
 
 
@@ -27,8 +36,12 @@ def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
 
 
 def _multiply(a: Any, b: Any) -> Any:
-    """A product of the inputs alone may be exactly on a step that follows, as t * 0.1 - 0.5 is for a token t."""
-    is_weighted = any(isinstance(factor, BufferView) and factor.buffer.weighted for factor in (a, b))
+    """Multiply, rounding the product as PyTorch does unless a factor depends on the weights.
+
+    Arithmetic on the inputs alone may land exactly on a later threshold, as `t * 0.1 - 0.5` does for the token 5. A
+    fused multiply-add would miss it.
+    """
+    is_weighted = any(isinstance(factor, BufferView) and factor.buffer.depends_on_weights for factor in (a, b))
     return a * b if is_weighted else apply("exact_product", a, b)
 
 
@@ -46,7 +59,7 @@ def _power(x: Any, exponent: Any) -> Any:
 
 
 def _slope_at_a_bound(is_tensor: bool) -> float:
-    """That of PyTorch's clamp, which has changed between its releases."""
+    """Measure the derivative of `clamp` exactly at its bound, which differs between PyTorch's releases."""
     with torch.inference_mode(False), torch.enable_grad():
         x = torch.zeros(1, requires_grad=True)
         (x.clamp(min=torch.zeros(1)) if is_tensor else x.clamp(min=0)).sum().backward()
@@ -56,7 +69,8 @@ def _slope_at_a_bound(is_tensor: bool) -> float:
 _SLOPES_AT_A_BOUND = {is_tensor: _slope_at_a_bound(is_tensor) for is_tensor in (False, True)}
 
 
-def _at_least(x: Any, bound: Any, slope: float, sign: int) -> Any:
+def _clamp_one_side(x: Any, bound: Any, slope: float, sign: int) -> Any:
+    """Clamp `x` from below if `sign` is 1, or from above if it is -1. `slope` is the derivative at the bound."""
     low, high = (x, bound)[::sign]
     if slope in (0, 1):
         return where(greater(high, low) if slope else apply("at_least", high, low), bound, x)
@@ -66,8 +80,8 @@ def _at_least(x: Any, bound: Any, slope: float, sign: int) -> Any:
 
 
 def _clamp(x: Any, low: Any = None, high: Any = None, slope: float = 1) -> Any:
-    x = x if low is None else _at_least(x, low, slope, 1)
-    return x if high is None else _at_least(x, high, slope, -1)
+    x = x if low is None else _clamp_one_side(x, low, slope, 1)
+    return x if high is None else _clamp_one_side(x, high, slope, -1)
 
 
 def _gelu(x: Any, approximate: str = "none") -> Any:
@@ -82,14 +96,14 @@ def _elu(x: Any, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> 
 
 
 def _root(x: Any) -> Any:
-    """With a slope of 0 at 0, as PyTorch's norms have."""
+    """Return a square root whose derivative at 0 is 0, as in PyTorch's norms."""
     return where(equal(x, 0), 0, sqrt(where(equal(x, 0), 1, x)))
 
 
-_AS_THEY_ARE = "abs cos erf exp expm1 floor log log1p maximum relu rsqrt sigmoid sin sqrt tanh where"
-# Each takes the op's arguments as values. Truth is 1 or 0, and whole numbers are floats.
+_SAME_NAME = "abs cos erf exp expm1 floor log log1p maximum relu rsqrt sigmoid sin sqrt tanh where"  # as in SCALARS
+# Each function takes the op's arguments as expressions. Booleans are 1 or 0, and integers are floats.
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    **{name: partial(apply, name) for name in _AS_THEY_ARE.split()},
+    **{name: partial(apply, name) for name in _SAME_NAME.split()},
     "clone": lambda x, **_: x,
     "add": lambda a, b, alpha=1: a + b * alpha,
     "sub": lambda a, b, alpha=1: a - b * alpha,
@@ -134,6 +148,8 @@ RULES: dict[str, Rule] = {}
 
 
 def _rule(*names: str) -> Callable[[Rule], Rule]:
+    """Register the decorated function as the rule for the named ops."""
+
     def register(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(names, function))
         return function
@@ -141,12 +157,12 @@ def _rule(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def _elementwise(name: str, r: Recorder, out: Any, *arguments: Any, **named: Any) -> None:
+def _elementwise(name: str, r: Recorder, out: Any, *arguments: Any, **kwargs: Any) -> None:
     out = out[0] if isinstance(out, tuple) else out
     if name.startswith("bitwise_") and out.dtype != torch.bool:
         raise RefusedError(f"{name} on integers")
     function = ELEMENTWISE[name.replace("bitwise_", "logical_")]
-    value = function(*map(r.value, arguments), **{key: r.value(given) for key, given in named.items()})
+    value = function(*map(r.value, arguments), **{key: r.value(given) for key, given in kwargs.items()})
     r.write(out, where(value, 1, 0) if out.dtype == torch.bool and name in ("add", "maximum") else value)
 
 
@@ -186,6 +202,7 @@ RULES.update({name: partial(_triangle, name=name) for name in ("tril", "triu")})
 
 @_rule("mm", "bmm")
 def _product(r: Recorder, out: Tensor, a: Tensor, b: Tensor) -> None:
+    """Record a matrix product as an elementwise product over [..., rows, columns, inner], summed along `inner`."""
     r.write(out[..., None], r.view(a[..., None, :]) * r.view(b.mT[..., None, :, :]))
 
 
@@ -200,60 +217,69 @@ def _with_vector(r: Recorder, out: Tensor, a: Tensor, b: Tensor) -> None:
     r.write(out[..., None], r.view(a) * r.view(b))
 
 
-def _collapsed(x: Tensor, axes: AxisList) -> list[int]:
-    """The shape of a reduction that keeps its axes. With none named, it is over all."""
+def _reduced_shape(x: Tensor, axes: AxisList) -> list[int]:
+    """Return the shape of a reduction of `x` with `keepdim=True`. No axes means all axes."""
     axes = [axes] if isinstance(axes, int) else axes or range(x.ndim)
     return [1 if axis in axes or axis - x.ndim in axes else size for axis, size in enumerate(x.shape)]
 
 
 def _reduce(r: Recorder, x: Tensor, axes: AxisList, value: Any, largest: bool = False) -> Any:
-    return r.view(r.stored(_collapsed(x, axes), stop(value) if largest else value, x.shape, largest=largest))
+    """Record the sum of `value`, which has the shape of `x`, along `axes`, and return a view of the result.
+
+    With `largest`, record the maximum instead, through which no gradient flows.
+    """
+    return r.view(r.stored(_reduced_shape(x, axes), stop(value) if largest else value, x.shape, largest=largest))
 
 
 def _mean(r: Recorder, x: Tensor, axes: AxisList, value: Any, correction: float = 0) -> Any:
-    kept = _collapsed(x, axes)
+    kept = _reduced_shape(x, axes)
     return r.view(r.stored(kept, _reduce(r, x, axes, value) / (x.numel() // math.prod(kept) - correction)))
 
 
 def _moments(r: Recorder, x: Tensor, axes: AxisList, correction: float = 0) -> tuple[Any, Any]:
+    """Record the mean and the variance along `axes`, and return their views."""
     mean = _mean(r, x, axes, r.view(x))
-    centred = r.view(x) - stop(mean)  # the variance is least at the mean, so has no slope along it
+    centred = r.view(x) - stop(mean)  # the variance's derivative with respect to the mean is 0
     return mean, _mean(r, x, axes, centred * centred, correction)
 
 
-def _winners(r: Recorder, x: Tensor, axes: AxisList, sign: int) -> tuple[Any, Any]:
-    """Whether each element of sign * x is the largest, and that. Both sides of the comparison are stored."""
+def _is_extreme(r: Recorder, x: Tensor, axes: AxisList, sign: int) -> tuple[Any, Any]:
+    """Return whether each element of `sign * x` is the maximum along `axes`, and that maximum.
+
+    Both sides of the comparison are stored, because a recomputed value could be rounded differently.
+    """
     signed = r.view(r.stored(x.shape, stop(r.view(x)) * sign))
-    signed.buffer.pinned = True
+    signed.buffer.materialised = True
     largest = _reduce(r, x, axes, signed, largest=True)
     return equal(signed, largest), largest
 
 
 def _extreme(r: Recorder, x: Tensor, axes: AxisList, sign: int) -> Any:
-    """Ties share the gradient."""
-    wins, largest = _winners(r, x, axes, sign)
+    """Return the maximum if `sign` is 1, or the minimum if it is -1. Ties share the gradient equally."""
+    wins, largest = _is_extreme(r, x, axes, sign)
     return apply("valued", largest * sign, _reduce(r, x, axes, where(wins, r.view(x), 0)) / _reduce(r, x, axes, wins))
 
 
 def _first_extreme(r: Recorder, x: Tensor, axis: int | None, sign: int) -> Any:
-    along = [size if kept == 1 else 1 for size, kept in zip(x.shape, _collapsed(x, axis))]
-    places = r.value(-torch.arange(math.prod(along)).view(along))
-    return -_reduce(r, x, axis, where(_winners(r, x, axis, sign)[0], places, -math.inf), largest=True)
+    """Return the index of the first maximum if `sign` is 1, or of the first minimum if it is -1."""
+    along = [size if kept == 1 else 1 for size, kept in zip(x.shape, _reduced_shape(x, axis))]
+    negated_indices = r.value(-torch.arange(math.prod(along)).view(along))
+    return -_reduce(r, x, axis, where(_is_extreme(r, x, axis, sign)[0], negated_indices, -math.inf), largest=True)
 
 
 def _log_sum_exp(r: Recorder, x: Tensor, axes: AxisList) -> Any:
-    largest = _reduce(r, x, axes, _clamp(r.view(x), -3e38), largest=True)  # a row may be all masked
+    largest = _reduce(r, x, axes, _clamp(r.view(x), -3e38), largest=True)  # a row may be all -inf
     return largest + log(_reduce(r, x, axes, exp(r.view(x) - largest)))
 
 
 def _reduction(
     function: Callable[..., Any], r: Recorder, out: Tensor, x: Tensor, dim: AxisList = None, keepdim: bool = False,
-    dtype: Any = None, **named: Any,
+    dtype: Any = None, **kwargs: Any,
 ) -> None:  # fmt: skip
-    r.write(out.view(_collapsed(x, dim)), function(r, x, dim, **named))
+    r.write(out.view(_reduced_shape(x, dim)), function(r, x, dim, **kwargs))
 
 
-# Each gives the result as a value, with the reduced axes kept.
+# Each function returns the result as an expression, with the reduced axes kept.
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "sum": lambda r, x, axes: _reduce(r, x, axes, r.view(x)),
     "mean": lambda r, x, axes: _mean(r, x, axes, r.view(x)),
@@ -273,28 +299,28 @@ RULES.update({name: partial(_reduction, function) for name, function in _REDUCTI
 def _max(r: Recorder, out: Any, x: Tensor, dim: int | None = None, keepdim: bool = False, *, sign: int) -> None:
     if dim is None:
         return r.write(out, _extreme(r, x, None, sign))
-    values, places = (tensor.view(_collapsed(x, dim)) for tensor in out)
-    r.write(places, _first_extreme(r, x, dim, sign))
-    _gather(r, values, x, dim, places)
+    values, indices = (tensor.view(_reduced_shape(x, dim)) for tensor in out)
+    r.write(indices, _first_extreme(r, x, dim, sign))
+    _gather(r, values, x, dim, indices)
 
 
 RULES.update(max=partial(_max, sign=1), min=partial(_max, sign=-1))
 
 
 @_rule("linalg_vector_norm")
-def _norm(r: Recorder, out: Tensor, x: Tensor, order: float = 2, dim: AxisList = None, *_: Any, **named: Any) -> None:
+def _norm(r: Recorder, out: Tensor, x: Tensor, order: float = 2, dim: AxisList = None, *_: Any, **kwargs: Any) -> None:
     if order not in (1, 2):
         raise RefusedError(f"a norm of order {order}")
     total = _reduce(r, x, dim, apply("abs", r.view(x)) if order == 1 else r.view(x) * r.view(x))
-    r.write(out.view(_collapsed(x, dim)), total if order == 1 else _root(total))
+    r.write(out.view(_reduced_shape(x, dim)), total if order == 1 else _root(total))
 
 
 def _softmax(r: Recorder, out: Tensor, x: Tensor, dim: int, *_: Any, safe: bool = False) -> None:
-    """The safe one, which attention uses, gives zeros for a row that is all masked."""
+    """Record a softmax. With `safe`, which attention uses, a fully masked row gives zeros instead of NaN."""
     largest = _reduce(r, x, dim, _clamp(r.view(x), -3e38) if safe else r.view(x), largest=True)
     weights = r.view(r.stored(x.shape, exp(r.view(x) - largest)))
     total = _reduce(r, x, dim, weights)
-    r.write(out, weights * r.view(r.stored(_collapsed(x, dim), 1 / (total + equal(total, 0) if safe else total))))
+    r.write(out, weights * r.view(r.stored(_reduced_shape(x, dim), 1 / (total + equal(total, 0) if safe else total))))
 
 
 RULES.update(_softmax=_softmax, _safe_softmax=partial(_softmax, safe=True))
@@ -302,15 +328,14 @@ RULES.update(_softmax=_softmax, _safe_softmax=partial(_softmax, safe=True))
 
 @_rule("_log_softmax")
 def _log_softmax(r: Recorder, out: Tensor, x: Tensor, dim: int, *_: Any) -> None:
-    shifted = r.view(x) - _reduce(
-        r, x, dim, r.view(x), largest=True
-    )  # first, or large logits would round the rest away
-    r.write(out, shifted - r.view(r.stored(_collapsed(x, dim), log(_reduce(r, x, dim, exp(shifted))))))
+    # Subtract the maximum first. Added to a large maximum, the logarithm would be lost to rounding.
+    shifted = r.view(x) - _reduce(r, x, dim, r.view(x), largest=True)
+    r.write(out, shifted - r.view(r.stored(_reduced_shape(x, dim), log(_reduce(r, x, dim, exp(shifted))))))
 
 
 def _normed(r: Recorder, x: Tensor, axes: AxisList, eps: float) -> Any:
     mean, variance = _moments(r, x, axes)
-    return (r.view(x) - mean) * r.view(r.stored(_collapsed(x, axes), apply("rsqrt", variance + eps)))
+    return (r.view(x) - mean) * r.view(r.stored(_reduced_shape(x, axes), apply("rsqrt", variance + eps)))
 
 
 def _scaled(r: Recorder, value: Any, gain: Tensor | None, shift: Tensor | None) -> Any:
@@ -330,14 +355,15 @@ def _group_norm(r: Recorder, out: Any, x: Tensor, gain: Any, shift: Any, *sizes:
     r.write(out[0].view(shape), _scaled(r, _normed(r, x.view(shape), (2, 3), eps), gain, shift))
 
 
-def _running(r: Recorder, out: Tensor, x: Tensor, dim: int, dtype: Any = None, *, op: str) -> None:
+def _cumulative(r: Recorder, out: Tensor, x: Tensor, dim: int, dtype: Any = None, *, op: str) -> None:
+    """Record a cumulative sum or product, as one statement for each index along `dim`."""
     totals, terms = out.unbind(dim), x.unbind(dim)
     r.write(totals[0], r.view(terms[0]))
     for before, total, term in zip(totals, totals[1:], terms[1:]):
         r.write(total, apply(op, r.view(before), r.view(term)))
 
 
-RULES.update(cumsum=partial(_running, op="add"), cumprod=partial(_running, op="multiply"))
+RULES.update(cumsum=partial(_cumulative, op="add"), cumprod=partial(_cumulative, op="multiply"))
 
 
 @_rule("cat")
@@ -356,7 +382,7 @@ def _stack(r: Recorder, out: Tensor, tensors: list[Tensor], dim: int = 0) -> Non
 @_rule("repeat")
 def _repeat(r: Recorder, out: Tensor, x: Tensor, counts: list[int]) -> None:
     sizes = [*[1] * (len(counts) - x.ndim), *x.shape]
-    spaced = x.view([size for own in sizes for size in (1, own)])
+    spaced = x.view([size for length in sizes for size in (1, length)])
     r.write(out.view([size for pair in zip(counts, sizes) for size in pair]), r.view(spaced))
 
 
@@ -371,8 +397,8 @@ def _pad(r: Recorder, out: Tensor, x: Tensor, pads: list[int], value: float = 0)
 
 
 @_rule("convolution")
-def _convolve(r: Recorder, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *how: Any) -> None:
-    stride, padding, dilation, transposed, _, groups = how
+def _convolve(r: Recorder, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> None:
+    stride, padding, dilation, transposed, _, groups = options
     if x.ndim != 3 or transposed:
         raise RefusedError("convolutions other than Conv1d")
     padded = torch.zeros(*x.shape[:2], x.shape[2] + 2 * padding[0])
@@ -385,24 +411,26 @@ def _convolve(r: Recorder, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor 
     r.write(out, _scaled(r, r.view(total), None, None if bias is None else bias[:, None]))
 
 
-def _from_zero(r: Recorder, index: Tensor) -> Tensor:
-    """For the ops that, unlike indexing, take no index from the end."""
+def _non_negative(r: Recorder, index: Tensor) -> Tensor:
+    """Return the indices with a run-time check that none is negative, for the ops that do not count from the end."""
     return r.stored(index.shape, apply("within", r.view(index), 0, math.inf)) if r.buffer_of(index) else index
 
 
 @_rule("embedding")
-def _embed(r: Recorder, out: Tensor, table: Tensor, tokens: Tensor, padding: int = -1, *how: bool) -> None:
-    if any(how):
+def _embed(r: Recorder, out: Tensor, table: Tensor, tokens: Tensor, padding: int = -1, *options: bool) -> None:
+    if any(options):
         raise RefusedError("an embedding with scale_grad_by_freq or sparse")
     if padding >= 0:
         fixed = r.view(torch.arange(len(table))[:, None] == padding)
         table = r.stored(table.shape, where(fixed, stop(r.view(table)), r.view(table)))
-    r.pick(out, table, {0: _from_zero(r, tokens)[..., None]}, {1: out.ndim - 1})
+    r.look_up(out, table, {0: _non_negative(r, tokens)[..., None]}, {1: out.ndim - 1})
 
 
 @_rule("gather")
 def _gather(r: Recorder, out: Tensor, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> None:
-    r.pick(out, x, {dim % x.ndim: _from_zero(r, index)}, {axis: axis for axis in range(x.ndim) if axis != dim % x.ndim})
+    r.look_up(
+        out, x, {dim % x.ndim: _non_negative(r, index)}, {axis: axis for axis in range(x.ndim) if axis != dim % x.ndim}
+    )
 
 
 @_rule("index_select")
@@ -413,16 +441,17 @@ def _select(r: Recorder, out: Tensor, x: Tensor, dim: int, index: Tensor) -> Non
 @_rule("flip")
 def _flip(r: Recorder, out: Tensor, x: Tensor, dims: list[int]) -> None:
     backwards = {d % x.ndim: torch.arange(x.shape[d]).flip(0)[(..., *[None] * (x.ndim - 1 - d % x.ndim))] for d in dims}
-    r.pick(out, x, backwards, {axis: axis for axis in range(x.ndim) if axis not in backwards})
+    r.look_up(out, x, backwards, {axis: axis for axis in range(x.ndim) if axis not in backwards})
 
 
 @_rule("index", "_unsafe_index")
-def _index(r: Recorder, out: Tensor, x: Tensor, given: list[Tensor | None]) -> None:
-    indices = {axis: index for axis, index in enumerate(given) if index is not None}
+def _index(r: Recorder, out: Tensor, x: Tensor, index_list: list[Tensor | None]) -> None:
+    indices = {axis: index for axis, index in enumerate(index_list) if index is not None}
     if any(index.dtype == torch.bool for index in indices.values()):
         raise RefusedError("indexing by a mask")
     others = [axis for axis in range(x.ndim) if axis not in indices]
-    before = min(indices) if max(indices) - min(indices) < len(indices) else 0  # axes ahead of the indices' own
-    places = {axis: place if place < before else place + out.ndim - len(others) for place, axis in enumerate(others)}
+    # As in NumPy, the axes of the indices replace the indexed axes if those are adjacent, and otherwise come first.
+    before = min(indices) if max(indices) - min(indices) < len(indices) else 0
+    out_axes = {axis: i if i < before else i + out.ndim - len(others) for i, axis in enumerate(others)}
     widened = (..., *[None] * (len(others) - before))
-    r.pick(out, x, {axis: index[widened] for axis, index in indices.items()}, places)
+    r.look_up(out, x, {axis: index[widened] for axis, index in indices.items()}, out_axes)

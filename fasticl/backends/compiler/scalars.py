@@ -1,4 +1,8 @@
-"""The functions of one number that all elementwise ops come down to: their C++, and their derivatives."""
+"""The scalar functions from which all expressions are built, each with its C++ and its derivative.
+
+`SCALARS` is the only place where a derivative is written down. `derivatives` applies the chain rule to a whole
+expression: for `x * w` and an incoming gradient `g`, it returns `{x: g * w, w: g * x}`.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -12,26 +16,34 @@ exp, log, sqrt, sigmoid = (partial(apply, name) for name in ("exp", "log", "sqrt
 
 
 class Scalar(NamedTuple):
+    """A scalar function.
+
+    `code` is its C++, with `{}` for each argument. `backward(g, y, *arguments)` takes the gradient `g` of the result
+    `y`, and returns each argument's gradient, or None for an argument that has none. Without `backward`, the function
+    stops the gradient. A `costly` function is slow enough that storing its result beats computing it twice.
+    """
+
     code: str
-    slopes: Callable[..., tuple[Any, ...]] | None = None  # (gradient, result, *arguments) to each argument's gradient
+    backward: Callable[..., tuple[Any, ...]] | None = None
     costly: bool = False
 
 
-def _larger(g: Any, y: Expression, a: Expression, b: Expression) -> tuple[Expression, Expression]:
+def _maximum_backward(g: Any, y: Expression, a: Expression, b: Expression) -> tuple[Expression, Expression]:
+    """Return the gradients of `maximum`. A tie gives half to each argument, as in PyTorch."""
     tie = where(equal(a, b), 0.5 * g, 0)
     return where(greater(a, b), g, tie), where(greater(b, a), g, tie)
 
 
 SCALARS = {
     "total": Scalar("total"),
-    "stop": Scalar("{}"),
+    "stop": Scalar("{}"),  # stops the gradient, like `detach`
     "add": Scalar("{} + {}", lambda g, y, a, b: (g, g)),
     "subtract": Scalar("{} - {}", lambda g, y, a, b: (g, -g)),
     "negate": Scalar("-{}", lambda g, y, x: (-g,)),
     "multiply": Scalar("{} * {}", lambda g, y, a, b: (g * b, g * a)),
-    "exact_product": Scalar("{} * {} + 0.f"),  # which the C++ compiler cannot fuse with a sum that follows
-    "valued": Scalar("{}", lambda g, y, value, sloped: (None, g)),  # the first's value, with the second's gradient
-    "within": Scalar("within({}, {}, {}, fault)"),
+    "exact_product": Scalar("{} * {} + 0.f"),  # `+ 0.f` keeps the C++ compiler from fusing it with a later sum
+    "valued": Scalar("{}", lambda g, y, a, b: (None, g)),  # has the value of a, but sends the gradient to b
+    "within": Scalar("within({}, {}, {}, fault)"),  # x, with a fault if it is outside [low, high]
     "divide": Scalar("{} / {}", lambda g, y, a, b: (g / b, -(g / b) * y), costly=True),
     "greater": Scalar("mask_to_float({} > {})"),
     "at_least": Scalar("mask_to_float({} >= {})"),
@@ -42,7 +54,7 @@ SCALARS = {
     "remainder": Scalar("remainder_of({}, {})", lambda g, y, a, b: (g, -g * apply("quotient", a, b)), costly=True),
     "where": Scalar("{} != 0 ? {} : {}", lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g))),
     "relu": Scalar("relu({})", lambda g, y, x: (where(greater(y, 0), g, 0),)),
-    "maximum": Scalar("larger({}, {})", _larger),
+    "maximum": Scalar("larger({}, {})", _maximum_backward),
     "abs": Scalar("magnitude({})", lambda g, y, x: (g * (greater(x, 0) - greater(0, x)),)),
     "sqrt": Scalar("square_root({})", lambda g, y, x: (0.5 * g / y,), costly=True),
     "rsqrt": Scalar("1.f / square_root({})", lambda g, y, x: (-0.5 * g * y * y * y,), costly=True),
@@ -62,40 +74,46 @@ SCALARS = {
     "sin": Scalar("sine({})", lambda g, y, x: (g * apply("cos", x),), costly=True),
     "cos": Scalar("cosine({})", lambda g, y, x: (-g * apply("sin", x),), costly=True),
 }
-_ROUGH = set("rsqrt exp expm1 log log1p power sigmoid softplus tanh erf sin cos".split())  # noqa: SIM905
+_APPROXIMATE = set("rsqrt exp expm1 log log1p power sigmoid softplus tanh erf sin cos".split())  # noqa: SIM905
 
 
-def rough(value: Expression) -> bool:
-    """Whether its last bits may not be PyTorch's."""
+def approximate(value: Expression) -> bool:
+    """Return whether the expression's last bits may differ from PyTorch's."""
     return any(
-        part.name in _ROUGH if isinstance(part, Op) else isinstance(part, BufferView) and part.buffer.rough
+        part.name in _APPROXIMATE if isinstance(part, Op) else isinstance(part, BufferView) and part.buffer.approximate
         for part in parts(value)
     )
 
 
-def learns(value: Expression) -> bool:
+def needs_grad(value: Expression) -> bool:
+    """Return whether a gradient flows through the expression to any of its views."""
     if isinstance(value, Op):
-        return SCALARS[value.name].slopes is not None and any(map(learns, value.arguments))
-    return isinstance(value, BufferView) and value.buffer.learns
+        return SCALARS[value.name].backward is not None and any(map(needs_grad, value.arguments))
+    return isinstance(value, BufferView) and value.buffer.needs_grad
 
 
 def costly(value: Expression) -> bool:
+    """Return whether the expression contains a costly function."""
     return any(isinstance(part, Op) and SCALARS[part.name].costly for part in parts(value))
 
 
 def derivatives(value: Expression, gradient: Expression, result: Expression) -> dict[BufferView, Expression]:
-    """The chain rule: what each view in `value` gets of `gradient`. `result` stands for the value itself."""
-    owed: dict[Expression, Any] = {value: gradient}
-    for part in reversed(list(dict.fromkeys(_inside_out(value)))):  # each after all that use it
-        if isinstance(part, Op) and part in owed and (slopes := SCALARS[part.name].slopes):
-            shares = slopes(owed[part], result if part == value else part, *part.arguments)
-            for argument, share in zip(part.arguments, shares):
-                if share is not None and learns(argument):
-                    owed[argument] = owed[argument] + share if argument in owed else share
-    return {part: share for part, share in owed.items() if isinstance(part, BufferView) and part.buffer.learns}
+    """Apply the chain rule: given the `gradient` of `value`, return the gradient of each view that it reads.
+
+    `result` is used wherever a derivative needs the value itself, so that a stored result is not computed again.
+    """
+    grad_of: dict[Expression, Any] = {value: gradient}
+    for part in reversed(list(dict.fromkeys(_post_order(value)))):  # each part after all of its users
+        if isinstance(part, Op) and part in grad_of and (backward := SCALARS[part.name].backward):
+            grads = backward(grad_of[part], result if part == value else part, *part.arguments)
+            for argument, grad in zip(part.arguments, grads):
+                if grad is not None and needs_grad(argument):
+                    grad_of[argument] = grad_of[argument] + grad if argument in grad_of else grad
+    return {part: grad for part, grad in grad_of.items() if isinstance(part, BufferView) and part.buffer.needs_grad}
 
 
-def _inside_out(value: Expression) -> Iterator[Expression]:
+def _post_order(value: Expression) -> Iterator[Expression]:
+    """Yield each subexpression after its arguments."""
     for argument in value.arguments if isinstance(value, Op) else ():
-        yield from _inside_out(argument)
+        yield from _post_order(argument)
     yield value

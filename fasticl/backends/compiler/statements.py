@@ -1,4 +1,15 @@
-"""What a program is made of. A program computes one sequence; the batch is in the lanes."""
+"""The statements that make up a program. A program computes one sequence, and the batch is in the SIMD lanes.
+
+Nearly every statement is a `Loop`. For example, `y = x @ w.T` with `x` [T, D] and `w` [F, D] is one loop over the sizes
+(T, F, D), whose value is `x * w`, with these strides:
+
+    y  (F, 1, 0)    the stride of 0 means that the value is summed along D
+    x  (D, 0, 1)
+    w  (0, D, 1)
+
+Dropout and causal attention have their own statements, which call hand-written C++. Every statement lists the views
+that it `reads` and `writes`, and `mapped(change)` returns a copy with `change` applied to its views.
+"""
 
 import math
 from collections.abc import Callable
@@ -12,53 +23,56 @@ Change = Callable[[BufferView], BufferView]
 
 @dataclass(frozen=True)
 class Loop:
-    """out = finish(the sum of `value` along the axes that `out` does not depend on).
+    """A nest of loops that computes `out = finish(sum(value))`, summing along the axes that `out` does not depend on.
 
-    A product, a convolution, a reduction and an elementwise op are each one of these, and so are their gradients.
-    If `out` is shared and a read has lanes, the lanes are summed too.
+    A matrix product, a convolution, a reduction and an elementwise op are each one `Loop`, and so are their gradients.
     """
 
     out: BufferView
     value: Expression
-    finish: Expression = TOTAL
-    largest: bool = False  # the largest value, in place of the sum
-    adds: bool = False  # to what `out` holds
-    picks: tuple[tuple[int, BufferView], ...] = ()  # axes that are looked up, not looped over. `value` is then a view
+    finish: Expression = TOTAL  # applied to the completed sum, for example to add a bias
+    largest: bool = False  # take the maximum instead of the sum
+    adds: bool = False  # `out += ...` instead of `out = ...`
+    # Pairs (axis, indices) for axes whose index is read from memory and not looped over. `value` is then a single view.
+    lookups: tuple[tuple[int, BufferView], ...] = ()
 
     @property
     def reads(self) -> list[BufferView]:
-        return views_in(self.value, self.finish, *(index for _, index in self.picks))
+        return views_in(self.value, self.finish, *(index for _, index in self.lookups))
 
     @property
     def writes(self) -> list[BufferView]:
         return [self.out]
 
     @property
-    def turns(self) -> int:
+    def iterations(self) -> int:
+        """The total number of iterations."""
         return math.prod(self.out.sizes)
 
     @property
     def sums_lanes(self) -> bool:
+        """Whether the loop also sums over the lanes, and thus over the batch, as a weight's gradient does."""
         return not self.out.buffer.lanes and any(view.buffer.lanes for view in self.reads)
 
     @property
     def elementwise(self) -> bool:
-        return self.turns == self.out.count and self.finish == TOTAL and not self.picks and not self.sums_lanes
+        """Whether the loop only stores `value` at each element, with no sum and no lookup."""
+        return self.iterations == self.out.count and self.finish == TOTAL and not self.lookups and not self.sums_lanes
 
     def mapped(self, change: Change) -> "Loop":
-        picks = tuple((axis, change(index)) for axis, index in self.picks)
+        lookups = tuple((axis, change(index)) for axis, index in self.lookups)
         value, finish = map_views(self.value, change), map_views(self.finish, change)
-        return Loop(change(self.out), value, finish, self.largest, self.adds, picks)
+        return Loop(change(self.out), value, finish, self.largest, self.adds, lookups)
 
 
 @dataclass(frozen=True)
 class DropoutStatement:
-    """Fills `out` [rows, columns] with 0 or 1 / (1 - rate)."""
+    """Fills `out` [rows, columns] with a dropout mask, whose entries are 0 or 1 / (1 - rate)."""
 
     out: BufferView
     rate: float
-    site: int
-    rows: range  # those of the whole mask that `out` has
+    site: int  # numbers the module's calls of dropout and attention, so that each gets its own random numbers
+    rows: range  # the rows of the full mask that `out` holds
 
     @property
     def reads(self) -> list[BufferView]:
@@ -74,21 +88,24 @@ class DropoutStatement:
 
 @dataclass(frozen=True)
 class AttentionStatement:
-    """attention.h. Views are [heads, tokens, size], with lanes and with neighbouring features."""
+    """Causal attention, computed by attention.h.
+
+    Its views are [heads, tokens, head size]. They have lanes, and a stride of 1 along the last axis.
+    """
 
     q: BufferView
     k: BufferView
     v: BufferView
     out: BufferView
-    kept: BufferView  # its weights, for the backward pass
-    queries: range  # the tokens that `q` and `out` are at
-    rate: float
+    saved: BufferView  # the attention weights, for the backward pass
+    queries: range  # the token positions that `q` and `out` hold
+    rate: float  # of dropout on the attention weights
     site: int
 
     @staticmethod
-    def room(heads: int, queries: int, tokens: int) -> BufferView:
-        """For that many of AttentionHead."""
-        return BufferView.whole(Buffer(heads * queries * (-(-tokens // 4) * 4 + 2), lanes=True, pinned=True))
+    def saved_buffer(heads: int, queries: int, tokens: int) -> BufferView:
+        """Return a view of a new buffer that holds one C++ `AttentionHead` for each head."""
+        return BufferView.whole(Buffer(heads * queries * (-(-tokens // 4) * 4 + 2), lanes=True, materialised=True))
 
     @property
     def reads(self) -> list[BufferView]:
@@ -96,7 +113,7 @@ class AttentionStatement:
 
     @property
     def writes(self) -> list[BufferView]:
-        return [self.out, self.kept]
+        return [self.out, self.saved]
 
     def mapped(self, change: Change) -> "AttentionStatement":
         return replace(self, q=change(self.q), k=change(self.k), v=change(self.v), out=change(self.out))
@@ -104,11 +121,13 @@ class AttentionStatement:
 
 @dataclass(frozen=True)
 class AttentionGradient:
+    """The backward pass of an `AttentionStatement`."""
+
     forward: AttentionStatement
     d_out: BufferView
-    grads: tuple[BufferView, ...]  # of v, q and k: the order in which they are written
+    grads: tuple[BufferView, ...]  # of v, q and k, which is the order in which the kernel writes them
     scratch: tuple[BufferView, BufferView]
-    adds: tuple[bool, ...] = (True, True, True)
+    adds: tuple[bool, ...] = (True, True, True)  # for each gradient, whether to add to it or overwrite it
 
     @property
     def reads(self) -> list[BufferView]:
@@ -127,16 +146,20 @@ Statement: TypeAlias = Loop | DropoutStatement | AttentionStatement | AttentionG
 
 
 class Traced(NamedTuple):
-    """A module's forward pass."""
+    """A module's forward pass, as `trace` records it."""
 
     statements: list[Statement]
     input: Buffer
-    output: Buffer  # at the positions that are read
+    output: Buffer  # only the positions that the loss reads
     constants: list[tuple[Buffer, bytes]]
 
 
 class Program(NamedTuple):
-    """A whole step. Its first and last parts run once, and those between for each vector of sequences."""
+    """A whole training step, apart from the loss and the optimiser.
+
+    `prepare` and `finish` involve no lanes, and run once per step. Between them, `forward` and `backward` run for each
+    vector of sequences. The loss reads `output`, and writes its gradient to `d_output`.
+    """
 
     prepare: list[Statement]
     forward: list[Statement]

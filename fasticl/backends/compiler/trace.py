@@ -1,4 +1,9 @@
-"""Runs a module once, on one sequence, and records what it does."""
+"""The first stage: runs a module once, on one sequence, and records its forward pass as statements.
+
+The module runs on real tensors under two PyTorch modes. `_OpTracer` sees each ATen op and applies its rule from `ops`.
+`_TracedCalls` works one level higher, where dropout and causal attention are still single calls, and records each as
+one statement. Python loops are unrolled, and control flow that depends on a tensor's values is refused.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -9,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fasticl.backends.compiler.exact import MAX_EXACT_INTEGER, guarded, refuse_inexact
+from fasticl.backends.compiler.exact import MAX_EXACT_INTEGER, guard_integers, refuse_inexact
 from fasticl.backends.compiler.ops import RULES
 from fasticl.backends.compiler.recorder import Recorder, RefusedError
 from fasticl.backends.compiler.scalars import stop
@@ -28,81 +33,93 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
     return dict(core_aten_decompositions())
 
 
-class _Ops(TorchDispatchMode):
-    """Sees each ATen op, below autograd."""
+class _OpTracer(TorchDispatchMode):
+    """Runs each ATen op, below autograd, and records it. While `paused` is true, ops run without being recorded."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
-        self.recorder, self.paused, self._nested = recorder, False, False
+        self.recorder, self.paused, self._decomposing = recorder, False, False
 
-    def __torch_dispatch__(self, op: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
-        return op(*arguments, **named) if self.paused else self._run(op, arguments, named)
+    def __torch_dispatch__(self, op: Any, types: Any, arguments: Any = (), kwargs: Any = None) -> Any:
+        return op(*arguments, **kwargs) if self.paused else self._run(op, arguments, kwargs)
 
-    def _run(self, op: Any, arguments: Any, named: Any) -> Any:
+    def _run(self, op: Any, arguments: Any, kwargs: Any) -> Any:
+        """Run one op. View ops and ops on constants alone need no statement."""
         name = op.overloadpacket.__name__
         if torch.Tag.nondeterministic_seeded in op.tags:
             raise RefusedError(f"random numbers other than dropout's ({name})")
         if name in UNFILLED:
-            return op(*arguments, **named).zero_()
-        if name in READS_SHAPE or not any(map(self.recorder.buffer_of, tree_leaves((arguments, named)))):
-            return op(*arguments, **named)
+            return op(*arguments, **kwargs).zero_()
+        if name in READS_SHAPE or not any(map(self.recorder.buffer_of, tree_leaves((arguments, kwargs)))):
+            return op(*arguments, **kwargs)
         if name in READS_VALUES:
             raise RefusedError(ON_THE_HOST)
         if is_view(op):
             if op is torch.ops.aten.view.dtype:
-                raise RefusedError("a view as another type")
-            return op(*arguments, **named)
+                raise RefusedError("viewing a tensor as another dtype")
+            return op(*arguments, **kwargs)
         if name.endswith("_") and hasattr(torch.ops.aten, name[:-1]):
-            return self._in_place(getattr(torch.ops.aten, name[:-1]), op, arguments, named)
-        return self._compute(op, arguments, named)
+            return self._in_place(getattr(torch.ops.aten, name[:-1]), op, arguments, kwargs)
+        return self._compute(op, arguments, kwargs)
 
-    def _in_place(self, twin: Any, op: Any, arguments: Any, named: Any) -> Tensor:
+    def _in_place(self, out_of_place: Any, op: Any, arguments: Any, kwargs: Any) -> Tensor:
+        """Record an op such as `add_` as its out-of-place form, `add`, followed by a write to its first argument."""
         target = arguments[0]
         if target.requires_grad and not torch.is_grad_enabled():
-            raise RefusedError("a change in place under no_grad")
+            raise RefusedError("an in-place op under no_grad")
         overload = op.name().partition(".")[2]
-        twin = getattr(twin, overload if overload in twin.overloads() else "default")
-        result = self._compute(twin, arguments, named)
+        out_of_place = getattr(out_of_place, overload if overload in out_of_place.overloads() else "default")
+        result = self._compute(out_of_place, arguments, kwargs)
         self.recorder.overwrite(target, self.recorder.value(result))
         return target.copy_(result)
 
     def _detached(self, tensor: Tensor) -> Tensor:
-        """Autograd has marked each tensor that it would not follow, after `detach` or under `no_grad`."""
+        """Return the tensor, or a copy that stops the gradient if autograd would not follow the tensor.
+
+        That is the case after `detach` and under `no_grad`. Inside a decomposition, the arguments have been checked
+        already.
+        """
         buffer = self.recorder.buffer_of(tensor)
-        if self._nested or not buffer or not buffer.learns or (tensor.requires_grad and torch.is_grad_enabled()):
+        if (
+            self._decomposing
+            or not buffer
+            or not buffer.needs_grad
+            or (tensor.requires_grad and torch.is_grad_enabled())
+        ):
             return tensor
         copy = tensor.clone()
         self.recorder.write(copy, stop(self.recorder.view(tensor)))
         return copy
 
-    def _compute(self, op: Any, arguments: Any, named: Any) -> Any:
-        arguments, named = tree_map_only(Tensor, self._detached, (arguments, named))
+    def _compute(self, op: Any, arguments: Any, kwargs: Any) -> Any:
+        """Record an op by its rule or, if it has none, by PyTorch's decomposition of it into simpler ops."""
+        arguments, kwargs = tree_map_only(Tensor, self._detached, (arguments, kwargs))
         name = op.overloadpacket.__name__
-        if name in RULES and "out" not in named:
-            result = op(*arguments, **named)
-            refuse_inexact(self.recorder, name, result, arguments, named)
-            RULES[name](self.recorder, result, *arguments, **named)
-            return guarded(self.recorder, name, result)
-        nested, self._nested = self._nested, True
+        if name in RULES and "out" not in kwargs:
+            result = op(*arguments, **kwargs)
+            refuse_inexact(self.recorder, name, result, arguments, kwargs)
+            RULES[name](self.recorder, result, *arguments, **kwargs)
+            return guard_integers(self.recorder, name, result)
+        was_decomposing, self._decomposing = self._decomposing, True
         with self:
-            result = _decompositions().get(op, op.decompose)(*arguments, **named)
-        self._nested = nested
+            result = _decompositions().get(op, op.decompose)(*arguments, **kwargs)
+        self._decomposing = was_decomposing
         if result is NotImplemented:
             raise RefusedError(name.strip("_"))
         return result
 
 
 class _TracedCalls(Intercept):
-    """Keeps dropout and causal attention whole, and sees what passes ATen by."""
+    """Records dropout and causal attention as single statements, and refuses reads of values that bypass ATen."""
 
-    def __init__(self, ops: _Ops) -> None:
+    def __init__(self, ops: _OpTracer) -> None:
         super().__init__(batch=1)
         self._ops, self._recorder = ops, ops.recorder
 
-    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), kwargs: Any = None) -> Any:
         if function in (Tensor.tolist, Tensor.numpy, Tensor.__array__) and self._recorder.buffer_of(arguments[0]):
             raise RefusedError(ON_THE_HOST)
-        return super().__torch_function__(function, types, arguments, named)
+        return super().__torch_function__(function, types, arguments, kwargs)
 
     def drop(self, x: Tensor, rate: float, site: int) -> Tensor:
         mask = torch.ones(x.shape[1:])
@@ -112,19 +129,23 @@ class _TracedCalls(Intercept):
     def attend_causally(self, q: Tensor, k: Tensor, v: Tensor, rate: float, site: int) -> Tensor:
         q, k, v = (x[0].clone(memory_format=torch.contiguous_format) for x in (q, k, v))
         self._ops.paused = True
-        # A stand-in for the result, laid out so that joining the heads is a view.
+        # A placeholder for the result, laid out so that joining the heads is a view.
         out = (q + k + v).transpose(0, 1).clone(memory_format=torch.contiguous_format).transpose(0, 1)
         queries, keys, values = map(self._in_lanes, (q, k, v))
         self._ops.paused = False
         heads, tokens, _ = out.shape
         written = self._recorder.bind(
-            out, lanes=True, weighted=True, learns=any(view.buffer.learns for view in (queries, keys, values))
+            out,
+            lanes=True,
+            depends_on_weights=True,
+            needs_grad=any(view.buffer.needs_grad for view in (queries, keys, values)),
         )
-        kept = AttentionStatement.room(heads, tokens, tokens)
-        self._recorder.add(AttentionStatement(queries, keys, values, written, kept, range(tokens), rate, site))
+        saved = AttentionStatement.saved_buffer(heads, tokens, tokens)
+        self._recorder.add(AttentionStatement(queries, keys, values, written, saved, range(tokens), rate, site))
         return out[None]
 
     def _in_lanes(self, x: Tensor) -> BufferView:
+        """Copy `x` to a new buffer with lanes, which the attention kernel needs even if `x` is a constant."""
         copy = torch.zeros(x.shape)
         view = self._recorder.bind(copy, lanes=True)
         self._recorder.write(copy, self._recorder.value(x))
@@ -132,23 +153,24 @@ class _TracedCalls(Intercept):
 
 
 def trace(model: ModelSpec, module: nn.Module, training: bool) -> Traced:
+    """Record the module's forward pass in training or evaluation mode. Raise `RefusedError` if it is unsupported."""
     recorder, layout, start = Recorder(), model.layout, 0
     for name, shape, _ in model.parameters:
         parameter = module.get_parameter(name)
-        parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)  # a storage to itself
+        parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)  # no shared storage
         if parameter.numel():
-            recorder.bind(parameter, learns=True, weighted=True, home="params", start=start)
+            recorder.bind(parameter, needs_grad=True, depends_on_weights=True, region="params", start=start)
         start += torch.Size(shape).numel()
     if layout.symbols and layout.features > MAX_EXACT_INTEGER:
-        raise RefusedError(f"whole numbers past {MAX_EXACT_INTEGER:,}")
+        raise RefusedError(f"integers larger than {MAX_EXACT_INTEGER:,}")
     inputs = model.examples(1).clone()
-    first = recorder.bind(inputs, lanes=True, pinned=True)
-    ops = _Ops(recorder)
-    plain_recurrence = torch.backends.mkldnn.flags(False, allow_tf32=None)  # oneDNN's LSTM is one opaque op
-    with running(module, training), torch.enable_grad(), plain_recurrence, _TracedCalls(ops) as calls, ops:
+    input_view = recorder.bind(inputs, lanes=True, materialised=True)
+    ops = _OpTracer(recorder)
+    without_onednn = torch.backends.mkldnn.flags(False, allow_tf32=None)  # oneDNN's LSTM is one opaque op
+    with running(module, training), torch.enable_grad(), without_onednn, _TracedCalls(ops) as calls, ops:
         outputs = calls.read(module, inputs, layout)[0].clone(memory_format=torch.contiguous_format)
-    kept = torch.zeros(outputs.shape)
-    last = recorder.bind(kept, lanes=True, pinned=True)
-    recorder.write(kept, recorder.value(outputs.detach()))
+    output_copy = torch.zeros(outputs.shape)
+    output_view = recorder.bind(output_copy, lanes=True, materialised=True)
+    recorder.write(output_copy, recorder.value(outputs.detach()))
     constants = [(buffer, data) for data, buffer in recorder.constants.items()]
-    return Traced(recorder.statements, first.buffer, last.buffer, constants)
+    return Traced(recorder.statements, input_view.buffer, output_view.buffer, constants)

@@ -1,4 +1,10 @@
-"""Buffers, strided views of them, and expressions over views."""
+"""The values that a program computes with: buffers, strided views of them, and expressions over views.
+
+A `Buffer` is to a `BufferView` as a storage is to a tensor. An `Expression` is a tree of scalar ops whose leaves are
+views and numbers. Python's arithmetic operators build such trees, so for two views `x` and `w`,
+
+    x * w + 1   is   Op("add", (Op("multiply", (x, w)), 1.0))
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,24 +14,30 @@ from typing import Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-Mask = NDArray[np.bool_]  # an entry for each element of a buffer
+Mask = NDArray[np.bool_]  # one flag for each element of a buffer
 
 
 @dataclass(eq=False)
 class Buffer:
-    """Every element is written before it is first read, and never after. So a statement can always be put off."""
+    """A flat array of `size` elements. Buffers are compared by identity.
+
+    Every element is written before it is first read, and never afterwards. A computation can therefore always be
+    delayed, which is what `fuse` and `merge` rely on.
+    """
 
     size: int
-    lanes: bool = False  # it depends on the prompt, so an element is a vector; otherwise it is one float
-    learns: bool = False  # a gradient flows through it
-    weighted: bool = False  # it depends on a weight, with a gradient or not
-    rough: bool = False  # it has been through a function whose last bits are not PyTorch's
-    home: Literal["work", "constants", "params", "grads"] = "work"
-    start: int = 0  # in its home, in elements
-    pinned: bool = False  # it is really stored, and never replaced by the expression that makes it
+    lanes: bool = False  # if so, it depends on the prompt and each element is a vector, otherwise one shared float
+    needs_grad: bool = False  # a gradient flows through it
+    depends_on_weights: bool = False  # true also if the gradient to the weight is stopped
+    approximate: bool = False  # it depends on a function whose last bits differ from PyTorch's
+    region: Literal["work", "constants", "params", "grads"] = "work"  # the memory in which it lives
+    start: int = 0  # its offset in that region, in elements
+    materialised: bool = False  # it is stored with this very layout: never fused away, and never padded
 
 
 class _Arithmetic:
+    """Makes Python's arithmetic operators build expressions."""
+
     def __add__(self, other: "Expression") -> "Expression":
         return apply("add", self, other)
 
@@ -53,7 +65,10 @@ class _Arithmetic:
 
 @dataclass(frozen=True)
 class BufferView(_Arithmetic):
-    """In a loop, every view has the loop's sizes, and a stride of 0 along an axis that it does not depend on."""
+    """A strided view of a buffer, in elements.
+
+    All the views in a loop have the loop's sizes. A view has stride 0 along each axis that it does not depend on.
+    """
 
     buffer: Buffer
     offset: int
@@ -62,39 +77,42 @@ class BufferView(_Arithmetic):
 
     @classmethod
     def whole(cls, buffer: Buffer, *sizes: int) -> "BufferView":
-        """A buffer in row-major order; by default, flat."""
+        """Return a row-major view of the whole buffer, which is flat if no sizes are given."""
         sizes = sizes or (buffer.size,)
         return cls(buffer, 0, sizes, tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))))
 
     @property
-    def moves(self) -> list[tuple[int, int]]:
-        """The stride and size of each axis that it depends on, smallest stride first."""
+    def varying_axes(self) -> list[tuple[int, int]]:
+        """The stride and size of each axis that the view depends on, smallest stride first."""
         return sorted((stride, size) for size, stride in zip(self.sizes, self.strides) if stride and size > 1)
 
     @property
     def count(self) -> int:
-        return math.prod(size for _, size in self.moves)
+        """The number of elements in the view, not counting repeats along broadcast axes."""
+        return math.prod(size for _, size in self.varying_axes)
 
     @property
     def end(self) -> int:
-        return self.offset + 1 + sum(stride * (size - 1) for stride, size in self.moves)
+        """The offset just past the view's last element."""
+        return self.offset + 1 + sum(stride * (size - 1) for stride, size in self.varying_axes)
 
     @property
     def overlaps(self) -> bool:
-        """Whether it may meet an element twice, as a convolution's windows do."""
+        """Whether the view may reach an element twice other than by broadcasting, as a convolution's windows do."""
         reach = 0
-        for stride, size in self.moves:
+        for stride, size in self.varying_axes:
             if stride <= reach:
                 return True
             reach += stride * (size - 1)
         return False
 
     def of(self, mask: Mask) -> Mask:
-        """Its entries of a mask, to read or to set."""
+        """Return the entries of a buffer's mask that this view covers, as a writable NumPy view."""
         sizes = [size if stride else 1 for size, stride in zip(self.sizes, self.strides)]
         return np.ndarray(sizes, bool, mask, self.offset, self.strides)
 
     def on(self, buffer: Buffer) -> "BufferView":
+        """Return a view of another buffer with the same offset, sizes and strides."""
         return BufferView(buffer, self.offset, self.sizes, self.strides)
 
     def broadcast(self, sizes: tuple[int, ...]) -> "BufferView":
@@ -102,11 +120,13 @@ class BufferView(_Arithmetic):
         return BufferView(self.buffer, self.offset, sizes, (*[0] * (len(sizes) - len(strides)), *strides))
 
     def sliced(self, axis: int, kept: range) -> "BufferView":
+        """Return the view restricted to the indices `kept` along an axis."""
         sizes, strides = list(self.sizes), list(self.strides)
         sizes[axis], strides[axis] = len(kept), strides[axis] * kept.step
         return BufferView(self.buffer, self.offset + kept.start * self.strides[axis], tuple(sizes), tuple(strides))
 
     def split(self, axis: int, inner: int) -> "BufferView":
+        """Return the view with an axis split in two, the second of size `inner`, like `Tensor.unflatten`."""
         sizes, strides = list(self.sizes), list(self.strides)
         sizes[axis : axis + 1] = sizes[axis] // inner, inner
         strides.insert(axis, strides[axis] * inner)
@@ -115,19 +135,19 @@ class BufferView(_Arithmetic):
 
 @dataclass(frozen=True)
 class Op(_Arithmetic):
-    """One of scalars.SCALARS, on values."""
+    """A scalar function, named by its key in `scalars.SCALARS`, applied to expressions."""
 
     name: str
     arguments: "tuple[Expression, ...]" = ()
 
 
 Expression: TypeAlias = BufferView | Op | float
-TOTAL = Op("total")  # in a loop's `finish`: what it has summed
+TOTAL = Op("total")  # stands for the completed sum in a loop's `finish`
 
 
-def apply(name: str, *given: object) -> Expression:
-    """An op, unless it does nothing."""
-    arguments = tuple(value if isinstance(value, BufferView | Op) else float(value) for value in given)  # type: ignore[arg-type]
+def apply(name: str, *operands: object) -> Expression:
+    """Return the expression that applies the named scalar function. `x + 0`, `x - 0` and `x * 1` are just `x`."""
+    arguments = tuple(value if isinstance(value, BufferView | Op) else float(value) for value in operands)  # type: ignore[arg-type]
     neutral = {"add": 0.0, "subtract": 0.0, "multiply": 1.0}.get(name)
     if neutral is not None and arguments[1] == neutral:
         return arguments[0]
@@ -135,7 +155,7 @@ def apply(name: str, *given: object) -> Expression:
 
 
 def parts(value: Expression) -> Iterator[Expression]:
-    """The value, and all that it is made of."""
+    """Yield the expression and all of its subexpressions, outermost first."""
     yield value
     if isinstance(value, Op):
         for argument in value.arguments:
@@ -143,11 +163,12 @@ def parts(value: Expression) -> Iterator[Expression]:
 
 
 def views_in(*values: Expression) -> list[BufferView]:
+    """Return the distinct views that the expressions read, in order of first appearance."""
     return list(dict.fromkeys(part for value in values for part in parts(value) if isinstance(part, BufferView)))
 
 
 def rewrite(value: Expression, change: Callable[[Expression], Expression | None]) -> Expression:
-    """Replaces each outermost part for which `change` has an answer."""
+    """Return the expression with each outermost part replaced for which `change` does not return None."""
     changed = change(value)
     if changed is not None:
         return changed
@@ -157,4 +178,5 @@ def rewrite(value: Expression, change: Callable[[Expression], Expression | None]
 
 
 def map_views(value: Expression, change: Callable[[BufferView], Expression]) -> Expression:
+    """Return the expression with each view replaced by `change(view)`."""
     return rewrite(value, lambda part: change(part) if isinstance(part, BufferView) else None)
