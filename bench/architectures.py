@@ -1,6 +1,7 @@
-"""Compiled modules against a plain PyTorch loop and against vmap under torch.compile, on one core.
+"""Compares compiled modules with a plain PyTorch loop and with vmap under torch.compile, on one core.
 
-All three run the same module, at the laptop preset's batch, with AdamW and clipping. The baselines get free data.
+All three run the same module, with the laptop preset's batch size, AdamW and clipping. The baselines are given a
+finished batch, whereas fasticl generates its data.
 """
 
 import os
@@ -17,12 +18,12 @@ import torch
 import fasticl
 from bench import baselines, library_models
 from bench.machine import describe_machine, figure, markdown
-from bench.speed import Step, keep_freed_memory, ours, rate
+from bench.speed import Step, fasticl_step, keep_freed_memory, throughput
 from fasticl.backends.choose import choose
 from fasticl.backends.cpu import cpu_stack
 from fasticl.grid.cell import Cell
 
-_OWN = Path(__file__).parents[1] / "docs/examples/my_models.py"
+_MY_MODELS = Path(__file__).parents[1] / "docs/examples/my_models.py"
 _LIBRARIES = {
     "GPT2Model": library_models.Gpt2,
     "LlamaModel": library_models.Llama,
@@ -31,10 +32,10 @@ _LIBRARIES = {
     "nn.TransformerEncoder": library_models.Encoder,
 }
 _WIDE = dict(width=64, examples=50)
-# The settings of each row, and of the built-in model whose hand-written kernel it is set beside.
+# For each row: its settings, and those of the built-in model whose hand-written kernels it is compared with, if any.
 ROWS: dict[str, tuple[dict[str, Any], dict[str, Any] | None]] = {
-    "copy": (dict(model=f"{_OWN}:Transformer"), {}),
-    "looped": (dict(model=f"{_OWN}:Looped"), None),
+    "copy": (dict(model=f"{_MY_MODELS}:Transformer"), {}),
+    "looped": (dict(model=f"{_MY_MODELS}:Looped"), None),
     **{f"positions={kind}": (dict(positions=kind), None) for kind in ("sinusoidal", "rope", "alibi", "none")},
     "activation=swiglu": (dict(activation="swiglu"), None),
     **{f"norm={kind}": (dict(norm=kind), None) for kind in ("rms", "none")},
@@ -47,7 +48,7 @@ ROWS: dict[str, tuple[dict[str, Any], dict[str, Any] | None]] = {
     "mlp": (dict(model="mlp"), None),
     **{name: (dict(model=name), dict(model=name)) for name in ("mamba", "lstm", "gru")},
     **{name: (dict(model=model), None) for name, model in _LIBRARIES.items()},
-    "wide-copy": (dict(model=f"{_OWN}:Transformer", **_WIDE), _WIDE),
+    "wide-copy": (dict(model=f"{_MY_MODELS}:Transformer", **_WIDE), _WIDE),
 }
 
 
@@ -56,35 +57,47 @@ def _cell(settings: dict[str, Any]) -> Cell:
 
 
 def measure(name: str, rounds: int, seconds: float, with_vmap: bool) -> list[str]:
-    torch.compiler.reset()  # it would refuse a ninth version of the baseline
-    settings, twin = ROWS[name]
+    """Time the module in `ROWS[name]` with each method, and return its row of the table."""
+    torch.compiler.reset()  # torch.compile would otherwise refuse to compile a ninth version of the baseline
+    settings, built_in = ROWS[name]
     cell, began = _cell(settings), time.perf_counter()
-    with mock.patch.dict(cpu_stack.MODELS, clear=True):  # no hand-written kernel
+    with mock.patch.dict(cpu_stack.MODELS, clear=True):  # hides the hand-written kernels
         engine = choose("cpu", None, cell)
-        built = time.perf_counter() - began
+        build_seconds = time.perf_counter() - began
         assert engine.backend == "cpu", engine.why
-        steps: dict[str, Step] = {"ours": ours(cell, "cpu")}
+        steps: dict[str, Step] = {"ours": fasticl_step(cell, "cpu")}
     steps["plain"] = baselines.plain_loop(cell, "cpu", cell.model.module)
-    if with_vmap and name not in (*cpu_stack.MODELS, *_LIBRARIES):  # bench.speed has the first
+    if with_vmap and name not in (*cpu_stack.MODELS, *_LIBRARIES):  # bench.speed times vmap for MODELS
         steps["vmap"] = baselines.compiled_vmap(cell, "cpu", 1 if "width" in settings else 8, cell.model.module)
-    if twin is not None:
-        steps["hand"] = ours(_cell(twin), "cpu")
+    if built_in is not None:
+        steps["hand"] = fasticl_step(_cell(built_in), "cpu")
     for step in [*steps.values()] * 2:
         step()
-    rates = [{method: rate(step, seconds) for method, step in steps.items()} for _ in range(rounds)]
+    by_round = [{method: throughput(step, seconds) for method, step in steps.items()} for _ in range(rounds)]
 
-    def over(method: str, form: str) -> str:
-        return form.format(statistics.median(own["ours"] / own[method] for own in rates)) if method in steps else ""
+    def speed_up(method: str, form: str) -> str:
+        if method not in steps:
+            return ""
+        return form.format(statistics.median(speeds["ours"] / speeds[method] for speeds in by_round))
 
-    speed = figure(statistics.median(own["ours"] for own in rates))
-    return [name, speed, over("plain", "{:.1f}x"), over("vmap", "{:.1f}x"), over("hand", "{:.0%}"), f"{built:.0f}"]
+    speed = figure(statistics.median(speeds["ours"] for speeds in by_round))
+    return [
+        name,
+        speed,
+        speed_up("plain", "{:.1f}x"),
+        speed_up("vmap", "{:.1f}x"),
+        speed_up("hand", "{:.0%}"),
+        f"{build_seconds:.0f}",
+    ]
 
 
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, type=click.Choice(list(ROWS)))
-@click.option("--rounds", default=5, type=click.IntRange(1), show_default=True)
-@click.option("--seconds", default=0.5, type=click.FloatRange(0), show_default=True, help="Of each method in a round.")
-@click.option("--vmap/--no-vmap", default=True, help="Its compiling takes most of the time.")
+@click.option("--rounds", default=5, type=click.IntRange(1), show_default=True, help="Times to run each method.")
+@click.option(
+    "--seconds", default=0.5, type=click.FloatRange(0), show_default=True, help="Seconds per method and round."
+)
+@click.option("--vmap/--no-vmap", default=True, help="Include vmap, whose compilation takes most of the time.")
 def main(names: tuple[str, ...], rounds: int, seconds: float, vmap: bool) -> None:
     torch.set_num_threads(1)
     keep_freed_memory()

@@ -1,6 +1,6 @@
-"""Runs another benchmark with fasticl, its baselines and the matrix products all held to AVX2.
+"""Runs another benchmark with fasticl, its baselines and the matrix libraries all restricted to AVX2.
 
-python -m bench.avx2 speed cap-laptop
+For example: python -m bench.avx2 speed cap-laptop
 """
 
 import os
@@ -11,7 +11,7 @@ import platformdirs
 LIMITS = {
     "FASTICL_CXXFLAGS": "-march=native -mno-avx512f",
     "ATEN_CPU_CAPABILITY": "avx2",  # torch.compile follows it too
-    # Its cache ignores the vector width, and loops written for one width overrun their arrays at the other.
+    # Inductor's cache ignores the vector width, and loops generated for one width overrun their arrays at the other.
     "TORCHINDUCTOR_CACHE_DIR": platformdirs.user_cache_dir("fasticl-bench-avx2"),
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",

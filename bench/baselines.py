@@ -1,4 +1,8 @@
-"""The same models in plain PyTorch, written to be fast: fused attention, fused AdamW, and a batch that is free."""
+"""The built-in models in plain PyTorch, as baselines for the benchmarks.
+
+They are written to be fast: they use fused attention and fused AdamW, and train on one batch that is drawn in advance.
+With `stacked=True`, a module uses only operations that vmap supports.
+"""
 
 import math
 from collections.abc import Callable
@@ -15,30 +19,37 @@ from fasticl.tasks.random import Random
 
 
 class Attention(nn.Module):
+    """A transformer block: causal attention, then an MLP."""
+
     def __init__(self, cell: Cell, stacked: bool) -> None:
         super().__init__()
         width, hidden = cell["width"], cell["width"] * cell["mlp_ratio"]
-        self.heads, self.rate, self.stacked = cell["heads"], cell["dropout"], stacked
+        self.heads, self.dropout_rate, self.stacked = cell["heads"], cell["dropout"], stacked
         self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width, cell["qkv_bias"]))
-        self.mix = nn.Sequential(nn.Linear(width, width), nn.Dropout(self.rate))
+        self.mix = nn.Sequential(nn.Linear(width, width), nn.Dropout(self.dropout_rate))
         activation = nn.GELU("tanh") if cell["activation"] == "gelu" else nn.ReLU()
         self.mlp = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, hidden), activation, nn.Linear(hidden, width), nn.Dropout(self.rate)
+            nn.LayerNorm(width),
+            nn.Linear(width, hidden),
+            activation,
+            nn.Linear(hidden, width),
+            nn.Dropout(self.dropout_rate),
         )
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         if self.stacked:  # vmap has no rule for the CPU's fused attention, and the compiler fuses this well
-            later = torch.full((x.shape[1],) * 2, -math.inf, dtype=q.dtype, device=x.device).triu(1)
-            mixed = functional.dropout((q @ k.mT / math.sqrt(q.shape[-1]) + later).softmax(-1), self.rate) @ v
+            causal_mask = torch.full((x.shape[1],) * 2, -math.inf, dtype=q.dtype, device=x.device).triu(1)
+            scores = q @ k.mT / math.sqrt(q.shape[-1]) + causal_mask
+            mixed = functional.dropout(scores.softmax(-1), self.dropout_rate) @ v
         else:
-            mixed = functional.scaled_dot_product_attention(q, k, v, dropout_p=self.rate, is_causal=True)
+            mixed = functional.scaled_dot_product_attention(q, k, v, dropout_p=self.dropout_rate, is_causal=True)
         x = x + self.mix(mixed.transpose(1, 2).flatten(2))
         return x + self.mlp(x)
 
 
 class Mamba(nn.Module):
-    """All but the recurrence itself is computed for every token at once."""
+    """A Mamba block. Everything but the recurrence itself is computed for all tokens at once."""
 
     def __init__(self, cell: Cell, stacked: bool) -> None:
         super().__init__()
@@ -49,7 +60,7 @@ class Mamba(nn.Module):
         self.select, self.step = nn.Linear(channels, self.rank + 2 * self.state, False), nn.Linear(self.rank, channels)
         self.log_rate = nn.Parameter(torch.arange(1.0, self.state + 1).log()[:, None].repeat(1, channels))
         self.skip, self.contract = nn.Parameter(torch.ones(channels)), nn.Linear(channels, width, False)
-        nn.init.constant_(self.step.bias, -4.6)  # a step of 0.01, as Mamba starts with
+        nn.init.constant_(self.step.bias, -4.6)  # a step of 0.01, as in Mamba's initialisation
 
     def forward(self, x: Tensor) -> Tensor:
         u, z = self.expand(x).chunk(2, dim=-1)
@@ -65,25 +76,29 @@ class Mamba(nn.Module):
 
 
 class Lstm(nn.Module):
+    """An LSTM layer."""
+
     def __init__(self, cell: Cell, stacked: bool) -> None:
         super().__init__()
         width = cell["width"]
-        self.whole = None if stacked else nn.LSTM(width, width, batch_first=True)
-        if stacked:  # vmap does not take nn.LSTM
+        self.fused = None if stacked else nn.LSTM(width, width, batch_first=True)
+        if stacked:  # vmap does not support nn.LSTM
             self.from_input, self.from_state = nn.Linear(width, 4 * width), nn.Linear(width, 4 * width)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.whole is not None:
-            return self.whole(x)[0]
+        if self.fused is not None:
+            return self.fused(x)[0]
         states, memory = [torch.zeros_like(x[:, 0])], torch.zeros_like(x[:, 0])
         for gates in self.from_input(x).unbind(1):
-            admit, forget, fresh, emit = (gates + self.from_state(states[-1])).chunk(4, dim=-1)
-            memory = forget.sigmoid() * memory + admit.sigmoid() * fresh.tanh()
-            states.append(emit.sigmoid() * memory.tanh())
+            input_gate, forget_gate, cell_gate, output_gate = (gates + self.from_state(states[-1])).chunk(4, dim=-1)
+            memory = forget_gate.sigmoid() * memory + input_gate.sigmoid() * cell_gate.tanh()
+            states.append(output_gate.sigmoid() * memory.tanh())
         return torch.stack(states[1:], dim=1)
 
 
 class Network(nn.Module):
+    """A whole model with the same shape as the cell's. It returns only the positions that the loss reads."""
+
     def __init__(self, cell: Cell, stacked: bool) -> None:
         super().__init__()
         layout, width, name = cell.layout, cell["width"], cell["model"]
@@ -113,7 +128,7 @@ def _in_bf16(device: str) -> bool:
 
 
 def _captured(step: Callable[[], int], device: str) -> Callable[[], int]:
-    """On a card, the step as a CUDA graph."""
+    """Return the step as the replay of a CUDA graph on a GPU, and unchanged on a CPU."""
     if device != "cuda":
         return step
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -132,7 +147,10 @@ def _captured(step: Callable[[], int], device: str) -> Callable[[], int]:
 
 
 def plain_loop(cell: Cell, device: str, make: Callable[[], nn.Module] | None = None) -> Callable[[], int]:
-    """A call that takes one step of one model, and returns the model-steps taken. `make` gives another module."""
+    """Return a function that takes one training step of one model, and returns 1, the model-steps taken.
+
+    If `make` is given, it constructs the module to train in place of `Network`.
+    """
     network, (inputs, targets, *_) = (
         (make() if make else Network(cell, stacked=False)).to(device),
         batch_of(cell, device),
@@ -160,29 +178,34 @@ def plain_loop(cell: Cell, device: str, make: Callable[[], nn.Module] | None = N
 def compiled_vmap(
     cell: Cell, device: str, models: int, make: Callable[[], nn.Module] | None = None
 ) -> Callable[[], int]:
-    """Likewise for a stack: vmap of grad with per-model clipping, compiled as one graph, then fused AdamW."""
+    """Return a function that takes one training step of a stack, and returns the model-steps taken.
+
+    The gradients and the per-model clipping run under vmap, compiled as one graph, and fused AdamW follows. `make` is
+    as in `plain_loop`.
+    """
     networks = [(make() if make else Network(cell, stacked=True)).to(device) for _ in range(models)]
     weights = {name: value.detach() for name, value in torch.func.stack_module_state(networks)[0].items()}  # type: ignore[arg-type]
     inputs, targets = (tensor.expand(models, *tensor.shape).contiguous() for tensor in batch_of(cell, device)[:2])
     optimiser, clip = torch.optim.AdamW(weights.values(), 1e-4, fused=True, capturable=device == "cuda"), cell["clip"]
 
-    def loss(own: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
+    def loss(params: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
         if _in_bf16(device):
-            own = {name: value.bfloat16() for name, value in own.items()}
+            params = {name: value.bfloat16() for name, value in params.items()}
             x = x.bfloat16() if x.is_floating_point() else x
         with sdpa_kernel(SDPBackend.MATH) if make else nullcontext():  # vmap has no rule for the CPU's fused attention
-            outputs = torch.func.functional_call(networks[0], own, (x,))[:, cell.layout.read if make else slice(None)]
+            outputs = torch.func.functional_call(networks[0], params, (x,))
+            outputs = outputs[:, cell.layout.read if make else slice(None)]
         return position_losses(outputs.float(), y).mean()
 
-    def gradients(own: dict[str, Tensor], x: Tensor, y: Tensor) -> list[Tensor]:
-        grads = list(torch.func.grad(loss)(own, x, y).values())
+    def gradients(params: dict[str, Tensor], x: Tensor, y: Tensor) -> list[Tensor]:
+        grads = list(torch.func.grad(loss)(params, x, y).values())
         if not clip:
             return grads
         scale = (clip / (torch.stack([grad.square().sum() for grad in grads]).sum().sqrt() + 1e-6)).clamp(max=1)
         return [grad * scale for grad in grads]
 
-    def stacked(own: dict[str, Tensor], x: Tensor, y: Tensor) -> list[Tensor]:
-        return [grad.contiguous() for grad in torch.vmap(gradients, randomness="different")(own, x, y)]
+    def stacked(params: dict[str, Tensor], x: Tensor, y: Tensor) -> list[Tensor]:
+        return [grad.contiguous() for grad in torch.vmap(gradients, randomness="different")(params, x, y)]
 
     compiled = torch.compile(stacked, fullgraph=True, dynamic=False)
 

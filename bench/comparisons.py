@@ -1,4 +1,7 @@
-"""What the inspection and the comparisons with a plain loop add to the main job, with a user's transformer."""
+"""Times what checking a user-defined transformer adds to the main job (see bench/main_job.py).
+
+The checks are the inspection of the module, and its comparisons with a plain loop before and after training.
+"""
 
 import os
 import tempfile
@@ -17,7 +20,7 @@ from fasticl.grid.machine import cores
 from fasticl.inspection import user_model
 
 _MODEL = f"{Path(__file__).parents[1] / 'docs/examples/my_models.py'}:Transformer"
-# Each part's functions. All but the last run while the other cores wait.
+# The functions that are timed for each part. Only the last part runs on all cores at once.
 _PARTS: dict[str, list[tuple[Any, str]]] = {
     "inspection": [
         (user_model, "inspect_module"),
@@ -45,8 +48,8 @@ def main(**settings: Any) -> None:
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as patches:
         patches.enter_context(mock.patch.dict(os.environ, FASTICL_CACHE=os.path.join(scratch, "cache")))
         for part, functions in _PARTS.items():
-            for owner, name in functions:
-                patches.enter_context(mock.patch.object(owner, name, timed(part, getattr(owner, name))))
+            for target, name in functions:
+                patches.enter_context(mock.patch.object(target, name, timed(part, getattr(target, name))))
         began = time.perf_counter()
         grid = fasticl.Grid(**{"model": _MODEL, "phi": "15:180:15", "n": "4:2048", "preset": "laptop"} | settings)
         fasticl.train(grid, os.path.join(scratch, "run"), backend="cpu", quiet=True)
@@ -56,7 +59,7 @@ def main(**settings: Any) -> None:
     added = sum(seconds.values())
     print(f"{describe_machine()}\n")
     print(markdown(["Part", "Seconds"], [[part, f"{took:.2f}"] for part, took in seconds.items()]))
-    print(f"\nThey add {added / (total - added):.1%} to the other {total - added:.0f} s.")
+    print(f"\nThe checks add {added / (total - added):.1%} to the other {total - added:.0f} s.")
 
 
 if __name__ == "__main__":

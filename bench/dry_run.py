@@ -1,4 +1,7 @@
-"""What --dry-run expects against what a run then takes, at ten times the laptop preset's size in each direction."""
+"""Compares the time and memory that --dry-run estimates with what the run then takes.
+
+Each case starts from the laptop preset. Most multiply one quantity by ten.
+"""
 
 import json
 import subprocess
@@ -12,8 +15,8 @@ import click
 
 from bench.machine import describe_machine, markdown, peak_memory
 
-_OWN = f"{Path(__file__).parents[1]}/docs/examples/my_models.py:Transformer"
-# Each has as many steps as take a few seconds.
+_MY_TRANSFORMER = f"{Path(__file__).parents[1]}/docs/examples/my_models.py:Transformer"
+# The steps of each case are chosen so that it takes a few seconds.
 CASES: dict[str, dict[str, Any]] = {
     "usual": {},
     "cells": dict(seeds=20, steps=900),
@@ -26,13 +29,16 @@ CASES: dict[str, dict[str, Any]] = {
     "test_prompts": dict(test_prompts=5120),
     "evals": dict(evals=10),
     "test_prompts, 200 times": dict(test_prompts=102_400, steps=100),
-    "own model": dict(model=_OWN, width="8,16,32", steps=3000),
-    "own model on reference": dict(model=_OWN, width="8,16,32", steps=100, backend="reference"),
+    "own model": dict(model=_MY_TRANSFORMER, width="8,16,32", steps=3000),
+    "own model on reference": dict(model=_MY_TRANSFORMER, width="8,16,32", steps=100, backend="reference"),
 }
 
 
-def one(name: str, what: str) -> None:
-    """In a process of its own, so that its peak memory is its own. The dry run has built the kernels."""
+def run_case(name: str, what: str) -> None:
+    """Print a case's seconds and bytes as JSON. `what` is "expected" for the estimate, or "measured" for a real run.
+
+    Call this in a new process, so that the peak memory is that of one case. Estimate first, which builds the kernels.
+    """
     import fasticl
 
     settings: dict[str, Any] = {"seeds": 2} | CASES[name]
@@ -47,7 +53,7 @@ def one(name: str, what: str) -> None:
         from fasticl.runs.announce import announce
         from fasticl.runs.options import TrainOptions
 
-        announce([grid], TrainOptions(backend=backend), lambda _: None)  # traces and checks a user's model
+        announce([grid], TrainOptions(backend=backend), lambda _: None)  # traces and checks a user-defined model
         began = time.perf_counter()
         run = fasticl.train(grid, folder, backend=backend, draw=False, quiet=True)
         seconds = time.perf_counter() - began - run.seconds["tables and figures"]
@@ -59,14 +65,16 @@ def one(name: str, what: str) -> None:
 def main(names: tuple[str, ...]) -> None:
     rows = []
     for name in names or CASES:
-        commands = [f"from bench.dry_run import one; one({name!r}, {what!r})" for what in ("expected", "measured")]
+        commands = [
+            f"from bench.dry_run import run_case; run_case({name!r}, {what!r})" for what in ("expected", "measured")
+        ]
         expected, measured = (json.loads(subprocess.check_output([sys.executable, "-c", code])) for code in commands)
         seconds, gigabytes = (
             f"{expected[0]:.1f} / {measured[0]:.1f}",
             f"{expected[1] / 1e9:.2f} / {measured[1] / 1e9:.2f}",
         )
         rows.append([name, seconds, f"{expected[0] / measured[0]:.2f}", gigabytes, f"{expected[1] / measured[1]:.2f}"])
-    head = ["Ten times the", "Seconds, expected / measured", "Ratio", "GB, expected / measured", "Ratio"]
+    head = ["Case", "Seconds, estimated / measured", "Ratio", "GB, estimated / measured", "Ratio"]
     click.echo(f"{describe_machine()}\n\n{markdown(head, rows)}")
 
 

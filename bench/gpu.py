@@ -1,8 +1,10 @@
-"""The GPU's tests and benchmarks, in three parts of at most eight minutes each, the most important evidence first.
+"""Runs the GPU tests and benchmarks, in three parts that take at most eight minutes each.
 
-`right` runs the laptop diagram and the tests; `speed` times each preset's step and looks for races; `peers` compares
-with other ways to train, and tunes. Each starts from empty caches, and needs no network and no install of fasticl.
-All output goes to the screen and to gpu-PART.md as it arrives.
+The parts come in order of importance. `right` trains the laptop diagram and runs the tests. `speed` times each preset's
+step and checks for memory errors and races. `peers` compares fasticl with other ways to train, and times tuned tiles.
+
+Each part starts from empty caches, and needs neither a network nor an installed fasticl. Its output is written to the
+screen and to gpu-PART.md as it arrives.
 """
 
 import os
@@ -28,7 +30,7 @@ LIMIT_SECONDS = 470
 _PYTEST = "python -m pytest -q -n auto --maxprocesses 12 --dist worksteal -m '' --tb=short --show-capture=no"
 _KERNEL_TESTS = " ".join(f"tests/kernels/gpu/test_{name}.py" for name in ("blocks", "stacking", "values"))
 _SANITIZER = "compute-sanitizer --error-exitcode 1 --kernel-name regex=block_|_weights"
-# One after another, so that nothing shares the card with a timing.
+# The jobs run one after another, so that nothing else uses the GPU during a timing.
 PARTS = {
     "right": {
         "The laptop diagram, from empty caches": "python -m bench.main_job --cached",
@@ -36,19 +38,20 @@ PARTS = {
         "Whole runs and the kernels": f"{_PYTEST} tests/training/test_gpu.py {_KERNEL_TESTS}",
     },
     "speed": {
-        "Each preset's step": "python -m bench.card_steps",
-        "Stray addresses": f"{_SANITIZER} --tool memcheck python -m bench.card_steps --one-layer",
-        "Races in shared memory": f"{_SANITIZER} --tool racecheck python -m bench.card_steps --one-layer",
+        "Each preset's step": "python -m bench.gpu_steps",
+        "Invalid memory accesses": f"{_SANITIZER} --tool memcheck python -m bench.gpu_steps --one-layer",
+        "Races in shared memory": f"{_SANITIZER} --tool racecheck python -m bench.gpu_steps --one-layer",
     },
     "peers": {
         "Against vmap": "python -m bench.speed cap-laptop cap-paper --rounds 3 --seconds 0.5",
         "Kernels": "python -m bench.kernels",
-        "With tuned tiles": "env FASTICL_AUTOTUNE=1 python -m bench.card_steps cap-paper",
+        "With tuned tiles": "env FASTICL_AUTOTUNE=1 python -m bench.gpu_steps cap-paper",
     },
 }
 
 
 def _environment(caches: str) -> dict[str, str]:
+    """Return environment variables under which a job imports fasticl from this checkout, and caches in `caches`."""
     paths = [*(str(ROOT / folder) for folder in ("", "kernels", "cli")), *filter(None, [os.environ.get("PYTHONPATH")])]
     folders = {name: os.path.join(caches, name) for name in CACHES}
     settings = {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1", "FASTICL_AUTOTUNE": "0"}
@@ -56,7 +59,10 @@ def _environment(caches: str) -> dict[str, str]:
 
 
 def run_job(command: str, environment: dict[str, str], seconds: float, write: Callable[[str], None]) -> bool:
-    """Whether it succeeded within that time. What it printed before then is kept."""
+    """Run a command, pass its output to `write` as it arrives, and return whether it succeeded within `seconds`.
+
+    A command whose program is not installed is skipped, which counts as success.
+    """
     words = [sys.executable if word == "python" else word for word in shlex.split(command)]
     if shutil.which(words[0]) is None:
         write(f"Skipped: {words[0]} is not installed.\n")
@@ -84,6 +90,7 @@ def run_job(command: str, environment: dict[str, str], seconds: float, write: Ca
 
 
 def run_part(part: str, write: Callable[[str], None]) -> Iterator[bool]:
+    """Run a part's jobs under one time limit, and yield whether each succeeded."""
     deadline = time.monotonic() + LIMIT_SECONDS
     with tempfile.TemporaryDirectory() as caches:
         for title, command in PARTS[part].items():
@@ -93,7 +100,12 @@ def run_part(part: str, write: Callable[[str], None]) -> Iterator[bool]:
 
 @click.command(help=__doc__)
 @click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
-@click.option("--out", default=".", type=click.Path(exists=True, file_okay=False, path_type=Path), help="A folder.")
+@click.option(
+    "--out",
+    default=".",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="The folder for the reports.",
+)
 def main(parts: tuple[str, ...], out: Path) -> None:
     if not torch.cuda.is_available():
         click.echo("No CUDA GPU here, so nothing was tested or timed.")

@@ -1,4 +1,7 @@
-"""The CUDA code that torch.compile would generate for a step, with no card. Triton must not be interpreting."""
+"""Produces the code that torch.compile would generate for a GPU step, on a machine without a GPU.
+
+Triton's interpreter must be off (`TRITON_INTERPRET=0`).
+"""
 
 import re
 from collections.abc import Iterator
@@ -24,13 +27,13 @@ from fasticl.tasks.random import Random
 _CONFIG = INDUCTOR_OPTIONS | {
     "fx_graph_cache": False,
     "compile_threads": 1,  # or workers would compile each kernel again, in every configuration
-    "shape_padding": False,  # it times products on the card
-    "joint_graph_constant_folding": False,  # it makes real tensors on the card
+    "shape_padding": False,  # would time matrix products on the GPU
+    "joint_graph_constant_folding": False,  # would create real tensors on the GPU
 }
 
 
 class _GeneratedError(Exception):
-    """Carries the code out, before Inductor would load it."""
+    """Stops Inductor before it loads the generated code, and carries that code as its message."""
 
 
 def _generate(graph: GraphLowering, *_: Any) -> None:
@@ -39,15 +42,15 @@ def _generate(graph: GraphLowering, *_: Any) -> None:
 
 @contextmanager
 def pretending(capability: int) -> Iterator[None]:
-    """PyTorch sees a card of this compute capability."""
-    card = SimpleNamespace(
-        name="a card", major=capability // 10, minor=capability % 10, multi_processor_count=132, total_memory=1 << 34,
+    """Patch PyTorch so that it sees a GPU of the given compute capability, such as 90 for an H100."""
+    gpu = SimpleNamespace(
+        name="a GPU", major=capability // 10, minor=capability % 10, multi_processor_count=132, total_memory=1 << 34,
         regs_per_multiprocessor=65536, max_threads_per_multi_processor=1024, max_threads_per_block=1024, warp_size=32,
         shared_memory_per_multiprocessor=65536, shared_memory_per_block_optin=65536, L2_cache_size=1 << 22,
         gcnArchName="",
     )  # fmt: skip
     patches: list[Any] = [
-        mock.patch("torch.cuda.get_device_capability", lambda *_: (card.major, card.minor)),
+        mock.patch("torch.cuda.get_device_capability", lambda *_: (gpu.major, gpu.minor)),
         mock.patch("torch.cuda.is_bf16_supported", lambda *_, **__: capability >= 80),
         mock.patch("torch.utils._triton.has_triton", lambda: True),
         mock.patch("torch._inductor.scheduler.has_triton", lambda: True),
@@ -57,17 +60,20 @@ def pretending(capability: int) -> Iterator[None]:
         mock.patch.object(TritonStack, "source", Random),  # data from outside the step is really drawn
         torch._inductor.config.patch(_CONFIG),  # noqa: SLF001
     ]
-    for owner in (torch.cuda, CudaInterface, CudaInterface.Worker):
-        patches.append(mock.patch.object(owner, "get_device_properties", lambda *_: card, create=True))
-        patches.append(mock.patch.object(owner, "current_device", lambda: 0))
+    for target in (torch.cuda, CudaInterface, CudaInterface.Worker):
+        patches.append(mock.patch.object(target, "get_device_properties", lambda *_: gpu, create=True))
+        patches.append(mock.patch.object(target, "current_device", lambda: 0))
     with ExitStack() as stack:
         for patch in patches:
             stack.enter_context(patch)
         yield
 
 
-def _move_to_card(graph: torch.fx.GraphModule, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Changes a graph that was traced on the CPU, and gives its inputs as fake ones on a GPU, with its constants."""
+def _move_to_gpu(graph: torch.fx.GraphModule, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Rewrite a graph that was traced on the CPU so that it runs on a GPU, and return fake GPU inputs for it.
+
+    The graph's constants become further inputs.
+    """
     graph.graph.set_codegen(torch.fx.graph.CodeGen())
     last = [node for node in graph.graph.nodes if node.op == "placeholder"][-1]
     for node in list(graph.graph.nodes):
@@ -88,10 +94,10 @@ def _move_to_card(graph: torch.fx.GraphModule, tensors: list[torch.Tensor]) -> l
 
 
 def generated_code(stack: ReferenceStack) -> str:
-    """For a stack on the CPU, inside `pretending`."""
+    """Return Inductor's GPU code for the step of a stack that is on the CPU. Call this inside `pretending`."""
     graph = trace_without_values(stack.step, stack.buffers)
     try:
-        compile_fx(graph, _move_to_card(graph, tree_leaves(stack.buffers)))
+        compile_fx(graph, _move_to_gpu(graph, tree_leaves(stack.buffers)))
     except Exception as failure:
         error: BaseException | None = failure
         while error and not isinstance(error, _GeneratedError):
@@ -103,7 +109,7 @@ def generated_code(stack: ReferenceStack) -> str:
 
 
 def launches_in(code: str) -> list[str]:
-    """Inductor's own kernels, and the ops that it leaves to PyTorch. fasticl's ops are not among them."""
+    """List the launches in generated code: Inductor's kernels and the ops left to PyTorch, but not fasticl's ops."""
     return re.findall(
         r"^ +(?:\w+ = )?(\w+\.run|\w+\.copy_|extern_kernels\.\w+|(?:torch\.ops\.)?aten\.[\w.]+)\(", code, re.M
     )

@@ -1,4 +1,4 @@
-"""The models of bench/baselines.py in JAX: vmap over the stack, scan over the steps, and all of it under jit."""
+"""The models of bench/baselines.py in JAX, with vmap over the stack and scan over the steps, all under jit."""
 
 import math
 from collections.abc import Callable
@@ -43,22 +43,22 @@ def _mamba(cell: Cell, w: Weights, x: Array, drop: Drop) -> Array:
     padded = jnp.pad(u, ((taps - 1, 0), (0, 0), (0, 0)))
     u = jax.nn.silu(sum((padded[i : i + len(u)] * w["conv.weight"][:, 0, i] for i in range(taps)), w["conv.bias"]))
     low_rank, B, C = jnp.split(_linear(w, "select", u), [rank, rank + cell["state"]], -1)
-    dt, rate = jax.nn.softplus(_linear(w, "step", low_rank)), -jnp.exp(w["log_rate"])
+    dt, A = jax.nn.softplus(_linear(w, "step", low_rank)), -jnp.exp(w["log_rate"])
 
     def token(state: Array, now: tuple[Array, ...]) -> tuple[Array, Array]:
         dt, u, B, C = now
-        state = jnp.exp(dt[:, None] * rate) * state + B[..., None] * (dt * u)[:, None]
+        state = jnp.exp(dt[:, None] * A) * state + B[..., None] * (dt * u)[:, None]
         return state, (state * C[..., None]).sum(1)
 
-    _, y = jax.lax.scan(token, jnp.zeros((len(x), *rate.shape)), (dt, u, B, C))
+    _, y = jax.lax.scan(token, jnp.zeros((len(x), *A.shape)), (dt, u, B, C))
     return x + _linear(w, "contract", (y + w["skip"] * u) * jax.nn.silu(z)).swapaxes(0, 1)
 
 
 def _lstm(cell: Cell, w: Weights, x: Array, drop: Drop) -> Array:
     def token(before: tuple[Array, Array], gates: Array) -> tuple[tuple[Array, Array], Array]:
-        admit, forget, fresh, emit = jnp.split(gates + _linear(w, "from_state", before[0]), 4, -1)
-        memory = jax.nn.sigmoid(forget) * before[1] + jax.nn.sigmoid(admit) * jnp.tanh(fresh)
-        state = jax.nn.sigmoid(emit) * jnp.tanh(memory)
+        input_gate, forget_gate, cell_gate, output_gate = jnp.split(gates + _linear(w, "from_state", before[0]), 4, -1)
+        memory = jax.nn.sigmoid(forget_gate) * before[1] + jax.nn.sigmoid(input_gate) * jnp.tanh(cell_gate)
+        state = jax.nn.sigmoid(output_gate) * jnp.tanh(memory)
         return (state, memory), state
 
     zeros = jnp.zeros_like(x[:, 0])
@@ -66,10 +66,13 @@ def _lstm(cell: Cell, w: Weights, x: Array, drop: Drop) -> Array:
 
 
 def loss(cell: Cell, w: Weights, inputs: Array, targets: Array, key: Array) -> Array:
-    rate, keys = cell.settings.get("dropout", 0), iter(jax.random.split(key, 1 + 3 * cell["layers"]))
+    """Return one model's mean loss on a batch. `key` seeds its dropout."""
+    dropout_rate, keys = cell.settings.get("dropout", 0), iter(jax.random.split(key, 1 + 3 * cell["layers"]))
 
     def drop(x: Array) -> Array:
-        return jnp.where(jax.random.bernoulli(next(keys), 1 - rate, x.shape), x / (1 - rate), 0) if rate else x
+        if not dropout_rate:
+            return x
+        return jnp.where(jax.random.bernoulli(next(keys), 1 - dropout_rate, x.shape), x / (1 - dropout_rate), 0)
 
     x = drop((w["embed.weight"][inputs] if cell.layout.symbols else _linear(w, "embed", inputs)) + w.get("position", 0))
     block = {"transformer": _attention, "mamba": _mamba, "lstm": _lstm}[cell["model"]]
@@ -87,21 +90,21 @@ def weights_of(network: baselines.Network) -> Weights:
 
 
 def scanned_vmap(cell: Cell, models: int, steps: int) -> Callable[[], int]:
-    """A call that takes `steps` steps of AdamW for a stack, and returns the model-steps taken."""
+    """Return a function that takes `steps` steps of AdamW for a stack, and returns the model-steps taken."""
 
     def train(state: Any, inputs: Array, targets: Array) -> Any:
         def step(state: Any, _: None) -> tuple[Any, None]:
-            w, mean, square, count, key = state
-            key, own = jax.random.split(key)
-            grads = jax.grad(loss, 1)(cell, w, inputs, targets, own)
+            w, exp_avg, exp_avg_sq, count, key = state
+            key, step_key = jax.random.split(key)
+            grads = jax.grad(loss, 1)(cell, w, inputs, targets, step_key)
             if cell["clip"]:
                 norm = jnp.sqrt(sum(jnp.vdot(grad, grad) for grad in grads.values()))
                 grads = {name: grad * jnp.minimum(1, cell["clip"] / (norm + 1e-6)) for name, grad in grads.items()}
-            mean = {name: 0.9 * mean[name] + 0.1 * grads[name] for name in w}
-            square = {name: 0.999 * square[name] + 0.001 * grads[name] ** 2 for name in w}
-            stride, unbias = 1e-4 / (1 - 0.9 ** (count + 1)), 1 / (1 - 0.999 ** (count + 1))
-            w = {n: (1 - 1e-6) * w[n] - stride * mean[n] / (jnp.sqrt(square[n] * unbias) + 1e-8) for n in w}
-            return (w, mean, square, count + 1, key), None
+            exp_avg = {name: 0.9 * exp_avg[name] + 0.1 * grads[name] for name in w}
+            exp_avg_sq = {name: 0.999 * exp_avg_sq[name] + 0.001 * grads[name] ** 2 for name in w}
+            step_size, unbias = 1e-4 / (1 - 0.9 ** (count + 1)), 1 / (1 - 0.999 ** (count + 1))
+            w = {n: (1 - 1e-6) * w[n] - step_size * exp_avg[n] / (jnp.sqrt(exp_avg_sq[n] * unbias) + 1e-8) for n in w}
+            return (w, exp_avg, exp_avg_sq, count + 1, key), None
 
         return jax.lax.scan(step, state, length=steps)[0]
 

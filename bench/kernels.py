@@ -1,4 +1,4 @@
-"""Each Triton kernel against its best peers, at the papers' shapes: `python -m bench.kernels`."""
+"""Times each Triton kernel against its fastest alternatives, its "peers", at the papers' shapes. It needs a GPU."""
 
 import importlib
 import math
@@ -36,7 +36,7 @@ Function = Callable[..., Any]
 
 
 def _drop(x: Tensor, dropout: Dropout | None) -> Tensor:
-    """PyTorch's own dropout: the definition's Philox in int64 would slow a peer down unfairly."""
+    """Apply PyTorch's dropout. The reference implementation's Philox in int64 would slow a peer down unfairly."""
     return x if dropout is None else functional.dropout(x, dropout.rate)
 
 
@@ -62,7 +62,7 @@ def _norm_mlp(
 def _cap_on_device(
     seeds: Tensor, step: Tensor, tables: Tensor, pools: Tensor, noise_std: Tensor, batch: int, examples: int, dim: int
 ) -> tuple[Tensor, Tensor]:
-    """Fresh tasks from PyTorch's own generator."""
+    """Draw a batch of the cap task on the device, with fresh tasks from PyTorch's generator."""
     models, normal = len(seeds), partial(torch.randn, device=seeds.device)
     uniform = torch.rand(models, batch, device=seeds.device).clamp(1e-7, 1 - 1e-7)
     w, x = band_points(tables, uniform, normal(models, batch, dim - 1)), normal(models, batch, examples, dim)
@@ -71,7 +71,7 @@ def _cap_on_device(
 
 
 class _CapPrompts(Dataset[tuple[np.ndarray, np.ndarray]]):
-    """One prompt at a time from a 60 degree cap, by inverting the Beta distribution of (1 - cos) / 2."""
+    """Draws one prompt at a time from a 60 degree cap, by inverting the Beta distribution of (1 - cos) / 2."""
 
     def __init__(self, count: int, examples: int, dim: int) -> None:
         self.count, self.examples, self.dim = count, examples, dim
@@ -96,7 +96,7 @@ def _cap_from_loader(shape: Shape) -> Function:
 
 
 def _installed(module: str, name: str) -> Function | None:
-    """A function of the `mamba` extra, or None if the package or its CUDA extension is missing."""
+    """Return a function from the `mamba` extra, or None if its package or CUDA extension is missing."""
     try:
         return getattr(importlib.import_module(module), name)
     except ImportError:
@@ -104,7 +104,7 @@ def _installed(module: str, name: str) -> Function | None:
 
 
 def _as_channels(x: Tensor) -> Tensor:
-    """[B, M * E, T] from [M, B, T, E]. Mamba's own kernels take one model, so the stack becomes one wide model."""
+    """Reshape [M, B, T, E] to [B, M * E, T]. Mamba's kernels take one model, so a stack becomes one wide model."""
     return x.permute(1, 0, 3, 2).flatten(1, 2)
 
 
@@ -119,7 +119,7 @@ def _mamba_conv(conv: Function, x: Tensor, weight: Tensor, bias: Tensor) -> Tens
 def _mamba_scan(
     scan: Function, u: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, z: Tensor, dt_bias: Tensor
 ) -> Tensor:
-    """One launch for the stack: each model is a group of channels with its own B and C."""
+    """Run mamba-ssm's scan in one launch, with each model as a group of channels that has its own B and C."""
     B, C = (x.permute(1, 0, 3, 2) for x in (B, C))
     wide = _as_channels(u), _as_channels(dt), A.flatten(0, 1), B, C, D.flatten(), _as_channels(z), dt_bias.flatten()
     return _as_stack(scan(*wide, True), len(u))
@@ -128,14 +128,17 @@ def _mamba_scan(
 def _parallel_scan(
     u: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, z: Tensor, dt_bias: Tensor
 ) -> Tensor:
-    """The scan with no loop over tokens, for where mamba-ssm is not installed."""
+    """Compute the selective scan in plain PyTorch, with no loop over tokens. This peer needs no mamba-ssm."""
     dt = functional.softplus(dt + dt_bias[:, None, None])
     states = _linear_recurrence((dt[..., None] * A[:, None, None]).exp(), (dt * u)[..., None] * B[:, :, :, None])
     return (((states * C[:, :, :, None]).sum(-1) + D[:, None, None] * u) * functional.silu(z)).to(u.dtype)
 
 
 def _linear_recurrence(decay: Tensor, added: Tensor) -> Tensor:
-    """state[t] = decay[t] state[t - 1] + added[t] on [M, B, T, E, N], by halving T: linear work in log T rounds."""
+    """Compute `state[t] = decay[t] * state[t - 1] + added[t]` on [M, B, T, E, N].
+
+    Each level of the recursion halves T, so the work is linear and takes log T rounds.
+    """
     length = decay.shape[2]
     if length == 1:
         return added
@@ -151,8 +154,8 @@ def _blocks(
     dropout: Dropout | None, flat: Tensor, span: blocks.Span,
 ) -> Tensor:  # fmt: skip
     for block in blocks.unpack(flat, span, x.shape[3], hidden):
-        own = (piece.to(dtype) if piece.ndim == 3 else piece for piece in block.values())
-        gain, shift, qkv, qkv_bias, mix, mix_bias, mlp_gain, mlp_shift, up, up_bias, down, down_bias = own
+        pieces = (piece.to(dtype) if piece.ndim == 3 else piece for piece in block.values())
+        gain, shift, qkv, qkv_bias, mix, mix_bias, mlp_gain, mlp_shift, up, up_bias, down, down_bias = pieces
         attended = _attention(layers.norm_linear_reference(x, gain, shift, qkv, qkv_bias), heads, map_dropout)
         x = _linear_residual(attended, mix, mix_bias, x, dropout)
         x = _norm_mlp(x, mlp_gain, mlp_shift, up, up_bias, down, down_bias, dropout, activation)
@@ -160,7 +163,7 @@ def _blocks(
 
 
 def peers(name: str, shape: Shape, compiler: Function) -> Iterator[tuple[str, Function]]:
-    """The op's peers by name. Each takes the op's own arguments."""
+    """Yield the name and function of each of an op's peers. Each function takes the same arguments as the op."""
     if name == "attention":
         yield "scaled_dot_product_attention", _attention
     elif name == "cap_batch":
@@ -182,7 +185,7 @@ def peers(name: str, shape: Shape, compiler: Function) -> Iterator[tuple[str, Fu
 
 
 def _work(name: str, function: Function, arguments: tuple[Any, ...]) -> Callable[[], Any]:
-    """One call, and its backward pass if it has one."""
+    """Return a function that calls the op once, and runs its backward pass if it has one."""
     if name not in DIFFERENTIABLE:
         return lambda: function(*arguments)
     leaves = [value.requires_grad_() for value in arguments if isinstance(value, Tensor)]
@@ -190,16 +193,18 @@ def _work(name: str, function: Function, arguments: tuple[Any, ...]) -> Callable
     return lambda: torch.autograd.grad(function(*arguments), leaves, grad)
 
 
-def _milliseconds(work: Callable[[], Any], on_card: bool, calls: int) -> float:
-    """The median of three rounds of `calls` calls, after one call untimed."""
+def _milliseconds(work: Callable[[], Any], on_gpu: bool, calls: int) -> float:
+    """Return the median time of a call over three rounds, after one untimed call.
+
+    A round has `calls` calls on the GPU, and otherwise one.
+    """
     work()
     rounds = []
     for _ in range(3):
-        if on_card:
+        if on_gpu:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            torch.cuda._sleep(  # noqa: SLF001
-                100_000_000
-            )  # cycles: the host queues the calls meanwhile, so that its time is not counted
+            # The GPU waits for this many cycles while the host queues the calls, so the host's time is not counted.
+            torch.cuda._sleep(100_000_000)  # noqa: SLF001
             start.record()
             for _ in range(calls):
                 work()
@@ -214,7 +219,7 @@ def _milliseconds(work: Callable[[], Any], on_card: bool, calls: int) -> float:
 
 
 def compare(name: str, shape: Shape, dtype: torch.dtype, device: str, compiler: Function) -> list[dict[str, Any]]:
-    """One row for each of an op's peers. Times are for the whole stack, forward and backward."""
+    """Return one row for each of an op's peers. Times cover the whole stack, forward and backward."""
     arguments = example(name, shape, dtype, device)
     ours = _milliseconds(_work(name, OPS[name][0], arguments), device == "cuda", calls=10)
     size = f"P={shape.parameters}" if name == "adamw" else f"B={shape.batch} T={shape.length}"
@@ -229,7 +234,7 @@ def compare(name: str, shape: Shape, dtype: torch.dtype, device: str, compiler: 
 
 
 def rows() -> list[dict[str, Any]]:
-    """Kernel, shape, ms, peer, peer_ms and speedup for each comparison, in bf16. Empty with no GPU."""
+    """Run every comparison in bf16, and return the rows. Without a GPU, the list is empty."""
     if not torch.cuda.is_available():
         return []
     compiler = partial(torch.compile, fullgraph=True, dynamic=False)
@@ -237,7 +242,7 @@ def rows() -> list[dict[str, Any]]:
 
 
 def table(found: list[dict[str, Any]]) -> str:
-    """The rows as a Markdown table."""
+    """Format the rows as a Markdown table."""
     line = "| {kernel} | {shape} | {ms:.3f} | {peer} | {peer_ms:.3f} | {speedup:.1f}x |"
     head = ["| Kernel | Shape | ms | Peer | Peer's ms | Speed-up |", "|---|---|--:|---|--:|--:|"]
     return "\n".join(head + [line.format(**row) for row in found])

@@ -1,6 +1,6 @@
-"""Other libraries' models, unchanged, at width 32 with two layers and four heads.
+"""Unmodified models from other libraries, at width 32 with two layers and four heads.
 
-Each has its library's usual dropout and ratio of MLP to width, and the fused attention where that is a choice.
+Each has its library's default dropout and MLP ratio, and uses fused attention where that is an option.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ WIDTH, LAYERS, HEADS = 32, 2, 4
 
 
 class _Adapter(nn.Module):
-    """It feeds the body vectors, so a table of words is there and is never read."""
+    """Wraps a library's model in a linear read-in and read-out. The model's word embedding is never used."""
 
     def __init__(self, features: int, outputs: int, body: nn.Module) -> None:
         super().__init__()

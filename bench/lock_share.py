@@ -1,9 +1,9 @@
-"""The share of a worker's time that holds Python's lock, for each task at `laptop`, and what 16 cores would then gain.
+"""Measures how long a worker holds Python's GIL for each task at `laptop`, and calculates the speed-up on 16 cores.
 
     python -m bench.lock_share [TASK ...]
 
-A timer interrupts the process at even steps of its processor time, and C code notes whether a worker has the lock.
-It needs Linux.
+A timer interrupts the process at regular intervals of its processor time, and a signal handler in C++ counts whether
+the worker holds the GIL. This benchmark needs Linux.
 """
 
 import ctypes
@@ -35,14 +35,17 @@ EXPORT void start(int (*check)()) { has_lock = check, waiting = pthread_self(), 
 
 
 def lock_share(task: str) -> tuple[float, int]:
-    """With the number of samples. Whole cells are trained, with their data, tests and files, by one worker."""
+    """Return the share of samples in which the worker held the GIL, and the number of samples.
+
+    One worker trains whole cells, including their data, evaluations and files.
+    """
 
     def train(seed: int, **settings: int) -> None:
         with tempfile.TemporaryDirectory() as folder:
             grid = fasticl.Grid(task, preset="laptop", seed=seed, **settings)
             fasticl.train(grid, folder, backend="cpu", workers=1, draw=False, quiet=True)
 
-    train(0, steps=300)  # builds and imports
+    train(0, steps=300)  # a warm-up, for the builds and imports
     sampler, seed = build.load(_SAMPLER), 0
     build.call(sampler.start, ctypes.pythonapi.PyGILState_Check)
     signal.setitimer(signal.ITIMER_PROF, 0.001, 0.001)
@@ -53,7 +56,10 @@ def lock_share(task: str) -> tuple[float, int]:
 
 
 def speed_up(share: float, cores: int) -> float:
-    """Over one core, if workers want the lock at random times and queue for it. Caches and clocks are left out."""
+    """Return the speed-up over one core, if workers need the GIL at random times and queue for it.
+
+    The calculation ignores shared caches and changes in clock speed.
+    """
     weights = [math.perm(cores, queued) * (share / (1 - share)) ** queued for queued in range(cores + 1)]
     free = sum((cores - queued) * weight for queued, weight in enumerate(weights)) / sum(weights)
     return free / (1 - share)
@@ -65,4 +71,5 @@ if __name__ == "__main__":
         share, samples = lock_share(task)
         error = math.sqrt(share * (1 - share) / samples)
         rows.append([Path(task).name, f"{share:.1%} ±{error:.1%}", f"{speed_up(share, CORES):.1f}x"])
-    print(f"{describe_machine(False)}\n\n{markdown(['Task', 'Under the lock', f'{CORES} cores, calculated'], rows)}")
+    head = ["Task", "Time holding the GIL", f"Speed-up on {CORES} cores, calculated"]
+    print(f"{describe_machine(False)}\n\n{markdown(head, rows)}")

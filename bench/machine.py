@@ -1,4 +1,4 @@
-"""What every benchmark says about the machine, and how it prints a table."""
+"""Helpers that all benchmarks share: a description of the machine, and the formatting of numbers and tables."""
 
 import platform
 import statistics
@@ -11,10 +11,11 @@ import psutil
 import torch
 from joblib import cpu_count
 
-CACHES = "FASTICL_CACHE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"  # the variables that name their folders
+CACHES = "FASTICL_CACHE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"  # environment variables for cache folders
 
 
 def describe_machine(gpu: bool = False) -> str:
+    """Return one line that names the processor, or the GPU if `gpu` is true, and the software's versions."""
     if gpu:
         software = f"torch {torch.__version__}, Triton {version('triton')}"
         return f"{torch.cuda.get_device_name()} with {cpu_count()} cores, {software}"
@@ -29,7 +30,7 @@ def describe_machine(gpu: bool = False) -> str:
 
 
 def peak_memory() -> int:
-    """This process's, in bytes."""
+    """Return this process's peak resident memory, in bytes."""
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
     import resource
@@ -38,14 +39,16 @@ def peak_memory() -> int:
 
 
 def figure(value: float) -> str:
+    """Format a number to three significant digits, or as an integer if it is 100 or more."""
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def with_spread(values: Sequence[float]) -> str:
-    """The median, and half the range as a share of it."""
+    """Format the median, ± half the range as a percentage of the median."""
     median = statistics.median(values)
     return f"{figure(median)} ±{(max(values) - min(values)) / 2 / median:.0%}"
 
 
 def markdown(head: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """Format a Markdown table with the column headings `head`."""
     return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [head, ["---"] * len(head), *rows])

@@ -1,4 +1,4 @@
-"""Where the main job's wall time goes, from empty caches: fasticl train-grid --phi 15:180:15 --n 4:2048."""
+"""Times each part of the main job, `fasticl train-grid --phi 15:180:15 --n 4:2048`, starting from empty caches."""
 
 import os
 import tempfile
@@ -14,27 +14,29 @@ STEP_PARTS = ("data", "forward", "backward", "optimiser", "steps")
 
 
 def _report(run: Any, started: float, total: float, gpu: bool) -> None:
+    """Print the time of each part. `started` is the start-up time and `total` the wall time, both in seconds."""
     from fasticl.grid.machine import cores
 
-    # Each thread's time is shared out over the threads; tables and figures come after them, on one.
+    # The workers' summed times are divided by their number. Tables and figures are made afterwards, on one thread.
     parts = {"start-up": started}
     timed = "kernels", "compiling", *STEP_PARTS, "evaluation", "files"
     parts |= {part: run.seconds[part] / (1 if gpu else cores()) for part in timed if part in run.seconds}
     parts |= {"tables and figures": run.seconds["tables and figures"]}
-    parts["the rest" if gpu else "the rest (mostly a core idle at the end)"] = total - sum(parts.values())
-    rest = 1 - sum(parts.get(part, 0) for part in STEP_PARTS) / total
+    parts["other" if gpu else "other (mostly one core waiting at the end)"] = total - sum(parts.values())
+    outside_steps = 1 - sum(parts.get(part, 0) for part in STEP_PARTS) / total
     peak = peak_memory() / 1e9
     print(f"{describe_machine(gpu)}\n")
     print(markdown(["Part", "Seconds", "Share"], [[name, f"{s:.1f}", f"{s / total:.1%}"] for name, s in parts.items()]))
-    print(f"\n{total:.0f} s in all, {rest:.1%} of it outside the training steps; peak memory {peak:.2f} GB.")
+    print(f"\n{total:.0f} s in all, {outside_steps:.1%} of it outside the training steps; peak memory {peak:.2f} GB.")
 
 
 def _compare(run: Any, on_cpu: Any) -> None:
+    """Print how closely the run's phases and losses agree with those of the same grid trained on the CPU."""
     ours, theirs = (each.phases()["phase"] for each in (run, on_cpu))
     print(f"\n{(ours == theirs).sum()} of {len(ours)} cells have the phase that they have on the CPU.")
     ratios = run.table("scores")["loss_id"] / on_cpu.table("scores")["loss_id"]
     low, median, high = ratios.quantile([0.1, 0.5, 0.9])
-    print(f"loss_id over the CPU's: a median of {median:.2f}, with four fifths from {low:.2f} to {high:.2f}.")
+    print(f"loss_id divided by the CPU's has median {median:.2f}, with 80% of cells from {low:.2f} to {high:.2f}.")
 
 
 def main(cached: bool = False, against_cpu: bool = False, **settings: Any) -> None:
@@ -53,9 +55,9 @@ def main(cached: bool = False, against_cpu: bool = False, **settings: Any) -> No
 
 
 @click.command(help=__doc__)
-@click.option("--cached", is_flag=True, help="Use the caches as they are.")
-@click.option("--against-cpu", is_flag=True, help="Then train it on the cpu back end, and compare the diagrams.")
-@click.option("--seeds", default=1, type=click.IntRange(1), show_default=True)
+@click.option("--cached", is_flag=True, help="Use the existing caches instead of empty ones.")
+@click.option("--against-cpu", is_flag=True, help="Also train the grid on the cpu backend, and compare the diagrams.")
+@click.option("--seeds", default=1, type=click.IntRange(1), show_default=True, help="Seeds per configuration.")
 def command(**options: Any) -> None:
     main(**options)
 

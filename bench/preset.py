@@ -1,6 +1,8 @@
-"""A preset's loss inside the cap, on fresh tasks: what its values are chosen by. Settings are given as NAME=VALUES.
+"""Prints a preset's loss on fresh tasks inside the cap, which is the measure by which its values are chosen.
 
-python -m bench.preset preset=small phi=15,120 seed=100,101 lr=3.5e-3,6e-3
+Give settings as NAME=VALUES, for example:
+
+    python -m bench.preset preset=small phi=15,120 seed=100,101 lr=3.5e-3,6e-3
 """
 
 import sys

@@ -1,4 +1,7 @@
-"""`mqar` with a vocabulary of 8,192, against a plain PyTorch loop that also reads only the queries. One core, AdamW."""
+"""Compares fasticl with a plain PyTorch loop on `mqar`, with vocabularies of 64 and 8,192, on one core.
+
+Both use AdamW, and both apply the read-out only at the queried positions.
+"""
 
 import statistics
 
@@ -8,7 +11,7 @@ from torch.nn import functional
 
 import fasticl
 from bench.machine import describe_machine, figure, markdown
-from bench.speed import Step, keep_freed_memory, ours, rate
+from bench.speed import Step, fasticl_step, keep_freed_memory, throughput
 from fasticl.grid.cell import Cell
 
 
@@ -28,15 +31,19 @@ def plain_loop(cell: Cell) -> Step:
 
 
 @click.command(help=__doc__)
-@click.option("--seconds", default=1.0, type=click.FloatRange(0), show_default=True, help="Of each method in a round.")
+@click.option(
+    "--seconds", default=1.0, type=click.FloatRange(0), show_default=True, help="Seconds per method and round."
+)
 def main(seconds: float) -> None:
     torch.set_num_threads(1)
     keep_freed_memory()
     rows = []
     for vocab in (64, 8192):
         (cell,) = fasticl.Grid("mqar", preset="laptop", vocab=vocab, length=64, optimiser="adamw", lr=1e-4).cells
-        steps = ours(cell, "cpu"), plain_loop(cell)
-        fast, plain = (statistics.median(own) for own in zip(*([rate(s, seconds) for s in steps] for _ in range(5))))
+        steps = fasticl_step(cell, "cpu"), plain_loop(cell)
+        fast, plain = (
+            statistics.median(speeds) for speeds in zip(*([throughput(s, seconds) for s in steps] for _ in range(5)))
+        )
         read_out = 6 * cell["batch"] * cell["pairs"] * cell["width"] * vocab
         rows.append([f"{vocab:,}", figure(fast), figure(plain), f"{fast / plain:.1f}x", figure(fast * read_out / 1e9)])
     head = ["Vocabulary", "fasticl", "Plain loop", "Over loop", "GFLOP/s in the read-out"]

@@ -1,4 +1,7 @@
-"""--refine against a dense 5° grid with as many seeds, on real training at the laptop preset."""
+"""Compares the boundary that --refine finds with that of a dense 5° grid with as many seeds, at the laptop preset.
+
+An optional argument names a folder in which to keep the two runs.
+"""
 
 import sys
 import tempfile

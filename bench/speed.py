@@ -1,8 +1,10 @@
-"""Model-steps per second: fasticl, a plain PyTorch loop, vmap under torch.compile, and JAX, on the same cores or card.
+"""Compares fasticl's model-steps per second with a plain PyTorch loop, vmap under torch.compile, and JAX.
 
-All use AdamW, and fasticl is timed with the preset's own optimiser too. fasticl makes its data as it goes; the
-baselines are handed a finished batch. On a CPU they get one process on each core. Rounds of the methods alternate, so
-that a drift in the machine's speed touches all alike. JAX is timed on a CPU, if it is installed.
+All methods run on the same cores or GPU, and use AdamW. fasticl is also timed with the preset's optimiser. It generates
+its data during the step, whereas the baselines are given a finished batch. On a CPU, each baseline runs one process per
+core. JAX is timed only on a CPU, and only if it is installed.
+
+The methods take turns in each round, so that a drift in the machine's speed affects them all alike.
 """
 
 import ctypes
@@ -44,23 +46,25 @@ WORKLOADS = {
     "mamba-laptop": ("hcg", "mamba", "laptop"),
     "lstm-laptop": ("hcg", "lstm", "laptop"),
 }
-Step = Callable[[], int]
+Step = Callable[[], int]  # does some work and returns how much, usually in model-steps
 
 
 def cell_of(workload: str, **settings: Any) -> Cell:
+    """Return a workload's cell, with AdamW and without the features that the baselines lack."""
     task, model, preset = WORKLOADS[workload]
     plain: dict[str, Any] = {"optimiser": "adamw", "lr": 1e-4, "read_in": "plain", "embed_dropout": True}
-    (like,) = fasticl.Grid(task, model=model, preset=preset)
-    plain |= {"local_layers": 0, "queries": 1, "batch": int(like["batch"]) // int(like.get("queries", 1))}
-    plain = {name: value for name, value in plain.items() if like.get(name, value) != value}  # as the baselines are
+    (default,) = fasticl.Grid(task, model=model, preset=preset)
+    plain |= {"local_layers": 0, "queries": 1, "batch": int(default["batch"]) // int(default.get("queries", 1))}
+    plain = {name: value for name, value in plain.items() if default.get(name, value) != value}  # only what must change
     return fasticl.Grid(task, model=model, preset=preset, **plain | settings).cells[0]
 
 
 def flops(cell: Cell) -> float:
-    """Of one model-step on `cpu`: two for each multiply-add of a matrix product or of the scan.
+    """Count the floating-point operations of one model-step on `cpu`.
 
-    Left out: attention above the diagonal and the last layer's unread positions (never computed), the one-hot
-    embedding and the recomputed scan (no use to the result), and all norms, exponentials and the optimiser.
+    Each multiply-add of a matrix product or of the scan counts as two. The count leaves out what is never computed
+    (attention above the diagonal, and the last layer's unread positions), what is not useful work (the one-hot
+    embedding and the recomputed scan), and all norms, exponentials and the optimiser.
     """
     layout, D, layers = cell.layout, cell["width"], cell["layers"]
     T, R = layout.tokens, len(layout.reads)
@@ -77,8 +81,11 @@ def flops(cell: Cell) -> float:
     return 2.0 * cell["batch"] * (3 * (body + R * D * layout.outputs) + embedding)
 
 
-def ours(cell: Cell, backend: str = "auto", threads: int = 1) -> Step:
-    """The stack that `train-grid` would use, with its data and optimiser."""
+def fasticl_step(cell: Cell, backend: str = "auto", threads: int = 1) -> Step:
+    """Return a function that trains the stack that `train-grid` would use, including its data and optimiser.
+
+    After the first call, each call takes as many steps as last about 0.1 s.
+    """
     engine = verify_engine(choose(backend, None, cell), [cell], Logger())
     stack = fresh_stack(engine, [cell] * stack_size(engine, cell, 120))
     stack.threads = lambda: threads
@@ -96,22 +103,24 @@ def ours(cell: Cell, backend: str = "auto", threads: int = 1) -> Step:
     return advance
 
 
-def rate(step: Step, seconds: float) -> float:
+def throughput(step: Step, seconds: float) -> float:
+    """Call `step` for at least `seconds`, and return the sum of its results per second."""
     began, count = time.perf_counter(), 0
     while not count or time.perf_counter() - began < seconds:
         count += step()
-        if torch.cuda.is_available():  # or a second of queueing would be minutes of work
+        if torch.cuda.is_available():  # otherwise a second of launches could queue minutes of work
             torch.cuda.synchronize()
     return count / (time.perf_counter() - began)
 
 
-def rate_on_threads(steps: list[Step], seconds: float) -> float:
+def throughput_on_threads(steps: list[Step], seconds: float) -> float:
+    """Run each step on a thread of its own, and return their total throughput."""
     with ThreadPoolExecutor(len(steps), initializer=torch.set_num_threads, initargs=(1,)) as pool:
-        return sum(pool.map(lambda step: rate(step, seconds), steps))
+        return sum(pool.map(lambda step: throughput(step, seconds), steps))
 
 
 def _products(device: str) -> list[Step]:
-    """Each library's large product; a call returns its floating-point operations."""
+    """Return a large matrix product for each library. Each call returns its floating-point operations."""
     size = 8192 if device == "cuda" else 2048
     a = torch.randn(size, size, device=device, dtype=torch.bfloat16 if device == "cuda" else torch.float32)
     products: list[Callable[[], object]] = [lambda: a @ a]
@@ -132,18 +141,18 @@ def _products(device: str) -> list[Step]:
     return [counted(product) for product in products]
 
 
-_prepared: dict[str, list[Step]] = {}  # in a worker
+_prepared: dict[str, list[Step]] = {}  # in a worker process, each method's variants
 
 
 def keep_freed_memory() -> None:
-    """It spares the baselines a page fault for each large tensor."""
+    """Stop glibc from releasing freed memory, which saves the baselines page faults on every large tensor."""
     if platform.libc_ver()[0] == "glibc":
         for option, value in ((-4, 0), (-1, 2**31 - 1)):  # M_MMAP_MAX and M_TRIM_THRESHOLD
             ctypes.CDLL(None).mallopt(option, value)
 
 
 def _prepare(method: str, workload: str, device: str) -> float:
-    """Returns the seconds of warm-up."""
+    """Prepare and warm up a baseline in this worker, and return the seconds that this took."""
     keep_freed_memory()
     began, cell, laptop = time.perf_counter(), cell_of(workload), WORKLOADS[workload][2] == "laptop"
     _prepared.pop(method, None)
@@ -155,7 +164,7 @@ def _prepare(method: str, workload: str, device: str) -> float:
         from bench.jax_baseline import scanned_vmap
 
         _prepared[method] = [scanned_vmap(cell, models, 4 if laptop else 1) for models in ((1, 8) if laptop else (1,))]
-    else:  # on a CPU, stacks past these sizes only fall out of the cache
+    else:  # on a CPU, larger stacks than these do not fit in the cache
         models = (64 if laptop else 8) if device == "cuda" else 8 if laptop else 1
         _prepared[method] = [baselines.compiled_vmap(cell, device, models)]
     for step in _prepared[method] * 2:
@@ -164,11 +173,12 @@ def _prepare(method: str, workload: str, device: str) -> float:
 
 
 def _time(method: str, seconds: float) -> float:
-    return max(rate(step, seconds / len(_prepared[method])) for step in _prepared[method])
+    """Return the throughput of the fastest variant of a method that this worker has prepared."""
+    return max(throughput(step, seconds / len(_prepared[method])) for step in _prepared[method])
 
 
 def _keep_to_one_core(number: int) -> None:
-    """XLA has no setting for its threads: it starts one for each core that it may use."""
+    """Pin this process to one core. XLA has no setting for its threads, and starts one per available core."""
     if hasattr(os, "sched_setaffinity") and not torch.cuda.is_available():
         os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[number]])
 
@@ -181,22 +191,28 @@ def _workers(count: int) -> Iterator[list[ProcessPoolExecutor]]:
         yield [stack.enter_context(ProcessPoolExecutor(1, spawn, _keep_to_one_core, (i,))) for i in range(count)]
 
 
-def _our_ways(workload: str, count: int, gpu: bool) -> dict[str, list[Step]]:
-    """Each is a step for every thread that it starts."""
+def _fasticl_variants(workload: str, count: int, gpu: bool) -> dict[str, list[Step]]:
+    """Return the ways in which fasticl is timed, by name. Each is a list of steps, to be run on one thread each."""
     (task, model, preset), cell = WORKLOADS[workload], cell_of(workload)
-    (like,) = fasticl.Grid(task, model=model, preset=preset)
-    ways = {"fasticl": [ours(cell) for _ in range(count)]}
-    if like["optimiser"] != "adamw":
-        ways["own_optimiser"] = [ours(cell_of(workload, optimiser=like["optimiser"])) for _ in range(count)]
+    (default,) = fasticl.Grid(task, model=model, preset=preset)
+    variants = {"fasticl": [fasticl_step(cell) for _ in range(count)]}
+    if default["optimiser"] != "adamw":
+        variants["own_optimiser"] = [
+            fasticl_step(cell_of(workload, optimiser=default["optimiser"])) for _ in range(count)
+        ]
     if not gpu:
-        own = cell_of(workload, optimiser=like["optimiser"])
-        ways |= {"one_core": [ours(own)], "one_model": [ours(own, threads=count)]}
-    for steps in ways.values():
-        rate_on_threads(steps, 0)
-    return ways
+        with_preset_optimiser = cell_of(workload, optimiser=default["optimiser"])
+        variants |= {
+            "one_core": [fasticl_step(with_preset_optimiser)],
+            "one_model": [fasticl_step(with_preset_optimiser, threads=count)],
+        }
+    for steps in variants.values():
+        throughput_on_threads(steps, 0)
+    return variants
 
 
 def measure(workloads: list[str], rounds: int, seconds: float) -> Iterator[dict[str, Any]]:
+    """Yield each workload's FLOPs, its warm-up times, and every method's throughput in each round."""
     gpu = torch.cuda.is_available()
     device, count = ("cuda", 1) if gpu else ("cpu", cores())
     others = ["plain", *(["jax"] if importlib.util.find_spec("jax") and not gpu else [])]
@@ -210,31 +226,34 @@ def measure(workloads: list[str], rounds: int, seconds: float) -> Iterator[dict[
         for workload in workloads:
             # The first worker compiles, and the others find its work in the cache.
             compiling = workers[0].submit(_prepare, "vmap", workload, device)
-            if gpu:  # tuning needs the card to itself
+            if gpu:  # tuning needs the GPU to itself
                 compiling.result()
-            began, ways = time.perf_counter(), _our_ways(workload, count, gpu)
+            began, variants = time.perf_counter(), _fasticl_variants(workload, count, gpu)
             warm_up = {"fasticl": time.perf_counter() - began, "vmap": compiling.result()}
             for job in [worker.submit(_prepare, "vmap", workload, device) for worker in workers[1:]]:
                 job.result()
             warm_up |= {method: max(everywhere(_prepare, method, workload, device)) for method in others}
-            rates = defaultdict(list)
+            speeds = defaultdict(list)
             for _ in range(rounds):
-                for name, steps in ways.items():
-                    rates[name].append(rate_on_threads(steps, seconds))
+                for name, steps in variants.items():
+                    speeds[name].append(throughput_on_threads(steps, seconds))
                 for method in ("product", "vmap", *others):
-                    rates[method].append(sum(everywhere(_time, method, seconds)))
-            del ways, steps
-            yield {"workload": workload, "flops": flops(cell_of(workload)), "rates": rates, "warm_up_seconds": warm_up}
+                    speeds[method].append(sum(everywhere(_time, method, seconds)))
+            del variants, steps
+            yield {"workload": workload, "flops": flops(cell_of(workload)), "rates": speeds, "warm_up_seconds": warm_up}
 
 
-def _ratio(rates: dict[str, list[float]], first: str, second: str, form: str, times: float = 1, less: int = 0) -> str:
-    """The median over the rounds, each of which has both methods side by side."""
-    pairs = list(zip(rates.get(first, ()), rates.get(second, ())))
+def _ratio(speeds: dict[str, list[float]], first: str, second: str, form: str, times: float = 1, less: int = 0) -> str:
+    """Format `times * ratio - less`, where `ratio` is the median over the rounds of two methods' ratio of speeds.
+
+    The result is empty if either method was not timed.
+    """
+    pairs = list(zip(speeds.get(first, ()), speeds.get(second, ())))
     return form.format(times * statistics.median(a / b for a, b in pairs) - less) if pairs else ""
 
 
 def table(results: list[dict[str, Any]]) -> str:
-    product = statistics.median(rate for result in results for rate in result["rates"]["product"])
+    product = statistics.median(speed for result in results for speed in result["rates"]["product"])
     rows = []
     for result in results:
         ratio = partial(_ratio, result["rates"])
@@ -251,10 +270,12 @@ def table(results: list[dict[str, Any]]) -> str:
 
 @click.command(help=__doc__)
 @click.argument("workloads", nargs=-1, type=click.Choice(list(WORKLOADS)))
-@click.option("--rounds", default=9, type=click.IntRange(1), show_default=True)
-@click.option("--seconds", default=0.6, type=click.FloatRange(0), show_default=True, help="Of each method in a round.")
+@click.option("--rounds", default=9, type=click.IntRange(1), show_default=True, help="Times to run each method.")
 @click.option(
-    "--json", "file", type=click.Path(dir_okay=False, writable=True, path_type=Path), help="Write every round here."
+    "--seconds", default=0.6, type=click.FloatRange(0), show_default=True, help="Seconds per method and round."
+)
+@click.option(
+    "--json", "file", type=click.Path(dir_okay=False, writable=True, path_type=Path), help="Save every round as JSON."
 )
 def main(workloads: tuple[str, ...], rounds: int, seconds: float, file: Path | None) -> None:
     machine, results = describe_machine(torch.cuda.is_available()), []

@@ -1,4 +1,4 @@
-"""Hypothesis-class prompts per second on one core: the native sampler against a per-sample Python loader."""
+"""Compares the guidance task's C++ sampler with a per-sample Python loader, in prompts per second on one core."""
 
 import random
 import statistics
@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from bench.machine import describe_machine, markdown, with_spread
-from bench.speed import cell_of, rate
+from bench.speed import cell_of, throughput
 from fasticl.backends.choose import make_stack
 from fasticl.backends.stack import Engine
 from fasticl_kernels import hcg_tokens as hcg
 
 
 class PythonPrompts(IterableDataset):
-    """Plain lists, with each hypothesis's row spelled out beforehand, and one tensor made for each prompt."""
+    """Builds one prompt at a time from Python lists. Each hypothesis's row of tokens is prepared in advance."""
 
     def __init__(self, task: Any) -> None:
         self.task, X = task, task.inputs
@@ -25,6 +25,7 @@ class PythonPrompts(IterableDataset):
         self.rows = [[X + hcg.PAD] * 2 + self.pairs(hypothesis, range(X)) for hypothesis in range(2**X)]
 
     def pairs(self, hypothesis: int, inputs: Any) -> list[int]:
+        """Return the tokens that list a hypothesis's label for each of the inputs."""
         X = self.task.inputs
         tokens = [token for x in inputs for token in (x, X + (hypothesis >> x & 1), X + hcg.COMMA)]
         tokens[-1] = X + hcg.ARROW
@@ -46,7 +47,7 @@ def compare(workload: str) -> list[str]:
     cell = cell_of(workload)
     stack, loader = make_stack(Engine("cpu"), cell, 1), iter(DataLoader(PythonPrompts(cell.task), cell["batch"]))
     methods = (lambda: len(stack.draw(cell, range(stack.block)).inputs), lambda: len(next(loader)))
-    native, python = zip(*[[rate(method, 0.5) for method in methods] for _ in range(6)][1:])
+    native, python = zip(*[[throughput(method, 0.5) for method in methods] for _ in range(6)][1:])
     ratio = statistics.median(native) / statistics.median(python)
     return [f"{workload} ({cell.layout.tokens + 1} tokens)", with_spread(native), with_spread(python), f"{ratio:.0f}x"]
 

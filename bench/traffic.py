@@ -1,9 +1,9 @@
-"""The FLOPs, bytes, launches and H100 time of one GPU step, fused against unfused. Calculated, not measured.
+"""Calculates the FLOPs, bytes, launches and H100 time of one GPU step, fused and unfused. Nothing is measured.
 
-The real step is run on tensors that hold no data. A launch is charged for each of its tensors once, however often
-it reads them from cache. Plain PyTorch's remaining ops count one launch each on both sides, though torch.compile
-merges many; "Launches, compiled" counts those in Inductor's own code. `milliseconds` says how the time is estimated.
-Both compile for a card, but need none.
+The real step runs on tensors that hold no data. A launch is charged once for each of its tensors, however often it
+reads them from the cache. Each remaining PyTorch op counts as one launch, fused or not, although torch.compile merges
+many of them. The column "Launches, compiled" counts the launches in Inductor's generated code instead. `milliseconds`
+explains how the time is estimated. Those last two compile for a GPU, but do not need one.
 """
 
 import math
@@ -34,18 +34,18 @@ from fasticl_kernels.gpu.launch import Launch, record
 MODELS = 16
 ALL_BUT_ATTENTION = ("norm_linear", "linear_residual", "norm_mlp", "dropout", "adamw")
 
-# An H100 SXM, each second. Memory and the tensor cores are taken at 85% and 60% of the data sheet's rates.
+# An H100 SXM, per second. Memory and tensor cores are taken at 85% and 60% of the data sheet's figures.
 PROCESSORS = 132
 BYTES, INSTRUCTIONS = 0.85 * 3.35e12, PROCESSORS * 128 * 1.755e9
-WGMMA_FLOPS, MMA_FLOPS = 0.6 * 989e12, 0.4 * 989e12  # the older instruction reaches two thirds of the newer's rate
+WGMMA_FLOPS, MMA_FLOPS = 0.6 * 989e12, 0.4 * 989e12  # the older instruction reaches two thirds of the newer one's speed
 LAUNCH_SECONDS = 2e-6  # inside a CUDA graph
-BUSY_WARPS = 16  # that a multiprocessor needs to issue in every cycle
+BUSY_WARPS = 16  # the warps that a multiprocessor needs in order to issue an instruction in every cycle
 
 
 class Work(NamedTuple):
-    """What a kernel does for each of a model's scores, numbers in the stream, and hidden units, padding included.
+    """A kernel's work per attention score, per element of the residual stream and per hidden unit, padding included.
 
-    Instructions are a thread's, counted from the loops of the sm_90 build at the paper's shape with dropout on.
+    Instructions are per thread, counted from the loops of the sm_90 build at the paper's shape with dropout on.
     """
 
     score_instructions: float = 0
@@ -76,12 +76,12 @@ WORK = {
 
 
 class Count(NamedTuple):
-    """For the whole stack."""
+    """The Triton launches and the plain PyTorch ops of one step of a whole stack."""
 
     kernels: list[Launch]
     plain_bytes: int
     plain_launches: int
-    inside_ops: int  # of the plain launches, those that fasticl's own ops make
+    inside_ops: int  # how many of the plain launches happen inside fasticl's ops
 
     @property
     def bytes_each(self) -> float:
@@ -93,14 +93,14 @@ class Count(NamedTuple):
 
 
 class _Traffic(TorchDispatchMode):
-    """Counts PyTorch's own ops. Those that only view or allocate move nothing."""
+    """Counts the launches and bytes of PyTorch's ops, except those that only create views or allocate."""
 
     def __init__(self) -> None:
         super().__init__()
         self.bytes = self.launches = self.inside_ops = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.namespace == "fasticl":  # its function, so that the PyTorch ops inside it are seen
+        if op.namespace == "fasticl":  # call the op's Python function, so that the PyTorch ops inside it are counted
             with self:
                 before, out = self.launches, OPDEFS[op.name()]._init_fn(*args, **(kwargs or {}))  # noqa: SLF001
             self.inside_ops += self.launches - before
@@ -114,12 +114,16 @@ class _Traffic(TorchDispatchMode):
 
 
 def _one_op_dropout(x: Tensor, dropout: Any) -> Tensor:
-    """PyTorch's own: the definition's Philox in int64 ops would flatter the fused side."""
+    """Apply PyTorch's dropout. The reference implementation's Philox in int64 ops would flatter the fused step."""
     return x if dropout is None else torch.native_dropout(x, dropout.rate, True)[0]
 
 
 def count(cell: Cell, unfused: Sequence[str] = (), whole_blocks: bool = True, models: int = MODELS) -> Count:
-    """With the ops in `unfused` replaced by their definitions, which also takes the blocks layer by layer."""
+    """Count the launches and bytes of one step.
+
+    The ops named in `unfused` are replaced by their reference implementations. If there are any, or if `whole_blocks`
+    is false, the blocks run layer by layer.
+    """
     stack = TritonStack(Engine("triton", "meta", "bf16", compiled=True), cell, models)
     with ExitStack() as patches:
         if unfused or not whole_blocks:
@@ -135,7 +139,7 @@ def count(cell: Cell, unfused: Sequence[str] = (), whole_blocks: bool = True, mo
 
 
 def compiled_launches(cell: Cell) -> int:
-    """Of a step as it runs on a card: those in the code that torch.compile generates, and those of fasticl's ops."""
+    """Count a step's launches on a GPU: those in torch.compile's generated code, and those of fasticl's ops."""
     counted = count(cell)
     with inductor.pretending(90):
         code = inductor.generated_code(TritonStack(Engine("triton", "cpu", "bf16", compiled=True), cell, 120))
@@ -143,7 +147,10 @@ def compiled_launches(cell: Cell) -> int:
 
 
 def gflops(cell: Cell, fused: bool, whole_blocks: bool = True) -> float:
-    """Matrix products only. Fused attention skips the upper triangle; the fused backward passes recompute."""
+    """Return the GFLOP of one model-step, counting only matrix products.
+
+    Fused attention skips the upper triangle, and the fused backward passes recompute parts of the forward pass.
+    """
     T, D, hidden = cell.layout.tokens, cell["width"], cell["width"] * cell["mlp_ratio"]
     dense, attending = 3 * T * (4 * D * D + 2 * D * hidden), 6.0 * D * T * T
     if fused:
@@ -154,7 +161,7 @@ def gflops(cell: Cell, fused: bool, whole_blocks: bool = True) -> float:
 
 
 def _arithmetic(cell: Cell, launch: Launch) -> tuple[float, float]:
-    """The launch's instructions and tensor-core FLOPs, for the stack."""
+    """Return a launch's instructions and tensor-core FLOPs, for the whole stack."""
     work, constants, D, T = WORK.get(launch.name, Work()), launch.constants, cell["width"], cell.layout.tokens
     block, sequences = constants.get("BLOCK", 32), MODELS * cell["batch"]
     tiles = math.ceil(T / block)
@@ -169,6 +176,7 @@ def _arithmetic(cell: Cell, launch: Launch) -> tuple[float, float]:
 
 
 def _seconds(cell: Cell, launch: Launch, compiled: Compiled) -> float:
+    """Estimate the time of one launch, as `milliseconds` describes."""
     warps = launch.constants.get("num_warps", 4)
     by_registers = 65_536 // (32 * warps * math.ceil(compiled.registers / 8) * 8)
     resident = min(by_registers, 228 * 1024 // (compiled.shared_bytes + 1024), 64 // warps, 32)
@@ -186,12 +194,15 @@ def _seconds(cell: Cell, launch: Launch, compiled: Compiled) -> float:
 def milliseconds(
     cell: Cell, counted: Count, compiler: Callable[[Launch, int], Compiled] = compile_launch
 ) -> dict[str, float]:
-    """An estimate of one model's share of a step on an H100, by kernel. It is for comparing designs.
+    """Estimate one model's share of a step on an H100, by kernel. The estimate serves only to compare designs.
 
-    A kernel takes the longest of its times for memory, tensor cores and other instructions (exp among them). The two
-    shorter ones are hidden only by other programs on the same multiprocessor, so they are added, divided by how many
-    programs its registers and shared memory hold. Few warps slow the instructions, and idle multiprocessors the whole.
-    Plain PyTorch's ops cost their bytes. Every model is taken to have its own seed, and so its own masks.
+    A kernel has three times: for memory, for the tensor cores, and for other instructions, including exp. The longest
+    counts in full. The other two overlap with it only when other programs run on the same multiprocessor, so they are
+    divided by the number of programs that its registers and shared memory can hold, and then added. Too few warps slow
+    the instructions down, and unused multiprocessors slow the whole kernel down.
+
+    Plain PyTorch's ops cost only their bytes. Every model is assumed to have its own seed, and so its own dropout
+    masks.
     """
     seconds = {"plain PyTorch": counted.plain_bytes / BYTES, "launches": counted.launches * LAUNCH_SECONDS}
     builds: dict[str, Compiled] = {}
@@ -211,7 +222,7 @@ def main() -> None:
         ("Fused, whole blocks", gflops(cell, True), whole, f"{sum(times[0].values()):.2f}"),
         ("Fused, layer by layer", gflops(cell, True, False), by_layer, f"{sum(times[1].values()):.2f}"),
         ("Unfused", gflops(cell, False), count(cell, ["attention", *ALL_BUT_ATTENTION]), ""),
-        ("Unfused but for attention", gflops(cell, False), count(cell, ALL_BUT_ATTENTION), ""),
+        ("Unfused except attention", gflops(cell, False), count(cell, ALL_BUT_ATTENTION), ""),
     ]
     rows = [
         [
@@ -224,13 +235,20 @@ def main() -> None:
         ]
         for name, flops, c, ms in steps
     ]
-    head = ["Step", "GFLOP a model", "MB moved a model", "Launches a stack", "Bytes over fused", "H100 ms a model"]
+    head = [
+        "Step",
+        "GFLOP per model",
+        "MB moved per model",
+        "Launches per stack",
+        "Bytes, relative to fused",
+        "H100 ms per model",
+    ]
     print(f"Calculated, not measured: the paper's cap transformer in bf16, in a stack of {MODELS}\n")
     print(markdown(head, rows), end="\n\n")
 
     names = sorted({name for each in times for name, ms in each.items() if ms >= 0.005})
     rows = [[name, *(f"{each[name]:.3f}" if name in each else "" for each in times)] for name in names]
-    print(markdown(["Calculated H100 ms a model", "Whole blocks", "Layer by layer"], rows), end="\n\n")
+    print(markdown(["Calculated H100 ms per model", "Whole blocks", "Layer by layer"], rows), end="\n\n")
 
     rows = []
     for preset in ("laptop", "small"):
@@ -239,12 +257,17 @@ def main() -> None:
         rows.append(
             [preset, f"{moved / 1e6:.1f}", str(launches), str(math.ceil(launches * LAUNCH_SECONDS * BYTES / moved))]
         )
-    head = ["Preset, with Muon", "MB moved a model", "Launches, compiled", "Models at which bytes outlast launches"]
+    head = [
+        "Preset, with Muon",
+        "MB moved per model",
+        "Launches, compiled",
+        "Stack size at which memory traffic takes longer than launches",
+    ]
     print(markdown(head, rows), end="\n\n")
 
-    (own,) = fasticl.Grid(f"{Path(__file__).parents[1]}/docs/examples/my_cap.py:MyCap", preset="laptop").cells
-    rows = [[str(models), str(count(own, models=models).launches)] for models in (2, 120, 2000)]
-    print(markdown(["Cells of a user's task", "Launches a stack"], rows))
+    (user_cell,) = fasticl.Grid(f"{Path(__file__).parents[1]}/docs/examples/my_cap.py:MyCap", preset="laptop").cells
+    rows = [[str(models), str(count(user_cell, models=models).launches)] for models in (2, 120, 2000)]
+    print(markdown(["Cells of a user-defined task", "Launches per stack"], rows))
 
 
 if __name__ == "__main__":
