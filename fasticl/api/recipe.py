@@ -65,8 +65,8 @@ class Recipe(RecipeDefinition):
     def verdicts(self, run: "Run") -> "list[Verdict]":
         """Checks each of the recipe's claims against the results in a run folder.
 
-        Only the recipe's own cells and evaluations are used, whatever else the folder contains. A cell that the folder
-        lacks counts against reaching a verdict.
+        Only the recipe's own cells and evaluations are used, whatever else the folder contains. If a seed lacks a
+        cell that a claim needs, that seed supports neither verdict.
 
         Args:
             run: The run folder, usually the one that `run` returned.
