@@ -1,4 +1,4 @@
-"""What the commands print."""
+"""Prints tables, summaries, verdicts and plans for the commands."""
 
 import os
 import shutil
@@ -24,14 +24,14 @@ if TYPE_CHECKING:
 _MAX_CELLS_SHOWN = 500
 
 
-def show_table(frame: "pd.DataFrame", most: int = 40) -> None:
-    click.echo(frame.head(most).to_string(index=False, na_rep="", float_format=lambda value: f"{value:.4g}"))
-    if len(frame) > most:
-        click.echo(f"... and {len(frame) - most:,} more rows")
+def show_table(frame: "pd.DataFrame", max_rows: int = 40) -> None:
+    click.echo(frame.head(max_rows).to_string(index=False, na_rep="", float_format=lambda value: f"{value:.4g}"))
+    if len(frame) > max_rows:
+        click.echo(f"... and {len(frame) - max_rows:,} more rows")
 
 
 def _show_means(results: "Results") -> None:
-    """The last test's mean over seeds, with a column for each test."""
+    """Prints the final evaluation's mean over seeds, with a column for each evaluation condition."""
     form = results.schema.form
     table = results.select("results", {"step": "last"} if form.by_step else {})
     key, value = table.column(form.key), table.column(form.value)
@@ -45,7 +45,7 @@ def _show_means(results: "Results") -> None:
 
 
 def show_run(run: "Run") -> None:
-    """The phase diagram if the task has one, and otherwise the means."""
+    """Prints the phase diagram, or the mean results if the task has no phases, and then lists the folder's files."""
     from fasticl.figures.style import models
     from fasticl.figures.text import text_diagram
 
@@ -58,7 +58,7 @@ def show_run(run: "Run") -> None:
     if results.cells.frame["model"].nunique() > 1:
         click.echo(textwrap.fill(f"Models: {models(results)}", 110))
     if results.cells.frame["seed"].nunique() < 6 and not results.boundary().frame.empty:
-        click.echo("Fewer than six seeds give boundary.csv no intervals; --seeds 6 adds them.")
+        click.echo("boundary.csv has no intervals, because they need six seeds. --seeds 6 adds them.")
     files = sorted(path.name for path in run.path.iterdir() if path.suffix in (".csv", ".png"))
     click.echo(
         textwrap.fill(f"In {run.path}: {', '.join(files)} (each figure also as PDF)", 110, break_on_hyphens=False)
@@ -72,11 +72,13 @@ def show_verdicts(verdicts: "Sequence[Verdict]") -> None:
 
 
 def show_cost(verdict: "Verdict", seconds: float) -> None:
+    """Prints a claim's outcome so far, and the least further training time that deciding it would take."""
     cost = f", for at least {format_duration(seconds)} more" if seconds else ""
     click.echo(f"  {verdict.claim}: {verdict.outcome}{cost}")
 
 
 def show_plan(grid: "Grid", options: TrainOptions) -> None:
+    """Prints a grid's cells, the settings that they share, and the estimated time and memory."""
     from fasticl.runs.estimate import estimate_grids
 
     cost, columns = estimate_grids([grid], options), grid.columns

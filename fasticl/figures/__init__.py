@@ -1,1 +1,1 @@
-"""Figures. They read only `Results`, write no file, and leave matplotlib's global state alone."""
+"""Draws figures from `Results`. This package writes no files, and leaves matplotlib's global state unchanged."""

@@ -1,4 +1,4 @@
-"""The panels of a chart whose `colour` is a column of numbers."""
+"""Draws a chart whose `colour` is a numeric column, as heat maps."""
 
 from dataclasses import replace
 from typing import Any
@@ -20,7 +20,7 @@ _INFINITE = {-np.inf: "#b9f0d0", np.inf: "#1f5fd6"}
 
 
 def _colours(column: str, values: Any, signed: bool) -> dict[str, Any]:
-    """Diverging about zero for a difference; 0 to 1 for a share; in logs for a loss."""
+    """Chooses the colour scale: diverging about zero for a difference, 0 to 1 for a fraction, and log for a loss."""
     values = values[np.isfinite(values)]
     if signed or not len(values) or values.min() < 0:
         return {"cmap": "RdBu", "norm": CenteredNorm(halfrange=np.abs(values).max(initial=0) or 1)}
@@ -30,31 +30,31 @@ def _colours(column: str, values: Any, signed: bool) -> dict[str, Any]:
 
 
 def _boxes(rows: Table, chart: Chart) -> list[Any]:
-    """By x and y: the middle, lowest and highest value of the seeds."""
-    places = [chart.x, chart.y[0]]
+    """Returns the typical, lowest and highest value over seeds, each indexed by x and y."""
+    axes = [chart.x, chart.y[0]]
     if chart.minus:
         rows = rows.changed((rows.frame[chart.colour] - rows.frame[chart.minus]).to_frame(chart.colour))
     if chart.least_over:
-        least = rows.reduce([*places, "seed"], [chart.colour], "min", over=[chart.least_over])
-        rows = replace(rows, frame=least.reset_index(), keys=[*places, "seed"])
-    return [part[chart.colour] for part in over_seeds(rows, places, [chart.colour])]
+        least = rows.reduce([*axes, "seed"], [chart.colour], "min", over=[chart.least_over])
+        rows = replace(rows, frame=least.reset_index(), keys=[*axes, "seed"])
+    return [part[chart.colour] for part in over_seeds(rows, axes, [chart.colour])]
 
 
 def draw_heat_map(figure: Figure, panels: dict[Axes, Table], chart: Chart, names: style.ColumnNames) -> list[Any]:
-    """The panels share one scale of colours. Returns the legend's entries."""
+    """Draws the panels on a shared colour scale, and returns the legend's entries."""
     boxes, handles = [_boxes(rows, chart) for rows in panels.values()], list[Any]()
     every_value = np.concatenate([middle for middle, _, _ in boxes])
     colours = _colours(chart.colour, every_value, bool(chart.minus))
     for (ax, rows), (middle, low, high) in zip(panels.items(), boxes):
-        plane, places = Plane.over(rows.frame, chart.x, chart.y[0]), middle.index.to_frame()
-        values = plane.matrix(places, middle)
+        plane, coordinates = Plane.over(rows.frame, chart.x, chart.y[0]), middle.index.to_frame()
+        values = plane.matrix(coordinates, middle)
         mesh = plane.draw(ax, values, **colours)
         handles += [Patch(color=style.NO_VALUE, label=style.NO_DATA)] if np.isnan(values).any() else []
         for end, colour in _INFINITE.items():
             if (values == end).any():
                 ax.pcolormesh(np.where(values == end, 1, np.nan), cmap=ListedColormap([colour]))
                 handles.append(Patch(color=colour, label=infinity(rows, chart.colour, end)))
-        handles += plane.mark_disputed(ax, places[(low != high) & (np.isinf(low) | np.isinf(high))])
+        handles += plane.mark_disputed(ax, coordinates[(low != high) & (np.isinf(low) | np.isinf(high))])
     if np.isfinite(every_value).any():
         bar = layout.colour_bar(figure, mesh, list(panels), " − ".join(map(names.title, chart.measured)))
         if isinstance(mesh.norm, LogNorm):
@@ -63,7 +63,7 @@ def draw_heat_map(figure: Figure, panels: dict[Axes, Table], chart: Chart, names
 
 
 def draw_boundaries(panels: dict[Axes, Table], results: Results, chart: Chart) -> list[Any]:
-    """On a map over two of the cells' axes, if --along named one of them. Returns the legend's entries."""
+    """Draws the boundary if x and y are both swept and --along names one. Returns the legend's entries."""
     x, y, axes = chart.x, chart.y[0], results.cells.axes
     along = [axis for axis in results.view.along if axis in (x, y)]
     if not (along and results.criteria and {x, y} <= set(axes)) or chart.table in ("boundary", "onsets"):

@@ -1,4 +1,4 @@
-"""Fits panels, ticks and the legend to a figure's size, and refuses a chart that cannot show all its data legibly."""
+"""Fits panels, ticks and the legend to a figure's size, and rejects a chart that cannot show all its data legibly."""
 
 import itertools
 import math
@@ -22,31 +22,31 @@ _MIN_PANEL_INCHES = 0.6
 
 
 class TooLargeError(SettingsError):
-    """A chart has more than can be told apart. The part of it that `where` picks has not."""
+    """A chart has too many panels or lines. `where` selects a part of it that is small enough."""
 
     def __init__(self, cause: str, chart: Chart, where: dict[str, Any]) -> None:
         super().__init__(f"{cause}. Draw a part of it, as with {style.where_options(where)}.")
         self.cause, self.chart, self.where = cause, chart, where
 
 
-def _narrowing(table: Table, keys: list[str], most: int) -> dict[str, Any]:
-    """The first value of as many of these keys as must be fixed to leave `most` combinations."""
+def _narrowing(table: Table, keys: list[str], limit: int) -> dict[str, Any]:
+    """Returns a `where` that fixes keys at their first values until at most `limit` combinations remain."""
     frame = table.frame[keys].drop_duplicates()
     where: dict[str, Any] = {}
     for key in keys:
-        if len(frame) > most and frame[key].nunique(dropna=False) > 1:
+        if len(frame) > limit and frame[key].nunique(dropna=False) > 1:
             where[key] = frame[key].dropna().iloc[0]
             frame = frame[frame[key] == where[key]]
     return where
 
 
 def refuse_too_many(table: Table, chart: Chart, panel_keys: list[str], most_lines: float = math.inf) -> None:
-    """Raises TooLargeError for more panels than one figure holds, or more lines than it has colours."""
+    """Raises TooLargeError if a chart needs more panels than a figure holds, or more than `most_lines` lines."""
     causes = []
     where: dict[str, Any] = {}
     for what, keys, most in (("panels", panel_keys, _MAX_PANELS), ("lines", chart.lines, most_lines)):
         if keys and (count := len(table.frame[keys].drop_duplicates())) > most:
-            causes.append(f"{count:,} {what}, and the most is {most}")
+            causes.append(f"{count:,} {what}, and the limit is {most}")
             where |= _narrowing(table.select(where), keys, int(most))
     if causes:
         raise TooLargeError(f"It would have {'; and '.join(causes)}", chart, where)
@@ -55,7 +55,7 @@ def refuse_too_many(table: Table, chart: Chart, panel_keys: list[str], most_line
 def panel_grid(
     count: int, panel: Sequence[float], size: Sequence[float] = (), shared: bool = False
 ) -> tuple[Figure, list[Axes]]:
-    """A figure of that `size` in inches, or else one with room for each `panel`."""
+    """Creates a figure with `count` panels. It measures `size` inches if given, and otherwise `panel` per panel."""
     columns = count if count <= 3 else 2 if count == 4 else 3 if count <= 9 else math.ceil(math.sqrt(count))
     if size:
         columns = max(range(1, count + 1), key=lambda across: min(size[0] / across, size[1] / -(-count // across)))
@@ -65,21 +65,21 @@ def panel_grid(
     axes = list(figure.subplots(rows, columns, squeeze=False, sharex=shared, sharey=shared).flat)
     for ax in axes:
         ax.tick_params(which="both", labelsize=style.font_size(figure))
-    for spare, above in zip(axes[count:], axes[count - columns :]):
-        spare.remove()
+    for unused, above in zip(axes[count:], axes[count - columns :]):
+        unused.remove()
         above.tick_params(labelbottom=True)
     return figure, axes[:count]
 
 
 def room(ax: Axes) -> Any:
-    """Roughly the width and height in inches that a panel will have once it is laid out."""
+    """Estimates the width and height in inches that a panel will have once it is laid out."""
     rows, columns = ax.get_gridspec().get_geometry()  # type: ignore[union-attr]
     has_colour_bar = ax.figure.axes[-1].get_label() == "<colorbar>"
     return (np.divide(ax.figure.bbox.size, ax.figure.dpi) - (0.7 + 0.5 * has_colour_bar, 0.7)) / (columns, rows)
 
 
 def label_panel(ax: Axes, title: str, x: str, y: str) -> None:
-    """The axes are named only at the figure's left edge, and where x has tick labels."""
+    """Titles a panel. The y label goes only on the first column, and the x label only below visible tick labels."""
     (width, height), points = room(ax), style.font_size(ax.figure) + 1
     ax.set_title(style.wrapped(title, width, points), fontsize=points, y=1)
     if ax.xaxis.majorTicks[0].label1.get_visible():
@@ -89,88 +89,93 @@ def label_panel(ax: Axes, title: str, x: str, y: str) -> None:
 
 
 class _SpacedTicks(Locator):
-    """Those of some rising places that lie `inches` apart once the figure is laid out, the last among them."""
+    """Keeps the tick positions that are at least `inches` apart in the final layout, always including the last."""
 
-    def __init__(self, places: Sequence[float], inches: float) -> None:
-        self._places, self._inches = places, inches
+    def __init__(self, positions: Sequence[float], inches: float) -> None:
+        self._positions, self._inches = positions, inches
 
     def __call__(self) -> list[float]:
         axis: Any = self.axis
-        pixels = axis.axes.transData.transform([(place, place) for place in self._places])
+        pixels = axis.axes.transData.transform([(position, position) for position in self._positions])
         kept, last = [], math.inf
-        for place, pixel in reversed(list(zip(self._places, pixels[:, "xy".index(axis.axis_name)]))):
+        for position, pixel in reversed(list(zip(self._positions, pixels[:, "xy".index(axis.axis_name)]))):
             if last - pixel >= self._inches * axis.figure.dpi:
-                kept.append(place)
+                kept.append(position)
                 last = pixel
         return kept[::-1]
 
 
-def set_ticks(axis: Axis, places: Any, values: Sequence[Any], may_turn: bool = True) -> None:
-    """Labels places with values. Numbers are thinned to fit, but no name is, since its neighbours do not imply it."""
+def set_ticks(axis: Axis, positions: Any, values: Sequence[Any], may_rotate: bool = True) -> None:
+    """Labels `positions` with `values`.
+
+    Numbers are thinned out to fit. Names never are, because a reader cannot infer a name from its neighbours.
+    """
     labels, em = [style.escape_mathtext(style.tick(value)) for value in values], style.font_size(axis.figure) / 72
     has_names, needed = any(isinstance(value, str) for value in values), 1.2 * em
     if axis is axis.axes.xaxis:
         width = (max(map(len, labels)) + 1) * 0.64 * em
-        if may_turn and width * len(labels) > room(axis.axes)[0]:
+        if may_rotate and width * len(labels) > room(axis.axes)[0]:
             axis.set_tick_params(labelrotation=90)
         else:
             needed = width
-    axis.set_major_locator(_SpacedTicks(places, 0 if has_names else needed))
-    axis.set_major_formatter(FuncFormatter(lambda place, _: dict(zip(places, labels)).get(place, "")))
+    axis.set_major_locator(_SpacedTicks(positions, 0 if has_names else needed))
+    axis.set_major_formatter(FuncFormatter(lambda position, _: dict(zip(positions, labels)).get(position, "")))
     axis.set_minor_locator(NullLocator())
 
 
 def set_log_ticks(axis: Axis, ratio: float) -> None:
-    """For a log scale whose ends have that ratio. Minor ticks and mathtext would take much of the time to draw it."""
-    raised = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+    """Sets the ticks of a log axis whose ends have this ratio, without minor ticks or mathtext, which draw slowly."""
+    superscripts = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
     axis.set_minor_locator(NullLocator())
     if ratio > 100:
-        axis.set_major_formatter(lambda y, _: "10" + str(round(math.log10(y))).translate(raised) if y > 0 else f"{y:g}")
+        axis.set_major_formatter(
+            lambda y, _: "10" + str(round(math.log10(y))).translate(superscripts) if y > 0 else f"{y:g}"
+        )
     else:
         axis.set_major_locator(LogLocator(subs=(1, 3) if ratio > 10 else (1, 2, 5)))
         axis.set_major_formatter("{x:g}")
 
 
-def with_room_for_names(usual: Sequence[float], xs: Iterable[Any], ys: Iterable[Any]) -> list[float]:
-    """A panel's size: larger than `usual` where its axes have many names, or long ones."""
+def with_room_for_names(default: Sequence[float], xs: Iterable[Any], ys: Iterable[Any]) -> list[float]:
+    """Returns a panel's size in inches, enlarged from `default` if its axes have many names or long ones."""
     across, up = ({value for value in values if isinstance(value, str)} for values in (xs, ys))
     return [
         max(side, 1 + 0.15 * len(along)) + 0.07 * max(max(map(len, beside), default=0) - 8, 0)
-        for side, along, beside in zip(usual, (across, up), (up, across))
+        for side, along, beside in zip(default, (across, up), (up, across))
     ]
 
 
-def colour_bar(figure: Figure, colours: Any, axes: Sequence[Axes], label: str, **look: Any) -> Any:
-    bar, points = figure.colorbar(colours, ax=axes, pad=0.02, aspect=30, **look), style.font_size(figure)
+def colour_bar(figure: Figure, colours: Any, axes: Sequence[Axes], label: str, **options: Any) -> Any:
+    bar, points = figure.colorbar(colours, ax=axes, pad=0.02, aspect=30, **options), style.font_size(figure)
     bar.set_label(style.wrapped(label, figure.get_figheight() - 0.7, points), fontsize=points)
     bar.ax.tick_params(which="both", labelsize=points)
     return bar
 
 
 def legend(figure: Figure, handles: Iterable[Any], title: str = "") -> None:
-    """Below the panels, with each label once, in as few rows as the figure's width allows."""
+    """Adds a legend below the panels, with each label once, in as few rows as the figure's width allows."""
     handles, points = list({handle.get_label(): handle for handle in handles}.values()), style.font_size(figure)
     for handle in handles:
         handle.set_label(style.wrapped(handle.get_label(), figure.get_figwidth() - 0.5, points))
-    look: dict[str, Any] = {"handlelength": 1.8, "handletextpad": 0.4, "columnspacing": 1, "labelspacing": 0.3}
-    look |= {"fontsize": points, "title_fontsize": points, "borderpad": 0, "frameon": False}
+    options: dict[str, Any] = {"handlelength": 1.8, "handletextpad": 0.4, "columnspacing": 1, "labelspacing": 0.3}
+    options |= {"fontsize": points, "title_fontsize": points, "borderpad": 0, "frameon": False}
     for columns in sorted({-(-len(handles) // rows) or 1 for rows in range(1, len(handles) + 2)}, reverse=True):
         if handles or title:
-            drawn = figure.legend(handles=handles, loc="outside lower center", ncols=columns, title=title, **look)
+            drawn = figure.legend(handles=handles, loc="outside lower center", ncols=columns, title=title, **options)
             if columns == 1 or drawn.get_window_extent().width < 0.98 * figure.bbox.width:
                 return
             drawn.remove()
 
 
 def make_room_for_text(figure: Figure) -> None:
-    """Makes a figure taller by its caption and its legend, so that they take nothing from the panels."""
+    """Makes a figure taller by the height of its caption and legend, so that they do not shrink the panels."""
     pixels = sum(artist.get_window_extent().height for artist in (*figure.texts, *figure.legends))
     figure.set_figheight(figure.get_figheight() + pixels / figure.dpi)
 
 
 def is_legible(figure: Figure, panels: Sequence[Axes]) -> bool:
-    """Whether, once it is laid out, its panels have room and its text lies inside it with no overlap."""
-    with warnings.catch_warnings(action="ignore"):  # matplotlib's own, where it finds no room
+    """Whether the laid-out figure has large enough panels, and all its text fits inside it without overlapping."""
+    with warnings.catch_warnings(action="ignore"):  # matplotlib warns when the layout does not fit
         figure.draw_without_rendering()
     texts = list(figure.texts)
     for ax in figure.axes:
@@ -188,7 +193,7 @@ def is_legible(figure: Figure, panels: Sequence[Axes]) -> bool:
 
 
 def illegible(table: Table, chart: Chart, panel_keys: list[str]) -> SettingsError:
-    """The refusal of a chart that does not fit the size that it was given."""
+    """Returns the error for a chart that does not fit its requested size, with suggested fixes."""
     crowded = (_narrowing(table, keys, 1) for keys in (panel_keys, chart.lines, chart.placed[:1]))
     fixes = ["a larger --size", *(["--no-caption"] if chart.caption else [])]
     fixes += [f"a part of it, as with {style.where_options(where)}" for where in crowded if where][:1]

@@ -1,4 +1,4 @@
-"""The panels of a chart of lines, with a band over seeds and any published values."""
+"""Draws a line chart, with a band over seeds and any published values."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -23,20 +23,20 @@ from fasticl.results.columns import declared
 from fasticl.results.table import Table
 
 _DASHES: tuple[Any, ...] = ("--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)), (0, (1, 3)))
-_FURTHER_COLUMNS: list[Any] = [{"ls": dash, "marker": mark, "lw": 0.9} for mark in ("", "x", "s") for dash in _DASHES]
+_EXTRA_STYLES: list[Any] = [{"ls": dash, "marker": marker, "lw": 0.9} for marker in ("", "x", "s") for dash in _DASHES]
 _STAR: dict[str, Any] = {"marker": "*", "ms": 8, "mec": "black", "mew": 0.5, "clip_on": False, "label": "published"}
 
 
 class _Line(NamedTuple):
-    x: Any  # [points], rising
-    middle: Any  # [points, columns], of the seeds
+    x: Any  # [points], increasing
+    middle: Any  # [points, columns]: the typical value over seeds
     low: Any
     high: Any
-    seeds: Any  # [rows, 2]: x and the first column, before they are summed up
+    seeds: Any  # [rows, 2]: x and the first column, before averaging over seeds
 
 
 def has_ordered_lines(table: Table, chart: Chart) -> bool:
-    """Whether the lines are a series of numbers. A colour bar then names them, however many they are."""
+    """Whether the lines are more than four values of one numeric column, and so get a colour bar as their key."""
     is_numeric = len(chart.lines) == 1 and pd.api.types.is_numeric_dtype(table.frame[chart.lines[0]])
     return is_numeric and table.frame[chart.lines[0]].nunique() > 4
 
@@ -44,38 +44,38 @@ def has_ordered_lines(table: Table, chart: Chart) -> bool:
 def draw_lines(
     figure: Figure, panels: dict[Axes, Table], table: Table, chart: Chart, names: style.ColumnNames
 ) -> list[Any]:
-    """Returns the legend's entries. The panels share both axes."""
-    if len(chart.measured) > 1 + len(_FURTHER_COLUMNS):
-        raise SettingsError(f"Only {1 + len(_FURTHER_COLUMNS)} columns can be told apart. Give --y fewer.")
+    """Draws the panels, which share both axes, and returns the legend's entries."""
+    if len(chart.measured) > 1 + len(_EXTRA_STYLES):
+        raise SettingsError(f"Only {1 + len(_EXTRA_STYLES)} columns can be told apart. Give --y fewer columns.")
     colours, handles = _colours(figure, list(panels), table, chart, names)
-    spots = _x_axis(list(panels), table.frame[chart.x], chart)
+    x_positions = _x_axis(list(panels), table.frame[chart.x], chart)
     _y_axis(next(iter(panels)), table.frame, chart)
     for ax in panels:
-        ax.set_autoscale_on(False)  # or each band would scale all the panels again
+        ax.set_autoscale_on(False)  # otherwise each band would rescale all the panels
     for ax, rows in panels.items():
-        placed = rows.changed(rows.frame[chart.x].map(spots).to_frame()) if spots else rows
-        for number, (place, line) in enumerate(_lines(placed, chart)):
-            colour = colours[names.label(place)]
+        placed = rows.changed(rows.frame[chart.x].map(x_positions).to_frame()) if x_positions else rows
+        for number, (line_key, line) in enumerate(_lines(placed, chart)):
+            colour = colours[names.label(line_key)]
             _draw_line(ax, line, chart, colour)
             handles += _mark_infinities(ax, line, partial(infinity, table, chart.y[0]), colour, number)
-        for mark in chart.published:
-            meant = rows.select({key: value for key, value in mark.items() if key not in (chart.x, chart.y[0])})
-            if labels := [names.label(place) for place, _ in meant.groups(chart.lines)]:
-                _draw_published(ax, mark, chart, colours[labels[0]] if len(labels) == 1 else "black", spots)
+        for entry in chart.published:
+            matching = rows.select({key: value for key, value in entry.items() if key not in (chart.x, chart.y[0])})
+            if labels := [names.label(line_key) for line_key, _ in matching.groups(chart.lines)]:
+                _draw_published(ax, entry, chart, colours[labels[0]] if len(labels) == 1 else "black", x_positions)
     for ax in panels:
         ax.autoscale()
-    for column, look in zip(chart.measured[1:], _FURTHER_COLUMNS):
+    for column, line_style in zip(chart.measured[1:], _EXTRA_STYLES):
         label = names.title(column.removeprefix(f"{chart.y[0]}_"))
-        handles.append(Line2D([], [], color="0.3", ms=3, label=label, **look))
+        handles.append(Line2D([], [], color="0.3", ms=3, label=label, **line_style))
     return handles + ([Line2D([], [], ls="", color="white", **_STAR)] if chart.published else [])
 
 
 def _colours(
     figure: Figure, axes: list[Axes], table: Table, chart: Chart, names: style.ColumnNames
 ) -> tuple[dict[str, Any], list[Any]]:
-    """Each line's colour by its label, and the legend's entries unless a colour bar takes their place."""
+    """Returns each line's colour by its label, and the legend's entries, which are empty if a colour bar is drawn."""
     if not has_ordered_lines(table, chart):
-        colours = style.distinct_colours([names.label(place) for place, _ in table.groups(chart.lines)])
+        colours = style.distinct_colours([names.label(line_key) for line_key, _ in table.groups(chart.lines)])
         handles = [Line2D([], [], color=colour, label=label or style.BLANK) for label, colour in colours.items()]
         return colours, handles if chart.lines else []
     values = table.frame[chart.lines[0]].drop_duplicates().sort_values().tolist()
@@ -87,7 +87,7 @@ def _colours(
 
 
 def _x_axis(axes: list[Axes], column: pd.Series, chart: Chart) -> dict[Any, int]:
-    """Returns where each value of x stands, if they are not to scale."""
+    """Sets up the x axis. Returns each value's position if the axis is categorical, and otherwise an empty dict."""
     is_numeric = pd.api.types.is_numeric_dtype(column) and not pd.api.types.is_bool_dtype(column)
     values = (column.sort_values() if is_numeric else column).drop_duplicates().tolist()
     is_to_scale = is_numeric and np.isfinite(values).all()
@@ -102,18 +102,18 @@ def _x_axis(axes: list[Axes], column: pd.Series, chart: Chart) -> dict[Any, int]
     ends = (values[0], values[-1]) if is_to_scale else (0, len(values) - 1)
     ax.update_datalim([(end, 1) for end in ends], updatey=False)  # also where no value is finite
     if not is_to_scale:
-        return {value: spot for spot, value in enumerate(values)}
+        return {value: position for position, value in enumerate(values)}
     is_usually_log, tick_step = declared(chart.x).scale == "log" or chart.x == "lr", declared(chart.x).tick_step
     if (chart.log_x or (is_usually_log and values[0] > 0)) and any(values):
-        values = sorted({*values, *(x for mark in chart.published for x in np.ravel(mark.get(chart.x, [])))})
+        values = sorted({*values, *(x for entry in chart.published for x in np.ravel(entry.get(chart.x, [])))})
         least = min(abs(value) for value in values if value)
         if values[0] > 0:
             ax.set_xscale("log")
-        else:  # as from step 0
+        else:  # for example, steps that start at 0
             ax.set_xscale("symlog", linthresh=least, linscale=0.5)
         round_values = [value for value in (0, *10.0 ** np.arange(-30, 30)) if values[0] <= value <= values[-1]]
         ticks = values if len(values) <= 12 or len(round_values) < 2 else [v for v in round_values if not 0 < v < least]
-        layout.set_ticks(ax.xaxis, ticks, ticks, may_turn=False)
+        layout.set_ticks(ax.xaxis, ticks, ticks, may_rotate=False)
     elif tick_step and values[-1] - values[0] >= tick_step:
         ax.xaxis.set_major_locator(MultipleLocator(tick_step if layout.room(ax)[0] > 1.3 else 2 * tick_step))
     elif chart.x == "step":
@@ -122,10 +122,14 @@ def _x_axis(axes: list[Axes], column: pd.Series, chart: Chart) -> dict[Any, int]
 
 
 def _y_axis(ax: Axes, frame: pd.DataFrame, chart: Chart) -> None:
-    """A log scale turns linear near zero, if a value or an exact baseline lies there. A signed column has none."""
+    """Sets up the y axis.
+
+    A log scale turns linear near zero if a value or an exact baseline lies there. A column with negative values keeps a
+    linear scale.
+    """
     if np.isinf(frame[chart.measured].to_numpy()).any():
-        ax.set_ymargin(0.25)  # for their marks
-    published = [y for mark in chart.published for y in np.ravel(mark.get(chart.y[0], []))]
+        ax.set_ymargin(0.25)  # room for the triangles that mark infinite values
+    published = [y for entry in chart.published for y in np.ravel(entry.get(chart.y[0], []))]
     main = np.append(frame[chart.y[0]], published)
     main = main[np.isfinite(main)]
     if not np.isfinite(np.append(frame[chart.measured], main)).any():
@@ -143,39 +147,39 @@ def _y_axis(ax: Axes, frame: pd.DataFrame, chart: Chart) -> None:
 
 
 def _is_alone(shown: Any) -> Any:
-    """Which of the points that are shown have no neighbour to be joined to."""
+    """Returns which of the shown points have no shown neighbour to be joined to."""
     padded = np.pad(shown, 1)
     return shown & ~padded[:-2] & ~padded[2:]
 
 
 def _lines(rows: Table, chart: Chart) -> Iterator[tuple[dict[str, Any], _Line]]:
-    """The lines of one panel, each with its values of `chart.lines`. They are summed up together, which is quicker."""
+    """Yields each line of a panel with its values of `chart.lines`. All lines are reduced at once, for speed."""
     keys = [*chart.lines, *(["seed"] if chart.each_seed and "seed" in rows.frame else [])]
     summary = over_seeds(rows, [*keys, chart.x], chart.measured)
     points, (middle, low, high) = summary[0].index.to_frame(), (part[chart.measured].to_numpy() for part in summary)
     xs, seeds = points[chart.x].to_numpy(float), rows.frame[[chart.x, chart.y[0]]].to_numpy(float)
     of_points, of_rows = (_numbered(frame, keys) for frame in (points, rows.frame))
     for number in range(of_points.max() + 1):
-        own = np.flatnonzero(of_points == number)
-        own = own[xs[own].argsort()]
-        place = {key: points[key].iloc[own[0]] for key in chart.lines}
-        yield place, _Line(xs[own], middle[own], low[own], high[own], seeds[of_rows == number])
+        members = np.flatnonzero(of_points == number)
+        members = members[xs[members].argsort()]
+        line_key = {key: points[key].iloc[members[0]] for key in chart.lines}
+        yield line_key, _Line(xs[members], middle[members], low[members], high[members], seeds[of_rows == number])
 
 
 def _numbered(frame: pd.DataFrame, keys: list[str]) -> Any:
-    """For each row, the number of its combination of the keys, in the order in which they first appear."""
+    """Numbers the combinations of the keys in order of appearance, and returns each row's number."""
     by = [np.zeros(len(frame)), *(frame[key].to_numpy() for key in keys)]
     return frame.groupby(by, dropna=False, sort=False).ngroup().to_numpy()
 
 
 def _draw_line(ax: Axes, line: _Line, chart: Chart, colour: Any) -> None:
-    """A point with no neighbour gets a marker, and where no band can be drawn, each seed gets a dot."""
+    """Draws one line. An isolated point gets a marker, and where no band can be drawn, each seed gets a dot."""
     x, middle, low, high, seeds = (np.where(np.isinf(values), np.nan, values) for values in line)
     main: Any = {"marker": "o" if len(x) <= 15 else "", "lw": 0.9 if chart.each_seed else 1.4}
-    for y, look in zip(middle.T, [main, *_FURTHER_COLUMNS]):
-        if not look["marker"] and (alone := _is_alone(np.isfinite(y))).any():
-            look = look | {"marker": "o" if look is main else "_", "markevery": alone}
-        ax.plot(x, y, color=colour, ms=2.5, **look)
+    for y, line_style in zip(middle.T, [main, *_EXTRA_STYLES]):
+        if not line_style["marker"] and (alone := _is_alone(np.isfinite(y))).any():
+            line_style = line_style | {"marker": "o" if line_style is main else "_", "markevery": alone}
+        ax.plot(x, y, color=colour, ms=2.5, **line_style)
     if len(seeds) > len(x):
         ax.fill_between(x, low[:, 0], high[:, 0], color=colour, alpha=0.15, lw=0)
         has_band = np.isfinite(low[:, 0]) & np.isfinite(high[:, 0])
@@ -184,24 +188,27 @@ def _draw_line(ax: Axes, line: _Line, chart: Chart, colour: Any) -> None:
 
 
 def _mark_infinities(ax: Axes, line: _Line, name_of: Callable[[float], str], colour: Any, number: int) -> list[Any]:
-    """With triangles at the edge, for the `number`th line of its panel. Returns the legend's entries."""
+    """Marks a line's infinite values with triangles at the panel's edge, and returns the legend's entries.
+
+    `number` is the line's index in its panel.
+    """
     handles = []
     for end, marker, extreme in ((-np.inf, "v", line.low), (np.inf, "^", line.high)):
         is_typical, is_some = ((values == end).any(axis=1) for values in (line.middle, extreme))
         for kept, fill, aside in ((is_typical, "full", ""), (is_some & ~is_typical, "none", " (some seeds)")):
             if kept.any():
-                look: dict[str, Any] = {"ls": "", "marker": marker, "ms": 5, "fillstyle": fill}
-                inwards = -np.sign(end) * 4 * (1 + number % 5)  # in points, so that one line's marks hide no other's
+                line_style: dict[str, Any] = {"ls": "", "marker": marker, "ms": 5, "fillstyle": fill}
+                inwards = -np.sign(end) * 4 * (1 + number % 5)  # in points, so that the lines' markers do not overlap
                 edge = offset_copy(ax.get_xaxis_transform(), ax.figure.figure, y=inwards, units="points")
-                ax.plot(line.x[kept], np.full(kept.sum(), end > 0), color=colour, transform=edge, **look)
-                handles.append(Line2D([], [], color="0.3", label=name_of(end) + aside, **look))
+                ax.plot(line.x[kept], np.full(kept.sum(), end > 0), color=colour, transform=edge, **line_style)
+                handles.append(Line2D([], [], color="0.3", label=name_of(end) + aside, **line_style))
     return handles
 
 
-def _draw_published(ax: Axes, mark: dict[str, Any], chart: Chart, colour: Any, spots: dict[Any, int]) -> None:
-    """Stars where both x and y are given, and otherwise a dotted rule with a star at each end."""
-    xs, ys = (np.ravel(mark.get(name, [])).tolist() for name in (chart.x, chart.y[0]))
-    xs = [spots.get(x, np.nan) for x in xs] if spots else xs
+def _draw_published(ax: Axes, entry: dict[str, Any], chart: Chart, colour: Any, x_positions: dict[Any, int]) -> None:
+    """Draws published values: stars if both x and y are given, and otherwise a dotted line with a star at each end."""
+    xs, ys = (np.ravel(entry.get(name, [])).tolist() for name in (chart.x, chart.y[0]))
+    xs = [x_positions.get(x, np.nan) for x in xs] if x_positions else xs
     if xs and ys:
         ax.plot(xs, ys, ls="", color=colour, **_STAR)
         return

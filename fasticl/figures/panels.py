@@ -1,4 +1,4 @@
-"""Draws a chart of any table: picks its rows, and gives a panel to each key that it does not place."""
+"""Draws a chart of any table: selects its rows, splits them into panels, and draws each as lines or a map."""
 
 import math
 
@@ -17,7 +17,7 @@ from fasticl.settings.setting import format_settings
 
 
 def _rows(results: Results, chart: Chart) -> Table:
-    """A boundary along one of the chart's own axes has no place on it."""
+    """Returns the chart's rows, leaving out boundaries along its own x or y, which have no position on it."""
     table = results.select(chart.table, chart.where).having(chart.columns)
     if "along" in table.keys:
         table = table.rows(~table.frame["along"].isin([chart.x, chart.y[0]]))
@@ -26,14 +26,17 @@ def _rows(results: Results, chart: Chart) -> Table:
         raise SettingsError(f"No row of {chart.table} has {wanted}. Check its 'where'.")
     if shows_names(table, chart):
         return table
-    table.need_numbers(chart.measured)
+    table.require_numeric(chart.measured)
     return table.changed(table.frame[list(dict.fromkeys(chart.measured))].astype(float))
 
 
 def _panel_keys(table: Table, chart: Chart) -> list[str]:
-    """Every key that varies and has no other place. A column like heads or parameters stands for those that fix it."""
-    stands_in = any(column not in table.keys and table.frame[column].nunique() > 1 for column in chart.placed)
-    free = table.open_keys(chart.placed) if stands_in else table.open_keys()
+    """Returns the keys to split into panels: every key that varies and that the chart does not otherwise show.
+
+    A dependent column, such as `heads` or `parameters`, takes the place of the keys that determine it.
+    """
+    has_proxy = any(column not in table.keys and table.frame[column].nunique() > 1 for column in chart.placed)
+    free = table.open_keys(chart.placed) if has_proxy else table.open_keys()
     if "model" in table.open_keys() and not any(column in chart.placed for column in ("model", "variant")):
         free = ["model", *free]
     free += [key for key in table.open_keys() if key in ("along", "criterion")]  # their values mean different things
@@ -42,13 +45,14 @@ def _panel_keys(table: Table, chart: Chart) -> list[str]:
 
 
 def _criterion(results: Results, table: Table, chart: Chart, names: style.ColumnNames) -> str:
-    """What the whole chart was judged by. It heads the legend, which stays when the caption goes."""
+    """Returns the criterion or threshold of the whole chart, or "". It titles the legend, to outlast --no-caption."""
     if "criterion" in table.keys and table.frame["criterion"].nunique() == 1:
         return f"criterion: {names.criterion(table.frame['criterion'].iloc[0])}"
     return f"threshold {results.threshold:g}" if (chart.table, chart.colour) == ("phases", "phase") else ""
 
 
 def _seeds_note(table: Table, chart: Chart) -> str:
+    """Returns the caption's note on how the seeds are shown, or "" if none is needed."""
     if "seed" in chart.placed or "seed" not in table.open_keys():
         return ""
     if chart.each_seed:
@@ -58,14 +62,14 @@ def _seeds_note(table: Table, chart: Chart) -> str:
 
 
 def draw_chart(results: Results, chart: Chart) -> Figure:
-    """It shows all the chart's rows, or raises an error that says how to narrow them."""
+    """Draws all the chart's rows, or raises an error that says how to select fewer."""
     table = _rows(results, chart)
     names = style.ColumnNames(results, table)
     keys, has_colour_bar = _panel_keys(table, chart), bool(chart.colour) or has_ordered_lines(table, chart)
     layout.refuse_too_many(table, chart, keys, math.inf if has_colour_bar else style.MAX_COLOURS)
-    places, parts = zip(*table.groups(keys))
-    usual = (3.4, 2.8) if chart.colour or len(parts) <= 4 else (2.2, 1.6)
-    panel = layout.with_room_for_names(usual, table.frame[chart.x].unique(), table.frame[chart.y[0]].unique())
+    panel_values, parts = zip(*table.groups(keys))
+    default_size = (3.4, 2.8) if chart.colour or len(parts) <= 4 else (2.2, 1.6)
+    panel = layout.with_room_for_names(default_size, table.frame[chart.x].unique(), table.frame[chart.y[0]].unique())
     figure, axes = layout.panel_grid(len(parts), panel, chart.size, shared=not chart.colour)
     panels = dict(zip(axes, parts))
     if shows_names(table, chart):
@@ -75,15 +79,14 @@ def draw_chart(results: Results, chart: Chart) -> Figure:
     else:
         handles = draw_lines(figure, panels, table, chart, names)
     x_label, y_label = chart.x_label or names.title(chart.x), chart.y_label or names.title(chart.y[0])
-    for ax, place in zip(axes, places):
-        layout.label_panel(ax, names.label(place), x_label, y_label)
+    for ax, values in zip(axes, panel_values):
+        layout.label_panel(ax, names.label(values), x_label, y_label)
     layout.legend(figure, handles, _criterion(results, table, chart, names))
     if chart.caption:
         fixed = {name: table.frame[name].iloc[0] for name in chart.where if table.frame[name].nunique() == 1}
         colour = f"colour: {chart.colour}" if shows_names(table, chart) else ""
-        drawn = (
-            None if "along" in table.keys else table.row_cell_indices.unique()
-        )  # a boundary's row has several models
+        # A row of the boundary table spans several cells, so the caption then describes all of them.
+        drawn = None if "along" in table.keys else table.row_cell_indices.unique()
         style.caption(figure, results, chart.title, names.label(fixed), colour, _seeds_note(table, chart), cells=drawn)
     elif chart.title:
         points = style.font_size(figure) + 2

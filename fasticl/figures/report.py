@@ -1,4 +1,4 @@
-"""report.html: the figures, each cell's curves and the settings, in one page that loads nothing."""
+"""Builds report.html, a self-contained page with the figures, each cell's curves and the settings."""
 
 import base64
 import hashlib
@@ -20,31 +20,32 @@ from fasticl.results.table import Table
 from fasticl.settings.setting import format_settings, format_value
 
 
-def _short(values: Any) -> list[Any]:
+def _rounded(values: Any) -> list[Any]:
+    """Rounds values to four significant digits for JSON, with None for any that is not finite."""
     finite = [None if isinstance(value, float) and not math.isfinite(value) else value for value in values.tolist()]
     return [float(f"{value:.4g}") if isinstance(value, float) else value for value in finite]
 
 
 def _curves(results: Results, table: Table, x: str, y: str, lines: list[str]) -> dict[int, list[Any]]:
-    """By the number of a place: each seed's curves, as [name, xs, ys]."""
-    places, statuses = results.cells.groups(over=["seed"]), results.gathered.facts["status"]
+    """Returns each seed's curves as [name, xs, ys], grouped by the number of their configuration."""
+    configurations, statuses = results.cells.groups(over=["seed"]), results.gathered.facts["status"]
     xs, ys = (table.frame[table.column(name)].to_numpy() for name in (x, y))
     curves = defaultdict(list)
     for rows in table.frame.groupby([table.cell_indices, *lines], sort=False).indices.values():
         cell_index = table.cell_indices[rows[0]]
         name = ", ".join([*(table.frame[line][rows[0]] for line in lines), f"seed {table.frame['seed'][rows[0]]}"])
         name += " (diverged)" if statuses[cell_index] == "diverged" else ""
-        curves[places[cell_index]].append([name, xs[rows].tolist(), _short(ys[rows])])
+        curves[configurations[cell_index]].append([name, xs[rows].tolist(), _rounded(ys[rows])])
     return curves
 
 
 def _grids(results: Results, names: style.ColumnNames) -> list[dict[str, Any]]:
-    """The diagram's panels, with a box for each place."""
-    form, places = results.schema.form, results.cells.groups(over=["seed"])
+    """Returns the panels of the clickable diagram, with a box for each configuration."""
+    form, configurations = results.schema.form, results.cells.groups(over=["seed"])
     x, lines = ("step", [form.key]) if form.by_step else (form.key, [])
-    tests = _curves(results, results.table("results"), x, form.value, lines)
+    evaluations = _curves(results, results.table("results"), x, form.value, lines)
     training = _curves(results, results.loss_curves(60 if len(results.cell_ids) <= 2000 else 15), "step", "loss", [])
-    table = results.places()
+    table = results.configurations()
     plane, panels = plane_of(table)
     grids = []
     for panel, rows in panels:
@@ -53,18 +54,18 @@ def _grids(results: Results, names: style.ColumnNames) -> list[dict[str, Any]]:
                 "x": int(column),
                 "y": int(row),
                 "name": names.label({key: values[key] for key in table.keys}),
-                "phase": values["phase"] if results.schema.phases else "",
+                "phase": style.phase_label(values["phase"]) if results.schema.phases else "",
                 "disputed": disputed and bool(results.schema.phases),
-                "unsettled": unsettled,
-                "test": tests[place],
-                "train": training[place],
+                "unsettled": not_converged,
+                "test": evaluations[configuration],
+                "train": training[configuration],
             }
-            for column, row, (_, values), disputed, unsettled, place in zip(
-                *plane.places(rows.frame),
+            for column, row, (_, values), disputed, not_converged, configuration in zip(
+                *plane.positions(rows.frame),
                 rows.frame.iterrows(),
                 is_disputed(rows),
                 is_not_converged(rows),
-                places[rows.row_cell_indices],
+                configurations[rows.row_cell_indices],
             )
         ]
         ticks = {"xs": list(map(style.tick, plane.xs)), "ys": list(map(style.tick, plane.ys))}
@@ -75,6 +76,7 @@ def _grids(results: Results, names: style.ColumnNames) -> list[dict[str, Any]]:
 
 
 def _settings(results: Results) -> list[tuple[str, str]]:
+    """Returns the rows of the page's table of settings and software versions."""
     rows = [("task", results.manifest.task), ("preset", results.manifest.preset)]
     for name, column in results.all_cells.frame.items():
         if text := ", ".join(map(format_value, sorted(column.dropna().unique().tolist(), key=sort_key))):
@@ -86,7 +88,7 @@ def _settings(results: Results) -> list[tuple[str, str]]:
 
 
 def _commands(results: Results) -> list[str]:
-    """They are run inside the folder, where they name its own copy of a user's code."""
+    """Returns the commands that repeat the run. They run inside the folder, and use its copy of any user code."""
     manifest, commands = results.manifest, []
     codes = {manifest.task: manifest.task_code, **manifest.model_code}
     paths = {name: f"{code.path}:{name}" for name, code in codes.items() if code and code.copy}
@@ -100,15 +102,16 @@ def _commands(results: Results) -> list[str]:
 
 
 def report_page(results: Results, figures: dict[str, Figure]) -> bytes:
+    """Returns the page as bytes, with the figures embedded."""
     schema, names = results.schema, style.ColumnNames(results)
     counts = {"models": len(results.cell_ids), "of them unfinished": results.unfinished}
-    counts |= {"not settled": len(results.not_converged), "diverged": len(results.with_status("diverged"))}
+    counts |= {"not converged": len(results.not_converged), "diverged": len(results.with_status("diverged"))}
     summary = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
     phases = style.phases_shown(schema, results.phases()) if schema.phases else []
     data = {
         "title": results.folder.path.resolve().name,
         "summary": f"Task {results.manifest.task}, {results.manifest.preset} preset, {summary}",
-        "colours": [(phase, style.phase_colours(schema)[phase]) for phase in phases],
+        "colours": [(style.phase_label(phase), style.phase_colours(schema)[phase]) for phase in phases],
         "test": {
             "x": "step" if schema.form.by_step else names.title(schema.form.key),
             "y": names.title(schema.form.value),
@@ -121,7 +124,7 @@ def report_page(results: Results, figures: dict[str, Figure]) -> bytes:
         "settings": _settings(results),
         "commands": _commands(results),
     }
-    # Users' text reaches the page only inside this JSON, where no "<" is left, and the script sets it only as text.
+    # For safety, a user's text enters only through this JSON, with "<" escaped, and is inserted as plain text.
     page = (Path(__file__).parent / "report.html").read_text(encoding="utf-8")
     (script,) = re.findall(r"<script>(.*?)</script>", page, re.DOTALL)
     page = page.replace("SCRIPT_HASH", base64.b64encode(hashlib.sha256(script.encode()).digest()).decode())

@@ -1,4 +1,4 @@
-"""What all figures share: names, colours, text, the caption, and how they become files."""
+"""What all figures share: labels, colours, text, the caption, and rendering to PNG and PDF."""
 
 import io
 import math
@@ -21,22 +21,25 @@ from fasticl.settings.schema import Schema
 from fasticl.settings.setting import as_list, format_value, pluralise
 from fasticl.tasks.base_columns import Column
 
-NO_VALUE, NO_DATA = "#b0b8c0", "no data"  # a diverged or missing cell; no colour map has its colour
-UNLEARNED = "#f4f1ea"
-BLANK = "n/a"  # a setting that a cell lacks
+NO_VALUE, NO_DATA = "#b0b8c0", "no data"  # for a diverged or missing cell; no colour map contains this grey
+UNLEARNED = "#f4f1ea"  # for a model that has not learned or not converged
+BLANK = "n/a"  # the label of a setting that a cell lacks
 MAX_COLOURS = 20
 _PHASE_COLOURS = ("#5b3a8e", "#f2cf3d", "#e07b39", "#4a7fd0", "#c44e72", "#7fb04a")
 
 
 class ColumnNames:
-    """How columns are written. A user's column is never given the meaning that its name has in a built-in task."""
+    """Writes column names and values for labels.
+
+    A user-defined column never gets the title, symbol or unit that its name has in a built-in task.
+    """
 
     def __init__(self, results: Results, table: Table | None = None) -> None:
         manifest = results.manifest
         user_defined = set(COLUMNS) if manifest.task_code else manifest.users_names()
         self._user_defined = user_defined - {"n"}  # n is a pool size in every task
         self._criteria, self._columns = results.criteria, dict(COLUMNS)
-        if table is not None and "critical" in table.own_names:
+        if table is not None and "critical" in table.derived_names:
             axes = table.frame["along"].unique() if "along" in table.keys else ["step"]
             self._columns["critical"] = Column(f"critical {' or '.join(map(self.symbol, axes))}")
 
@@ -50,81 +53,93 @@ class ColumnNames:
         return self._declared(column).symbol or column
 
     def criterion(self, name: str) -> str:
-        """Its score and its level."""
+        """Returns a criterion as its score and level, such as "loss_ood < 0.01"."""
         criterion = self._criteria[name]
         return f"{criterion.score} {'>' if criterion.higher_is_better else '<'} {criterion.level:g}"
 
-    def label(self, place: Mapping[str, Any]) -> str:
-        """It leaves out a setting that the cell lacks."""
+    def label(self, values_by_column: Mapping[str, Any]) -> str:
+        """Returns a label such as "φ = 90°, N = 4", leaving out any setting that the cell lacks."""
         return ", ".join(
             tick(value)
             if column in ("model", "test", "variant", "head")
             else self.criterion(value)
             if column == "criterion"
             else f"{self.symbol(column)} = {tick(value)}{self._declared(column).unit}"
-            for column, value in place.items()
+            for column, value in values_by_column.items()
             if not is_blank(value)
         )
 
 
 def escape_mathtext(text: str) -> str:
-    """Users' text is never read as mathtext."""
+    """Escapes dollar signs, so that matplotlib never reads a user's text as a formula."""
     return text.replace("$", r"\$")
 
 
 def tick(value: Any) -> str:
+    """Returns a value as a tick label."""
     value = value.item() if hasattr(value, "item") else value
     return "∞" if value == math.inf else BLANK if is_blank(value) else format_value(value)
 
 
+def phase_label(phase: str) -> str:
+    """Returns a phase as figures show it. The phase that tables call "unsettled" is shown as "not converged"."""
+    return "not converged" if phase == NOT_CONVERGED else phase
+
+
 def phase_colours(schema: Schema) -> dict[str, str]:
-    """The paper's purple, yellow and teal for its three phases."""
+    """Returns each phase's colour. The cap task's three phases get the paper's purple, yellow and teal."""
     colours = {phase: _PHASE_COLOURS[i % len(_PHASE_COLOURS)] for i, (phase, _) in enumerate(schema.phases)}
     return colours | {schema.otherwise: "#2a9d96", NOT_CONVERGED: UNLEARNED, DIVERGED: NO_VALUE}
 
 
 def phases_shown(schema: Schema, phases: Table) -> list[str]:
-    """For a legend: the task's own phases, and the other two if the table has them."""
+    """Returns the phases for a legend: all the task's, plus "not converged" and "diverged" if they occur."""
     present = set(phases.frame["phase"])
     return [name for name in phase_colours(schema) if name in present or name not in (NOT_CONVERGED, DIVERGED)]
 
 
 def distinct_colours(names: Sequence[str]) -> dict[str, Any]:
-    """For up to MOST_COLOURS names."""
+    """Returns a different colour for each of up to MAX_COLOURS names."""
     return dict(zip(names, map(matplotlib.colormaps["tab10" if len(names) <= 10 else "tab20"], range(len(names)))))
 
 
 def font_size(figure: Any) -> int:
-    """In points, of ticks, legends and captions. A figure for one column of a paper has the smaller."""
+    """Returns the size in points of ticks, legends and captions. It is smaller in a figure of one column's width."""
     return 7 if figure.get_figwidth() < 5 else 8
 
 
 def wrapped(text: str, inches: float, points: float) -> str:
-    """As plain text, in lines of about that length."""
+    """Wraps text to lines about `inches` long at this font size, and escapes it."""
     width = max(int(inches * 72 / (0.58 * points)), 1)
     return escape_mathtext("\n".join(textwrap.fill(line, width, break_long_words=False) for line in text.split("\n")))
 
 
 def where_options(where: Mapping[str, Any]) -> str:
-    """The options of `fasticl plot` that pick these rows."""
+    """Returns the --where options of `fasticl plot` that select these rows."""
     pairs = (f"{name}={','.join(map(format_value, as_list(values)))}" for name, values in where.items())
     return " ".join(f"--where {shlex.quote(pair)}" for pair in pairs)
 
 
 def models(results: Results, among: pd.DataFrame | None = None) -> str:
-    """Each model, or each `among` some rows of the table of cells, with whatever else differs from one to the next."""
+    """Lists the models, each with the dependent settings that distinguish it, such as its parameter count.
+
+    `among` restricts the list to some rows of the table of cells.
+    """
     cells, names, described = results.cells, ColumnNames(results), []
     columns = [column for column in cells.dependents if column not in ("model", results.best_of)]
     for model, rows in (cells.frame if among is None else among).groupby("model", sort=False):
-        own = names.label(
+        details = names.label(
             {column: rows[column].iloc[0] for column in columns if rows[column].nunique(dropna=False) == 1}
         )
-        described.append(f"{model} ({own})" if own else str(model))
+        described.append(f"{model} ({details})" if details else str(model))
     return ", ".join(described)
 
 
 def caption(figure: Figure, results: Results, *notes: str, cells: Any = None) -> None:
-    """Every figure names its preset, so that a laptop run is never taken for the paper's. `cells` are those shown."""
+    """Adds the caption, which always names the preset so that a laptop run is never mistaken for the paper's.
+
+    `cells` has the indices of the cells that the figure shows, if it does not show them all.
+    """
     finished, diverged = results.convergence_flags, results.with_status("diverged")
     shown = results.cells.frame if cells is None else results.all_cells.frame.loc[cells]
     parts = [
@@ -136,7 +151,7 @@ def caption(figure: Figure, results: Results, *notes: str, cells: Any = None) ->
         planted_among(results, shown),
         f"best {results.best_of}" if results.best_of else "",
         f"{results.unfinished} cells unfinished" if results.unfinished else "",
-        f"{len(results.not_converged)} of {len(finished)} not settled" if len(results.not_converged) else "",
+        f"{len(results.not_converged)} of {len(finished)} not converged" if len(results.not_converged) else "",
         f"{len(diverged)} diverged" if len(diverged) else "",
     ]
     width = int(124 * figure.get_figwidth() / font_size(figure))
@@ -148,7 +163,10 @@ def caption(figure: Figure, results: Results, *notes: str, cells: Any = None) ->
 
 
 def render(figure: Figure, kind: str, dpi: int = 200) -> bytes:
-    """PDFs get TrueType fonts, which journals ask for, and no date, so that redrawing changes nothing."""
+    """Returns a figure as the bytes of a file.
+
+    A PDF gets TrueType fonts, which journals require, and no date, so that drawing it again gives the same bytes.
+    """
     buffer = io.BytesIO()
     if engine := figure.get_layout_engine():  # with one in place, each file would cost a second drawing
         engine.execute(figure)
@@ -159,4 +177,5 @@ def render(figure: Figure, kind: str, dpi: int = 200) -> bytes:
 
 
 def files_of(figures: Mapping[str, Figure]) -> dict[str, bytes]:
+    """Renders each figure as PNG and PDF, and returns the bytes by file name."""
     return {f"{name}.{kind}": render(figure, kind) for name, figure in figures.items() for kind in ("png", "pdf")}

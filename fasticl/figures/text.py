@@ -1,4 +1,4 @@
-"""The phase diagram for a terminal. Letters carry the phase, so it reads without colour too."""
+"""Draws the phase diagram as text for a terminal. A letter gives each phase, so it needs no colour."""
 
 import numpy as np
 
@@ -10,7 +10,10 @@ _MAX_LINES = 200
 
 
 def _letters(phases: list[str]) -> list[str]:
-    """The last two phases are always unsettled and diverged. If two initials are the same, all are numbered."""
+    """Returns a letter for each phase, or numbers if two initials clash.
+
+    The last two phases are always "not converged" (U) and "diverged" (X).
+    """
     initials = ["W" if phase == "in-weights" else phase[:1].upper() for phase in phases[:-2]]
     if len({*initials, "U", "X"}) < len(phases):
         initials = [str(number) for number in range(1, len(phases) - 1)]
@@ -18,12 +21,14 @@ def _letters(phases: list[str]) -> list[str]:
 
 
 def _painted(text: str, colour: str) -> str:
+    """Wraps text in the ANSI codes for the nearest of the terminal's 256 background colours."""
     red, green, blue = bytes.fromhex(colour[1:])
     background = 16 + 36 * round(red / 51) + 6 * round(green / 51) + round(blue / 51)
     return f"\x1b[48;5;{background};38;5;{16 if green > 120 else 231}m{text}\x1b[0m"
 
 
 def text_diagram(results: Results, in_colour: bool, width: int) -> str:
+    """Returns the diagram, wrapped to `width` columns, or a pointer to phases.csv if it would be too long."""
     table, colours = results.phases(), style.phase_colours(results.schema)
     (plane, panels), phases = plane_of(table), list(colours)
     letters = _letters(phases)
@@ -41,19 +46,22 @@ def text_diagram(results: Results, in_colour: bool, width: int) -> str:
         return _painted(text, colours[phases[int(code)]]) if in_colour else text
 
     lines = [f"Phases ({results.manifest.preset} preset, threshold {results.threshold:g})"]
-    for place, rows in panels:
+    for panel, rows in panels:
         codes = plane.matrix(rows.frame, rows.frame["phase"].map(phases.index))
         signs = np.select(
-            [plane.matrix(rows.frame, test(rows)) == 1 for test in (is_not_converged, is_disputed)], ["*", "?"], ""
+            [plane.matrix(rows.frame, applies_to(rows)) == 1 for applies_to in (is_not_converged, is_disputed)],
+            ["*", "?"],
+            "",
         )
-        lines += filter(None, [style.ColumnNames(results).label(place)])
+        lines += filter(None, [style.ColumnNames(results).label(panel)])
         for columns in blocks:
             lines.append(plane.y.rjust(margin))
             for i in reversed(range(len(plane.ys))):
                 boxes = "".join(box(codes[i, j], signs[i, j]) for j in columns)
                 lines.append(f"{style.tick(plane.ys[i]):>{margin}} {boxes}")
             lines.append(" " * margin + "".join(style.tick(plane.xs[j]).rjust(size) for j in columns) + "  " + plane.x)
-    key = [f"{box(phases.index(phase)).strip()} {phase}" for phase in style.phases_shown(results.schema, table)]
-    notes = {"* a model has not settled": is_not_converged(table), "? seeds disagree": is_disputed(table)}
+    shown = style.phases_shown(results.schema, table)
+    key = [f"{box(phases.index(phase)).strip()} {style.phase_label(phase)}" for phase in shown]
+    notes = {"* a model has not converged": is_not_converged(table), "? seeds disagree": is_disputed(table)}
     lines.append("   ".join(key + [note for note, applies in notes.items() if applies.any()]))
     return "\n".join(line.rstrip() for line in lines)

@@ -1,4 +1,4 @@
-"""How charts sum up the seeds, and what they call an infinite value."""
+"""Summarises values over seeds for charts, and labels infinite values."""
 
 import math
 from collections.abc import Sequence
@@ -7,22 +7,25 @@ import pandas as pd
 
 from fasticl.results.table import Table
 
-CRITICAL_ENDS = {-math.inf: "already met", math.inf: "never met"}  # of a criterion, along a whole axis
+CRITICAL_ENDS = {-math.inf: "already met", math.inf: "never met"}  # the labels of infinite critical values
 
 
 def is_critical(table: Table, column: str) -> bool:
-    """Whether the column says where a criterion is first met, as in `boundary` and `onsets`."""
-    return column == table.own_names.get("critical")
+    """Whether the column holds the value at which a criterion is first met, as in `boundary` and `onsets`."""
+    return column == table.derived_names.get("critical")
 
 
 def infinity(table: Table, column: str, end: float) -> str:
-    """What inf or -inf means in a column."""
+    """Returns the label for inf or -inf in a column."""
     return CRITICAL_ENDS[end] if is_critical(table, column) else "∞" if end > 0 else "−∞"
 
 
 def over_seeds(table: Table, by: Sequence[str], columns: Sequence[str]) -> list[pd.DataFrame]:
-    """The seeds' middle, lowest and highest values. The middle is their mean, but the median of critical values."""
+    """Returns the typical, lowest and highest values over seeds.
+
+    The typical value is the mean, except for critical values, where it is the median.
+    """
     middle = "median" if is_critical(table, columns[0]) else "mean"
     reduced = table.reduce(by, columns, [middle, "min", "max"])
     typical, low, high = (reduced.xs(how, axis=1, level=1) for how in (middle, "min", "max"))
-    return [typical.fillna(high), low, high]  # halfway from -inf to inf is no gap in the data
+    return [typical.fillna(high), low, high]  # the middle of -inf and inf is NaN, but is not missing data

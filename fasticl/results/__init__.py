@@ -1,1 +1,4 @@
-"""What is derived from a run folder with no training, no torch and none of a user's code. It all starts at `Cells`."""
+"""Derives tables from a run folder, without training, torch or user-defined code.
+
+`results.Results` is the entry point. It joins every table to the table of cells, `cells.Cells`.
+"""

@@ -1,4 +1,4 @@
-"""--best-of: at each place in the grid, the value of one setting with the least training loss."""
+"""Implements --best-of, which keeps only the value of one setting that gives the lowest loss."""
 
 import pandas as pd
 
@@ -6,22 +6,23 @@ from fasticl.results.cells import Cells
 
 
 def choose_best(cells: Cells, losses: pd.Series, setting: str) -> pd.Series:
-    """Whether each cell has its place's best value. `losses` has the finished cells, with inf where one diverged.
+    """Returns whether each cell has the best value of `setting`, among the cells that share its other settings.
 
-    Values are compared on the seeds that all of them have finished, so none wins by being the first or the luckiest.
+    `losses` has a row for each finished cell, and is inf where the cell diverged. Values are compared on the seeds that
+    all of them have finished, so that none wins by finishing first or by having luckier seeds.
     """
     rows = pd.DataFrame(
         {
-            "place": cells.groups(over=["seed", setting]),
+            "group": cells.groups(over=["seed", setting]),
             "candidate": cells.groups(over=["seed"]),
             "seed": cells.frame["seed"],
             "loss": losses.reindex(cells.frame.index),
         }
     )
-    places = rows.groupby("place")
-    shared = rows.groupby(["place", "seed"])["loss"].transform("count") == places["candidate"].transform("nunique")
-    none_shared = ~shared.groupby(rows["place"]).transform("any")
-    all_finished = rows["loss"].notna().groupby(rows["place"]).transform("all")
-    means = rows[shared | (none_shared & all_finished)].groupby(["place", "candidate"], as_index=False)["loss"].mean()
-    best = means.sort_values("loss", kind="stable").drop_duplicates("place")
+    groups = rows.groupby("group")
+    shared = rows.groupby(["group", "seed"])["loss"].transform("count") == groups["candidate"].transform("nunique")
+    none_shared = ~shared.groupby(rows["group"]).transform("any")
+    all_finished = rows["loss"].notna().groupby(rows["group"]).transform("all")
+    means = rows[shared | (none_shared & all_finished)].groupby(["group", "candidate"], as_index=False)["loss"].mean()
+    best = means.sort_values("loss", kind="stable").drop_duplicates("group")
     return rows["candidate"].isin(best["candidate"])

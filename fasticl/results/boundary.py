@@ -1,4 +1,7 @@
-"""Where a score crosses a level along one axis, for each line of cells."""
+"""Builds boundary.csv and onsets.csv, which say where a score crosses a level along one axis.
+
+A line is a set of cells that differ only in that axis and in their seed. Each line has one boundary for each criterion.
+"""
 
 import math
 from collections.abc import Sequence
@@ -22,20 +25,23 @@ class Gaps(NamedTuple):
 
 
 class Criterion(NamedTuple):
-    """It is met where the score is on the better side of the level."""
+    """A score and a level. The criterion is met where the score is on the better side of the level."""
 
     score: str
     level: float
     higher_is_better: bool = False
-    falls_along: tuple[str, ...] = ()  # the axes on which the task knows the direction
+    falls_along: tuple[str, ...] = ()  # the axes along which the score is known to fall
 
     def rises(self, axis: str, points: pd.DataFrame) -> bool:
-        """Along one line of points. With no crossing to go by, it is the direction in which the score gets better."""
+        """Whether the score rises through the level along one line, rather than falling through it.
+
+        If neither direction fits the points better, the score is assumed to improve along the axis.
+        """
         if axis in self.falls_along:
             return False
         points = points[np.isfinite(points["score"].to_numpy(float) + points["place"].to_numpy(float))]
-        by_place = points.assign(score=heights(points["score"].to_numpy(float), self.level)).groupby("place")
-        above = by_place["score"].sum().to_numpy()
+        by_position = points.assign(score=heights(points["score"].to_numpy(float), self.level)).groupby("place")
+        above = by_position["score"].sum().to_numpy()
         falling, rising = fits(above).max(), fits(above[::-1]).max()
         return self.higher_is_better if np.isclose(falling, rising) else bool(rising > falling)
 
@@ -63,7 +69,10 @@ def _crossing_of(curve: Curve, gaps: Gaps | None) -> SeedValue:
 def _boundary_row(
     axis: str, points: pd.DataFrame, criterion: Criterion, line: int, partial_seeds: dict[tuple[int, int], Gaps]
 ) -> dict[str, Any]:
-    """The median of the seeds' own crossings. That of their mean curve might be no seed's."""
+    """Returns one line's row: the median of its seeds' crossings, with an interval.
+
+    The seeds' curves are not averaged first, because the mean curve may cross where no seed does.
+    """
     rising = criterion.rises(axis, points)
     curves = curves_of(axis, points, criterion.level, rising)
     values = [_crossing_of(curve, partial_seeds.get((line, seed))) for seed, curve in curves.items()]
@@ -81,22 +90,25 @@ def _boundary_row(
 def _crossings(
     cells: Cells, axis: str, scores: pd.DataFrame, criteria: dict[str, Criterion], over: list[str], finished: pd.Index
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The criterion and the findings of each line: the cells that differ only in the axes `over`.
+    """Returns two frames with a row for each line and criterion: the criterion's name, and the crossing.
 
-    `scores` has a row for each cell, or along the steps for each cell and step. It is blank where a cell diverged.
+    A line is the cells that differ only in the axes `over`. `scores` has a row for each cell, or for each cell and step
+    if the axis is the step, and is NaN where a cell diverged. A line needs scores at two or more positions.
     """
     ranks = cells.frame.index.get_indexer(scores.index.get_level_values(0))
     scores = scores.iloc[np.argsort(ranks, kind="stable")[(ranks < 0).sum() :]]  # in the table's order
     cell_indices = scores.index.get_level_values(0)
-    places = scores.index.get_level_values(1) if axis == "step" else cells.frame[axis][cell_indices]
-    every = pd.DataFrame({"seed": cells.frame["seed"][cell_indices].to_numpy(), "place": places.to_numpy(float)})
+    positions = scores.index.get_level_values(1) if axis == "step" else cells.frame[axis][cell_indices]
+    all_points = pd.DataFrame(
+        {"seed": cells.frame["seed"][cell_indices].to_numpy(), "place": positions.to_numpy(float)}
+    )
     index, names, rows = [], [], []
     lines = cells.groups(over)
     partial_seeds = _partial_seeds(cells, finished, axis, lines)
-    for line, members in every.groupby(lines[cell_indices].to_numpy()).indices.items():
+    for line, members in all_points.groupby(lines[cell_indices].to_numpy()).indices.items():
         for name, criterion in criteria.items():
-            own = scores[criterion.score].to_numpy()[members] if criterion.score in scores else math.nan
-            points = every.iloc[members].assign(score=own, diverged=~np.isfinite(own))
+            values = scores[criterion.score].to_numpy()[members] if criterion.score in scores else math.nan
+            points = all_points.iloc[members].assign(score=values, diverged=~np.isfinite(values))
             if points["place"][~points["diverged"] & np.isfinite(points["place"])].nunique() > 1:
                 index.append(cell_indices[members[0]])
                 names.append(name)
@@ -105,9 +117,9 @@ def _crossings(
 
 
 def onset_table(cells: Cells, history: pd.DataFrame, criteria: dict[str, Criterion]) -> Table:
-    """The step at which each cell by itself crosses each criterion."""
-    names, found = _crossings(cells, "step", history, criteria, [], cells.frame.index)
-    return cells.table("onsets", names, ["criterion"], found[["critical", "met"]])
+    """Returns the step at which each cell crosses each criterion."""
+    names, crossings = _crossings(cells, "step", history, criteria, [], cells.frame.index)
+    return cells.table("onsets", names, ["criterion"], crossings[["critical", "met"]])
 
 
 def boundary_table(
@@ -118,12 +130,15 @@ def boundary_table(
     along: Sequence[str],
     finished: pd.Index,
 ) -> Table:
-    """The critical value along each axis, for each place on the others, by each criterion."""
+    """Returns the critical value for each axis in `along`, each line along it, and each criterion.
+
+    `finished` lists all the finished cells, including any that the caller has left out of `scores`.
+    """
     parts = []
-    for axis in along or ["step"]:  # with no axis, it still has its columns
+    for axis in along or ["step"]:  # without an axis, the table is empty but still needs its columns
         over, source = ["seed", axis], history if axis == "step" else scores
-        names, found = _crossings(cells, axis, source, criteria if along else {}, over, finished)
-        parts.append(cells.table("boundary", names, ["criterion"], found, over))
+        names, crossings = _crossings(cells, axis, source, criteria if along else {}, over, finished)
+        parts.append(cells.table("boundary", names, ["criterion"], crossings, over))
         parts[-1].frame.insert(0, "along", axis)
     parts = [part for part in parts if not part.frame.empty] or parts[:1]
     frame = pd.concat([part.frame for part in parts], ignore_index=True)

@@ -1,4 +1,4 @@
-"""The table of cells: a row for each, and a column for all that is known of it. Every other table is joined to it."""
+"""The table of cells, which has a row for each cell with its settings and status. Every other table is joined to it."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -20,23 +20,25 @@ from fasticl.store.state import FINISHED
 
 @dataclass(frozen=True)
 class Cells:
-    frame: pd.DataFrame  # sorted by the axes. Its index is each cell's place in the list of ids
-    axes: list[str]  # no two cells agree in all of them
+    """The table of cells, and which of its columns vary."""
+
+    frame: pd.DataFrame  # sorted by the axes, and indexed by the cell index: a position in the list of cell ids
+    axes: list[str]  # the columns that together identify a cell
     dependents: list[str]  # the other columns that vary
-    variants: dict[str, pd.Index]  # each one's cells
+    variants: dict[str, pd.Index]  # the cell indices of each variant
 
     def groups(self, over: Collection[str]) -> pd.Series:
-        """A number for each cell, which those share that differ only in these axes."""
+        """Returns a group number for each cell. Cells share a number if they differ only in the axes `over`."""
         kept = [self.frame[axis] for axis in self.axes if axis not in over]
         return self.frame.groupby([pd.Series(0, self.frame.index), *kept], dropna=False, sort=False).ngroup()
 
     def chosen(self, keep: pd.Series, axis: str) -> "Cells":
-        """Those that are left when one value of an axis is chosen at each place."""
+        """Returns the cells that `keep` marks. They have one value of `axis` each, so it becomes a dependent column."""
         axes = [other for other in self.axes if other != axis]
         return replace(self, frame=self.frame[keep], axes=axes, dependents=[axis, *self.dependents])
 
     def _shown(self, over: Collection[str]) -> pd.DataFrame:
-        """Each cell's axes and dependents, blank where they vary over these axes."""
+        """Returns each cell's axes and dependent columns, left blank where they vary over the axes `over`."""
         shown = self.frame[[*self.axes, *self.dependents]]
         if not over:
             return shown
@@ -49,30 +51,31 @@ class Cells:
         name: str,
         rows: pd.DataFrame,
         keys: Sequence[str],
-        own: pd.DataFrame | None = None,
+        derived: pd.DataFrame | None = None,
         over: Sequence[str] = (),
     ) -> Table:
-        """Joins rows to their cells, which their index names. `own` has fasticl's columns of the same rows.
+        """Joins `rows`, which are indexed by cell index, to the settings of their cells.
 
-        With `over`, a row is about all the cells that differ from its own in those axes alone.
+        `derived` holds further columns of the same rows, which fasticl computed rather than the task. With `over`, each
+        row describes all the cells that differ from its cell only in those axes.
         """
         positions = self.frame.index.get_indexer(rows.index)
         order = np.argsort(positions, kind="stable")[(positions < 0).sum() :]
         shown = self._shown(over)
         columns = {column: shown[column].array.take(positions[order]) for column in shown}
         names: list[dict[str, str]] = []
-        for part in (rows, pd.DataFrame() if own is None else own):
+        for part in (rows, pd.DataFrame() if derived is None else derived):
             names.append({})
             for column in part:
                 names[-1][column] = free_name(column, columns)
                 columns[names[-1][column]] = part[column].array.take(order)
         keys = [*(axis for axis in self.axes if axis in shown), *(names[0][key] for key in keys)]
-        unshown = self.frame.drop(columns="seed") if over else self.frame
-        return Table(name, pd.DataFrame(columns, copy=False), keys, pd.Series(rows.index[order]), unshown, *names)
+        settings = self.frame.drop(columns="seed") if over else self.frame
+        return Table(name, pd.DataFrame(columns, copy=False), keys, pd.Series(rows.index[order]), settings, *names)
 
 
 def cells_of(manifest: Manifest, cell_ids: Sequence[str], facts: pd.DataFrame) -> Cells:
-    """`facts` has each cell's status, parameters, back end and precision, from its file."""
+    """Builds the table of cells. `facts` has each cell's status, parameter count, backend and precision."""
     users_names = manifest.users_names()
     origin, variant, parameters, status = (
         free_name(name, users_names) for name in ("origin", "variant", "parameters", "status")
@@ -88,12 +91,12 @@ def cells_of(manifest: Manifest, cell_ids: Sequence[str], facts: pd.DataFrame) -
     frame = pd.DataFrame(rows).reindex(columns=list(dict.fromkeys([*axes, *dependents, *_names(rows), "precision"])))
     frame = frame.join(facts[["backend", "parameters", "status"]].set_axis(["backend", parameters, status], axis=1))
     frame[free_name("fallback", users_names)] = facts["fallback"]
-    is_finished = frame[status].isin(FINISHED)  # so that no table depends on how far another cell has come
+    is_finished = frame[status].isin(FINISHED)  # so that no table depends on the progress of an unfinished cell
     dependents += [name for name in (parameters, "backend") if frame[name][is_finished].nunique() > 1]
     variants = {name: _variant_cells(manifest, cell_ids, settings) for name, settings in manifest.variants.items()}
     for name, indices in reversed(variants.items()):
         frame.loc[indices, variant] = name
-    if variants and frame[variant].notna().all():  # it then stands for the settings that the variants change
+    if variants and frame[variant].notna().all():  # the variant replaces the axes that it determines
         values = {(name, value) for settings in manifest.variants.values() for name, value in settings.items()}
         changed = [axis for axis in axes if axis != "seed" and sum(name == axis for name, _ in values) > 1]
         changed = [axis for axis in changed if frame.groupby(variant)[axis].nunique().max() <= 1]
@@ -106,35 +109,46 @@ def cells_of(manifest: Manifest, cell_ids: Sequence[str], facts: pd.DataFrame) -
 
 
 def _names(rows: list[Settings]) -> list[str]:
+    """Returns the setting names of all the rows in order of appearance, possibly with repeats."""
     return [name for names in dict.fromkeys(map(tuple, rows)) for name in names]
 
 
 def sort_key(value: Any) -> tuple[int, float, str]:
-    """Numbers and spans by size, then other text, then blanks."""
+    """Orders numbers and ranges such as "4-8" by size, then other text, and then blanks."""
     if isinstance(value, str):
         return (0, span_range(value)[0], value) if re.fullmatch(r"\d{1,9}(-\d{1,9})?", value) else (1, 0, value)
     return (2, 0, "") if is_blank(value) else (0, value, "")
 
 
 def _ranks(column: pd.Series) -> Any:
+    """Returns each value's rank under `sort_key`."""
     codes, values = pd.factorize(column, use_na_sentinel=False)
     return np.argsort(sorted(range(len(values)), key=lambda code: sort_key(values[code])))[codes]
 
 
-def _variant_cells(manifest: Manifest, cell_ids: Sequence[str], wanted: Settings) -> pd.Index:
+def _variant_cells(manifest: Manifest, cell_ids: Sequence[str], changes: Settings) -> pd.Index:
+    """Returns the indices of the cells that have a variant's settings. An inactive setting matches any value."""
+
     def belongs(cell_id: str) -> bool:
-        settings, idle = manifest.settings(cell_id), manifest.cells[cell_id].inactive
-        return all(name in idle or settings.get(name) == value for name, value in wanted.items())
+        settings, inactive = manifest.settings(cell_id), manifest.cells[cell_id].inactive
+        return all(name in inactive or settings.get(name) == value for name, value in changes.items())
 
     return pd.Index([index for index, cell_id in enumerate(cell_ids) if belongs(cell_id)], dtype=int)
 
 
 def _origins(manifest: Manifest, cell_ids: Sequence[str], rows: list[Settings]) -> list[str]:
-    """Each earlier stage's steps, and whatever else about it no other column says."""
+    """Returns each cell's label in the `origin` column, which is "scratch" unless the cell was warm-started.
+
+    A label gives the steps of each earlier stage, and any setting of that stage that no other column shows.
+    """
     histories = [origin.stages if (origin := manifest.cells[i].origin) else [] for i in cell_ids]
     pairs = [(stage, row) for history, row in zip(histories, rows) for stage in history]
     changed = {name for stage, row in pairs for name in stage if stage[name] != row.get(name, stage[name])}
-    unsaid = {(name, stage[name]) for stage, row in pairs for name in stage.keys() - row.keys()}
-    varying = {name for name, value in unsaid if any(name == other and value != its for other, its in unsaid)}
+    without_column = {(name, stage[name]) for stage, row in pairs for name in stage.keys() - row.keys()}
+    varying = {
+        name
+        for name, value in without_column
+        if any(name == other and value != other_value for other, other_value in without_column)
+    }
     names = ["steps", *sorted((changed | varying) - {"steps"})]
     return ["; ".join(format_settings(stage, names) for stage in history) or "scratch" for history in histories]

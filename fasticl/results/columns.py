@@ -1,4 +1,4 @@
-"""Looks up what the built-in tasks declare about their columns and charts. No other general code names them."""
+"""Looks up what the built-in tasks declare about their columns and charts."""
 
 from collections.abc import Mapping
 

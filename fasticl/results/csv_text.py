@@ -1,4 +1,4 @@
-"""Tables as CSV files in which a user's text stays text: a spreadsheet would run one that starts like a formula."""
+"""Writes tables as CSV, escaping any text that a spreadsheet would otherwise run as a formula."""
 
 import csv
 import io
@@ -19,7 +19,7 @@ def _text(value: Any) -> str:
 
 
 def _texts(column: pd.Series) -> Any:
-    """Each distinct value is written out once. A blank has the code -1."""
+    """Formats a column, converting each distinct value only once. A blank has the code -1, and so becomes ""."""
     codes, values = pd.factorize(column)
     return np.array([*map(_text, values.tolist()), ""], dtype=object)[codes]
 

@@ -1,4 +1,4 @@
-"""Says which models a result is about, since a preset's may differ from a paper's in ways that matter."""
+"""Describes the models behind a result, since a preset's models may differ from a paper's in ways that matter."""
 
 import pandas as pd
 
@@ -9,11 +9,12 @@ from fasticl.settings.setting import format_value
 
 
 def planted_among(results: Results, cells: pd.DataFrame) -> str:
-    """Which of these rows of the table of cells started with a planted head, if any did."""
+    """Describes the planted heads in these rows of the table of cells. Returns "" if there are none."""
     return planted_head(cells.to_dict("records"), results.manifest.users_names())
 
 
 def _values(cells: pd.DataFrame, name: str) -> str:
+    """Returns a setting's distinct values joined by "or", or "" if the cells lack the setting."""
     return (
         " or ".join(format_value(value) for value in sorted(cells[name].dropna().unique().tolist()))
         if name in cells
@@ -31,7 +32,7 @@ def _departures(results: Results, cells: pd.DataFrame) -> str:
 
 
 def describe_models(results: Results, cell_indices: pd.Index) -> str:
-    """Each model of these cells, with its size and its training."""
+    """Describes the size and training of each model among these cells. Returns "" if there are no cells."""
     every = results.all_cells.frame
     cells, described = every[every.index.isin(cell_indices)], []
     for model, rows in cells.groupby("model", sort=False):

@@ -1,4 +1,4 @@
-"""Reads the cells' files into frames. The index of each is the cell's place in the list of ids."""
+"""Reads the cells' files into data frames, which are indexed by each cell's position in the list of cell ids."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,71 +15,78 @@ from fasticl.store.folder import Folder
 from fasticl.store.manifest import Manifest
 from fasticl.store.state import FINISHED, CellFiles, CellState
 
-_MAX_LOOSE_ROWS = 5_000  # Python's numbers take four times the memory of a frame's
+_MAX_BUFFERED_ROWS = 5_000  # rows held in lists, which take four times the memory of a frame
 
 
 class Rows:
-    """A frame that grows by a cell at a time. Cells that an older release tested may lack some columns."""
+    """Builds a frame one cell at a time. Cells that an older release evaluated may lack some columns."""
 
     def __init__(self) -> None:
         self._parts: list[pd.DataFrame] = []
-        self._owners: list[int] = []
+        self._cell_indices: list[int] = []
         self._columns: Columns = defaultdict(list)
 
     def add(self, cell_index: int, columns: Columns, **constants: Any) -> None:
-        """`constants` are further columns, which have one value in all these rows and come first."""
+        """Appends one cell's rows. `constants` are further columns, which come first and have a single value."""
         if count := len(next(iter(columns.values()), ())):
             columns = {name: [value] * count for name, value in constants.items()} | columns
-            if columns.keys() != self._columns.keys() or len(self._owners) > _MAX_LOOSE_ROWS:
+            if columns.keys() != self._columns.keys() or len(self._cell_indices) > _MAX_BUFFERED_ROWS:
                 self._pack()
-            self._owners += [cell_index] * count
+            self._cell_indices += [cell_index] * count
             for name, values in columns.items():
                 self._columns[name] += values
 
     def _pack(self) -> None:
-        if self._owners:
-            self._parts.append(pd.DataFrame(self._columns, self._owners))
-            self._owners, self._columns = [], defaultdict(list)
+        if self._cell_indices:
+            self._parts.append(pd.DataFrame(self._columns, self._cell_indices))
+            self._cell_indices, self._columns = [], defaultdict(list)
 
     def frame(self, columns: Sequence[str] = ()) -> pd.DataFrame:
-        """`columns` are those of a frame with no rows."""
+        """Returns all the rows. `columns` names the frame's columns in case there are no rows."""
         self._pack()
         return pd.concat(self._parts) if self._parts else pd.DataFrame(columns=columns, dtype=float)
 
 
 @dataclass
 class Gathered:
-    facts: pd.DataFrame  # of every cell: its status, step, parameters, back end, precision and marks
-    tables: dict[str, pd.DataFrame]  # of the tests of the cells that are done
-    scores: pd.DataFrame  # of their last tests
-    history: pd.DataFrame  # the scores of every test, by cell and step
-    damaged: list[str]
+    """What `gather` reads from the cells' files."""
+
+    facts: pd.DataFrame  # each cell's status, step, parameter count, backend, precision and convergence flags
+    tables: dict[str, pd.DataFrame]  # the evaluation results of the cells that are done, by table name
+    scores: pd.DataFrame  # the scores of each such cell's last evaluation
+    history: pd.DataFrame  # the scores of every evaluation, by cell and step
+    damaged: list[str]  # a message for each damaged cell
 
 
 def _facts(cell: CellFiles) -> tuple[Any, ...]:
+    """Returns one cell's row of `Gathered.facts`."""
     if (record := cell.record) is None:
         return cell.state.value, 0, np.nan, None, "", None, *(False for _ in CONVERGENCE_FLAGS)
-    marks = record.tests[-1].get("marks", {}) if cell.state == CellState.DONE else {}
+    flags = record.tests[-1].get("marks", {}) if cell.state == CellState.DONE else {}
     training = record.step, record.size, record.backends, record.precision, record.fallback or None
-    return cell.state.value, *training, *(marks.get(mark, False) for mark in CONVERGENCE_FLAGS)
+    return cell.state.value, *training, *(flags.get(flag, False) for flag in CONVERGENCE_FLAGS)
 
 
-def _add_tests(
-    tables: dict[str, Rows], cell_index: int, record: Record, tests: list[dict[str, Any]], form: TableForm
+def _add_evaluations(
+    tables: dict[str, Rows], cell_index: int, record: Record, evaluations: list[dict[str, Any]], form: TableForm
 ) -> None:
-    for test in tests:
-        constants = {NO_NEAREST: test[NO_NEAREST]} if NO_NEAREST in test else {}
-        for name, columns in test["tables"].items():
+    """Adds one cell's evaluation results to the tables.
+
+    A table without a step column gets only the last evaluation, and the table `training` then gets all of them.
+    """
+    for evaluation in evaluations:
+        constants = {NO_NEAREST: evaluation[NO_NEAREST]} if NO_NEAREST in evaluation else {}
+        for name, columns in evaluation["tables"].items():
             if form.by_step or name == TRAIN_SET:
-                tables[name].add(cell_index, columns, step=test["step"], **constants)
-            elif test is tests[-1]:
+                tables[name].add(cell_index, columns, step=evaluation["step"], **constants)
+            elif evaluation is evaluations[-1]:
                 tables[name].add(cell_index, columns, **constants)
         if not form.by_step and len(record.tests) > 1:
-            tables["training"].add(cell_index, test["tables"]["results"], step=test["step"], **constants)
+            tables["training"].add(cell_index, evaluation["tables"]["results"], step=evaluation["step"], **constants)
 
 
 def gather(folder: Folder, manifest: Manifest, cell_ids: Sequence[str]) -> Gathered:
-    """Only finished cells give results, so a table never mixes in a model that is still training."""
+    """Reads the given cells. Only finished cells give results, so no table includes a partly trained model."""
     form, version = manifest.schema.form, manifest.tests_version
     tables: dict[str, Rows] = defaultdict(Rows, results=Rows())
     facts, damaged = [], []
@@ -90,11 +97,18 @@ def gather(folder: Folder, manifest: Manifest, cell_ids: Sequence[str]) -> Gathe
         if cell.damage:
             damaged.append(cell.damage)
         elif (record := cell.record) and cell.state == CellState.DONE:
-            tests = record.tests_of(version)
-            _add_tests(tables, cell_index, record, tests, form)
-            each = [named_scores(test["tables"]["results"], form.key) | test.get("scores", {}) for test in tests]
-            scores[cell_index] = each[-1] | record.scores
-            history |= {(cell_index, test["step"]): own for test, own in zip(tests, each) if len(tests) > 1}
+            evaluations = record.tests_of(version)
+            _add_evaluations(tables, cell_index, record, evaluations, form)
+            all_scores = [
+                named_scores(evaluation["tables"]["results"], form.key) | evaluation.get("scores", {})
+                for evaluation in evaluations
+            ]
+            scores[cell_index] = all_scores[-1] | record.scores
+            history |= {
+                (cell_index, evaluation["step"]): step_scores
+                for evaluation, step_scores in zip(evaluations, all_scores)
+                if len(evaluations) > 1
+            }
     no_results = [*(["step"] if form.by_step else []), form.key, form.value]
     return Gathered(
         facts=pd.DataFrame(
@@ -110,7 +124,10 @@ def gather(folder: Folder, manifest: Manifest, cell_ids: Sequence[str]) -> Gathe
 
 
 def final_losses(folder: Folder, cell_ids: Sequence[str], version: str) -> pd.Series:
-    """Each finished cell's loss on unseen prompts: its last training ones, or those held out from a finite set."""
+    """Returns each finished cell's loss on unseen prompts, or inf if it diverged.
+
+    This is the mean loss of the last training steps, or the held-out loss if the training set is finite.
+    """
     losses = {}
     for cell_index, cell in enumerate(folder.survey(cell_ids, version, whole=True)):
         if cell.record and cell.state in FINISHED:
@@ -127,9 +144,9 @@ def _final_loss(record: Record, losses: NDArray[np.float32]) -> float:
 
 
 def loss_curves(folder: Folder, cell_ids: Sequence[str], points: int | None) -> pd.DataFrame:
-    """Each cell's training loss as far as it has come: at every step, or as its mean over that many log-spaced spans.
+    """Returns each cell's training loss so far, at every step or averaged over `points` log-spaced spans.
 
-    A span is known by the step that ends it.
+    Each span is labelled with its last step.
     """
     rows = Rows()
     for cell_index, cell in enumerate(folder.survey(cell_ids, whole=True)):

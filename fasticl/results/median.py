@@ -1,8 +1,9 @@
-"""The typical seed: an interval for the median that assumes nothing of the seeds' distribution.
+"""A distribution-free confidence interval for the median over seeds, which stays valid as seeds are added.
 
-Each seed falls on either side of the median with a chance of a half. So all but k of n seeds rarely fall on one side,
-and the interval leaves out the k lowest and the k highest values. k grows so slowly with n that the interval holds the
-median at every n at once, 95 times in 100. One may therefore look, add seeds, and look again.
+Each seed falls on either side of the true median with probability 1/2, so it is rare for all but k of n seeds to fall
+on one side. The interval therefore leaves out the k lowest and the k highest values. k grows so slowly with n that,
+with probability 95%, the interval contains the median at every n at once. A user may thus look at the interval, add
+seeds, and look again.
 """
 
 import math
@@ -18,7 +19,7 @@ MISSING, DIVERGED, REVERSED = "missing", "diverged", "crosses the other way"
 
 
 class Interval(NamedTuple):
-    """`low` and `high` are NaN with too few seeds."""
+    """A median and its confidence interval. `low` and `high` are NaN if there are too few seeds."""
 
     value: float
     low: float
@@ -26,10 +27,10 @@ class Interval(NamedTuple):
 
 
 class SeedValue(NamedTuple):
-    """What is known of one seed's number: that it lies from `low` to `high`.
+    """One seed's value, which is known to lie between `low` and `high`.
 
-    A seed that is `barred`, for that reason, never supports a claim. If its `low` is above its `high`, it also counts
-    toward the failure of any.
+    `censored` is empty, or gives the reason why the seed cannot support any claim. If `low` is above `high`, the seed
+    also counts against every claim.
     """
 
     low: float
@@ -42,20 +43,23 @@ class SeedValue(NamedTuple):
 
     @classmethod
     def missing(cls) -> "SeedValue":
+        """Returns a value about which nothing is known."""
         return cls(-math.inf, math.inf, MISSING)
 
     @classmethod
     def contrary(cls, reason: str) -> "SeedValue":
+        """Returns a value that counts against every claim, such as that of a diverged seed."""
         return cls(math.inf, -math.inf, reason)
 
     @property
     def number(self) -> float:
-        """Infinite for a crossing beyond the grid, and NaN if nothing is known."""
+        """The value as one number. It is infinite for a crossing beyond the grid, and NaN if there is none."""
         if self.low > self.high:
             return math.nan
         return self.low if self.low == self.high else self.low + self.high
 
     def less(self, other: "SeedValue") -> "SeedValue":
+        """Returns the bounds on this value minus `other`."""
         for value in (self, other):
             if value.low > value.high:
                 return value
@@ -69,25 +73,26 @@ class SeedValue(NamedTuple):
 
 @cache
 def seeds_per_look() -> tuple[int, ...]:
-    """For k = 0, 1, 2 and so on, the fewest seeds of which k may be left out at each end: 6, 10, 15, 19, ...
+    """Returns, for k = 0, 1, 2 ..., the fewest seeds that allow k to be left out at each end: 6, 10, 15, 19 ...
 
-    Those for k = 0 take what they need of one side's 2.5%, and those up to k may take 2k / (2k + 1) of the rest.
+    Each side has an error budget of 2.5%. The interval for k = 0 spends what it needs, and the later ones up to k may
+    together spend 2k / (2k + 1) of the remainder.
     """
     allowed = (1 - CONFIDENCE) / 2
-    chances = np.ones(1)  # of each count of seeds beyond the median, where no look has yet been wrong
+    probabilities = np.ones(1)  # by k: the probability of k seeds beyond the median and no earlier interval missing it
     found: list[int] = []
     spent = first = 0.0
     for seeds in range(1, _MAX_SEEDS + 1):
-        chances, k = np.convolve(chances, [0.5, 0.5]), len(found)
-        if spent + chances[k] <= (first + (allowed - first) * 2 * k / (2 * k + 1) if k else allowed):
+        probabilities, k = np.convolve(probabilities, [0.5, 0.5]), len(found)
+        if spent + probabilities[k] <= (first + (allowed - first) * 2 * k / (2 * k + 1) if k else allowed):
             found.append(seeds)
-            spent += chances[k]
-            first, chances[k] = first or spent, 0
+            spent += probabilities[k]
+            first, probabilities[k] = first or spent, 0
     return tuple(found)
 
 
 def ends(values: Sequence[SeedValue]) -> tuple[float, float]:
-    """Of the interval. Both are NaN with too few seeds."""
+    """Returns the lower and upper ends of the interval. Both are NaN if there are too few seeds."""
     left_out = sum(seeds <= len(values) for seeds in seeds_per_look()) - 1
     if left_out < 0:
         return math.nan, math.nan
@@ -95,12 +100,12 @@ def ends(values: Sequence[SeedValue]) -> tuple[float, float]:
 
 
 def at_their_worst(values: Sequence[SeedValue]) -> list[SeedValue]:
-    """A barred seed might be anywhere."""
+    """Replaces each censored value by a missing one, which might lie anywhere."""
     return [SeedValue.missing() if value.censored else value for value in values]
 
 
 def median_interval(values: Sequence[SeedValue]) -> Interval:
-    """The median of the seeds that have a number, and its interval."""
+    """Returns the median of the seeds that have a number, and the interval over all the seeds."""
     numbers = sorted(value.number for value in values if not math.isnan(value.number))
     lower, upper = (numbers[(len(numbers) - 1) // 2], numbers[len(numbers) // 2]) if numbers else (math.nan, math.nan)
     middle = upper if math.isinf(upper) else (lower + upper) / 2

@@ -1,4 +1,4 @@
-"""Names the baseline that lies nearest to a model."""
+"""Finds the baseline whose predictions are nearest to a model's."""
 
 from collections.abc import Mapping
 
@@ -8,9 +8,10 @@ from fasticl.settings.schema import NO_NEAREST
 
 
 def split_nearest(rows: pd.DataFrame, columns: Mapping[str, str]) -> tuple[pd.DataFrame, pd.DataFrame | None]:
-    """The rows as they are shown, and their column `nearest`. `columns` hold the baselines' distances.
+    """Returns the rows without their internal flag, and a frame with the column `nearest` (None without baselines).
 
-    Of baselines that are equally near, to a part in 10,000, it names the first.
+    `columns` maps each baseline to its column of distances. If baselines tie to within one part in 10,000, the first is
+    named.
     """
     shown = rows.drop(columns=NO_NEAREST, errors="ignore")
     if not columns:

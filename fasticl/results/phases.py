@@ -1,4 +1,4 @@
-"""Each place's phase, from its cells' scores."""
+"""Assigns a phase to each configuration from its cells' scores."""
 
 from typing import Any
 
@@ -12,32 +12,36 @@ from fasticl.settings.schema import Schema
 DIVERGED, NOT_CONVERGED = "diverged", "unsettled"
 
 
-def _classify(scores: pd.DataFrame, unlearned: pd.Series, marks: pd.DataFrame, schema: Schema, threshold: float) -> Any:
+def _classify(
+    scores: pd.DataFrame, not_learned: pd.Series, flags: pd.DataFrame, schema: Schema, threshold: float
+) -> Any:
+    """Returns the phase of each row of scores. The first condition that holds decides."""
     below = [scores[score] < threshold for _, score in schema.phases]
-    conditions = [scores.isna().any(axis=1), unlearned, *below, marks.any(axis=1)]
+    conditions = [scores.isna().any(axis=1), not_learned, *below, flags.any(axis=1)]
     names = [DIVERGED, NOT_CONVERGED, *(phase for phase, _ in schema.phases), NOT_CONVERGED]
     return np.select(conditions, names, schema.otherwise)
 
 
 def phase_table(
-    cells: Cells, scores: pd.DataFrame, unlearned: pd.Series, marks: pd.DataFrame, schema: Schema, threshold: float
+    cells: Cells, scores: pd.DataFrame, not_learned: pd.Series, flags: pd.DataFrame, schema: Schema, threshold: float
 ) -> Table:
-    """As in the paper, the rule is applied to the mean over seeds. `agreeing` seeds get that phase on their own.
+    """Returns each configuration's phase. As in the paper, the rule is applied to the mean scores over seeds.
 
-    A place has no phase if most of its seeds diverged, or if half of the others are `unlearned`.
-    The phase for a place that meets no criterion is given only if all its models have settled.
+    The column `agreeing` counts the seeds whose own scores give the same phase. A configuration counts as diverged if
+    most of its seeds diverged, and as not converged if at least half of the others have not learned. It gets the task's
+    `otherwise` phase only if all its models have converged.
     """
     scores = scores.reindex(columns=schema.phase_scores)
-    places = cells.groups(over=["seed"])[scores.index]
-    first_cells = scores.index.to_series().groupby(places).transform("first")
-    means, marked = scores.groupby(first_cells).mean(), marks.groupby(first_cells).sum()
+    configurations = cells.groups(over=["seed"])[scores.index]
+    first_cells = scores.index.to_series().groupby(configurations).transform("first")
+    means, flag_counts = scores.groupby(first_cells).mean(), flags.groupby(first_cells).sum()
 
-    own_phases = pd.Series(_classify(scores, unlearned, marks, schema, threshold), scores.index)
-    seeds, diverged = own_phases.groupby(first_cells).size(), (own_phases == DIVERGED).groupby(first_cells).sum()
-    half_unlearned = 2 * unlearned.groupby(first_cells).sum() >= seeds - diverged
-    phases = pd.Series(_classify(means, half_unlearned, marked, schema, threshold), means.index)
+    seed_phases = pd.Series(_classify(scores, not_learned, flags, schema, threshold), scores.index)
+    seeds, diverged = seed_phases.groupby(first_cells).size(), (seed_phases == DIVERGED).groupby(first_cells).sum()
+    half_not_learned = 2 * not_learned.groupby(first_cells).sum() >= seeds - diverged
+    phases = pd.Series(_classify(means, half_not_learned, flag_counts, schema, threshold), means.index)
     phases = phases.where(2 * diverged <= seeds, DIVERGED)
-    agreeing = (own_phases == phases[first_cells].to_numpy()).groupby(first_cells).sum()
+    agreeing = (seed_phases == phases[first_cells].to_numpy()).groupby(first_cells).sum()
 
-    counts = pd.DataFrame({"seeds": seeds, "agreeing": agreeing}).join(marked).assign(diverged=diverged)
+    counts = pd.DataFrame({"seeds": seeds, "agreeing": agreeing}).join(flag_counts).assign(diverged=diverged)
     return cells.table("phases", phases.to_frame("phase").join(means), [], counts, over=["seed"])

@@ -1,4 +1,4 @@
-"""A run folder as tables: what figures, claims and `fasticl.Run` read."""
+"""Presents a run folder as tables. Figures, claims and `fasticl.Run` all read a folder through `Results`."""
 
 import copy
 import warnings
@@ -30,9 +30,9 @@ from fasticl.store.view import View
 
 
 class Results:
-    """The cells are read once, when first needed.
+    """The tables of one run folder. The cells' files are read once, when they are first needed.
 
-    `view` and `manifest` replace the folder's own, and `only` picks cells by id.
+    `view` and `manifest` replace the stored ones, and `only` restricts the tables to the cells with those ids.
     """
 
     def __init__(
@@ -55,11 +55,12 @@ class Results:
 
     @cached_property
     def all_cells(self) -> Cells:
+        """The table of all the cells, including those that --best-of leaves out."""
         return cells_of(self.manifest, self.cell_ids, self.gathered.facts)
 
     @property
     def best_of(self) -> str:
-        """Nothing once the cells no longer vary in it."""
+        """The setting that --best-of chooses, or "" if there is none or the cells do not vary in it."""
         return self.view.best_of if self.view.best_of in self.all_cells.axes else ""
 
     @cached_property
@@ -68,47 +69,58 @@ class Results:
 
     @cached_property
     def cells(self) -> Cells:
-        """Those that the tables are about."""
+        """The cells that the tables describe. With --best-of, these are only the chosen ones."""
         if not self.best_of:
             return self.all_cells
         return self.all_cells.chosen(choose_best(self.all_cells, self._final_losses, self.best_of), self.best_of)
 
     def with_status(self, *statuses: str) -> pd.DataFrame:
-        """The facts of those of `cells` that have one of these."""
+        """Returns the rows of `gathered.facts` for those of `cells` that have one of these statuses."""
         facts = self.gathered.facts.loc[self.cells.frame.index]
         return facts[facts["status"].isin(statuses)]
 
     @property
     def finished(self) -> pd.Index:
+        """The indices of all the cells that are done or have diverged."""
         return self.gathered.facts.index[self.gathered.facts["status"].isin(FINISHED)]
 
     @property
     def unfinished(self) -> int:
+        """The number of cells that are neither done nor diverged."""
         return len(self.cell_ids) - len(self.finished)
 
     @property
     def convergence_flags(self) -> pd.DataFrame:
-        """Of each finished cell."""
+        """The convergence flags of each finished cell."""
         return self.with_status(*FINISHED)[list(CONVERGENCE_FLAGS)]
 
     @property
     def not_converged(self) -> pd.DataFrame:
+        """The convergence flags of the cells that have at least one flag set."""
         return self.convergence_flags[self.convergence_flags.any(axis=1)]
 
     @property
-    def _unlearned(self) -> pd.Series:
-        """Whether each model is denied a phase, however low its scores. A user's task may have one without context."""
+    def _not_learned(self) -> pd.Series:
+        """Whether each model has failed to learn, and so gets no phase however low its scores are.
+
+        The flag `no_context` counts only for built-in tasks. A user-defined task may have a phase that needs no
+        context.
+        """
         return self.convergence_flags["at_chance"] | (
             self.convergence_flags["no_context"] & (self.manifest.task_code is None)
         )
 
     @property
     def scores(self) -> pd.DataFrame:
-        """Of each finished cell, with NaN where it diverged."""
+        """The scores of each finished cell, which are NaN if it diverged."""
         names = dict.fromkeys([*self.gathered.scores, *self.schema.phase_scores])
         return self.gathered.scores.reindex(index=self.convergence_flags.index, columns=names)
 
     def need_cells(self, to_ask: bool = False) -> None:
+        """Raises an error if no cell is finished, and warns if only some are.
+
+        With `to_ask`, the caller is about to evaluate models, so at least one cell must be done rather than diverged.
+        """
         if self.convergence_flags.empty or (to_ask and not self.done):
             raise RunFolderError(
                 f"No cell of {self.folder.path} is finished yet. `fasticl status` shows how far it is."
@@ -121,20 +133,21 @@ class Results:
             )
 
     def at_threshold(self, threshold: Any) -> "Results":
-        """The same cells under another threshold; with None, under the task's."""
+        """Returns the same results under another threshold, or under the task's own if it is None."""
         if threshold is not None:
-            self._need_phases()
+            self._require_phases()
             threshold = Setting("threshold", "real", 0, low=0, open_low=True).one(threshold)
         return self.with_view(msgspec.structs.replace(self.view, threshold=threshold))
 
     def with_view(self, view: View) -> "Results":
+        """Returns the same results under another view, without reading the cells again."""
         _ = self.all_cells  # so that the copy shares what has been read
         other = copy.copy(self)
         other.view = view
         vars(other).pop("cells", None)
         return other
 
-    def _need_phases(self) -> None:
+    def _require_phases(self) -> None:
         if not self.schema.phases:
             raise SettingsError(f"Task {self.manifest.task} has no rule for phases, and so no threshold.")
 
@@ -144,17 +157,17 @@ class Results:
 
     @property
     def along(self) -> list[str]:
-        """The axes of the boundaries."""
+        """The axes along which boundaries are found."""
         return [axis for axis in self.view.along or catalog.BOUNDARY_AXES if axis in (*self.cells.axes, "step")]
 
     @property
     def criteria(self) -> dict[str, Criterion]:
-        """By name. The first is the one that figures draw and --refine follows."""
-        known = () if self.manifest.task_code else catalog.BOUNDARY_AXES
+        """The criteria by name, the user's before the task's. Figures draw the first, and --refine follows it."""
+        falls_along = () if self.manifest.task_code else catalog.BOUNDARY_AXES
         criteria: dict[str, Criterion] = {}
         if self.schema.phases:
-            criteria["threshold"] = Criterion(self.schema.phases[0][1], self.threshold, False, known)
-        criteria |= {score: Criterion(score, level, False, known) for score, level in self.schema.form.criteria}
+            criteria["threshold"] = Criterion(self.schema.phases[0][1], self.threshold, False, falls_along)
+        criteria |= {score: Criterion(score, level, False, falls_along) for score, level in self.schema.form.criteria}
         given: dict[str, Criterion] = {}
         for score, level in self.view.criteria:
             name = f"{score}={level:g}" if score in given else score
@@ -164,32 +177,37 @@ class Results:
     def _higher_is_better(self, score: str) -> bool:
         results, higher = self.gathered.tables["results"], ("accuracy", "bayes", *self.schema.higher_is_better)
         columns = [column for column in results if column in higher or column.startswith("accuracy_")]
-        derived = {f"{test}_{column}" for test in results[self.schema.form.key].unique() for column in columns}
+        derived = {
+            f"{condition}_{column}" for condition in results[self.schema.form.key].unique() for column in columns
+        }
         return score in derived or score in self.schema.higher_is_better
 
     def phases(self) -> Table:
-        self._need_phases()
-        return self.places()
+        self._require_phases()
+        return self.configurations()
 
-    def places(self) -> Table:
-        """The table of phases. For a task that has none, its other columns still say how each place's seeds fared."""
+    def configurations(self) -> Table:
+        """Returns the table of phases. For a task without phases, its counts of seeds and flags still apply."""
         return phase_table(
-            self.cells, self.scores, self._unlearned, self.convergence_flags, self.schema, self.threshold
+            self.cells, self.scores, self._not_learned, self.convergence_flags, self.schema, self.threshold
         )
 
     def need_score(self) -> None:
-        """Those of the user's own criteria."""
+        """Raises an error if one of the user's criteria names a score that does not exist."""
         known = self.gathered.scores.columns
         for score, _ in self.view.criteria if len(known) else ():
             if score not in known:
                 raise SettingsError(f"There is no score '{score}'. {suggest(score, known)} Give it to `fasticl plot`.")
 
     def boundary(self) -> Table:
-        """A model that has not learned has no phase, so it does not count as past the phases' threshold."""
+        """Returns the table of boundaries.
+
+        A model that has not learned has no phase, so it is left out if its score is below the threshold.
+        """
         self.need_score()
         scores = self.scores
         if self.schema.phases:
-            scores = scores[~(self._unlearned & (scores[self.schema.phases[0][1]] < self.threshold))]
+            scores = scores[~(self._not_learned & (scores[self.schema.phases[0][1]] < self.threshold))]
         return boundary_table(self.cells, scores, self.gathered.history, self.criteria, self.along, self.scores.index)
 
     def onsets(self) -> Table:
@@ -197,6 +215,7 @@ class Results:
         return onset_table(self.cells, self.gathered.history, self.criteria)
 
     def loss_curves(self, points: int | None = 60) -> Table:
+        """Returns the training loss at about `points` log-spaced steps, or at every step if it is None."""
         name = "loss" if points else "full-loss"
         return self.cells.table(name, loss_curves(self.folder, self.cell_ids, points), ["step"])
 
@@ -205,13 +224,15 @@ class Results:
         others = [name for name in cells.frame if name not in (*cells.axes, *cells.dependents)]
         return cells.table("cells", cells.frame[others], [])
 
-    def _test_table(self, name: str) -> Table:
+    def _task_table(self, name: str) -> Table:
+        """Returns one of the tables that the task's evaluation wrote, such as `results` or `positions`."""
         rows = self.gathered.tables[name]
         keys = [key for key in ("step", self.schema.form.key, *TABLE_KEYS.get(name, ())) if key in rows]
         rows, nearest = split_nearest(rows, distance_columns(rows.columns))
         return self.cells.table(name, rows, keys, nearest)
 
     def _tried(self) -> Table:
+        """Returns the loss of every candidate of --best-of, and whether it was chosen."""
         losses = self._final_losses.to_frame("loss")
         return self.all_cells.table(
             "tried", losses, [], pd.DataFrame({"chosen": losses.index.isin(self.cells.frame.index)})
@@ -219,56 +240,61 @@ class Results:
 
     @cached_property
     def evaluations(self) -> dict[str, StoredEvaluation]:
-        """Each `eval` of the folder, by the name of its table."""
+        """The stored results of each `fasticl eval`, by the name of its table."""
         return self.folder.evaluations()
 
     @property
     def done(self) -> dict[str, int]:
-        """The cells that can be asked, whether or not they are the best: their places in the table, by id."""
+        """The cell index, by id, of each cell that can be evaluated, whether or not --best-of chose it."""
         return {
             self.cell_ids[cell_index]: cell_index for cell_index in self.gathered.facts.query("status == 'done'").index
         }
 
-    def unevaluated(self, answers: StoredEvaluation) -> list[str]:
-        current = answers.by_cell if answers.tests_version == self.manifest.tests_version else {}
+    def unevaluated(self, evaluation: StoredEvaluation) -> list[str]:
+        """Returns the ids of the cells that are done, but have no up-to-date results in this evaluation."""
+        current = evaluation.by_cell if evaluation.tests_version == self.manifest.tests_version else {}
         return [cell_id for cell_id in self.done if cell_id not in current]
 
-    def evaluation_table_makers(self, name: str, answers: StoredEvaluation) -> dict[str, Callable[[], Table]]:
-        """Of the tables of one `eval`."""
+    def evaluation_table_makers(self, name: str, evaluation: StoredEvaluation) -> dict[str, Callable[[], Table]]:
+        """Returns a function that builds each table of one `fasticl eval`, by the table's name."""
 
         def make(by_model: bool) -> Table:
-            if count := len(self.unevaluated(answers)):
-                warnings.warn(f"{name} lacks {count} finished cells. The next train-grid asks them.", stacklevel=2)
-            is_current = answers.tests_version == self.manifest.tests_version
-            return evaluation_table(name, answers, self.cells, self.done if is_current else {}, by_model)
+            if count := len(self.unevaluated(evaluation)):
+                warnings.warn(f"{name} lacks {count} finished cells. The next train-grid evaluates them.", stacklevel=2)
+            is_current = evaluation.tests_version == self.manifest.tests_version
+            return evaluation_table(name, evaluation, self.cells, self.done if is_current else {}, by_model)
 
-        names = [name, nearest_name(name)] if has_nearest_table(answers) else [name]
-        return {own: partial(make, own != name) for own in names}
+        names = [name, nearest_name(name)] if has_nearest_table(evaluation) else [name]
+        return {table: partial(make, table != name) for table in names}
 
     def keep_only_evaluations(self, evals: list[dict[str, Any]]) -> None:
-        """A recipe reads the answers to its own questions, under the names that it gives them."""
-        stored = sorted(self.evaluations.values(), key=lambda answers: not answers.recipe)
-        found = [next((answers for answers in stored if answers.options == options), None) for options in evals]
-        self.evaluations = {table_name(options["name"]): answers for options, answers in zip(evals, found) if answers}
+        """Keeps only the evaluations with these options, under the names that a recipe gives them."""
+        stored = sorted(self.evaluations.values(), key=lambda evaluation: not evaluation.recipe)
+        found = [
+            next((evaluation for evaluation in stored if evaluation.options == options), None) for options in evals
+        ]
+        self.evaluations = {
+            table_name(options["name"]): evaluation for options, evaluation in zip(evals, found) if evaluation
+        }
 
     def stored_charts(self) -> list[tuple["Results", dict[str, Any]]]:
-        """A recipe's figures and the user's charts, each with the results that it reads."""
+        """Returns a recipe's figures and the user's saved charts, each with the results that it is drawn from."""
         charts = [(self, chart) for chart in (*self.manifest.figures, *self.view.charts.values())]
         if (recipe := self.manifest.recipe) is None or set(recipe.cells).isdisjoint(self.cell_ids):
             return charts
         has_others = not set(self.cell_ids) <= set(recipe.cells)
-        own = Results(self.folder, self.view, set(recipe.cells)) if has_others else self.with_view(self.view)
-        own.keep_only_evaluations(recipe.evals)
-        return [(own, chart) for chart in recipe.figures] + charts
+        recipe_results = Results(self.folder, self.view, set(recipe.cells)) if has_others else self.with_view(self.view)
+        recipe_results.keep_only_evaluations(recipe.evals)
+        return [(recipe_results, chart) for chart in recipe.figures] + charts
 
     def makers(self) -> dict[str, Callable[[], Table]]:
-        """Of every table, by its name."""
+        """Returns a function that builds each table of the folder, by the table's name."""
         cells, diverged = self.cells, self.with_status("diverged")
         makers: dict[str, Callable[[], Table]] = {
-            name: partial(self._test_table, name) for name in self.gathered.tables
+            name: partial(self._task_table, name) for name in self.gathered.tables
         }
-        for name, answers in self.evaluations.items():
-            makers |= self.evaluation_table_makers(name, answers)
+        for name, evaluation in self.evaluations.items():
+            makers |= self.evaluation_table_makers(name, evaluation)
         return makers | {
             "cells": self._cell_table,
             "scores": lambda: cells.table("scores", self.scores, [], self.convergence_flags),
@@ -288,7 +314,11 @@ class Results:
         return makers[name]()
 
     def select(self, name: str, where: Mapping[str, Any]) -> Table:
-        """Some rows of a table. Two variants may be the same cells, which their column names by the first."""
+        """Returns the rows of a table that match `where`.
+
+        Two variants may have the same cells. The `variant` column then holds the first one's name, but either selects
+        them.
+        """
         variant, variants = free_name("variant", self.manifest.users_names()), self.all_cells.variants
         if variants and variant in where:
             cells = [index for one in as_list(where[variant]) for index in variants.get(str(one), ())]

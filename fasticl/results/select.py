@@ -1,4 +1,4 @@
-"""Which of a column's values a user means, in a `where` or in a filter of cells."""
+"""Matches the values that a user gives, in a `where` or a filter of cells, to the values of a column."""
 
 import math
 from collections.abc import Iterable
@@ -17,19 +17,22 @@ def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def _spelling(value: Any) -> str | None:
-    """Equal for numbers that a table's file prints alike."""
+def _canonical(value: Any) -> str | None:
+    """Returns a value as text for comparison, or None for a blank. Numbers match if a CSV file prints them alike."""
     if is_blank(value):
         return None
     return format_value(value) if isinstance(value, str | bool) else f"{value:.10g}"
 
 
-def _readings(name: str, given: Any, values: list[Any]) -> list[Any]:
-    """What one item stands for. Text is read as a number only among numbers, so the label 01 is never the label 1."""
+def _interpretations(name: str, given: Any, values: list[Any]) -> list[Any]:
+    """Returns the values that one given item stands for.
+
+    Text is parsed as a number only if the column holds numbers, so the label "01" never matches the label "1".
+    """
     if given is None or (isinstance(given, str) and given in values):
         return [given]
     if isinstance(given, str) and ("," in given or given != given.strip()):
-        return [reading for part in given.split(",") for reading in _readings(name, part.strip(), values)]
+        return [meaning for part in given.split(",") for meaning in _interpretations(name, part.strip(), values)]
     numbers = [value for value in values if not isinstance(value, str) and not is_blank(value)]
     for setting in () if not numbers else _SWITCHES if isinstance(numbers[0], bool) else _NUMBERS:
         with suppress(SettingsError):
@@ -42,17 +45,17 @@ def _readings(name: str, given: Any, values: list[Any]) -> list[Any]:
 
 def _wanted(values: list[Any], name: str, given: Any) -> set[str | None]:
     items = [given] if isinstance(given, str) else as_list(given)
-    return {_spelling(reading) for item in items for reading in _readings(name, item, values)}
+    return {_canonical(meaning) for item in items for meaning in _interpretations(name, item, values)}
 
 
 def picked(values: Iterable[Any], name: str, given: Any) -> list[Any]:
-    """Those of a column's distinct values that a value, a list, or a sweep as on the command line names."""
+    """Returns the column's values that `given` names. It may be a value, a list, or a sweep such as "30:90:30"."""
     values = list(values)
     wanted = _wanted(values, name, given)
-    return [value for value in values if _spelling(value) in wanted]
+    return [value for value in values if _canonical(value) in wanted]
 
 
 def not_among(values: Iterable[Any], name: str, given: Any) -> list[str]:
-    """The given values that a column lacks."""
+    """Returns, as text, the given values that a column lacks."""
     values = list(values)
-    return sorted(map(str, _wanted(values, name, given) - set(map(_spelling, values))))
+    return sorted(map(str, _wanted(values, name, given) - set(map(_canonical, values))))

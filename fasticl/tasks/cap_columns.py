@@ -17,10 +17,10 @@ COLUMNS = {
     ),
     "delta": Column("test angle δ (degrees)", symbol="δ", unit="°", tick_step=45, summary_values=(0, 90, 175)),
     "radius": Column("task radius R"),
-    "arc": Column("place between two pool tasks"),
+    "arc": Column("position between two pool tasks"),
     "spread": Column("spread over δ (std / mean)"),
     "in_cap_bound": Column("in-cap bound"),
-    "excess_over_dmmse": Column("loss less dMMSE's, normalised"),
+    "excess_over_dmmse": Column("loss minus dMMSE's, normalised"),
     "loss_id": Column("loss at δ = 0°, normalised"),
     "loss_ood": Column("loss at δ = 175°, normalised"),
 }
