@@ -1,4 +1,4 @@
-"""Picks the back end for a cell, and makes its stack."""
+"""Chooses the backend for a cell, groups cells into stacks, and creates the stacks."""
 
 import warnings
 from collections import defaultdict
@@ -32,8 +32,8 @@ BACKENDS: dict[str, type[Stack]] = {
 
 
 @dataclass(frozen=True)
-class _Sample:
-    """A cell that stands for all those with its model and optimiser."""
+class _Representative:
+    """A cell that represents, as a cache key, all the cells with its model and optimiser."""
 
     model: ModelSpec
     optimiser: str
@@ -41,72 +41,77 @@ class _Sample:
 
 
 @lru_cache(maxsize=1024)
-def _trouble(backend: str, sample: _Sample) -> str | None:
-    """Why a back end's general path cannot take a model. Finding out may take a build. For `plain`, it raises."""
+def _why_unusable(backend: str, representative: _Representative) -> str | None:
+    """Return why a backend's general path cannot train a model correctly, or None if it can.
+
+    This may compile the model. `plain` is the last resort, so a fault there raises `UserCodeError`.
+    """
     if backend == "plain":
-        compare.check_repeatable(sample.cell)
+        compare.check_repeatable(representative.cell)
         return None
-    if obstacle := sample.model.why_impure or BACKENDS[backend].refusal(sample.cell):
-        return obstacle
-    differs = compare.before_training(sample.cell, lambda cell: BACKENDS[backend](Engine(backend), cell, 1))
+    if reason := representative.model.why_impure or BACKENDS[backend].why_unsupported(representative.cell):
+        return reason
+    differs = compare.before_training(representative.cell, lambda cell: BACKENDS[backend](Engine(backend), cell, 1))
     return differs and f"{'compiled' if backend == 'cpu' else 'under vmap'}, it differs from PyTorch in {differs}"
 
 
 def choose(backend: str, precision: str | None, cell: Cell | None = None) -> Engine:
-    """The engine for a cell; with None, for the built-in models at their presets."""
+    """Return the engine for a cell or, if `cell` is None, for the built-in models at their presets.
+
+    A model that `cpu` cannot train correctly falls back to `reference`, and a user-defined one from there to `plain`.
+    """
     engine = _on_this_machine(backend, precision, cell)
     if cell is None:
         return engine
-    sample = _Sample(cell.model, cell["optimiser"], cell)
+    representative = _Representative(cell.model, cell["optimiser"], cell)
     if engine.device == "cpu":
-        check_memory(engine, cell)  # before the module is run
-    if engine.backend == "cpu" and CpuStack.why_no_fast_path(cell) and (why := _trouble("cpu", sample)):
+        check_memory(engine, cell)  # before any check below runs the module
+    if engine.backend == "cpu" and CpuStack.why_no_fast_path(cell) and (why := _why_unusable("cpu", representative)):
         engine = Engine("reference", why=why, fallback=True)
     if cell.pairing.model.code and engine.backend != "cpu":
-        if engine.backend != "plain" and (why := _trouble("reference", sample)):
+        if engine.backend != "plain" and (why := _why_unusable("reference", representative)):
             causes = dict.fromkeys([engine.why, why] if engine.backend == "reference" and engine.fallback else [why])
             engine = Engine("plain", engine.device, why="; ".join(causes), fallback=True)
         if engine.backend == "plain":
-            _trouble("plain", sample)
+            _why_unusable("plain", representative)
     return replace(engine, compiled=cell.model.captures) if engine.compiled else engine
 
 
 def _on_this_machine(backend: str, precision: str | None, cell: Cell | None) -> Engine:
-    no_card = machine.why_no_gpu()
-    gpu = no_card is None
+    """Return the engine that the options and this machine allow, without running the model."""
+    why_no_gpu = machine.why_no_gpu()
+    gpu = why_no_gpu is None
     wanted = ("triton" if gpu else "cpu") if backend == "auto" else backend
-    why = "as asked" if backend != "auto" else no_card or "there is a CUDA GPU"
-    obstacle = BACKENDS[wanted].why_unavailable()
-    general = cell and wanted == "triton" and TritonStack.why_no_fast_path(cell)
-    if obstacle and backend != "auto":
-        raise SettingsError(f"--backend {backend} cannot run: {obstacle}. Use --backend auto.")
+    why = "as requested" if backend != "auto" else why_no_gpu or "there is a CUDA GPU"
+    reason = BACKENDS[wanted].why_unavailable()
+    why_general = cell and wanted == "triton" and TritonStack.why_no_fast_path(cell)
+    if reason and backend != "auto":
+        raise SettingsError(f"--backend {backend} cannot run: {reason}. Use --backend auto.")
     device = "cuda" if gpu and wanted != "cpu" else "cpu"
-    if obstacle:
-        return Engine(
-            "reference", device, "fp32", gpu and not machine.why_no_triton_compiler(), obstacle, fallback=True
-        )
+    if reason:
+        return Engine("reference", device, "fp32", gpu and not machine.why_no_triton_compiler(), reason, fallback=True)
     if wanted == "triton" and not interpreting():
         precision = precision or ("fp32" if cell and cell.pairing.model.code else "bf16")
-        return Engine("triton", "cuda", precision, gpu, general or why, fallback=bool(general))
+        return Engine("triton", "cuda", precision, gpu, why_general or why, fallback=bool(why_general))
     if precision == "bf16":
-        raise SettingsError("--precision bf16 needs the triton back end on a GPU. Leave it out, or use fp32.")
-    idle_card = backend == "auto" and not gpu and torch.cuda.is_available()
+        raise SettingsError("--precision bf16 needs the triton backend on a GPU. Leave it out, or use fp32.")
+    has_unused_gpu = backend == "auto" and not gpu and torch.cuda.is_available()
     device = device if wanted in ("reference", "plain") else "cpu"
-    return Engine(wanted, device, why=general or why, fallback=bool(general) or idle_card)
+    return Engine(wanted, device, why=why_general or why, fallback=bool(why_general) or has_unused_gpu)
 
 
 def verify_engine(engine: Engine, cells: Sequence[Cell], logger: Logger, trains: bool = True) -> Engine:
-    """For cells of one shape: the engine once its kernels are tuned, built and found right, or else a slower one."""
+    """Tune, build and check the GPU kernels for cells of one shape. Return `engine`, or a slower one if they fail."""
     if engine.device != "cuda":
         return engine
     backend = BACKENDS[engine.backend]
     if trains:
         backend.tune(engine, cells[0], logger)
-    kinds = {has_sampler(cell.task) and kind_of(cell.task): cell for cell in cells}.values()
+    one_per_sampler = {has_sampler(cell.task) and kind_of(cell.task): cell for cell in cells}.values()
     try:
-        check_calls([call for cell in kinds for call in backend.calls(engine, cell, trains)], engine, logger)
+        check_calls([call for cell in one_per_sampler for call in backend.calls(engine, cell, trains)], engine, logger)
     except WrongKernelError as error:
-        if logger.stop.is_set():  # Ctrl-C reaches a running assembler too
+        if logger.stop.is_set():  # Ctrl-C also kills a running assembler, which looks like a faulty kernel
             raise
         slower = Engine("reference", "cuda", "fp32", engine.compiled and engine.backend == "triton", str(error), True)
         logger.log(f"Using {slower.path}: {error}.")
@@ -114,32 +119,34 @@ def verify_engine(engine: Engine, cells: Sequence[Cell], logger: Logger, trains:
     return engine
 
 
-class _Warning(Logger):
+class _WarningLogger(Logger):
+    """Issues each message as a Python warning."""
+
     def log(self, message: str) -> None:
         warnings.warn(message, stacklevel=2)
 
 
 def stack_for_evaluation(backend: str, precision: str | None, cell: Cell) -> Stack:
-    """For stored models. A user's module answers for itself, in a plain loop."""
+    """Return an empty stack for evaluating a stored model. A user-defined model always runs on `plain`."""
     engine = _on_this_machine(backend, precision, None) if cell.pairing.model.code else choose(backend, precision, cell)
     engine = Engine("plain", engine.device) if cell.pairing.model.code else replace(engine, compiled=False)
-    return make_stack(verify_engine(engine, [cell], _Warning(), trains=False), cell, 1)
+    return make_stack(verify_engine(engine, [cell], _WarningLogger(), trains=False), cell, 1)
 
 
 def choose_each(backend: str, precision: str | None, cells: Sequence[Cell]) -> list[Engine]:
-    """Choosing may take a build, so each core takes a cell."""
+    """Return each cell's engine. Choosing may compile a model, so the cells are handled in parallel."""
     with ThreadPoolExecutor(machine.cores(), "fasticl") as pool:
         return list(pool.map(partial(choose, backend, precision), cells))
 
 
 def stack_key(cell: Cell) -> Hashable:
-    """Cells with equal keys can be trained in one stack, on any back end."""
+    """Return a key that is equal for cells that can be trained in one stack, on any backend."""
     shape = cell.model, cell["batch"], cell["steps"], cell["optimiser"], cell.steps_before, cell.first_step
     return shape, cell.train_prompts, *(backend.key(cell) for backend in BACKENDS.values())
 
 
 def by_shape(cells: Sequence[Cell]) -> list[list[Cell]]:
-    """Groups of cells that can share a stack."""
+    """Split cells into groups that can share a stack."""
     groups: dict[Hashable, list[Cell]] = defaultdict(list)
     for cell in cells:
         groups[stack_key(cell)].append(cell)
@@ -147,11 +154,12 @@ def by_shape(cells: Sequence[Cell]) -> list[list[Cell]]:
 
 
 def make_stack(engine: Engine, cell: Cell, size: int) -> Stack:
+    """Return an empty stack for up to `size` models with the shape of `cell`."""
     return BACKENDS[engine.backend](engine, cell, size)
 
 
 def fresh_stack(engine: Engine, cells: Sequence[Cell], logger: Logger | None = None) -> Stack:
-    """These cells before their first step."""
+    """Return a stack that holds these cells at their initial weights."""
     stack = make_stack(engine, cells[0], len(cells))
     stack.logger = logger or stack.logger
     stack.load(cells, [initial_state(cell.model, cell["seed"]) for cell in cells])

@@ -1,4 +1,4 @@
-"""Holds a faster path to a plain loop: for a few real steps before training, and for each cell after it."""
+"""Checks a faster path against the plain loop: on a few real steps before training, and on each cell afterwards."""
 
 import math
 from collections.abc import Callable
@@ -19,93 +19,110 @@ from fasticl.stacking.extra_state import ExtraState
 from fasticl.stacking.model_spec import ModelSpec
 from fasticl.usercode.tracebacks import method_location
 
-# Of a tensor's norm. Rounding in fp32 is near 1e-6, and a wrong term is seldom under 1e-2.
+# Errors relative to a tensor's norm. Rounding in fp32 is near 1e-6, and a wrong term is seldom under 1e-2.
 TOLERANCES = {"fp32": 1e-3, "bf16": 0.1}
 STEPS = 3
-_ATTEMPTS = 3  # a ReLU that rounds to its other side can spoil one
+_ATTEMPTS = 3  # one attempt can fail merely because the input of a ReLU rounds to the other side of zero
 _MAX_PROMPTS = 64
-# AdamW would make a whole step of the rounding in a gradient that should be zero, if epsilon were as small as usual.
-_TRIAL = dict(steps=STEPS * _ATTEMPTS, lr=1e-3, warmup=0, schedule="constant", eps=1e-4, clip=1.0, weight_decay=0.1)
+# With its usual epsilon, AdamW would turn the rounding error of a zero gradient into a full-size update.
+_TRIAL_SETTINGS = dict(
+    steps=STEPS * _ATTEMPTS, lr=1e-3, warmup=0, schedule="constant", eps=1e-4, clip=1.0, weight_decay=0.1
+)
 _PLAIN = Engine("plain")
 
 
 class _TrialRun(NamedTuple):
     losses: Tensor
     state: TrainingState
-    outputs: Tensor  # in a test
+    outputs: Tensor  # in evaluation mode
 
 
 def agree(ours: Tensor, plain: Tensor, tolerance: float, floor: float = 0) -> bool:
-    """What is not finite must be so in both, and so must a logit that rules its class out."""
-    counts, theirs = (values.abs() < 1e30 for values in (ours, plain))
-    ours, plain = ours[counts].double(), plain[counts].double()
-    if not torch.equal(counts, theirs):
+    """Return whether the difference's norm is at most `tolerance` times the norm of `plain`, plus `floor`.
+
+    Values that are not finite, and the huge logits that rule a class out, must be at the same positions in both. Logits
+    below -1e4 do not count towards the norm of `plain`.
+    """
+    in_range, plain_in_range = (values.abs() < 1e30 for values in (ours, plain))
+    ours, plain = ours[in_range].double(), plain[in_range].double()
+    if not torch.equal(in_range, plain_in_range):
         return False
     scale = plain.where(plain > -1e4, 0).norm() if (plain > -1e4).any() else plain.norm()
     return bool(((ours - plain).abs() - 1e-6 * plain.abs()).relu().norm() <= tolerance * scale + floor)
 
 
-def _trial(cell: Cell) -> Cell:
+def _trial_cell(cell: Cell) -> Cell:
+    """Return the cell with the settings of a short trial.
+
+    The trial checks the model, so it uses Muon or else AdamW, whose `exp_avg` reveals the gradients.
+    """
     optimiser = "muon" if cell["optimiser"] == "muon" else "adamw"
-    settings = cell.settings | _TRIAL | {"batch": min(cell["batch"], _MAX_PROMPTS), "optimiser": optimiser}
+    settings = cell.settings | _TRIAL_SETTINGS | {"batch": min(cell["batch"], _MAX_PROMPTS), "optimiser": optimiser}
     return Cell(cell.pairing, settings)
 
 
-def _starts(cell: Cell) -> list[Tensor]:
-    """The true starting weights, and shaken ones."""
+def _initial_weights(cell: Cell) -> list[Tensor]:
+    """Return the cell's real initial weights, and a perturbed copy of them."""
     start = cell.model.initial(cell["seed"])
-    shaken = start.clone()
-    perturb(cell.model.views(shaken).values())
-    return [start, shaken]
+    perturbed = start.clone()
+    perturb(cell.model.views(perturbed).values())
+    return [start, perturbed]
 
 
-def _go_on(stack: Stack, first: int) -> _TrialRun:
+def _take_steps(stack: Stack, first: int) -> _TrialRun:
+    """Take `STEPS` steps from step `first`, and then evaluate a few prompts."""
     (cell,), losses = stack.cells, torch.zeros(0)
     while len(losses) < STEPS:
         losses = torch.cat([losses, stack.advance(first + len(losses), first + STEPS)[0]])
-    probe = stack.predictor(0, min(cell["test_prompts"], _MAX_PROMPTS))
-    outputs = probe.predict(cell.task.draw(probe.random()).packed) if losses.isfinite().all() else torch.zeros(0)
+    predictor = stack.predictor(0, min(cell["test_prompts"], _MAX_PROMPTS))
+    outputs = (
+        predictor.predict(cell.task.draw(predictor.random()).packed) if losses.isfinite().all() else torch.zeros(0)
+    )
     return _TrialRun(losses, TrainingState(*(buffer.clone() for buffer in stack.state(0))), outputs)
 
 
-def _outcome(stack: Stack, cell: Cell, start: Tensor, first: int) -> _TrialRun:
+def _run_from(stack: Stack, cell: Cell, start: Tensor, first: int) -> _TrialRun:
     stack.load([cell], [TrainingState.of_weights(start)])
-    return _go_on(stack, first)
+    return _take_steps(stack, first)
 
 
 def _difference(model: ModelSpec, start: Tensor, ours: _TrialRun, plain: _TrialRun) -> str | None:
+    """Name the first quantity in which two runs differ, such as "the loss", or return None if they agree."""
     tolerance = TOLERANCES["fp32"]
     if not agree(ours.losses, plain.losses, tolerance):
         return "the loss"
     if not plain.losses.isfinite().all():
         return None
-    means = [model.views(outcome.state.exp_avg) for outcome in (ours, plain)]
-    moves = [model.views(outcome.state.params - start) for outcome in (ours, plain)]
-    for name in means[0]:  # a tensor whose true gradient is zero has only rounding
-        if not agree(means[0][name], means[1][name], 2 * tolerance, 1e-5 * float(plain.state.exp_avg.norm())):
+    exp_avgs = [model.views(run.state.exp_avg) for run in (ours, plain)]
+    updates = [model.views(run.state.params - start) for run in (ours, plain)]
+    for name in exp_avgs[0]:  # the floor allows for a zero gradient, which holds only rounding error
+        if not agree(exp_avgs[0][name], exp_avgs[1][name], 2 * tolerance, 1e-5 * float(plain.state.exp_avg.norm())):
             return f"the gradient of {name}"
     for name, weights in model.views(start).items():
         floor = 1e-6 * (float(weights.norm()) + math.sqrt(weights.numel()))
-        if not agree(moves[0][name], moves[1][name], 10 * tolerance, floor):
+        if not agree(updates[0][name], updates[1][name], 10 * tolerance, floor):
             return f"the update of {name}"
     return None if agree(ours.outputs, plain.outputs, tolerance, 1e-5) else "the outputs"
 
 
 def before_training(cell: Cell, make: Callable[[Cell], Stack]) -> str | None:
-    """What the stacks that `make` gives get wrong, if anything. An error in the plain loop is the user's."""
-    cell = _trial(cell)
-    plain, starts = PlainStack(_PLAIN, cell), _starts(cell)
-    expected = _outcome(plain, cell, starts[0], 0)
+    """Train briefly on a stack from `make` and in the plain loop, and name what differs. None means that they agree.
+
+    An error in the plain loop comes from the user's code, and is raised.
+    """
+    cell = _trial_cell(cell)
+    plain, initial_weights = PlainStack(_PLAIN, cell), _initial_weights(cell)
+    expected = _run_from(plain, cell, initial_weights[0], 0)
     try:
         stack = make(cell)
-        found = _outcome(stack, cell, starts[0], 0)
-    except Exception as error:  # it ran in a plain loop, so whatever this is, the path is the cause
+        found = _run_from(stack, cell, initial_weights[0], 0)
+    except Exception as error:  # the plain loop ran, so any error here is caused by the faster path
         cause = error.__cause__ or error
         return f"its first step ({str(cause).splitlines()[0].split('. ')[0].rstrip('.')})"
-    for start in starts:
+    for start in initial_weights:
         for first in range(0, STEPS * _ATTEMPTS, STEPS):
-            if first or start is not starts[0]:
-                expected, found = (_outcome(each, cell, start, first) for each in (plain, stack))
+            if first or start is not initial_weights[0]:
+                expected, found = (_run_from(each, cell, start, first) for each in (plain, stack))
             if not (difference := _difference(cell.model, start, found, expected)):
                 break
         else:
@@ -113,23 +130,24 @@ def before_training(cell: Cell, make: Callable[[Cell], Stack]) -> str | None:
     return None
 
 
-def after_training(stack: Stack, index: int, rest: ExtraState, inputs: Tensor, outputs: Tensor) -> bool:
-    """Whether a cell's stored state, in a fresh module, gives the `outputs` that its results were made from.
+def after_training(stack: Stack, index: int, extra_state: ExtraState, inputs: Tensor, outputs: Tensor) -> bool:
+    """Return whether a cell's stored state, in a fresh module, gives the `outputs` that its results came from.
 
-    It raises if a plain loop has trained it, since there is nothing to fall back on; and if it sees ahead by now.
+    If the plain loop trained the cell, a mismatch raises `UserCodeError`, because no other backend is left to try. The
+    same error is raised if the trained model's outputs depend on later tokens and its task does not allow that.
     """
     cell, model = stack.cells[index], stack.model
-    plain = PlainStack.twin_of(stack, index, rest)
+    plain = PlainStack.twin_of(stack, index, extra_state)
     if isinstance(stack, PlainStack):
         outputs, expected = stack.live_and_stored(inputs)
-    else:  # dropout's masks follow a prompt's place in its batch
+    else:  # dropout's masks depend on a prompt's position in its batch, so such a model is run again
         outputs, expected = (
             stack.predict(index, inputs) if model.info.drops_in_evaluation else outputs,
             plain.predict(0, inputs),
         )
     if not agree(outputs, expected, TOLERANCES[stack.engine.precision], 1e-5):
         if isinstance(stack, PlainStack):
-            raise _cannot_be_repeated(cell)
+            raise _not_repeatable_error(cell)
         return False
     if isinstance(model, UserModelSpec) and not cell.task.may_look_ahead:
         model.refuse_seeing_ahead_in(lambda: plain.stored_module().cpu())
@@ -137,30 +155,32 @@ def after_training(stack: Stack, index: int, rest: ExtraState, inputs: Tensor, o
 
 
 def check_repeatable(cell: Cell) -> None:
-    """Refuses a module whose plain loop, stored and brought back, does not go on as it would have."""
-    cell = _trial(cell)
-    unbroken, resumed = PlainStack(_PLAIN, cell), PlainStack(_PLAIN, cell)
-    start = _outcome(unbroken, cell, cell.model.initial(cell["seed"]), 0).state
-    resumed.load([cell], [start], [unbroken.extra_state(0)])
-    ours, theirs = _go_on(resumed, STEPS), _go_on(unbroken, STEPS)
-    extra_states = [stack.extra_state(0).stored_attributes()[1] for stack in (resumed, unbroken)]
+    """Raise `UserCodeError` unless the plain loop trains in the same way after its state is stored and restored."""
+    cell = _trial_cell(cell)
+    uninterrupted, resumed = PlainStack(_PLAIN, cell), PlainStack(_PLAIN, cell)
+    start = _run_from(uninterrupted, cell, cell.model.initial(cell["seed"]), 0).state
+    resumed.load([cell], [start], [uninterrupted.extra_state(0)])
+    ours, theirs = _take_steps(resumed, STEPS), _take_steps(uninterrupted, STEPS)
+    extra_states = [stack.extra_state(0).stored_attributes()[1] for stack in (resumed, uninterrupted)]
     alike = extra_states[0].keys() == extra_states[1].keys() and all(
         ours.shape == theirs.shape and agree(ours.abs().double(), theirs.abs().double(), TOLERANCES["fp32"], 1e-6)
         for ours, theirs in zip(*(tensors.values() for tensors in extra_states))
     )
     if not alike or _difference(cell.model, start.params, ours, theirs):
-        raise _cannot_be_repeated(cell)
+        raise _not_repeatable_error(cell)
 
 
-def _cannot_be_repeated(cell: Cell) -> UserCodeError:
+def _not_repeatable_error(cell: Cell) -> UserCodeError:
     model, seed = cell.model, cell["seed"]
     first, second = (model.module(seed) for _ in range(2))
     if paths := list(Attributes.of(first).changed_since(Attributes.of(second))):
         return UserCodeError(
-            f"{method_location(model.cls, '__init__')} gives {as_written(paths[0])} another value each time, so a stored cell "
-            "could not be brought back. Draw it from PyTorch's or NumPy's global generator, which fasticl seeds."
+            f"{method_location(model.cls, '__init__')} gives {as_written(paths[0])} another value each time, "
+            "so a stored cell could not be restored. "
+            "Draw it from PyTorch's or NumPy's global generator, which fasticl seeds."
         )
     return UserCodeError(
-        f"{method_location(model.cls, 'forward')} depends on something that is not in its weights or its attributes, such as "
-        "the time, a file or an unseeded generator, so its results could not be repeated. Keep all its state on self."
+        f"{method_location(model.cls, 'forward')} depends on something that is not in its weights or its attributes, "
+        "such as the time, a file or an unseeded generator, so its results could not be repeated. "
+        "Keep all its state on self."
     )

@@ -1,4 +1,4 @@
-"""Turns a step into one compiled graph, and that into a CUDA graph."""
+"""Compiles a training step with torch.compile, and captures it in a CUDA graph."""
 
 import gc
 import warnings
@@ -17,10 +17,10 @@ from fasticl.process import trace_without_values
 
 
 class Buffers(NamedTuple):
-    """All that a step reads and writes."""
+    """All the tensors that a step reads and writes."""
 
     state: TrainingState
-    settings: dict[str, Tensor]  # the optimiser's, with its tables
+    settings: dict[str, Tensor]  # the optimiser's settings and tables
     seeds: Tensor  # [M]
     step: Tensor  # []
     learning_rates: Tensor  # [block, M]
@@ -29,13 +29,13 @@ class Buffers(NamedTuple):
 
 
 Step = Callable[[Buffers], object]
-# Inductor works a cheap value out where it is used, even if a custom op has changed its inputs in place by then.
-# So a step uses all that it makes from the weights before it updates them, and that order is kept.
+# Inductor recomputes a cheap value where it is used, even if a custom op has changed its inputs in place by then.
+# A step therefore uses everything that depends on the weights before it updates them. This option keeps that order.
 INDUCTOR_OPTIONS: dict[str, Any] = {"reorder_for_locality": False}
 
 
 def _compiled(step: Step, buffers: Buffers) -> Step:
-    """Tracing first lets torch.compile see through `autograd.grad`, where it would otherwise break the graph."""
+    """Compile the step. Tracing it first lets torch.compile see through `autograd.grad` without a graph break."""
     compiled = torch.compile(
         trace_without_values(step, buffers), fullgraph=True, dynamic=False, options=INDUCTOR_OPTIONS
     )
@@ -44,15 +44,16 @@ def _compiled(step: Step, buffers: Buffers) -> Step:
 
 
 def _captured(step: Step, buffers: Buffers) -> torch.cuda.CUDAGraph:
+    """Warm the step up on a side stream, and capture it in a CUDA graph."""
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     try:
-        with torch.cuda.stream(side):  # which also brings the stream back from a capture that fails
+        with torch.cuda.stream(side):  # this also restores the current stream if the capture fails
             for _ in range(2):  # compiling, tuning and first allocations cannot happen under capture
                 step(buffers)
-            with _refusing_to_wait():  # this is found more cleanly here than by a capture that it spoils
+            with _forbid_host_sync():  # a synchronisation fails more cleanly here than during capture
                 step(buffers)
-            with _no_collection(), torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+            with _no_garbage_collection(), torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
                 step(buffers)
     finally:
         torch.cuda.synchronize()
@@ -62,42 +63,44 @@ def _captured(step: Step, buffers: Buffers) -> torch.cuda.CUDAGraph:
 def prepare(
     step: Step, buffers: Buffers, engine: Engine, compiles: bool, logger: Logger
 ) -> Callable[[], object] | None:
-    """A call that takes one step on `buffers`, or None if `step` must run as it is. Making it overwrites them.
+    """Return a function that takes one step on `buffers`, or None if `step` must run eagerly.
 
-    It does not keep `step`, which would put a CUDA graph in a reference cycle with its stack.
+    Preparing overwrites the buffers. The result does not refer to `step`, because that would put a CUDA graph in a
+    reference cycle with its stack.
     """
     compiled = None
     if compiles:
         logger.log("Compiling the training step.")
-        with _doing_without("torch.compile", logger):
+        with _optional("torch.compile", logger):
             compiled = _compiled(step, buffers)
     if engine.device == "cuda":
-        with _doing_without("a CUDA graph", logger):
+        with _optional("a CUDA graph", logger):
             return partial(_replay, _captured(step if compiled is None else compiled, buffers), compiled)
     return None if compiled is None else partial(compiled, buffers)
 
 
 def _replay(graph: torch.cuda.CUDAGraph, compiled: object) -> None:
-    """The graph holds addresses in the compiled step's kernels, so those are kept alive with it."""
+    """Replay the graph. `compiled` is passed only to keep alive the kernels whose addresses the graph holds."""
     graph.replay()
 
 
 @contextmanager
-def _doing_without(what: str, logger: Logger) -> Iterator[None]:
-    """It only adds speed. If the step itself is at fault, it will raise again without it."""
+def _optional(what: str, logger: Logger) -> Iterator[None]:
+    """Log and suppress a failure of `what`, which only adds speed. A faulty step will raise again when it runs."""
     try:
         yield
     except Exception as error:
         if is_out_of_memory(error) or logger.stop.is_set():
             raise
         cause = next(iter(str(error.__cause__ or error).strip().splitlines()), type(error).__name__)
-        logger.log(f"Going on more slowly, without {what}: {cause.rstrip('.')}.")
+        logger.log(f"Continuing more slowly, without {what}: {cause.rstrip('.')}.")
 
 
 @contextmanager
-def _refusing_to_wait() -> Iterator[None]:
+def _forbid_host_sync() -> Iterator[None]:
+    """Make any op raise that synchronises the host with the GPU."""
     before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+    with warnings.catch_warnings(action="ignore"):  # PyTorch warns that this mode is a prototype
         torch.cuda.set_sync_debug_mode("error")
     try:
         yield
@@ -106,8 +109,8 @@ def _refusing_to_wait() -> Iterator[None]:
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
-    """Freeing an older graph during a capture aborts it (pytorch/pytorch#161037)."""
+def _no_garbage_collection() -> Iterator[None]:
+    """Pause the garbage collector, since freeing an older graph aborts a capture (pytorch/pytorch#161037)."""
     enabled = gc.isenabled()
     gc.collect()
     gc.disable()

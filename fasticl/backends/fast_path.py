@@ -1,6 +1,7 @@
-"""A fast path lists the settings that it implements. A cell with any other away from its default cannot take it.
+"""Decides whether a cell can use a fast path: a hand-written kernel for its model, task or optimiser.
 
-So a setting that a fast path has never heard of costs speed, never a wrong answer.
+Each fast path is a row of a backend's table, and lists the settings that it implements. A cell that changes any other
+setting from its default takes the general path. A new setting can therefore slow a run down, but cannot be ignored.
 """
 
 from collections.abc import Container
@@ -13,47 +14,56 @@ from fasticl.tasks.prompts import MAX_ONE_HOT
 
 T = TypeVar("T")
 Settings = dict[str, Any]
-_OPTIMISER = [setting.name for setting in catalog.OPTIMISER]
-# What the loop around a step looks after, on every path. Any other training setting is the model's path's to declare.
-_LOOP = "seed steps batch optimiser lr warmup schedule decay test_prompts evals snapshots"
-_IN_THE_STEP = [setting.name for setting in catalog.TRAINING if setting.name not in (*_LOOP.split(), *_OPTIMISER)]
+_OPTIMISER_SETTINGS = [setting.name for setting in catalog.OPTIMISER]
+# The training loop handles these settings on every path. A model's fast path must declare any other training setting.
+_LOOP_SETTINGS = "seed steps batch optimiser lr warmup schedule decay test_prompts evals snapshots"
+_IN_THE_STEP = [
+    setting.name for setting in catalog.TRAINING if setting.name not in (*_LOOP_SETTINGS.split(), *_OPTIMISER_SETTINGS)
+]
 
 
 class FastPath(Generic[T]):
-    """`settings` are implemented at any value. A choice can gain values, so it is listed with those that are.
+    """A row of a backend's table: an implementation, `code`, and the settings that it supports.
 
-    So is a count of which only some values are.
+    `settings` names, separated by spaces, those that are supported at any value. `choices` lists the supported values
+    of the others. A setting of kind "choice" must be in `choices`, because it can gain new values.
     """
 
     def __init__(self, code: T, settings: str, **choices: Container[Any]) -> None:
         self.code, self.settings, self.choices = code, set(settings.split()), choices
 
-    def lacks(self, settings: Settings) -> str | None:
-        """The first of these settings that it does not implement, as an option."""
+    def first_unsupported(self, settings: Settings) -> str | None:
+        """Return the first unsupported setting as an option, such as "--norm rms", or None if there is none."""
         for name, value in settings.items():
             setting = catalog.SETTINGS[name]
-            always = name in self.settings and setting.kind != "choice"
-            declared = always or value in self.choices.get(name, ())
+            at_any_value = name in self.settings and setting.kind != "choice"
+            declared = at_any_value or value in self.choices.get(name, ())
             if not declared and value != setting.default:
                 return f"{option_name(name)} {format_value(value)}"
         return None
 
 
 def why_no_model_path(paths: dict[str, FastPath[T]], cell: Cell) -> str | None:
-    """Why the cell's model must take the general path, if it must."""
+    """Return why the cell's model must take the general path, or None if it can use its row of `paths`."""
     if cell["model"] not in paths:
         return f"{'your own model' if cell.pairing.model.code else cell['model']} has no fused kernels"
     if cell.layout.picks or (cell.layout.symbols and cell.layout.features > MAX_ONE_HOT):
         return "the fused kernels take small vocabularies, and the same positions to read in every prompt"
-    lacking = paths[cell["model"]].lacks(dict(cell.model.settings) | {name: cell[name] for name in _IN_THE_STEP})
-    return lacking and f"the fused kernels do not implement {lacking}"
+    unsupported = paths[cell["model"]].first_unsupported(
+        dict(cell.model.settings) | {name: cell[name] for name in _IN_THE_STEP}
+    )
+    return unsupported and f"the fused kernels do not implement {unsupported}"
 
 
 def task_path(paths: dict[str, FastPath[T]], cell: Cell) -> T | None:
+    """Return the code of the row for the cell's task, or None if no row supports the task with its settings."""
     path = paths.get(cell.pairing.task.name)
-    return path.code if path and not path.lacks(cell.task_arguments) else None
+    return path.code if path and not path.first_unsupported(cell.task_arguments) else None
 
 
 def optimiser_path(paths: dict[str, FastPath[T]], cell: Cell) -> T | None:
+    """Return the code of the row for the cell's optimiser, or None if no row supports it with its settings."""
     path = paths.get(cell["optimiser"])
-    return path.code if path and not path.lacks({name: cell[name] for name in _OPTIMISER}) else None
+    return (
+        path.code if path and not path.first_unsupported({name: cell[name] for name in _OPTIMISER_SETTINGS}) else None
+    )

@@ -1,4 +1,4 @@
-"""Sends a stacked module's dropout and causal attention to the Triton kernels."""
+"""Redirects a stacked module's calls of dropout and causal attention to the Triton kernels."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,11 +13,11 @@ from fasticl_kernels.validate import FLOATS, MAX_HEAD_SIZE
 
 
 class _OverModels(torch.autograd.Function):
-    """Lets a kernel, which takes a model axis of its own, be called under vmap."""
+    """Lets a kernel be called under vmap, by passing vmap's axis to it as the model axis."""
 
     @staticmethod
     def forward(*arguments: Any) -> Tensor:
-        raise AssertionError("only under vmap")
+        raise AssertionError("_OverModels can be called only under vmap.")
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -31,7 +31,10 @@ class _OverModels(torch.autograd.Function):
 
 
 class FusedDropout(Intercept):
-    """One launch, where Philox in PyTorch is over a hundred ops. It needs no tensor cores, so old cards have it too."""
+    """Runs dropout in one launch, where Philox in PyTorch takes over a hundred ops.
+
+    The kernel needs no tensor cores, so it also runs on older GPUs.
+    """
 
     def run(self, kernel: Callable[[Tensor, Dropout | None], Tensor], x: Tensor, rate: float, site: int) -> Tensor:
         return _OverModels.apply(kernel, x, self.seed, self.step, rate, site)
@@ -43,6 +46,8 @@ class FusedDropout(Intercept):
 
 
 class FusedAttention(FusedDropout):
+    """Also runs causal attention in the Triton kernel, if the kernel supports the head size and the dtype."""
+
     def attend_causally(self, q: Tensor, k: Tensor, v: Tensor, rate: float, site: int) -> Tensor | None:
         if q.shape[-1] > MAX_HEAD_SIZE or v.dtype not in FLOATS:
             return None

@@ -1,4 +1,7 @@
-"""The `plain` back end: one cell in a module of its own, under torch.optim. It defines what the others must give."""
+"""The `plain` backend, which trains one cell as an ordinary module with torch.optim.
+
+It defines the results that the other backends must reproduce.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -23,13 +26,16 @@ from fasticl.tasks.heads import Head
 from fasticl.tasks.prompts import mean_loss
 from fasticl.usercode.tracebacks import explain_user_errors, method_location
 
-_PIECE_NUMBERS = 1 << 26  # that a test makes at a time
+_PIECE_ACTIVATIONS = 1 << 26  # the most activations that an evaluation computes at a time
 
 
 class PlainStack(Stack):
-    """A test runs in a fresh module that is given what would be stored, so it cannot change the training."""
+    """Trains one cell in a plain PyTorch loop.
 
-    joins_evaluations = False  # a module's sequences may meet
+    An evaluation runs in a fresh module that is given the state a checkpoint would store, so it cannot affect training.
+    """
+
+    joins_evaluations = False  # a module's outputs may depend on other sequences of the batch
 
     def __init__(self, engine: Engine, cell: Cell, size: int = 1) -> None:
         super().__init__(engine, cell, size)
@@ -37,11 +43,11 @@ class PlainStack(Stack):
         self.ablated: Collection[Head] = ()  # the heads that are switched off
 
     @classmethod
-    def twin_of(cls, stack: Stack, index: int, rest: ExtraState) -> "PlainStack":
-        """One cell of another stack, as it stands there."""
-        twin = cls(Engine("plain", stack.engine.device), stack.cells[index])
-        twin.load([stack.cells[index]], [stack.state(index)], [rest])
-        return twin
+    def twin_of(cls, stack: Stack, index: int, extra_state: ExtraState) -> "PlainStack":
+        """Return a plain stack that holds one cell of another stack, in its current state."""
+        stack_copy = cls(Engine("plain", stack.engine.device), stack.cells[index])
+        stack_copy.load([stack.cells[index]], [stack.state(index)], [extra_state])
+        return stack_copy
 
     def load(
         self, cells: Sequence[Cell], states: Sequence[TrainingState], extra_states: Sequence[ExtraState] = ()
@@ -49,11 +55,12 @@ class PlainStack(Stack):
         super().load(cells, states)
         (self._cell,), (self._state,) = cells, states
         self._extra_state = extra_states[0] if extra_states else ExtraState(self._cell["seed"])
-        self._trained: nn.Module | None = None  # is made at the first step
-        self._tested: tuple[nn.Module, Attributes] | None = None
-        self._is_read = True  # whether `_state` and `_extra_state` are those of `_trained`
+        self._trained: nn.Module | None = None  # created at the first step
+        self._evaluated: tuple[nn.Module, Attributes] | None = None
+        self._is_synced = True  # whether `_state` and `_extra_state` are up to date with `_trained`
 
-    def _restored(self, module: nn.Module) -> nn.Module:
+    def _restore(self, module: nn.Module) -> nn.Module:
+        """Load the cell's weights and extra state into `module`, and return it."""
         try:
             self.extra_state(0).put_into(module, self.model.views(self.state(0).params), self.engine.device)
         except CannotRestoreError as error:
@@ -61,13 +68,14 @@ class PlainStack(Stack):
         return module
 
     def stored_module(self) -> nn.Module:
-        """A fresh module with the cell's state."""
-        return self._restored(self.model.module(self._extra_state.seed).to(self.engine.device))
+        """Return a fresh module with the cell's state."""
+        return self._restore(self.model.module(self._extra_state.seed).to(self.engine.device))
 
-    def _begin(self, step: int) -> nn.Module:
+    def _start_training(self, step: int) -> nn.Module:
+        """Create the module and its optimiser, with the state that they had at `step`."""
         module = self.model.module(self._extra_state.seed).to(self.engine.device)
-        self._as_made = ExtraState.of(module, self._extra_state.seed, self._names), Attributes.of(module)
-        self._optimiser = PlainOptimiser(self._restored(module), self.model.hidden, self._cell.settings)
+        self._as_constructed = ExtraState.of(module, self._extra_state.seed, self._names), Attributes.of(module)
+        self._optimiser = PlainOptimiser(self._restore(module), self.model.hidden, self._cell.settings)
         moments = (
             self.model.views(torch.stack([self._state.exp_avg, self._state.exp_avg_sq])) | self._extra_state.moments
         )
@@ -76,39 +84,40 @@ class PlainStack(Stack):
                 self._optimiser.set_moments(name, values, updates)
         return module
 
-    def _read(self) -> None:
-        if self._is_read or self._trained is None:
+    def _sync_state(self) -> None:
+        """Copy the state of the training module and its optimiser into `_state` and `_extra_state`."""
+        if self._is_synced or self._trained is None:
             return
-        fresh, attributes = self._as_made
+        fresh, attributes = self._as_constructed
         self._extra_state = fresh.after_running(self._trained, self._names, attributes)
         self._state = TrainingState(*(torch.zeros(self.model.size) for _ in TrainingState._fields))
-        params, mean, square = map(self.model.views, self._state)
+        params, exp_avg, exp_avg_sq = map(self.model.views, self._state)
         for name, parameter in self._trained.named_parameters():
             moments, updates = self._optimiser.moments(name) or (None, 0 if self._optimiser.has_state else self._step)
             if name in params:
                 params[name].copy_(parameter.detach())
             if name in params and moments is not None:
-                mean[name].copy_(moments[0])
-                square[name].copy_(moments[1])
+                exp_avg[name].copy_(moments[0])
+                exp_avg_sq[name].copy_(moments[1])
             elif moments is not None:
                 self._extra_state.moments[name] = moments.cpu()
             if updates != self._step and (name in params or moments is not None):
                 self._extra_state.updates[name] = updates
-        self._is_read = True
+        self._is_synced = True
 
     def state(self, index: int) -> TrainingState:
-        self._read()
+        self._sync_state()
         return self._state
 
     def extra_state(self, index: int) -> ExtraState:
-        self._read()
+        self._sync_state()
         return self._extra_state
 
     @contextmanager
     def _step_of(self, module: nn.Module, training: bool, batch: int, step: int) -> Iterator[Intercept]:
-        """Nothing stands between the module and PyTorch, unless it has dropout whose masks can be counted."""
-        device, facts = self.engine.device, self.model.info
-        drops = facts.drops_in_training if training else facts.drops_in_evaluation
+        """Set up one call of the module. Its ops are intercepted only to give dropout counter-based masks."""
+        device, info = self.engine.device, self.model.info
+        drops = info.drops_in_training if training else info.drops_in_evaluation
         on_device = torch.device(device) if device != "cpu" else nullcontext()
         with (
             at_step(module, training, batch, self._cell["seed"], step, device) as calls,
@@ -122,17 +131,17 @@ class PlainStack(Stack):
             return calls.read(module, inputs.clone(), self.layout).float()
 
     def _ablated_outputs(self, module: nn.Module, inputs: Tensor, step: int, ablated: Collection[Head]) -> Tensor:
-        with at_step(module, False, len(inputs), self._cell["seed"], step, inputs.device) as counted, inputs.device:
+        with at_step(module, False, len(inputs), self._cell["seed"], step, inputs.device) as counters, inputs.device:
             axes = axes_of(module, self.layout.unpack(inputs)[0] if self.layout.picks else inputs)
-            with Maps(len(inputs), axes, ablated, counted.seed, counted.step) as calls:
+            with Maps(len(inputs), axes, ablated, counters.seed, counters.step) as calls:
                 outputs = calls.read(module, inputs.clone(), self.layout).float()
         calls.check_count()
         return outputs
 
-    def _refuse_other_fast_path(self, module: nn.Module, inputs: Tensor) -> None:
-        """An ablation cannot take PyTorch's fast path, so the two must agree while every head is on."""
-        plain, opened = self._outputs(module, inputs), self._ablated_outputs(module, inputs, 0, ())
-        if not torch.allclose(plain, opened, rtol=1e-3, atol=1e-4, equal_nan=True):
+    def _check_fast_path_agrees(self, module: nn.Module, inputs: Tensor) -> None:
+        """Raise unless the module gives the same outputs without PyTorch's fast path, which an ablation cannot use."""
+        plain, intercepted = self._outputs(module, inputs), self._ablated_outputs(module, inputs, 0, ())
+        if not torch.allclose(plain, intercepted, rtol=1e-3, atol=1e-4, equal_nan=True):
             raise SettingsError(
                 f"--ablate cannot switch off a head of {self.model.cls.__name__}: its outputs depend on PyTorch's fast "
                 "path, which gives zeros at padding. Give nn.TransformerEncoder enable_nested_tensor=False."
@@ -140,37 +149,41 @@ class PlainStack(Stack):
 
     def piece_size(self) -> int:
         longer = max(self.layout.tokens / self.model.layout.tokens, 1)
-        return max(int(_PIECE_NUMBERS / (self.model.info.activations * longer**2)), 1)
+        return max(int(_PIECE_ACTIVATIONS / (self.model.info.activations * longer**2)), 1)
 
     def _has_changed(self, module: nn.Module, before: Attributes) -> bool:
         return bool(self.model.why_impure and Attributes.of(module).changed_since(before))
 
-    def _module_to_test(self) -> nn.Module:
-        if self._tested is None or self._has_changed(*self._tested):
+    def _module_to_evaluate(self) -> nn.Module:
+        """Return a module with the stored state. It is rebuilt if an earlier evaluation changed its attributes."""
+        if self._evaluated is None or self._has_changed(*self._evaluated):
             module = self.stored_module()
-            self._tested = module, Attributes.of(module)
-        return self._tested[0]
+            self._evaluated = module, Attributes.of(module)
+        return self._evaluated[0]
 
     @torch.no_grad()
     def _predict(self, index: int, inputs: Tensor, step: int | None) -> Tensor:
-        module = self._module_to_test()
+        module = self._module_to_evaluate()
         with explain_user_errors(self.model.cls, "forward"):
             if not self.ablated:
                 return self._outputs(module, inputs, step or 0)
             if step is None and has_fast_path(module.eval()):
-                self._refuse_other_fast_path(module, inputs)
+                self._check_fast_path_agrees(module, inputs)
             return self._ablated_outputs(module, inputs, step or 0, self.ablated)
 
     @torch.no_grad()
     def trace(self, inputs: Tensor) -> Trace:
-        """Of inputs that are not packed, as in a test."""
-        module, seed = self._module_to_test(), self._cell["seed"]
+        """Return the hidden states and attention maps in evaluation mode, for inputs that are not packed."""
+        module, seed = self._module_to_evaluate(), self._cell["seed"]
         with explain_user_errors(self.model.cls, "forward"), at_step(module, False, len(inputs), seed), inputs.device:
             return trace_module(module, inputs, self.ablated)
 
     @torch.no_grad()
     def live_and_stored(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """The test outputs of the very module that trained, and of a fresh one with its state. Training ends here."""
+        """Return the evaluation outputs of the module that was trained, and of a fresh one with its stored state.
+
+        The trained module is then discarded, so call this only when training has ended.
+        """
         stored = self.stored_module()
         with explain_user_errors(self.model.cls, "forward"):
             live = self._outputs(self.stored_module() if self._trained is None else self._trained, inputs)
@@ -178,31 +191,30 @@ class PlainStack(Stack):
             return live, self._outputs(stored, inputs)
 
     def _prepare(self, block: range) -> None:
-        self._prompts, self._rates = (
-            self.draw(self._cell, self.data_steps(block)),
-            self.learning_rates(self._cell, block),
-        )
+        self._prompts = self.draw(self._cell, self.data_steps(block))
+        self._learning_rates = self.learning_rates(self._cell, block)
 
     def _run(self, steps: range) -> Tensor:
         if self._trained is None:
-            self._trained = self._begin(steps.start)
-        self._is_read, self._tested, self._step = False, None, steps.start
+            self._trained = self._start_training(steps.start)
+        self._is_synced, self._evaluated, self._step = False, None, steps.start
         losses = torch.full((1, len(steps)), torch.nan)
         with self.timing("steps"), explain_user_errors(self.model.cls, "forward"), torch.enable_grad():
             for taken, step in enumerate(steps):
                 loss = self._gradient(self._trained, step)
-                if not (loss.isfinite() and self._optimiser.step(float(self._rates[step % self.block]))):
+                if not (loss.isfinite() and self._optimiser.step(float(self._learning_rates[step % self.block]))):
                     break
                 losses[0, taken], self._step = loss, step + 1
         return losses
 
     def _gradient(self, module: nn.Module, step: int) -> Tensor:
+        """Run one step's forward and backward passes, which set the parameters' `grad`, and return the loss."""
         rows = slice(step % self.block * self.batch, (step % self.block + 1) * self.batch)
         inputs, targets, _, mask = self._prompts[:4]
         module.zero_grad()
-        with self._step_of(module, True, self.batch, step) as calls:  # a checkpoint runs again in the backward pass
+        with self._step_of(module, True, self.batch, step) as calls:  # checkpointed layers rerun in the backward pass
             outputs = calls.read(module, inputs[rows].clone(), self.layout)
             loss = mean_loss(outputs.float(), targets[rows], None if mask is None else mask[rows])
             if loss.requires_grad:
-                torch.autograd.backward([loss])  # which, unlike the method, lets dropout still be counted
+                torch.autograd.backward([loss])  # unlike Tensor.backward, this keeps dropout intercepted
         return loss.detach()

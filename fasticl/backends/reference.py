@@ -1,4 +1,4 @@
-"""The `reference` back end: the whole stack in each PyTorch call. It is the general path, and runs any cell."""
+"""The `reference` backend, which runs the whole stack in each PyTorch call. It is the general path for any device."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -31,9 +31,8 @@ from fasticl.stacking.model_spec import DropoutCounters, Forward, ModelSpec
 from fasticl.tasks.prompts import mean_loss
 from fasticl_kernels.calls import Call, record_calls
 
-FlatForward = Callable[
-    [Tensor, Tensor, DropoutCounters | None], Tensor
-]  # a `Forward` that takes the flat buffer [M, P]
+# Like `Forward`, but it takes the flat buffer [M, P] in place of named weights.
+FlatForward = Callable[[Tensor, Tensor, DropoutCounters | None], Tensor]
 
 
 def _on_views(
@@ -43,9 +42,10 @@ def _on_views(
 
 
 class ReferenceStack(Stack):
-    """Its buffers never move, so one compiled step and one CUDA graph serve every stack of the shape.
+    """Trains a stack on tensors that have the model axis first.
 
-    A short stack is filled up with copies of its last model.
+    The buffers are never reallocated, so one compiled step and one CUDA graph serve every set of cells of this shape. A
+    stack with fewer than `size` cells is padded with copies of its last model.
     """
 
     samplers = Samplers.DEFINITIONS
@@ -85,12 +85,12 @@ class ReferenceStack(Stack):
 
     @classmethod
     def compiles(cls, cell: Cell) -> bool:
-        """Whether its step is short enough for torch.compile."""
+        """Return whether the cell's step has few enough ops for torch.compile."""
         return cell.model.compiles
 
     @classmethod
     def calls(cls, engine: Engine, cell: Cell, trains: bool) -> list[Call]:
-        """Found by rehearsing. A step that can do without values does, and so builds nothing yet."""
+        """Record the calls in a dry run. A step that can be compiled runs on fake tensors, so nothing is built yet."""
         if engine.backend == "reference" and not engine.compiled:
             return []
         stack = cls(engine, cell, 1)
@@ -107,12 +107,14 @@ class ReferenceStack(Stack):
         return cell.optimiser
 
     def _pick_sampler(self, cells: Sequence[Cell]) -> FusedSampler | None:
+        """Return a sampler that runs inside the step, or None if each block's prompts must be drawn beforehand."""
         if cells[0].train_prompts:
             return None
         return self.fused_sampler(cells) or (traced_sampler(cells) if self.engine.compiled else None)
 
     @classmethod
     def fused_sampler(cls, cells: Sequence[Cell]) -> FusedSampler | None:
+        """Return the hand-written sampler for these cells, or None if this backend has none."""
         return None
 
     @classmethod
@@ -125,10 +127,10 @@ class ReferenceStack(Stack):
         return list(groups.values())
 
     def step(self, buffers: cuda_graph.Buffers) -> None:
-        """One training step of every model, in place. Nothing in it reads a tensor's value on the host."""
+        """Take one training step of every model, in place. Nothing here reads a tensor's value on the host."""
         slot = (buffers.step % self.block)[None]
         if self._sample is not None:
-            step = buffers.step + self.skipped if self.skipped else buffers.step
+            step = buffers.step + self.skipped_steps if self.skipped_steps else buffers.step
             inputs, targets, mask = self._sample(buffers.seeds, step, *buffers.data)
         else:
             inputs, targets, *masks = (tensor.index_select(0, slot)[0] for tensor in buffers.data)
@@ -138,14 +140,15 @@ class ReferenceStack(Stack):
             outputs = self._forward(flat, inputs, DropoutCounters(buffers.seeds, buffers.step))
             loss = mean_loss(outputs.float(), targets, mask)
             (grads,) = torch.autograd.grad(loss.sum(), flat)  # models share nothing, so each gets its own gradient
-        buffers.losses.index_copy_(0, slot, loss.detach()[None])  # before the update: see capture.INDUCTOR_OPTIONS
+        buffers.losses.index_copy_(0, slot, loss.detach()[None])  # before the update: see cuda_graph.INDUCTOR_OPTIONS
 
         optimiser = self._optimiser(self.model.hidden_matrices, self.model.info.no_decay, **buffers.settings)
         norm = optimiser.update(buffers.state, grads, buffers.learning_rates.index_select(0, slot).T, buffers.step)
+        # A gradient that is not finite turns the recorded loss into NaN.
         buffers.losses.index_add_(0, slot, torch.where(norm.T.isfinite(), 0.0, torch.nan))
         buffers.step.add_(1)
 
-    def _filled(self, items: Sequence) -> list:
+    def _padded(self, items: Sequence) -> list:
         return [*items, *[items[-1]] * (self._size - len(items))]
 
     def load(
@@ -158,21 +161,22 @@ class ReferenceStack(Stack):
                 compiles = self.compiles(cells[0])
                 self._take_step = cuda_graph.prepare(self.step, self.buffers, self.engine, compiles, self.logger)
             self._is_prepared = True
-            self._fill(cells, states)  # warming up has overwritten them
+            self._fill(cells, states)  # the warm-up steps have overwritten the buffers
 
     def _fill(self, cells: Sequence[Cell], states: Sequence[TrainingState]) -> None:
+        """Copy the cells' states, optimiser settings, seeds and sampler tensors into the buffers."""
         self._on_host = None
-        for buffer, rows in zip(self.buffers.state, zip(*self._filled(states))):
+        for buffer, rows in zip(self.buffers.state, zip(*self._padded(states))):
             buffer.copy_(torch.stack(rows))
-        for name, values in optimiser_settings(self._filled(cells)).items():
+        for name, values in optimiser_settings(self._padded(cells)).items():
             self.buffers.settings[name].copy_(values)
-        self.buffers.seeds.copy_(torch.tensor([cell["seed"] for cell in self._filled(cells)]))
-        if sampler := self._pick_sampler(self._filled(cells)):
+        self.buffers.seeds.copy_(torch.tensor([cell["seed"] for cell in self._padded(cells)]))
+        if sampler := self._pick_sampler(self._padded(cells)):
             for buffer, values in zip(self.buffers.data, sampler.tensors):
                 buffer.copy_(values)
 
     def state(self, index: int) -> TrainingState:
-        """The whole stack is fetched at once, and later steps leave that copy alone."""
+        """Return one model's state from a CPU copy of the whole stack, which later steps do not change."""
         self._on_host = self._on_host or TrainingState(*(buffer.to("cpu", copy=True) for buffer in self.buffers.state))
         return TrainingState(*(buffer[index] for buffer in self._on_host))
 
@@ -181,7 +185,10 @@ class ReferenceStack(Stack):
 
     @torch.no_grad()
     def predict_each(self, indices: Sequence[int], inputs: Tensor) -> Tensor:
-        """Fewer models take more prompts at a time. Dropout that stays on in tests counts its masks by batches."""
+        """Run the chosen models together. The fewer they are, the more prompts each takes at a time.
+
+        If dropout stays on in evaluation, each piece is one batch, because the masks are numbered by batch.
+        """
         prompts = evaluation_piece_size(self.model, self.batch) * (self._size // len(indices))
         chosen, drops, outputs = torch.tensor(indices, device=inputs.device), self.model.info.drops_in_evaluation, []
         flat, seeds = self.buffers.state.params[chosen], self.buffers.seeds[chosen]
@@ -193,10 +200,12 @@ class ReferenceStack(Stack):
 
     def _prepare(self, block: range) -> None:
         schedules = [(*(cell[name] for name in SCHEDULE_SETTINGS), cell.origin and cell.id) for cell in self.cells]
-        rates = {
+        learning_rates = {
             schedule: self.learning_rates(cell, block) for schedule, cell in dict(zip(schedules, self.cells)).items()
         }
-        self.buffers.learning_rates.copy_(torch.stack(self._filled([rates[schedule] for schedule in schedules]), dim=1))
+        self.buffers.learning_rates.copy_(
+            torch.stack(self._padded([learning_rates[schedule] for schedule in schedules]), dim=1)
+        )
         for index, cell in enumerate(self.cells if self._sample is None else ()):
             prompts = self.draw(cell, self.data_steps(block))
             for buffer, values in zip(self.buffers.data, (*prompts[:2], prompts.mask)):

@@ -1,4 +1,4 @@
-"""The interface of a stack in training, whichever back end runs it."""
+"""Defines `Stack`, the interface that every backend implements, and the types and helpers that the backends share."""
 
 import dataclasses
 import math
@@ -27,30 +27,30 @@ from fasticl.tasks.training_set import TrainingSet
 from fasticl_kernels.calls import Call
 from fasticl_kernels.philox import Stream
 
-FIRST_EVALUATION_STEP = 1 << 30  # past any training step
-_PIECE_COST = 1 << 32  # multiply-adds: about a fifth of a second of a core
+FIRST_EVALUATION_STEP = 1 << 30  # an evaluation's dropout counter starts here, past any training step
+_PIECE_COST = 1 << 32  # multiply-adds in one piece of an evaluation: about a fifth of a second on one core
 
 
 @dataclasses.dataclass(frozen=True)
 class Engine:
-    """A back end as it runs here."""
+    """A backend together with the device and precision that it uses on this machine."""
 
     backend: str
     device: str = "cpu"
     precision: str = "fp32"
-    compiled: bool = False
-    why: str = "as asked"
-    fallback: bool = False  # slower than a user would expect, so `why` is announced
+    compiled: bool = False  # whether the step goes through torch.compile and a CUDA graph, where it can
+    why: str = "as requested"  # the reason for this choice, for messages
+    fallback: bool = False  # true if this is slower than a user would expect, in which case `why` is printed
 
     @property
     def path(self) -> str:
-        """What runs the model, in words."""
+        """A phrase for messages that names what runs the model, such as "the cpu backend"."""
         if self.backend == "plain":
-            return "the reference back end's plain loop, one model at a time"
+            return "the reference backend's plain loop, one model at a time"
         if self.backend == "reference":
-            return "the compiled reference back end" if self.compiled else "the reference back end"
+            return "the compiled reference backend" if self.compiled else "the reference backend"
         general = self.backend == "triton" and self.fallback
-        return "plain PyTorch for the model" if general else f"the {self.backend} back end"
+        return "plain PyTorch for the model" if general else f"the {self.backend} backend"
 
     @property
     def dtype(self) -> torch.dtype:
@@ -58,57 +58,61 @@ class Engine:
 
 
 class FusedSampler(NamedTuple):
-    """A sampler that runs inside a GPU's step: `draw(seeds, step, *tensors)` gives inputs, targets and mask."""
+    """A sampler that runs inside a GPU's step: `draw(seeds, step, *tensors)` returns inputs, targets and mask."""
 
     tensors: tuple[Tensor, ...]  # each with the model axis first
     draw: Callable[..., tuple[Tensor, Tensor, Tensor | None]]
 
 
 class Samplers(Enum):
-    """What draws a stack's tests, for the tasks that have a sampler among the kernels."""
+    """Selects the code that draws a stack's evaluation prompts, for the tasks that have a sampler kernel."""
 
     TASKS = "the task's own code"
-    DEFINITIONS = "the kernels' definitions"
+    DEFINITIONS = "the kernels' reference implementations"
     KERNELS = "the kernels"
 
 
 class Logger:
-    """How a back end tells what it is doing, and hears that it should stop. This one tells nobody."""
+    """Receives a backend's messages and progress, and holds the event that stops it. This base class prints nothing."""
 
     def __init__(self) -> None:
         self.stop = threading.Event()
 
     def log(self, message: str) -> None:
-        """One line for the user."""
+        """Show one line to the user."""
 
     def track(self, items: Iterable[Any], total: int, what: str) -> Iterable[Any]:
-        """The same items, for each of which the user waits."""
+        """Return the same items, and show progress, labelled `what`, as they are consumed."""
         return items
 
 
 @lru_cache(maxsize=4)
 def initial_state(model: ModelSpec, seed: int) -> TrainingState:
+    """Return a model's state before training. The result is cached, so do not change it in place."""
     return TrainingState.of_weights(model.initial(seed))
 
 
-def step_numbers(cell: Cell) -> int:
-    """About how many floats one step's prompts take."""
+def floats_per_step(cell: Cell) -> int:
+    """Return roughly how many floats the prompts of one step occupy."""
     return cell["batch"] * cell.layout.tokens * (3 if cell.layout.symbols else cell.layout.features)
 
 
 def block_steps(cell: Cell) -> int:
-    """Each block costs about a millisecond under Python's lock, so smaller ones would keep many workers waiting."""
-    return max(1, min((1 << 20) // step_numbers(cell), 256, cell["steps"]))
+    """Return the number of steps in a block, whose prompts are drawn together.
+
+    Each block holds Python's global lock for about a millisecond, so smaller blocks would keep many workers waiting.
+    """
+    return max(1, min((1 << 20) // floats_per_step(cell), 256, cell["steps"]))
 
 
 def optimiser_settings(cells: Sequence[Cell]) -> dict[str, Tensor]:
-    """The optimiser's fields, each [M, 1]."""
+    """Return the settings that the cells' optimiser takes as fields, each as a tensor [M, 1]."""
     names = [field.name for field in dataclasses.fields(cells[0].optimiser) if field.name not in ("hidden", "no_decay")]
     return {name: torch.tensor([[cell[name]] for cell in cells], dtype=torch.float64) for name in names}
 
 
 def previous_learning_rate(cell: Cell) -> float:
-    """The last rate of the optimiser whose state the cell goes on with, if it does."""
+    """Return the last learning rate of the optimiser whose state the cell inherits, or infinity if it inherits none."""
     if not (cell.origin and cell.first_step and cell.origin.history):
         return math.inf
     stage: dict[str, Any] = {"decay": 1} | cell.origin.history[-1]
@@ -117,85 +121,86 @@ def previous_learning_rate(cell: Cell) -> float:
 
 
 class Stack:
-    """Models of one shape at one step. Data is drawn a block of steps at a time.
+    """Trains and evaluates models of one shape, which are all at the same step.
 
-    Blocks start at multiples of their length, which depends on the shape alone. So a task's PyTorch code sees the
-    same tensors, and rounds the same way, wherever a run was broken off.
+    Prompts are drawn for a block of steps at a time. A block starts at a multiple of its length, which depends only on
+    the shape. A task's PyTorch code therefore sees the same tensors, and rounds in the same way, wherever a run was
+    interrupted.
     """
 
-    source: ClassVar[type[Random]] = Random
+    source: ClassVar[type[Random]] = Random  # generates the tasks' random numbers
     samplers: ClassVar[Samplers] = Samplers.TASKS
-    joins_evaluations: ClassVar[bool] = True
+    joins_evaluations: ClassVar[bool] = True  # whether several evaluation conditions may share a batch
 
     @staticmethod
     def why_unavailable() -> str | None:
-        """Why this back end cannot run on this machine."""
+        """Return why this backend cannot run on this machine, or None if it can."""
         return None
 
     @staticmethod
     def why_no_fast_path(cell: Cell) -> str | None:
-        """Why the cell's model would take the general path."""
+        """Return why the cell's model takes the general path, or None if it does not or the backend has one path."""
         return None
 
     @classmethod
-    def refusal(cls, cell: Cell) -> str | None:
-        """Why not even the general path can take the cell's model. Finding out may take a build."""
+    def why_unsupported(cls, cell: Cell) -> str | None:
+        """Return why even the general path cannot run the cell's model, or None. This may compile the model."""
         return None
 
     @classmethod
     def key(cls, cell: Cell) -> Hashable:
-        """Cells of one shape share a stack only if this is equal too."""
+        """Return a value that must be equal, as well as their shapes, for two cells to share a stack."""
         return cls.why_no_fast_path(cell)
 
     @classmethod
     def tune(cls, engine: Engine, cell: Cell, logger: Logger) -> None:
-        """Fits the cell's kernels to this card."""
+        """Tune the cell's kernels for this GPU."""
 
     @classmethod
     def calls(cls, engine: Engine, cell: Cell, trains: bool) -> list[Call]:
-        """Those of the Triton kernels' ops that the cell's tests make, and its steps if it `trains`."""
+        """Return the calls to Triton ops that the cell makes in evaluation, and also in training if `trains`."""
         return []
 
     @classmethod
     def divide(cls, engine: Engine, cells: list[Cell]) -> list[list[Cell]]:
-        """Cells with equal keys, in the groups that can share a stack on this engine. It may take a while."""
+        """Split cells with equal keys into groups that can share a stack on this engine. This may be slow."""
         return [cells]
 
     def __init__(self, engine: Engine, cell: Cell, size: int) -> None:
-        """An empty stack for up to `size` models like this cell."""
+        """Create an empty stack for up to `size` models with the shape of `cell`."""
         self.engine, self.model, self.layout, self.batch = engine, cell.model, cell.layout, cell["batch"]
         self.block = block_steps(cell)
-        self.skipped = cell.steps_before - cell.first_step  # steps of data that the optimiser's count leaves out
-        self.between_pieces: Callable[[], None] = lambda: None  # of a test; it may raise to end the test
-        self.threads: Callable[[], int] = lambda: 1  # that `cpu` may use just now
+        self.skipped_steps = cell.steps_before - cell.first_step  # earlier steps that the optimiser does not count
+        self.between_pieces: Callable[[], None] = lambda: None  # called during an evaluation; may raise to stop it
+        self.threads: Callable[[], int] = lambda: 1  # returns how many threads `cpu` may use at the moment
         self.logger = Logger()
         self.cells: Sequence[Cell] = ()
         self.seconds: dict[str, float] = defaultdict(float)
         self._drawn: range | None = None
-        self._training_sets: dict[TrainingSet, TrainingSet] = {}  # each holds its prompts, which cells may share
+        self._training_sets: dict[TrainingSet, TrainingSet] = {}  # cells with equal sets share the cached prompts
 
     def load(
         self, cells: Sequence[Cell], states: Sequence[TrainingState], extra_states: Sequence[ExtraState] = ()
     ) -> None:
-        """Puts other models of the same shape in the stack. Only a plain loop has any use for their `rests`."""
+        """Replace the stack's models with others of the same shape. Only the plain loop uses `extra_states`."""
         self.cells, self._drawn, self._training_sets = cells, None, {}
 
     def state(self, index: int) -> TrainingState:
-        """On the CPU. It may change with the next step."""
+        """Return one model's weights and optimiser state, on the CPU. The next step may change them in place."""
         raise NotImplementedError
 
     def extra_state(self, index: int) -> ExtraState | None:
-        """None if training cannot change it."""
+        """Return one model's state outside the flat buffer, or None if training cannot change that state."""
         return None
 
     def piece_size(self) -> int:
-        """How many prompts a test gives the model at a time."""
+        """Return how many prompts an evaluation passes to the model at a time."""
         if self.engine.device != "cpu":
             return sys.maxsize
         return 16 * max(_PIECE_COST // (16 * self.layout.tokens * self.model.size), 1)
 
     def predict(self, index: int, inputs: Tensor) -> Tensor:
-        """One model's outputs [count, reads, outputs], as in a test."""
+        """Return one model's outputs [count, reads, outputs] in evaluation mode."""
         drops = self.model.info.drops_in_evaluation
         pieces, outputs = inputs.split(self.batch if drops else min(self.piece_size(), len(inputs))), []
         for step, piece in enumerate(pieces, FIRST_EVALUATION_STEP):
@@ -204,26 +209,28 @@ class Stack:
         return torch.cat(outputs)
 
     def predict_each(self, indices: Sequence[int], inputs: Tensor) -> Tensor:
-        """The outputs of these models, each on its own inputs [M, count, ...]."""
-        return torch.stack([self.predict(index, own) for index, own in zip(indices, inputs)])
+        """Return the outputs of the models at `indices`, each on its own row of `inputs` [M, count, ...]."""
+        return torch.stack([self.predict(index, prompts) for index, prompts in zip(indices, inputs)])
 
     def _predict(self, index: int, inputs: Tensor, step: int | None) -> Tensor:
-        """`step` counts the masks of any dropout that stays on in tests."""
+        """Run one piece. `step` is the counter of any dropout that stays on in evaluation, and otherwise None."""
         raise NotImplementedError
 
     def predictor(self, index: int, prompts: int) -> Predictor:
-        """One model, for its task to test."""
+        """Wrap one model in the `Predictor` through which its task evaluates it."""
         seed, device = self.cells[index]["seed"], torch.device(self.engine.device)
         return Predictor(partial(self.predict, index), seed, prompts, self.source, device, self.joins_evaluations)
 
     def _prepare(self, block: range) -> None:
+        """Draw the prompts and compute the learning rates for a block of steps."""
         raise NotImplementedError
 
     def _run(self, steps: range) -> Tensor:
+        """Take these steps, which lie in the prepared block, and return the losses [M, steps]."""
         raise NotImplementedError
 
     def advance(self, start: int, stop: int) -> Tensor:
-        """Trains from `start` to `stop` or to the end of its block, and returns the losses [M, steps taken]."""
+        """Train from `start` to `stop` or to the end of the block, and return the losses [M, steps taken]."""
         first = start - start % self.block
         block = range(first, first + self.block)
         if block != self._drawn:
@@ -233,28 +240,31 @@ class Stack:
         return self._run(range(start, min(stop, block.stop)))
 
     def data_steps(self, steps: range) -> range:
-        """A model that goes on from another sees new prompts, even if its optimiser starts again."""
-        return range(steps.start + self.skipped, steps.stop + self.skipped)
+        """Map the optimiser's steps to those of the data, so that a warm-started model always sees new prompts."""
+        return range(steps.start + self.skipped_steps, steps.stop + self.skipped_steps)
 
     def learning_rates(self, cell: Cell, steps: range) -> Tensor:
         return learning_rates(cell.settings, steps, cell.first_step, previous_learning_rate(cell))
 
     def draw(self, cell: Cell, steps: range) -> Prompts:
-        """The batches of these steps, with their inputs packed."""
+        """Return the training batches of these steps, with their inputs packed."""
         if not cell.train_prompts:
             return self._draw_fresh(cell, steps)
-        own = TrainingSet(cell.task, self.layout, cell["seed"], cell.train_prompts, self.source, self.engine.device)
-        prompts = self._training_sets.setdefault(own, own).batches(steps, self.batch)
+        training_set = TrainingSet(
+            cell.task, self.layout, cell["seed"], cell.train_prompts, self.source, self.engine.device
+        )
+        prompts = self._training_sets.setdefault(training_set, training_set).batches(steps, self.batch)
         return prompts._replace(inputs=prompts.packed)
 
     def _draw_fresh(self, cell: Cell, steps: range) -> Prompts:
-        """The general path for data: the task's own PyTorch code."""
+        """Draw new prompts with the task's own PyTorch code, which is the general path for data."""
         rng = self.source(cell["seed"], Stream.TRAIN, steps, self.batch, device=self.engine.device)
         prompts = cell.task.draw(rng, self.layout)
         return prompts._replace(inputs=prompts.packed)
 
     @contextmanager
     def timing(self, part: str) -> Iterator[None]:
+        """Add the time spent inside the `with` block to `self.seconds[part]`."""
         began = time.perf_counter()
         yield
         self.seconds[part] += time.perf_counter() - began

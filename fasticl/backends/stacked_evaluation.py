@@ -1,4 +1,7 @@
-"""Draws and measures one test for all of a stack's models at once."""
+"""Draws the prompts of one evaluation condition, and measures the outputs, for all of a stack's models at once.
+
+A task with a row in `evaluation_samplers.TASKS` uses that sampler. Any other runs its own code, under vmap if it can.
+"""
 
 import warnings
 from collections.abc import Callable, Hashable, Sequence
@@ -19,7 +22,7 @@ from fasticl.tasks.base import Task
 from fasticl.tasks.evaluation import Chunk, EvaluationBatch
 from fasticl.tasks.random import Random
 
-_MIN_MODELS = 3  # for which vmap is quicker than a loop
+_MIN_MODELS = 3  # with at least this many models, vmap is quicker than a loop
 Draw = Callable[[Chunk], EvaluationBatch]
 
 
@@ -27,57 +30,59 @@ def _sampler_for(task: Task) -> EvaluationSampler | None:
     """Return the task's sampler from `TASKS`, or None if it has none that implements its settings."""
     path = TASKS.get(type(task))
     settings = {name: value for name, value in vars(task).items() if name in catalog.SETTINGS}
-    return path.code if path and not path.lacks(settings) else None
+    return path.code if path and not path.first_unsupported(settings) else None
 
 
 def has_sampler(task: Task) -> bool:
+    """Return whether the task's evaluation prompts can be drawn by a sampler from `TASKS`."""
     return _sampler_for(task) is not None
 
 
 def kind_of(task: Task) -> Hashable:
-    """Tasks of one kind can be tested together. Without a sampler, each set of settings is a kind of its own."""
+    """Return a key that is equal for tasks that can be evaluated together. Without a sampler, they must be equal."""
     sampler = _sampler_for(task)
     return (sampler, sampler.sizes(task)) if sampler else task
 
 
 def _one_by_one(draw: Draw, cells: Sequence[Cell], chunk: Chunk) -> EvaluationBatch:
+    """Draw a batch for each seed in a loop, and stack the results."""
     by_seed = {seed: draw(replace(chunk, seed=seed)) for seed in {cell["seed"] for cell in cells}}
-    trials = [by_seed[cell["seed"]] for cell in cells]
+    batches = [by_seed[cell["seed"]] for cell in cells]
 
     def measure(outputs: Tensor) -> dict[str, Tensor]:
-        each = [trial.measure(own) for trial, own in zip(trials, outputs)]
-        return {name: torch.stack([metrics[name] for metrics in each]) for name in each[0]}
+        per_model = [batch.measure(rows) for batch, rows in zip(batches, outputs)]
+        return {name: torch.stack([metrics[name] for metrics in per_model]) for name in per_model[0]}
 
-    masks = [trial.mask for trial in trials if trial.mask is not None]
+    masks = [batch.mask for batch in batches if batch.mask is not None]
     return EvaluationBatch(
-        torch.stack([trial.inputs for trial in trials]), torch.stack(masks) if masks else None, measure
+        torch.stack([batch.inputs for batch in batches]), torch.stack(masks) if masks else None, measure
     )
 
 
-class _BlanksForEachSeed(TorchFunctionMode):
-    """A task may fill in a blank tensor, and vmap can only write into one that has its axis."""
+class _BatchNewTensors(TorchFunctionMode):
+    """Gives vmap's axis to new tensors such as `torch.zeros`, so that a task can write into them under vmap."""
 
     def __init__(self, seed: Tensor) -> None:
         super().__init__()
         self._seed = seed
 
-    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
-        result = function(*arguments, **named or {})
-        is_blank = function in (torch.zeros, torch.ones, torch.full, torch.empty)
-        return result + self._seed.new_zeros((), dtype=result.dtype) if is_blank else result
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), kwargs: Any = None) -> Any:
+        result = function(*arguments, **kwargs or {})
+        is_new = function in (torch.zeros, torch.ones, torch.full, torch.empty)
+        return result + self._seed.new_zeros((), dtype=result.dtype) if is_new else result
 
 
 def _under_vmap(function: Callable[..., Any], seeds: Tensor, *tensors: Tensor) -> Any:
-    def for_one_seed(seed: Tensor, *own: Tensor) -> Any:
-        with _BlanksForEachSeed(seed):
-            return function(seed, *own)
+    def for_one_seed(seed: Tensor, *per_seed: Tensor) -> Any:
+        with _BatchNewTensors(seed):
+            return function(seed, *per_seed)
 
-    with GLOBAL_STATE, warnings.catch_warnings(action="ignore"):  # its advice on speed
+    with GLOBAL_STATE, warnings.catch_warnings(action="ignore"):  # vmap warns about ops that it runs slowly
         return torch.vmap(for_one_seed)(seeds, *tensors)
 
 
 def _over_seeds(draw: Draw, cells: Sequence[Cell], chunk: Chunk) -> EvaluationBatch:
-    """One task's trial under vmap. Where its code cannot run there, or is itself at fault, a loop takes over."""
+    """Draw for all seeds under vmap. If that raises or gives different prompts, use a loop instead."""
     seeds = torch.tensor([cell["seed"] for cell in cells], device=chunk.device)
     first = draw(replace(chunk, seed=cells[0]["seed"]))
 
@@ -101,17 +106,19 @@ def _over_seeds(draw: Draw, cells: Sequence[Cell], chunk: Chunk) -> EvaluationBa
 
 
 def draw_together(
-    cells: Sequence[Cell], tests: Sequence[Task] | None, chunk: Chunk, samplers: Samplers
+    cells: Sequence[Cell], conditions: Sequence[Task] | None, chunk: Chunk, samplers: Samplers
 ) -> EvaluationBatch:
-    """A chunk of each cell's test, or with None, of the prompts for its marks. The cells' tasks are of one kind.
+    """Draw a chunk of each cell's evaluation condition, with the model axis first in every tensor.
 
-    Every tensor of the trial has the model axis first.
+    If `conditions` is None, draw the prompts for the convergence flags. The cells' tasks must have the same `kind_of`.
     """
     if samplers is not Samplers.TASKS and (sampler := _sampler_for(cells[0].task)):
-        return sampler.draw(cells, tests, chunk, samplers)
-    return for_each_seed(tests[0].draw_condition if tests else cells[0].task.draw_convergence_batch, cells, chunk)
+        return sampler.draw(cells, conditions, chunk, samplers)
+    return for_each_seed(
+        conditions[0].draw_condition if conditions else cells[0].task.draw_convergence_batch, cells, chunk
+    )
 
 
 def for_each_seed(draw: Draw, cells: Sequence[Cell], chunk: Chunk) -> EvaluationBatch:
-    """One task's trial for all these cells, with the model axis first."""
+    """Call one task's `draw` for the seed of each cell, and return one batch with the model axis first."""
     return (_over_seeds if len(cells) >= _MIN_MODELS else _one_by_one)(draw, cells, chunk)

@@ -1,1 +1,1 @@
-"""Optimisers and schedules, in plain PyTorch on a stack's flat buffer."""
+"""The optimisers and learning rate schedules, written in plain PyTorch for a stack's flat buffer."""

@@ -1,4 +1,4 @@
-"""The interface of an optimiser."""
+"""Defines the base class of the optimisers, and the state that they update."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,7 +8,10 @@ from torch import Tensor
 
 
 class TrainingState(NamedTuple):
-    """Flat buffers, each [P] for a model or [M, P] for a stack. An optimiser keeps what it likes in the last two."""
+    """The weights and optimiser state as flat buffers, each [P] for a model or [M, P] for a stack.
+
+    The last two are named after AdamW's moments, but an optimiser may store anything in them.
+    """
 
     params: Tensor
     exp_avg: Tensor
@@ -16,44 +19,52 @@ class TrainingState(NamedTuple):
 
     @classmethod
     def of_weights(cls, params: Tensor) -> "TrainingState":
-        """With an optimiser that has taken no step."""
+        """Return the state with these weights and an optimiser that has taken no step."""
         return cls(params, params.new_zeros(params.shape), params.new_zeros(params.shape))
 
 
 class Matrix(NamedTuple):
-    """A matrix between hidden layers, and its place in the flat buffer."""
+    """A weight matrix between hidden layers, and its position in the flat buffer."""
 
     offset: int
     rows: int
     columns: int
 
     @property
-    def place(self) -> slice:
+    def span(self) -> slice:
+        """The matrix's slice of the flat buffer."""
         return slice(self.offset, self.offset + self.rows * self.columns)
 
 
 @dataclass
 class Optimiser:
-    """Each further field is a setting of `catalog.OPTIMISER`, and holds every model's value, [M, 1] in fp64."""
+    """Updates every model of a stack at once. A subclass implements `update`.
 
-    hidden: list[Matrix]
-    no_decay: int  # this many weights, at the buffer's end, do not decay
+    Each field after `no_decay` is a setting of `catalog.OPTIMISER`, and holds every model's value as [M, 1] in fp64.
+    """
+
+    hidden: list[Matrix]  # the matrices that Muon updates
+    no_decay: int  # this many weights at the end of the buffer are exempt from weight decay
     clip: Tensor
     weight_decay: Tensor
 
     @classmethod
     def tables(cls, hidden: list[Matrix], size: int) -> dict[str, Tensor]:
-        """Further fields of a fast path, for one model of `size` weights. They are kept on the device."""
+        """Return a fused subclass's extra fields, for one model of `size` weights. They are kept on the device."""
         return {}
 
     def clipped(self, grads: Tensor, norm: Tensor) -> Tensor:
-        """As `clip_grad_norm_` leaves each model's gradient."""
+        """Return each model's gradient as `clip_grad_norm_` would leave it. A `clip` of 0 turns clipping off."""
         return grads * (self.clip.float() / (norm + 1e-6)).clamp(max=1).where(self.clip > 0, 1)
 
     def decayed(self, params: Tensor, lr: Tensor) -> Tensor:
+        """Return the weights after one step of decoupled weight decay."""
         shrunk = params * (1 - lr * self.weight_decay.float())
         return torch.cat([shrunk[:, : -self.no_decay], params[:, -self.no_decay :]], dim=1) if self.no_decay else shrunk
 
     def update(self, state: TrainingState, grads: Tensor, lr: Tensor, step: Tensor) -> Tensor:
-        """One step, in place, at rates `lr` [M, 1]; `step` counts from 0. Returns the gradients' norms [M, 1]."""
+        """Take one step in place, and return the norms [M, 1] of the gradients before clipping.
+
+        `grads` is [M, P], the learning rates `lr` are [M, 1], and `step` counts from 0.
+        """
         raise NotImplementedError

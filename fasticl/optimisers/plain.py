@@ -1,4 +1,7 @@
-"""The optimisers as a plain loop has them: on a module's own parameters, skipping any that has no gradient."""
+"""The optimisers of the `plain` backend, which act on a module's own parameters and skip any without a gradient.
+
+They are separate from the optimisers for a stack, so that each can be checked against the other.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -8,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fasticl.errors import SettingsError
-from fasticl_kernels.newton_schulz import orthogonalise_reference
+from fasticl_kernels.newton_schulz import LR_SCALE, orthogonalise_reference
 
 ParameterGroups = list[dict[str, Any]]
 
@@ -41,7 +44,7 @@ def _weight_decay(parameter: Tensor, settings: Mapping[str, Any]) -> float:
 
 
 class PlainOptimiser:
-    """torch.optim.AdamW or SGD; and for `hidden` parameters torch.optim.Muon's step, but in fp32."""
+    """Runs the row of `OPTIMISERS` that the settings name. Muon's step is that of torch.optim.Muon, but in fp32."""
 
     def __init__(self, module: nn.Module, hidden: Mapping[str, tuple[int, ...]], settings: Mapping[str, Any]) -> None:
         if (rule := OPTIMISERS.get(settings["optimiser"])) is None:
@@ -57,10 +60,10 @@ class PlainOptimiser:
         others = [parameter for parameter in self._parameters.values() if parameter not in self._hidden]
         groups = [
             {
-                "params": [parameter for parameter in others if _weight_decay(parameter, settings) == rate],
-                "weight_decay": rate,
+                "params": [parameter for parameter in others if _weight_decay(parameter, settings) == decay],
+                "weight_decay": decay,
             }
-            for rate in {0.0, settings["weight_decay"]}
+            for decay in {0.0, settings["weight_decay"]}
         ]
         self.has_state, self._pytorch = rule.has_state, rule.make(groups, settings)
         self._muon: dict[Tensor, dict[str, Tensor]] = {}
@@ -69,18 +72,19 @@ class PlainOptimiser:
         return self._muon if parameter in self._hidden else self._pytorch.state
 
     def moments(self, name: str) -> tuple[Tensor, int] | None:
-        """A parameter's mean and square, stacked, and the number of its updates. None if it has had none."""
+        """Return a parameter's stacked `exp_avg` and `exp_avg_sq` and its update count, or None if it has no state."""
         state = self._states(parameter := self._parameters[name]).get(parameter)
         return (torch.stack([state["exp_avg"], state["exp_avg_sq"]]), int(state["step"])) if state else None
 
     def set_moments(self, name: str, moments: Tensor, updates: int) -> None:
+        """Restore the state that `moments` returned."""
         parameter = self._parameters[name]
-        mean, square = (values.to(parameter, copy=True) for values in moments)
-        state = {"exp_avg": mean, "exp_avg_sq": square, "step": torch.tensor(float(updates))}
+        exp_avg, exp_avg_sq = (values.to(parameter, copy=True) for values in moments)
+        state = {"exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq, "step": torch.tensor(float(updates))}
         self._states(parameter)[parameter] = state
 
     def step(self, lr: float) -> bool:
-        """Clips the gradients and uses them, unless they are not finite. Returns whether it did."""
+        """Clip the gradients and update the parameters. Return False, without updating, if they are not finite."""
         norm = nn.utils.clip_grad_norm_(self._parameters.values(), self._settings["clip"] or math.inf)
         if not norm.isfinite():
             return False
@@ -98,7 +102,7 @@ class PlainOptimiser:
             self.set_moments(name, torch.zeros(2, *parameter.shape), 0)
         state, matrix, beta = self._muon[parameter], self._hidden[parameter], self._settings["beta1"]
         state["step"] += 1
-        ahead = state["exp_avg"].lerp_(grad, 1 - beta).lerp(grad, 1 - beta)
-        direction = orthogonalise_reference(ahead.reshape(1, -1, *matrix).float()).reshape(parameter.shape)
+        nesterov = state["exp_avg"].lerp_(grad, 1 - beta).lerp(grad, 1 - beta)
+        direction = orthogonalise_reference(nesterov.reshape(1, -1, *matrix).float()).reshape(parameter.shape)
         parameter.mul_(1 - lr * _weight_decay(parameter, self._settings))
-        parameter.sub_(direction.to(parameter), alpha=lr * 0.2 * math.sqrt(max(matrix)))
+        parameter.sub_(direction.to(parameter), alpha=lr * LR_SCALE * math.sqrt(max(matrix)))

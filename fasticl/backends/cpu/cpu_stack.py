@@ -1,8 +1,9 @@
-"""The `cpu` back end: one model at a time, whole blocks of steps in a call."""
+"""The `cpu` backend, which trains one model at a time and takes a whole block of steps in each call to C++."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -45,8 +46,12 @@ def _mamba(settings: Settings) -> tuple[Any, ...]:
     return "Mamba", settings["width"], settings["layers"], *mixer, settings["block"] == "residual"
 
 
-_ENDS = {"read_in": ("plain", "torch"), "read_out": ("plain", "torch")}
-# Each gives a C++ class template, and its arguments.
+def _recurrent(settings: Settings, gates: int) -> tuple[Any, ...]:
+    return "Recurrent", settings["width"], settings["layers"], gates
+
+
+_READ_IN_AND_OUT = {"read_in": ("plain", "torch"), "read_out": ("plain", "torch")}
+# Each row's function returns the name of a C++ class template, followed by the template's arguments.
 MODELS: dict[str, FastPath[Callable[[Settings], tuple[Any, ...]]]] = {
     "transformer": FastPath(
         _transformer,
@@ -56,11 +61,11 @@ MODELS: dict[str, FastPath[Callable[[Settings], tuple[Any, ...]]]] = {
         activation=("relu", "gelu"),
         init=("fixed", "fan-in"),
         first_head=("random", "previous"),
-        **_ENDS,
+        **_READ_IN_AND_OUT,
     ),
-    "mamba": FastPath(_mamba, "layers width state conv expand", block=("residual", "bare"), **_ENDS),
-    "lstm": FastPath(lambda settings: ("Recurrent", settings["width"], settings["layers"], 4), "layers width", **_ENDS),
-    "gru": FastPath(lambda settings: ("Recurrent", settings["width"], settings["layers"], 3), "layers width", **_ENDS),
+    "mamba": FastPath(_mamba, "layers width state conv expand", block=("residual", "bare"), **_READ_IN_AND_OUT),
+    "lstm": FastPath(partial(_recurrent, gates=4), "layers width", **_READ_IN_AND_OUT),
+    "gru": FastPath(partial(_recurrent, gates=3), "layers width", **_READ_IN_AND_OUT),
 }
 
 
@@ -102,10 +107,13 @@ OPTIMISERS: dict[str, FastPath[Callable[[Cell], KernelOptimiser]]] = {
 
 
 def shape_of(cell: Cell, sharing: Sharing | None = None) -> Shape:
-    """A hand-written body where there is one, and otherwise the compiled module. Only the first can share a prefix."""
+    """Return the C++ code and sizes for the cell's model: a hand-written kernel, or else the compiled module.
+
+    Only a hand-written kernel can share a prefix between prompts.
+    """
     if why_no_model_path(MODELS, cell):
         shape = compiled(cell.model)
-        assert isinstance(shape, Shape), f"{shape}, so `choose` picks another back end"
+        assert isinstance(shape, Shape), f"{shape}, so `choose` picks another backend"
         return shape
     body, *arguments = MODELS[cell["model"]].code(dict(cell.model.settings))
     table = "embed.bias" not in cell.model.shapes
@@ -116,27 +124,33 @@ def shape_of(cell: Cell, sharing: Sharing | None = None) -> Shape:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _as_backend_error() -> Iterator[None]:
     try:
         yield
     except build.BuildError as error:
         raise BackendError(f"{error}.") from error
 
 
-@_explained()
+@_as_backend_error()
 def build_samplers() -> None:
+    """Compile the C++ samplers, or load them from the cache."""
     samplers.library()
 
 
 def describe_builds() -> str:
+    """Return a phrase that names the C++ compiler and the cache folder."""
     return f"built by {build.toolchain()[0][0]}, cached in {build.cache_folder()}"
 
 
 class NativeRandom(Random):
+    """A `Random` that generates its numbers in C++."""
+
     _words, _normals = staticmethod(samplers.words), staticmethod(samplers.normals)
 
 
 class CpuStack(Stack):
+    """Trains a stack of exactly one model on the C++ kernels."""
+
     source = NativeRandom
 
     @staticmethod
@@ -152,7 +166,7 @@ class CpuStack(Stack):
         return why_no_model_path(MODELS, cell)
 
     @classmethod
-    def refusal(cls, cell: Cell) -> str | None:
+    def why_unsupported(cls, cell: Cell) -> str | None:
         found = cls.why_no_fast_path(cell) and compiled(cell.model)
         return found if isinstance(found, str) else None
 
@@ -163,11 +177,10 @@ class CpuStack(Stack):
     def __init__(self, engine: Engine, cell: Cell, size: int) -> None:
         super().__init__(engine, cell, size)
         self._fused_optimiser = optimiser_path(OPTIMISERS, cell)
-        self._muon = self._fused_optimiser(cell).muon_matrices if self._fused_optimiser else []
+        self._muon_matrices = self._fused_optimiser(cell).muon_matrices if self._fused_optimiser else []
         self._dropout = 0.0 if self.why_no_fast_path(cell) else dict(self.model.settings).get("dropout", 0.0)
-        self._can_share = not (
-            self.why_no_fast_path(cell) or self._dropout
-        )  # each prompt drops its own parts of a prefix
+        # With dropout, each prompt masks its copy of a prefix differently, so the prefix cannot be shared.
+        self._can_share = not (self.why_no_fast_path(cell) or self._dropout)
         self._cell, self._kernels = cell, dict[Sharing | None, Kernel]()
         with self.timing("compiling"):
             build_samplers()
@@ -178,10 +191,11 @@ class CpuStack(Stack):
         return sharing_of(prompts, self.batch) if self._can_share else None
 
     def _kernel_for(self, sharing: Sharing | None) -> Kernel:
+        """Return the kernel for this way of sharing prefixes, and build it on first use."""
         if sharing not in self._kernels:
-            with self.timing("compiling"), _explained():
+            with self.timing("compiling"), _as_backend_error():
                 shape = shape_of(self._cell, sharing)
-                self._kernels[sharing] = Kernel(shape, self._dropout, self._muon, self.model.info.no_decay)
+                self._kernels[sharing] = Kernel(shape, self._dropout, self._muon_matrices, self.model.info.no_decay)
         return self._kernels[sharing]
 
     def load(
@@ -201,35 +215,41 @@ class CpuStack(Stack):
         return (task_path(TASKS, cell) or super()._draw_fresh)(cell, steps)
 
     def _prepare(self, block: range) -> None:
-        prompts, self._rates = self.draw(self._cell, self.data_steps(block)), self.learning_rates(self._cell, block)
+        prompts, self._learning_rates = (
+            self.draw(self._cell, self.data_steps(block)),
+            self.learning_rates(self._cell, block),
+        )
         sharing = self._sharing(prompts)
         self._prompts = joined(prompts, self.layout, sharing) if sharing else prompts
         self._kernel = self._kernel_for(sharing)
 
     def _batches(self, steps: range) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return the inputs, targets and mask of these steps, from the prepared block."""
         inputs, targets, _, mask = self._prompts[:4]
         first, sequences = steps.start % self.block, len(inputs) // self.block
         rows = slice(first * sequences, (first + len(steps)) * sequences)
         return inputs[rows], targets[rows], None if mask is None else mask[rows]
 
     def _run(self, steps: range) -> Tensor:
-        cell, rates = self._cell, self._rates[steps.start % self.block :][: len(steps)]
+        cell, learning_rates = self._cell, self._learning_rates[steps.start % self.block :][: len(steps)]
         if not self._fused_optimiser:
-            return torch.stack([self._plain_step(step, rate) for step, rate in zip(steps, rates)])[None]
+            return torch.stack([self._plain_step(step, lr) for step, lr in zip(steps, learning_rates)])[None]
         hyper, batches = self._fused_optimiser(cell).hyper, self._batches(steps)
-        losses = self._kernel.train(*self._state, hyper, rates, cell["seed"], steps.start, *batches, self.threads())
+        losses = self._kernel.train(
+            *self._state, hyper, learning_rates, cell["seed"], steps.start, *batches, self.threads()
+        )
         for part, seconds in zip(("forward", "backward", "optimiser"), self._kernel.seconds.tolist()):
             self.seconds[part] += seconds
         self._kernel.seconds.zero_()
         return losses[None]
 
-    def _plain_step(self, step: int, rate: Tensor) -> Tensor:
-        """The general path for an optimiser: its own PyTorch code, on the kernel's gradient."""
+    def _plain_step(self, step: int, lr: Tensor) -> Tensor:
+        """Take one step on the general path for an optimiser: its PyTorch code, applied to the kernel's gradient."""
         batch = self._batches(range(step, step + 1))
         loss, grads = self._kernel.gradients(self._state.params, *batch, self._cell["seed"], step)
         optimiser = self._cell.optimiser(
             self.model.hidden_matrices, self.model.info.no_decay, **optimiser_settings(self.cells)
         )
         stacked = TrainingState(*(buffer[None] for buffer in self._state))
-        norm = optimiser.update(stacked, grads[None], rate.view(1, 1), torch.tensor(step))
+        norm = optimiser.update(stacked, grads[None], lr.view(1, 1), torch.tensor(step))
         return loss.where(norm[0, 0].isfinite(), torch.nan)

@@ -1,4 +1,4 @@
-"""The built-in models in the Triton kernels' ops. Each takes its stack's flat buffer [M, P]."""
+"""The built-in models, implemented with the Triton kernels. Each takes its stack's flat buffer [M, P]."""
 
 import math
 from collections.abc import Callable
@@ -21,20 +21,20 @@ from fasticl_kernels import attention, blocks, checks, layers, ssm
 from fasticl_kernels.cpu.build import cache_folder
 from fasticl_kernels.philox import Dropout
 
-_MIN_TUNED_WIDTH = 64  # a narrower model has trained by the time its tiles are tuned
+_MIN_TUNED_WIDTH = 64  # a narrower model would finish training in the time that tuning takes
 _TUNED_STREAM = 1 << 24  # numbers in the residual stream of the stack that is timed
 
 
 class Body(NamedTuple):
-    """The layers between a model's two ends."""
+    """The layers between a model's embedding and its read-out. `run` takes (cell, dtype, flat, x, counters)."""
 
     run: Callable[[Cell, torch.dtype, Tensor, Tensor, DropoutCounters | None], Tensor]
-    too_large: Callable[[Cell], str | None]
+    too_large: Callable[[Cell], str | None]  # returns why the kernels cannot take the cell's sizes, or None
     is_tuned: bool = False  # whether its kernels have tile sizes to tune
 
 
 def _project(x: Tensor, weight: Tensor) -> Tensor:
-    """x [M, B, T, in] through each model's own matrix, multiplied in the matrix's type."""
+    """Multiply x [M, B, T, in] by each model's own matrix, in the matrix's dtype."""
     return (x.flatten(1, 2).to(weight.dtype) @ weight.mT).unflatten(1, x.shape[1:3])
 
 
@@ -43,8 +43,9 @@ def _norm(weights: Weights, name: str, x: Tensor) -> Tensor:
     return layer_norm(x, x.shape[-1:]) * gain + shift
 
 
-def _dropout(cell: Cell, counters: DropoutCounters | None, site: int, in_tests: bool = False) -> Dropout | None:
-    if counters and cell["dropout"] and (counters.training or in_tests):
+def _dropout(cell: Cell, counters: DropoutCounters | None, site: int, in_evaluation: bool = False) -> Dropout | None:
+    """Return the dropout for one site of the model, or None if it is off."""
+    if counters and cell["dropout"] and (counters.training or in_evaluation):
         return Dropout(cell["dropout"], counters.seeds, counters.step, site)
     return None
 
@@ -62,6 +63,8 @@ def _transformer(cell: Cell, dtype: torch.dtype, flat: Tensor, x: Tensor, counte
 def _layer_by_layer(
     cell: Cell, dtype: torch.dtype, weights: Weights, x: Tensor, counters: DropoutCounters | None
 ) -> Tensor:
+    """Run the transformer's blocks as separate ops, for sizes that the fused block kernel does not take."""
+
     def pair(layer: int, name: str) -> tuple[Tensor, Any]:
         weight = weights[f"blocks.{layer}.{name}.weight"]
         return weight if name.endswith("norm") else weight.to(dtype), weights.get(f"blocks.{layer}.{name}.bias")
@@ -96,7 +99,7 @@ def _too_many_taps(cell: Cell) -> str | None:
     return f"the Triton kernels take --conv up to {ssm.MAX_TAPS}" if cell["conv"] > ssm.MAX_TAPS else None
 
 
-_ENDS = {"read_in": ("plain", "torch"), "read_out": ("plain", "torch")}
+_READ_IN_AND_OUT = {"read_in": ("plain", "torch"), "read_out": ("plain", "torch")}
 MODELS = {
     "transformer": FastPath(
         Body(_transformer, lambda cell: checks.unsupported(cell["width"], cell["heads"]), is_tuned=True),
@@ -106,20 +109,24 @@ MODELS = {
         activation=("relu", "gelu"),
         init=("fixed", "fan-in"),
         first_head=("random", "previous"),
-        **_ENDS,
+        **_READ_IN_AND_OUT,
     ),
     "mamba": FastPath(
-        Body(_mamba, _too_many_taps), "layers width state conv expand", block=("residual", "bare"), **_ENDS
+        Body(_mamba, _too_many_taps), "layers width state conv expand", block=("residual", "bare"), **_READ_IN_AND_OUT
     ),
 }
 
 
 def too_large(cell: Cell) -> str | None:
+    """Return why the kernels cannot take the sizes of the cell's model, or None if they can."""
     return MODELS[cell["model"]].code.too_large(cell)
 
 
-class _Apart(torch.autograd.Function):
-    """The flat buffer, and its two ends. Their gradients are written into the buffer's, which the blocks have made."""
+class _SplitEnds(torch.autograd.Function):
+    """Returns the flat buffer, and its parts before and after the blocks.
+
+    The backward pass writes those parts' gradients into the full-size gradient that the blocks have already allocated.
+    """
 
     @staticmethod
     def forward(ctx: Any, flat: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -129,33 +136,33 @@ class _Apart(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         whole, before, after = grads
-        places = torch.arange(before.shape[1] + after.shape[1], device=whole.device)
-        places = places.where(places < ctx.start, places - ctx.start + ctx.stop)
-        whole[:, places] = torch.cat([before, after], dim=1)  # for two slices, Inductor would copy the whole
+        columns = torch.arange(before.shape[1] + after.shape[1], device=whole.device)
+        columns = columns.where(columns < ctx.start, columns - ctx.start + ctx.stop)
+        whole[:, columns] = torch.cat([before, after], dim=1)  # two slice writes would make Inductor copy it all
         return whole, None, None
 
 
 def _ends(cell: Cell) -> tuple[list[ParameterSpec], list[ParameterSpec]]:
-    """The parameters before the blocks, and those after them."""
+    """Return the parameters before the blocks, and those after them."""
     runs = groupby(cell.model.parameters, lambda parameter: parameter.name.startswith("blocks."))
     before, after = (list(run) for in_blocks, run in runs if not in_blocks)
     return before, after
 
 
 def _read_in(layout: Layout, weights: Weights, inputs: Tensor) -> Tensor:
-    if layout.symbols:  # a product, since the gradient of a look-up needs atomics
+    if layout.symbols:  # multiply by one-hot rows, because the gradient of a look-up needs atomics
         inputs = inputs[..., None] == torch.arange(layout.features, device=inputs.device)
     position = weights.get("position")
     if "embed.bias" in weights:
         x, added = _project(inputs, weights["embed.weight"]), weights["embed.bias"][:, None]
-        added = added if position is None else added + position  # first, so that the rows are passed over once
+        added = added if position is None else added + position  # summed first, to pass over the rows only once
         return x + added[:, None]
-    x = _project(inputs, weights["embed.weight"].mT)  # a table of the tokens is stored the other way round
+    x = _project(inputs, weights["embed.weight"].mT)  # an embedding table is the transpose of a linear weight
     return x if position is None else x + position[:, None]
 
 
 def _read_out(weights: Weights, x: Tensor) -> Tensor:
-    """The last norm's gain and shift go into the read-out's weights, which are far fewer than the rows."""
+    """Apply the last norm and the read-out. The norm's gain and shift are folded into the much smaller weights."""
     weight, bias = weights["readout.weight"], weights["readout.bias"]
     if "norm.weight" in weights:
         x, bias = layer_norm(x, x.shape[-1:]), bias + (weight * weights["norm.bias"][:, None]).sum(2)
@@ -164,31 +171,31 @@ def _read_out(weights: Weights, x: Tensor) -> Tensor:
 
 
 def forward(cell: Cell, dtype: torch.dtype, flat: Tensor, inputs: Tensor, counters: DropoutCounters | None) -> Tensor:
-    """The embedding and the read-out around a body, whose matrices are multiplied in `dtype`."""
+    """Run the embedding, the model's body and the read-out. The body's matrices are multiplied in `dtype`."""
     first, last = _ends(cell)
-    flat, before, after = _Apart.apply(flat, size_of(first), cell.model.size - size_of(last))
+    flat, before, after = _SplitEnds.apply(flat, size_of(first), cell.model.size - size_of(last))
     x = _read_in(cell.layout, views_of(first, before), inputs)
     x = MODELS[cell["model"]].code.run(cell, dtype, flat, x, counters)
     return _read_out(views_of(last, after), x[:, :, cell.layout.read])
 
 
 def tune(cell: Cell, engine: Engine, logger: Logger) -> None:
-    """Fit the tiles of the cell's kernels to this card, or read what was fitted before. Call it before a step is built.
+    """Tune the tile sizes of the cell's kernels for this GPU, or load cached ones. Call this before building a step.
 
-    The stack that is timed has one layer, and a number of models that follows from one model's shape.
+    The stack that is timed has one layer, and its number of models depends only on one model's shape.
     """
     if engine.device != "cuda" or not MODELS[cell["model"]].code.is_tuned or cell["width"] < _MIN_TUNED_WIDTH:
         return
     from fasticl_kernels.gpu import autotune, build
 
-    follow = partial(logger.track, what="Building kernels to tune")
+    progress = partial(logger.track, what="Building kernels to tune")
     with seeded(0):
         make_work = partial(one_layer_step, cell, engine)
-        autotune.tune(make_work, cache_folder() / "tiles", partial(build.build, threads=cores(), progress=follow))
+        autotune.tune(make_work, cache_folder() / "tiles", partial(build.build, threads=cores(), progress=progress))
 
 
 def one_layer_step(cell: Cell, engine: Engine, models: int | None = None) -> Callable[[], object]:
-    """A call that takes random rows forward and back through the first layer of a stack: by default, a full card."""
+    """Return a function that runs one layer forward and backward on random data. By default, `models` fills a GPU."""
     rows, one_layer = (cell["batch"], cell.layout.tokens, cell["width"]), cell.replace(layers=1)
     models = models or max(1, _TUNED_STREAM // math.prod(rows))
     normal = partial(torch.randn, device=engine.device)

@@ -1,4 +1,4 @@
-"""Builds the kernels that a stack will launch, and holds each to its definition on this very card."""
+"""Builds the kernels that a stack will launch, and checks each against its reference implementation on this GPU."""
 
 from functools import partial
 from typing import NamedTuple
@@ -11,22 +11,23 @@ from fasticl_kernels.calls import Call
 from fasticl_kernels.cases import Case, cases_like
 from fasticl_kernels.examples import OPS, example
 
-_SEQUENCES = {"cuda": 32}  # of each example. Many programs at once give a race its chance
+_SEQUENCES = {"cuda": 32}  # sequences per example; a race condition shows only when many programs run at once
 
 
 class WrongKernelError(Exception):
-    """Its message completes 'Using another back end: ...'."""
+    """A kernel failed its check. The message completes the sentence "Using the reference backend: ..."."""
 
 
 class _Passed(NamedTuple):
     case: Case
-    tiles: str  # those that tuning had chosen
+    tiles: str  # the tuned tile sizes with which the case passed
 
 
 _passed: set[_Passed] = set()
 
 
 def build_cases(cases: list[Case], logger: Logger) -> None:
+    """Compile, in parallel, every kernel that these cases launch."""
     from fasticl_kernels.gpu import build, launch
 
     with launch.record() as launches:
@@ -35,7 +36,8 @@ def build_cases(cases: list[Case], logger: Logger) -> None:
     build.build(launches, cores(), partial(logger.track, what="Building kernels"))
 
 
-def _fault(cases: list[Case], engine: Engine, logger: Logger) -> str | None:
+def _first_fault(cases: list[Case], engine: Engine, logger: Logger) -> str | None:
+    """Check the cases that have not yet passed. Describe the first failure, or return None if there is none."""
     from fasticl_kernels.gpu import build, tuning
 
     cases = [case for case in cases if _Passed(case, repr(tuning.tuned)) not in _passed]
@@ -54,15 +56,18 @@ def _fault(cases: list[Case], engine: Engine, logger: Logger) -> str | None:
 
 
 def check_calls(calls: list[Call], engine: Engine, logger: Logger) -> None:
-    """Raises WrongKernelError unless all that these calls launch is right, with wgmma or else without."""
+    """Raise `WrongKernelError` unless every kernel that these calls launch is correct.
+
+    If a kernel fails when built with Hopper's wgmma instructions, all are rebuilt without them and checked again.
+    """
     if not (cases := cases_like(calls, _SEQUENCES.get(engine.device, 1))):
         return
     from fasticl_kernels.gpu import build
 
-    fault = _fault(cases, engine, logger)
+    fault = _first_fault(cases, engine, logger)
     if fault and build.avoid_wgmma():
         logger.log(f"Building the kernels again without Hopper's wgmma instructions: {fault}.")
         _passed.clear()
-        fault = _fault(cases, engine, logger)
+        fault = _first_fault(cases, engine, logger)
     if fault:
         raise WrongKernelError(f"{fault}. Please report the output of `fasticl doctor`")

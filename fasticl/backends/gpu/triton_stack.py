@@ -1,4 +1,4 @@
-"""The `triton` back end: `reference`, with a fused model, sampler and optimiser wherever the cell has them."""
+"""The `triton` backend, which is `reference` with a fused model, sampler and optimiser wherever the cell has them."""
 
 import importlib.util
 import os
@@ -27,14 +27,19 @@ from fasticl_kernels.calls import Call, record_calls
 
 
 def interpreting() -> bool:
+    """Return whether Triton runs its kernels in the interpreter, on the CPU."""
     return os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on")
 
 
 class TritonRandom(Random):
+    """A `Random` that generates its words with the Triton kernel."""
+
     _words = staticmethod(random.random_words)
 
 
 class TritonStack(ReferenceStack):
+    """Takes the step of `ReferenceStack`, with each part replaced by its row of `MODELS`, `TASKS` or `OPTIMISERS`."""
+
     source, samplers = TritonRandom, Samplers.KERNELS
 
     @staticmethod
@@ -68,12 +73,12 @@ class TritonStack(ReferenceStack):
 
     @classmethod
     def calls(cls, engine: Engine, cell: Cell, trains: bool) -> list[Call]:
-        no_values = Chunk(cls.source, cell["seed"], 0, 1, torch.device("meta"))
-        with record_calls() as of_samplers:
-            no_values.random().words(1)
+        meta_chunk = Chunk(cls.source, cell["seed"], 0, 1, torch.device("meta"))
+        with record_calls() as sampler_calls:
+            meta_chunk.random().words(1)
             if has_sampler(cell.task):
-                draw_together([cell], None, no_values, cls.samplers)
-        return of_samplers + super().calls(engine, cell, trains)
+                draw_together([cell], None, meta_chunk, cls.samplers)
+        return sampler_calls + super().calls(engine, cell, trains)
 
     def _pick_forward(self, cell: Cell) -> FlatForward:
         if self.why_no_fast_path(cell):
@@ -87,7 +92,7 @@ class TritonStack(ReferenceStack):
         )
 
     def _pick_optimiser(self, cell: Cell) -> type[Optimiser]:
-        fused = None if self.model.info.no_decay else optimiser_path(OPTIMISERS, cell)  # those decay every weight
+        fused = None if self.model.info.no_decay else optimiser_path(OPTIMISERS, cell)  # the kernels decay all weights
         return fused or cell.optimiser
 
     @classmethod
