@@ -28,6 +28,7 @@ _COPIES = 3  # copies of the prompt in a batch. Only the middle copy is changed,
 # Each attempt is a factor that scales every softmax, and the smallest relative change that counts. The first attempt
 # is exact for a causal module. The second scales the maps down, so that they hardly mix the tokens.
 _ATTEMPTS = ((1.0, 1e-4), (1e-4, 1e-2))
+_ROUNDING_MARGIN = 16  # in multiples of a gradient's rounding error: the smallest change that is clearly resolved
 _AXES_CACHE: WeakKeyDictionary[nn.Module, dict[int, list[Axes | None]]] = WeakKeyDictionary()  # by the number of tokens
 
 
@@ -86,6 +87,7 @@ class _SoftmaxEvidence(NamedTuple):
     is_early: Tensor  # [rows]: whether the row belongs to an early query
     is_middle: Tensor  # [rows]: whether the row is known to belong to the middle copy
     is_pooled: bool  # whether the outputs mix the tokens, so that the evidence comes from the scores
+    is_rounded_away: bool = False  # whether it comes from the scores because half precision hides the gradient's change
 
     def late_keys(self, rows: Tensor) -> Tensor:
         """Return which columns are late keys, judged by `rows`. A key that all early queries mask counts as late."""
@@ -101,6 +103,19 @@ def _divisors(number: int) -> list[int]:
 def _exceeds(change: Tensor, values: Tensor, tolerance: float) -> Tensor:
     """Return where `change` is more than `tolerance` times the largest magnitude in its row of `values`."""
     return change.abs() > tolerance * values.abs().amax(1, keepdim=True)
+
+
+def _half_precision_rounding(gradient: Tensor) -> float:
+    """Return the relative rounding error of a gradient that has passed through bf16 or fp16, and otherwise 0.
+
+    This is read from the values, because a float32 softmax also gets a rounded gradient under autocast.
+    """
+    rounding = 0.0
+    for dtype in (torch.bfloat16, torch.float16):
+        if gradient.any() and torch.equal(gradient.to(dtype).float(), gradient):
+            info, largest = torch.finfo(dtype), float(gradient.abs().max())
+            rounding = max(rounding, info.eps, info.eps * info.tiny / largest)  # subnormal numbers have fewer digits
+    return rounding
 
 
 class _AxisSearch:
@@ -133,9 +148,11 @@ class _AxisSearch:
             return None
         softmax = seen[number]
         is_short = softmax.weights.shape[softmax.axis] < self.tokens - 1
+        is_rounded_away = False
         for scale, tolerance in _ATTEMPTS:
             if (evidence := self._evidence(number, scale, tolerance)) is None:
                 return None
+            is_rounded_away |= evidence.is_rounded_away and scale == 1
             batch_stride = self._batch_stride(number, evidence.is_middle)
             rows = torch.arange(len(evidence.informative), device=self.inputs.device)
             rows = rows if batch_stride is None else rows.view(-1, _COPIES, batch_stride)[:, 1].flatten()
@@ -150,6 +167,12 @@ class _AxisSearch:
                 return Axes(queries[0], batch_stride, self._span(queries[1]), self._span(keys), softmax.axis)
         if softmax.is_attention:
             return Axes.in_order(len(rows), softmax.weights.shape[-2], batch_stride)
+        if is_rounded_away:
+            raise _unknown_axes_error(
+                self.module,
+                f"its softmax{softmax.line} gets a half-precision gradient, whose rounding hides whether it weights "
+                "tokens. Compute the softmax and its product with the values in float32",
+            )
         raise _unknown_axes_error(
             self.module,
             f"no axes of its softmax{softmax.line} can be traced to queries and keys that each run through all the "
@@ -182,16 +205,23 @@ class _AxisSearch:
         changes = unmasked & _exceeds(
             softmax.rows(after.seen[number].scores) - scores, scores.where(unmasked, 0), tolerance
         )
-        arrives = changes.any() or _exceeds(after.late[number] - late, size, tolerance).any()
-        if arrives and reaches.any() and not moves.any():
+        late_change = after.late[number] - late
+        arrives = changes.any() or _exceeds(late_change, size, tolerance).any()
+        # In half precision, an early gradient that stays the same proves nothing unless the late gradient moves by far
+        # more than rounding could hide. A gradient that has nearly underflowed proves nothing at all. In both cases
+        # the evidence comes from the scores instead.
+        resolution = _ROUNDING_MARGIN * _half_precision_rounding(torch.cat([early, late]))
+        is_resolved = not resolution or moves.any() or late_change.abs().max() > resolution * early.abs().max()
+        is_rounded_away = resolution >= 1 or not is_resolved
+        if arrives and reaches.any() and not moves.any() and not is_rounded_away:
             return None
-        if 0.05 * informative.sum() < reaches.sum() < 0.9 * informative.sum():
+        if not is_rounded_away and 0.05 * informative.sum() < reaches.sum() < 0.9 * informative.sum():
             is_early = 4 * reaches.sum(1) > 3 * informative.sum(1)
             is_used = (informative | moves)[is_early].any(0)  # an expert that only late tokens choose is no late key
             return _SoftmaxEvidence((informative | moves) & is_used, moves, is_early, informative.any(1), False)
         unmasked &= changes.any(0)  # a sink's score never changes
         is_early = 2 * self.tokens * (unmasked & ~changes).sum(1) > self.cut * unmasked.sum(1)
-        return _SoftmaxEvidence(unmasked, changes, is_early, informative.any(1) | changes.any(1), True)
+        return _SoftmaxEvidence(unmasked, changes, is_early, informative.any(1) | changes.any(1), True, is_rounded_away)
 
     def _batch_stride(self, number: int, is_middle: Tensor) -> int | None:
         """Return the stride of the batch axis in rows, or None if the softmax has no batch axis.
