@@ -1,4 +1,4 @@
-"""Runs one of a task's probes on a model's traces, and makes a table of what it finds."""
+"""Runs one of a task's probes on a model's traces, and tabulates the measurements."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -16,11 +16,11 @@ from fasticl.tasks.heads import Head
 from fasticl.usercode.tracebacks import explain_user_errors, method_location
 
 PART_KEYS = ("layer", "head")
-_Part = tuple[str, Any] | None  # a key with its value; None for the whole model
+_Part = tuple[str, Any] | None  # ("layer", 0) or ("head", "L0H1"), or None for the whole model
 
 
 def method_of(task: Task, probe: str) -> str:
-    """The name of the method behind `--probe`."""
+    """Returns the name of the task's method for this value of `--probe`, or raises SettingsError."""
     methods = [name for name in dir(task) if name.startswith("probe_") and callable(getattr(task, name))]
     if (method := f"probe_{probe.strip().replace('-', '_')}") not in methods:
         known = [name.removeprefix("probe_") for name in methods]
@@ -31,19 +31,19 @@ def method_of(task: Task, probe: str) -> str:
 
 
 def _parts(values: Any, count: int) -> Iterator[tuple[_Part, Tensor]]:
-    """Raises ValueError unless the values have one of a probe's forms."""
-    for layer, own in enumerate(values) if isinstance(values, list | tuple) else [(None, values)]:
-        if not isinstance(own, Tensor) or own.shape[:1] != (count,) or own.ndim > (1 if layer is None else 2):
+    """Splits one of a probe's values by layer or by head. Raises ValueError if it has none of the allowed shapes."""
+    for layer, tensor in enumerate(values) if isinstance(values, list | tuple) else [(None, values)]:
+        if not isinstance(tensor, Tensor) or tensor.shape[:1] != (count,) or tensor.ndim > (1 if layer is None else 2):
             raise ValueError
-        if layer is None or own.ndim == 1:
-            yield None if layer is None else ("layer", layer), own
+        if layer is None or tensor.ndim == 1:
+            yield None if layer is None else ("layer", layer), tensor
         else:
-            yield from ((("head", str(Head(layer, index))), head) for index, head in enumerate(own.unbind(1)))
+            yield from ((("head", str(Head(layer, index))), head) for index, head in enumerate(tensor.unbind(1)))
 
 
 def run_probe(task: Task, method: str, chunks: Iterator[Chunk], trace: Callable[[Tensor], Trace]) -> Columns:
-    """Means over prompts like the training ones, with a row for the model, for each layer or for each head."""
-    found: dict[str, dict[_Part, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
+    """Returns the probe's means over prompts like the training ones, with one row for the model, layer or head."""
+    collected: dict[str, dict[_Part, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
     for chunk in chunks:
         prompts = task.draw(chunk.random())
         traced = trace(prompts.inputs)
@@ -51,21 +51,26 @@ def run_probe(task: Task, method: str, chunks: Iterator[Chunk], trace: Callable[
             measured = dict(getattr(task, method)(prompts, traced))
         for name, values in measured.items():
             try:
-                for part, own in _parts(values, chunk.prompts):
-                    found[str(name)][part].append(own.double())
+                for part, tensor in _parts(values, chunk.prompts):
+                    collected[str(name)][part].append(tensor.double())
             except ValueError:
                 raise UserCodeError(
-                    f"{method_location(type(task), method)} must give '{name}' as a tensor [count], or as a list with one for "
-                    "each layer, [count] or [count, heads]."
+                    f"{method_location(type(task), method)} must give '{name}' as a tensor [count], or as a list with "
+                    "one for each layer, [count] or [count, heads]."
                 ) from None
-    parts = list(dict.fromkeys(part for by_part in found.values() for part in by_part))
-    if len({part and part[0] for part in parts}) > 1 or any(len(by_part) < len(parts) for by_part in found.values()):
+    parts = list(dict.fromkeys(part for by_part in collected.values() for part in by_part))
+    if len({part and part[0] for part in parts}) > 1 or any(
+        len(by_part) < len(parts) for by_part in collected.values()
+    ):
         raise UserCodeError(
-            f"{method_location(type(task), method)} gives values for different layers or heads. Make a probe for each kind."
+            f"{method_location(type(task), method)} gives values for different layers or heads. "
+            "Make a probe for each kind."
         )
-    if taken := [name for name in found if name in (*PART_KEYS, "step", "ablate") or name.startswith("set_")]:
+    if taken := [name for name in collected if name in (*PART_KEYS, "step", "ablate") or name.startswith("set_")]:
         raise UserCodeError(
             f"{method_location(type(task), method)} names a value '{taken[0]}', which is a column. Rename it."
         )
     keys = {parts[0][0]: [part[1] for part in parts if part]} if parts and parts[0] else {}
-    return keys | {name: [torch.cat(own[part]).nanmean().item() for part in parts] for name, own in found.items()}
+    return keys | {
+        name: [torch.cat(tensors[part]).nanmean().item() for part in parts] for name, tensors in collected.items()
+    }

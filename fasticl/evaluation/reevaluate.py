@@ -1,4 +1,4 @@
-"""Evaluates stored weights again, when a user's tests have changed and the training has not."""
+"""Evaluates stored weights again, after a user-defined task's evaluation code has changed but its training has not."""
 
 from collections.abc import Sequence
 
@@ -13,26 +13,30 @@ from fasticl.training.evaluation import evaluate_stack
 
 
 def _stale_steps(folder: Folder, record: Record, version: str) -> list[int]:
-    """Of its tests of another version, those whose weights are still there. The others are in no table."""
+    """Returns the steps whose evaluation has another version, and whose weights are still stored.
+
+    An outdated evaluation whose weights are gone cannot be repeated, and is left out of every table.
+    """
     steps = [test["step"] for test in record.tests if test not in record.tests_of(version)]
     kept = [step for step in steps if step == record.step or folder.snapshot(record.id, step).exists()]
     return [] if record.state == "diverged" else kept
 
 
 def cells_to_reevaluate(folder: Folder, manifest: Manifest) -> list[str]:
-    """The untested cells, and those in training whose earlier evaluations are out of date."""
+    """Returns the ids of the cells, finished or not, that have an outdated evaluation which can be repeated."""
     cells = folder.survey(manifest.cell_ids if manifest.task_code else ())
     return [cell.id for cell in cells if cell.record and _stale_steps(folder, cell.record, manifest.tests_version)]
 
 
 def evaluate_again(cells: Sequence[Cell], folder: Folder, version: str, backend: str, precision: str | None) -> None:
+    """Repeats the outdated evaluations of these cells, and rewrites their files."""
     for group in by_shape(cells):
         stack = stack_for_evaluation(backend, precision, group[0])
         for cell in group:
-            _test_cell(stack, cell, folder, version)
+            _reevaluate_cell(stack, cell, folder, version)
 
 
-def _test_cell(stack: Stack, cell: Cell, folder: Folder, version: str) -> None:
+def _reevaluate_cell(stack: Stack, cell: Cell, folder: Folder, version: str) -> None:
     _, _, record, arrays, _ = folder.read(cell.id)
     if record is None:
         return
@@ -40,8 +44,8 @@ def _test_cell(stack: Stack, cell: Cell, folder: Folder, version: str) -> None:
     for step in _stale_steps(folder, record, version):
         stored = (record, arrays) if step == record.step else folder.read_weights(cell.id, step)
         load_stored(stack, cell, folder, *stored)
-        ((_, outcome),) = evaluate_stack(stack, {0: arrays["losses"]}, step, version)
-        tests[step] = outcome.test
+        ((_, evaluation),) = evaluate_stack(stack, {0: arrays["losses"]}, step, version)
+        tests[step] = evaluation.test
     record.tests = list(tests.values())
     record.scores = record.tests[-1].get("scores", {})
     write_cell(folder.cell(cell.id), record, arrays)

@@ -1,4 +1,4 @@
-"""The questions of one `eval`, as tasks with some settings replaced."""
+"""One `fasticl eval` request: it validates the options, and computes the rows of the table for each model."""
 
 import dataclasses
 import itertools
@@ -30,12 +30,15 @@ from fasticl.tasks.prompts import Layout
 from fasticl.usercode.tracebacks import explain_user_errors
 
 _MAX_ROWS = 10 * MAX_CELLS
-_PROBE_ROOM = 4  # times the size of a trace: for the forward pass that makes it, and for the probe's own tensors
-_HEADS_BYTES = 1 << 29  # the built-in probe scores each prompt by itself, and so takes only this much at a time
+_PROBE_MEMORY_FACTOR = 4  # times a trace's size, to allow for the forward pass and the probe's own tensors
+_HEADS_BYTES = 1 << 29  # the built-in probe scores each prompt separately, so it runs in chunks of this size
 
 
 class EvaluationRequest:
-    """`options` are those of `Run.evaluate`, and are checked against the cells that will be asked."""
+    """The parsed options of `Run.evaluate`. The constructor validates them against the cells to be evaluated.
+
+    `keys` lists the columns that tell one cell's rows apart.
+    """
 
     def __init__(self, options: Mapping[str, Any], cells: Sequence[Cell]) -> None:
         given = {name: value for name, value in options.items() if value is not None and name != "name"}
@@ -55,15 +58,17 @@ class EvaluationRequest:
                 f"--probe uses prompts like the training ones, so leave out {other}. --set changes them."
             )
         if math.prod(map(len, [cells, *self._sweeps.values(), *self._task_options.values.values()])) > _MAX_ROWS:
-            raise SettingsError(f"That is over {_MAX_ROWS:,} rows. Ask fewer questions at once.")
-        self._changes = [dict(zip(self._sweeps, values)) for values in itertools.product(*self._sweeps.values())]
+            raise SettingsError(f"That is over {_MAX_ROWS:,} rows. Evaluate fewer values at once.")
+        self._overrides = [dict(zip(self._sweeps, values)) for values in itertools.product(*self._sweeps.values())]
 
         one_of_each = {cell.model: cell for cell in cells}
-        for cell, change in itertools.product(one_of_each.values(), self._changes):
-            self._check_fit(cell, change)
+        for cell, overrides in itertools.product(one_of_each.values(), self._overrides):
+            self._check_fit(cell, overrides)
         if self._ablations:
             self._heads = {model: _heads(_untrained(cell)) for model, cell in one_of_each.items()}
-        tried = [self._probed(_untrained(cell), cell.task, 2) for cell in one_of_each.values()] if self._probe else []
+        tried = (
+            [self._run_probe(_untrained(cell), cell.task, 2) for cell in one_of_each.values()] if self._probe else []
+        )
         self._probe_finds_nothing = bool(self._probe) and not any(tried)
         parts = [key for key in PART_KEYS if any(key in table for table in tried)]
         self.keys = [
@@ -74,6 +79,7 @@ class EvaluationRequest:
         ]
 
     def check_applicable(self) -> None:
+        """Raises SettingsError if `--ablate` or `--probe` finds nothing to act on in any of the models."""
         if self._ablations:
             self._ablations.check(list(self._heads.values()))
         if self._probe_finds_nothing:
@@ -83,91 +89,107 @@ class EvaluationRequest:
                 "weights are normalised before they are used."
             )
 
-    def _probed(self, stack: PlainStack, task: Task, prompts: int) -> Columns:
-        """A user's probe may fit something to its prompts, so it is given them all at once."""
-        probe, name = stack.predictor(0, prompts), self._probe.removeprefix("probe_")
-        trace = stack.trace(task.draw(stack.predictor(0, 1).random()).inputs)
-        each = _PROBE_ROOM * sum(tensor.nbytes for tensor in (trace.output, *trace.hidden, *trace.attention))
-        free, is_built_in = free_bytes(stack.engine), getattr(type(task), self._probe) is Task.probe_heads
-        size = max(min(_HEADS_BYTES // each, stack.piece_size()), 1) if is_built_in else prompts
-        if size * each > free:
-            fix = f"Give --prompts {free // each} or fewer." if free >= each else "Use shorter prompts."
-            raise SettingsError(
-                f"--probe {name} would take about {size * each / 1e9:,.1f} GB to see {pluralise(size, 'prompt')} "
-                f"at once, and {free / 1e9:,.1f} GB are free. {fix}"
-            )
-        return run_probe(task, self._probe, probe.chunks(size), stack.trace)
+    def _run_probe(self, stack: PlainStack, task: Task, prompts: int) -> Columns:
+        """Runs the probe on the stack's model, if its traces fit in memory.
 
-    def _task(self, cell: Cell, change: Settings, options: TaskEvalOptions) -> tuple[Task, Layout]:
+        A user-defined probe may fit something to its prompts, so it receives them all at once.
+        """
+        predictor, name = stack.predictor(0, prompts), self._probe.removeprefix("probe_")
+        trace = stack.trace(task.draw(stack.predictor(0, 1).random()).inputs)
+        prompt_bytes = _PROBE_MEMORY_FACTOR * sum(
+            tensor.nbytes for tensor in (trace.output, *trace.hidden, *trace.attention)
+        )
+        free, is_built_in = free_bytes(stack.engine), getattr(type(task), self._probe) is Task.probe_heads
+        size = max(min(_HEADS_BYTES // prompt_bytes, stack.piece_size()), 1) if is_built_in else prompts
+        if size * prompt_bytes > free:
+            fix = f"Give --prompts {free // prompt_bytes} or fewer." if free >= prompt_bytes else "Use shorter prompts."
+            raise SettingsError(
+                f"--probe {name} would take about {size * prompt_bytes / 1e9:,.1f} GB to see "
+                f"{pluralise(size, 'prompt')} at once, and {free / 1e9:,.1f} GB are free. {fix}"
+            )
+        return run_probe(task, self._probe, predictor.chunks(size), stack.trace)
+
+    def _task(self, cell: Cell, overrides: Settings, options: TaskEvalOptions) -> tuple[Task, Layout]:
+        """Returns the task to evaluate and its layout, after the values of `--set` and the task's own options."""
         task, settings = cell.task, cell.pairing.task.settings
         with explain_user_errors(type(task), "sample"):
-            if change:
-                task = task.replace(**{name: settings[name].argument(value) for name, value in change.items()})
+            if overrides:
+                task = task.replace(**{name: settings[name].argument(value) for name, value in overrides.items()})
             if not self._probe:
-                task = options.apply(task, change)
+                task = options.apply(task, overrides)
             if task is cell.task:
                 return task, cell.layout
             task.check_seed(cell["seed"])
             return task, task.layout()
 
-    def _check_fit(self, cell: Cell, change: Settings) -> None:
-        task, layout = self._task(cell, change, self._task_options)
+    def _check_fit(self, cell: Cell, overrides: Settings) -> None:
+        """Raises SettingsError if the cell's model cannot take the prompts that these values of `--set` give."""
+        _, layout = self._task(cell, overrides, self._task_options)
         if layout.io_shape != cell.layout.io_shape:
             raise SettingsError(
-                f"--set {format_settings(change)} changes the size of a token or of an output, which a model cannot."
+                f"--set {format_settings(overrides)} changes the size of a token or of an output, "
+                "which is fixed in a trained model."
             )
         if layout.tokens == cell.layout.tokens or cell.model.takes(layout):
             return
-        cause = self._task_options.why_too_long(cell.task, cell["model"], change) or (
-            f"--set {format_settings(change)} makes {layout.tokens} tokens, and {cell['model']} has positions for "
+        cause = self._task_options.why_too_long(cell.task, cell["model"], overrides) or (
+            f"--set {format_settings(overrides)} makes {layout.tokens} tokens, and {cell['model']} has positions for "
             f"{cell.layout.tokens}"
         )
         raise SettingsError(f"{cause}. Models without learned positions take any length, as with --positions rope.")
 
     def rows(self, stack: Stack, step: int) -> Iterator[Columns]:
-        """The rows of the stack's one model, for each combination of `--set`'s values and each ablation."""
+        """Yields the rows of the stack's only model, for each combination of `--set` values and each ablation."""
         (cell,) = stack.cells
         ablations = self._ablations.of(self._heads[cell.model]) if self._ablations else [()]
-        for change, ablation in itertools.product(self._changes, ablations):
-            results = self._answer(stack, *self._task(cell, change, self._task_options), ablation)
-            leading = ({"step": step} if self.steps else {}) | {f"set_{name}": value for name, value in change.items()}
+        for overrides, ablation in itertools.product(self._overrides, ablations):
+            results = self._evaluate(stack, *self._task(cell, overrides, self._task_options), ablation)
+            leading = ({"step": step} if self.steps else {}) | {
+                f"set_{name}": value for name, value in overrides.items()
+            }
             leading |= {"ablate": name_of(ablation)} if self._ablations else {}
             if count := max(map(len, results.values()), default=0):
                 yield {name: [value] * count for name, value in leading.items()} | results
 
-    def _answer(self, stack: Stack, task: Task, layout: Layout, ablation: Ablation) -> Columns:
-        """A stack's kernels have one length, and cannot be opened up. So the plain module may have to answer."""
+    def _evaluate(self, stack: Stack, task: Task, layout: Layout, ablation: Ablation) -> Columns:
+        """Evaluates or probes the stack's model on one task.
+
+        A stack's kernels have a fixed prompt length and hide their intermediate values. A probe, an ablation or another
+        layout therefore runs on a plain PyTorch copy of the model.
+        """
         prompts = self.prompts or stack.cells[0]["test_prompts"]
         if self._probe or ablation or layout != stack.layout:
             stack = plain = PlainStack.twin_of(stack, 0, stack.extra_state(0) or ExtraState())
             plain.layout, plain.ablated = layout, ablation
             if self._probe:
-                return self._probed(plain, task, prompts)
+                return self._run_probe(plain, task, prompts)
         results = task.evaluate(stack.predictor(0, prompts), layout).tables["results"]
         return self._task_options.select_columns(task, results)
 
     def untrained_rows(self, cell: Cell, step: int) -> Iterator[Columns]:
-        """The rows that a cell would give, from its untrained model."""
+        """Yields the rows of a cell's untrained model, which show what columns the table will have."""
         return self.rows(_untrained(cell), step)
 
     def warn_of_inactive_settings(self, cell: Cell) -> None:
-        """A task's tests may replace a setting themselves, or never read it."""
-        first = self._changes[0]
+        """Warns of each `--set` setting that has no effect, because the conditions replace it or never read it."""
+        first = self._overrides[0]
         for name, values in () if self._probe else self._sweeps.items():
             compared = {*values} if len(values) > 1 else {*values, cell.task_arguments[name]}
-            if len(compared) > 1 and len({self._shown(cell, first | {name: value}) for value in compared}) == 1:
-                warnings.warn(f"--set {name} changes nothing that these tests show a model.", stacklevel=2)
+            if len(compared) > 1 and len({self._fingerprint(cell, first | {name: value}) for value in compared}) == 1:
+                warnings.warn(
+                    f"--set {name} changes nothing in the prompts or results of this evaluation.", stacklevel=2
+                )
 
-    def _shown(self, cell: Cell, change: Settings) -> str:
-        """A few of the tests' prompts, and their results with no model."""
-        task, layout = self._task(cell, change, dataclasses.replace(self._task_options, baselines=()))
-        probe, seen = placeholder_predictor(layout, 16), []
+    def _fingerprint(self, cell: Cell, overrides: Settings) -> str:
+        """Returns a fingerprint of the evaluation: a few prompts' hashes, and a placeholder model's results on them."""
+        task, layout = self._task(cell, overrides, dataclasses.replace(self._task_options, baselines=()))
+        predictor, seen = placeholder_predictor(layout, 16), []
 
         def predict(inputs: Tensor) -> Tensor:
             seen.append(hash(inputs.numpy().tobytes()))
-            return probe.predict(inputs)
+            return predictor.predict(inputs)
 
-        return repr((task.evaluate(probe._replace(predict=predict), layout).tables, seen))
+        return repr((task.evaluate(predictor._replace(predict=predict), layout).tables, seen))
 
 
 def _untrained(cell: Cell) -> Any:
@@ -179,6 +201,7 @@ def _heads(stack: PlainStack) -> list[Head]:
 
 
 def _read_set(given: Any, cell: Cell) -> dict[str, tuple[Any, ...]]:
+    """Parses `--set` into the values to sweep for each of the task's settings."""
     task = cell.pairing.task
     if not isinstance(given, dict):
         raise SettingsError("'set' must be a table of the task's settings, like { length = 64 }.")

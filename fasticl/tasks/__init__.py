@@ -1,1 +1,1 @@
-"""Task families. The trainer knows only the interface in `base`."""
+"""The tasks, which generate prompts and measure a model's outputs. Training uses only the interface in `base`."""

@@ -1,6 +1,6 @@
-"""Estimators of a linear task, batched over prompts. Each takes only the examples before the query.
+"""The baselines of the linear regression tasks, which estimate the weights w for a batch of prompts.
 
-x is [count, k, dim] and y is [count, k]; each returns its estimate of w, [count, dim], in fp64.
+x is [count, k, dim] and y is [count, k], for the k examples before the query. An estimate is [count, dim], in fp64.
 """
 
 import math
@@ -10,15 +10,15 @@ from torch import Tensor
 
 
 def least_squares(x: Tensor, y: Tensor) -> Tensor:
-    """The shortest w of least squared error."""
+    """Returns the minimum-norm least-squares solution."""
     if not x.shape[1]:
         return x.new_zeros(len(x), x.shape[2], dtype=torch.float64)
-    inverse = torch.linalg.pinv(x.double().cpu()).to(x.device)  # CUDA takes a batch of SVDs one at a time
+    inverse = torch.linalg.pinv(x.double().cpu()).to(x.device)  # CUDA would run the SVDs one at a time
     return (inverse @ y.double()[..., None])[..., 0]
 
 
 def ridge(x: Tensor, y: Tensor, penalty: float) -> Tensor:
-    """The posterior mean under a Gaussian prior, when `penalty` is the noise variance over the prior's."""
+    """Returns the posterior mean under a Gaussian prior, if `penalty` is the noise variance over the prior's."""
     if not penalty:
         return least_squares(x, y)
     gram, moment = statistics(x, y)
@@ -26,13 +26,13 @@ def ridge(x: Tensor, y: Tensor, penalty: float) -> Tensor:
 
 
 def statistics(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """G and b, such that the squared error of w is w'Gw - 2b'w, plus a constant."""
+    """Returns G = X'X and b = X'y. The squared error of w is w'Gw - 2b'w, plus a constant."""
     x = x.double()
     return x.mT @ x, (x * y[..., None]).sum(1)
 
 
 def dmmse(x: Tensor, y: Tensor, pool: Tensor, noise_var: float) -> Tensor:
-    """The posterior mean over a finite pool [n, dim]. Without noise, that is the best-fitting task."""
+    """Returns the posterior mean over a finite pool [n, dim]. Without noise, that is the best-fitting task."""
     gram, moment = statistics(x, y)
     features = torch.cat([gram.flatten(1), -2 * moment], dim=1) / (-2 * max(noise_var, 1e-12))
     log_masses, means = [], []
@@ -44,11 +44,11 @@ def dmmse(x: Tensor, y: Tensor, pool: Tensor, noise_var: float) -> Tensor:
 
 
 def nearest_in_cap(w: Tensor, phi_deg: float) -> Tensor:
-    """The paper's bound: the point of the cap nearest to the true task. It is told w, and sees no examples."""
+    """Returns the point of the cap that is nearest to the true weights w, which is the bound of Goddard et al."""
     w = w.double()
-    rest = w[:, 1:].norm(dim=1, keepdim=True)
-    angle = torch.atan2(rest, w[:, :1]).clamp(max=math.radians(phi_deg))
+    off_pole = w[:, 1:].norm(dim=1, keepdim=True)
+    angle = torch.atan2(off_pole, w[:, :1]).clamp(max=math.radians(phi_deg))
     first_other_axis = torch.arange(w.shape[1] - 1, device=w.device) == 0  # at a pole, any direction is as near
     return torch.cat(
-        [angle.cos(), angle.sin() * torch.where(rest > 0, w[:, 1:] / rest, first_other_axis.double())], dim=1
+        [angle.cos(), angle.sin() * torch.where(off_pole > 0, w[:, 1:] / off_pole, first_other_axis.double())], dim=1
     )

@@ -11,14 +11,15 @@ from fasticl.tasks.base import Task
 from fasticl.tasks.prompts import Prompts
 from fasticl.tasks.random import Random
 
-_ENDLESS, _MAX_RANKED = 1 << 31, 1 << 20
+_MAX_CLASSES, _MAX_RANKED = 1 << 31, 1 << 20
 
 
 class Bursty(Task):
-    """Items with their labels, then an item to label. Its class may be known from training, from the prompt, or both.
+    """A prompt has items with their labels, and then a query item to label.
 
-    There are n classes, and class c has label c mod `labels`. Each class in a prompt comes `burst` times, and the
-    query's is one of them. With a burst of 0, every item's class is drawn on its own.
+    The model can know the query's label from training, from the prompt, or from both. There are n classes, and class c
+    has the label c mod `labels`. Each class in a prompt occurs `burst` times, and the query belongs to one of them.
+    With a burst of 0, every item's class is drawn independently.
     """
 
     n: float
@@ -28,7 +29,7 @@ class Bursty(Task):
     burst: int
     scatter: float
     zipf: float
-    evaluated_on: str = ""  # as a test: "absent" keeps the query's class out of the prompt
+    evaluated_on: str = ""  # in evaluation, "absent" keeps the query's class out of the prompt
 
     axes = ("n", "burst")
     phases: ClassVar = {"in-context": "novel_error", "in-weights": "absent_error"}
@@ -43,24 +44,29 @@ class Bursty(Task):
 
     @property
     def _weights(self) -> Tensor:
+        """The unnormalised Zipf probability of each class."""
         return torch.arange(1, int(self.n) + 1, dtype=torch.float64) ** -self.zipf
 
     def _classes(self, rng: Random, count: int) -> Tensor:
+        """Draws `count` classes for each prompt."""
         if not self.zipf:
-            return rng.integers(int(min(self.n, _ENDLESS)), count)
+            return rng.integers(int(min(self.n, _MAX_CLASSES)), count)
         mass = self._weights.cumsum(0)
         return torch.searchsorted(mass, rng.uniform(count) * mass[-1])
 
     def _other_classes(self, rng: Random, query: Tensor) -> Tensor:
-        """[count, examples]: as `_classes`, but never the query's [count, 1]. If it is the only one, a new class."""
+        """Draws classes [count, examples] like `_classes`, but never the query's class [count, 1].
+
+        If there is only one class, the result is a new class.
+        """
         if not self.zipf or self.n == 1:
-            others = rng.integers(max(int(min(self.n, _ENDLESS)) - 1, 1), self.examples)
+            others = rng.integers(max(int(min(self.n, _MAX_CLASSES)) - 1, 1), self.examples)
             return others + (others >= query)
         weights = self._weights
         mass = weights.cumsum(0)
         drawn = rng.uniform(self.examples) * (mass[-1] - weights[query])
         is_before = drawn < mass[query] - weights[query]
-        before, after = (torch.searchsorted(mass, place) for place in (drawn, drawn + weights[query]))
+        before, after = (torch.searchsorted(mass, level) for level in (drawn, drawn + weights[query]))
         return before.minimum(query - 1).where(is_before, after.maximum(query + 1))
 
     def sample(self, rng: Random) -> Prompts:
@@ -80,6 +86,6 @@ class Bursty(Task):
         return Prompts(tokens, labels[:, -1:], read=slice(-1, None), classes=self.labels)
 
     def tests(self) -> dict[str, Task]:
-        """Classes that were never trained on need the prompt. One that is absent from the prompt needs the weights."""
+        """A `novel` class can be labelled only from the prompt, and an `absent` class only from the weights."""
         novel = self.replace(n=math.inf, zipf=0.0, burst=self.burst or 1)
         return {"train": self, "novel": novel, "absent": self.replace(evaluated_on="absent")}

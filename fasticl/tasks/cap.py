@@ -1,4 +1,4 @@
-"""The tasks of Goddard et al.: trained on a cap of the sphere, tested on bands at each angle from its pole."""
+"""The tasks of Goddard et al., which train on a cap of the sphere and evaluate on bands at each angle from its pole."""
 
 import math
 import statistics
@@ -20,20 +20,22 @@ from fasticl.tasks.spectrum import variances
 
 
 class OnCap(Regression):
+    """The base class of the tasks that draw training vectors within the angle `phi` of the pole."""
+
     phi: float
     band_step: int
 
     axes = ("phi", "n")
     table_form = TableForm("delta", "mse", criteria=(("spread", 0.5),))
 
-    def band(self, question: RegressionCondition) -> tuple[float, float]:
-        """The angles that a question draws between: a band, or else the training cap."""
-        if question.delta is None:
+    def band(self, condition: RegressionCondition) -> tuple[float, float]:
+        """Returns the angles in degrees that a condition draws between: its band, or else the training cap."""
+        if condition.delta is None:
             return 0.0, self.phi
-        return question.delta, min(question.delta + question.band_width, 180.0)
+        return condition.delta, min(condition.delta + condition.band_width, 180.0)
 
-    def draw_task(self, rng: Random, question: RegressionCondition) -> Tensor:
-        return rng.band(self.dim, *self.band(question))
+    def draw_task(self, rng: Random, condition: RegressionCondition) -> Tensor:
+        return rng.band(self.dim, *self.band(condition))
 
     def default_conditions(self) -> list[RegressionCondition]:
         return [RegressionCondition(delta=float(delta)) for delta in (*range(0, 175, self.band_step), 175)]
@@ -49,19 +51,20 @@ class OnCap(Regression):
     def prior_var(self) -> float:
         return 1 / self.dim
 
-    def for_prompts(self, question: RegressionCondition) -> Regression:
-        if question.delta is None:
-            return super().for_prompts(question)
+    def for_prompts(self, condition: RegressionCondition) -> Regression:
+        if condition.delta is None:
+            return super().for_prompts(condition)
         return self.replace(phi=180.0, n=math.inf, evaluated_on=())
 
     def scores(self, losses: dict[Any, float]) -> dict[str, float]:
+        """Returns `spread`: the standard deviation of the loss over the bands, divided by its mean."""
         mean = statistics.fmean(losses.values())
         deviation = math.sqrt(statistics.fmean((loss - mean) ** 2 for loss in losses.values()))
         return {"spread": deviation / mean if mean else 0.0}
 
 
 class CapRegression(OnCap):
-    """y = w . x, with w a unit vector of the cap."""
+    """Linear regression, y = w . x, where w is a unit vector of the cap."""
 
     pole_only: bool
 
@@ -70,17 +73,18 @@ class CapRegression(OnCap):
 
     @property
     def widest(self) -> float:
-        """The largest squared distance between two tasks of the cap, which the paper divides its losses by."""
+        """The largest squared distance between two tasks of the cap. The paper divides its losses by this."""
         return max(4 * math.sin(math.radians(min(self.phi, 90))) ** 2, 1e-300)
 
     @property
     def _label_variance(self) -> float:
-        """In the two bands at the poles. It is 1 with the paper's inputs, and `spectrum` changes it."""
+        """The labels' variance in the two bands at the poles. It is 1 unless `spectrum` changes the inputs."""
         first, *others = variances(self.spectrum, self.dim)
         off_pole = math.sin(math.radians(RegressionCondition().band_width)) ** 2 * (self.dim - 1) / (self.dim + 1)
         return max(first + off_pole * (statistics.fmean(others) - first), 1e-300)
 
     def scores(self, losses: dict[Any, float]) -> dict[str, float]:
+        """Adds the normalised losses in the band at the pole (`loss_id`) and the opposite band (`loss_ood`)."""
         near, far = (losses[delta] / self._label_variance for delta in (0.0, 175.0))
         return {"loss_id": near / self.widest, "loss_ood": far / 4, **super().scores(losses)}
 
@@ -91,9 +95,9 @@ class CapRegression(OnCap):
             "in_cap_bound": lambda: nearest_in_cap(problem.task, self.phi),
         }
 
-    def result_row(self, question: RegressionCondition, means: dict[str, float]) -> dict[str, Any]:
-        row = super().result_row(question, means)
-        if question.arc is not None and "mse_dmmse" in row:
+    def result_row(self, condition: RegressionCondition, means: dict[str, float]) -> dict[str, Any]:
+        row = super().result_row(condition, means)
+        if condition.arc is not None and "mse_dmmse" in row:
             row["excess_over_dmmse"] = (row["mse"] - row["mse_dmmse"]) / self.trained.widest
         return row
 
@@ -102,7 +106,10 @@ class CapRegression(OnCap):
 
 
 class CapClassification(OnCap):
-    """y = 1 where w . x + noise is positive. Trained by cross-entropy; its mse is that of the probability."""
+    """Binary classification, where y = 1 if w . x + noise is positive.
+
+    It trains with cross-entropy, and its `mse` is that of the predicted probability.
+    """
 
     linear = False
 
@@ -110,7 +117,7 @@ class CapClassification(OnCap):
         return (clean + noise > 0).float(), (clean > 0).float()
 
     def baselines(self, problem: Problem, seen: int, seed: int) -> dict[str, Callable[[], Tensor]]:
-        return {}  # a fitted line is no probability
+        return {}  # the linear baselines do not predict probabilities
 
     def guesses(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(-1)[..., 1]
@@ -127,15 +134,15 @@ class CapClassification(OnCap):
 
 
 class CapNetwork(OnCap):
-    """y = w2 . relu(W1 x), with (W1, w2) on one sphere, or each on its own."""
+    """Nonlinear regression, y = w2 . relu(W1 x). W1 and w2 lie together on one sphere, or each on its own."""
 
     spheres: int
 
     linear = False
 
-    def draw_task(self, rng: Random, question: RegressionCondition) -> Tensor:
+    def draw_task(self, rng: Random, condition: RegressionCondition) -> Tensor:
         sizes = [self.dim**2 + self.dim] if self.spheres == 1 else [self.dim**2, self.dim]
-        return torch.cat([rng.band(size, *self.band(question)) for size in sizes], dim=1)
+        return torch.cat([rng.band(size, *self.band(condition)) for size in sizes], dim=1)
 
     def label(self, task: Tensor, x: Tensor) -> Tensor:
         first, second = task[:, : -self.dim].unflatten(1, (self.dim, self.dim)), task[:, None, -self.dim :]
@@ -143,10 +150,10 @@ class CapNetwork(OnCap):
 
 
 class CapInputs(OnCap):
-    """y = w . x, with w anywhere on the sphere and the inputs on the cap."""
+    """Linear regression, y = w . x, where w is anywhere on the sphere and the inputs are on the cap."""
 
-    def draw_task(self, rng: Random, question: RegressionCondition) -> Tensor:
+    def draw_task(self, rng: Random, condition: RegressionCondition) -> Tensor:
         return rng.band(self.dim, 0.0, 180.0)
 
-    def draw_inputs(self, rng: Random, question: RegressionCondition) -> Tensor:
-        return rng.band(self.dim, *self.band(question), self.examples)
+    def draw_inputs(self, rng: Random, condition: RegressionCondition) -> Tensor:
+        return rng.band(self.dim, *self.band(condition), self.examples)

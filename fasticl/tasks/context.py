@@ -1,4 +1,7 @@
-"""Each prompt's loss beside that of the best constant prediction, and with little context and with much."""
+"""The per-prompt losses from which the convergence flags are computed.
+
+They compare a model with the best constant prediction, and its loss early in a prompt with its loss late in it.
+"""
 
 from typing import Any
 
@@ -14,11 +17,13 @@ Losses = NDArray[Any]
 
 
 def against_constant(outputs: Tensor, targets: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
-    """For outputs [..., count, reads, outputs]: each prompt's share of the `model`'s loss and of the best `constant`
-    prediction's, and whether the model `is_right` about all its classes.
+    """Compares outputs [..., count, reads, outputs] with the best constant prediction, prompt by prompt.
 
-    The best constant is the targets' mean, or the classes' frequencies. If all targets are one value, it would be
-    perfect, so an output of zero takes its place.
+    Returns each prompt's contribution to the loss of the `model` and of the `constant`, and whether the model
+    `is_right` about all of the prompt's classes.
+
+    The best constant is the targets' mean, or the class frequencies. If all targets are equal, that constant would be
+    perfect, so an output of zero is used instead.
     """
     losses = position_losses(outputs, targets)
     weights = torch.ones_like(losses) if mask is None else mask
@@ -36,14 +41,17 @@ def against_constant(outputs: Tensor, targets: Tensor, mask: Tensor | None = Non
         for each in (losses, best, position_losses(torch.zeros_like(outputs), targets))
     )
     fallback = zero.where(zero.sum(-1, keepdim=True) > 0, 1)
-    values, is_unasked = targets.reshape(*losses.shape, -1).float(), weights[..., None] == 0
-    highest = values.masked_fill(is_unasked, -torch.inf).amax((-3, -2))
-    is_trivial = ((values == highest[..., None, None, :]) | is_unasked).flatten(-3).all(-1, keepdim=True)
+    values, is_masked = targets.reshape(*losses.shape, -1).float(), weights[..., None] == 0
+    highest = values.masked_fill(is_masked, -torch.inf).amax((-3, -2))
+    is_trivial = ((values == highest[..., None, None, :]) | is_masked).flatten(-3).all(-1, keepdim=True)
     return {"model": model, "constant": fallback.where(is_trivial, best), "is_right": is_right.all(-1)}
 
 
 def quarters(losses: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
-    """Of losses [..., reads]: the number of positions that count, and the means over their first and last quarter."""
+    """Averages losses [..., reads] over the first (`early`) and last (`late`) quarter of the weighted positions.
+
+    It also returns the number of those `positions`.
+    """
     counts = torch.ones_like(losses, dtype=torch.bool) if mask is None else mask > 0
     rank, total = counts.cumsum(-1), counts.sum(-1, keepdim=True)
     quarter = (total // 4).clamp(min=1)
@@ -54,27 +62,35 @@ def quarters(losses: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
 
 
 def measure_context(prompts: Prompts, outputs: Tensor, baselines: list[Tensor]) -> dict[str, Tensor]:
-    """All that the convergence flags need of any task's prompts. Each has the prompts as its first axis."""
+    """Measures all that the convergence flags need. The first axis of each result is the prompt."""
 
-    def of(predicted: Tensor) -> dict[str, Tensor]:
+    def quarters_of(predicted: Tensor) -> dict[str, Tensor]:
         return quarters(position_losses(predicted.float().view_as(outputs), prompts.targets), prompts.mask)
 
-    found = of(outputs) | against_constant(outputs, prompts.targets, prompts.mask)
+    measured = quarters_of(outputs) | against_constant(outputs, prompts.targets, prompts.mask)
     if baselines:
-        found["baselines"] = torch.stack([torch.stack([own["early"], own["late"]], 1) for own in map(of, baselines)], 1)
-    return found
+        measured["baselines"] = torch.stack(
+            [torch.stack([each["early"], each["late"]], 1) for each in map(quarters_of, baselines)], 1
+        )
+    return measured
 
 
 def early_and_late(measured: dict[str, Losses]) -> tuple[Losses, Losses]:
-    """For one model. Both are less what the best baseline that learns from context still loses."""
+    """Returns one model's per-prompt losses with little context and with much.
+
+    Of the baselines whose loss falls along the prompt by over three standard errors, the lowest late loss is subtracted
+    from both.
+    """
     early, late = measured["early"], measured["late"]
-    if "positions" not in measured:
+    if "positions" not in measured:  # the task defined the two losses itself
         return early, late
-    if not (usable := measured["positions"] > 1).any():  # one position has no earlier one
+    if not (usable := measured["positions"] > 1).any():  # with one position, compare with the constant instead
         return measured["constant"], measured["model"]
     floors = []
-    for own_early, own_late in np.moveaxis(measured["baselines"][usable], 0, 2) if "baselines" in measured else ():
-        fall, error = mean_and_error(own_early - own_late)
-        floors += [float(own_late.mean())] if fall > 3 * error else []
+    for baseline_early, baseline_late in (
+        np.moveaxis(measured["baselines"][usable], 0, 2) if "baselines" in measured else ()
+    ):
+        fall, error = mean_and_error(baseline_early - baseline_late)
+        floors += [float(baseline_late.mean())] if fall > 3 * error else []
     floor = min(floors, default=0.0)
     return early[usable] - floor, late[usable] - floor

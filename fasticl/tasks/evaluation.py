@@ -1,4 +1,4 @@
-"""The one loop by which every model is tested. A test is a task, and a question is a task with settings replaced."""
+"""The loop that evaluates models on a task's evaluation conditions, and the records that it passes around."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,7 +17,10 @@ from fasticl_kernels.philox import Stream
 
 @dataclass(frozen=True)
 class Chunk:
-    """Some of a test's prompts. Their random numbers are the same for every test, and for every cell of one seed."""
+    """A range of test prompts: `prompts` of them, starting at index `first`.
+
+    Their random numbers are the same in every evaluation condition, and for every cell with the same seed.
+    """
 
     source: type[Random]
     seed: int
@@ -30,20 +33,21 @@ class Chunk:
 
 
 class Predictor(NamedTuple):
-    """What a test needs of one trained model."""
+    """A trained model, with the seed and the number of the prompts to evaluate it on."""
 
-    predict: Callable[[Tensor], Tensor]  # packed inputs to [count, reads, outputs]
+    predict: Callable[[Tensor], Tensor]  # maps packed inputs to [count, reads, outputs]
     seed: int
     prompts: int
     source: type[Random]
     device: torch.device
-    joins_evaluations: bool = True  # whether several tests' prompts may share a batch
+    joins_evaluations: bool = True  # whether several conditions' prompts may share a batch
 
     def whole(self) -> Chunk:
+        """Returns all the prompts as one chunk."""
         return Chunk(self.source, self.seed, 0, self.prompts, self.device)
 
     def random(self) -> Random:
-        """For all of its prompts at once."""
+        """Returns a generator for all the prompts at once."""
         return self.whole().random()
 
     def chunks(self, size: int) -> Iterator[Chunk]:
@@ -52,50 +56,55 @@ class Predictor(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """A forward pass, opened up."""
+    """The outputs and intermediate values of one forward pass."""
 
     output: Tensor  # [B, T, outputs]
     hidden: list[Tensor]  # [B, T, width]: the embedding, then each block's output
-    attention: list[Tensor]  # [B, heads, T, T] for each block that attends
+    attention: list[Tensor]  # [B, heads, T, T] for each attention layer
 
 
 class EvaluationBatch(NamedTuple):
-    """One chunk of one test."""
+    """One chunk of one condition's prompts, with the function that measures a model's outputs on them."""
 
-    inputs: Tensor  # packed
+    inputs: Tensor  # as `Prompts.packed` gives them
     mask: Tensor | None
-    measure: Callable[[Tensor], dict[str, Tensor]]  # from outputs to metrics, each [count, reads] or [count]
+    measure: Callable[[Tensor], dict[str, Tensor]]  # maps outputs to metrics, each [count, reads] or [count]
 
 
 def run_evaluations(
     draws: Mapping[Any, Callable[[Chunk], EvaluationBatch]],
     layout: Layout,
-    probe: Predictor,
+    predictor: Predictor,
     test_on: str,
     stacked: bool = False,
 ) -> list[dict[Any, Totals]]:
-    """For each model: one, unless the tensors of the trials and the probe are `stacked`, with a model axis first.
+    """Evaluates every condition in `draws`, and returns each model's totals by condition.
 
-    Small tests go through the models together, and tests that share their inputs go through them once.
+    There is one model, unless `stacked` is true. Then the tensors of the batches and of the predictor have a leading
+    model axis. Small conditions share a forward pass, and consecutive conditions with the same input tensor reuse the
+    same outputs.
     """
-    tallies, axis = {key: MetricAccumulator(test_on) for key in draws}, int(stacked)
+    accumulators, axis = {key: MetricAccumulator(test_on) for key in draws}, int(stacked)
     models = (...,) if stacked else (None,)
-    for chunk in probe.chunks(layout.test_chunk):
-        trials = ((tallies[key], draw(chunk)) for key, draw in draws.items())
-        sharing = (list(run) for _, run in itertools.groupby(trials, lambda pair: id(pair[1].inputs)))
-        while batch := list(
-            itertools.islice(sharing, layout.test_chunk // chunk.prompts if probe.joins_evaluations else 1)
+    for chunk in predictor.chunks(layout.test_chunk):
+        drawn = ((accumulators[key], draw(chunk)) for key, draw in draws.items())
+        by_inputs = (list(group) for _, group in itertools.groupby(drawn, lambda pair: id(pair[1].inputs)))
+        while groups := list(
+            itertools.islice(by_inputs, layout.test_chunk // chunk.prompts if predictor.joins_evaluations else 1)
         ):
-            inputs = torch.cat([run[0][1].inputs for run in batch], axis)
-            for run, outputs in zip(batch, probe.predict(inputs).split(chunk.prompts, axis)):
-                for tally, trial in run:
-                    metrics = {name: values[models] for name, values in trial.measure(outputs).items()}
-                    tally.add(metrics, None if trial.mask is None else trial.mask[models])
-    return [dict(zip(tallies, own)) for own in zip(*(tally.totals() for tally in tallies.values()))]
+            inputs = torch.cat([group[0][1].inputs for group in groups], axis)
+            for group, outputs in zip(groups, predictor.predict(inputs).split(chunk.prompts, axis)):
+                for accumulator, evaluation in group:
+                    metrics = {name: values[models] for name, values in evaluation.measure(outputs).items()}
+                    accumulator.add(metrics, None if evaluation.mask is None else evaluation.mask[models])
+    return [
+        dict(zip(accumulators, model_totals))
+        for model_totals in zip(*(accumulator.totals() for accumulator in accumulators.values()))
+    ]
 
 
 def placeholder_predictor(layout: Layout, prompts: int) -> Predictor:
-    """A model with no weights, for trying a task's tests. Every output is the mean of its prompt's inputs."""
+    """Returns a model without weights, for a dry run of an evaluation. Each output is its prompt's mean input."""
 
     def predict(inputs: Tensor) -> Tensor:
         return inputs.flatten(1).float().mean(1)[:, None, None].repeat(1, len(layout.reads), layout.outputs)
@@ -104,7 +113,7 @@ def placeholder_predictor(layout: Layout, prompts: int) -> Predictor:
 
 
 def stack_rows(rows: Iterable[dict[str, Any]]) -> Columns:
-    """The table of rows that all have the same columns."""
+    """Converts rows that all have the same keys into a table of columns."""
     columns: Columns = {}
     for row in rows:
         for name, value in row.items():

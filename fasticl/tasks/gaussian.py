@@ -1,4 +1,4 @@
-"""The two settings that the field starts from: Garg et al. 2022 and Raventós et al. 2023."""
+"""The regression tasks with Gaussian weights, from Garg et al. 2022 and Raventós et al. 2023."""
 
 import math
 from typing import Any
@@ -15,14 +15,14 @@ from fasticl.tasks.regression_conditions import RegressionCondition
 
 
 class Raventos(Regression):
-    """y = w . x + noise, with w from a pool of standard normal vectors."""
+    """Linear regression, y = w . x + noise, where w comes from a pool of standard normal vectors."""
 
     separate_y: bool
 
     axes = ("n",)
     table_form = TableForm("tasks", "mse", criteria=(("gap", 0.5),))
 
-    def draw_task(self, rng: Random, question: RegressionCondition) -> Tensor:
+    def draw_task(self, rng: Random, condition: RegressionCondition) -> Tensor:
         return rng.normal(self.dim)
 
     def layout(self) -> Layout:
@@ -32,7 +32,7 @@ class Raventos(Regression):
         return [RegressionCondition(tasks="pool"), RegressionCondition(tasks="fresh")]
 
     def scores(self, losses: dict[Any, float]) -> dict[str, float]:
-        """The share of the loss on fresh tasks that the pool's tasks are spared. Memorising makes it large."""
+        """Returns `gap`, which is 1 - (loss on the pool) / (loss on fresh tasks). Memorising makes it large."""
         return {"gap": 1 - losses["pool"] / losses["fresh"] if losses["fresh"] else 0.0}
 
 
@@ -63,18 +63,21 @@ class Garg(Raventos):
         return self.function in ("linear", "sparse")
 
     def _stage(self, rng: Random) -> tuple[Tensor, Tensor]:
-        """The dimensions and examples in use, each [count, 1]."""
+        """Returns the numbers of dimensions and of examples that the curriculum uses for each prompt, as [count, 1]."""
         dims, examples = math.ceil(self.dim / 4), math.ceil(self.examples / 4)
         stages = self.dim - dims
-        rising = self.curriculum and rng.training
-        stage = (rng.step // self.curriculum).clamp(max=stages) if rising else torch.full_like(rng.step, stages)
+        follows_curriculum = self.curriculum and rng.training
+        stage = (
+            (rng.step // self.curriculum).clamp(max=stages) if follows_curriculum else torch.full_like(rng.step, stages)
+        )
         return dims + stage[:, None], examples + (self.examples - examples) * stage[:, None] // stages
 
-    def draw_task(self, rng: Random, question: RegressionCondition) -> Tensor:
+    def draw_task(self, rng: Random, condition: RegressionCondition) -> Tensor:
         if self.function == "relu":
             first = rng.normal(self.task_hidden * self.dim)
             return torch.cat([first, rng.normal(self.task_hidden) * math.sqrt(2 / self.task_hidden)], dim=1)
-        if self.function == "tree":  # each inner node's coordinate is the largest of its scores; then the leaves
+        if self.function == "tree":
+            # Each inner node has `dim` numbers, whose argmax is the coordinate that it splits on. The leaves follow.
             return rng.normal((2**self.tree_depth - 1) * self.dim + 2**self.tree_depth)
         w = rng.normal(self.dim)
         if self.function == "sparse":
@@ -84,7 +87,7 @@ class Garg(Raventos):
             w = w * (keys.argsort(dim=1, stable=True).argsort(dim=1) < self.sparsity)
         return w
 
-    def draw_inputs(self, rng: Random, question: RegressionCondition) -> Tensor:
+    def draw_inputs(self, rng: Random, condition: RegressionCondition) -> Tensor:
         used = torch.arange(self.dim, device=rng.device) < self._stage(rng)[0]
         return rng.normal(self.examples, self.dim) * used[:, None]
 
@@ -102,7 +105,7 @@ class Garg(Raventos):
         return super().label(task, x)
 
     def sample(self, rng: Random) -> Prompts:
-        if self.joint_tokens:  # the one query stays at the end, so only the dimensions rise
+        if self.joint_tokens:  # the one query stays at the end, so the curriculum adds only dimensions
             return super().sample(rng)
         mask = torch.arange(self.examples, device=rng.device) < self._stage(rng)[1]
         return super().sample(rng)._replace(mask=mask)

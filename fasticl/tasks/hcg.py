@@ -31,11 +31,11 @@ from fasticl_kernels import hcg_tokens
 from fasticl_kernels.hcg_tokens import HcgTables
 
 PAPER_TRAIN_CLASSES = 12_358
-_TRAINED = "train-class"  # the test on training classes
+_TRAINED = "train-class"  # the name of the evaluation condition that uses training classes
 
 
 class TestSet(NamedTuple):
-    """The classes of one size in one of the four tests."""
+    """The classes of one size in one evaluation condition, whose name is `test`."""
 
     test: str
     size: int
@@ -43,7 +43,7 @@ class TestSet(NamedTuple):
 
 
 class Guidance(Task):
-    """A prompt lists a class of hypotheses, then examples from one of them, whose index is the answer."""
+    """A prompt lists a class of hypotheses, and then examples from one of them. The last target is its index."""
 
     inputs: int
     examples: int
@@ -62,14 +62,14 @@ class Guidance(Task):
     loss_on: str
     queries: int = 1
     prefix_weight: float = 1.0
-    evaluated_on: HcgTables | None = None  # as a test: what its prompts are drawn from
+    evaluated_on: HcgTables | None = None  # in an evaluation condition, the tables to draw its prompts from
 
     axes = ("model",)
     learns_in_context = True
     table_form = TableForm("test", "accuracy", by_step=True, criteria=(("id-class_error", 0.25),))
 
     def __post_init__(self) -> None:
-        largest, asked = self.train_sizes[-1], span_range(self.test_sizes)[-1]
+        largest, largest_tested = self.train_sizes[-1], span_range(self.test_sizes)[-1]
         if self.id_pool + self.ood_pool > 2**self.inputs:
             raise SettingsError(
                 f"Pools of {self.id_pool} and {self.ood_pool} need {self.id_pool + self.ood_pool} hypotheses, but "
@@ -81,18 +81,20 @@ class Guidance(Task):
                     f"A class of {largest} is larger than the {name.upper()} pool of {size}. "
                     f"Lower --class-size, or raise --{name}-pool."
                 )
-        if asked > max(self.id_pool, self.ood_pool):
+        if largest_tested > max(self.id_pool, self.ood_pool):
             raise SettingsError(
-                f"A test class of {asked} is larger than both pools ({self.id_pool} and {self.ood_pool}). "
+                f"A test class of {largest_tested} is larger than both pools ({self.id_pool} and {self.ood_pool}). "
                 "Lower --test-sizes."
             )
-        if self.rows and max(largest, asked) > self.rows:
-            raise SettingsError(f"A class of {max(largest, asked)} does not fit {self.rows} rows. Raise --rows.")
+        if self.rows and max(largest, largest_tested) > self.rows:
+            raise SettingsError(
+                f"A class of {max(largest, largest_tested)} does not fit {self.rows} rows. Raise --rows."
+            )
         if self.examples > 128:
             raise SettingsError(f"A prompt holds at most 128 examples, not {self.examples}. Lower --examples.")
         if self.loss_on == "index" and not self.prefix:
             raise SettingsError("Without the prefix the index cannot be known. Use --prefix on, or another --loss-on.")
-        left = sum(self._left(size) for size in self.train_sizes)
+        left = sum(self._trainable(size) for size in self.train_sizes)
         if left < self.train_classes < math.inf:
             total = sum(math.comb(self.id_pool, size) for size in self.train_sizes)
             raise SettingsError(
@@ -107,25 +109,28 @@ class Guidance(Task):
 
     @property
     def row_count(self) -> int:
+        """The number of rows in the prefix."""
         return self.rows or max(self.train_sizes[-1], span_range(self.test_sizes)[-1])
 
     def _held_out(self, size: int) -> int:
+        """Returns how many ID classes of this size are held out for evaluation."""
         total = math.comb(self.id_pool, size)
         return min(self.test_classes, max(int(total * self.test_share), min(total - 1, 1)))
 
-    def _left(self, size: int) -> int:
+    def _trainable(self, size: int) -> int:
+        """Returns how many ID classes of this size are available for training."""
         return math.comb(self.id_pool, size) - self._held_out(size)
 
     def train_counts(self) -> dict[int, int]:
-        """As even over the sizes as their numbers allow."""
+        """Returns the number of training classes of each size, as equal as the available classes allow."""
         wanted = PAPER_TRAIN_CLASSES if self.train_classes == math.inf else int(self.train_classes)
         counts: dict[int, int] = {}
-        for done, size in enumerate(sorted(self.train_sizes, key=self._left)):
-            counts[size] = min(self._left(size), (wanted - sum(counts.values())) // (len(self.train_sizes) - done))
+        for done, size in enumerate(sorted(self.train_sizes, key=self._trainable)):
+            counts[size] = min(self._trainable(size), (wanted - sum(counts.values())) // (len(self.train_sizes) - done))
         return counts
 
     def training_classes(self, seed: int) -> Integers:
-        """Of each size, the classes that follow the held-out ones in one random order."""
+        """Returns the training classes. For each size, they follow the held-out classes in one random order."""
         pool, _ = split_universe(seed, self.inputs, self.id_pool, self.ood_pool)
         parts = [
             distinct_classes(seed, 1, pool, size, self._held_out(size) + count)[self._held_out(size) :]
@@ -134,7 +139,7 @@ class Guidance(Task):
         return stack_classes(parts, self.row_count)
 
     def test_sets(self, seed: int) -> list[TestSet]:
-        """`-class` tests have the trained sizes, and `-size` tests the others."""
+        """Returns the held-out classes. The `-class` conditions have the trained sizes, and `-size` the others."""
         others = span_range(self.test_sizes) if self.test_sizes else range(1, self.row_count + 1)
         sets = []
         for purpose, (name, pool) in enumerate(
@@ -153,7 +158,10 @@ class Guidance(Task):
         return sets
 
     def tables(self, seed: int, classes: Integers, optimal: bool, disparity: float = 1.0) -> HcgTables:
-        """The sampler's tables for one model."""
+        """Builds the tables from which the sampler draws one model's prompts.
+
+        With `optimal`, the examples come from a smallest teaching set, and otherwise they are i.i.d.
+        """
         teaching = teaching_sets(seed, classes, self.inputs) if optimal else np.zeros_like(classes)
         longest = max(int(subset).bit_count() for subset in np.unique(teaching))
         if longest > self.examples:
@@ -170,7 +178,7 @@ class Guidance(Task):
     def check_seed(self, seed: int) -> None:
         if self.examples < min(self.inputs, self.row_count - 1):  # only then can a teaching set be too long
             training_tables(self, seed)
-            _tests(self, seed)
+            _evaluation_sets(self, seed)
 
     def layout(self) -> Layout:
         tokens = hcg_tokens.prompt_length(self.inputs, self.row_count, self.examples, self.prefix) - 1
@@ -178,7 +186,7 @@ class Guidance(Task):
         return Layout(tokens, range(tokens), vocabulary, True, vocabulary, True)
 
     def prompts(self, rng: Random, tables: HcgTables) -> Prompts:
-        """The prompts that `rng` stands for, from any tables."""
+        """Draws prompts from the given tables, which may be for training or for an evaluation condition."""
         on_device = HcgTables(*(table.to(rng.device) for table in tables))
         whole = hcg_tokens.full_prompts(
             lambda count: rng.words(count)[None],
@@ -192,27 +200,29 @@ class Guidance(Task):
 
     def from_tokens(self, tokens: Tensor, targets: Tensor) -> Prompts:
         mask, vocabulary = self.mask(tokens.device).expand(len(tokens), -1), self.layout().features
-        return Prompts(tokens, targets, mask=mask, vocabulary=vocabulary, prefix=self._shared, queries=self.queries)
+        return Prompts(
+            tokens, targets, mask=mask, vocabulary=vocabulary, prefix=self._prefix_length, queries=self.queries
+        )
 
     @property
-    def _shared(self) -> int:
-        """The tokens whose targets the prefix decides: all before the pad that leads to the first example."""
+    def _prefix_length(self) -> int:
+        """The number of tokens whose targets depend only on the prefix: all before the pad that starts the examples."""
         return self.layout().tokens - 3 * self.examples - 1
 
     def mask(self, device: torch.device) -> Tensor:
-        """[tokens]: the same for every prompt."""
+        """Returns each position's weight in the loss, as [tokens]. It is the same for every prompt."""
         masks = hcg_tokens.loss_masks(self.layout().tokens + 1, self.examples, self.prefix, device)
         mask = masks[hcg_tokens.LOSS_MASKS.index(self.loss_on)]
-        return torch.cat([self.prefix_weight * mask[: self._shared], mask[self._shared :]])
+        return torch.cat([self.prefix_weight * mask[: self._prefix_length], mask[self._prefix_length :]])
 
     def sample(self, rng: Random) -> Prompts:
         return self.prompts(rng, training_tables(self, rng.seed))
 
     def plan_conditions(self, seed: int) -> dict[Any, Task]:
-        """Each set of classes is tested twice: from teaching sets, and from uniform i.i.d. examples."""
+        """Evaluates each set of classes twice: with teaching sets, and with uniform i.i.d. examples."""
         return {
             (index, taught): self.replace(evaluated_on=test.taught if taught else test.independent)
-            for index, test in enumerate(_tests(self, seed))
+            for index, test in enumerate(_evaluation_sets(self, seed))
             for taught in (True, False)
         }
 
@@ -223,7 +233,7 @@ class Guidance(Task):
 
     def tabulate_conditions(self, totals: dict[Any, Totals], seed: int) -> EvaluationResults:
         sizes, labels = [], []
-        for index, test in enumerate(_tests(self, seed)):
+        for index, test in enumerate(_evaluation_sets(self, seed)):
             taught, independent = totals[index, True], totals[index, False]
             sizes.append(
                 {
@@ -240,30 +250,35 @@ class Guidance(Task):
                 labels.append({"test": test.name, "position": position, "accuracy": row["accuracy"], "bayes": bayes})
 
         tables: Tables = {}
-        for name, rows in {"sizes": sizes, "labels": _over_sizes(labels, "test", "position")}.items():
+        for name, rows in {"sizes": sizes, "labels": _mean_over_sizes(labels, "test", "position")}.items():
             tables[name] = stack_rows([row for row in rows if row["test"] != _TRAINED])
             tables[f"train-{name}"] = stack_rows([row for row in rows if row["test"] == _TRAINED])
-        results = stack_rows([row for row in _over_sizes(sizes, "test") if row["test"] != _TRAINED])
+        results = stack_rows([row for row in _mean_over_sizes(sizes, "test") if row["test"] != _TRAINED])
         return EvaluationResults({"results": results, **tables}, {})
 
     @property
     def learns_index(self) -> bool:
+        """Whether the final index can be known and is in the loss."""
         return self.prefix and self.loss_on != "unindexed"
 
     @property
     def blind_loss(self) -> float:
-        """Of a guess at the index."""
+        """The loss of a uniform guess at the index, averaged over the training classes."""
         counts = self.train_counts()
         return statistics.fmean([math.log(size) for size in counts], counts.values())
 
     def measure_context(self, targets: Tensor, blind_loss: Tensor | float, outputs: Tensor) -> dict[str, Tensor]:
-        """Of the index: a blind guess's loss, and the model's. Where no index is learned, of the labels."""
+        """Measures what the convergence flags need.
+
+        If the index is learned, the early loss is that of a uniform guess, and the late loss is the model's on the
+        index. Otherwise, both are measured on the labels.
+        """
         reads = slice(-1, None) if self.learns_index else slice(-3 * self.examples, None, 3)
         outputs, targets = outputs[..., reads, :], targets[..., reads]
-        found = context.against_constant(outputs, targets)
+        measured = context.against_constant(outputs, targets)
         if self.learns_index:
-            return found | {"early": torch.zeros_like(found["model"]) + blind_loss, "late": found["model"]}
-        return found | context.quarters(position_losses(outputs, targets))
+            return measured | {"early": torch.zeros_like(measured["model"]) + blind_loss, "late": measured["model"]}
+        return measured | context.quarters(position_losses(outputs, targets))
 
     def draw_convergence_batch(self, chunk: Chunk) -> EvaluationBatch:
         prompts = self.draw(chunk.random())
@@ -287,38 +302,39 @@ def training_tables(task: Guidance, seed: int) -> HcgTables:
     return task.tables(seed, task.training_classes(seed), task.sampling == "opt-t", task.disparity)
 
 
-class _Test(NamedTuple):
-    """A set of classes, with the sampler's tables and the Bayes-optimal accuracies from i.i.d. examples."""
+class _EvaluationSet(NamedTuple):
+    """A set of classes to evaluate, with its sampler tables and its Bayes-optimal accuracies from i.i.d. examples."""
 
     name: str
     size: int
-    taught: HcgTables
-    independent: HcgTables
-    iid_bayes: float
-    label_bayes: list[float]
+    taught: HcgTables  # with examples from teaching sets
+    independent: HcgTables  # with i.i.d. examples
+    iid_bayes: float  # of the index
+    label_bayes: list[float]  # of the label at each position
 
 
 def _trained_sets(task: Guidance, seed: int) -> list[TestSet]:
-    """Of each size, as many training classes as a test may have. Any whose teaching sets do not fit are left out."""
+    """Returns up to `test_classes` training classes of each size, among those whose teaching sets fit a prompt."""
     classes = task.training_classes(seed)
     longest = [max(int(subset).bit_count() for subset in row) for row in teaching_sets(seed, classes, task.inputs)]
     classes = classes[np.array(longest) <= task.examples]
     by_size = {size: classes[(classes >= 0).sum(1) == size][: task.test_classes] for size in task.train_sizes}
-    return [TestSet(_TRAINED, size, own) for size, own in by_size.items() if len(own)]
+    return [TestSet(_TRAINED, size, sized) for size, sized in by_size.items() if len(sized)]
 
 
 @lru_cache(maxsize=256)
-def _tests(task: Guidance, seed: int) -> list[_Test]:
-    tests = []
+def _evaluation_sets(task: Guidance, seed: int) -> list[_EvaluationSet]:
+    """Returns every set of classes that a cell with this seed is evaluated on."""
+    sets = []
     for name, size, classes in [*task.test_sets(seed), *_trained_sets(task, seed)]:
         taught, independent = (task.tables(seed, classes, optimal) for optimal in (True, False))
         bayes = bayes_accuracy(classes, task.inputs, task.examples, task.prefix)
-        tests.append(_Test(name, size, taught, independent, *bayes))
-    return tests
+        sets.append(_EvaluationSet(name, size, taught, independent, *bayes))
+    return sets
 
 
-def _over_sizes(rows: list[dict[str, Any]], *keys: str) -> list[dict[str, Any]]:
-    """The mean accuracy and Bayes-optimal accuracy of the rows that agree in `keys`."""
+def _mean_over_sizes(rows: list[dict[str, Any]], *keys: str) -> list[dict[str, Any]]:
+    """Averages `accuracy` and `bayes` over the rows that agree in `keys`."""
     groups = defaultdict(list)
     for row in rows:
         groups[tuple(row[key] for key in keys)].append(row)

@@ -1,4 +1,4 @@
-"""Heads of attention: their names, and the scores that say what each one does."""
+"""The names of attention heads, and the scores of `fasticl eval --probe heads`."""
 
 import math
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from fasticl.tasks.prompts import Prompts
 
 
 class Head(NamedTuple):
-    layer: int  # among the maps of attention, in the order in which a forward pass makes them
+    layer: int  # counts attention maps, in the order in which a forward pass computes them
     index: int  # type: ignore[assignment]
 
     def __str__(self) -> str:
@@ -18,21 +18,26 @@ class Head(NamedTuple):
 
 
 def _followers(inputs: Tensor) -> Tensor:
-    """[count, tokens, tokens]: for each token, the places of what followed it earlier in the prompt.
+    """Marks, for each token, the positions that follow its earlier occurrences, as [count, tokens, tokens].
 
-    A vector may never come twice. So it has the token that followed the nearest earlier one, wherever that stands.
+    A continuous token may never recur. For those, it takes the token that followed the nearest earlier vector, and
+    marks every position so far that holds that token.
     """
-    places = torch.arange(inputs.shape[1], device=inputs.device)
-    is_earlier, is_seen = places < places[:, None], places <= places[:, None]
+    positions = torch.arange(inputs.shape[1], device=inputs.device)
+    is_earlier, is_seen = positions < positions[:, None], positions <= positions[:, None]
     if not inputs.is_floating_point():
         return ((inputs[:, :, None] == inputs[:, None]) & is_earlier).roll(1, 2)
-    apart = torch.cdist(inputs, inputs, compute_mode="donot_use_mm_for_euclid_dist")
-    following = (apart.where(is_earlier, math.inf).argmin(2) + 1).clamp(max=len(places) - 1)
-    return (apart.gather(1, following[..., None].expand_as(apart)) == 0) & is_seen & is_earlier.any(1, keepdim=True)
+    distances = torch.cdist(inputs, inputs, compute_mode="donot_use_mm_for_euclid_dist")
+    following = (distances.where(is_earlier, math.inf).argmin(2) + 1).clamp(max=len(positions) - 1)
+    return (
+        (distances.gather(1, following[..., None].expand_as(distances)) == 0)
+        & is_seen
+        & is_earlier.any(1, keepdim=True)
+    )
 
 
 def _weights_of_reads(prompts: Prompts) -> Tensor:
-    """[count, tokens]: each token's weight in the loss."""
+    """Returns each token's weight in the loss, as [count, tokens]."""
     count, tokens = prompts.inputs.shape[:2]
     weights = torch.zeros(count, tokens, device=prompts.inputs.device)
     mask = weights.new_ones(prompts.targets.shape[:2]) if prompts.mask is None else prompts.mask
@@ -41,7 +46,10 @@ def _weights_of_reads(prompts: Prompts) -> Tensor:
 
 
 def head_scores(prompts: Prompts, maps: list[Tensor]) -> dict[str, list[Tensor]]:
-    """Each [count, heads] for each map [count, heads, tokens, tokens]. A map of another shape has only an entropy."""
+    """Returns each score as a list, with a tensor [count, heads] for each map [count, heads, tokens, tokens].
+
+    A map of another shape gets only an entropy, and NaN for the other scores.
+    """
     followers = _followers(prompts.inputs)
     weights = _weights_of_reads(prompts) * followers.any(2)
     wanted = followers * (weights / weights.sum(1, keepdim=True))[..., None]

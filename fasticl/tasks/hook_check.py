@@ -1,4 +1,4 @@
-"""Refuses a member of a user's task that seems meant for fasticl, which would never use it."""
+"""Refuses a member of a user-defined task that looks like a hook, but that fasticl would silently ignore."""
 
 import dataclasses
 import difflib
@@ -15,7 +15,7 @@ _HOOKS = ("tests", "test_on", "test_metrics", "test_baselines", "scores", "early
 
 
 def _unused_members(cls: Any) -> list[str]:
-    """The public members that are not settings or `Task`'s, and that neither a method nor its helpers name."""
+    """Lists the public members that are not settings or members of `Task`, and that the task's code never names."""
     used, functions = {field.name for field in dataclasses.fields(cls)}, user_methods(cls, static=True)
     for function in functions:  # grows as helpers are found
         used |= (names := set(names_in(function.__code__)))
@@ -26,6 +26,7 @@ def _unused_members(cls: Any) -> list[str]:
 
 
 def check_hooks(cls: Any) -> None:
+    """Raises UserCodeError for an invalid `test_on`, an unused custom loss, or a misspelt hook."""
     if cls.test_on not in ("last", "all"):
         raise UserCodeError(f"{cls.__name__}.test_on is {cls.test_on!r}. Set it to 'last' or 'all'.")
     missing = [hook for hook in _HOOKS if not any(hook in vars(base) for base in user_classes(cls))]
@@ -33,12 +34,12 @@ def check_hooks(cls: Any) -> None:
     for name in _unused_members(cls):
         if _LOSS.fullmatch(name):
             raise UserCodeError(
-                f"{method_location(cls, name)} would be ignored: a task cannot have its own loss yet. Training uses squared "
-                "error for float targets and cross-entropy for integer ones, weighted by the mask. Remove it, or "
-                "call it from test_metrics to report it."
+                f"{method_location(cls, name)} would be ignored: a task cannot have its own loss yet. Training uses "
+                "squared error for float targets and cross-entropy for integer ones, weighted by the mask. Remove it, "
+                "or call it from test_metrics to report it."
             )
         for near in difflib.get_close_matches(re.sub("^(get|compute|eval)_", "", name), spellings, 1, cutoff=0.85):
             raise UserCodeError(
-                f"{method_location(cls, name)} would be ignored. Rename it to {spellings[near]} if you meant that, and "
-                f"otherwise to _{name}."
+                f"{method_location(cls, name)} would be ignored. Rename it to {spellings[near]} if you meant that, "
+                f"and otherwise to _{name}."
             )

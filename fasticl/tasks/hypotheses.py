@@ -18,18 +18,22 @@ _LIST_UP_TO = 50_000  # with more classes than this, draw them and skip repeats
 
 
 def _keys(seed: int, purpose: int, page: int, rows: int, columns: int) -> Integers:
+    """Returns random integers [rows, columns] to sort by. Each `purpose` and `page` has independent ones."""
     index = torch.arange(rows, device="cpu")  # a task is sampled with the training device as the default
     return philox.words(seed, philox.Stream.POOL, purpose, index, index.new_tensor(page), columns).numpy()
 
 
 def split_universe(seed: int, inputs: int, id_size: int, ood_size: int) -> tuple[Integers, Integers]:
-    """The ID and OOD pools, from opposite ends of one shuffle: a larger ID pool leaves the OOD pool as it is."""
+    """Returns the ID and OOD pools. They are opposite ends of one shuffle, so neither depends on the other's size."""
     order = _keys(seed, 0, 0, 1, 2**inputs)[0].argsort(kind="stable")
     return np.sort(order[:id_size]), np.sort(order[len(order) - ood_size :])
 
 
 def distinct_classes(seed: int, purpose: int, pool: Integers, size: int, count: int) -> Integers:
-    """[count, size]: the start of one random order of all the pool's classes, whatever the count."""
+    """Returns the first `count` classes [count, size] in a random order of all the pool's classes of this size.
+
+    The order does not depend on `count`.
+    """
     total, purpose = math.comb(len(pool), size), 256 * purpose + size
     if total <= _LIST_UP_TO:
         every = np.array(list(itertools.combinations(range(len(pool)), size)))
@@ -44,18 +48,18 @@ def distinct_classes(seed: int, purpose: int, pool: Integers, size: int, count: 
 
 
 def stack_classes(parts: list[Integers], rows: int) -> Integers:
-    """One table from classes of several sizes."""
+    """Pads classes of several sizes to `rows` members, and concatenates them into one table."""
     return np.concatenate([np.pad(part, ((0, 0), (0, rows - part.shape[1])), constant_values=-1) for part in parts])
 
 
 def _subsets_by_size(seed: int, inputs: int) -> Iterator[int]:
-    """Smallest first, and in a random order within a size, so that no input is always preferred."""
+    """Yields every subset of the inputs, smallest first. Ties are in random order, so no input is favoured."""
     keys = _keys(seed, 1, 0, 1, 2**inputs)[0]
     return iter(sorted(range(2**inputs), key=lambda subset: (subset.bit_count(), keys[subset])))
 
 
 def teaching_sets(seed: int, classes: Integers, inputs: int) -> Integers:
-    """For each member, a smallest set of inputs on which it differs from every other member, as a bit mask."""
+    """Returns, for each member of each class, a smallest set of inputs that tells it from the others, as a bit mask."""
     found = np.zeros_like(classes)
     which, member = np.nonzero(classes >= 0)
     others = (classes[which] >= 0) & (np.arange(classes.shape[1]) != member[:, None])
@@ -70,7 +74,7 @@ def teaching_sets(seed: int, classes: Integers, inputs: int) -> Integers:
 
 
 def _chances_of_seeing(inputs: int, draws: int) -> NDArray[np.float64]:
-    """[draws + 1, 2^inputs]: the chance that k uniform draws show exactly each subset of the inputs."""
+    """Returns the probability that k uniform draws show exactly each subset of the inputs: [draws + 1, 2^inputs]."""
     subsets = np.arange(2**inputs)
     chances = np.zeros((draws + 1, 2**inputs))
     chances[0, 0] = 1
@@ -80,22 +84,22 @@ def _chances_of_seeing(inputs: int, draws: int) -> NDArray[np.float64]:
 
 
 def bayes_accuracy(classes: Integers, inputs: int, examples: int, prefix: bool = True) -> tuple[float, list[float]]:
-    """The best possible accuracy from uniform i.i.d. examples: of identification, and of the label at each position.
+    """Returns the Bayes-optimal accuracy from uniform i.i.d. examples, of the index and of each position's label.
 
-    Exact: it sums over every class, member and set of inputs seen. Without the prefix, the class is unknown but
-    its distribution is known.
+    The result is exact: it sums over every class, member and set of inputs seen. Without the prefix, the class is
+    unknown but its distribution is known.
     """
     which, member = np.nonzero(classes >= 0)
     hypothesis = classes[which, member]
     prior = 1 / (len(classes) * (classes >= 0).sum(axis=1)[which])
     labels = (hypothesis[:, None] >> np.arange(inputs)) & 1
     chances, known_class = _chances_of_seeing(inputs, examples), which << inputs if prefix else 0
-    named, labelled = np.zeros(2**inputs), np.zeros(2**inputs)
+    index_accuracy, label_accuracy = np.zeros(2**inputs), np.zeros(2**inputs)
     for seen in np.nonzero(chances.any(axis=0))[0]:
         # Members that agree on what was seen cannot be told apart; the best guess is their majority's.
         _, first, group = np.unique(known_class | hypothesis & seen, return_index=True, return_inverse=True)
         total = np.bincount(group, prior)
         ones = np.stack([np.bincount(group, prior * labels[:, x]) for x in range(inputs)])
-        named[seen], labelled[seen] = prior[first].sum(), np.maximum(ones, total - ones).sum() / inputs
-    identification = float(chances[-1] @ named) if prefix else 1 / classes.shape[1]
-    return identification, (chances[:-1] @ labelled).tolist()
+        index_accuracy[seen], label_accuracy[seen] = prior[first].sum(), np.maximum(ones, total - ones).sum() / inputs
+    identification = float(chances[-1] @ index_accuracy) if prefix else 1 / classes.shape[1]
+    return identification, (chances[:-1] @ label_accuracy).tolist()

@@ -11,11 +11,14 @@ from fasticl.tasks.prompts import Prompts
 from fasticl.tasks.random import Random
 from fasticl.tasks.scoring import distance
 
-_MAX_PROBABILITIES = 1 << 20  # in a pool that the baselines retrieve from
+_MAX_PROBABILITIES = 1 << 20  # the most transition probabilities in a pool that the retrieval baselines use
 
 
 class Markov(Task):
-    """A walk on one of n chains, each of whose rows is uniform on the simplex. At each token, say the next."""
+    """A prompt is a walk on one of n Markov chains, and the model predicts each next state.
+
+    Each row of a chain's transition matrix is uniform on the simplex.
+    """
 
     n: float
     states: int
@@ -32,15 +35,15 @@ class Markov(Task):
         return min(super()._largest_pool(), _MAX_PROBABILITIES // self.states**2)
 
     def _rows(self, rng: Random) -> Tensor:
-        """[count, states, states]: a chain's, each in proportion to its probabilities."""
+        """Draws unnormalised transition matrices, [count, states, states]."""
         return -rng.uniform(self.states, self.states).log()
 
     def sample(self, rng: Random) -> Prompts:
         rows = self._rows(rng.pool(self.n))
         edges = (rows.cumsum(-1) / rows.sum(-1, keepdim=True))[..., :-1]
         walk, prompt = [rng.integers(self.states)], torch.arange(rng.count)
-        for roll in rng.uniform(self.length).unbind(1):
-            walk.append((edges[prompt, walk[-1]] < roll[:, None]).sum(-1))
+        for uniform in rng.uniform(self.length).unbind(1):
+            walk.append((edges[prompt, walk[-1]] < uniform[:, None]).sum(-1))
         tokens = torch.stack(walk, dim=1)
         return Prompts(tokens[:, :-1], tokens[:, 1:], vocabulary=self.states)
 
@@ -48,9 +51,10 @@ class Markov(Task):
         return {"pool": self, "fresh": self.replace(n=math.inf)}
 
     def test_baselines(self, prompts: Prompts, pool: Random | None = None) -> dict[str, Tensor]:
-        """Park et al.'s four algorithms. Two count what the prompt shows, plus one, and two weigh the pool's chains.
+        """Computes the four algorithms of Park et al.
 
-        On a fresh chain nothing does better than the bigram, and on the pool's, than bigram retrieval.
+        The unigram and the bigram count what the prompt shows, with add-one smoothing. Their retrieval versions weight
+        the pool's chains by likelihood. The bigram is optimal on fresh chains, and bigram retrieval on the pool's.
         """
         tokens = prompts.inputs
         seen = torch.nn.functional.one_hot(tokens, self.states).float()
@@ -59,28 +63,35 @@ class Markov(Task):
         if pool is None:
             return counted
         rows = self._rows(pool)
-        return counted | _retrieving(tokens, rows / rows.sum(-1, keepdim=True))
+        return counted | _retrieval_baselines(tokens, rows / rows.sum(-1, keepdim=True))
 
     def test_metrics(self, prompts: Prompts, outputs: Tensor) -> dict[str, Tensor]:
-        """Kullback-Leibler, from the bigram's prediction: on fresh chains, the excess loss, free of noise."""
+        """Measures the KL divergence from the bigram. On fresh chains it is the excess loss, without sampling noise."""
         return {"divergence": distance(outputs, self.test_baselines(prompts)["bigram"], classes=True)}
 
 
 def _stationary(chains: Tensor) -> Tensor:
-    """[chains, states]. It solves p (I - T + 1) = 1, where the ones add the condition that p sums to 1."""
+    """Returns the stationary distributions [chains, states].
+
+    It solves p (I - T + 1) = 1, where the ones add the condition that p sums to 1.
+    """
     system = torch.eye(chains.shape[1], device=chains.device) - chains.double() + 1
     return torch.linalg.solve(system.mT, system.new_ones(*chains.shape[:2], 1))[..., 0].float()
 
 
-def _retrieving(tokens: Tensor, chains: Tensor) -> dict[str, Tensor]:
-    """Logits of the chains' mean prediction, each weighed by its likelihood of the states so far or of the steps."""
+def _retrieval_baselines(tokens: Tensor, chains: Tensor) -> dict[str, Tensor]:
+    """Returns the logits of the chains' posterior mean prediction.
+
+    Unigram retrieval weights a chain by its likelihood of the states so far, and bigram retrieval by that of the
+    transitions.
+    """
     of_states, of_steps = _stationary(chains).log().T, chains.log().permute(1, 2, 0)  # the chains are the last axis
     evidence = [of_states.new_zeros(len(tokens), len(chains))] * 2
-    guesses = []
-    for place, token in enumerate(tokens.unbind(1)):
-        step = of_steps[tokens[:, place - 1], token] if place else 0  # a walk starts anywhere, whatever its chain
+    predictions = []
+    for position, token in enumerate(tokens.unbind(1)):
+        step = of_steps[tokens[:, position - 1], token] if position else 0  # a walk starts anywhere, whatever its chain
         evidence = [evidence[0] + of_states[token], evidence[1] + step]
         mean_chains = (torch.stack(evidence, 1).softmax(-1) @ chains.flatten(1)).unflatten(2, chains.shape[1:])
-        guesses.append(mean_chains[torch.arange(len(tokens), device=tokens.device), :, token])
-    unigram, bigram = torch.stack(guesses, 1).log().unbind(2)
+        predictions.append(mean_chains[torch.arange(len(tokens), device=tokens.device), :, token])
+    unigram, bigram = torch.stack(predictions, 1).log().unbind(2)
     return {"unigram_retrieval": unigram, "bigram_retrieval": bigram}

@@ -1,4 +1,4 @@
-"""A batch of prompts: its form, its loss, and what can be wrong with one."""
+"""A batch of prompts, its shape (`Layout`), the training loss, and the checks on what a task's `sample` returns."""
 
 import math
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from fasticl.tasks.random import Random
 
-MAX_ONE_HOT = 256  # up to here a token is a row of zeros and a one, and past it an index
+MAX_ONE_HOT = 256  # a vocabulary up to this size is handled as one-hot vectors, and a larger one by indexing
 _FIXES_FOR_NEGATIVE = {
     "inputs": "Count tokens from 0",
     "targets": "To leave some out of the loss, give them a weight of 0, as in mask=targets >= 0",
@@ -17,15 +17,35 @@ _FIXES_FOR_NEGATIVE = {
 
 
 class Prompts(NamedTuple):
-    """A batch of prompts, and what the model should say at the positions that `read` picks.
+    """A batch of prompts with their targets, as `Task.sample` returns it.
 
-    inputs      float [count, tokens, features], or integer [count, tokens] below `vocabulary`
-    targets     float [count, reads] or [count, reads, outputs], for squared error;
-                or integer [count, reads] below `classes` (by default `vocabulary`), for cross-entropy
-    read        a slice; or integer [count, reads], where the positions differ between prompts
-    mask        [count, reads]: each position's weight, in the loss and in tests. A target of weight 0 may be anything
-    prefix      with `queries`: in training, each run of `queries` prompts has the same first `prefix` tokens, and the
-                same targets at them (see `rng.per_prefix`). A back end may then work those out once
+    In the shapes below, `count` is the number of prompts, and `reads` is the number of positions at which the model
+    makes a prediction.
+
+    Args:
+        inputs: Floats of shape [count, tokens, features], or integers of shape [count, tokens] that are below
+            `vocabulary`.
+        targets: For squared error, floats of shape [count, reads] or [count, reads, outputs]. For cross-entropy,
+            integers of shape [count, reads] that are below `classes`.
+        read: The positions at which the model predicts, which by default are all of them. It is a slice, or integers of
+            shape [count, reads] if the positions differ between prompts.
+        mask: The weight of each read position in the training loss and in evaluation, of shape [count, reads]. A target
+            with weight 0 may have any value. By default every weight is 1.
+        vocabulary: The number of symbols, which integer inputs require.
+        classes: The number of classes of integer targets. The default is `vocabulary`.
+        prefix: The number of leading tokens that each group of `queries` consecutive training prompts shares, together
+            with the targets at those tokens. A backend may then compute the prefix once for the group. See
+            `Random.per_prefix`.
+        queries: The number of consecutive training prompts that share a prefix.
+
+    Example:
+        Two prompts of three symbols each, whose target at the last position is the first symbol:
+
+        >>> import torch
+        >>> tokens = torch.tensor([[3, 1, 0], [2, 2, 1]])
+        >>> prompts = fasticl.Prompts(tokens, tokens[:, :1], read=slice(-1, None), vocabulary=4)
+        >>> prompts.targets.tolist()
+        [[3], [2]]
     """
 
     inputs: Tensor
@@ -39,7 +59,7 @@ class Prompts(NamedTuple):
 
     @property
     def packed(self) -> Tensor:
-        """The inputs as a back end takes them. Positions that differ between prompts follow as further tokens."""
+        """The inputs as a backend takes them. If `read` is a tensor, its positions are appended as extra tokens."""
         if isinstance(self.read, slice):
             return self.inputs
         positions = self.read.to(self.inputs.dtype)
@@ -49,28 +69,36 @@ class Prompts(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """The shape of a task, as a model sees it."""
+    """The shape of a task's prompts and outputs, which is all that a model needs to know about the task."""
 
     tokens: int
-    reads: range
-    features: int  # or the vocabulary
-    symbols: bool
-    outputs: int
-    classes: bool
-    picks: bool = False  # each prompt has its own positions to read, and `reads` only counts them
+    reads: range  # the positions at which the model predicts
+    features: int  # the size of a token, or of the vocabulary if `symbols`
+    symbols: bool  # whether the inputs are integers
+    outputs: int  # the size of a target, or the number of classes if `classes`
+    classes: bool  # whether the targets are integers
+    picks: bool = False  # whether each prompt has its own read positions, in which case `reads` only counts them
+
+    def describe(self) -> str:
+        """Describes the shape in words, for an error message."""
+        inputs = f"from a vocabulary of {self.features}" if self.symbols else f"of size {self.features}"
+        targets = f"in {self.outputs} classes" if self.classes else f"of size {self.outputs}"
+        start, step = self.reads.start, self.reads.step
+        where = "that differ between prompts" if self.picks else f"from {start} in steps of {step}"
+        return f"{self.tokens} tokens {inputs} ({len(self.reads)} targets {targets}, at positions {where})"
 
     @property
     def packed(self) -> tuple[int, range, int, bool, int, bool]:
-        """As the kernels see it."""
+        """The layout as the kernels take it, where the number of tokens includes any appended read positions."""
         return self.tokens + len(self.reads) if self.picks else self.tokens, *self[1:6]  # type: ignore[return-value]
 
     @property
     def io_shape(self) -> tuple[int, bool, int, bool]:
-        """Of a token and of an output, whatever the length."""
+        """The size and type of one token and of one output, which do not depend on the prompt's length."""
         return self.features, self.symbols, self.outputs, self.classes
 
     def unpack(self, packed: Tensor) -> tuple[Tensor, Tensor]:
-        """The inputs and the positions, if it `picks`."""
+        """Splits `Prompts.packed` into the inputs and the read positions. It applies only if `picks` is true."""
         positions = packed[:, self.tokens :]
         return packed[:, : self.tokens], positions if self.symbols else positions[..., 0].long()
 
@@ -80,16 +108,16 @@ class Layout(NamedTuple):
 
     @property
     def numbers(self) -> int:
-        """In one prompt and its outputs."""
+        """The number of scalars in one prompt and its outputs."""
         return self.tokens * (1 if self.symbols else self.features) + len(self.reads) * self.outputs
 
     @property
     def test_chunk(self) -> int:
-        """How many prompts a test makes at a time."""
+        """The number of prompts that an evaluation draws at a time."""
         return max(min((1 << 23) // self.numbers, 4096), 16)
 
     def random_inputs(self, count: int, generator: torch.Generator) -> Tensor:
-        """Packed, for trying a model out."""
+        """Returns random packed inputs of this layout, for a trial call of a model."""
         if self.symbols:
             inputs = torch.randint(self.features, (count, self.tokens), generator=generator)
         else:
@@ -99,7 +127,10 @@ class Layout(NamedTuple):
 
 
 def position_losses(outputs: Tensor, targets: Tensor) -> Tensor:
-    """[..., reads] from outputs [..., reads, outputs]: cross-entropy for integer targets, else squared error."""
+    """Returns the loss [..., reads] of outputs [..., reads, outputs].
+
+    The loss is the cross-entropy for integer targets, and otherwise the mean squared error.
+    """
     if targets.is_floating_point():
         return (outputs - targets.view_as(outputs)).square().mean(-1)
     if outputs.shape[-1] > MAX_ONE_HOT:
@@ -109,7 +140,7 @@ def position_losses(outputs: Tensor, targets: Tensor) -> Tensor:
 
 
 def mean_loss(outputs: Tensor, targets: Tensor, mask: Tensor | None) -> Tensor:
-    """What training lowers: the weighted mean over the prompts and the reads, which are the mask's last two axes."""
+    """Returns the training loss: the weighted mean over prompts and reads, which are the mask's last two axes."""
     losses = position_losses(outputs, targets)
     if mask is None:
         return losses.mean((-2, -1))
@@ -117,7 +148,7 @@ def mean_loss(outputs: Tensor, targets: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def zero_masked_targets(prompts: Prompts) -> Prompts:
-    """With 0 for each target of weight 0 that no model could give, such as the class -100 or NaN."""
+    """Replaces with 0 each target that has weight 0 and an invalid value, such as the class -100 or NaN."""
     targets, mask = prompts.targets, prompts.mask
     if mask is None:
         return prompts
@@ -126,9 +157,9 @@ def zero_masked_targets(prompts: Prompts) -> Prompts:
         if targets.is_floating_point()
         else targets.clamp(0, layout_of(prompts).outputs - 1) == targets
     )
-    is_asked = (mask != 0).to(targets.device)
+    has_weight = (mask != 0).to(targets.device)
     return prompts._replace(
-        targets=targets.where(is_valid | (is_asked[..., None] if targets.ndim > 2 else is_asked), 0)
+        targets=targets.where(is_valid | (has_weight[..., None] if targets.ndim > 2 else has_weight), 0)
     )
 
 
@@ -144,6 +175,10 @@ def layout_of(prompts: Prompts) -> Layout:
 
 
 def fault_in_shapes(prompts: Any, count: int) -> str | None:
+    """Describes the first wrong type or shape in what `sample` returned, or returns None if there is none.
+
+    Like the other `fault_in_` functions, it returns the rest of a sentence whose subject is the method.
+    """
     if not isinstance(prompts, Prompts):
         return f"must return fasticl.Prompts(inputs, targets), not {type(prompts).__name__}"
     inputs, targets, read, mask = prompts[:4]
@@ -158,7 +193,7 @@ def fault_in_shapes(prompts: Any, count: int) -> str | None:
         if read.dtype not in (torch.int32, torch.int64) or read.ndim != 2 or len(read) != count or not read.numel():
             return f"gave {read.dtype} positions of shape {list(read.shape)}: they must be integer [{count}, reads]"
     elif not isinstance(read, slice) or (read.step is not None and read.step < 1) or not range(inputs.shape[1])[read]:
-        return f"gave read={read}, which must be a rising slice that picks some of the {inputs.shape[1]} tokens"
+        return f"gave read={read}, but it must be a forward slice that picks some of the {inputs.shape[1]} tokens"
     layout = layout_of(prompts)
     wanted_shape = (count, len(layout.reads))
     if targets.shape[:2] != wanted_shape or targets.ndim > 3 - layout.classes or not targets.numel():
@@ -175,6 +210,7 @@ def fault_in_shapes(prompts: Any, count: int) -> str | None:
 
 
 def fault_in_sharing(prompts: Prompts, rng: Random) -> str | None:
+    """Describes how training prompts fail to share the prefix that they declare, or returns None if they do."""
     if prompts.queries == 1 or not rng.training:
         return None
     shared = {"tokens": prompts.inputs[:, : prompts.prefix]}
@@ -190,14 +226,14 @@ def fault_in_sharing(prompts: Prompts, rng: Random) -> str | None:
 
 
 def fault_in_values(prompts: Prompts) -> str | None:
-    """Under vmap, in those of any of its members."""
+    """Describes the first invalid value in the prompts, or returns None. Under vmap, it checks the whole batch."""
     layout = layout_of(prompts)
     prompts = tree_map_only(Tensor, torch.func.debug_unwrap, prompts)
     read = prompts.read
     if isinstance(read, Tensor) and (read.min() < 0 or read.max() >= layout.tokens):
         return f"gave positions from {int(read.min())} to {int(read.max())}, outside 0 to {layout.tokens - 1}"
     if prompts.mask is not None and not prompts.mask.float().sum().isfinite():
-        return "gave a mask that holds NaN or infinity. A prompt with nothing to answer needs weights of 0, not 0 / 0"
+        return "gave a mask that holds NaN or infinity. A prompt with no target needs weights of 0, not 0 / 0"
     if prompts.mask is not None and prompts.mask.min() < 0:
         return "gave a mask with negative weights"
     for name, tensor, limit, field in (

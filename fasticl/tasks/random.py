@@ -1,4 +1,8 @@
-"""The randomness that a task is given. It is a pure function of the seed, the step and the place in the batch."""
+"""The random numbers that a task draws its prompts from.
+
+They are counter-based: each is a pure function of the seed, the stream, the step, the prompt's index in the batch and
+the number of earlier calls.
+"""
 
 import copy
 import hashlib
@@ -13,24 +17,36 @@ from fasticl_kernels import philox
 from fasticl_kernels.philox import Stream
 from fasticl_kernels.sphere import band_points, band_table
 
-_DRAWS = philox.TASK_DRAW  # the room that each Random has in the counter's `draw`
-_FIRST_SHARED_DRAW = 0x7F00_0000  # past those of `pool`
+_DRAWS = philox.TASK_DRAW  # the number of values of the counter's `draw` field that each Random owns
+_FIRST_SHARED_DRAW = 0x7F00_0000  # `shared` numbers its draws from here, above all those of `pool`
 
 
-def _own_stream(*place: object) -> int:
-    """For draws that have no room in one of `Stream`'s: those of a pool within a pool, and those past `_DRAWS`."""
-    digest = hashlib.sha256(repr(place).encode()).digest()
+def _derived_stream(*key: object) -> int:
+    """Hashes a key into a stream, for draws that `Stream` has no room for: nested pools and calls past `_DRAWS`."""
+    digest = hashlib.sha256(repr(key).encode()).digest()
     return 1 << 30 | int.from_bytes(digest[:4], "little") >> 2
 
 
 class Random:
-    """Random numbers for `count` prompts at once: every result has that many rows.
+    """The random number generator that `Task.sample` receives. You do not construct one yourself.
 
-    A row depends only on its own prompt and on how many calls came before, so make the same calls each time.
-    `step` is each prompt's training step, for a curriculum; `training` is false in a test.
+    Every method draws for `count` prompts at once, and returns one row for each. A row depends only on the seed, the
+    prompt's step and index, whether it is for training, and the number of earlier calls. Therefore `sample` must make
+    the same calls in the same order every time.
+
+    Example:
+        A regression task that takes its weights from a pool of `n`, and draws new inputs for every prompt:
+
+        >>> class Linear(fasticl.Task):
+        ...     n: float = 4
+        ...
+        ...     def sample(self, rng):
+        ...         w = rng.pool(self.n).normal(1, 3)  # [count, 1, 3], with at most n different rows
+        ...         x = rng.normal(8, 3)  # [count, 8, 3]
+        ...         return fasticl.Prompts(x, (x * w).sum(-1))
     """
 
-    # A back end's subclass puts quicker sources of the same numbers here.
+    # A backend's subclass replaces these with faster sources of the same numbers.
     _words: Callable[..., Tensor] = staticmethod(philox.words)
     _normals: Callable[..., Tensor] = staticmethod(philox.normals)
 
@@ -48,57 +64,113 @@ class Random:
         self.training = self.shares_prefixes = stream == Stream.TRAIN
         self._steps, self._batch = steps, batch
         self._stream, self._first_draw, self._draws = int(stream), 0, 0
-        self._path: tuple[int, ...] = ()  # the calls that led here, which are what names a pool
+        self._path: tuple[int, ...] = ()  # the chain of `pool` calls that led here, which identifies a pool
         self._is_pool = False
         self._pools: list[tuple[Random, int]] = []  # each finite pool that `pool` has made from it, with its size
-        self._first = first  # the first prompt's place in the batch
-        self._rows: tuple[int, ...] = (self.count,)  # a result's leading axes
+        self._first = first  # the first prompt's index in the batch
+        self._rows: tuple[int, ...] = (self.count,)  # the leading axes of every result
 
     @cached_property
     def step(self) -> Tensor:
+        """Each prompt's training step, of shape [count]."""
         steps = torch.arange(self._steps.start, self._steps.stop, self._steps.step, device=self.device)
         return steps[:, None].expand(-1, self._batch).flatten()
 
     @cached_property
     def _index(self) -> Tensor:
+        """Each prompt's index in its batch, or in a pool each row's member."""
         return torch.arange(self._first, self._first + self._batch, device=self.device).repeat(len(self._steps))
 
     def _next(self, source: Callable[..., Tensor], shape: tuple[int, ...]) -> Tensor:
+        """Draws from `source` at the next value of the call counter."""
         stream, draw = self._stream, self._first_draw + self._draws
         if self._draws >= _DRAWS:
-            stream, draw = _own_stream("further", stream, self._first_draw), self._draws
+            stream, draw = _derived_stream("further", stream, self._first_draw), self._draws
         self._draws += 1
         values = source(self.seed, stream, draw, self._index, self.step, math.prod(shape))
         return values.reshape(*self._rows, *shape)
 
     def words(self, *shape: int) -> Tensor:
-        """[count, *shape], 32 random bits in each int64."""
+        """Draws random bits.
+
+        Args:
+            *shape: The shape of each prompt's result.
+
+        Returns:
+            An int64 tensor of shape `[count, *shape]`, with 32 random bits in each entry.
+        """
         return self._next(self._words, shape)
 
     def uniform(self, *shape: int) -> Tensor:
-        """[count, *shape], strictly between 0 and 1."""
+        """Draws numbers that are uniform between 0 and 1, and never equal to either.
+
+        Args:
+            *shape: The shape of each prompt's result.
+
+        Returns:
+            A float tensor of shape `[count, *shape]`.
+        """
         return philox.to_uniform(self.words(*shape))
 
     def normal(self, *shape: int) -> Tensor:
-        """[count, *shape], standard normal."""
+        """Draws standard normal numbers.
+
+        Args:
+            *shape: The shape of each prompt's result.
+
+        Returns:
+            A float tensor of shape `[count, *shape]`.
+        """
         return self._next(self._normals, shape)
 
     def integers(self, high: int, *shape: int) -> Tensor:
-        """[count, *shape], from 0 to high - 1."""
+        """Draws integers uniformly from 0 to `high - 1`.
+
+        Args:
+            high: The number of possible values, from 1 to 2^31.
+            *shape: The shape of each prompt's result.
+
+        Returns:
+            An integer tensor of shape `[count, *shape]`.
+
+        Raises:
+            ValueError: If `high` is out of range.
+        """
         if not 1 <= high <= 2**31:
             raise ValueError(f"high must be from 1 to 2^31, not {high}")
         return philox.to_integer(self.words(*shape), int(high))
 
     def band(self, dim: int, low_deg: float, high_deg: float, *shape: int) -> Tensor:
-        """[count, *shape, dim]: uniform unit vectors between two angles from the first axis. A cap starts at 0."""
+        """Draws unit vectors uniformly from the band of the sphere between two angles from the first axis.
+
+        Args:
+            dim: The dimension of the vectors.
+            low_deg: The smallest angle, in degrees. With 0, the band is a cap.
+            high_deg: The largest angle, in degrees, up to 180.
+            *shape: The shape of each prompt's array of vectors. Leave it out for one vector.
+
+        Returns:
+            A float tensor of shape `[count, *shape, dim]`.
+        """
         table = band_table(dim, low_deg, high_deg).to(self.device)
         points = band_points(table, self.uniform(*shape).flatten(), self.normal(*shape, dim - 1).reshape(-1, dim - 1))
         return points.view(*self._rows, *shape, dim)
 
     def per_prefix(self, values: Tensor, queries: int) -> Tensor:
-        """`values` [count, ...], where each run of `queries` prompts in a training batch has those of its first.
+        """Gives each group of consecutive training prompts the values of its first prompt.
 
-        In a test, and in a finite training set, every prompt keeps its own.
+        Use it on everything that determines a shared prefix, and declare the prefix with `Prompts(..., prefix=,
+        queries=)`.
+
+        Args:
+            values: A tensor with one row for each prompt.
+            queries: The number of prompts in a group. A group never spans two training batches.
+
+        Returns:
+            A tensor with the shape of `values`. In evaluation, and for a finite training set, it is `values` itself.
+
+        Raises:
+            ValueError: If `values` does not have one row for each prompt, or `queries` is below 1.
         """
         if queries < 1 or len(values) != len(self._steps) * self._batch:
             raise ValueError("per_prefix takes a tensor with a row for each prompt, and 1 or more queries")
@@ -106,18 +178,29 @@ class Random:
         return values[rows - rows % self._batch % queries] if self.shares_prefixes else values
 
     def pool(self, n: float, members: Tensor | None = None) -> "Random":
-        """A Random for drawing each prompt's task from a fixed pool of n; with `inf`, a fresh task each time.
+        """Assigns each prompt to a random member of a fixed pool, and returns a generator for those members.
 
-        The pool is the same at every step and in tests, and a smaller pool is the start of a larger one.
-        Each call is another pool, also on a Random that is itself a pool's. `members` names the tasks to draw, in place
-        of a random one for each prompt.
+        What you draw from the returned generator depends only on the seed and the member, so it is the same at every
+        step and in evaluation. A smaller pool is the start of a larger one. Each call makes a separate pool, and pools
+        can be nested.
+
+        Args:
+            n: The number of members. With `math.inf`, every prompt gets a new member.
+            members: An integer tensor with each prompt's member, to use instead of a random one. It is ignored if `n`
+                is infinite.
+
+        Returns:
+            A `Random` with one row for each prompt.
+
+        Raises:
+            ValueError: If `n` is finite and not between 1 and 2^31.
         """
         picked = self.integers(1 if n == math.inf else int(n))
         child: Random = copy.copy(self) if n == math.inf else self._at_members(picked if members is None else members)
         child._path, child._draws, child._is_pool = (*self._path, self._draws), 0, n != math.inf
         stream = int(Stream.POOL) if child._is_pool else self._stream
         if self._path or self._draws * _DRAWS >= _FIRST_SHARED_DRAW:
-            child._stream, child._first_draw = _own_stream(child._is_pool, stream, child._path), 0
+            child._stream, child._first_draw = _derived_stream(child._is_pool, stream, child._path), 0
         else:
             child._stream, child._first_draw = stream, self._draws * _DRAWS
         if child._is_pool:
@@ -125,17 +208,30 @@ class Random:
         return child
 
     def first_pool(self, most: int) -> "Random | None":
-        """With a row for each member of the first finite pool that was drawn from, unless that has over `most`."""
+        """Returns a generator with a row for each member of the first finite pool that `pool` has made.
+
+        Returns None if there is no such pool, or if it has more than `most` members.
+        """
         if not self._pools or self._pools[0][1] > most:
             return None
         pool, size = self._pools[0]
         return self.shared(torch.arange(size, device=self.device), pool)
 
     def shared(self, members: Tensor, pool: "int | Random" = 0) -> "Random":
-        """A Random for these members of a pool, with results [*members.shape, *shape]. A member is below 2^31.
+        """Returns a generator for any members of a pool, so that one prompt can use many of them.
 
-        Every call with the same `pool` sees the same members, so a prompt may use many of them, in many places.
-        `pool` is what `rng.pool(n)` returned, or a number from 0 to 255 for a further pool, apart from all of those.
+        A member gives the same numbers wherever it occurs, in every call with the same `pool`.
+
+        Args:
+            members: An integer tensor of any shape, with values below 2^31.
+            pool: The result of `rng.pool(n)`, to read that pool. Otherwise, a number from 0 to 255 that names a
+                separate pool, which is independent of those that `rng.pool` makes.
+
+        Returns:
+            A `Random` whose results have the shape `[*members.shape, *shape]`.
+
+        Raises:
+            ValueError: If `pool` is a number out of range, or a `Random` that is not a finite pool.
         """
         if isinstance(pool, Random):
             if not pool._is_pool:  # noqa: SLF001
@@ -149,6 +245,7 @@ class Random:
         return child
 
     def _at_members(self, members: Tensor) -> "Random":
+        """Returns a copy whose rows are these pool members, and whose numbers do not depend on the step."""
         child: Random = copy.copy(self)
         child._index, child._rows, child._draws = members.long().flatten(), tuple(members.shape), 0
         child.count, child.step = len(child._index), torch.zeros_like(child._index)

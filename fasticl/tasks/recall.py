@@ -14,7 +14,10 @@ _POWER = 0.01  # a query comes after a gap g with a weight of g^(_POWER - 1), as
 
 
 def _distinct(rng: Random, choices: int, count: int) -> Tensor:
-    """[prompts, count] different numbers below `choices`, in random order. By Floyd's way, choices are free."""
+    """Draws `count` different integers below `choices` for each prompt, in random order.
+
+    It uses Floyd's algorithm, whose cost does not depend on `choices`.
+    """
     chosen = rng.integers(choices - count + 1, 1)
     for highest in range(choices - count + 1, choices):
         drawn = rng.integers(highest + 1, 1)
@@ -23,9 +26,9 @@ def _distinct(rng: Random, choices: int, count: int) -> Tensor:
 
 
 class Recall(Task):
-    """Keys and their values, then each key again somewhere among blanks. Where a key comes again, say its value.
+    """A prompt lists keys with their values, and then repeats each key among blanks. The target is its value.
 
-    Token 0 is the blank. Keys are from the lower half of the vocabulary, and values from the upper.
+    Token 0 is the blank. Keys come from the lower half of the vocabulary, and values from the upper half.
     """
 
     vocab: int
@@ -47,10 +50,11 @@ class Recall(Task):
     def sample(self, rng: Random) -> Prompts:
         half, slots = self.vocab // 2, self.length // 2 - self.pairs
         keys, values = 1 + _distinct(rng, half - 1, self.pairs), half + _distinct(rng, self.vocab - half, self.pairs)
-        waits = -rng.uniform(slots).log() * torch.arange(1, slots + 1) ** (1 - _POWER)  # a race, which the near win
+        # Taking the shortest exponential waits samples slots without replacement, and favours the early slots.
+        waits = -rng.uniform(slots).log() * torch.arange(1, slots + 1) ** (1 - _POWER)
         positions = 2 * self.pairs + 2 * waits.argsort(dim=1, stable=True)[:, : self.pairs].sort().values
-        asked = rng.uniform(self.pairs).argsort(dim=1, stable=True)
+        order = rng.uniform(self.pairs).argsort(dim=1, stable=True)
         listed = torch.stack([keys, values], dim=2).flatten(1)
         tokens = torch.nn.functional.pad(listed, (0, self.length - 2 * self.pairs))
-        tokens = tokens.scatter(1, positions, keys.gather(1, asked))
-        return Prompts(tokens, values.gather(1, asked), read=positions, vocabulary=self.vocab)
+        tokens = tokens.scatter(1, positions, keys.gather(1, order))
+        return Prompts(tokens, values.gather(1, order), read=positions, vocabulary=self.vocab)

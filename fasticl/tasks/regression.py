@@ -1,4 +1,7 @@
-"""What the tasks share whose prompts are pairs (x, f(x) + noise)."""
+"""The base class of the regression tasks, whose prompts are examples (x, f(x) + noise).
+
+As in the papers, the function f of one prompt is also called that prompt's task.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +13,7 @@ from torch import Tensor
 
 from fasticl.errors import SettingsError
 from fasticl.tasks import baselines, context
-from fasticl.tasks.base import EvaluationResults, Task, weights
+from fasticl.tasks.base import EvaluationResults, Task, weight_notes
 from fasticl.tasks.eval_options import TaskEvalOptions
 from fasticl.tasks.evaluation import Chunk, EvaluationBatch, stack_rows
 from fasticl.tasks.prompts import Layout, Prompts
@@ -21,21 +24,21 @@ from fasticl.tasks.spectrum import variances
 from fasticl_kernels.philox import Stream
 
 AT_EVERY_X = slice(0, None, 2)
-MAX_LISTED_POOL = 1 << 22  # for dMMSE
-_SHARED_NUMBERS = 1 << 20  # the largest chunk of test prompts that is kept for other cells
+MAX_LISTED_POOL = 1 << 22  # the largest pool for which the dMMSE baseline is computed
+_SHARED_NUMBERS = 1 << 20  # many chunks of test prompts up to this size are cached, but only one larger chunk
 
 
 class Problem(NamedTuple):
-    """Prompts before they are tokens."""
+    """A batch of regression prompts, before they are laid out as tokens."""
 
-    task: Tensor  # [count, numbers that define a task]
+    task: Tensor  # [count, parameters of the function]
     x: Tensor  # [count, examples, dim], as the model sees them
     y: Tensor  # [count, examples], with noise
     clean: Tensor  # y without noise
 
 
 class Regression(Task):
-    """A family says how a task is drawn and how it labels an input."""
+    """A family of regression tasks. A subclass defines how a function is drawn, and how it labels an input."""
 
     n: float
     dim: int
@@ -43,7 +46,8 @@ class Regression(Task):
     noise_var: float
     joint_tokens: bool = False
     spectrum: str = "flat"
-    evaluated_on: tuple[RegressionCondition, ...] = ()  # in place of its own `questions`. As a test, it has exactly one
+    # Replaces `default_conditions`. Each task that `plan_conditions` returns has exactly one.
+    evaluated_on: tuple[RegressionCondition, ...] = ()
 
     linear: ClassVar[bool] = True  # whether a task is the vector w of y = w . x
     learns_in_context = True
@@ -51,80 +55,87 @@ class Regression(Task):
     def __post_init__(self) -> None:
         variances(self.spectrum, self.dim)
 
-    def draw_task(self, rng: Random, question: RegressionCondition) -> Tensor:
+    def draw_task(self, rng: Random, condition: RegressionCondition) -> Tensor:
+        """Draws the parameters of each prompt's function, as [count, parameters]."""
         raise NotImplementedError
 
-    def draw_inputs(self, rng: Random, question: RegressionCondition) -> Tensor:
+    def draw_inputs(self, rng: Random, condition: RegressionCondition) -> Tensor:
         return rng.normal(self.examples, self.dim)
 
     def label(self, task: Tensor, x: Tensor) -> Tensor:
+        """Applies each prompt's function to its inputs [count, examples, dim], without noise."""
         return (x * task[:, None]).sum(-1)
 
     def default_conditions(self) -> list[RegressionCondition]:
-        """The tests that every cell takes. The field that `table_form` names tells them apart."""
+        """Returns the conditions that every cell is evaluated in. They differ in the field `table_form.key`."""
         raise NotImplementedError
 
     def baselines(self, problem: Problem, seen: int, seed: int) -> dict[str, Callable[[], Tensor]]:
-        """Estimators of w from the first `seen` examples, each [count, dim], or [runs, count, dim] if sampled."""
+        """Returns a function for each baseline, which estimates w from the first `seen` examples.
+
+        An estimate is [count, dim], or [runs, count, dim] if it comes from Monte Carlo.
+        """
         x, y = problem.x[:, :seen], problem.y[:, :seen]
-        found = {
+        estimators = {
             "least_squares": lambda: baselines.least_squares(x, y),
             "ridge": lambda: baselines.ridge(x, y, self.noise_var / self.prior_var()),
         }
         if self.linear and self.n <= MAX_LISTED_POOL:
-            found["dmmse"] = lambda: baselines.dmmse(x, y, _whole_pool(self, seed, x.device), self.noise_var)
-        return found
+            estimators["dmmse"] = lambda: baselines.dmmse(x, y, _whole_pool(self, seed, x.device), self.noise_var)
+        return estimators
 
     def has_all_baselines(self) -> bool:
         return not (self.linear and MAX_LISTED_POOL < self.n < math.inf)
 
     @property
     def trained(self) -> Any:
-        """The task that the model was trained on. The baselines know its pool and its noise, and not a test's."""
+        """The task that the model was trained on. The baselines use its pool and noise, not the condition's."""
         return self._trained or self
 
     def as_in_training(self) -> RegressionCondition:
+        """Returns the condition that gives the training distribution."""
         return RegressionCondition()
 
     def prior_var(self) -> float:
-        """Of one entry of w, for ridge."""
+        """Returns the prior variance of one entry of w, for the ridge baseline."""
         return 1.0
 
-    def for_prompts(self, question: RegressionCondition) -> "Regression":
-        """This task without the settings that a question's prompts ignore, so that cells can share those prompts."""
-        return self.replace(n=self.n if question.pooled else math.inf, evaluated_on=())
+    def for_prompts(self, condition: RegressionCondition) -> "Regression":
+        """Resets the settings that a condition's prompts do not depend on, so that cells can share cached prompts."""
+        return self.replace(n=self.n if condition.pooled else math.inf, evaluated_on=())
 
     def pool_tasks(self, seed: int, members: Tensor, source: type[Random] = Random) -> Tensor:
-        """The given members of the training pool."""
+        """Returns the parameters of the given members of the training pool."""
         rng = source(seed, Stream.TRAIN, range(1), 1, device=members.device)
         return self.draw_task(rng.pool(self.n, members), RegressionCondition())
 
-    def problem(self, rng: Random, question: RegressionCondition) -> Problem:
-        task = self.draw_task(rng.pool(self.n if question.pooled else math.inf), question)
-        x = self.draw_inputs(rng, question)
+    def problem(self, rng: Random, condition: RegressionCondition) -> Problem:
+        """Draws the functions, inputs and labels of a batch of prompts."""
+        task = self.draw_task(rng.pool(self.n if condition.pooled else math.inf), condition)
+        x = self.draw_inputs(rng, condition)
         if self.spectrum != "flat":
             x = x * torch.tensor(variances(self.spectrum, self.dim), device=x.device).sqrt()
-        noise_std = math.sqrt(self.noise_var if question.test_noise_var is None else question.test_noise_var)
+        noise_std = math.sqrt(self.noise_var if condition.test_noise_var is None else condition.test_noise_var)
         noise = noise_std * rng.normal(self.examples)
-        if question.arc is not None:
+        if condition.arc is not None:
             first = rng.integers(int(self.n))
             second = (first + 1 + rng.integers(int(self.n) - 1)) % int(self.n)
             start, end = (self.pool_tasks(rng.seed, member, type(rng)) for member in (first, second))
-            task = great_circle(start, end, question.arc)
-        task = task * question.radius
+            task = great_circle(start, end, condition.arc)
+        task = task * condition.radius
         clean = self.label(task, x)
-        if question.test_pole_only:
+        if condition.test_pole_only:
             x = x * (torch.arange(self.dim, device=x.device) == 0)
         return Problem(task, x, *self.observe(clean, noise))
 
     def observe(self, clean: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """The labels with and without noise."""
+        """Returns the labels with noise and without it."""
         return clean + noise, clean
 
     def tokens(self, problem: Problem) -> Tensor:
-        """x, then y padded with zeros, in turn; or both in one. x fills a token's last coordinates, and y its first.
+        """Lays out the examples as tokens: x and y alternately, or both in one token with `joint_tokens`.
 
-        The last label is never in a token.
+        x fills a token's last coordinates, y fills its first, and the others are zero. The last label is left out.
         """
         if self.joint_tokens:
             return _as_query(torch.cat([problem.y[..., None], problem.x], dim=2), self.examples - 1)
@@ -134,19 +145,19 @@ class Regression(Task):
         return tokens
 
     def guesses(self, outputs: Tensor) -> Tensor:
-        """The labels [count, examples] that a model's outputs stand for."""
+        """Converts a model's outputs to predicted labels, [count, examples]."""
         return outputs[..., 0]
 
     def layout(self) -> Layout:
         if not self.joint_tokens:
             tokens = 2 * self.examples - 1
             return Layout(tokens, range(tokens)[AT_EVERY_X], self.dim, False, 1, False)
-        asks_earlier = any(question.context not in (None, self.examples - 1) for question in self.evaluated_on)
-        reads = range(0 if asks_earlier else self.examples - 1, self.examples)
+        reads_earlier = any(condition.context not in (None, self.examples - 1) for condition in self.evaluated_on)
+        reads = range(0 if reads_earlier else self.examples - 1, self.examples)
         return Layout(self.examples, reads, self.dim + 1, False, 1, False)
 
     def _queried(self, values: Tensor) -> Tensor:
-        """Of values [count, examples], those of the examples that are queries."""
+        """Selects from values [count, examples] those of the examples whose labels the model predicts."""
         return values[:, -1:] if self.joint_tokens else values
 
     def sample(self, rng: Random) -> Prompts:
@@ -154,11 +165,14 @@ class Regression(Task):
         return Prompts(self.tokens(problem), self._queried(problem.y), self.layout().read)
 
     def plan_conditions(self, seed: int) -> dict[Any, Task]:
-        """Its own questions are asked at the last x. One more, as in training, gives the loss at every position."""
-        own = [question._replace(context=self.examples - 1) for question in self.default_conditions()]
+        """Returns the conditions in `evaluated_on`, or else the default ones, measured at the last x.
+
+        The defaults are followed by the training distribution, which gives the loss at every position.
+        """
+        defaults = [condition._replace(context=self.examples - 1) for condition in self.default_conditions()]
         return {
-            question: self.replace(evaluated_on=(question,))
-            for question in self.evaluated_on or [*own, self.as_in_training()]
+            condition: self.replace(evaluated_on=(condition,))
+            for condition in self.evaluated_on or [*defaults, self.as_in_training()]
         }
 
     def parse_eval_options(
@@ -181,21 +195,21 @@ class Regression(Task):
         (problem, tokens), seen = _test_prompts(self, chunk), self.evaluated_on[0].context
         if self.joint_tokens and seen not in (None, self.examples - 1):
             tokens = _as_query(tokens, seen)
-        return EvaluationBatch(tokens, None, partial(self._measure_answer, chunk, problem))
+        return EvaluationBatch(tokens, None, partial(self._measure_condition, chunk, problem))
 
-    def _measure_answer(self, chunk: Chunk, problem: Problem, outputs: Tensor) -> dict[str, Tensor]:
-        """Errors are against the label without noise, so they are the excess over the noise floor."""
-        (question,) = self.evaluated_on
-        if question.context is None:
+    def _measure_condition(self, chunk: Chunk, problem: Problem, outputs: Tensor) -> dict[str, Tensor]:
+        """Measures the model and the baselines against the noiseless labels, so errors exclude the noise floor."""
+        (condition,) = self.evaluated_on
+        if condition.context is None:
             return self.metrics(outputs, self._queried(problem.clean))
-        from_the_end = question.context - self.examples  # the last example is always read
+        from_the_end = condition.context - self.examples  # the last example is always read
         outputs, clean = outputs[:, from_the_end], problem.clean[:, from_the_end]
         errors, distances = self.metrics(outputs, clean), {}
-        for name in self.trained.baselines(problem, question.context, chunk.seed) if question.baselines else ():
-            if name in question.baselines:
-                test = self if question.pooled else self.replace(n=math.inf)
+        for name in self.trained.baselines(problem, condition.context, chunk.seed) if condition.baselines else ():
+            if name in condition.baselines:
+                evaluated = self if condition.pooled else self.replace(n=math.inf)
                 prior = self.trained if name == "dmmse" else self.trained.replace(n=math.inf)
-                runs = _baseline_guesses(test, prior, chunk, name)
+                runs = _baseline_predictions(evaluated, prior, chunk, name)
                 errors[f"mse_{name}"] = (runs.mean(0) - clean).square()
                 if len(runs) > 1:
                     errors[f"{name}_mc_error"] = runs.var(0) / len(runs)  # squared, until it is tabulated
@@ -204,25 +218,26 @@ class Regression(Task):
 
     def tabulate_conditions(self, totals: dict[Any, Totals], seed: int) -> EvaluationResults:
         if self.evaluated_on:
-            rows = [self.result_row(question, own.means) for question, own in totals.items()]
+            rows = [self.result_row(condition, total.means) for condition, total in totals.items()]
             return EvaluationResults({"results": stack_rows(rows)}, {})
         key, positions = self.table_form.key, totals.pop(self.as_in_training()).by_position()
         if self.joint_tokens:
             positions = [row | {"position": self.examples - 1} for row in positions]
-        results = stack_rows([{key: getattr(question, key), **own.means} for question, own in totals.items()])
+        results = stack_rows([{key: getattr(condition, key), **total.means} for condition, total in totals.items()])
         scores = self.scores(dict(zip(results[key], results["mse"])))
         return EvaluationResults({"results": results, "positions": stack_rows(positions)}, scores)
 
-    def result_row(self, question: RegressionCondition, means: dict[str, float]) -> dict[str, Any]:
-        """Every field of the question, and what was measured."""
+    def result_row(self, condition: RegressionCondition, means: dict[str, float]) -> dict[str, Any]:
+        """Returns one row of an evaluation's table: every field of the condition, and the measured means."""
         roots = {name: math.sqrt(value) for name, value in means.items() if name.endswith("_mc_error")}
-        return question._asdict() | means | roots
+        return condition._asdict() | means | roots
 
     def metrics(self, outputs: Tensor, clean: Tensor) -> dict[str, Tensor]:
-        """Each has the shape of `clean`."""
+        """Returns the metrics of the outputs against the noiseless labels. Each has the shape of `clean`."""
         return {"mse": (self.guesses(outputs) - clean).square()}
 
     def measure_context(self, clean: Tensor, outputs: Tensor) -> dict[str, Tensor]:
+        """Measures what the convergence flags need, against the noiseless labels."""
         errors = self.metrics(outputs, clean)["mse"]
         return context.quarters(errors) | context.against_constant(self.guesses(outputs)[..., None], clean)
 
@@ -231,7 +246,7 @@ class Regression(Task):
         return EvaluationBatch(self.tokens(problem), None, partial(self.measure_context, self._queried(problem.clean)))
 
     def format_prompt(self, prompts: Prompts, row: int) -> str:
-        tokens, labels, notes = prompts.inputs[row], prompts.targets[row].tolist(), weights(prompts, row)
+        tokens, labels, notes = prompts.inputs[row], prompts.targets[row].tolist(), weight_notes(prompts, row)
         if self.joint_tokens:
             labels, notes = tokens[:-1, 0].tolist() + labels, [""] * (self.examples - 1) + ["  (the query)"]
         inputs = (tokens if self.joint_tokens else tokens[AT_EVERY_X])[:, -self.dim :].tolist()
@@ -242,9 +257,9 @@ class Regression(Task):
 
 
 def _as_query(tokens: Tensor, example: int) -> Tensor:
-    """Joint tokens, with a zero in place of that example's label."""
-    places, coordinates = (torch.arange(size, device=tokens.device) for size in tokens.shape[1:])
-    return tokens.masked_fill((places == example)[:, None] & (coordinates == 0), 0)
+    """Turns one example of joint tokens into a query, by setting its label to zero."""
+    positions, coordinates = (torch.arange(size, device=tokens.device) for size in tokens.shape[1:])
+    return tokens.masked_fill((positions == example)[:, None] & (coordinates == 0), 0)
 
 
 @lru_cache(maxsize=1)
@@ -252,33 +267,39 @@ def _whole_pool(task: Regression, seed: int, device: torch.device) -> Tensor:
     return torch.cat([task.pool_tasks(seed, part) for part in torch.arange(int(task.n), device=device).split(1 << 14)])
 
 
-def _drawn(task: Regression, question: RegressionCondition, chunk: Chunk) -> tuple[Problem, Tensor]:
-    problem = task.problem(chunk.random(), question)
+def _draw(task: Regression, condition: RegressionCondition, chunk: Chunk) -> tuple[Problem, Tensor]:
+    problem = task.problem(chunk.random(), condition)
     return problem, task.tokens(problem)
 
 
-_drawn_small, _drawn_large = lru_cache(maxsize=40)(_drawn), lru_cache(maxsize=1)(_drawn)
+_draw_small, _draw_large = lru_cache(maxsize=40)(_draw), lru_cache(maxsize=1)(_draw)
 
 
-def _test_prompts(test: Regression, chunk: Chunk) -> tuple[Problem, Tensor]:
-    """Cells of one seed share these, and so do questions that differ only in what they measure."""
-    question = test.evaluated_on[0]._replace(context=None, baselines=())
-    if isinstance(chunk.seed, Tensor):  # under vmap, nothing may be kept
-        return _drawn(test, question, chunk)
-    draw = _drawn_small if chunk.prompts * test.layout().numbers <= _SHARED_NUMBERS else _drawn_large
-    return draw(test.for_prompts(question), question, chunk)
+def _test_prompts(task: Regression, chunk: Chunk) -> tuple[Problem, Tensor]:
+    """Returns a chunk of a condition's prompts, with their tokens.
+
+    They are cached for cells with the same seed, and for conditions that differ only in what they measure.
+    """
+    condition = task.evaluated_on[0]._replace(context=None, baselines=())
+    if isinstance(chunk.seed, Tensor):  # tensors made under vmap must not be cached
+        return _draw(task, condition, chunk)
+    draw = _draw_small if chunk.prompts * task.layout().numbers <= _SHARED_NUMBERS else _draw_large
+    return draw(task.for_prompts(condition), condition, chunk)
 
 
 @lru_cache(maxsize=4096)
-def _baseline_guesses(test: Regression, prior: Regression, chunk: Chunk, name: str) -> Tensor:
-    """[runs, count]. They are kept, since Monte Carlo is slow and cells that differ in their model share them."""
-    problem, seen = _test_prompts(test, chunk)[0], test.evaluated_on[0].context or 0
+def _baseline_predictions(task: Regression, prior: Regression, chunk: Chunk, name: str) -> Tensor:
+    """Returns a baseline's predictions for the query, as [runs, count].
+
+    They are cached, because Monte Carlo is slow and cells that differ only in their model share them.
+    """
+    problem, seen = _test_prompts(task, chunk)[0], task.evaluated_on[0].context or 0
     estimate = prior.baselines(problem, seen, chunk.seed)[name]()
     return (estimate * problem.x[:, seen]).sum(-1).reshape(-1, chunk.prompts)
 
 
 def great_circle(start: Tensor, end: Tensor, share: float) -> Tensor:
-    """The point `share` of the way along the shorter great circle between unit vectors [count, dim]."""
+    """Returns the point `share` of the way along the shorter great circle between unit vectors [count, dim]."""
     start, end = start.double(), end.double()
     angle = 2 * torch.atan2((start - end).norm(dim=-1), (start + end).norm(dim=-1))[:, None].clamp(min=1e-12)
     return ((((1 - share) * angle).sin() * start + (share * angle).sin() * end) / angle.sin()).float()

@@ -15,7 +15,10 @@ _SOURCES = ("delta", "tasks", "arc")  # the options that say where the test task
 
 
 class RegressionCondition(NamedTuple):
-    """Where a test's prompts come from. catalog.QUESTIONS describes the fields; the defaults ask as in training."""
+    """One evaluation condition of a regression task. The defaults give prompts like the training ones.
+
+    `catalog.EVALUATION_SETTINGS` describes the fields.
+    """
 
     delta: float | None = None
     band_width: float = 5.0
@@ -29,7 +32,7 @@ class RegressionCondition(NamedTuple):
 
     @property
     def pooled(self) -> bool:
-        """Whether its tasks come from the training pool."""
+        """Whether the condition's tasks come from the training pool."""
         return self.tasks == "pool" and self.delta is None
 
 

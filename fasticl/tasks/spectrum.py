@@ -11,7 +11,7 @@ _VARIANCE = Setting("spectrum", "real", 1, low=0, high=1e6)
 
 @lru_cache(maxsize=256)
 def variances(spectrum: str, dim: int) -> tuple[float, ...]:
-    """With power:A, coordinate k has k to the power of -A."""
+    """Returns the variance of each coordinate. With `power:A`, coordinate k has the variance k^-A."""
     text = normalise_name(spectrum)
     if text == "flat":
         return (1.0,) * dim
