@@ -81,7 +81,7 @@ def command_section(name, command):
     parts = [f"### {name}", f"```text\n{usage}\n```", *description(command)]
     groups = {}
     for parameter in command.params:
-        if record := parameter.get_help_record(context):
+        if isinstance(parameter, click.Option) and (record := parameter.get_help_record(context)):
             groups.setdefault(getattr(parameter, "group", "Options"), []).append(record)
     for title, records in groups.items():
         if title not in catalog.GROUPS:

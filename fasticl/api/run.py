@@ -336,7 +336,7 @@ class Run:
 
         options, folder = eval_options(name, prompts, baselines, **options), self.data.folder
         name, results = table_name(options["name"]), Results(folder)
-        results.need_cells(to_ask=True)
+        results.require_cells(to_evaluate=True)
         evaluation = evaluate_folder(
             results, self.code, options, list(results.done), TrainOptions(backend=backend).backend
         )

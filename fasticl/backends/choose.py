@@ -17,7 +17,7 @@ from fasticl.backends.memory import check_memory
 from fasticl.backends.plain import PlainStack
 from fasticl.backends.reference import ReferenceStack
 from fasticl.backends.stack import Engine, Logger, Stack, initial_state
-from fasticl.backends.stacked_evaluation import has_sampler, kind_of
+from fasticl.backends.stacked_evaluation import evaluation_key, has_sampler
 from fasticl.errors import SettingsError
 from fasticl.grid import machine
 from fasticl.grid.cell import Cell
@@ -107,7 +107,7 @@ def verify_engine(engine: Engine, cells: Sequence[Cell], logger: Logger, trains:
     backend = BACKENDS[engine.backend]
     if trains:
         backend.tune(engine, cells[0], logger)
-    one_per_sampler = {has_sampler(cell.task) and kind_of(cell.task): cell for cell in cells}.values()
+    one_per_sampler = {has_sampler(cell.task) and evaluation_key(cell.task): cell for cell in cells}.values()
     try:
         check_calls([call for cell in one_per_sampler for call in backend.calls(engine, cell, trains)], engine, logger)
     except WrongKernelError as error:

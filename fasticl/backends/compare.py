@@ -137,7 +137,7 @@ def after_training(stack: Stack, index: int, extra_state: ExtraState, inputs: Te
     same error is raised if the trained model's outputs depend on later tokens and its task does not allow that.
     """
     cell, model = stack.cells[index], stack.model
-    plain = PlainStack.twin_of(stack, index, extra_state)
+    plain = PlainStack.from_stack(stack, index, extra_state)
     if isinstance(stack, PlainStack):
         outputs, expected = stack.live_and_stored(inputs)
     else:  # dropout's masks depend on a prompt's position in its batch, so such a model is run again

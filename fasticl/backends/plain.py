@@ -43,7 +43,7 @@ class PlainStack(Stack):
         self.ablated: Collection[Head] = ()  # the heads that are switched off
 
     @classmethod
-    def twin_of(cls, stack: Stack, index: int, extra_state: ExtraState) -> "PlainStack":
+    def from_stack(cls, stack: Stack, index: int, extra_state: ExtraState) -> "PlainStack":
         """Return a plain stack that holds one cell of another stack, in its current state."""
         stack_copy = cls(Engine("plain", stack.engine.device), stack.cells[index])
         stack_copy.load([stack.cells[index]], [stack.state(index)], [extra_state])

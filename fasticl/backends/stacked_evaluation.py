@@ -38,7 +38,7 @@ def has_sampler(task: Task) -> bool:
     return _sampler_for(task) is not None
 
 
-def kind_of(task: Task) -> Hashable:
+def evaluation_key(task: Task) -> Hashable:
     """Return a key that is equal for tasks that can be evaluated together. Without a sampler, they must be equal."""
     sampler = _sampler_for(task)
     return (sampler, sampler.sizes(task)) if sampler else task
@@ -110,7 +110,7 @@ def draw_together(
 ) -> EvaluationBatch:
     """Draw a chunk of each cell's evaluation condition, with the model axis first in every tensor.
 
-    If `conditions` is None, draw the prompts for the convergence flags. The cells' tasks must have the same `kind_of`.
+    If `conditions` is None, draw the prompts for the convergence flags. The cells' tasks must have the same `evaluation_key`.
     """
     if samplers is not Samplers.TASKS and (sampler := _sampler_for(cells[0].task)):
         return sampler.draw(cells, conditions, chunk, samplers)

@@ -17,7 +17,7 @@ def _stale_steps(folder: Folder, record: Record, version: str) -> list[int]:
 
     An outdated evaluation whose weights are gone cannot be repeated, and is left out of every table.
     """
-    steps = [test["step"] for test in record.tests if test not in record.tests_of(version)]
+    steps = [test["step"] for test in record.tests if test not in record.evaluations_of(version)]
     kept = [step for step in steps if step == record.step or folder.snapshot(record.id, step).exists()]
     return [] if record.state == "diverged" else kept
 

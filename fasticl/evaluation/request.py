@@ -159,7 +159,7 @@ class EvaluationRequest:
         """
         prompts = self.prompts or stack.cells[0]["test_prompts"]
         if self._probe or ablation or layout != stack.layout:
-            stack = plain = PlainStack.twin_of(stack, 0, stack.extra_state(0) or ExtraState())
+            stack = plain = PlainStack.from_stack(stack, 0, stack.extra_state(0) or ExtraState())
             plain.layout, plain.ablated = layout, ablation
             if self._probe:
                 return self._run_probe(plain, task, prompts)

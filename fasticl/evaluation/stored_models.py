@@ -127,7 +127,7 @@ def evaluate_missing(folder: Folder, code: FolderCode, backend: str, log: Callab
     for name, stored in results.evaluations.items():
         if stored.options is None or not (cell_ids := results.unevaluated(stored)):
             continue
-        if stored.has_users_probe or stored.tests_version != results.manifest.tests_version:
+        if stored.has_user_defined_probe or stored.tests_version != results.manifest.tests_version:
             cell_ids, stored.by_cell, stored.keys = list(results.done), {}, []
         log(f"Evaluating {pluralise(len(cell_ids), 'cell')} for {name}.csv.")
         try:

@@ -190,7 +190,7 @@ def draw_all(results: Results, about: Collection[str] | None = None) -> dict[str
     """Returns the figures by file name. With `about`, it draws only the charts of those tables."""
     figures = {}
     if results.schema.phases and not results.convergence_flags.empty and about is None:
-        results.need_score()  # a misspelt --criterion must raise an error, not merely skip the figure
+        results.require_scores()  # a misspelt --criterion must raise an error, not merely skip the figure
         with _warning_if_not_drawn(results, "phase-diagram"):
             figures["phase-diagram"] = draw_diagram(results)
     if results.with_status("done").empty:

@@ -4,13 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fasticl.grid.derived_settings import DerivedSettings, leader_of
-from fasticl.grid.short_runs import FITTED
+from fasticl.grid.derived_settings import DerivedSettings, source_of
+from fasticl.grid.short_runs import SCALED_SETTINGS
 from fasticl.settings import catalog
 
 _COLUMN_ORDER = {name: rank for rank, name in enumerate(["model", *catalog.SETTINGS, "precision", "origin"])}
 # The settings that fasticl may scale or replace in some cells of a grid, each with the settings that then decide it.
-DECIDED_BY = dict.fromkeys(FITTED, ("steps",)) | {
+DECIDED_BY = dict.fromkeys(SCALED_SETTINGS, ("steps",)) | {
     "first_head": ("width", "heads"),
     "local_layers": ("layers",),
     "positions": ("blocks",),
@@ -60,7 +60,7 @@ def find_columns(
         pairs = {pair for cell in group for pair in cell.items()}
         every_pair |= pairs
         varying = _varying(pairs)
-        sources = {name: leader_of(rules[name]) for name in varying & rules.keys()}
+        sources = {name: source_of(rules[name]) for name in varying & rules.keys()}
         sources = {name: source for name, source in sources.items() if source not in sources}
         deciding = {name: DECIDED_BY[name] for name in varying & DECIDED_BY.keys() - {*rules, *sources.values()}}
         deciding |= {name: (source,) for name, source in sources.items()}

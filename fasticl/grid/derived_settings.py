@@ -11,7 +11,7 @@ DerivedSettings = dict[str, str]  # maps each derived setting to its rule, such 
 _RULE = re.compile(r"([A-Za-z_][\w-]*)(?:([*/])(\d+(?:\.\d+)?))?")
 
 
-def leader_of(rule: str) -> str:
+def source_of(rule: str) -> str:
     """Returns the setting that a rule reads, such as 'width' for 'width/16'."""
     return re.split("[*/]", rule)[0]
 

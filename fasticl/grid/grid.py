@@ -12,10 +12,10 @@ from fasticl.errors import SettingsError
 from fasticl.grid import components
 from fasticl.grid.axes import VaryingColumns, find_columns
 from fasticl.grid.cell import Cell, Origin, Pairing, Settings
-from fasticl.grid.derived_settings import DerivedSettings, apply_rules, find_rules, leader_of
+from fasticl.grid.derived_settings import DerivedSettings, apply_rules, find_rules, source_of
 from fasticl.grid.equivalent import corrections, distinct, merged
 from fasticl.grid.machine import default_preset
-from fasticl.grid.short_runs import FITTED, check_warmup_ends, fitted
+from fasticl.grid.short_runs import SCALED_SETTINGS, check_warmup_ends, scaled_to_steps
 from fasticl.process import in_float32
 from fasticl.settings import catalog
 from fasticl.settings.presets import preset_values
@@ -120,9 +120,9 @@ class Grid:
 
     def _fitted(self, cell: Cell, defaults: Mapping[str, Settings]) -> Cell:
         """Scales the cell's warm-up and curriculum to its steps, unless the user gave them or a rule reads them."""
-        given = {*self.sweeps, *self.follows, *map(leader_of, self.follows.values())}
-        names = (cell.pairing.built_in_names.get(argument) for argument in FITTED)
-        return fitted(cell, defaults[cell["model"]], [name for name in names if name and name not in given])
+        given = {*self.sweeps, *self.follows, *map(source_of, self.follows.values())}
+        names = (cell.pairing.built_in_names.get(argument) for argument in SCALED_SETTINGS)
+        return scaled_to_steps(cell, defaults[cell["model"]], [name for name in names if name and name not in given])
 
     def cells_under(self, defaults: Mapping[str, Settings], fits: bool) -> tuple[Cell, ...]:
         """Returns the cells, before merging, that the grid would have with other preset values.

@@ -7,10 +7,10 @@ from typing import Any
 from fasticl.errors import SettingsError
 from fasticl.grid.cell import Cell
 
-FITTED = ("warmup", "curriculum")
+SCALED_SETTINGS = ("warmup", "curriculum")
 
 
-def fitted(cell: Cell, full: dict[str, Any], names: Iterable[str]) -> Cell:
+def scaled_to_steps(cell: Cell, full: dict[str, Any], names: Iterable[str]) -> Cell:
     """Returns the cell with the settings `names` scaled by its steps relative to those of the `full` settings.
 
     A cell that has at least as many steps as `full` is returned unchanged.

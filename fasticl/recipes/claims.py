@@ -14,7 +14,7 @@ import pandas as pd
 from fasticl.errors import SettingsError
 from fasticl.recipes.measures import Measure, Measurement, NeededCells
 from fasticl.results.describe import describe_models
-from fasticl.results.median import MISSING, SeedValue, at_their_worst, ends, median_interval, seeds_per_look
+from fasticl.results.median import MISSING, SeedValue, censored_as_missing, ends, median_interval, seeds_per_look
 from fasticl.results.results import Results
 from fasticl.results.select import picked
 from fasticl.results.table import OpenKeyError
@@ -90,7 +90,7 @@ class Claim:
         A claim holds or fails only if the whole interval for the median gap does. With too few seeds, the ends of the
         interval are NaN, so every comparison is false and the claim is undecided.
         """
-        margin, (low, high) = self.margin, ends(at_their_worst(gaps))
+        margin, (low, high) = self.margin, ends(censored_as_missing(gaps))
         if {"below": high < -margin, "above": low > margin, "near": -margin <= low and high <= margin}[self.relation]:
             return HOLDS
         low, high = ends(gaps)

@@ -98,17 +98,17 @@ class Measurement:
         settings, status = results.all_cells.frame.loc[index], results.gathered.facts["status"][index]
         # If the axis is a setting, each point on it has its own cells, and a search decides which of them to train.
         self._is_searched = measure.along in settings
-        # One row for each cell. `place` is its value on the axis of the crossing, as `curves_of` expects.
+        # One row for each cell. `position` is its value on the axis of the crossing, as `curves_of` expects.
         self.cells = pd.DataFrame(
             {
                 "seed": settings["seed"],
-                "place": pd.to_numeric(settings[measure.along], errors="coerce") if self._is_searched else 0.0,
+                "position": pd.to_numeric(settings[measure.along], errors="coerce") if self._is_searched else 0.0,
                 "finished": index.isin(results.finished),
                 "diverged": (status == "diverged") & index.isin(results.cells.frame.index),
             }
         )
-        self.cells = self.cells[np.isfinite(self.cells["place"])]
-        groups = self.cells.groupby(["seed", "place"])
+        self.cells = self.cells[np.isfinite(self.cells["position"])]
+        groups = self.cells.groupby(["seed", "position"])
         is_complete = groups["finished"].transform("all") & ~groups["diverged"].transform("any")
         complete = self.cells.index[is_complete.astype(bool)]
         self._means = measure.means(results, complete) if len(complete) else pd.Series(dtype=float)
@@ -122,10 +122,10 @@ class Measurement:
     def _find_curves(self) -> dict[int, Curve]:
         """Returns each seed's curve of the measured column along the axis."""
         measure, rows = self._measure, [(*key, score) for key, score in self._means.items()]
-        points = pd.DataFrame(rows, columns=["seed", "place", "score"]).apply(pd.to_numeric, errors="coerce")
+        points = pd.DataFrame(rows, columns=["seed", "position", "score"]).apply(pd.to_numeric, errors="coerce")
         if self._is_searched:
-            places = self.cells.groupby(["seed", "place"], as_index=False)["diverged"].any()
-            points = places.astype({"place": float}).merge(points.astype(float), how="left")
+            places = self.cells.groupby(["seed", "position"], as_index=False)["diverged"].any()
+            points = places.astype({"position": float}).merge(points.astype(float), how="left")
         else:
             points["diverged"] = False
         return curves_of(measure.along, points, measure.level, measure.rising)
@@ -151,7 +151,7 @@ class Measurement:
         wanted = NeededCells([], [])
         for rank, seed in enumerate(waiting):
             cells = self._by_seed[seed]
-            for order, point in enumerate(self._curves[seed].next_places(guess if math.isnan(found) else found)):
+            for order, point in enumerate(self._curves[seed].next_positions(guess if math.isnan(found) else found)):
                 is_due = not order and (rank < _PILOT_SEEDS or len(waiting) < len(seeds))
-                (wanted.now if is_due else wanted.later).extend(cells.index[cells["place"] == point])
+                (wanted.now if is_due else wanted.later).extend(cells.index[cells["position"] == point])
         return wanted

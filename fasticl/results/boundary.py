@@ -39,8 +39,8 @@ class Criterion(NamedTuple):
         """
         if axis in self.falls_along:
             return False
-        points = points[np.isfinite(points["score"].to_numpy(float) + points["place"].to_numpy(float))]
-        by_position = points.assign(score=heights(points["score"].to_numpy(float), self.level)).groupby("place")
+        points = points[np.isfinite(points["score"].to_numpy(float) + points["position"].to_numpy(float))]
+        by_position = points.assign(score=heights(points["score"].to_numpy(float), self.level)).groupby("position")
         above = by_position["score"].sum().to_numpy()
         falling, rising = fits(above).max(), fits(above[::-1]).max()
         return self.higher_is_better if np.isclose(falling, rising) else bool(rising > falling)
@@ -100,7 +100,7 @@ def _crossings(
     cell_indices = scores.index.get_level_values(0)
     positions = scores.index.get_level_values(1) if axis == "step" else cells.frame[axis][cell_indices]
     all_points = pd.DataFrame(
-        {"seed": cells.frame["seed"][cell_indices].to_numpy(), "place": positions.to_numpy(float)}
+        {"seed": cells.frame["seed"][cell_indices].to_numpy(), "position": positions.to_numpy(float)}
     )
     index, names, rows = [], [], []
     lines = cells.groups(over)
@@ -109,7 +109,7 @@ def _crossings(
         for name, criterion in criteria.items():
             values = scores[criterion.score].to_numpy()[members] if criterion.score in scores else math.nan
             points = all_points.iloc[members].assign(score=values, diverged=~np.isfinite(values))
-            if points["place"][~points["diverged"] & np.isfinite(points["place"])].nunique() > 1:
+            if points["position"][~points["diverged"] & np.isfinite(points["position"])].nunique() > 1:
                 index.append(cell_indices[members[0]])
                 names.append(name)
                 rows.append(_boundary_row(axis, points, criterion, line, partial_seeds))

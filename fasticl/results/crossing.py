@@ -90,7 +90,7 @@ class Curve:
         first, last = self.positions[[0, -1]].tolist()
         return SeedValue(-math.inf, first, censored) if before < 0 else SeedValue(last, math.inf, censored)
 
-    def next_places(self, guess: float) -> list[float]:
+    def next_positions(self, guess: float) -> list[float]:
         """Returns the position to train next, or an empty list once the crossing is found.
 
         The search starts at `guess`, moves away from it in growing strides, and then bisects the bracket. At the start,
@@ -114,10 +114,10 @@ class Curve:
 def curves_of(axis: str, points: pd.DataFrame, level: float, rising: bool) -> dict[int, Curve]:
     """Returns each seed's curve.
 
-    `points` has the columns `seed`, `place` (the position along the axis), `score` and `diverged`.
+    `points` has the columns `seed`, `position` (the position along the axis), `score` and `diverged`.
     """
     seeds, positions, scores, diverged = (
-        points[name].to_numpy(kind) for name, kind in dict(seed=int, place=float, score=float, diverged=bool).items()
+        points[name].to_numpy(kind) for name, kind in dict(seed=int, position=float, score=float, diverged=bool).items()
     )
     scored = np.unique(positions[np.isfinite(positions) & np.isfinite(scores)])
     logs, curves = len(scored) > 0 and in_logs(axis, scored), {}

@@ -97,7 +97,7 @@ def gather(folder: Folder, manifest: Manifest, cell_ids: Sequence[str]) -> Gathe
         if cell.damage:
             damaged.append(cell.damage)
         elif (record := cell.record) and cell.state == CellState.DONE:
-            evaluations = record.tests_of(version)
+            evaluations = record.evaluations_of(version)
             _add_evaluations(tables, cell_index, record, evaluations, form)
             all_scores = [
                 named_scores(evaluation["tables"]["results"], form.key) | evaluation.get("scores", {})

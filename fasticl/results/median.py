@@ -99,7 +99,7 @@ def ends(values: Sequence[SeedValue]) -> tuple[float, float]:
     return sorted(value.low for value in values)[left_out], sorted(value.high for value in values)[-1 - left_out]
 
 
-def at_their_worst(values: Sequence[SeedValue]) -> list[SeedValue]:
+def censored_as_missing(values: Sequence[SeedValue]) -> list[SeedValue]:
     """Replaces each censored value by a missing one, which might lie anywhere."""
     return [SeedValue.missing() if value.censored else value for value in values]
 

@@ -116,12 +116,12 @@ class Results:
         names = dict.fromkeys([*self.gathered.scores, *self.schema.phase_scores])
         return self.gathered.scores.reindex(index=self.convergence_flags.index, columns=names)
 
-    def need_cells(self, to_ask: bool = False) -> None:
+    def require_cells(self, to_evaluate: bool = False) -> None:
         """Raises an error if no cell is finished, and warns if only some are.
 
-        With `to_ask`, the caller is about to evaluate models, so at least one cell must be done rather than diverged.
+        With `to_evaluate`, the caller is about to evaluate models, so at least one cell must be done rather than diverged.
         """
-        if self.convergence_flags.empty or (to_ask and not self.done):
+        if self.convergence_flags.empty or (to_evaluate and not self.done):
             raise RunFolderError(
                 f"No cell of {self.folder.path} is finished yet. `fasticl status` shows how far it is."
             )
@@ -192,7 +192,7 @@ class Results:
             self.cells, self.scores, self._not_learned, self.convergence_flags, self.schema, self.threshold
         )
 
-    def need_score(self) -> None:
+    def require_scores(self) -> None:
         """Raises an error if one of the user's criteria names a score that does not exist."""
         known = self.gathered.scores.columns
         for score, _ in self.view.criteria if len(known) else ():
@@ -204,14 +204,14 @@ class Results:
 
         A model that has not learned has no phase, so it is left out if its score is below the threshold.
         """
-        self.need_score()
+        self.require_scores()
         scores = self.scores
         if self.schema.phases:
             scores = scores[~(self._not_learned & (scores[self.schema.phases[0][1]] < self.threshold))]
         return boundary_table(self.cells, scores, self.gathered.history, self.criteria, self.along, self.scores.index)
 
     def onsets(self) -> Table:
-        self.need_score()
+        self.require_scores()
         return onset_table(self.cells, self.gathered.history, self.criteria)
 
     def loss_curves(self, points: int | None = 60) -> Table:

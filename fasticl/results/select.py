@@ -55,7 +55,7 @@ def picked(values: Iterable[Any], name: str, given: Any) -> list[Any]:
     return [value for value in values if _canonical(value) in wanted]
 
 
-def not_among(values: Iterable[Any], name: str, given: Any) -> list[str]:
+def absent_values(values: Iterable[Any], name: str, given: Any) -> list[str]:
     """Returns, as text, the given values that a column lacks."""
     values = list(values)
     return sorted(map(str, _wanted(values, name, given) - set(map(_canonical, values))))

@@ -44,7 +44,7 @@ def add_chart(folder: Folder, chart: Chart) -> tuple[Results, Figure]:
     """
     with folder.outputs() as outputs:
         results = Results(folder)
-        results.need_cells()
+        results.require_cells()
         figure = draw_chart(results, chart)
         charts = results.view.charts | {chart.name: msgspec.to_builtins(chart)}
         folder.write_view(msgspec.structs.replace(results.view, charts=charts))

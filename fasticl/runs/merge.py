@@ -113,7 +113,7 @@ def _copy_evaluations(folder: Folder, source: Folder, copied: dict[str, str], ve
             version = versions.get(theirs.tests_version)
             ours = stored.get(name, StoredEvaluation(theirs.options, version or "", theirs.keys, recipe=theirs.recipe))
             if (ours.options, ours.tests_version) == (theirs.options, version) and (ours.options or name not in stored):
-                rows = {} if theirs.has_users_probe else theirs.by_cell
+                rows = {} if theirs.has_user_defined_probe else theirs.by_cell
                 ours.by_cell |= {copied[cell_id]: columns for cell_id, columns in rows.items() if cell_id in copied}
                 folder.write_evaluation(name, ours)
 

@@ -63,7 +63,7 @@ def publish(
         results = Results(folder)
         if change is not None:
             results = results.with_view(change(results))
-            results.need_cells()
+            results.require_cells()
         figures = _figure_files(results, draw) if draw or results.view.report else {}  # first, as they need most memory
         tables = _table_files(_tables(results))
         if draw or not outputs.holds(tables):

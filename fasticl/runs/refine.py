@@ -133,11 +133,11 @@ class BoundarySearch:
         while True:
             keys = itertools.product(self._seeds, positions)
             rows = [(*key, scores.get(key, math.nan), not math.isfinite(scores.get(key, 0))) for key in keys]
-            points = pd.DataFrame(rows, columns=["seed", "place", "score", "diverged"])
+            points = pd.DataFrame(rows, columns=["seed", "position", "score", "diverged"])
             curves = curves_of(self.axis, points, criterion.level, criterion.rises(self.axis, points))
             guess = median_interval([curve.value() for curve in curves.values()]).value
-            seeds = self._seeds[:1] if curves[self._seeds[0]].next_places(guess) else self._seeds
-            wanted = [(position, seed) for seed in seeds for position in curves[seed].next_places(guess)[:1]]
+            seeds = self._seeds[:1] if curves[self._seeds[0]].next_positions(guess) else self._seeds
+            wanted = [(position, seed) for seed in seeds for position in curves[seed].next_positions(guess)[:1]]
             groups = []
             for position, seed in wanted:
                 try:

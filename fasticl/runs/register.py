@@ -18,7 +18,7 @@ from fasticl.grid.components import Component
 from fasticl.grid.equivalent import distinct, merged
 from fasticl.grid.fingerprint import verified_fingerprint
 from fasticl.grid.grid import Grid
-from fasticl.grid.short_runs import FITTED
+from fasticl.grid.short_runs import SCALED_SETTINGS
 from fasticl.settings import catalog
 from fasticl.settings.schema import Schema
 from fasticl.settings.setting import format_value, option_name
@@ -120,7 +120,9 @@ def _check_for_forgotten_options(folder: Folder, manifest: Manifest, grids: Sequ
     axes, dependents = find_columns(stored, manifest.schema.axes, manifest.follows)
     old, new = _values_by_setting(stored), _values_by_setting(cell.effective for cell in cells)
     for model, name in sorted(old.keys() & new.keys()):
-        is_adjusted = name in (*FITTED, *dependents) or any(name in dict(grid.corrected.keys()) for grid in grids)
+        is_adjusted = name in (*SCALED_SETTINGS, *dependents) or any(
+            name in dict(grid.corrected.keys()) for grid in grids
+        )
         follows_a_change = any(old[model, other] != new[model, other] for other in DECIDED_BY.get(name, ()))
         if name in rules or name in axes or (is_adjusted and follows_a_change):
             continue

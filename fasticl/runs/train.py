@@ -24,7 +24,7 @@ from fasticl.settings.setting import format_duration
 from fasticl.store.code import FolderCode, store_code
 from fasticl.store.folder import Folder
 from fasticl.store.manifest import StoredRecipe
-from fasticl.training.executors import complete, executor_for, steps_taken
+from fasticl.training.executors import executor_for, steps_taken, train_unfinished
 from fasticl.training.progress import Progress, step_cost
 from fasticl.training.worker import WorkerConfig
 
@@ -175,7 +175,7 @@ class GridTraining:
             reevaluate.evaluate_again(
                 to_evaluate, self.folder, manifest.tests_version, self.config.backend, self.config.precision
             )
-        complete(cells, steps, self.config, self.progress, self.execute)
+        train_unfinished(cells, steps, self.config, self.progress, self.execute)
         return cells
 
     def _train_and_score(self, cells: Sequence[Cell]) -> "tuple[Criterion, list[float | None]]":
@@ -184,7 +184,7 @@ class GridTraining:
 
         cell_ids = [cell.id for cell in self._train_cells(cells)]
         results = Results(self.folder, self.view, set(cell_ids))
-        results.need_score()
+        results.require_scores()
         criterion = next(iter(results.criteria.values()))
         scores = results.scores.reindex(columns=[criterion.score])[criterion.score].rename(results.cell_ids.__getitem__)
         return criterion, [scores.get(cell_id) for cell_id in cell_ids]

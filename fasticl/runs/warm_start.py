@@ -7,13 +7,13 @@ from typing import Any
 
 from fasticl.errors import RunFolderError, SettingsError
 from fasticl.grid.cell import Cell, Origin, Settings
-from fasticl.grid.derived_settings import DerivedSettings, leader_of
+from fasticl.grid.derived_settings import DerivedSettings, source_of
 from fasticl.grid.equivalent import distinct
 from fasticl.grid.grid import Grid, expand, read_given, read_sweeps
-from fasticl.grid.short_runs import fitted
+from fasticl.grid.short_runs import scaled_to_steps
 from fasticl.process import in_float32
 from fasticl.results.results import Results
-from fasticl.results.select import not_among
+from fasticl.results.select import absent_values
 from fasticl.runs.stored_cells import matching_best
 from fasticl.settings import catalog
 from fasticl.settings.setting import as_list, format_settings, format_value, option_name
@@ -45,7 +45,7 @@ class ContinuedGrid(Grid):
         changes, rules = read_given(changes, self.pairings.values())
         inherited = {name: rule for name, rule in manifest.follows.items() if name not in changes}
         self.follows = inherited | rules
-        rules |= {name: rule for name, rule in inherited.items() if leader_of(rule) in changes}
+        rules |= {name: rule for name, rule in inherited.items() if source_of(rule) in changes}
         sweeps = {model: read_sweeps(changes, pairing.settings) for model, pairing in self.pairings.items()}
         self.sweeps = {name: values for model_sweeps in sweeps.values() for name, values in model_sweeps.items()}
         self._pairs = [
@@ -69,7 +69,7 @@ class ContinuedGrid(Grid):
             return fits and warms_up and not self._warmup_is_given and cell["warmup"] > cell["steps"]
 
         return distinct(
-            fitted(cell, source.settings | {"steps": max(source["steps"], source["warmup"])}, ["warmup"])
+            scaled_to_steps(cell, source.settings | {"steps": max(source["steps"], source["warmup"])}, ["warmup"])
             if warmup_is_too_long(cell)
             else cell
             for source, cell in self._pairs
@@ -102,7 +102,7 @@ def _select_sources(results: Results, where: Settings, settings: Settings) -> tu
     }
     sources = matching_best(results, where | selectors) if selectors else candidates
     for name, wanted in selectors.items():
-        if missing := not_among(sources[name].dropna().unique().tolist(), name, wanted):
+        if missing := absent_values(sources[name].dropna().unique().tolist(), name, wanted):
             raise SettingsError(
                 f"The stored cells differ in {name}, so {option_name(name)} selects among them, and none has "
                 f"{missing[0]}. To change it, first select one value with --from-where {name}=VALUE."

@@ -81,7 +81,7 @@ class Record:
         """The precisions in which the cell has been trained, such as "bf16+fp32"."""
         return "+".join(sorted(set(self.backend.replace(",", "").split()[1::2])))
 
-    def tests_of(self, version: str) -> list[dict[str, Any]]:
+    def evaluations_of(self, version: str) -> list[dict[str, Any]]:
         """Returns the evaluations that were made by this version of the task's evaluation code."""
         return [evaluation for evaluation in self.tests if evaluation.get("version", "") == version]
 

@@ -25,7 +25,7 @@ class StoredEvaluation(msgspec.Struct):
     recipe: str = ""  # the name of the recipe that requested the evaluation, if any
 
     @property
-    def has_users_probe(self) -> bool:
+    def has_user_defined_probe(self) -> bool:
         """Whether the evaluation runs a probe of a user-defined task.
 
         No fingerprint covers what such a probe reads, so results that were computed at different times must not be

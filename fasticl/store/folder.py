@@ -214,7 +214,7 @@ class Folder:
             return CellFiles(cell_id, CellState.WAITING)
         if lost := self._lost_file(record):
             return CellFiles(cell_id, CellState.DAMAGED, damage=f"{lost} is missing or damaged")
-        evaluations = record.tests if tests_version is None else record.tests_of(tests_version)
+        evaluations = record.tests if tests_version is None else record.evaluations_of(tests_version)
         is_outdated = record.state == "done" and all(evaluation["step"] != record.step for evaluation in evaluations)
         return CellFiles(cell_id, CellState.UNTESTED if is_outdated else CellState(record.state), record, arrays)
 

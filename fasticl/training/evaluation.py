@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fasticl.backends.stack import Stack
-from fasticl.backends.stacked_evaluation import draw_together, for_each_seed, kind_of
+from fasticl.backends.stacked_evaluation import draw_together, evaluation_key, for_each_seed
 from fasticl.settings.schema import NO_NEAREST, TRAIN_SET, TRAIN_SET_SCORES, distance_columns
 from fasticl.tasks import context, training_set
 from fasticl.tasks.base import EvaluationResults, Task
@@ -206,7 +206,9 @@ def evaluate_stack(
     for index in losses:
         cell = stack.cells[index]
         plan = cell.task.plan_conditions(cell["seed"])
-        kind = cell.task if cell.train_prompts else kind_of(cell.task)  # only a task's own code draws a training set
+        kind = (
+            cell.task if cell.train_prompts else evaluation_key(cell.task)
+        )  # only a task's own code draws a training set
         groups[kind, cell["test_prompts"], *plan][index] = plan
     for plans in groups.values():
         evaluation = _StackEvaluation(stack, plans, step)

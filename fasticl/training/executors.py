@@ -53,7 +53,7 @@ def steps_taken(cells: Sequence[Cell], folder: Folder, progress: Progress) -> di
     return steps
 
 
-def complete(
+def train_unfinished(
     cells: Sequence[Cell], steps: dict[str, int], config: WorkerConfig, progress: Progress, execute: Executor
 ) -> None:
     """Trains the cells that appear in `steps`, which comes from `steps_taken`.

@@ -88,7 +88,7 @@ def _cluster(workers: int | None) -> Iterator[Any]:
             ray.shutdown()
 
 
-def _cards(nodes: list[dict[str, Any]]) -> int:
+def _count_gpus(nodes: list[dict[str, Any]]) -> int:
     """Counts the cluster's GPUs. Ray reports Apple Silicon as a GPU, but fasticl uses its CPU, so it is left out."""
     resources = [node["Resources"] for node in nodes if node["Alive"]]
     return sum(
@@ -101,7 +101,7 @@ def _cards(nodes: list[dict[str, Any]]) -> int:
 def train_on_ray(cells: Sequence[Cell], config: WorkerConfig, callback: Progress, workers: int | None) -> None:
     """Divides the cells into Ray jobs, and runs up to `workers` of them at a time."""
     with _cluster(workers) as ray, callback.catching_signals():  # Ray sets handlers of its own as it starts
-        gpus = _cards(ray.nodes()) if config.backend != "cpu" else 0
+        gpus = _count_gpus(ray.nodes()) if config.backend != "cpu" else 0
         slots = workers or gpus or int(ray.cluster_resources().get("CPU", 1))
         callback.log(f"Ray: {slots} workers, each with one {'GPU' if gpus else 'core'}.")
         jobs = []

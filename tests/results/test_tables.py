@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import fasticl
-from fasticl.results.select import not_among, picked
+from fasticl.results.select import absent_values, picked
 from fasticl.results.table import OpenKeyError
 from tests.helpers import REGRESSION, TRAINING, cli, tiny
 from tests.made_up import Plain, made_up
@@ -151,4 +151,4 @@ def test_a_filter_reads_text_as_text_and_numbers_as_numbers(values, given, expec
 
 
 def test_a_filter_knows_the_values_that_no_cell_has():
-    assert not_among([3e-3, 1e-2], "lr", "1e-2,1e-4") == ["0.0001"]
+    assert absent_values([3e-3, 1e-2], "lr", "1e-2,1e-4") == ["0.0001"]

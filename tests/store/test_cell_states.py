@@ -90,7 +90,7 @@ def test_an_interrupted_restore_that_is_run_again_undoes_only_one_remove(tmp_pat
     run = train(tiny(model="gru", seeds=3), tmp_path)
     run.remove(seed=1), run.remove(seed=2)
     with monkeypatch.context() as patch:
-        patch.setattr("fasticl.api.run.publish", ctrl_c)
+        patch.setattr("fasticl.runs.edit.publish", ctrl_c)
         assert cli("restore", tmp_path).exit_code == 130
     for seeds in ({0, 2}, {0, 1, 2}):
         assert "Restored 1 cell" in cli("restore", tmp_path).output

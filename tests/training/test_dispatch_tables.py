@@ -13,7 +13,7 @@ from fasticl.backends.fast_path import FastPath
 from fasticl.backends.gpu import fused_models, triton_stack
 from fasticl.backends.gpu.samplers import TrainingSampler
 from fasticl.backends.stack import Engine, Logger, Samplers
-from fasticl.backends.stacked_evaluation import draw_together, has_sampler, kind_of
+from fasticl.backends.stacked_evaluation import draw_together, evaluation_key, has_sampler
 from fasticl.errors import SettingsError
 from fasticl.optimisers import plain
 from fasticl.optimisers.sgd import Sgd
@@ -136,11 +136,11 @@ def test_a_gpu_samplers_row_decides_which_cells_share_a_stack(monkeypatch):
 
 def test_evaluation_runs_the_sampler_of_a_new_row(monkeypatch):
     first, second = cells(task="raventos", n="2,4")
-    assert kind_of(first.task) != kind_of(second.task)
+    assert evaluation_key(first.task) != evaluation_key(second.task)
 
     sampler = evaluation_samplers.EvaluationSampler(new_code, lambda task: task.dim)
     monkeypatch.setitem(evaluation_samplers.TASKS, type(first.task), row(sampler))
-    assert kind_of(first.task) == kind_of(second.task)
+    assert evaluation_key(first.task) == evaluation_key(second.task)
     with pytest.raises(RowRanError):
         draw_together([first, second], None, Chunk(Random, 0, 0, 2, torch.device("cpu")), Samplers.DEFINITIONS)
 

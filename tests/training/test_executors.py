@@ -172,7 +172,7 @@ def test_a_worker_with_no_compiler_is_announced_once(tmp_path, monkeypatch):
 def test_apple_silicon_is_not_taken_for_a_card():
     kinds = [("M1", 1), ("M3-Max", 1), ("M60", 2), ("H100", 8)]
     nodes = [{"Alive": True, "Resources": {"GPU": count, f"accelerator_type:{kind}": 1.0}} for kind, count in kinds]
-    assert (ray_executor._cards(nodes[:2]), ray_executor._cards(nodes)) == (0, 10)
+    assert (ray_executor._count_gpus(nodes[:2]), ray_executor._count_gpus(nodes)) == (0, 10)
 
 
 @pytest.mark.posix

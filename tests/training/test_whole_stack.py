@@ -112,7 +112,7 @@ def test_each_model_gets_the_results_that_it_gets_alone_in_a_plain_loop(backend,
         for index, found in list(enumerate(last_tests(stack)))[:: 1 + len(cells) // 8]:
             cell = cells[index]
             alone = (
-                fresh_stack(Engine("reference"), [cell]) if drops else PlainStack.twin_of(stack, index, ExtraState())
+                fresh_stack(Engine("reference"), [cell]) if drops else PlainStack.from_stack(stack, index, ExtraState())
             )
             tables, scores = cell.task.evaluate(alone.predictor(0, 6), cell.layout)
             early, late = cell.task.early_and_late(alone.predictor(0, 16))

@@ -153,7 +153,7 @@ def test_a_search_finds_every_crossing_of_the_whole_curve_from_few_of_its_points
 
     for fall in np.arange(-0.5, 12):
         whole, scores = fall - places, np.full(12, np.nan)
-        while wanted := curve(scores).next_places(guess):
+        while wanted := curve(scores).next_positions(guess):
             assert curve(scores).value() == SeedValue.missing()
             scores[int(wanted[0])] = whole[int(wanted[0])]
         assert curve(scores).value() == curve(whole).value()
