@@ -110,7 +110,8 @@ def draw_together(
 ) -> EvaluationBatch:
     """Draw a chunk of each cell's evaluation condition, with the model axis first in every tensor.
 
-    If `conditions` is None, draw the prompts for the convergence flags. The cells' tasks must have the same `evaluation_key`.
+    If `conditions` is None, draw the prompts for the convergence flags. The cells' tasks must have the same
+    `evaluation_key`.
     """
     if samplers is not Samplers.TASKS and (sampler := _sampler_for(cells[0].task)):
         return sampler.draw(cells, conditions, chunk, samplers)

@@ -119,7 +119,7 @@ class Results:
     def require_cells(self, to_evaluate: bool = False) -> None:
         """Raises an error if no cell is finished, and warns if only some are.
 
-        With `to_evaluate`, the caller is about to evaluate models, so at least one cell must be done rather than diverged.
+        With `to_evaluate`, the caller is about to evaluate models, so at least one cell must not have diverged.
         """
         if self.convergence_flags.empty or (to_evaluate and not self.done):
             raise RunFolderError(

@@ -43,10 +43,15 @@ def assert_has_its_tables(folder, original):
             if "format-2" not in str(original) and "decay" in written
             else written
         )
-        # The first release gave a phase to models that had not settled.
+        # The first release gave a phase to models that had not converged.
         columns = [column for column in written if column != "phase" or "3fcacae" not in str(original)]
         if path.name == "boundary.csv":  # their two seeds had a bootstrap interval, where six are now needed
             columns = [column for column in columns if column not in ("low", "high")]
+        if path.name == "boundary.csv" and original.name == "interrupted":
+            # That release wrote that `spread` never falls below its level. But seed 0, the only seed with both cells,
+            # starts below the level and rises through it.
+            assert again.loc[again["criterion"] == "spread", "met"].tolist() == ["crosses the other way"]
+            written, again = (table[table["criterion"] != "spread"] for table in (written, again))
         if "label" in written:
             again = again[again["label"].isin(written["label"])]
         pd.testing.assert_frame_equal(
@@ -91,15 +96,15 @@ def test_a_kill_at_any_write_of_the_migration_loses_nothing(monkeypatch):
 
 
 @pytest.mark.parametrize("name", [name for name in FOLDERS if name.endswith("cap")])
-def test_a_read_only_folder_is_read_and_asked(name, monkeypatch):
+def test_a_read_only_folder_is_read_and_evaluated(name, monkeypatch):
     folder = copy_of(name)
     before = sorted(folder.rglob("*"))
     read_only(monkeypatch)
     run = fasticl.Run(folder)
     assert (run.status().done, len(run.table("eval")), len(run.phases())) == (4, 8, 4)
-    with pytest.warns(UserWarning, match="The answers are not kept"):
-        answers = run.evaluate(baselines=False)
-    assert answers["mse"].tolist() == pytest.approx(run.results()["mse"].tolist(), rel=1e-4)
+    with pytest.warns(UserWarning, match="The evaluation results are not saved"):
+        evaluated = run.evaluate(baselines=False)
+    assert evaluated["mse"].tolist() == pytest.approx(run.results()["mse"].tolist(), rel=1e-4)
     printed = cli("eval --no-baselines", folder).stdout
     assert "mse_se" in printed and "eval.csv" not in printed
     early, late = (run.model(step=step, phi=60, lr=1e-2).readout.weight for step in (10, None))
@@ -121,11 +126,11 @@ def own_grid():
 
 
 @pytest.mark.parametrize("name", [name for name in FOLDERS if name.endswith("own")])
-def test_a_users_code_carries_on_to_the_results_of_an_unbroken_run(name, capsys):
+def test_user_defined_code_resumes_to_the_results_of_an_unbroken_run(name, capsys):
     folder = copy_of(name)
     run = fasticl.train(own_grid(), folder, backend="cpu")
     said = capsys.readouterr().err
-    assert "1 of them from checkpoints; 4 are already trained" in said and "tested again" not in said
+    assert "1 of them from checkpoints; 4 are already trained" in said and "evaluated again" not in said
     shutil.copytree(HERE / name, "fresh", ignore=shutil.ignore_patterns("*.safetensors", "*.csv", "answers"))
     fresh = train(own_grid(), "fresh")  # with the preset as it was
     for table in ("results", "training"):
@@ -139,7 +144,7 @@ def test_a_users_code_carries_on_to_the_results_of_an_unbroken_run(name, capsys)
 
 
 @pytest.mark.parametrize("name", [name for name in OLD if name.endswith("own")])
-def test_an_old_folders_file_is_not_run_unasked_and_changed_code_is_refused(name):
+def test_an_old_folders_file_is_not_run_without_trust_and_changed_code_is_refused(name):
     folder = copy_of(name)
     with pytest.raises(RunFolderError, match="has no copy of Ramp yet"):
         fasticl.Run(folder).evaluate()
@@ -155,15 +160,17 @@ def test_an_old_folders_file_is_not_run_unasked_and_changed_code_is_refused(name
 
 
 @pytest.mark.parametrize("name", [name for name in FOLDERS if name.endswith("cap")])
-def test_a_wider_grid_finds_the_old_cells_and_keeps_their_answers(name, capsys):
+def test_a_wider_grid_finds_the_old_cells_and_keeps_their_evaluations(name, capsys):
     grid = fasticl.Grid(decay="0.2,0.4", noise_var=0.1 + 0.2, **CAP | dict(phi="60,120,180"))
     run = fasticl.train(grid, copy_of(name), backend="cpu")
     assert "Training 2 cells; 4 are already trained" in capsys.readouterr().err
-    asked_again = "3fcacae" not in name  # it kept no questions, so its table is withheld until `eval` is run
-    assert (len(run.table("eval")), (run.path / "eval.csv").exists()) == (12 if asked_again else 8, asked_again)
+    evaluated_again = (
+        "3fcacae" not in name
+    )  # it did not store the options of `eval`, so its table is withheld until `eval` is run
+    assert (len(run.table("eval")), (run.path / "eval.csv").exists()) == (12 if evaluated_again else 8, evaluated_again)
 
 
 @pytest.mark.parametrize("name", [name for name in FOLDERS if name.endswith("further")])
-def test_going_on_from_the_same_cells_finds_those_that_are_trained(name):
+def test_a_warm_start_from_the_same_cells_finds_those_that_are_trained(name):
     source, further = copy_of(name.replace("further", "cap")), copy_of(name)
     assert "All 4 cells are already trained" in cli("train-grid --steps 5 --from", source, "--out", further).output
