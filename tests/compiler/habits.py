@@ -1,6 +1,7 @@
-"""Layers with the habits of real modules: state, ties, whole numbers, and modes. Each maps x [B, T, D] to that shape.
+"""Layers that use the patterns of real modules: extra state, tied weights, integer arithmetic and train/eval modes.
 
-`whole` [B, T] are whole numbers that come from the prompt. `HABITS` has the back end that must train each on a CPU.
+Each layer maps x [B, T, D] to the same shape. Its second argument, `integers` [B, T], is computed from the prompt.
+`HABITS` maps a layer's name to its class and the backend that must train it on a CPU, or None if it must be refused.
 """
 
 import enum
@@ -35,7 +36,7 @@ class Habit(nn.Module):
     def make(self, width):
         pass
 
-    def forward(self, x, whole):
+    def forward(self, x, integers):
         return self.layer(x)
 
 
@@ -52,7 +53,7 @@ class RandomConstants(Habit):
         self.register_buffer("unsaved", torch.randn(width), persistent=False)
         self.loose, self.order, self.gain = torch.randn(width), np.random.permutation(width).tolist(), random.random()
 
-    def forward(self, x, whole):
+    def forward(self, x, integers):
         return self.gain * self.layer(x * self.kept + self.unsaved)[..., self.order] * self.loose
 
 
@@ -62,7 +63,7 @@ class FilledAtFirstCall(Habit):
         self.register_buffer("angles", torch.zeros(16, width), persistent=False)
         self.filled, self.kind = 0, None
 
-    def forward(self, x, whole):
+    def forward(self, x, integers):
         if self.filled < x.shape[1]:
             self.filled, self.kind = x.shape[1], x.dtype
             self.angles[: self.filled] = torch.arange(self.filled)[:, None] * 0.5 ** torch.arange(x.shape[2])
@@ -76,8 +77,8 @@ class Lazy(Habit):
 
 
 @trains_on("cpu")
-class KeptToLookAt(Habit):
-    def forward(self, x, whole):
+class StoresItsOutput(Habit):
+    def forward(self, x, integers):
         self.last_output = self.layer(x)
         return self.last_output
 
@@ -88,7 +89,7 @@ class Tied(Habit):
         self.other, self.again = nn.Linear(width, width), self.layer
         self.other.weight = self.layer.weight
 
-    def forward(self, x, whole):
+    def forward(self, x, integers):
         return self.again(self.other(self.layer(x).tanh()))
 
 
@@ -97,18 +98,18 @@ class PartlyUnused(Habit):
     def make(self, width):
         self.table, self.stopped = nn.Embedding(9, width), nn.Parameter(torch.randn(width))
 
-    def forward(self, x, whole):
+    def forward(self, x, integers):
         return self.layer(x * self.stopped.detach())
 
 
 @trains_on("cpu")
-class SparedDecay(Habit):
+class ExemptFromDecay(Habit):
     def make(self, width):
-        self.idle = nn.Parameter(torch.ones(1))
-        self.idle._no_weight_decay = self.layer.weight._no_weight_decay = True
+        self.zero_gradient = nn.Parameter(torch.ones(1))
+        self.zero_gradient._no_weight_decay = self.layer.weight._no_weight_decay = True
 
-    def forward(self, x, whole):
-        return self.layer(x) + 0 * self.idle
+    def forward(self, x, integers):
+        return self.layer(x) + 0 * self.zero_gradient
 
 
 @trains_on("cpu")
@@ -116,13 +117,13 @@ class AtItsBound(Habit):
     def make(self, width):
         self.low, self.high = nn.Parameter(torch.zeros(width)), nn.Parameter(torch.ones(width))
 
-    def forward(self, x, whole):
+    def forward(self, x, integers):
         return self.layer(x * self.low.clamp(min=0) + x * self.high.clamp(torch.zeros(1), torch.ones(1)))
 
 
 @trains_on("cpu")
 class ByMode(Habit):
-    def forward(self, x, whole):
+    def forward(self, x, integers):
         return self.layer(x) * 1.5 if self.training else self.layer(x).clamp(-1, 1)
 
 
@@ -131,20 +132,20 @@ class SmallHash(Habit):
     def make(self, width):
         self.table = nn.Embedding(11, width)
 
-    def forward(self, x, whole):
-        return self.layer(x) + self.table(((whole * 41 / 41).long() * 31 + (whole - 5) // 3) % 11)
+    def forward(self, x, integers):
+        return self.layer(x) + self.table(((integers * 41 / 41).long() * 31 + (integers - 5) // 3) % 11)
 
 
 @trains_on("reference")
 class LargeHash(SmallHash):
-    def forward(self, x, whole):
-        return self.layer(x) + self.table(((whole + 4000) * 4160 + whole) % 11)
+    def forward(self, x, integers):
+        return self.layer(x) + self.table(((integers + 4000) * 4160 + integers) % 11)
 
 
 @trains_on("reference")
 class LogBuckets(SmallHash):
-    def forward(self, x, whole):
-        return self.layer(x) + self.table((whole.abs() + 1).log2().floor().long() % 11)
+    def forward(self, x, integers):
+        return self.layer(x) + self.table((integers.abs() + 1).log2().floor().long() % 11)
 
 
 @trains_on("plain")
@@ -152,7 +153,7 @@ class Normed(Habit):
     def make(self, width):
         self.norm = nn.BatchNorm1d(width)
 
-    def forward(self, x, whole):
+    def forward(self, x, integers):
         return self.layer(self.norm(x.mT).mT)
 
 
@@ -161,7 +162,7 @@ class Counter(Habit):
     def make(self, width):
         self.calls = 0
 
-    def forward(self, x, whole):
+    def forward(self, x, integers):
         self.calls += self.training
         return self.layer(x) * (1 + self.calls / 10)
 
@@ -178,12 +179,12 @@ class Clock:
 
 @trains_on("plain")
 class OpensLate(Habit):
-    """Until then, its layer has no gradient."""
+    """Skips its layer for the first three training calls, so the layer has no gradient until the fourth."""
 
     def make(self, width):
         self.kept = {"clock": Clock()}
 
-    def forward(self, x, whole):
+    def forward(self, x, integers):
         clock = self.kept["clock"]
         clock.calls += self.training
         clock.phase = Phase(int(clock.calls > 3))
@@ -208,14 +209,14 @@ class Remembers(Habit):
     def make(self, width):
         self.history = deque(maxlen=2)
 
-    def forward(self, x, whole):
+    def forward(self, x, integers):
         if self.training:
             self.history.append(self.layer.bias.detach().clone())
         return self.layer(x) + sum(self.history)
 
 
 @trains_on("plain")
-class CachedForTests(Habit):
+class CachedInEvalMode(Habit):
     def make(self, width):
         self.cached = None
 
@@ -223,7 +224,7 @@ class CachedForTests(Habit):
         self.cached = None if mode else self.cached
         return super().train(mode)
 
-    def forward(self, x, whole):
+    def forward(self, x, integers):
         matrix = self.layer.weight.tanh() if self.cached is None else self.cached
         self.cached = None if self.training else matrix
         return x @ matrix
@@ -234,7 +235,7 @@ class ScaledByFirstBatch(Habit):
     def make(self, width):
         self.scale = None
 
-    def forward(self, x, whole):
+    def forward(self, x, integers):
         self.scale = x.detach().std() if self.scale is None else self.scale
         return self.layer(x / self.scale)
 
@@ -244,13 +245,13 @@ class OwnGenerator(Habit):
     def make(self, width):
         self.generator = np.random.default_rng(0)
 
-    def forward(self, x, whole):
+    def forward(self, x, integers):
         return self.layer(x) * (not self.training or self.generator.random() > 0.1)
 
 
 @trains_on("plain")
 class ClipsTheBatch(Habit):
-    def forward(self, x, whole):
+    def forward(self, x, integers):
         return self.layer(x / (x.norm() / 15).clamp(min=1))
 
 
@@ -262,7 +263,7 @@ class Hooked(Habit):
 
 @trains_on("plain")
 class Projected(Habit):
-    def forward(self, x, whole):
+    def forward(self, x, integers):
         if self.training:
             self.layer.weight.data.clamp_(-0.5, 0.5)
         return self.layer(x)
@@ -280,7 +281,7 @@ class Complex(Habit):
     def make(self, width):
         self.turn = nn.Parameter(torch.exp(3j * torch.rand(width)))
 
-    def forward(self, x, whole):
+    def forward(self, x, integers):
         return (self.layer(x) * self.turn).real
 
 
@@ -289,7 +290,7 @@ CALLS = [0]
 
 @trains_on(None)
 class CountsInAGlobal(Habit):
-    def forward(self, x, whole):
+    def forward(self, x, integers):
         CALLS[0] += 1
         return self.layer(x)
 
@@ -299,7 +300,7 @@ class Tally:
 
 
 class CountsInAClass(Habit):
-    def forward(self, x, whole):
+    def forward(self, x, integers):
         Tally.calls += 1
         return self.layer(x)
 
@@ -309,7 +310,7 @@ class Unseeded(Habit):
     def make(self, width):
         self.shift = torch.from_numpy(np.random.default_rng().normal(size=width)).float()
 
-    def forward(self, x, whole):
+    def forward(self, x, integers):
         return self.layer(x + self.shift)
 
 
@@ -319,15 +320,15 @@ class Iterates(Habit):
 
 
 class Habitual(Chain):
-    """A chain of pieces, with layers of these habits before its read-out."""
+    """A `Chain` with the `Habit` layers that `habits` names, joined by '+', before its readout."""
 
     def __init__(self, features, outputs, tokens, habits: str = "", pieces: str = "", width: int = 6, symbols=False):
         super().__init__(features, outputs, tokens, pieces, width, symbols)
         self.habits = nn.ModuleList(globals()[name](width) for name in habits.split("+"))
 
     def forward(self, x):
-        whole = (3 * x[..., 0]).floor().long() if x.is_floating_point() else x
+        integers = (3 * x[..., 0]).floor().long() if x.is_floating_point() else x
         x = self.stream(x)
         for habit in self.habits:
-            x = x + habit(x, whole)
+            x = x + habit(x, integers)
         return self.out(x)

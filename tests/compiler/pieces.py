@@ -1,6 +1,6 @@
 """Small layers from x [B, T, D] to the same shape, which between them use every kind of op that the compiler covers.
 
-Each takes `w`, which hands out parameters by shape. D is even.
+Each layer is a function of `w` and `x`. Calling `w(*shape)` returns the layer's next parameter. D is even.
 """
 
 import math
@@ -49,8 +49,8 @@ def masked(w, x):
 
 
 def relative_bias(w, x):
-    places = torch.arange(x.shape[1])
-    bias = w(2, 2 * len(places))[:, places[:, None] - places].masked_fill(~earlier(x), -math.inf)
+    positions = torch.arange(x.shape[1])
+    bias = w(2, 2 * len(positions))[:, positions[:, None] - positions].masked_fill(~earlier(x), -math.inf)
     return joined(F.scaled_dot_product_attention(*heads(w, x), attn_mask=bias))
 
 
@@ -185,18 +185,18 @@ PIECES.remove(heads)
 
 
 class Chain(nn.Module):
-    """The named pieces, each added to a stream. One that is named twice has the same weights both times."""
+    """A residual network of the layers that `pieces` names. A layer that is named twice shares its weights."""
 
     def __init__(self, features, outputs, tokens, pieces: str = "mlp", width: int = 6, symbols: bool = False):
         super().__init__()
         self.embed, self.out = (nn.Embedding if symbols else nn.Linear)(features, width), nn.Linear(width, outputs)
         self.names, self.weights = list(filter(None, pieces.split("+"))), nn.ModuleDict()
         for name in self.names:
-            own = self.weights[name] = nn.ParameterList()
+            parameters = self.weights[name] = nn.ParameterList()
 
-            def new(*shape, own=own):
-                own.append(nn.Parameter(torch.randn(shape) / math.sqrt(shape[-1] + 2)))
-                return own[-1]
+            def new(*shape, parameters=parameters):
+                parameters.append(nn.Parameter(torch.randn(shape) / math.sqrt(shape[-1] + 2)))
+                return parameters[-1]
 
             globals()[name](new, torch.randn(2, tokens, width))
 

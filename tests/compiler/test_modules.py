@@ -1,4 +1,4 @@
-"""Compiled modules against eager PyTorch in fp64."""
+"""Compiled modules agree with eager PyTorch in fp64."""
 
 import random
 
@@ -15,13 +15,14 @@ from fasticl_kernels.cpu.model import Kernel
 from tests.compiler.pieces import PIECES, Chain
 from tests.oracle import oracle_loss
 
-# Of each tensor's norm. fp32 has 6e-8 a rounding, and chains of norms and softmaxes magnify it a few hundred times.
+# Relative to each tensor's norm. One fp32 rounding has a relative error of 6e-8, and chains of norms and softmaxes
+# magnify that a few hundred times.
 TOLERANCE = 1e-4
 NAMES = [piece.__name__ for piece in PIECES]
 
 
-def own_model(cls, settings, layout, seed=0):
-    """On random inputs."""
+def user_model(cls, settings, layout, seed=0):
+    """Returns the model for a user-defined module class, which is inspected on random inputs."""
 
     def draw(count):
         inputs = layout.random_inputs(count, torch.Generator().manual_seed(0))
@@ -39,7 +40,7 @@ def assert_matches_eager(model, batch, seed=0):
         layout.random_inputs(batch, generator), targets, layout.read, torch.rand(reads, generator=generator)
     )
     kernel, params = Kernel(generate(model)), model.initial(seed)
-    kernel.gradients(params * torch.nan, *prompts[:2], prompts.mask)  # whatever this leaves behind must not matter
+    kernel.gradients(params * torch.nan, *prompts[:2], prompts.mask)  # its NaNs must not reach the next call
     loss, grads = kernel.gradients(params, *prompts[:2], prompts.mask)
 
     module = model.module(seed).double()
@@ -60,7 +61,7 @@ def random_chain(seed, pieces):
     reads = range(draw.randrange(3), tokens, draw.choice([1, 2, 3]))
     layout = Layout(tokens, reads, draw.randint(2, 5), symbols, draw.randint(2, 5), draw.random() < 0.5)
     settings = dict(pieces="+".join(pieces), width=draw.choice([4, 6, 10, 16]), symbols=symbols)
-    return own_model(Chain, tuple(settings.items()), layout, seed), draw.choice([1, 7, 19])
+    return user_model(Chain, tuple(settings.items()), layout, seed), draw.choice([1, 7, 19])
 
 
 @pytest.mark.parametrize("part", range(4))
@@ -86,12 +87,12 @@ class TorchLayers(nn.Module):
         return self.out(x + self.attention(x, x, x, attn_mask=self.later)[0]).transpose(0, 1)
 
 
-def test_pytorchs_own_layers_match_eager():
-    assert_matches_eager(own_model(TorchLayers, (), Layout(5, range(5), 3, False, 2, False)), 3)
+def test_pytorchs_built_in_layers_match_eager():
+    assert_matches_eager(user_model(TorchLayers, (), Layout(5, range(5), 3, False, 2, False)), 3)
 
 
 class Wide(nn.Module):
-    """One output for each function, of inputs from 1e-6 to 88 in size."""
+    """Has one output for each function. The test gives it inputs with magnitudes from 1e-6 to 88."""
 
     FUNCTIONS = "exp expm1 log log1p tanh erf sin cos sigmoid floor round sqrt"
 
@@ -106,7 +107,7 @@ class Wide(nn.Module):
 def test_functions_keep_their_precision_and_their_edges():
     sizes, edges = torch.logspace(-6, 1.9, 500), [0, 2.5, -1, 0.49999997, 88.7, -87.3, torch.nan, torch.inf, -torch.inf]
     x = torch.cat([sizes, -sizes, torch.tensor(edges)])
-    model = own_model(Wide, (), Layout(1, range(1), 1, False, 12, False))
+    model = user_model(Wide, (), Layout(1, range(1), 1, False, 12, False))
     ours = Kernel(generate(model)).predict(torch.ones(1), x.view(-1, 1, 1))[:, 0].double()
     expected = model.module().double()(x.double()[:, None]).detach()
     waves = torch.tensor([name in ("sin", "cos") for name in Wide.FUNCTIONS.split()]) & (x.abs() > 1)[:, None]
@@ -117,7 +118,7 @@ def test_functions_keep_their_precision_and_their_edges():
 
 
 class Of(nn.Module):
-    """One function of each token's one feature, or of the token itself."""
+    """Applies a function to each token's single feature, or to the token itself if it is an integer."""
 
     def __init__(self, function):
         super().__init__()
@@ -129,7 +130,7 @@ class Of(nn.Module):
 
 def compiled_and_eager(function, x):
     symbols = not x.is_floating_point()
-    model = own_model(Of, (("function", function),), Layout(1, range(1), 4 if symbols else 1, symbols, 1, False))
+    model = user_model(Of, (("function", function),), Layout(1, range(1), 4 if symbols else 1, symbols, 1, False))
     inputs = x.view(-1, 1) if symbols else x.view(-1, 1, 1)
     kernel = Kernel(generate(model))
     return lambda rows=slice(None): kernel.predict(torch.ones(1), inputs[rows]).flatten(), lambda: function(x).float()
@@ -138,8 +139,10 @@ def compiled_and_eager(function, x):
 def test_whole_numbers_and_divisions_are_exact():
     def steps(t):
         signed, real = t - 2000, t.float()
-        whole = (t / 41).long() + signed // 7 + signed % -9 + torch.div(signed, 5, rounding_mode="trunc") + t * 977 % 64
-        return whole + (real * 0.1 - 0.5).floor() + (real * 0.1 % 0.3 > 0.15) + real // 0.7 + (real / 8).round()
+        integers = (
+            (t / 41).long() + signed // 7 + signed % -9 + torch.div(signed, 5, rounding_mode="trunc") + t * 977 % 64
+        )
+        return integers + (real * 0.1 - 0.5).floor() + (real * 0.1 % 0.3 > 0.15) + real // 0.7 + (real / 8).round()
 
     compiled, eager = compiled_and_eager(steps, torch.arange(4100))
     assert torch.equal(compiled(), eager())
@@ -164,14 +167,14 @@ def test_what_pytorch_would_refuse_or_hold_otherwise_is_a_fault_that_nothing_can
 
 @pytest.mark.parametrize(
     ("function", "what"),
-    [(lambda t: (t + 1).log2().floor(), "to its last bit"), (lambda t: (t + 1) * 2**30 % 7, "whole numbers past")],
+    [(lambda t: (t + 1).log2().floor(), "to its last bit"), (lambda t: (t + 1) * 2**30 % 7, "integers larger than")],
 )
-def test_what_it_cannot_do_exactly_is_left_to_pytorch(function, what):
+def test_an_op_that_the_compiler_cannot_compute_exactly_is_refused(function, what):
     with pytest.raises(RefusedError, match=what):
         compiled_and_eager(function, torch.arange(4))
 
 
-def test_softmax_has_the_range_of_pytorchs_and_takes_rows_that_are_all_masked():
+def test_softmax_has_the_same_range_as_pytorchs_and_accepts_fully_masked_rows():
     def function(x):
         pair, masked = torch.cat([x, 0 * x], -1), torch.cat([x, x], -1) - torch.inf
         return pair.softmax(-1).log()[..., :1] + masked.logsumexp(-1, keepdim=True).exp() + (x + 1e4).log_softmax(-1)

@@ -1,4 +1,7 @@
-"""Any module trains as in a plain loop, or is refused. FASTICL_MODULES=300 tries that many, in about five minutes."""
+"""A random module either trains as in a plain loop or is refused.
+
+Set FASTICL_MODULES=300 to try 300 modules, which takes about five minutes.
+"""
 
 import os
 import random
@@ -22,8 +25,8 @@ class AnySuccessor(Successor):
     may_look_ahead = True
 
 
-def drawn(number):
-    """Half of the modules have only habits that a fast path can take."""
+def random_settings(number):
+    """Returns a random module's settings. An even `number` uses only layers that need no plain loop."""
     draw = random.Random(number)
     names = [name for name, (_, backend) in HABITS.items() if number % 2 or backend in ("cpu", "reference")]
     return dict(
@@ -41,7 +44,7 @@ def must_be_refused(settings):
 
 @pytest.mark.parametrize("number", [pytest.param(n, marks=pytest.mark.slow if n > 1 else ()) for n in range(MODULES)])
 def test_a_random_module_trains_as_in_a_plain_loop_or_is_refused(number, tmp_path, record_property):
-    settings = drawn(number)
+    settings = random_settings(number)
     try:
         grid = grid_of(Habitual, AnySuccessor if settings["symbols"] else AnySums, **settings)
         run = train(grid, tmp_path, "auto")
@@ -53,5 +56,5 @@ def test_a_random_module_trains_as_in_a_plain_loop_or_is_refused(number, tmp_pat
     assert_as_in_a_plain_loop(run, grid.cells[0])
 
 
-def test_fewer_than_one_in_ten_may_be_refused():
-    assert 0 < sum(must_be_refused(drawn(number)) for number in range(300)) < 30
+def test_fewer_than_one_in_ten_random_modules_may_be_refused():
+    assert 0 < sum(must_be_refused(random_settings(number)) for number in range(300)) < 30

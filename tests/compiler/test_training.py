@@ -1,4 +1,4 @@
-"""A user's module in training: compiled where that is right, and elsewhere with the reason."""
+"""A user-defined module is compiled when that gives correct results, and otherwise falls back with a stated reason."""
 
 import dataclasses
 import random
@@ -104,7 +104,7 @@ def test_checkpointing_a_block_with_dropout_changes_no_number(backend, model):
 
 @pytest.mark.parametrize(("model", "task"), [(Plain, "cap"), (Tied, "hcg")])
 @pytest.mark.slow
-def test_every_back_end_draws_the_same_dropout_and_follows_shared_weights(model, task):
+def test_every_backend_draws_the_same_dropout_masks_and_handles_shared_weights(model, task):
     for backend in ("cpu", "triton", "plain"):
         torch.testing.assert_close(
             losses(backend, model, task=task), losses("reference", model, task=task), rtol=1e-4, atol=0
@@ -159,7 +159,7 @@ class Odd(nn.Module):
             x = x * len(set(x[0, 0].tolist()))
         if self.kind == "noisy":
             x = x + torch.randn_like(x)
-        if self.kind == "own-gradient":
+        if self.kind == "custom-gradient":
             x = Clipped.apply(x)
         if self.kind == "counts":
             self.calls += 1
@@ -174,17 +174,19 @@ class Odd(nn.Module):
     ("kind", "why", "code"),
     [
         ("sorts", "does not cover sort", "x.sort"),
-        ("mixes", "the sequences of a batch meet in mean", "x.mean(0)"),
+        ("mixes", "depend on other sequences of the batch, through mean", "x.mean(0)"),
         ("branches", "depend on data", "x.mean() > 0"),
         ("lists", "depend on data", "tolist"),
         ("noisy", "random numbers other than dropout's", "randn_like"),
-        ("own-gradient", "a backward pass of its own (ClippedBackward)", None),
+        ("custom-gradient", "a custom backward pass (ClippedBackward)", None),
         ("counts", "it changes self.calls", None),
         ("skips", "random numbers outside PyTorch", None),
         ("by-batch", "differs from PyTorch in the loss", None),
     ],
 )
-def test_what_cannot_be_compiled_trains_on_reference_with_the_op_and_the_line(kind, why, code, tmp_path, capsys):
+def test_a_module_that_cannot_be_compiled_falls_back_to_reference_and_the_op_and_line_are_named(
+    kind, why, code, tmp_path, capsys
+):
     run = fasticl.train(tiny(model=Odd, kind=kind, steps=2), tmp_path, draw=False, backend="cpu")
     (line,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Using the reference")]
     assert why in line
@@ -204,7 +206,7 @@ def test_a_fault_in_the_compiler_is_caught_before_training(monkeypatch):
 
 
 class Aliased(nn.Module):
-    """It keeps its own reference to a weight, which swapping the module's parameters does not reach."""
+    """Keeps a second reference to a weight, which is not updated when the module's parameters are swapped."""
 
     def __init__(self, features, outputs):
         super().__init__()
@@ -215,15 +217,15 @@ class Aliased(nn.Module):
         return self.layer(x) + (x * x) @ self.kept[0].T
 
 
-def test_stacking_that_would_be_wrong_is_caught_and_the_models_train_one_at_a_time():
+def test_a_module_that_vmap_computes_wrongly_is_detected_and_trains_one_at_a_time():
     engine = choose("reference", None, tiny(model=Aliased).cells[0])
     assert engine.backend == "plain" and "under vmap, it differs from PyTorch" in engine.why
     torch.testing.assert_close(losses("plain", Aliased), losses("cpu", Aliased), rtol=1e-4, atol=0)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="pretends to have a card")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="pretends to have a GPU")
 @pytest.mark.triton
-def test_on_a_gpu_a_users_module_is_one_graph_that_calls_the_attention_kernel(monkeypatch):
+def test_on_a_gpu_a_user_defined_module_is_one_graph_that_calls_the_attention_kernel(monkeypatch):
     (cell,) = tiny(model=Checkpointed).cells
     stack = TritonStack(Engine("triton"), cell, 2)
     ops = [str(node.target) for node in trace_without_values(stack.step, stack.buffers).graph.nodes]
@@ -232,13 +234,13 @@ def test_on_a_gpu_a_users_module_is_one_graph_that_calls_the_attention_kernel(mo
 
     (branching,) = tiny(model=Odd, kind="branches").cells
     assert [choose("reference", None, each).backend for each in (cell, branching)] == ["reference", "plain"]
-    pretend_gpu(monkeypatch, (9, 0))  # only now, since torch.optim would ask the card a question
+    pretend_gpu(monkeypatch, (9, 0))  # not earlier, because torch.optim would query the missing GPU
     assert choose("auto", None, cell).compiled
     assert dataclasses.astuple(choose("auto", None, branching))[:4] == ("plain", "cuda", "fp32", False)
 
 
 @pytest.mark.parametrize("model", ["lstm", "gru"])
-def test_a_recurrence_sums_its_lanes_no_more_often_for_more_tokens(model):
+def test_the_number_of_lane_reductions_in_a_recurrence_does_not_grow_with_the_tokens(model):
     def sums(examples):
         built = tiny(model=model, examples=examples).cells[0].model
         program = plan(trace(built, built.template(), training=True))

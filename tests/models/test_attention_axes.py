@@ -1,4 +1,4 @@
-"""Maps of attention are found by following the data, however a module lays them out."""
+"""Attention maps are found by tracing the data flow, whatever the order of their axes in a module."""
 
 import math
 import os
@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import fasticl
-from fasticl.errors import FasticlError
+from fasticl.errors import SettingsError
 from fasticl.inspection.attention_axes import UnknownAxesError
 from fasticl.inspection.tracing import trace_module
 from fasticl.tasks.heads import Head, head_scores
@@ -28,9 +28,9 @@ SOFTMAXES = {
 
 
 class Layer(nn.Module):
-    """It keeps its true map, [batch, heads, queries, keys], and zeroes the output of the heads in `off`.
+    """An attention layer that stores its true map, [batch, heads, queries, keys], and zeroes the heads in `off`.
 
-    `axes` are those of its softmax: 'hb q k' has the heads and the batch merged, with the heads outermost.
+    `axes` is the layout of the softmax's input. 'hb q k' merges the heads and the batch, with the heads outermost.
     """
 
     def __init__(self, heads=2, axes="b h q k", how="method", dtype=torch.float32, sink=None, causal=True):
@@ -50,7 +50,7 @@ class Layer(nn.Module):
         return weights[..., {None: slice(None), "last": slice(-1), "first": slice(1, None)}[self.sink]]
 
     def fused(self, q, k, v, bias):
-        """The batch and the heads come in either order, merged or not."""
+        """Calls PyTorch's fused attention with the batch and head axes in either order, merged or separate."""
         order = (0, 1) if self.axes.index("b") < self.axes.index("h") else (1, 0)
         q, k, v = (x.movedim(order, (0, 1)) for x in (q, k, v))
         given = [x.flatten(0, 1) if len(self.axes.split()) < 4 else x for x in (q, k, v)]
@@ -101,7 +101,7 @@ class Net(nn.Module):
 
 
 def drawn(number):
-    """A module and its prompts. Its sizes often coincide."""
+    """Returns a random module and its inputs. Axes often have equal sizes, so a shape cannot identify them."""
     draw = random.Random(number)
     tokens, causal = draw.choice([2, 3, 4, 6, 8, 8, 12]), draw.random() < 0.7
     blocks = []
@@ -136,7 +136,7 @@ def assert_as_by_hand(module, inputs):
         layer.off = []
 
 
-def test_scores_and_ablations_are_those_made_by_hand_and_few_layouts_are_refused():
+def test_head_scores_and_ablations_match_a_manual_computation_and_few_layouts_are_refused():
     refused = []
     for number in range(LAYOUTS):
         torch.manual_seed(number)
@@ -147,23 +147,23 @@ def test_scores_and_ablations_are_those_made_by_hand_and_few_layouts_are_refused
             refused.append(number)
             is_causal = all(layer.causal for layer in module.modules() if isinstance(layer, Layer))
             mixes_tokens = not (is_causal and module.residual) or module.end in ("mean", "last")
-            assert mixes_tokens, f"layout {number} keeps its tokens apart, so its axes can be traced"
+            assert mixes_tokens, f"layout {number} is causal and residual, so its axes should be traceable"
         except AssertionError as error:
             raise AssertionError(f"layout {number}") from error
     assert len(refused) <= LAYOUTS / 10, refused
 
 
 class Positional(Layer):
-    """Its map is the same for every prompt, and has no batch axis."""
+    """An attention layer whose map is the same for every prompt, and has no batch axis."""
 
     def weights(self, scores):
-        places = torch.arange(scores.shape[2])
-        ahead = (places - places[:, None]) * torch.arange(1.0, self.heads + 1)[:, None, None]
+        positions = torch.arange(scores.shape[2])
+        ahead = (positions - positions[:, None]) * torch.arange(1.0, self.heads + 1)[:, None, None]
         return ahead.masked_fill(ahead > 0, -math.inf).softmax(-1).expand_as(scores)
 
 
 class Renormalised(Layer):
-    """It masks after the softmax."""
+    """An attention layer that applies its mask after the softmax."""
 
     def weights(self, scores):
         weights = scores.softmax(-1).tril()
@@ -196,7 +196,7 @@ class TopOne(Router):
 
 
 @pytest.mark.parametrize("make", [Positional, lambda: Renormalised(causal=False), PlusOne, Detached, Silent])
-def test_unusual_layers_leave_every_head_its_number(make):
+def test_unusual_attention_layers_do_not_shift_the_numbering_of_heads(make):
     torch.manual_seed(0)
     assert_as_by_hand(Net(make(), Layer()), torch.randint(VOCABULARY, (2, 8)))
 
@@ -209,7 +209,7 @@ class TopTwo(Router):
 
 
 @pytest.mark.parametrize(("router", "end"), [(TopOne, "logits"), (TopTwo, "logits"), (TopTwo, "mean")])
-def test_a_router_that_picks_among_as_many_experts_as_tokens_is_no_map(router, end):
+def test_a_router_with_as_many_experts_as_tokens_is_not_taken_for_an_attention_map(router, end):
     for seed in range(10):
         torch.manual_seed(seed)
         assert_as_by_hand(Net(Layer(), router(4), Layer(), end=end), torch.randint(VOCABULARY, (2, 4)))
@@ -236,12 +236,12 @@ class Library(nn.Module):
     def forward(self, x):
         x = x if self.attention.batch_first else x.transpose(0, 1)
         mixed = self.attention(x, x, x, need_weights=self.need_weights)[0]
-        self.map = self.attention(x, x, x, average_attn_weights=False)[1]  # only to look at
+        self.map = self.attention(x, x, x, average_attn_weights=False)[1]  # does not affect the output
         return mixed if self.attention.batch_first else mixed.transpose(0, 1)
 
 
 @pytest.mark.parametrize(("batch_first", "need_weights"), [(True, True), (False, True), (False, False)])
-def test_multihead_attention_has_the_maps_that_it_reports(batch_first, need_weights):
+def test_the_traced_maps_of_multihead_attention_equal_those_that_it_returns(batch_first, need_weights):
     torch.manual_seed(0)
     module = Net(*(Library(batch_first, need_weights) for _ in range(2))).eval()
     found = trace_module(module, torch.randint(VOCABULARY, (4, 4))).attention
@@ -294,7 +294,7 @@ class Counting(Layer):
         return self.calls * super().forward(x)
 
 
-def test_the_search_leaves_the_module_as_it_was():
+def test_tracing_leaves_the_module_unchanged():
     module, inputs = Net(Counting()), torch.randint(VOCABULARY, (2, 8))
     before = {name: value.clone() for name, value in module.state_dict().items()}
     trace_module(module, inputs)
@@ -328,6 +328,6 @@ class Unseen(Net):
         super().__init__(DividesLast())
 
 
-def test_attention_that_is_not_seen_is_refused_with_the_true_cause(tmp_path):
-    with pytest.raises(FasticlError, match="divided by their sum only after they have been used"):
+def test_ablating_attention_that_cannot_be_detected_is_refused_with_the_cause(tmp_path):
+    with pytest.raises(SettingsError, match="divided by their sum only after they have been used"):
         train(grid_of(Unseen, Successor), tmp_path, "plain").evaluate(ablate="each")

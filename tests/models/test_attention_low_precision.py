@@ -58,7 +58,7 @@ def test_a_map_over_nearly_equal_tokens_is_never_skipped(dtype):
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES)
-def test_a_half_precision_router_is_still_no_map(dtype):
+def test_a_half_precision_router_is_not_taken_for_an_attention_map(dtype):
     for seed in range(10):
         torch.manual_seed(seed)
         assert_as_by_hand(Net(Layer(dtype=dtype), HalfRouter(4, dtype)), torch.randint(VOCABULARY, (2, 4)))

@@ -1,4 +1,4 @@
-"""The paper presets' models against what their authors train: transformers' GPT2Model between two linear layers."""
+"""The paper presets' models match what the papers train: transformers' GPT2Model between two linear layers."""
 
 import math
 
@@ -16,7 +16,7 @@ NAMES = {
 }  # fmt: skip
 
 
-def theirs_for(cell):
+def gpt2_for(cell):
     import transformers
 
     layout, sizes = cell.layout, dict(n_embd=cell["width"], n_layer=cell["layers"], n_head=cell["heads"])
@@ -26,21 +26,21 @@ def theirs_for(cell):
     return nn.ModuleDict(ends | dict(gpt=transformers.GPT2Model(config))).eval().requires_grad_(False)
 
 
-def twin(theirs, name):
-    """GPT-2 keeps a block's matrices transposed."""
+def matching_parameter(theirs, name):
+    """Returns GPT-2's parameter for one of fasticl's names. GPT-2 stores a block's matrices transposed."""
     parameter = theirs.get_parameter(".".join(NAMES.get(part, part) for part in name.split(".")))
     return parameter.T if name.startswith("blocks") and parameter.ndim == 2 else parameter
 
 
 @pytest.mark.parametrize("task", ["hcg", "garg"])
-def test_each_tensor_starts_with_the_same_spread(task):
+def test_each_tensor_is_initialised_with_the_same_standard_deviation_as_in_gpt2(task):
     (cell,) = fasticl.Grid(task, preset="paper").cells
-    theirs, weights = theirs_for(cell), cell.model.views(cell.model.initial(0))
-    assert len(weights) == len(list(theirs.parameters())) - 1  # their table of tokens is never used
+    theirs, weights = gpt2_for(cell), cell.model.views(cell.model.initial(0))
+    assert len(weights) == len(list(theirs.parameters())) - 1  # GPT-2's token embedding is never used
     for name, ours in weights.items():
-        other = twin(theirs, name)
+        other = matching_parameter(theirs, name)
         assert ours.shape == other.shape
-        if ours.numel() > 1:  # the ratio of two samples' spreads has a standard error of about 1/√n
+        if ours.numel() > 1:  # the ratio of two sample standard deviations has a standard error of about 1/√n
             assert ours.std().item() == pytest.approx(other.std().item(), rel=4 / math.sqrt(ours.numel())), name
             assert abs(ours.mean() - other.mean()) <= 6 * other.std() / math.sqrt(ours.numel()), name
         else:
@@ -48,13 +48,13 @@ def test_each_tensor_starts_with_the_same_spread(task):
 
 
 @pytest.mark.parametrize(("task", "backend"), [("hcg", "reference"), ("hcg", "cpu"), ("garg", "reference")])
-def test_the_same_weights_give_the_same_outputs(task, backend):
-    (cell,) = fasticl.Grid(task, preset="paper", batch=2, init_scale=0.1).cells  # large enough to bend GELU
-    theirs, stack = theirs_for(cell), fresh_stack(Engine(backend), [cell])
+def test_the_same_weights_give_the_same_outputs_as_gpt2(task, backend):
+    (cell,) = fasticl.Grid(task, preset="paper", batch=2, init_scale=0.1).cells  # so that GELU is nonlinear
+    theirs, stack = gpt2_for(cell), fresh_stack(Engine(backend), [cell])
     for name, values in cell.model.views(stack.state(0).params).items():
-        twin(theirs, name).copy_(values)
+        matching_parameter(theirs, name).copy_(values)
     inputs = cell.task.draw(fasticl.Random(0, 3, range(1), 2)).inputs
     vectors = nn.functional.one_hot(inputs, cell.layout.features).float() if cell.layout.symbols else inputs
     expected = theirs["readout"](theirs["gpt"](inputs_embeds=theirs["embed"](vectors)).last_hidden_state)
     ours = stack.predict(0, inputs)
-    assert (ours - expected[:, cell.layout.read]).norm() < 1e-4 * ours.norm()  # with ReLU it is over 0.1
+    assert (ours - expected[:, cell.layout.read]).norm() < 1e-4 * ours.norm()  # ReLU would give over 0.1

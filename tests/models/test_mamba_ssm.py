@@ -1,4 +1,4 @@
-"""Whole mixers against mamba_ssm.Mamba. tests/kernels/gpu holds the two ops to its reference functions."""
+"""Complete Mamba mixers agree with mamba_ssm. tests/kernels/gpu compares the two ops with its reference functions."""
 
 import torch
 
@@ -8,7 +8,7 @@ from tests.helpers import tiny
 from tests.mamba_oracle import load_mamba
 
 
-def test_weights_move_both_ways_and_every_back_end_then_agrees_with_mamba_ssm():
+def test_weights_load_in_both_directions_and_every_backend_agrees_with_mamba_ssm():
     (cell,) = tiny("cap", "mamba", block="bare").cells
     module = cell.model.module()
     torch.manual_seed(0)
@@ -26,7 +26,7 @@ def test_weights_move_both_ways_and_every_back_end_then_agrees_with_mamba_ssm():
         assert (ours - expected).norm() < 1e-4 * signal
 
 
-def test_mamba2_takes_its_authors_weights_and_agrees_with_their_recurrence():
+def test_mamba2_loads_the_weights_of_mamba_ssm_and_agrees_with_its_recurrence():
     (cell,) = tiny("cap", "mamba2", width=6, state=3, conv=3, heads=4).cells
     ours = cell.model.module().blocks[0].mixer
     torch.manual_seed(0)

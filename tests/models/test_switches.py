@@ -1,4 +1,4 @@
-"""Each switch against its paper's formula, and DeltaNet against its authors' package."""
+"""Each transformer variant matches its paper's formula, and DeltaNet matches its authors' package."""
 
 import importlib.util
 import math
@@ -28,9 +28,9 @@ SWITCHES = [
     ("positions", "powers"),
     [("alibi", [-2, -4, -6, -8, -1, -3]), ("alibi-geometric", [-8 * head / 6 for head in range(1, 7)])],
 )
-def test_alibis_slopes_for_six_heads_are_those_of_the_authors_code_or_of_their_text(positions, powers):
+def test_alibi_slopes_for_six_heads_match_the_authors_code_or_their_paper(positions, powers):
     module = tiny(layers=1, positions=positions, width=12, heads=6).cells[0].model.module().requires_grad_(False)
-    maps = module.trace(torch.zeros(1, 2, 3)).attention[0][0]  # both tokens have one key, so only the slope tells
+    maps = module.trace(torch.zeros(1, 2, 3)).attention[0][0]  # equal keys, so only the slope matters
     assert (maps[:, 1, 1] / maps[:, 1, 0]).log().log2().tolist() == pytest.approx(powers, abs=1e-3)
 
 
@@ -44,7 +44,7 @@ def module_of(**settings):
 
 
 def token_by_token(cell, module, inputs):
-    """One sequence, one query and one head at a time."""
+    """Computes the model's outputs for one sequence from the formulas, one query and one head at a time."""
     block, x, size = module.blocks[0], module.embed(inputs), 4
 
     def normed(layer, x):
@@ -52,7 +52,7 @@ def token_by_token(cell, module, inputs):
             return x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt() * layer.weight
         return x if cell["norm"] == "none" else functional.layer_norm(x, (8,), layer.weight, layer.bias)
 
-    def turned(vector, t):
+    def rotated(vector, t):
         if cell["positions"] != "rope":
             return vector
         pairs = torch.complex(vector[:2], vector[2:]) * torch.exp(1j * t * torch.tensor([1, 0.01]))
@@ -67,10 +67,10 @@ def token_by_token(cell, module, inputs):
     attended = torch.zeros(7, 2, size)
     for t in range(7):
         for head, slope in enumerate([1 / 16, 1 / 256] if cell["positions"] == "alibi" else [0, 0]):
-            fading = torch.tensor([math.exp(-slope * (t - s)) for s in range(t + 1)])
-            dots = torch.stack([turned(q[t, head], t) @ turned(k[s, head], s) for s in range(t + 1)])
-            weights = fading * (dots if cell["attention"] == "linear" else (dots / 2 - dots.max() / 2).exp())
-            total = fading @ (k[: t + 1, head] @ q[t, head]) if cell["attention"] == "linear" else weights.sum()
+            decay = torch.tensor([math.exp(-slope * (t - s)) for s in range(t + 1)])
+            dots = torch.stack([rotated(q[t, head], t) @ rotated(k[s, head], s) for s in range(t + 1)])
+            weights = decay * (dots if cell["attention"] == "linear" else (dots / 2 - dots.max() / 2).exp())
+            total = decay @ (k[: t + 1, head] @ q[t, head]) if cell["attention"] == "linear" else weights.sum()
             attended[t, head] = weights @ v[: t + 1, head] / total
     x = x + block.mix(attended.flatten(1))
     if cell["mlp_ratio"]:
@@ -81,7 +81,7 @@ def token_by_token(cell, module, inputs):
 
 
 @pytest.mark.parametrize("settings", SWITCHES, ids=str)
-def test_a_switch_follows_its_formula(settings):
+def test_a_transformer_variant_matches_its_formula(settings):
     cell, module = module_of(**settings)
     inputs = torch.randn(7, 3)
     torch.testing.assert_close(module(inputs[None])[0], token_by_token(cell, module, inputs), rtol=1e-3, atol=1e-4)
@@ -89,18 +89,18 @@ def test_a_switch_follows_its_formula(settings):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("settings", [*SWITCHES, dict(model="deltanet"), dict(model="mamba2")], ids=str)
-def test_a_switch_is_compiled_and_never_takes_a_hand_written_kernel(settings):
+def test_a_model_variant_is_compiled_and_never_uses_a_hand_written_kernel(settings):
     cell = module_of(**settings)[0]
     assert choose("cpu", None, cell).backend == "cpu"
     assert choose("triton", None, cell).fallback
 
 
-def test_rotary_positions_need_pairs():
-    with pytest.raises(SettingsError, match="a head has 3"):
+def test_rotary_positions_need_an_even_head_size():
+    with pytest.raises(SettingsError, match="must be even, not 3"):
         tiny(positions="rope", width=6)
 
 
-def test_deltanet_follows_fla():
+def test_deltanet_matches_the_fla_package():
     need("fla")
     home = Path(importlib.util.find_spec("fla").origin).parent  # importing the package needs a GPU
     theirs = runpy.run_path(home / "ops/delta_rule/naive.py")["delta_rule_recurrence"]
@@ -110,8 +110,8 @@ def test_deltanet_follows_fla():
     normed = block.mixer_norm(x)
     mixed = functional.conv1d(functional.pad(block.qkv(normed).mT, (3, 0)), block.conv.weight, groups=24)
     q, k, v = functional.silu(mixed).view(3, 3, 2, 4, 7).mT.unbind(1)
-    answers, _ = theirs(
+    outputs, _ = theirs(
         functional.normalize(q, dim=-1), functional.normalize(k, dim=-1), v, block.beta(normed).sigmoid().mT
     )
-    expected = block.mix(block.head_norm(answers).transpose(1, 2).flatten(2))
+    expected = block.mix(block.head_norm(outputs).transpose(1, 2).flatten(2))
     assert (block(x) - x - expected).norm() < 1e-3 * expected.norm()  # the two unit norms have different epsilons

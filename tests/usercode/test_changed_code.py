@@ -1,4 +1,4 @@
-"""A change that bears on training is refused. One that bears on the tests alone tests the stored weights again."""
+"""A code change that affects training is refused. One that affects only evaluation re-evaluates the stored weights."""
 
 from pathlib import Path
 
@@ -18,7 +18,7 @@ TABLE = (
 )
 
 
-def test_a_change_that_only_one_cell_of_many_meets_is_refused():
+def test_a_code_change_that_affects_only_one_cell_of_many_is_refused():
     edit("ramp.py", "class", TABLE, "x[..., 0])", "SHAPES[self.label](x[..., 0]))")
     train(ramp(label="a,b,c,d"), "run")
     edit("ramp.py", "x.sin()", "x.cos()")
@@ -26,14 +26,14 @@ def test_a_change_that_only_one_cell_of_many_meets_is_refused():
         train(ramp(label="a,b,c,d"), "run")
 
 
-def test_so_is_one_too_late_in_training_for_any_probe():
+def test_a_code_change_that_acts_too_late_in_training_to_alter_the_fingerprint_is_refused():
     train(ramp(), "run")
     edit("ramp.py", "x = rng", "x = (rng.step[0] != 17) * rng")
     with pytest.raises(RunFolderError, match=r"other code.*code.\w+.ramp.py"):
         train(ramp(), "run")
 
 
-def test_so_is_one_in_an_import_after_most_seeds_are_removed():
+def test_a_change_in_an_imported_file_is_refused_after_most_seeds_are_removed():
     run = train(ramp(seeds=5), "run")
     run.remove(seed="0,2,4")
     run.purge()
@@ -42,15 +42,15 @@ def test_so_is_one_in_an_import_after_most_seeds_are_removed():
         train(ramp(seeds=5), "run")
 
 
-def test_comments_and_code_that_the_task_never_reaches_change_nothing(capsys):
+def test_editing_comments_or_code_that_the_task_never_uses_repeats_no_training_or_evaluation(capsys):
     train(ramp(), "run")
     edit(
         "ramp.py", "# leaves", "# it leaves", "import os", "import os, sys\nx = slope = 3\n\ndef unused():\n    pass\n"
     )
     edit("levels.py", "GAIN", "OTHER = 5\nGAIN")
     fasticl.train(ramp(), "run")
-    said = capsys.readouterr().err
-    assert "already trained" in said and "tested again" not in said
+    stderr = capsys.readouterr().err
+    assert "already trained" in stderr and "evaluated again" not in stderr
 
 
 BLOCK = """
@@ -58,14 +58,16 @@ import os
 import torch
 
 def block(x, training):
-    rate, bend = os.environ.get("BLOCK", "0 relu").split()
-    return torch.nn.functional.dropout(getattr(torch, bend)(x), float(rate), training)
+    probability, activation = os.environ.get("BLOCK", "0 relu").split()
+    return torch.nn.functional.dropout(getattr(torch, activation)(x), float(probability), training)
 """
 
 
 @pytest.mark.parametrize("how", ["text", "outside"])
 @pytest.mark.parametrize("change", ["0.8 relu", "0 sin"])
-def test_a_change_in_a_models_block_is_seen_in_training_mode_and_behind_a_head_of_zeros(change, how, monkeypatch):
+def test_a_change_in_a_models_block_is_detected_in_training_mode_and_behind_a_zero_output_layer(
+    change, how, monkeypatch
+):
     Path("blocks.py").write_text(BLOCK)
     edit(
         "net.py",
@@ -103,7 +105,7 @@ class Scaled(fasticl.Task):
         return {"other": self.replace(factor=CONFIG["test"])}
 
 
-def test_a_value_that_is_set_from_outside_is_seen_in_every_cell(monkeypatch):
+def test_a_change_in_a_global_value_is_detected_in_every_cell(monkeypatch):
     def losses(out):
         return train(tiny(Scaled, "gru", key="a,b,c,d", steps=3), out).results()["loss"].tolist()
 
@@ -130,47 +132,47 @@ def tables(folder):
     return {path.name: path.read_text() for path in Path(folder).glob("*.csv")}
 
 
-def asked(out):
+def train_and_evaluate(out):
     run = train(ramp(evals=3, seeds=2), out)
     if not run.data.evaluations:
         run.evaluate(set={"slope": "1,3"})
     return run
 
 
-def test_other_tests_are_put_to_every_tested_step_and_to_every_eval():
-    before = stored(asked("run"))
+def test_changed_evaluation_code_updates_every_evaluated_step_and_every_stored_evaluation():
+    before = stored(train_and_evaluate("run"))
     edit("levels.py", "STEEP = 2.0", "STEEP = 9.0")
-    after = stored(asked("run"))
+    after = stored(train_and_evaluate("run"))
     np.testing.assert_equal(
         {i: arrays for i, (_, arrays) in after.items()}, {i: arrays for i, (_, arrays) in before.items()}
     )
-    asked("fresh")
+    train_and_evaluate("fresh")
     assert {"training.csv", "eval.csv"} < tables("run").keys()
     assert tables("run") == tables("fresh")
 
 
-def test_ctrl_c_in_that_and_undoing_the_edit_leaves_no_row_of_the_other_tests(monkeypatch):
-    asked("run")
-    first, test_cell = tables("run"), reevaluate._test_cell
+def test_interrupting_a_reevaluation_and_undoing_the_edit_restores_the_original_tables(monkeypatch):
+    train_and_evaluate("run")
+    first, reevaluate_cell = tables("run"), reevaluate._reevaluate_cell
 
-    def once(*arguments):
-        test_cell(*arguments)
+    def interrupt_after_one_cell(*arguments):
+        reevaluate_cell(*arguments)
         raise KeyboardInterrupt
 
     edit("levels.py", "STEEP = 2.0", "STEEP = 9.0")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt), pytest.warns(UserWarning, match="eval.csv"):
-        patch.setattr(reevaluate, "_test_cell", once)
-        asked("run")
+        patch.setattr(reevaluate, "_reevaluate_cell", interrupt_after_one_cell)
+        train_and_evaluate("run")
     assert pd.read_csv("run/cells.csv")["status"].tolist() == ["done", "untested"]
     assert set(pd.read_csv("run/results.csv")["seed"]) == {0}
     assert "eval.csv" not in tables("run")
 
     edit("levels.py", "STEEP = 9.0", "STEEP = 2.0")
-    asked("run")
+    train_and_evaluate("run")
     assert tables("run") == first
 
 
-def test_eval_does_not_mix_in_tests_that_the_folder_has_not_taken():
+def test_eval_does_not_use_evaluation_code_that_changed_after_the_last_train_grid():
     train(ramp(), "run")
     edit("levels.py", "STEEP = 2.0", "STEEP = 9.0")
     assert "Run its train-grid again first" in cli("eval run --task ramp.py:Ramp").output

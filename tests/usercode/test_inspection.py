@@ -1,4 +1,4 @@
-"""What fasticl finds out about a module: whether it sees ahead, which matrices are hidden, and what its layers give."""
+"""Inspection of a user-defined module: whether it looks ahead, which matrices are hidden, and its hidden states."""
 
 import pytest
 import torch
@@ -26,10 +26,12 @@ class Mixes(nn.Module):
             h = functional.conv1d(h.mT, self.taps, padding=1).mT
         if self.how == "gated":
             h = h + self.gate * h.mean(1, keepdim=True)
-        if self.how == "one-place":
+        if self.how == "one-position":
             h = h + (torch.arange(tokens) == 2)[:, None] * h.roll(-1, 1)
-        if self.how in ("in-training", "in-tests"):
-            h = functional.scaled_dot_product_attention(h, h, h, is_causal=self.training == (self.how == "in-tests"))
+        if self.how in ("in-training", "in-evaluation"):
+            h = functional.scaled_dot_product_attention(
+                h, h, h, is_causal=self.training == (self.how == "in-evaluation")
+            )
         if self.how == "late":
             self.calls += self.training
             h = h + (self.calls > 5) * h.flip(1)
@@ -43,46 +45,50 @@ class Mixes(nn.Module):
         return self.last(h)
 
 
-@pytest.mark.parametrize("how", ["centred", "normed-centred", "gated", "one-place", "in-training", "in-tests"])
+@pytest.mark.parametrize("how", ["centred", "normed-centred", "gated", "one-position", "in-training", "in-evaluation"])
 def test_a_model_that_can_see_its_own_labels_is_refused(how):
     with pytest.raises(UserCodeError, match=r"test_inspection.py:\d+ \(Mixes.forward\) can see its own labels"):
         tiny(model=Mixes, how=how)
 
 
-def test_so_is_one_that_comes_to_see_them_in_training(tmp_path):
+def test_a_model_that_starts_to_see_its_labels_during_training_is_refused(tmp_path):
     with pytest.raises(UserCodeError, match="can see its own labels"):
         train(grid_of(Mixes, how="late"), tmp_path)
     assert fasticl.Run(tmp_path).status().done == 0
 
 
-class Harmless(Sums):
+class LookAheadAllowed(Sums):
     may_look_ahead: bool = True
 
 
-def test_causal_models_pass_and_so_does_any_where_later_tokens_give_nothing_away():
+def test_looking_ahead_is_allowed_where_later_tokens_reveal_no_labels_and_causal_models_are_accepted():
     assert len(tiny(model=Mixes, how="fft,across-the-batch,normed")) == 3
-    assert "may_look_ahead" not in next(iter(grid_of(Mixes, Harmless, how="centred")))
-    assert len(tiny("bursty", Mixes, how="centred")) == 1  # only its last token is read
+    assert "may_look_ahead" not in next(iter(grid_of(Mixes, LookAheadAllowed, how="centred")))
+    assert len(tiny("bursty", Mixes, how="centred")) == 1  # the task reads only the last token
 
 
 class Shuffled(nn.Module):
-    """Its layers are made in another order than they run."""
+    """A model whose layers are constructed in a different order from the one in which they run."""
 
     def __init__(self, vocabulary, outputs, tokens):
         super().__init__()
-        self.places, self.head, self.words = nn.Embedding(tokens, 8), nn.Linear(8, outputs), nn.Embedding(vocabulary, 8)
+        self.positions, self.head, self.words = (
+            nn.Embedding(tokens, 8),
+            nn.Linear(8, outputs),
+            nn.Embedding(vocabulary, 8),
+        )
         self.heads, self.mix = nn.Parameter(0.3 * torch.randn(2, 8, 4)), nn.Conv1d(8, 8, 2)
         self.middle, self.each, self.skip = nn.Linear(8, 8), nn.Conv1d(8, 8, 2, groups=8), nn.Linear(8, outputs)
         self.middle.weight._no_weight_decay = True
 
     def forward(self, x):
-        h = self.middle(self.words(x) + self.places.weight).tanh()
+        h = self.middle(self.words(x) + self.positions.weight).tanh()
         h = torch.einsum("btd,hde->bthe", h, self.heads).flatten(2).tanh()
         mixed = self.mix(functional.pad(self.each(functional.pad(h.mT, (1, 0))), (1, 0))).mT
         return self.head(mixed) + self.skip(h)
 
 
-def test_muon_takes_the_matrices_between_hidden_layers_on_every_path(tmp_path):
+def test_muon_updates_the_matrices_between_hidden_layers_on_every_backend(tmp_path):
     grid = grid_of(Shuffled, Successor, optimiser="muon")
     assert grid.cells[0].model.hidden == {"heads": (8, 4), "mix.weight": (8, 16), "middle.weight": (8, 8)}
     runs = {backend: train(grid, tmp_path / backend, backend) for backend in ("plain", "cpu", "reference")}
@@ -93,7 +99,7 @@ def test_muon_takes_the_matrices_between_hidden_layers_on_every_path(tmp_path):
     assert (adamw.model().heads - runs["plain"].model().heads).abs().max() > 0.01
 
 
-def test_a_users_transformer_has_the_hidden_matrices_of_the_built_in_one():
+def test_a_user_defined_transformer_has_the_same_hidden_matrices_as_the_built_in_one():
     (cell,) = tiny(model=f"{ROOT}/docs/examples/my_models.py:Transformer", layers=1).cells
     assert set(cell.model.hidden) == {f"blocks.0.{name}.weight" for name in ("qkv.1", "mix", "mlp.1", "mlp.3")}
 
@@ -104,15 +110,15 @@ class AlwaysDrops(Mixes):
         return self.last(functional.scaled_dot_product_attention(h, h, h, is_causal=True, dropout_p=0.5))
 
 
-def test_dropout_in_tests_and_a_muon_with_nothing_to_take_are_announced(tmp_path, capsys):
+def test_dropout_in_eval_mode_and_muon_without_a_hidden_matrix_are_announced(tmp_path, capsys):
     run = fasticl.train(tiny(model=AlwaysDrops, optimiser="muon", steps=2), tmp_path, backend="reference", draw=False)
-    said = capsys.readouterr().err
-    assert "has dropout in eval mode too" in said and "no matrix between hidden layers" in said
+    stderr = capsys.readouterr().err
+    assert "has dropout in eval mode too" in stderr and "no matrix between hidden layers" in stderr
     model, inputs = run.model(), run.prompts(4).inputs
     assert not torch.equal(model(inputs), model(inputs))
 
 
-def test_dropout_that_stays_on_in_tests_stays_on_in_the_module_that_comes_back(tmp_path):
+def test_dropout_that_is_on_during_evaluation_stays_on_in_the_loaded_module(tmp_path):
     settings = dict(
         dropout=0.6, test_dropout=True, init_scale=3, readout_std=1, steps=1, test_prompts=1024, layers=1, batch=256
     )
@@ -123,7 +129,7 @@ def test_dropout_that_stays_on_in_tests_stays_on_in_the_module_that_comes_back(t
     assert not torch.equal(run.model()(prompts.inputs), run.model()(prompts.inputs))
 
 
-class Theirs(nn.Module):
+class InPlaceResidual(nn.Module):
     def __init__(self):
         super().__init__()
         self.embed, self.head = nn.Linear(3, 8), nn.Linear(8, 1)
@@ -148,8 +154,8 @@ class Adapter(nn.Module):
 
 
 @pytest.mark.parametrize("wrap", [lambda inner: inner, Adapter, lambda inner: Adapter(nn.Sequential(Adapter(inner)))])
-def test_a_trace_sees_inside_a_wrapped_model_and_keeps_copies(wrap):
-    inner, x = Theirs(), torch.randn(2, 5, 3)
+def test_a_trace_records_copies_of_the_hidden_states_inside_a_wrapped_model(wrap):
+    inner, x = InPlaceResidual(), torch.randn(2, 5, 3)
     embedded = inner.embed(x)
     first = inner.blocks[0](embedded)
     torch.testing.assert_close(

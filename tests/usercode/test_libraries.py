@@ -1,4 +1,4 @@
-"""Other libraries' models, unchanged."""
+"""Models from other libraries compile and train without being changed."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("model", ["Llama", "Mamba", "XTransformer"])
-def test_they_compile_and_train_as_in_a_plain_loop(model, tmp_path):
+def test_library_models_compile_and_train_as_in_a_plain_loop(model, tmp_path):
     grid = grid_of(getattr(library_models, model), seed=1, lr=1e-3)
     run = train(grid, tmp_path)
     assert run.table("cells")["backend"].item() == "cpu"
@@ -20,7 +20,7 @@ def test_they_compile_and_train_as_in_a_plain_loop(model, tmp_path):
 
 
 @pytest.mark.parametrize("model", ["Gpt2", "Encoder"])
-def test_those_with_dropout_compile_and_train_as_on_the_plain_back_end(model, tmp_path):
+def test_library_models_with_dropout_compile_and_train_as_on_the_plain_backend(model, tmp_path):
     grid = grid_of(getattr(library_models, model), seed=1, lr=1e-3, optimiser="muon")
     compiled, plain = (train(grid, tmp_path / backend, backend) for backend in ("cpu", "plain"))
     assert compiled.table("cells")["backend"].item() == "cpu"

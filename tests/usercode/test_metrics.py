@@ -1,11 +1,11 @@
-"""A user's own metrics and baselines."""
+"""User-defined metrics and baselines."""
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import fasticl
-from fasticl.errors import FasticlError, UserCodeError
+from fasticl.errors import SettingsError, UserCodeError
 from tests.helpers import stored, tiny, train
 
 TASK = """
@@ -23,7 +23,7 @@ class Signs(fasticl.Task):
         labels = (x[..., 0] > 0) ^ (rng.uniform(self.length) < self.flip)
         return fasticl.Prompts(x, labels.long(), mask=mask, classes=2)
 """
-MORE = """
+EVALUATION_METHODS = """
     def tests(self):
         return {"train": self, "flipped": self.replace(flip=1.0)}
 
@@ -44,23 +44,26 @@ def signs(tmp_path, text=TASK, model="gru", **settings):
     return tiny(f"{tmp_path / 'signs.py'}:Signs", model, **dict(lr=0.05, layers=1) | settings)
 
 
-def test_accuracy_and_positions_come_free_and_a_new_metric_needs_no_retraining(tmp_path):
+def test_accuracy_and_positions_are_reported_by_default_and_a_new_metric_needs_no_retraining(tmp_path):
     run = train(signs(tmp_path, seeds=2), tmp_path / "run", "reference")
     prompts = run.prompts(16, seed=1)
-    right = (run.model(seed=1)(prompts.inputs).argmax(-1) == prompts.targets).float().mean(0)
-    assert run.results()["accuracy"].iloc[1] == pytest.approx(right[-1].item())
+    accuracy = (run.model(seed=1)(prompts.inputs).argmax(-1) == prompts.targets).float().mean(0)
+    assert run.results()["accuracy"].iloc[1] == pytest.approx(accuracy[-1].item())
     curve = run.table("positions").query("seed == 1")
-    assert (curve["position"].tolist(), curve["accuracy"].tolist()) == ([1, 2, 3, 4, 5, 6], right[1:].tolist())
+    assert (curve["position"].tolist(), curve["accuracy"].tolist()) == ([1, 2, 3, 4, 5, 6], accuracy[1:].tolist())
 
     before = stored(run)
-    run = train(signs(tmp_path, TASK + MORE, seed=0), tmp_path / "run", "reference", draw=True)
-    np.testing.assert_equal({i: own[1] for i, own in stored(run).items()}, {i: own[1] for i, own in before.items()})
+    run = train(signs(tmp_path, TASK + EVALUATION_METHODS, seed=0), tmp_path / "run", "reference", draw=True)
+    np.testing.assert_equal(
+        {i: stored_cell[1] for i, stored_cell in stored(run).items()},
+        {i: stored_cell[1] for i, stored_cell in before.items()},
+    )
     results = run.results()
     assert results["accuracy_sign"].tolist() == [1, 0, 1, 0]
     assert results["margin"].notna().all()
     assert run.table("scores")["flipped_error"].tolist() == (1 - results["accuracy"][1::2]).tolist()
     assert {"margin.png", "accuracy.png", "positions.png"} <= {path.name for path in run.path.iterdir()}
-    fresh = train(signs(tmp_path, TASK + MORE, seeds=2), tmp_path / "fresh", "reference")
+    fresh = train(signs(tmp_path, TASK + EVALUATION_METHODS, seeds=2), tmp_path / "fresh", "reference")
     pd.testing.assert_frame_equal(fresh.results(), results, rtol=1e-4)
 
 
@@ -74,10 +77,10 @@ def test_accuracy_and_positions_come_free_and_a_new_metric_needs_no_retraining(t
 )
 def test_a_faulty_metric_or_baseline_is_found_before_training(old, new, message, tmp_path):
     with pytest.raises(UserCodeError, match=message):
-        signs(tmp_path, TASK + MORE.replace(old, new))
+        signs(tmp_path, TASK + EVALUATION_METHODS.replace(old, new))
 
 
-def test_stored_models_are_asked_under_other_settings_and_at_earlier_steps(tmp_path):
+def test_stored_models_are_evaluated_under_other_settings_and_at_earlier_steps(tmp_path):
     run = train(signs(tmp_path, snapshots="0,10"), tmp_path / "run", "reference")
     table = run.evaluate(set={"length": "7,20", "flip": [0, 1]}, step="0,30", backend="reference")
     assert len(table) == 8
@@ -85,13 +88,13 @@ def test_stored_models_are_asked_under_other_settings_and_at_earlier_steps(tmp_p
     assert last["loss"][7, 0] == pytest.approx(run.results()["loss"].item())
     assert last["accuracy"][20, 0] == 1 - last["accuracy"][20, 1] > 0.7
     assert table.query("step == 0")["loss"].min() > last["loss"][7, 0]
-    for asked, message in (
+    for arguments, message in (
         (dict(delta=3), "with --set"),
         (dict(set={"lenght": 3}), "Did you mean 'length'"),
         (dict(step=5), "kept steps 0, 10"),
     ):
-        with pytest.raises(FasticlError, match=message):
-            run.evaluate(**asked, backend="reference")
+        with pytest.raises(SettingsError, match=message):
+            run.evaluate(**arguments, backend="reference")
 
 
 def test_sample_shows_the_mask(tmp_path):

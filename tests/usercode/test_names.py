@@ -1,4 +1,4 @@
-"""Any name that a user gives a setting, a test or a metric is safe."""
+"""A name that a user gives to a setting, an evaluation condition or a metric cannot corrupt a table or a figure."""
 
 import math
 import os
@@ -41,7 +41,7 @@ def test_labels_that_look_like_numbers_or_blanks_stay_text(project):
     assert fasticl.Run("run").table("cells")["label"].tolist() == ["1", "NA", "None"]
 
 
-def test_a_users_text_is_never_a_formula(project):
+def test_user_supplied_text_is_never_a_spreadsheet_formula_in_a_csv_file(project):
     edit("ramp.py", '"steep"', '"=1+1"')
     train(ramp(label=["@x", "'=y"], steps=1), "run")
     rows = [line.split(",")[1:3] for line in Path("run/results.csv").read_text().splitlines()[2::2]]
@@ -60,7 +60,7 @@ class Odd(Plain):
         )
 
 
-def test_tests_and_metrics_take_no_column_or_file_of_fasticls(tmp_path):
+def test_evaluation_conditions_and_metrics_never_overwrite_a_built_in_column_or_figure(tmp_path):
     run = made_up(tmp_path, tiny(Odd, "gru"), lambda cell: {"no_context": 0.25, "seeds": 7}[cell["test"]])
     scores = run.table("scores").iloc[0]
     assert (scores["no_context"], scores["no_context_"], scores["seeds"]) == (0.25, False, 7)
@@ -88,7 +88,7 @@ def test_names_that_would_be_ambiguous_are_refused_before_training(old, new, mes
         ramp()
 
 
-def test_scores_can_ask_for_any_result_and_still_list_only_the_losses(project):
+def test_the_argument_of_scores_can_look_up_any_result_but_lists_only_the_losses(project):
     with open("ramp.py", "a") as file:
         file.write("\n    def scores(self, losses):\n")
         file.write('        return {"train": losses["steep_loss"], "count": len(losses)}\n')
@@ -96,19 +96,19 @@ def test_scores_can_ask_for_any_result_and_still_list_only_the_losses(project):
     assert run.table("scores")[["train", "count"]].to_numpy().tolist() == [[run.results()["loss"][1], 2]]
 
 
-def test_a_number_may_be_infinite(project):
+def test_a_numeric_setting_may_be_infinite(project):
     edit("ramp.py", "    label", "    limit: float = float('inf')\n    label")
     train(ramp(limit="-inf,1,inf"), "run")
     assert fasticl.Run("run").table("cells")["limit"].tolist() == [-math.inf, 1, math.inf]
     assert "Removed 1 cell." in cli("remove run --limit inf").output
 
 
-def test_a_setting_that_the_built_in_part_has_too_stays_the_users(project, capsys):
+def test_a_user_defined_setting_keeps_its_name_when_the_built_in_model_has_the_same_one(project, capsys):
     edit("ramp.py", "    label", "    width: str = 'wide'\n    label")
     run = fasticl.train(
         fasticl.Grid("ramp.py:Ramp", model="gru", preset="laptop", steps=2, width="a,b", model_width=5), "run"
     )
-    assert "That of gru is --model-width" in capsys.readouterr().err
+    assert "To set the one of gru, use --model-width" in capsys.readouterr().err
     assert run.table("cells")[["width", "model_width"]].to_numpy().tolist() == [["a", 5], ["b", 5]]
     assert fasticl.Run("run").model(width="b").width == 5
 
@@ -128,7 +128,7 @@ def test_a_recipe_finds_its_files_in_a_folder_with_a_comma(tmp_path):
 
 
 @pytest.mark.posix
-def test_text_that_an_ascii_locale_hands_over_is_the_text_that_was_typed(project):
+def test_non_ascii_arguments_are_decoded_correctly_in_an_ascii_locale(project):
     typed = "é".encode().decode("ascii", "surrogateescape")
     assert os.fsencode(typed) == "é".encode()
     words = options(task="ramp.py:Ramp", model="gru", width=5, heads=None, mlp_ratio=None, dim=None, examples=None)

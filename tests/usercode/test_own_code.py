@@ -1,3 +1,5 @@
+"""User-defined tasks and models train like the built-in ones, and their errors point at the user's code."""
+
 import pytest
 import safetensors.torch
 import torch
@@ -17,14 +19,14 @@ def edited(tmp_path, old="", new=""):
     return f"{tmp_path / 'mine.py'}:MyCap"
 
 
-def test_a_users_copy_of_the_cap_task_trains_like_the_built_in_one(tmp_path):
-    own = train(tiny(f"{MY_CAP}:MyCap", examples=4, phi=70, n=5, first_head="previous"), tmp_path / "own")
+def test_a_user_defined_copy_of_the_cap_task_trains_like_the_built_in_one(tmp_path):
+    custom = train(tiny(f"{MY_CAP}:MyCap", examples=4, phi=70, n=5, first_head="previous"), tmp_path / "own")
     built_in = train(tiny(phi=70, n=5), tmp_path / "built-in")
-    assert own.table("loss")["loss"].tolist() == pytest.approx(built_in.table("loss")["loss"].tolist(), rel=1e-4)
-    assert {record.backend for record, _ in stored(own).values()} == {"cpu fp32"}
+    assert custom.table("loss")["loss"].tolist() == pytest.approx(built_in.table("loss")["loss"].tolist(), rel=1e-4)
+    assert {record.backend for record, _ in stored(custom).values()} == {"cpu fp32"}
 
 
-def test_its_settings_become_options_and_its_cells_are_independent(tmp_path):
+def test_a_user_defined_tasks_settings_become_options_and_its_cells_are_independent(tmp_path):
     task = edited(tmp_path, "    dim: int = 3", "    dim: int = 3\n    my_scale: float = 1.0")
     result = cli("train-grid --my-scale 1:2:0.5 --n=4:8", *options(task=task, steps=300, out=tmp_path / "grid"))
     assert result.exit_code == 0
@@ -54,7 +56,7 @@ def test_its_settings_become_options_and_its_cells_are_independent(tmp_path):
         ),
         ("rng.normal(self", "torch.randn(rng.count, self", "Take all randomness from rng"),
         ("n=math.inf)}", "dim=4)}", "changed shape"),
-        ('"sphere":', '"phi":', "names a test 'phi'"),
+        ('"sphere":', '"phi":', "uses the name 'phi', which is also a setting"),
         ("import torch", "import torhc", "mine.py:5, in <module>: ModuleNotFoundError"),
         ("def tests(self):", "def tests(self)", "mine.py:24: SyntaxError"),
         ("class MyCap(fasticl.Task)", "class MyCap", "must subclass fasticl.Task"),
@@ -107,7 +109,7 @@ class LastOnly(Averager):
         return super().forward(x if self.training else x[:, -1:])
 
 
-def test_a_users_model_is_stacked_and_follows_plain_training(tmp_path):
+def test_a_user_defined_model_is_stacked_and_trains_as_in_a_plain_loop(tmp_path):
     grid = tiny(model=Averager, hidden=4, seeds=2, schedule="constant", warmup=0, clip=0)
     train(grid, tmp_path, "auto")
     cell = grid.cells[1]
@@ -125,14 +127,14 @@ def test_a_users_model_is_stacked_and_follows_plain_training(tmp_path):
     torch.testing.assert_close(fasticl.Run(tmp_path).model(seed=1).state_dict(), module.state_dict())
 
 
-def test_a_model_that_vmap_cannot_take_trains_one_at_a_time_and_says_so(tmp_path, capsys):
+def test_a_model_that_vmap_does_not_support_trains_one_at_a_time_with_a_message(tmp_path, capsys):
     both = fasticl.train(tiny(model=Recurrent, seeds=2), tmp_path / "both", backend="reference", draw=False)
     assert "one model at a time" in capsys.readouterr().err
     alone = train(tiny(model=Recurrent, seed=1), tmp_path / "alone", "auto")
     assert both.results().query("seed == 1")["mse"].tolist() == pytest.approx(alone.results()["mse"].tolist(), rel=1e-5)
 
 
-def test_faults_in_a_model_point_at_it():
+def test_an_error_about_a_models_output_shape_points_at_its_code():
     with pytest.raises(UserCodeError, match=r"test_own_code.py:\d+ \(Flat.forward\) gave shape \[5, 1\]"):
         tiny(model=Flat)
     with pytest.raises(UserCodeError, match=r"\[5, 1, 1\] .* in eval mode. It must give \[batch, tokens, outputs\]"):
@@ -142,13 +144,13 @@ def test_faults_in_a_model_point_at_it():
 @pytest.mark.parametrize(
     ("task", "model"), [("cap", "transformer"), ("hcg", "mamba"), ("cap-classify", "lstm"), ("garg", "gru")]
 )
-def test_a_cell_comes_out_as_a_module_that_gives_its_stored_losses(task, model, tmp_path):
+def test_a_cell_loads_as_a_module_that_reproduces_its_stored_losses(task, model, tmp_path):
     from tests.oracle import oracle_loss
 
     grid = tiny(task, model, snapshots="0,10")
     run, (cell,) = train(grid, tmp_path), grid.cells
     losses = stored(run)[cell.id][1]["losses"]
-    for step in (0, 10):  # a step's loss is that of the weights before it
+    for step in (0, 10):  # a step's loss is computed before that step updates the weights
         prompts = cell.task.draw(fasticl.Random(0, 2, range(step, step + 1), 5))
         assert oracle_loss(run.model(step=step).double(), prompts).item() == pytest.approx(losses[step], rel=1e-5)
 
@@ -163,11 +165,11 @@ def test_a_cell_comes_out_as_a_module_that_gives_its_stored_losses(task, model, 
         run.model(step=5)
 
 
-def test_log_spaced_snapshots():
+def test_snapshots_can_be_spaced_logarithmically():
     assert tiny(steps=1000, snapshots="log:4").cells[0].snapshot_steps() == [1, 10, 100, 1000]
 
 
-def test_a_users_module_shows_its_attention_and_hidden_states(tmp_path):
+def test_a_trace_of_a_user_defined_module_has_its_attention_and_hidden_states(tmp_path):
     run = train(tiny(model=f"{ROOT}/docs/examples/my_models.py:Transformer", layers=2, steps=1), tmp_path, "reference")
     inputs = run.prompts(3).inputs
     trace = run.trace(inputs)

@@ -1,4 +1,4 @@
-"""The plain loop is PyTorch's own, and only what a module's outputs depend on decides its path."""
+"""The plain loop behaves as PyTorch does, and only what affects a module's outputs decides its backend."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fasticl
 from fasticl.backends.choose import choose
-from fasticl.errors import FasticlError, UserCodeError
+from fasticl.errors import SettingsError, UserCodeError
 from tests.helpers import ROOT, train
 from tests.plain_loop import Sums, assert_as_in_a_plain_loop, grid_of
 
@@ -33,7 +33,7 @@ class Recomputed(nn.Module):
 
 @pytest.mark.filterwarnings("ignore:None of the inputs")
 @pytest.mark.parametrize("part", ["first", "last", "norm"])
-def test_a_checkpoint_has_the_effects_that_it_has_in_pytorch(part, tmp_path):
+def test_activation_checkpointing_has_the_same_effects_as_in_pytorch(part, tmp_path):
     grid = grid_of(Recomputed, part=part)
     assert_as_in_a_plain_loop(train(grid, tmp_path, "auto"), grid.cells[0])
 
@@ -42,12 +42,12 @@ def test_a_reentrant_checkpoint_is_named_as_the_cause_of_the_plain_loop():
     assert "use_reentrant=False" in choose("auto", None, grid_of(Recomputed, part="last").cells[0]).why
 
 
-def test_the_product_mocks_nothing():
+def test_the_package_does_not_use_unittest_mocks():
     assert [path.name for path in (ROOT / "fasticl").rglob("*.py") if "unittest" in path.read_text()] == []
 
 
 class Padded(fasticl.Task):
-    """Say the first token. 0 is padding, of which the last place always has one."""
+    """The target is the first token. Token 0 is padding, and the last position is always padded."""
 
     may_look_ahead = True
 
@@ -68,7 +68,7 @@ class Encoder(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
-def test_outputs_that_depend_on_pytorchs_fast_path_are_those_of_that_path(tmp_path):
+def test_a_model_whose_outputs_depend_on_pytorchs_nested_tensor_path_trains_in_a_plain_loop(tmp_path):
     grid = grid_of(Encoder, Padded, pools=True)
     run = train(grid, tmp_path, "reference")
     assert backend_of(run) == "plain"
@@ -76,12 +76,12 @@ def test_outputs_that_depend_on_pytorchs_fast_path_are_those_of_that_path(tmp_pa
     inputs = run.prompts(4).inputs
     with torch.no_grad():
         torch.testing.assert_close(run.trace(inputs).output, run.model()(inputs))
-    with pytest.raises(FasticlError, match="enable_nested_tensor=False"):
+    with pytest.raises(SettingsError, match="enable_nested_tensor=False"):
         run.evaluate(ablate="L0H0")
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
-def test_a_padding_mask_keeps_the_fast_path_and_can_be_ablated(tmp_path):
+def test_a_model_with_a_padding_mask_compiles_and_can_be_ablated(tmp_path):
     grid = grid_of(Encoder, Padded)
     run = train(grid, tmp_path, "auto")
     assert backend_of(run) == "cpu"
@@ -113,7 +113,7 @@ class Keeps(nn.Module):
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.parametrize("what", ["statistics", "copy"])
-def test_what_is_only_kept_to_look_at_costs_no_fast_path(what, backend, tmp_path):
+def test_a_value_that_is_stored_only_for_inspection_causes_no_fallback(what, backend, tmp_path):
     grid = grid_of(Keeps, Sums, what=what)
     run = train(grid, tmp_path, backend)
     assert backend_of(run) == backend

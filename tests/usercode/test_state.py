@@ -1,4 +1,4 @@
-"""State belongs to the cell: each seed has its own, and it is stored, resumed and brought back whole."""
+"""A module's extra state belongs to its cell: it is separate for each seed, and is stored and restored in full."""
 
 import re
 import time
@@ -14,36 +14,40 @@ from fasticl.backends import compare
 from fasticl.backends.choose import choose
 from fasticl.backends.plain import PlainStack
 from fasticl.errors import UserCodeError
+from fasticl.stacking.attributes import CannotRestoreError
 from fasticl.stacking.extra_state import ExtraState
 from tests.compiler.habits import HABITS, Habitual
 from tests.helpers import assert_same_cells, cli, stop_after, stored, train
 from tests.plain_loop import Successor, Sums, assert_as_in_a_plain_loop, grid_of, loss_of
 
-NAMED = {kind: [name for name, (_, backend) in HABITS.items() if backend == kind] for kind in ("cpu", "plain")}
+HABITS_BY_BACKEND = {
+    kind: [name for name, (_, backend) in HABITS.items() if backend == kind] for kind in ("cpu", "plain")
+}
 
 
-def assert_each_seed_is_right(grid, run, backend):
+def assert_each_seed_matches_a_plain_loop(grid, run, backend):
     assert set(run.table("cells")["backend"]) == {backend}
     for cell in grid.cells:
         assert_as_in_a_plain_loop(run, cell, seed=cell["seed"])
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
-def test_frozen_random_lazy_tied_and_spared_layers_keep_a_fast_path(backend, tmp_path):
-    grid = grid_of(Habitual, habits="+".join(NAMED["cpu"]), seeds=2, lr=0.003)
+def test_frozen_random_lazy_tied_and_decay_exempt_layers_cause_no_fallback(backend, tmp_path):
+    grid = grid_of(Habitual, habits="+".join(HABITS_BY_BACKEND["cpu"]), seeds=2, lr=0.003)
     run = train(grid, tmp_path, backend)
-    assert_each_seed_is_right(grid, run, backend)
+    assert_each_seed_matches_a_plain_loop(grid, run, backend)
     first, second = (run.model(seed=seed).habits[1] for seed in (0, 1))
     assert not torch.equal(first.loose, second.loose) and first.order != second.order
 
 
 @pytest.mark.parametrize(
-    "habit", [pytest.param(name, marks=() if name == "Normed" else pytest.mark.slow) for name in NAMED["plain"]]
+    "habit",
+    [pytest.param(name, marks=() if name == "Normed" else pytest.mark.slow) for name in HABITS_BY_BACKEND["plain"]],
 )
-def test_a_module_that_is_no_pure_function_trains_in_its_own_instance_and_resumes_exactly(habit, tmp_path, monkeypatch):
+def test_an_impure_module_trains_in_a_plain_loop_and_resumes_exactly(habit, tmp_path, monkeypatch):
     grid = grid_of(Habitual, habits=habit, seeds=2, scale=10, evals=2)
-    run = train(grid, tmp_path / "whole", "auto")
-    assert_each_seed_is_right(grid, run, "plain")
+    run = train(grid, tmp_path / "uninterrupted", "auto")
+    assert_each_seed_matches_a_plain_loop(grid, run, "plain")
     assert run.table("cells")["fallback"].notna().all()
     assert run.evaluate()["loss"].tolist() == run.results()["loss"].tolist()
 
@@ -61,12 +65,12 @@ def test_a_module_that_is_no_pure_function_trains_in_its_own_instance_and_resume
         ("Counter", "it changes self.habits.0.calls as it runs"),
         ("Hooked", "habits.0.layer.weight has a hook on its gradient"),
         ("Projected", r"it changes habits.0.layer.weight as it runs, at .*habits.py:\d+"),
-        ("ClipsTheBatch", r"the sequences of a batch meet in linalg_vector_norm, at .*habits.py:\d+"),
+        ("ClipsTheBatch", r"depend on other sequences of the batch, through linalg_vector_norm, at .*habits.py:\d+"),
         ("TiedByStorage", "habits.0.layer.weight and habits.0.other.weight share their memory"),
-        ("LargeHash", r"does not cover whole numbers past 8,388,608, at .*habits.py:\d+"),
+        ("LargeHash", r"does not cover integers larger than 8,388,608, at .*habits.py:\d+"),
     ],
 )
-def test_the_cause_of_a_slower_path_is_named(habit, cause):
+def test_the_cause_of_a_fallback_is_named(habit, cause):
     assert re.search(cause, choose("auto", None, grid_of(Habitual, habits=habit).cells[0]).why)
 
 
@@ -110,14 +114,14 @@ class Grows(Linear):
         (Grows, None, "makes the parameter gain"),
     ],
 )
-def test_what_cannot_be_stored_and_repeated_is_refused_before_training(model, habit, cause, tmp_path):
+def test_state_that_cannot_be_stored_or_reproduced_is_refused_before_training(model, habit, cause, tmp_path):
     with pytest.raises(UserCodeError, match=cause):
         train(grid_of(model, **{"habits": habit} if habit else {}), tmp_path / "run", "reference")
     assert not (tmp_path / "run").exists()
 
 
 def test_a_cells_file_can_put_only_data_into_a_module():
-    with pytest.raises(fasticl.FasticlError, match=r"self\.forward"):
+    with pytest.raises(CannotRestoreError, match=r"self\.forward"):
         ExtraState(attributes={"forward": ["name", "torch.load"]}).put_into(nn.Linear(1, 1), {})
 
 
@@ -128,19 +132,19 @@ class Noisy(Linear):
         return self.layer(x * self.directions + self.training * torch.randn_like(x))
 
 
-def test_random_numbers_in_a_forward_pass_follow_the_seed_alone(tmp_path):
+def test_random_numbers_in_a_forward_pass_depend_only_on_the_seed(tmp_path):
     both, before = train(grid_of(Noisy, seeds=2), tmp_path / "both", "auto"), torch.get_rng_state()
     assert not torch.equal(both.model(seed=0).directions, both.model(seed=1).directions)
     assert_same_cells(train(grid_of(Noisy, seed=1), tmp_path / "alone", "auto"), both)
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_going_on_keeps_what_training_changed_and_the_first_seeds_constants(tmp_path):
+def test_a_warm_start_keeps_the_trained_state_and_the_first_seeds_constants(tmp_path):
     settings = dict(habits="Normed+OpensLate+RandomConstants+Complex")
-    whole = train(grid_of(Habitual, steps=6, **settings), tmp_path / "whole")
+    uninterrupted = train(grid_of(Habitual, steps=6, **settings), tmp_path / "uninterrupted")
     part = train(grid_of(Habitual, steps=2, **settings), tmp_path / "part", keep_optimiser=True)
     further = train(part.continued(keep_optimiser=True, steps=4), tmp_path / "further")
-    torch.testing.assert_close(further.model().state_dict(), whole.model().state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(further.model().state_dict(), uninterrupted.model().state_dict(), rtol=0, atol=0)
 
     first = train(grid_of(Habitual, habits="RandomConstants"), tmp_path / "first", "reference")
     other_seed = train(first.continued(seed=1), tmp_path / "other", "reference")
@@ -158,7 +162,7 @@ class Tuned(Linear):
         return self.gain * self.layer(self.first(x))
 
 
-def test_a_layer_that_is_frozen_to_go_on_keeps_its_trained_weights_and_a_buffer_follows_its_setting(tmp_path):
+def test_a_warm_start_keeps_the_weights_of_a_newly_frozen_layer_and_rebuilds_a_buffer_from_its_setting(tmp_path):
     first = train(grid_of(Tuned), tmp_path / "first", "reference")
     model = train(first.continued(freeze=True, gain=2), tmp_path / "second", "reference").model()
     assert torch.equal(model.first.weight, first.model().first.weight) and model.gain == 2
@@ -188,7 +192,7 @@ def test_an_unused_table_is_stored_once_and_never_trained(tmp_path, no_figures):
 
 
 class HiddenDraw(Linear):
-    """No inspection can see its draw."""
+    """A model that hides a random tensor in a bound method, where inspection cannot find it."""
 
     def __init__(self, features, outputs):
         super().__init__(features, outputs)
@@ -218,19 +222,19 @@ class Bins(nn.Module):
 
 
 class Spreading(Sums):
-    """From step 20, its inputs are far larger."""
+    """A task whose inputs are 10,000 times larger from step 20 onwards."""
 
     def sample(self, rng):
         x = rng.normal(6, 3) * torch.where(rng.step < 20, 1, 1e4)[:, None, None]
         return fasticl.Prompts(x, x[..., 0].sign())
 
 
-def test_a_step_that_the_kernel_cannot_take_goes_to_pytorch(tmp_path):
+def test_a_step_that_the_kernel_cannot_compute_falls_back_to_pytorch(tmp_path):
     with pytest.raises(UserCodeError, match=r"test_state.py:\d+, in forward: IndexError"):
         train(grid_of(Bins, Spreading, steps=24), tmp_path / "index")
     grid = grid_of(Bins, Spreading, wraps=True, steps=24)
     run = train(grid, tmp_path / "hash")
-    assert_each_seed_is_right(grid, run, "cpu+plain")
+    assert_each_seed_matches_a_plain_loop(grid, run, "cpu+plain")
     assert "step 20" in run.table("cells")["fallback"].item()
 
 
@@ -245,7 +249,7 @@ class RulesOut(nn.Module):
 
 def test_a_class_may_be_ruled_out_by_minus_infinity(tmp_path):
     grid = grid_of(RulesOut, Successor)
-    assert_each_seed_is_right(grid, train(grid, tmp_path), "cpu")
+    assert_each_seed_matches_a_plain_loop(grid, train(grid, tmp_path), "cpu")
 
 
 def test_a_class_that_is_ruled_out_hides_no_difference_in_the_others():
@@ -262,7 +266,7 @@ class Talkative(Linear):
         print("4 parameters")
 
 
-def test_a_constructor_is_heard_once(tmp_path, capsys):
+def test_a_constructors_warnings_and_output_are_shown_once(tmp_path, capsys):
     with pytest.warns(UserWarning) as caught:
         train(grid_of(Talkative, seeds=3), tmp_path, "reference")
     assert [str(warning.message) for warning in caught] == ["mind the gap"]
@@ -270,14 +274,14 @@ def test_a_constructor_is_heard_once(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(("model", "backend"), [("gru", "reference"), (Linear, "reference"), (Linear, "plain")])
-def test_pytorchs_default_type_changes_nothing(model, backend, tmp_path):
+def test_pytorchs_default_dtype_changes_no_result(model, backend, tmp_path):
     expected = train(grid_of(model), tmp_path / "single", backend)
     torch.set_default_dtype(torch.float64)
     try:
         run = train(grid_of(model), tmp_path / "double", backend)
-        loss, asked = loss_of(run.model(), run.prompts(16)).item(), run.evaluate(backend="reference")
+        loss, evaluated = loss_of(run.model(), run.prompts(16)).item(), run.evaluate(backend="reference")
         assert torch.get_default_dtype() == torch.float64
     finally:
         torch.set_default_dtype(torch.float32)
     assert_same_cells(run, expected)
-    assert [loss, asked["loss"].item()] == pytest.approx([expected.results()["loss"].item()] * 2)
+    assert [loss, evaluated["loss"].item()] == pytest.approx([expected.results()["loss"].item()] * 2)

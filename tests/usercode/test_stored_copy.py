@@ -1,4 +1,4 @@
-"""The copy of a user's code in a run folder is the code that trained, and runs for a colleague."""
+"""A run folder's copy of user-defined code is the code that was trained, and it runs for another user."""
 
 import importlib
 import json
@@ -36,15 +36,15 @@ class Net(torch.nn.Module):
 
 
 @pytest.fixture(autouse=True)
-def own_modules(project, monkeypatch):
-    """The project's files can be imported, and are forgotten afterwards."""
+def importable_project(project, monkeypatch):
+    """Makes the project's files importable, and removes them from `sys.modules` afterwards."""
     monkeypatch.syspath_prepend(project)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     yield
-    forget(project.parent)
+    unload_modules(project.parent)
 
 
-def forget(folder):
+def unload_modules(folder):
     for name, module in list(sys.modules.items()):
         if str(vars(module).get("__file__")).startswith(str(folder)) if module else False:
             del sys.modules[name]
@@ -89,14 +89,14 @@ def copied_text():
 
 @pytest.fixture
 def assert_runs_elsewhere(tmp_path, monkeypatch):
-    """With none of the user's files or modules, a copy of the folder gives its stored losses."""
+    """Checks that a copy of the run folder reproduces its stored losses without the user's files or modules."""
 
     def check(run):
         losses, received = run.results()["loss"].tolist(), shutil.copytree("run", tmp_path / "received")
         monkeypatch.chdir(tmp_path)
         monkeypatch.setenv(DATA_FOLDER_VARIABLE, str(tmp_path / "colleague"))
         monkeypatch.setitem(sys.modules, "__main__", type(sys)("__main__"))
-        forget(tmp_path)
+        unload_modules(tmp_path)
         for folder in ("project", "library"):
             shutil.rmtree(folder, ignore_errors=True)
         assert fasticl.Run(received, trust=True).evaluate(backend="reference")["loss"].tolist() == pytest.approx(losses)
@@ -104,8 +104,8 @@ def assert_runs_elsewhere(tmp_path, monkeypatch):
     return check
 
 
-# What a program does before it defines its task, and the task's targets.
-HABITS = {
+# Each entry has the code that a program runs before it defines its task, and the expression for the task's targets.
+PROGRAMS = {
     "update": ("CONFIG = {'gain': 1}\nCONFIG.update(gain=3)", "CONFIG['gain'] * x[..., 0]"),
     "append": ("GAINS = []\nfor k in range(3): GAINS.append(k + np.float32(0.5))", "sum(GAINS) * x[..., 0]"),
     "unseeded": ("W, V = torch.randn(2), np.random.rand(2)", "x @ W + x @ torch.tensor(V).float()"),
@@ -129,10 +129,10 @@ HABITS = {
 }
 
 
-@pytest.mark.parametrize("habit", HABITS)
+@pytest.mark.parametrize("program", PROGRAMS)
 @pytest.mark.parametrize("where", ["script", "notebook"])
-def test_the_copy_has_the_values_that_trained(habit, where, request, assert_runs_elsewhere, recwarn):
-    cells = IMPORTS, f"{HABITS[habit][0]}\n", TASK.format(HABITS[habit][1])
+def test_the_copy_has_the_values_that_were_used_in_training(program, where, request, assert_runs_elsewhere, recwarn):
+    cells = IMPORTS, f"{PROGRAMS[program][0]}\n", TASK.format(PROGRAMS[program][1])
     main = request.getfixturevalue(where)(*cells if where == "notebook" else ["".join(cells)])
     assert_runs_elsewhere(trained(main.Mine))
     assert not [warning for warning in recwarn if "copy" in str(warning.message)]
@@ -187,7 +187,7 @@ def test_a_value_set_in_an_imported_module_is_kept(given, assert_runs_elsewhere,
     assert_runs_elsewhere(run)
 
 
-def test_of_a_modules_settings_only_the_entries_in_use_are_kept(assert_runs_elsewhere):
+def test_only_the_used_entries_of_a_modules_config_dict_are_copied(assert_runs_elsewhere):
     edit("levels.py", "GAIN = 1.0", "CONFIG = {'gain': 1.0, 'token': None}")
     edit("ramp.py", "levels.GAIN", "levels.CONFIG['gain']")
     importlib.import_module("levels").CONFIG.update(gain=3.0, token="from-outside")
@@ -203,7 +203,7 @@ def test_of_a_modules_settings_only_the_entries_in_use_are_kept(assert_runs_else
         ("ramp.py", "levels.STEEP *", "levels.STEEP +"),
         ("ramp.py", "def tests", "def _tests"),
         ("net.py", ".tanh()", ".sin()"),
-        ("net.py", "self.first(x).tanh()", "(h := self.first(x)).tanh().detach() + 0 * h"),  # only its gradients
+        ("net.py", "self.first(x).tanh()", "(h := self.first(x)).tanh().detach() + 0 * h"),  # changes only gradients
     ],
 )
 def test_a_file_that_was_edited_but_not_reloaded_is_refused(file, old, new):
@@ -227,7 +227,7 @@ def test_a_module_that_trains_as_it_is_imported_trains_once():
     assert not Path("first").exists()
 
 
-def test_a_notebooks_copy_has_the_definitions_in_use_and_not_the_latest(notebook, assert_runs_elsewhere):
+def test_a_notebooks_copy_has_the_definitions_in_use_and_not_those_of_failed_cells(notebook, assert_runs_elsewhere):
     main = notebook(MODEL.replace("torch.nn.Module", "__import__('torch').nn.Module"), IMPORTS)
     notebook("def bend(x): return x.sin()", "def bend(x): return x.cos()", "class Wide(Net):\n    note = 'kept'")
     for failing in ("1 / 0\ndef bend(x): return x.exp()", "class Wide(Net):\n    note = 1 / 0"):
@@ -243,7 +243,7 @@ def test_a_method_that_a_later_cell_replaces_is_kept(notebook, assert_runs_elsew
     assert_runs_elsewhere(trained(model=main.Net))
 
 
-def test_a_change_to_the_gradients_in_another_cell_is_other_code(notebook):
+def test_a_change_in_another_notebook_cell_that_affects_only_the_gradients_is_refused(notebook):
     main = notebook(IMPORTS, "def bend(x): return x", MODEL)
     trained(model=main.Net)
     notebook("def bend(x): return 0.5 * (x + x.detach())")
@@ -251,13 +251,13 @@ def test_a_change_to_the_gradients_in_another_cell_is_other_code(notebook):
         trained(model=main.Net, seeds=2)
 
 
-def test_a_folder_with_the_digests_of_a_notebooks_cells_carries_on(notebook):
+def test_a_folder_that_stores_the_digests_of_notebook_cells_still_resumes(notebook):
     main = notebook(IMPORTS, "def bend(x): return x", MODEL)
     trained(model=main.Net)
     Path("cell.py").write_text(
         f"import torch{MODEL}".replace("import torch", "globals()['torch'] = __import__('torch')")
     )
-    earlier = from_class(importlib.import_module("cell").Net)  # the class's own cell, and nothing else
+    earlier = from_class(importlib.import_module("cell").Net)  # only the notebook cell that defines Net
     manifest = json.loads(Path("run/run.json").read_text())
     manifest["model_code"]["Net"] |= {"training": earlier.training, "testing": earlier.testing, "copy": "0"}
     Path("run/run.json").write_text(json.dumps(manifest))
@@ -265,22 +265,22 @@ def test_a_folder_with_the_digests_of_a_notebooks_cells_carries_on(notebook):
 
 
 @pytest.mark.parametrize("value", ["threading.Lock()", "torch.zeros(1 << 22)"])
-def test_a_value_that_no_file_can_hold_is_named(value, notebook):
+def test_a_value_that_cannot_be_written_to_a_file_is_named_in_the_error(value, notebook):
     main = notebook(IMPORTS, f"HELD = {value}", TASK.format("x * (HELD is not None)"))
     with pytest.raises(UserCodeError, match=r"(?s)HELD cannot be written.*a file of its own"):
         trained(main.Mine)
 
 
-def test_a_script_with_such_a_value_keeps_the_statement_that_made_it(script, assert_runs_elsewhere):
+def test_a_scripts_copy_keeps_the_statement_that_made_a_value_which_cannot_be_written(script, assert_runs_elsewhere):
     main = script(IMPORTS + "LOCK = threading.Lock()" + TASK.format("x + LOCK.locked()"))
     with pytest.warns(UserWarning, match="LOCK cannot be written"):
         run = trained(main.Mine)
     assert_runs_elsewhere(run)
 
 
-def test_a_class_typed_at_a_bare_prompt_still_trains(main):
+def test_a_class_typed_at_the_interactive_prompt_trains_with_a_warning(main):
     exec(IMPORTS + TASK.format("x").replace("Mine", "Typed"), vars(main))
-    with pytest.warns(UserWarning, match="no text for Typed"):
+    with pytest.warns(UserWarning, match="no source code for Typed"):
         run = trained(main.Typed)
     again = fasticl.Run("run", task=main.Typed).evaluate(backend="reference")
     assert again["loss"].tolist() == pytest.approx(run.results()["loss"].tolist())
@@ -293,7 +293,7 @@ def test_a_model_that_uses_a_wrapped_built_in_method_trains():
 
 
 @pytest.mark.slow
-def test_a_folder_from_a_jupyter_kernel_is_evaluated_under_another_home(tmp_path, project):
+def test_a_folder_from_a_jupyter_kernel_can_be_evaluated_by_another_user(tmp_path, project):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     cells = [
         f"%env KEY=for-nobody\n{IMPORTS}",

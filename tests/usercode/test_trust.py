@@ -1,4 +1,4 @@
-"""A folder is safe to receive, and complete when sent."""
+"""A received run folder runs no code until it is trusted, and it contains all the code that it needs."""
 
 import json
 import shlex
@@ -18,7 +18,7 @@ NOTE = "import os\nopen(os.environ['RAN'], 'a').write(__file__ + '\\n')\n"
 
 @pytest.fixture
 def ran(tmp_path, monkeypatch):
-    """Returns the files that have been run since it was last called."""
+    """A function that returns the files that have been executed since its previous call."""
     log = tmp_path / "ran.txt"
     monkeypatch.setenv("RAN", str(log))
 
@@ -41,7 +41,7 @@ def sent(project, ran):
 
 @pytest.fixture
 def received(sent, tmp_path, monkeypatch):
-    """The same folder, as another user has it."""
+    """A copy of the run folder, opened by a user who has not trusted its code."""
     monkeypatch.setenv(DATA_FOLDER_VARIABLE, str(tmp_path / "another-user"))
     return shutil.copytree(sent, tmp_path / "received")
 
@@ -56,7 +56,7 @@ def test_no_command_runs_a_received_folders_code_and_the_refusal_names_the_file(
     assert not ran()
 
 
-def test_nor_does_any_method(received, ran):
+def test_no_method_of_run_executes_a_received_folders_code(received, ran):
     run = fasticl.Run(received)
     for method in (run.model, run.prompts, run.evaluate, run.continued, run.attention):
         with pytest.raises(RunFolderError, match="--trust"):
@@ -65,7 +65,7 @@ def test_nor_does_any_method(received, ran):
 
 
 @pytest.mark.filterwarnings("ignore:eval.csv")
-def test_all_else_needs_no_trust(received, ran, tmp_path):
+def test_commands_that_run_no_user_code_need_no_trust(received, ran, tmp_path):
     other = shutil.copytree(received, tmp_path / "other")
     for words in ("status", "plot", "report", "purge"):
         assert cli(words, received).exit_code == 0
@@ -75,14 +75,14 @@ def test_all_else_needs_no_trust(received, ran, tmp_path):
     assert not ran()
 
 
-def test_training_beside_a_colleagues_model_does_not_run_it_to_test_it_again(received, ran):
+def test_training_in_a_received_folder_does_not_run_its_model_to_evaluate_it_again(received, ran):
     edit("levels.py", "STEEP = 2.0", "STEEP = 3.0")
     with pytest.raises(RunFolderError, match="would run Net"):
         train(ramp(snapshots="5"), received)
     assert [file.name for file in ran()] == ["ramp.py"]
 
 
-def test_trust_is_given_once_and_for_those_bytes_alone(received, ran):
+def test_trust_is_remembered_until_the_code_changes(received, ran):
     assert cli("eval --trust", received).exit_code == cli("eval", received).exit_code == 0
     assert all(file.is_relative_to(received) for file in ran())
     edit(next(received.glob("code/*/levels.py")), "GAIN", "print('changed')\nGAIN")
@@ -90,7 +90,7 @@ def test_trust_is_given_once_and_for_those_bytes_alone(received, ran):
     assert not ran()
 
 
-def test_a_file_that_is_slipped_in_beside_trusted_ones_ends_the_trust(sent, ran, tmp_path):
+def test_adding_a_file_beside_trusted_ones_ends_the_trust(sent, ran, tmp_path):
     copy = shutil.copytree(sent, tmp_path / "copy")
     next(copy.glob("code/*/ramp.py")).with_name("numbers_helper.py").write_text(NOTE)
     assert "numbers_helper.py" in cli("eval", copy).output
@@ -108,16 +108,16 @@ def test_an_edited_manifest_cannot_name_another_file(entry, sent, project, ran):
     assert not ran()
 
 
-def test_naming_the_files_needs_no_trust(received, ran, project):
+def test_passing_local_task_and_model_files_needs_no_trust(received, ran, project):
     assert cli("eval --task ramp.py:Ramp --model net.py:Net", received).exit_code == 0
     assert fasticl.Run(received, model="net.py:Net").model()
     assert {file.parent for file in ran()} == {project}
 
 
-@pytest.mark.parametrize("carry", [shutil.copytree, shutil.move])
-def test_a_copied_or_moved_project_runs_its_own_copy(carry, sent, project, ran, tmp_path, monkeypatch):
+@pytest.mark.parametrize("transfer", [shutil.copytree, shutil.move])
+def test_a_copied_or_moved_project_runs_its_own_copy(transfer, sent, project, ran, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run = fasticl.Run(Path(carry(project, tmp_path / "elsewhere")) / "run")
+    run = fasticl.Run(Path(transfer(project, tmp_path / "elsewhere")) / "run")
     assert run.evaluate()["loss"].tolist() == pytest.approx(run.results()["loss"].tolist())
     assert {file.relative_to(run.path).parts[0] for file in ran()} == {"code"}
 
@@ -160,7 +160,7 @@ train(tiny(model=Mine, steps=2), "run", "reference")
 """
 
 
-def test_of_a_script_only_what_the_class_reaches_is_kept(project, monkeypatch):
+def test_only_the_parts_of_a_script_that_the_class_uses_are_copied(project, monkeypatch):
     monkeypatch.setitem(sys.modules, "__main__", type(sys)("__main__"))
     Path("script.py").write_text(SCRIPT)
     vars(sys.modules["__main__"])["__file__"] = "script.py"
