@@ -1,3 +1,5 @@
+"""Markers and fixtures for all tests."""
+
 import importlib.util
 import os
 import sys
@@ -8,10 +10,10 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before Triton is imported
 if importlib.util.find_spec("triton"):
-    from tests.interpreter import quicken
+    from tests.interpreter import speed_up_interpreter
 
-    quicken()
-torch.set_num_threads(1)  # tests run side by side
+    speed_up_interpreter()
+torch.set_num_threads(1)  # tests run in parallel processes
 
 
 def pytest_runtest_setup(item):
@@ -25,7 +27,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def data_folder(tmp_path_factory):
-    """So that no test adds to the code that this user trusts."""
+    """Uses a temporary data folder, so that no test adds to the real user's list of trusted code."""
     from tests.helpers import DATA_FOLDER_VARIABLE
 
     os.environ[DATA_FOLDER_VARIABLE] = str(tmp_path_factory.mktemp("data"))
@@ -33,14 +35,14 @@ def data_folder(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def blank_pictures(request, monkeypatch):
-    """Figures are made but not rendered, which takes most of a command's time, unless a test is marked `renders`."""
+    """Builds figures without rendering them, unless the test is marked `renders`. Rendering is most of a command."""
     if not request.node.get_closest_marker("renders"):
         monkeypatch.setattr("fasticl.figures.style.render", lambda figure, *_: figure.get_suptitle().encode())
 
 
 @pytest.fixture(scope="session", autouse=True)
-def no_wait_for_the_disk():
-    """It guards only against a power cut, and takes up to a fifth of a test. Commands in other processes still wait."""
+def no_fsync():
+    """Disables fsync in this process. It guards only against a power cut, and takes up to a fifth of a test's time."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", lambda file: None)
         yield
@@ -53,7 +55,7 @@ def no_figures(monkeypatch):
 
 @pytest.fixture
 def project(tmp_path, monkeypatch, no_figures):
-    """The working directory, with a user's task in ramp.py and levels.py, and their model in net.py."""
+    """A working directory with a user-defined task in ramp.py and levels.py, and a user-defined model in net.py."""
     from tests.helpers import copy_project
 
     monkeypatch.chdir(copy_project(tmp_path / "project"))
@@ -62,7 +64,7 @@ def project(tmp_path, monkeypatch, no_figures):
 
 @pytest.fixture(scope="session")
 def small_run(tmp_path_factory):
-    """A really trained cap grid. Copy its folder before changing anything in it."""
+    """A trained `cap` grid that all tests share. Copy its folder before changing anything in it."""
     from tests.helpers import tiny, train
 
     return train(tiny(phi="30,90,180", n="4,inf", seeds=2, steps=200), tmp_path_factory.mktemp("small") / "run")

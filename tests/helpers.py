@@ -34,7 +34,7 @@ MODELS = dict(
     gru=dict(layers=2, width=5),
 )
 REGRESSION = dict(dim=3, examples=4)
-TRITON = pytest.param("triton", marks=pytest.mark.triton)  # as a test's back end
+TRITON = pytest.param("triton", marks=pytest.mark.triton)  # a value for a test's `backend` parameter
 GUIDANCE = dict(inputs=3, examples=3, class_size=2, rows=3, id_pool=5, ood_pool=3)
 
 
@@ -58,7 +58,7 @@ def ramp(model="gru", task="ramp.py:Ramp", **settings):
 
 
 def edit(path, *changes):
-    """Replaces each text, which must be there once, by the next."""
+    """Edits a file. `changes` alternates old and new text, and each old text must occur exactly once."""
     text = Path(path).read_text()
     for old, new in zip(changes[::2], changes[1::2]):
         assert text.count(old) == 1, old
@@ -67,7 +67,7 @@ def edit(path, *changes):
 
 
 def options(**settings):
-    """The same tiny transformer on cap, as options."""
+    """Returns the command-line options for the grid of `tiny()`: a tiny transformer on the `cap` task."""
     merged = TRAINING | MODELS["transformer"] | REGRESSION | dict(preset="laptop", backend="cpu") | settings
     if "warmup" not in settings and str(merged["steps"]) in ("1", "2", "3", "4"):
         merged["warmup"] = merged["steps"]
@@ -89,12 +89,12 @@ def train(grid, out, backend="cpu", draw=False, **how):
 
 
 def stored(run):
-    """Each cell's record and arrays, by id."""
+    """Returns each cell's record and arrays, by cell id."""
     return {cell.id: (cell.record, cell.arrays) for cell in run.data.folder.survey(run.data.cell_ids, whole=True)}
 
 
 def assert_same_cells(part, whole):
-    """Every cell of `part` is in `whole`, bit for bit."""
+    """Asserts that every cell of the run `part` is also in the run `whole`, bit for bit."""
     ours, theirs = stored(part), stored(whole)
     assert ours
     for cell_id, (record, arrays) in ours.items():
@@ -125,7 +125,7 @@ def wait_for(condition, seconds=180):
 
 
 def checkpoints(folder):
-    """The steps of the cells that are part-way."""
+    """Returns the checkpointed step of each partly trained cell."""
     if not (folder / "run.json").exists():
         return []
     records = [record for record, _ in stored(fasticl.Run(folder)).values()]
@@ -150,7 +150,7 @@ def pretend_gpu(monkeypatch, capability):
 
 
 def stop_after(monkeypatch, owner, method, calls):
-    """As Ctrl-C would, once `method` has been called that often."""
+    """Interrupts training as Ctrl-C does, once `owner.method` has been called `calls` times."""
     original, progress, left = getattr(owner, method), [], [calls]
     begin = Progress.begin
     monkeypatch.setattr(Progress, "begin", lambda self, *rest: (progress.append(self), begin(self, *rest))[1])
@@ -167,7 +167,7 @@ def stop_after(monkeypatch, owner, method, calls):
 
 
 def read_only(monkeypatch):
-    """From now on no lock can be taken, as in a folder that may only be read. Permissions would not stop root."""
+    """Makes every attempt to take a lock fail, as in a read-only folder. File permissions would not stop root."""
 
     def refuse(*_):
         raise OSError(errno.EROFS, "Read-only file system")

@@ -1,15 +1,15 @@
-"""Spares Triton's interpreter two kinds of work that change no result, and take half of its time."""
+"""Makes Triton's interpreter skip two kinds of work that change no result and take half of its time."""
 
 from dataclasses import replace
 
 from triton.runtime import interpreter
 
 
-def quicken():
+def speed_up_interpreter():
     builder = interpreter.interpreter_builder
-    builder.options = replace(builder.options, sanitize_overflow=False)  # it computes checks that it never asserts
+    builder.options = replace(builder.options, sanitize_overflow=False)  # these checks are never asserted
 
-    # It patches the language at every call of a device function. Once for each module in a launch is enough.
+    # The interpreter patches triton.language at every call of a device function. Once per module and launch is enough.
     patch_language, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
 
     def patch_once(function):

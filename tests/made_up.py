@@ -13,8 +13,9 @@ from fasticl.tasks.evaluation import placeholder_predictor
 def made_up(path, grid, value=lambda cell: 1.0, *, loss=lambda cell: 1.0, marked=lambda cell: False, engine="cpu fp32"):
     """Adds the grid's cells to a folder, and opens it.
 
-    `value` is given a cell's settings with a test's key and `step`. It returns the task's main value, or a dict of
-    results; NaN makes the cell diverge, and None leaves it untrained. `loss` gives its training loss.
+    `value` is called with a cell's settings, the key of an evaluation condition and `step`. It returns the task's main
+    value or a dict of results. NaN makes the cell diverge, and None leaves it untrained. `loss` returns the cell's
+    training loss, and `marked` returns its convergence flag `no_context`. Both are called with the cell's settings.
     """
     folder = Folder(path)
     with folder.writing():
@@ -32,11 +33,11 @@ def made_up(path, grid, value=lambda cell: 1.0, *, loss=lambda cell: 1.0, marked
 
 
 def _record(cell, value, marked, version):
-    form, tests = cell.task.table_form, []
+    form, evaluations = cell.task.table_form, []
     if form.key == "test":
         results = cell.task.evaluate(placeholder_predictor(cell.layout, 2), cell.layout).tables["results"]
     else:
-        results = {form.key: [getattr(question, form.key) for question in cell.task.default_conditions()]}
+        results = {form.key: [getattr(condition, form.key) for condition in cell.task.default_conditions()]}
     for step in sorted(cell.evaluation_steps()):
         rows = [value(cell.settings | {form.key: key, "step": step}) for key in results[form.key]]
         if None in rows:
@@ -44,14 +45,16 @@ def _record(cell, value, marked, version):
         rows = [row if isinstance(row, dict) else {form.value: row} for row in rows]
         table = results | {column: [float(row[column]) for row in rows] for column in rows[0]}
         scores = cell.task.scores(dict(zip(table[form.key], table[form.value])))
-        marks = {"no_context": marked(cell.settings), "still_falling": False}
-        tests.append({"step": step, "version": version, "tables": {"results": table}, "scores": scores, "marks": marks})
+        flags = {"no_context": marked(cell.settings), "still_falling": False}
+        evaluations.append(
+            {"step": step, "version": version, "tables": {"results": table}, "scores": scores, "marks": flags}
+        )
     state = "diverged" if np.isnan(table[form.value]).any() else "done"
-    return Record(cell.id, [], [("all", [cell.model.size])], cell["steps"], state, tests=tests, scores=scores)
+    return Record(cell.id, [], [("all", [cell.model.size])], cell["steps"], state, tests=evaluations, scores=scores)
 
 
 class Plain(fasticl.Task):
-    """For made-up results: one test, `train`, and two settings."""
+    """A task for made-up results. It has two settings and one evaluation condition, `train`."""
 
     k: float = 1.0
     kind: str = "a"

@@ -24,21 +24,21 @@ class MambaOracle(NamedTuple):
 
 
 def need(*packages):
-    """Skips if they are missing; in CI, fails."""
+    """Skips the test if any of the packages is missing. In CI the test fails instead."""
     if missing := [name for name in packages if find_spec(name) is None]:
         stop = pytest.fail if os.environ.get("CI") else pytest.skip
         stop(f"{' and '.join(missing)} not installed: run .ci/install-mamba {sys.executable}")
 
 
 def load_mamba():
-    """The two reference functions, and the mixers wired to use no CUDA kernel."""
+    """Returns the two reference functions, and the mixer classes patched to use no CUDA kernel."""
     need(*_PACKAGES)
     return _private_copy()
 
 
 @cache
 def _private_copy():
-    """Import the packages around their CUDA extensions, and leave no trace that a later import could pick up."""
+    """Imports the packages with empty placeholders for their CUDA extensions, and then restores `sys.modules`."""
 
     def take_out():
         names = [name for name in sys.modules if name.partition(".")[0] in _PACKAGES + _EXTENSIONS]

@@ -67,7 +67,7 @@ class Oracle(nn.Module):
         return self.readout(self.norm(x))
 
     def named(self, name):
-        """This module's parameter for one of fasticl's names."""
+        """Returns the parameter that corresponds to one of fasticl's parameter names."""
         if ".rnn." in name:
             return getattr(self.rnn, name.split(".")[-1][:-1] + name.split(".")[1])
         for ours, theirs in (
@@ -79,7 +79,7 @@ class Oracle(nn.Module):
 
 
 def oracle_with(settings, layout, weights):
-    """In fp64. A parameter that fasticl's model lacks (the QKV bias) is held at zero."""
+    """Returns an fp64 oracle with these weights. A parameter that `weights` lacks (the QKV bias) is held at zero."""
     oracle = Oracle(settings, layout).double().requires_grad_(False)
     for parameter in oracle.parameters():
         parameter.zero_()

@@ -1,4 +1,4 @@
-"""The loop that a researcher would write. It takes a cell's prompts from fasticl, and nothing else."""
+"""An ordinary PyTorch training loop to compare fasticl with. It takes only a cell's prompts from fasticl."""
 
 import random
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import fasticl
 
-# Epsilon is raised because AdamW would make a whole step of the rounding in a gradient that should be zero.
+# With a smaller epsilon, AdamW would turn the rounding error in a gradient that should be zero into a full step.
 SETTINGS = dict(
     optimiser="adamw", lr=0.01, eps=1e-5, beta2=0.99, weight_decay=0.1, clip=0, warmup=0, schedule="constant",
     batch=8, steps=8, test_prompts=16,
@@ -82,7 +82,7 @@ def plain_loop(cell):
 
 
 def assert_as_in_a_plain_loop(run, cell, **where):
-    """Its weights, its buffers, its result, and the module that comes back."""
+    """Asserts that the cell's weights, buffers and test loss, stored and recomputed, match those of `plain_loop`."""
     (theirs, start, _), ours = plain_loop(cell), run.model(**where)
     pairs = {name: (ours.get_parameter(name).detach(), value.detach()) for name, value in theirs.named_parameters()}
     error = sum((a - b).abs().square().sum() for a, b in pairs.values()).sqrt()

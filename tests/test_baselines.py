@@ -1,3 +1,5 @@
+"""The regression baselines, compared with NumPy, quadrature and importance sampling."""
+
 import math
 
 import numpy as np
@@ -12,9 +14,9 @@ from fasticl.tasks.regression import RegressionCondition
 from tests.helpers import tiny
 
 
-def problem(count=8, question=None, **settings):
+def problem(count=8, condition=None, **settings):
     task = tiny(**dict(examples=8) | settings).cells[0].task
-    return task, task.problem(Random(0, 3, range(1), count), question or RegressionCondition())
+    return task, task.problem(Random(0, 3, range(1), count), condition or RegressionCondition())
 
 
 @pytest.mark.parametrize("seen", [0, 1, 3, 7])
@@ -30,7 +32,7 @@ def test_least_squares_and_ridge_equal_numpy(seen):
 
 
 @pytest.mark.parametrize("noise_var", [0, 0.5])
-@pytest.mark.parametrize("size", [5, 400_000])  # the second is taken in parts
+@pytest.mark.parametrize("size", [5, 400_000])  # the larger pool is processed in chunks
 def test_dmmse_equals_a_direct_sum_over_the_pool(noise_var, size):
     _, drawn = problem(count=12, noise_var=0.3)
     pool = np.random.default_rng(0).normal(size=(size, 3))

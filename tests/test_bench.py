@@ -1,4 +1,4 @@
-"""That the benchmarks compare like with like. Nothing here is timed."""
+"""Checks that the benchmarks run, and that their baselines do the same work as fasticl. Nothing here is timed."""
 
 import importlib.util
 import subprocess
@@ -37,12 +37,14 @@ def test_both_baselines_take_steps(workload, monkeypatch):
         before = torch.cat([weight.detach().flatten() for weight in weights])
         assert step() * cell.model.size == len(before)
         moved = (torch.cat([weight.detach().flatten() for weight in weights]) - before).abs()
-        assert (moved > 5e-5).float().mean() > 0.8  # AdamW's first step is its rate, 1e-4, wherever there is a gradient
+        assert (
+            moved > 5e-5
+        ).float().mean() > 0.8  # AdamW's first step is the learning rate, 1e-4, for any gradient but 0
 
 
 @pytest.mark.slow
 def test_the_jax_baseline_is_the_same_model_and_takes_steps():
-    """In a process of its own, since JAX's threads do not survive the forks of other tests."""
+    """Runs in a separate process, since JAX's threads do not survive the forks of other tests."""
     workloads = ["hcg-paper", "cap-laptop", "mamba-laptop", "lstm-laptop"]
     code = f"from tests.test_bench import compare_with_jax; list(map(compare_with_jax, {workloads}))"
     ran = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
@@ -64,7 +66,7 @@ def compare_with_jax(workload):
 
 
 @pytest.mark.parametrize("workload", ["cap-laptop", "hcg-laptop", "lstm-laptop"])
-def test_we_count_no_more_arithmetic_than_pytorch_does(workload):
+def test_the_flop_count_does_not_exceed_pytorchs(workload):
     cell = speed.cell_of(workload)
     with FlopCounterMode(display=False) as counter:
         baselines.Network(cell, stacked=True)(baselines.batch_of(cell, "cpu").inputs).sum().backward()
@@ -78,7 +80,7 @@ def test_the_python_loader_makes_the_same_kind_of_prompt():
     assert prompt.answer in prompt.consistent
 
 
-def test_both_baselines_take_steps_in_bf16_as_on_a_card(monkeypatch):
+def test_both_baselines_take_steps_in_bf16_as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setattr(baselines, "_in_bf16", lambda _: True)
     cell = speed.cell_of("cap-paper", layers=1, width=8, batch=2, examples=3)
@@ -87,7 +89,7 @@ def test_both_baselines_take_steps_in_bf16_as_on_a_card(monkeypatch):
 
 @pytest.mark.slow
 def test_the_gpu_commands_benchmarks_run_at_a_toy_size(monkeypatch, capsys):
-    """tests/kernels/gpu/test_bench.py has the kernels'."""
+    """The kernel benchmark is tested in tests/kernels/gpu/test_bench.py."""
     words = {word for jobs in gpu.PARTS.values() for command in jobs.values() for word in command.split()}
     assert all(importlib.util.find_spec(word) for word in words if word.startswith("bench."))
     assert all((ROOT / word).exists() for word in words if word.startswith("tests/"))
@@ -95,11 +97,11 @@ def test_the_gpu_commands_benchmarks_run_at_a_toy_size(monkeypatch, capsys):
     monkeypatch.setattr(speed, "cell_of", partial(speed.cell_of, layers=1, width=8, batch=2, examples=3))
     monkeypatch.setattr(speed, "_workers", lambda _: nullcontext([ThreadPoolExecutor(1)]))
     monkeypatch.setattr(speed, "keep_freed_memory", lambda: None)
-    monkeypatch.setitem(sys.modules, "jax", None)  # as on a card, it is left out
+    monkeypatch.setitem(sys.modules, "jax", None)  # the JAX baseline is left out, as it is on a GPU
     assert speed.table(list(speed.measure(["cap-paper", "cap-laptop"], 1, 0))).count("| cap-") == 2
     main_job.main(cached=True, against_cpu=True, phi="60,120", n=4, steps=5, layers=1)
-    said = capsys.readouterr().out
-    assert "s in all" in said and "2 of 2 cells have the phase" in said
+    output = capsys.readouterr().out
+    assert "s in all" in output and "2 of 2 cells have the phase" in output
 
 
 @pytest.mark.slow

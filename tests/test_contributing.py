@@ -1,4 +1,4 @@
-"""The four additions that docs/contributing.md shows, made to a copy of the code."""
+"""Applies the four diffs in docs/contributing.md to a copy of the code, and trains with the result."""
 
 import re
 import shutil
@@ -20,7 +20,7 @@ def apply(diff, tree):
 
 
 @pytest.mark.slow
-def test_each_addition_is_one_file_and_a_line_and_trains_as_on_reference(tmp_path):
+def test_each_example_diff_changes_two_files_and_trains_alike_on_the_cpu_and_reference_backends(tmp_path):
     shutil.copytree(ROOT / "fasticl", tmp_path / "fasticl")
     diffs = re.findall(r"^```diff\n(.*?)^```", (ROOT / "docs/contributing.md").read_text(), re.DOTALL | re.MULTILINE)
     assert [len(set(re.findall(r"^--- .*", diff, re.MULTILINE))) for diff in diffs] == [2] * 4

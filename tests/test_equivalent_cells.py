@@ -1,4 +1,4 @@
-"""Settings that make the same model make one cell, and cells that are told apart differ."""
+"""Settings that train the same model are merged into one cell, and distinct cells train different models."""
 
 import itertools
 import warnings
@@ -11,6 +11,7 @@ import fasticl
 from fasticl import estimate
 from fasticl.backends.choose import fresh_stack
 from fasticl.backends.stack import Engine
+from fasticl.errors import SettingsError
 from fasticl.results.describe import describe_models
 from fasticl.settings import catalog
 from tests.helpers import tiny, train
@@ -29,12 +30,12 @@ class OneMatrix(nn.Module):
 
 
 def trained(cell):
-    """Its losses and weights after all its steps."""
+    """Trains the cell, and returns its losses and final weights in one tensor."""
     stack = fresh_stack(Engine("reference"), [cell])
     return torch.cat([stack.advance(0, cell["steps"])[0], stack.state(0).params])
 
 
-# The other settings, the setting, its values that are the same model, and the one that the cell then has.
+# Each row: the other settings, the swept setting, its equivalent values, and the value that the merged cell keeps.
 SAME = [
     (dict(layers=2), "local_layers", [5, 3, 2], 2),
     (dict(model="hybrid", blocks="gru"), "positions", ["rope", "alibi", "alibi-geometric", "none"], "none"),
@@ -65,18 +66,18 @@ def test_values_that_train_the_same_model_are_one_cell(others, name, values, kep
         torch.testing.assert_close(trained(cell.replace(**{name: value})), trained(cell), rtol=0, atol=0)
 
 
-def test_a_typed_value_with_no_effect_is_named():
+def test_a_given_value_with_no_effect_is_named_in_a_warning():
     with pytest.warns(UserWarning, match="--positions rope has no effect.*no attention"):
         tiny(model="hybrid", blocks="gru", positions="rope")
 
 
-def test_values_stay_apart_where_they_have_an_effect():
+def test_values_that_have_an_effect_are_not_merged():
     assert len(tiny(model="hybrid", blocks="gru", positions="learned,sinusoidal,rope,none")) == 3
     assert len(tiny(width=12, heads=3, positions="alibi,alibi-geometric")) == 2
     assert len(tiny(model="mlp", layers="1,2", optimiser="adamw,muon")) == 3
 
 
-# These leave the weights alone, or need a value that no small change of a number gives.
+# These settings do not affect the weights, or need a value that no small change of a number gives.
 NOT_PERTURBED = {*catalog.THOROUGHNESS, "snapshots", "test_dropout", "test_sizes", "test_classes", "ood_pool"}
 OTHER_VALUES = {"spectrum": ["power:0", "power:1"], "blocks": ["gru", "gru+gru", "attention"], "train_classes": [3, 8]}
 
@@ -108,7 +109,7 @@ def nearby_values(setting, value):
     ],
     ids=str,
 )
-def test_cells_that_are_told_apart_train_differently(base):
+def test_distinct_cells_train_differently(base):
     base = dict(steps=6, warmup=2, lr=0.02, decay=1) | base
     (cell,) = tiny(**base).cells
     alike = []
@@ -119,7 +120,7 @@ def test_cells_that_are_told_apart_train_differently(base):
         for value in nearby_values(catalog.SETTINGS[name], cell[name]):
             try:
                 tiny(**base | {name: value})
-            except fasticl.FasticlError:  # it does not fit the other settings
+            except SettingsError:  # the value is incompatible with the other settings
                 continue
             values.append(value)
         sweep = ",".join(map(str, values))
@@ -128,26 +129,26 @@ def test_cells_that_are_told_apart_train_differently(base):
     assert alike == []
 
 
-def test_a_corrected_setting_is_no_axis_and_the_folder_takes_more_cells(tmp_path):
+def test_a_setting_that_varies_only_through_merging_is_not_an_axis_and_the_folder_accepts_more_cells(tmp_path):
     run = made_up(tmp_path, tiny(layers="1,2", local_layers=4))
     assert run.axes == ["phi", "n", "seed", "layers"]
     run = made_up(tmp_path, tiny(layers=3, local_layers=4))
     assert run.table("cells")[["layers", "local_layers"]].to_numpy().tolist() == [[1, 1], [2, 2], [3, 3]]
 
 
-def test_a_search_along_a_setting_that_decides_another_stays_on_one_line(tmp_path):
+def test_a_boundary_search_along_a_setting_that_determines_another_adds_no_axis(tmp_path):
     options = dict(along="width", refine=True, criterion="loss_ood=0.25")
     run = train(tiny(width="4:16", heads=1, steps=3, band_step=175), tmp_path, "reference", **options)
     assert run.axes == ["phi", "n", "seed", "width"] and run.table("cells")["width"].is_unique
 
 
-def test_a_folder_keeps_its_spelling(tmp_path):
+def test_a_folder_keeps_its_stored_spelling_of_an_equivalent_value(tmp_path):
     made_up(tmp_path, tiny(spectrum="flat,power:1"))
     cells = made_up(tmp_path, tiny(spectrum="power:0,power:1.0", seeds=2)).table("cells")
     assert cells["spectrum"].tolist() == ["flat", "power:1"] * 2
 
 
-def test_with_from_the_initial_weights_are_those_of_the_stored_cell(tmp_path, capsys):
+def test_initialisation_settings_have_no_effect_on_a_warm_start(tmp_path, capsys):
     source = train(tiny(first_head="random", steps=2), tmp_path / "source", "reference")
     sweeps = dict(first_head="previous,random", init="fixed,fan-in", init_scale="0.1,0.2", read_out="torch,plain")
     sweeps |= dict(embed_std="1,2", readout_std="1,2", scale_residuals="on,off", read_in="torch,plain")
@@ -163,7 +164,9 @@ def test_with_from_the_initial_weights_are_those_of_the_stored_cell(tmp_path, ca
     [dict(model="mlp", layers=1, optimiser="muon"), dict(local_layers="2,3"), dict(width=4), dict(warmup="0,1")],
     ids=str,
 )
-def test_a_folder_from_before_cells_were_merged_is_found_and_stays_whole(settings, tmp_path, monkeypatch):
+def test_a_folder_from_a_release_that_did_not_merge_cells_keeps_and_reuses_all_its_cells(
+    settings, tmp_path, monkeypatch
+):
     with monkeypatch.context() as earlier:
         earlier.setattr("fasticl.grid.equivalent._actual_values", lambda cell: [])
         earlier.setattr("fasticl.grid.equivalent._MEANINGS", {})
@@ -175,7 +178,7 @@ def test_a_folder_from_before_cells_were_merged_is_found_and_stays_whole(setting
 
 
 @pytest.mark.parametrize("preset", catalog.PRESETS)
-def test_a_users_task_starts_with_a_random_first_head(preset):
+def test_a_user_defined_task_starts_with_a_random_first_head(preset):
     assert fasticl.Grid(Plain, preset=preset).cells[0]["first_head"] == "random"
 
 
@@ -199,7 +202,7 @@ def test_a_folder_whose_default_was_a_planted_head_keeps_it_and_says_so(tmp_path
     ],
     ids=str,
 )
-def test_the_banner_the_caption_and_a_verdict_say_which_cells_have_a_planted_head(sweep, which, tmp_path, capsys):
+def test_the_log_the_caption_and_a_verdict_say_which_cells_have_a_planted_head(sweep, which, tmp_path, capsys):
     phrase = f"a planted previous-token head{which}"
     with warnings.catch_warnings(action="ignore"):
         run = fasticl.train(tiny(steps=1, **sweep), tmp_path, backend="reference", draw=False)

@@ -1,4 +1,4 @@
-"""A wheel and a git install each hold all that a run needs, and work from outside the checkout."""
+"""An install from a wheel or from git contains every file that a run needs, and works outside the checkout."""
 
 import os
 import subprocess

@@ -1,4 +1,4 @@
-"""The releases themselves: their folders carry on here, and the programs of the last one's manual run here."""
+"""Compatibility with earlier releases: their run folders can be resumed, and the last manual's examples still run."""
 
 import os
 import shutil
@@ -15,7 +15,7 @@ from tests.store.test_migration import assert_has_its_tables
 from tests.store.write_folders import OWN
 from tests.test_docs import run_examples
 
-RELEASES = ["3fcacae", "8b2f2b6"]  # that wrote format 1
+RELEASES = ["3fcacae", "8b2f2b6"]  # the releases that wrote format 1
 RECIPE = """
 preset = "laptop"
 out = "recipe"
@@ -39,7 +39,7 @@ from project.net import Net
 
 fasticl.train(fasticl.Grid(model=Net, preset="laptop", steps=4), "passed", quiet=True, draw=False)
 """
-OLD_HABITS = """
+OLD_MODEL = """
 import torch
 
 
@@ -53,7 +53,7 @@ class Features(torch.nn.Module):
         return self.head((x @ self.directions).sin())
 """
 SHORT = dict(preset="laptop", steps=10, examples=4, test_prompts=8)
-WITH_OLD_HABITS = f"""
+TRAIN_OLD_MODELS = f"""
 import fasticl, torch
 
 alibi = dict(positions="alibi", width=12, heads=6, layers=1)
@@ -73,7 +73,7 @@ def checked_out(release, folder):
 
 
 @pytest.mark.parametrize("release", RELEASES)
-def test_its_folders_open_whole_and_carry_on(release, tmp_path, monkeypatch):
+def test_format_1_folders_keep_their_outputs_and_can_be_resumed(release, tmp_path, monkeypatch):
     tree = checked_out(release, tmp_path / "release")
     environment = os.environ | {"PYTHONPATH": f"{tree}{os.pathsep}{tree / 'kernels'}", "CUDA_VISIBLE_DEVICES": ""}
     for program in ([ROOT / "tests/store/write_folders.py"], ["-c", FROM_PYTHON]):
@@ -101,7 +101,7 @@ def run_with(tree, *program):
     subprocess.run([sys.executable, *program], env=os.environ | {"PYTHONPATH": path}, check=True)
 
 
-def test_the_last_releases_folders_open_whole_and_carry_on(last_release, tmp_path, monkeypatch):
+def test_the_last_releases_folders_keep_their_outputs_and_reuse_their_cells(last_release, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.toml").write_text(RECIPE)
     run_with(last_release, ROOT / "tests/store/write_folders.py")
@@ -119,10 +119,10 @@ def test_the_last_releases_folders_open_whole_and_carry_on(last_release, tmp_pat
     assert cells == {path: path.read_bytes() for path in tmp_path.glob("*/cells/*")}
 
 
-def test_what_has_changed_since_leaves_its_cells_as_they_were_trained(tmp_path, monkeypatch):
+def test_cells_from_an_earlier_release_keep_their_outputs_and_defaults_despite_later_changes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "mine.py").write_text(OLD_HABITS)
-    run_with(checked_out(RELEASES[-1], tmp_path / "release"), "-c", WITH_OLD_HABITS)
+    (tmp_path / "mine.py").write_text(OLD_MODEL)
+    run_with(checked_out(RELEASES[-1], tmp_path / "release"), "-c", TRAIN_OLD_MODELS)
     for folder in ("alibi", "own"):
         run = fasticl.Run(folder, trust=True)
         for seed in (0, 1):

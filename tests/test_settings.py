@@ -1,3 +1,5 @@
+"""Parsing of settings and sweeps, the identity of a cell, presets, and settings that have no effect."""
+
 import math
 
 import numpy as np
@@ -28,7 +30,7 @@ from tests.helpers import tiny
         ("prefix", "on,OFF", (True, False)),
     ],
 )
-def test_sweeps(name, given, expected):
+def test_a_sweep_is_parsed_into_its_values(name, given, expected):
     assert SETTINGS[name].values(given) == expected
 
 
@@ -87,15 +89,15 @@ def test_the_advice_for_a_malformed_value_names_it_and_works(name, given):
         ),
     ],
 )
-def test_a_nested_quota_and_omp_num_threads_limit_the_cores(line, files, tmp_path, monkeypatch):
+def test_a_nested_cgroup_quota_and_omp_num_threads_limit_the_cores(line, files, tmp_path, monkeypatch):
     for name, text in (files | {"own": line}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
     monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(machine.joblib, "cpu_count", lambda: 64)
-    for asked, cores in (("", 3), ("2,1", 2), ("8", 3), ("0", 3)):
-        monkeypatch.setenv("OMP_NUM_THREADS", asked)
+    for requested, cores in (("", 3), ("2,1", 2), ("8", 3), ("0", 3)):
+        monkeypatch.setenv("OMP_NUM_THREADS", requested)
         assert machine.cores() == cores
 
 
@@ -104,8 +106,8 @@ def test_one_value_is_one_cell_however_it_was_computed():
     assert len({cell.id for noise in spellings for cell in tiny(noise_var=noise).cells}) == 3
 
 
-# For each setting that may have no effect: where it has none, and two of its values.
-IDLE = {
+# For each setting that can be inactive: other settings under which it has no effect, and two of its values.
+INACTIVE = {
     "decay": (dict(schedule="constant"), [0.2, 0.4]),
     "sparsity": (dict(task="garg", function="tree"), [1, 2]),
     "task_hidden": (dict(task="garg", function="linear"), [1, 2]),
@@ -128,8 +130,8 @@ IDLE = {
 
 
 @pytest.mark.parametrize("name", ACTS_IF)
-def test_a_setting_with_no_effect_makes_no_second_cell_and_truly_has_none(name):
-    others, values = IDLE[name]
+def test_an_inactive_setting_adds_no_cell_and_does_not_change_training(name):
+    others, values = INACTIVE[name]
     with pytest.warns(UserWarning, match="has no effect"):
         (cell,) = tiny(steps=3, layers=1, **others, **{name: values}).cells
     stacks = [fresh_stack(Engine("reference"), [cell.replace(**{name: value})]) for value in values]
@@ -137,7 +139,7 @@ def test_a_setting_with_no_effect_makes_no_second_cell_and_truly_has_none(name):
     assert torch.equal(*(stack.state(0).params for stack in stacks))
 
 
-def test_it_still_multiplies_the_cells_in_which_it_acts():
+def test_a_setting_multiplies_only_the_cells_in_which_it_has_an_effect():
     assert len(tiny(schedule="constant,linear", decay="0.2,0.4")) == 3
     assert len(tiny("mqar", positions="rope", embed_std="0.05,0.5")) == 2
 
@@ -146,6 +148,6 @@ def test_it_still_multiplies_the_cells_in_which_it_acts():
     ("name", "values", "kept"),
     [("band_step", "45,15", 15), ("test_prompts", "8,16", 16), ("evals", "1,log:3", "log:3")],
 )
-def test_a_setting_of_the_tests_alone_trains_no_model_twice(name, values, kept):
+def test_a_sweep_of_an_evaluation_setting_trains_each_model_once(name, values, kept):
     with pytest.warns(UserWarning, match="trained once"):
         assert [cell[name] for cell in tiny(**{name: values})] == [kept]

@@ -1,4 +1,4 @@
-"""Python for Windows, under Wine, with only what `pip install .` brings there."""
+"""Runs fasticl with Python for Windows under Wine, with only the packages that `pip install .` installs there."""
 
 import os
 import shutil
@@ -41,10 +41,10 @@ def finish(process):
     return output
 
 
-def test_windows_gives_linuxs_results_on_the_kernels_and_resumes_a_killed_run(windows_python, tmp_path):
-    """One test, so that only one of pytest's workers installs Windows' Python."""
+def test_on_windows_the_cpu_backend_matches_linux_and_a_killed_run_resumes(windows_python, tmp_path):
+    """Both checks are in one test, so that only one of pytest's workers installs Python for Windows."""
     linux, folder = train(tiny(**GRID), tmp_path / "linux"), tmp_path / "my runs φ"
-    assert "back end cpu fp32" in finish(start(windows_python, folder, **GRID))
+    assert "backend cpu fp32" in finish(start(windows_python, folder, **GRID))
     assert list(folder.glob("*.png"))
     np.testing.assert_allclose(fasticl.Run(folder).results()["mse"], linux.results()["mse"], rtol=1e-3)
 

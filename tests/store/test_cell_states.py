@@ -1,4 +1,4 @@
-"""A cell has one state, which `status`, the tables, the estimate, `restore` and resuming all see."""
+"""`status`, the tables, the estimate, `restore` and resuming all agree on the state of a cell."""
 
 import sys
 import threading
@@ -18,8 +18,8 @@ from tests.helpers import assert_same_cells, cli, edit, ramp, stop_after, tiny, 
 pytestmark = [pytest.mark.usefixtures("no_figures"), pytest.mark.filterwarnings("ignore::UserWarning")]
 
 
-def seen_as_done(grid, folder):
-    """How many cells are done, by `status`, by two tables and by the estimate."""
+def done_counts(grid, folder):
+    """Returns the set of the numbers of finished cells that `status`, two tables and the estimate report."""
     run = fasticl.Run(folder)
     by_estimate = len(grid) - fasticl.estimate(grid, folder, backend="cpu").cells
     by_table = (run.table("cells")["status"] == "done").sum()
@@ -30,16 +30,16 @@ def ctrl_c(*_, **__):
     raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:99])])
-def test_a_cell_that_has_lost_a_snapshot_is_not_done_and_is_trained_again(harm, tmp_path):
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:99])])
+def test_a_cell_that_has_lost_a_snapshot_is_not_done_and_is_trained_again(damage, tmp_path):
     grid = tiny(model="gru", seeds=2, snapshots="0,10")
     whole, run = train(grid, tmp_path / "whole"), train(grid, tmp_path / "run")
-    harm(lost := run.data.folder.snapshot(run.data.cell_ids[1], 10))
-    assert seen_as_done(grid, run.path) == {1}
+    damage(lost := run.data.folder.snapshot(run.data.cell_ids[1], 10))
+    assert done_counts(grid, run.path) == {1}
     assert str(lost) in str(run.status()) and "Finished" not in str(run.status())
 
     run = train(grid, run.path)
-    assert seen_as_done(grid, run.path) == {2}
+    assert done_counts(grid, run.path) == {2}
     assert_same_cells(run, whole)
     assert len(run.evaluate(step="all", delta=0, baselines=False)) == 6
 
@@ -65,25 +65,25 @@ def test_a_cell_that_is_restored_after_a_killed_purge_is_not_done(tmp_path):
     run.remove(seed=1)
     snapshot.unlink()
     run.restore()
-    assert seen_as_done(grid, tmp_path) == {1}
+    assert done_counts(grid, tmp_path) == {1}
 
 
-def test_a_cell_that_is_restored_after_an_edit_of_the_tests_is_evaluated_again(project):
+def test_a_cell_that_is_restored_after_an_edit_of_the_evaluation_code_is_evaluated_again(project):
     train(ramp(seeds=2), "run").remove(seed=1)
     edit("levels.py", "STEEP = 2.0", "STEEP = 9.0")
     train(ramp(), "run").restore()
-    assert seen_as_done(ramp(seeds=2), "run") == {2}
+    assert done_counts(ramp(seeds=2), "run") == {2}
     pd.testing.assert_frame_equal(fasticl.Run("run").results(), train(ramp(seeds=2), "fresh").results())
 
 
-def test_after_ctrl_c_in_a_new_evaluation_nothing_says_that_the_run_is_finished(project, monkeypatch):
+def test_a_run_that_is_interrupted_during_reevaluation_is_not_reported_as_finished(project, monkeypatch):
     train(ramp(seeds=2), "run")
     edit("levels.py", "STEEP = 2.0", "STEEP = 9.0")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(reevaluate, "_test_cell", ctrl_c)
+        patch.setattr(reevaluate, "_reevaluate_cell", ctrl_c)
         train(ramp(seeds=2), "run")
-    assert seen_as_done(ramp(seeds=2), "run") == {0}
-    assert "2 untested" in cli("status run").output and "carries on" in cli("status run").output
+    assert done_counts(ramp(seeds=2), "run") == {0}
+    assert "2 untested" in cli("status run").output and "command to resume" in cli("status run").output
 
 
 def test_an_interrupted_restore_that_is_run_again_undoes_only_one_remove(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""Run folders and the kernel cache on file systems with no flock, with stale handles, full, or after a kill."""
+"""Run folders and the kernel cache under faults: no flock, stale file handles, a full disk and killed processes."""
 
 import errno
 import io
@@ -27,12 +27,12 @@ def python(code, *words, **how):
 
 
 def source():
-    """One that no process has loaded yet."""
+    """Returns a unique C++ source, which no process has built or loaded yet."""
     return f"#include <system.h>\nEXPORT long seven() {{ return 7; }} // {uuid.uuid4()}"
 
 
-def compiler_that(script, tmp_path, monkeypatch):
-    """Answers questions about itself as the real one does, and runs `script` in place of a build."""
+def fake_compiler(script, tmp_path, monkeypatch):
+    """Sets CXX to a fake compiler, which lists the real compiler's macros but runs `script` instead of building."""
     path = tmp_path / "compiler"
     path.write_text(f'#!/bin/sh\ncase "$*" in *-dM*) exec {build.toolchain()[0][0]} "$@";; esac\n{script}\n')
     path.chmod(0o755)
@@ -65,7 +65,7 @@ with Folder(sys.argv[1]).writing():
 """
 
 
-def test_without_flock_a_folder_has_one_writer_and_a_killed_one_lets_go(no_flock, tmp_path):
+def test_without_flock_a_folder_has_one_writer_and_a_killed_writers_lock_is_released(no_flock, tmp_path):
     (tmp_path / ".lock").touch()  # as in a folder that was copied here
     assert python(KILLED_HOLDER, tmp_path, no_flock).wait() == 9
     with Folder(tmp_path).writing():
@@ -81,14 +81,14 @@ def test_without_flock_kernels_are_built(no_flock, cache):
 
 @pytest.fixture
 def cell(tmp_path):
-    """Large enough for its arrays to be skipped when only its record is wanted."""
+    """A cell file that is large enough for `read_cell` to skip its arrays when only its record is needed."""
     path = tmp_path / "cell.safetensors"
     write_cell(path, Record("id", [], [], step=3), {"params": np.arange(300_000, dtype=np.float32)})
     return path
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_cell_is_never_mapped(cell):
+def test_a_cell_file_is_never_memory_mapped(cell):
     mapped = []
     sys.setprofile(lambda *event: mapped.append(str(cell) in Path("/proc/self/maps").read_text()))
     try:
@@ -97,11 +97,11 @@ def test_a_cell_is_never_mapped(cell):
         sys.setprofile(None)
     assert not any(mapped)
     assert arrays["params"][-1] == 299_999
-    assert arrays["params"].flags.writeable  # training goes on in them
+    assert arrays["params"].flags.writeable  # resumed training updates the arrays in place
 
 
 @pytest.mark.parametrize("keep", [0, 5, 40, -1])
-def test_a_large_cell_that_is_cut_off_is_damaged_though_its_arrays_are_not_read(keep, cell):
+def test_a_truncated_large_cell_file_is_detected_without_reading_its_arrays(keep, cell):
     assert read_cell(cell, "id", whole=False)[1] == {}
     cell.write_bytes(cell.read_bytes()[:keep])
     with pytest.raises(DamagedFileError):
@@ -121,14 +121,14 @@ def go_stale(times, monkeypatch):
     return failures
 
 
-def test_a_stale_handle_is_tried_again(cell, monkeypatch):
+def test_a_read_is_retried_after_a_stale_file_handle(cell, monkeypatch):
     with monkeypatch.context() as patch:
         failures = go_stale(2, patch)
         record, _ = read_cell(cell, "id")
     assert (record.step, len(failures)) == (3, 2)
 
 
-def test_a_handle_that_stays_stale_is_not_taken_for_damage_and_trained_over(cell, monkeypatch):
+def test_a_file_handle_that_stays_stale_is_reported_as_a_mount_fault_not_as_damage(cell, monkeypatch):
     with pytest.raises(RunFolderError, match="Check the mount"), monkeypatch.context() as patch:
         go_stale(1000, patch)
         read_cell(cell, "id")
@@ -148,7 +148,7 @@ def refuse_as_windows_does(method, times, monkeypatch):
     monkeypatch.setattr(time, "sleep", lambda seconds: None)
 
 
-def test_on_windows_a_file_that_is_open_for_a_moment_is_waited_for(tmp_path, monkeypatch):
+def test_on_windows_an_operation_on_a_briefly_open_file_is_retried(tmp_path, monkeypatch):
     path = tmp_path / "results.csv"
     refuse_as_windows_does("replace", 2, monkeypatch)
     atomic_write(path, "new")
@@ -175,15 +175,15 @@ atomic_write(pathlib.Path(sys.argv[1]), "half")
 """
 
 
-def test_a_killed_commands_temporary_files_are_removed_and_a_live_ones_are_not(tmp_path, monkeypatch):
+def test_temporary_files_of_a_killed_command_are_removed_and_those_of_a_running_command_are_kept(tmp_path, monkeypatch):
     for name in ("results.csv", "figures/loss.png"):
         assert python(KILLED_WRITER, tmp_path / name).wait() == 9
     assert len(list(tmp_path.rglob("*.partial"))) == 2
     old, elsewhere = tmp_path / ".run.json.0123abcd.partial", tmp_path / ".eval.csv.00000000-999999999-0123abcd.partial"
-    users = tmp_path / ".notes.partial"
-    for path in (old, elsewhere, users):
+    user_file = tmp_path / ".notes.partial"
+    for path in (old, elsewhere, user_file):
         path.touch()
-    for path in (old, users):
+    for path in (old, user_file):
         os.utime(path, (0, 0))
 
     def train_meanwhile(file):
@@ -194,38 +194,38 @@ def test_a_killed_commands_temporary_files_are_removed_and_a_live_ones_are_not(t
     atomic_write(tmp_path / "eval.csv", "whole")
 
     assert (tmp_path / "eval.csv").read_text() == "whole"
-    assert set(tmp_path.rglob("*.partial")) == {elsewhere, users}
+    assert set(tmp_path.rglob("*.partial")) == {elsewhere, user_file}
 
 
 @pytest.mark.posix
-def test_a_killed_builds_files_are_removed_and_a_live_ones_are_not(cache, tmp_path, monkeypatch):
-    def workshops():
+def test_files_of_a_killed_build_are_removed_and_those_of_a_running_build_are_kept(cache, tmp_path, monkeypatch):
+    def build_folders():
         return [path for path in cache.iterdir() if path.is_dir()]
 
     with monkeypatch.context() as patch:
-        compiler_that(f"touch '{tmp_path}/began'; sleep 60", tmp_path, patch)
+        fake_compiler(f"touch '{tmp_path}/began'; sleep 60", tmp_path, patch)
         builder = python("from fasticl_kernels.cpu import build; build.load('')", start_new_session=True)
     try:
         wait_for((tmp_path / "began").exists, 30)
         build.load(source())
-        assert len(workshops()) == 1
+        assert len(build_folders()) == 1
     finally:
         os.killpg(builder.pid, signal.SIGKILL)
         builder.wait()
     build.load(source())
-    assert not workshops()
+    assert not build_folders()
 
 
 @pytest.mark.posix
 @pytest.mark.parametrize("cause", ["No space left on device", "Disk quota exceeded"])
 def test_a_full_disk_in_a_build_is_named_and_the_compiler_is_not_blamed(cause, cache, tmp_path, monkeypatch):
-    said = f"/usr/bin/ld: final link failed: {cause}\ncollect2: error: ld returned 1 exit status"
-    compiler_that(f"echo '{said}' >&2; exit 1", tmp_path, monkeypatch)
+    stderr = f"/usr/bin/ld: final link failed: {cause}\ncollect2: error: ld returned 1 exit status"
+    fake_compiler(f"echo '{stderr}' >&2; exit 1", tmp_path, monkeypatch)
     with pytest.raises(build.BuildError, match="free some space, or set FASTICL_CACHE") as raised:
         build.load(source())
     assert "CXX" not in str(raised.value)
 
 
-def test_a_compiler_that_fails_otherwise_is_blamed(cache):
+def test_any_other_build_failure_suggests_another_compiler(cache):
     with pytest.raises(build.BuildError, match="Set CXX to another compiler"):
         build.load("not C++")

@@ -1,4 +1,4 @@
-"""fasticl never overwrites or deletes a file that it did not write, and says what is wrong with one of its own."""
+"""fasticl never overwrites or deletes a file that it did not write, and reports faults in the files that it wrote."""
 
 import errno
 import json
@@ -20,7 +20,7 @@ def folder(small_run, tmp_path):
     return shutil.copytree(small_run.path, tmp_path / "copy")
 
 
-def test_a_users_files_under_the_names_of_ours_are_left_as_they_are(tmp_path):
+def test_a_users_files_with_the_names_of_outputs_are_left_unchanged(tmp_path):
     names = ["training.csv", "loss-vs-delta.png", "positions.csv", "eval.csv", "cells/notes.txt"]
     (tmp_path / "cells").mkdir()
     for name in names:
@@ -33,14 +33,14 @@ def test_a_users_files_under_the_names_of_ours_are_left_as_they_are(tmp_path):
     assert (tmp_path / "eval-fasticl.csv").read_text().count("\n") == 14
 
 
-def test_a_table_that_a_user_has_edited_is_kept_and_not_left_to_look_current(folder, no_figures):
+def test_an_edited_table_is_moved_to_a_backup_and_written_again(folder, no_figures):
     (folder / "results.csv").write_text("my notes")
-    assert "kept in" in cli("remove", folder, "--phi", 30).output
+    assert "were moved to" in cli("remove", folder, "--phi", 30).output
     assert (folder / "replaced/1/results.csv").read_text() == "my notes"
     assert (folder / "results.csv").read_text().startswith("phi,n,seed")
 
 
-def test_an_empty_out_is_refused(tmp_path, monkeypatch):
+def test_an_empty_out_option_is_refused(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "--out is empty" in cli("train-grid", *options(out="")).output
     assert not list(tmp_path.iterdir())
@@ -49,14 +49,14 @@ def test_an_empty_out_is_refused(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "text"), [("run.json", '{"format": 1}'), ("run.json", "steps: 3"), ("view.json", "{}")]
 )
-def test_another_programs_file_is_not_called_damaged_or_touched(name, text, tmp_path):
+def test_another_programs_file_is_neither_reported_as_damaged_nor_changed(name, text, tmp_path):
     (tmp_path / name).write_text(text)
     output = cli("train-grid", *options(out=tmp_path)).output
     assert "hoose another" in output and "Delete" not in output
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: text}
 
 
-def test_a_cell_that_may_not_be_read_is_not_trained_again(tmp_path, monkeypatch):
+def test_a_cell_without_read_permission_is_not_trained_again(tmp_path, monkeypatch):
     train(tiny(), tmp_path)
     (file,), real_open = tmp_path.glob("cells/*"), Path.open
     before = file.stat()
@@ -67,7 +67,7 @@ def test_a_cell_that_may_not_be_read_is_not_trained_again(tmp_path, monkeypatch)
         return real_open(path, *arguments, **named)
 
     monkeypatch.setattr(Path, "open", guarded)
-    with pytest.raises(RunFolderError, match="Mend its permissions"):
+    with pytest.raises(RunFolderError, match="Fix its permissions"):
         train(tiny(), tmp_path)
     assert file.stat().st_ino == before.st_ino
 
@@ -83,19 +83,19 @@ def test_export_overwrites_nothing_but_an_export(name, folder):
     assert [cli("export", folder, folder / "model.safetensors", *CELL).exit_code for _ in range(2)] == [0, 0]
 
 
-def test_a_view_that_is_set_during_a_run_outlasts_it(tmp_path, monkeypatch, no_figures):
+def test_plot_options_that_are_set_during_training_are_kept_afterwards(tmp_path, monkeypatch, no_figures):
     from fasticl.runs import train as training
 
     train(tiny(lr="1e-3,2e-3"), tmp_path)
-    complete = training.complete
+    original = training.train_unfinished
     monkeypatch.setattr(
-        training, "complete", lambda *arguments: (cli("plot --best-of lr", tmp_path), complete(*arguments))
+        training, "train_unfinished", lambda *arguments: (cli("plot --best-of lr", tmp_path), original(*arguments))
     )
     assert len(train(tiny(lr="1e-3,2e-3", seeds=2), tmp_path).phases()) == 1
     assert (tmp_path / "phases.csv").read_text().count("\n") == 2
 
 
-def test_the_report_keeps_up_with_the_other_files(tmp_path, no_figures):
+def test_an_existing_report_is_updated_with_the_other_outputs(tmp_path, no_figures):
     made_up(tmp_path, tiny(phi=60)).report()
     made_up(tmp_path, tiny(phi=90))
     train(tiny(phi="60,90"), tmp_path)
@@ -105,7 +105,7 @@ def test_the_report_keeps_up_with_the_other_files(tmp_path, no_figures):
         assert (tmp_path / "report.html").read_text().count('"phase":"out-of-distribution"') == 2
 
 
-def test_the_report_names_the_back_end_that_trained_the_cells(tmp_path, no_figures):
+def test_the_report_names_the_backend_that_trained_the_cells(tmp_path, no_figures):
     train(tiny(steps=2), tmp_path, "reference")
     assert '["backend","reference"]' in train(tiny(steps=2), tmp_path, "cpu").report().read_text()
 
@@ -130,7 +130,7 @@ def test_a_file_that_is_nested_too_deep_is_refused(name, depth, folder):
     ],
 )
 @pytest.mark.parametrize("command", ["status", "plot"])
-def test_a_manifest_that_makes_no_sense_is_named(command, change, tmp_path):
+def test_an_invalid_manifest_is_reported_as_damaged(command, change, tmp_path):
     path = made_up(tmp_path, tiny()).path / "run.json"
     manifest = json.loads(path.read_text())
     change(manifest)

@@ -1,6 +1,6 @@
 """Writes run folders in the working directory, with whichever release of fasticl is on the path.
 
-It made each format-N/RELEASE, and test_released.py runs it on the releases themselves.
+This script wrote each folder format-N/RELEASE, and test_released.py runs it with checkouts of earlier releases.
 """
 
 import os

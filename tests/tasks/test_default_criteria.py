@@ -28,7 +28,7 @@ def test_the_guidance_task_has_a_boundary_without_a_criterion_option(tmp_path):
     assert train_guidance(tmp_path).boundary()["criterion"].tolist() == ["id-class_error"]
 
 
-def test_a_folder_whose_stored_criterion_names_no_score_opens_and_is_fixed_by_training_again(tmp_path):
+def test_a_folder_whose_stored_criterion_names_no_score_opens_and_is_fixed_by_retraining(tmp_path):
     """Earlier releases stored the criterion of `hcg` as `id_error`."""
     expected = train_guidance(tmp_path).results()
     manifest = tmp_path / "run.json"

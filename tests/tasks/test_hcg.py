@@ -1,3 +1,5 @@
+"""The `hcg` task: its prompts, its split into training and test classes, and its Bayes-optimal accuracies."""
+
 import itertools
 import math
 import re
@@ -37,7 +39,7 @@ class Parsed(NamedTuple):
 
 
 def parse(tokens, inputs):
-    """Knows only the paper's grammar and the order of the vocabulary."""
+    """Parses a prompt, using only the paper's grammar and the order of the vocabulary."""
     alphabet = "abcdefghijkl"[:inputs] + "01_,>." + "ABCDEFGHIJKLMNOP"
     pairs = r"(?:[a-l][01],)*[a-l][01]"
     text = "".join(alphabet[token] for token in tokens)
@@ -91,7 +93,7 @@ def test_an_independent_parser_recovers_class_examples_and_answer(settings):
 )
 @pytest.mark.parametrize("seed", [0, 1])
 def test_no_test_class_or_ood_hypothesis_reaches_training(settings, seed):
-    task = task_of(examples=10, **settings)  # the last has 10^19 classes
+    task = task_of(examples=10, **settings)  # the last case has 10^19 classes
     classes = task.training_classes(seed)
     training, seen = as_sets(classes), set(classes.flatten().tolist()) - {-1}
     assert len(training) == len(classes)
@@ -105,7 +107,7 @@ def test_no_test_class_or_ood_hypothesis_reaches_training(settings, seed):
         assert (found.size in task.train_sizes) == found.test.endswith("class")
 
 
-def test_a_larger_id_pool_or_more_classes_leave_the_tests_alone():
+def test_a_larger_id_pool_or_more_training_classes_do_not_change_the_test_classes():
     assert (split_universe(0, 6, 8, 16)[1] == split_universe(0, 6, 48, 16)[1]).all()
     few, many = task_of(train_classes=4), task_of(train_classes=64)
     assert as_sets(few.training_classes(0)) < as_sets(many.training_classes(0))
@@ -128,7 +130,7 @@ def test_teaching_sets_single_out_their_hypothesis_and_none_is_shorter():
 
 
 @pytest.mark.parametrize("settings", [dict(train_classes=1), MIXED | dict(sampling="opt-t")])
-def test_the_answer_cannot_be_told_from_row_order_or_index_token(settings):
+def test_the_answer_cannot_be_inferred_from_row_order_or_index_token(settings):
     task = task_of(**settings)
     prompts, size = parsed(task, 8000), task.row_count
     rows = [[row and row[1] for row in prompt.rows].index(prompt.answer) for prompt in prompts]
@@ -136,15 +138,15 @@ def test_the_answer_cannot_be_told_from_row_order_or_index_token(settings):
     joint = Counter(zip(rows, (prompt.answer for prompt in prompts)))
     assert len(joint) == size**2
     assert stats.chisquare(list(joint.values())).pvalue > 1e-3
-    # Nor does a hypothesis keep to a row or a name.
+    # The true hypothesis is also independent of its row and of its index token.
     truths = [prompt.rows[row][0] for prompt, row in zip(prompts, rows)]
     for other in (rows, [prompt.answer for prompt in prompts]):
         table = stats.contingency.crosstab([str(truth) for truth in truths], other).count
         assert stats.chi2_contingency(table).pvalue > 1e-3
 
 
-def test_the_least_possible_loss_is_a_quarter_nat_a_token():
-    """The entropy of a prompt, summed from what the parser finds in it."""
+def test_the_lowest_possible_loss_is_a_quarter_of_a_nat_per_token():
+    """The lowest loss is the entropy of a prompt, which is summed here over the parts that the parser finds."""
     total = [
         math.log(12_358) + 2 * math.lgamma(9)  # the class, its order and its names
         + 5 * math.log(5)  # the inputs
@@ -154,7 +156,7 @@ def test_the_least_possible_loss_is_a_quarter_nat_a_token():
     assert np.mean(total) / task_of().layout().tokens == pytest.approx(0.250, abs=5e-4)
 
 
-def test_the_best_identification_is_076_from_iid_examples_and_1_from_teaching_sets():
+def test_bayes_identification_accuracy_is_076_from_iid_examples_and_1_from_teaching_sets():
     task = task_of()
     classes = task.training_classes(0)
     exact = bayes_accuracy(classes, 5, 5)[0]
@@ -201,7 +203,7 @@ def test_a_perfect_learner_scores_the_bayes_values():
     assert tables["sizes"]["iid_accuracy"] == pytest.approx(tables["sizes"]["iid_bayes"], abs=0.05)
 
 
-def test_a_named_blank_row_takes_one_of_the_index_tokens_that_are_left():
+def test_a_named_blank_row_takes_an_unused_index_token():
     def rows(named):
         inputs = task_of(class_size=3, rows=8, named_blanks=named).sample(fasticl.Random(0, 2, range(1), 50)).inputs
         return inputs[:, : 8 * 18].unflatten(1, (8, 18))
@@ -221,13 +223,13 @@ def test_the_papers_recipes_have_the_papers_numbers_of_classes():
     assert [len(found.classes) for found in task("hcg-prefix").test_sets(0) if found.test == "id-class"] == [512]
 
 
-def test_imbalanced_inputs():
+def test_disparity_sets_the_frequencies_of_the_inputs():
     counts = Counter(x for prompt in parsed(task_of(disparity=4)) for x, _ in prompt.examples)
     assert stats.chisquare([counts[x] for x in range(5)], np.array([1, 1, 2, 4, 4]) * 10_000 / 12).pvalue > 1e-3
 
 
 @pytest.mark.parametrize(("mask", "count"), [("all", 163), ("context", 16), ("labels", 6), ("index", 1)])
-def test_loss_masks(mask, count):
+def test_loss_on_selects_the_tokens_in_the_loss_mask(mask, count):
     prompts = task_of(loss_on=mask).sample(NativeRandom(0, 2, range(1), 3))
     assert prompts.mask.sum(1).tolist() == [count] * 3
     assert prompts.mask[:, -1].all()

@@ -1,4 +1,4 @@
-"""Baselines that see the training pool, their distances from the model, and the nearest."""
+"""Baselines that use the training pool, each baseline's distance from the model, and the nearest baseline."""
 
 import itertools
 
@@ -42,7 +42,7 @@ def pool_of(task, seed=0):
     return rng.first_pool(4096)
 
 
-def test_retrieval_weighs_the_pools_chains_by_their_likelihood():
+def test_retrieval_weights_the_pools_chains_by_their_likelihood():
     task = markov(n=3)
     rows = -pool_of(task).uniform(3, 3).double().log().numpy()
     chains = rows / rows.sum(-1, keepdims=True)
@@ -57,7 +57,7 @@ def test_retrieval_weighs_the_pools_chains_by_their_likelihood():
             np.testing.assert_allclose(found[name][row, end - 1].softmax(-1), expected, rtol=1e-4)
 
 
-def test_retrieval_is_best_on_the_training_pool_and_keeps_that_pool_on_fresh_chains():
+def test_retrieval_is_the_best_baseline_on_the_training_pool_but_not_on_fresh_chains():
     task = markov(n=2)
     results = task.evaluate(placeholder_predictor(task.layout(), 2000)._replace(seed=5), task.layout()).tables[
         "results"
@@ -68,19 +68,19 @@ def test_retrieval_is_best_on_the_training_pool_and_keeps_that_pool_on_fresh_cha
 
 
 @pytest.mark.parametrize("n", ["inf", 4097])
-def test_a_pool_too_large_to_list_has_no_retrieval(n):
+def test_a_pool_too_large_to_enumerate_has_no_retrieval_baseline(n):
     task = markov(n=n)
     results = task.evaluate(placeholder_predictor(task.layout(), 2), task.layout()).tables["results"]
     assert [name for name in results if name.startswith("distance")] == ["distance_unigram", "distance_bigram"]
 
 
 @pytest.fixture
-def past_chance(monkeypatch):
-    """So that models of a few steps have a nearest baseline."""
+def above_chance(monkeypatch):
+    """Treats every model as better than chance, so that one trained for a few steps has a nearest baseline."""
     monkeypatch.setattr(PromptLosses, "at_chance", False)
 
 
-def test_every_tested_step_has_the_distances_and_the_nearest(tmp_path, no_figures, past_chance):
+def test_every_evaluated_step_has_the_distances_and_the_nearest_baseline(tmp_path, no_figures, above_chance):
     run = train(tiny("markov", "gru", n="2,inf", length=6, steps=16, evals="log:3"), tmp_path, "reference")
     table = run.table("training")
     assert sorted(set(table["step"])) == [1, 4, 16]
@@ -95,20 +95,18 @@ def test_every_tested_step_has_the_distances_and_the_nearest(tmp_path, no_figure
     assert run.evaluate(backend="reference")["nearest"].tolist() == run.results()["nearest"].tolist()
 
 
-@pytest.mark.parametrize("own_metric", ["", "distance", "distance_zero"])
-def test_a_users_baseline_sees_the_training_pool_in_every_test(own_metric, tmp_path, no_figures, past_chance):
-    metric = (
-        f"\n    def test_metrics(self, prompts, outputs):\n        return dict({own_metric}=99 + 0 * prompts.targets)\n"
-    )
-    (tmp_path / "constant.py").write_text(TASK + metric * bool(own_metric))
+@pytest.mark.parametrize("name", ["", "distance", "distance_zero"])
+def test_a_custom_baseline_gets_the_training_pool_in_every_condition(name, tmp_path, no_figures, above_chance):
+    metric = f"\n    def test_metrics(self, prompts, outputs):\n        return dict({name}=99 + 0 * prompts.targets)\n"
+    (tmp_path / "constant.py").write_text(TASK + metric * bool(name))
     run = train(tiny(f"{tmp_path}/constant.py:Constant", "gru", steps=1, seeds=3), tmp_path / "run", "reference")
-    asked = run.evaluate(set={"n": 1})
+    evaluated = run.evaluate(set={"n": 1})
     for seed in range(3):
         mean = run.prompts(200, seed=seed).targets.unique().mean()
         outputs = run.model(seed=seed)(run.prompts(16, seed=seed).inputs)[:, -1]
         expected = {"zero": outputs.square().mean().item(), "pool_mean": (outputs - mean).square().mean().item()}
-        for table in (run.results(), asked):
+        for table in (run.results(), evaluated):
             rows = table[table["seed"] == seed]
-            column = "distance_pool_mean_" if own_metric == "distance" else "distance_pool_mean"
+            column = "distance_pool_mean_" if name == "distance" else "distance_pool_mean"
             assert rows[column].tolist() == pytest.approx([expected["pool_mean"]] * 2, rel=1e-4)
             assert set(rows["nearest"]) == {min(expected, key=expected.get)}

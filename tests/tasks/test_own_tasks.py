@@ -1,4 +1,4 @@
-"""What a user's task is promised: separate random numbers, masks that weigh tests, and faults with the right advice."""
+"""User-defined tasks: independent random numbers, masks that weight evaluations, and useful error messages."""
 
 import itertools
 import math
@@ -32,7 +32,7 @@ def test_no_two_draws_share_random_numbers_however_pools_are_nested():
     assert len(rows) > 250 and not any(ours & theirs for ours, theirs in itertools.combinations(rows, 2))
 
 
-def test_an_inner_pool_is_the_same_in_tests_and_whatever_the_outer_one_is():
+def test_an_inner_pool_depends_on_neither_the_stream_nor_the_outer_pool():
     def members(source, size, n=4):
         return set(source.pool(size).pool(n).words().tolist())
 
@@ -50,7 +50,7 @@ def test_a_pools_members_can_be_listed():
         source.shared(torch.arange(4), source.pool(math.inf))
 
 
-def test_a_long_run_of_draws_does_not_reach_a_pools():
+def test_a_long_sequence_of_draws_does_not_reuse_a_pools_random_numbers():
     source = fasticl.Random(0, 2, range(1), 1)
     first = source.pool(math.inf).words(2)
     source._draws = 1 << 16
@@ -58,7 +58,7 @@ def test_a_long_run_of_draws_does_not_reach_a_pools():
 
 
 class Masked(fasticl.Task):
-    """A third of its prompts have no question."""
+    """A task with a weighted mask, which is zero at every position of some prompts."""
 
     fault: str = ""
     test_on = "all"
@@ -67,13 +67,13 @@ class Masked(fasticl.Task):
         tokens, weights = rng.integers(8, 8), rng.uniform(3)
         mask = weights * (tokens[:, 3::2] < 3) * torch.tensor([0.01, 1, 5])
         targets = tokens[:, 3::2].where(mask > 0, -100)
-        mask = {"shares": mask / mask.sum(1, keepdim=True), "negative": -mask, "none": None}.get(self.fault, mask)
+        mask = {"normalised": mask / mask.sum(1, keepdim=True), "negative": -mask, "none": None}.get(self.fault, mask)
         return fasticl.Prompts(
-            tokens, targets.clamp(min=0) if self.fault == "shares" else targets, slice(3, None, 2), mask, 8
+            tokens, targets.clamp(min=0) if self.fault == "normalised" else targets, slice(3, None, 2), mask, 8
         )
 
     def test_metrics(self, prompts, outputs):
-        return {"asked": prompts.mask.any(1)}
+        return {"has_query": prompts.mask.any(1)}
 
 
 class LastMasked(Masked):
@@ -81,7 +81,7 @@ class LastMasked(Masked):
 
 
 @pytest.mark.parametrize("task", [Masked, LastMasked])
-def test_a_mask_weighs_a_test_as_it_weighs_training(task, tmp_path):
+def test_a_mask_weights_the_evaluation_as_it_weights_the_training_loss(task, tmp_path):
     run = train(tiny(task, "gru", test_prompts=200, steps=2), tmp_path, "reference")
     prompts, (result,) = run.prompts(200), run.results().itertuples()
     outputs = run.model()(prompts.inputs)[:, 3::2].detach()
@@ -95,7 +95,7 @@ def test_a_mask_weighs_a_test_as_it_weighs_training(task, tmp_path):
     assert result.accuracy == pytest.approx(
         (((outputs.argmax(-1) == prompts.targets) * mask).sum() / mask.sum()).item()
     )
-    assert result.asked == 1
+    assert result.has_query == 1
 
 
 class Weighted(fasticl.Task):
@@ -108,17 +108,17 @@ class Weighted(fasticl.Task):
 def test_the_standard_error_of_a_weighted_loss_is_its_spread_over_seeds():
     task = Weighted()
     layout = task.layout()
-    probes = (placeholder_predictor(layout, 128)._replace(seed=seed) for seed in range(200))
-    results = [task.evaluate(probe, layout).tables["results"] for probe in probes]
+    predictors = (placeholder_predictor(layout, 128)._replace(seed=seed) for seed in range(200))
+    results = [task.evaluate(predictor, layout).tables["results"] for predictor in predictors]
     spread, error = np.std([row["loss"] for row in results]), np.mean([row["loss_se"] for row in results])
     assert error == pytest.approx(spread, rel=0.2)  # 200 seeds give the spread to 5%
 
 
 @pytest.mark.parametrize(
     ("fault", "advice"),
-    [("shares", "a mask that holds NaN"), ("negative", "negative weights"), ("none", "give them a weight of 0")],
+    [("normalised", "a mask that holds NaN"), ("negative", "negative weights"), ("none", "give them a weight of 0")],
 )
-def test_a_fault_in_a_mask_gets_advice_that_helps(fault, advice):
+def test_the_error_for_an_invalid_mask_names_the_cause_or_the_fix(fault, advice):
     with pytest.raises(UserCodeError, match=advice):
         tiny(Masked, fault=fault)
 
@@ -136,5 +136,5 @@ def test_a_setting_may_be_none_by_default_in_a_sweep_and_in_an_evaluation(tmp_pa
     run = train(tiny(Clipped, "gru", limit=[None, -0.5], steps=2), tmp_path, draw=True)
     assert run.results()["limit"].tolist() == [-0.5, "none"]
     assert run.prompts(64, limit=-0.5).targets.max() == -0.5 < run.prompts(64, limit="none").targets.max()
-    asked = run.evaluate(set={"limit": "none,-0.5"})
-    assert asked.query("limit == set_limit")["loss"].tolist() == pytest.approx(run.results()["loss"].tolist())
+    evaluated = run.evaluate(set={"limit": "none,-0.5"})
+    assert evaluated.query("limit == set_limit")["loss"].tolist() == pytest.approx(run.results()["loss"].tolist())

@@ -1,3 +1,5 @@
+"""The regression tasks: their prompts, pools, evaluation conditions and scores."""
+
 import math
 
 import pytest
@@ -20,8 +22,8 @@ def task_of(name, **settings):
     return tiny(name, **settings).cells[0].task
 
 
-def problem(task, question=None, count=500, stream=Stream.TRAIN, step=0):
-    return task.problem(Random(0, stream, range(step, step + 1), count), question or RegressionCondition())
+def problem(task, condition=None, count=500, stream=Stream.TRAIN, step=0):
+    return task.problem(Random(0, stream, range(step, step + 1), count), condition or RegressionCondition())
 
 
 def degrees(w):
@@ -40,13 +42,13 @@ def test_a_label_enters_the_prompt_only_after_it_is_predicted(name, settings):
 
 
 @pytest.mark.parametrize(("name", "settings"), FAMILIES)
-def test_each_family_draws_the_same_prompts_on_both_back_ends(name, settings):
+def test_each_family_draws_the_same_prompts_on_both_backends(name, settings):
     task = task_of(name, n=6, **settings)
     native, plain = (task.draw(source(1, 2, range(3), 9), task.layout()) for source in (NativeRandom, Random))
     torch.testing.assert_close(native.inputs, plain.inputs, rtol=0, atol=2e-5)
 
 
-def test_a_pool_is_n_tasks_at_every_step_and_starts_every_larger_pool():
+def test_a_pool_is_the_same_n_tasks_at_every_step_and_a_prefix_of_every_larger_pool():
     small, large = task_of("cap", phi=50, n=4), task_of("cap", phi=50, n=16)
     seen = torch.cat([problem(small, step=step).task for step in (0, 1, 999)]).unique(dim=0)
     torch.testing.assert_close(seen, large.pool_tasks(0, torch.arange(4)).unique(dim=0))
@@ -54,7 +56,7 @@ def test_a_pool_is_n_tasks_at_every_step_and_starts_every_larger_pool():
     assert not torch.equal(small.pool_tasks(0, torch.arange(4)), small.pool_tasks(1, torch.arange(4)))
 
 
-def test_tests_use_unseen_tasks_from_their_band_whatever_the_training_cap():
+def test_evaluations_use_unseen_tasks_from_their_band_whatever_the_training_cap():
     a, b = (
         problem(task_of("cap", phi=phi, n=4), RegressionCondition(delta=175), stream=Stream.TEST) for phi in (15, 90)
     )
@@ -63,19 +65,19 @@ def test_tests_use_unseen_tasks_from_their_band_whatever_the_training_cap():
     assert not torch.equal(a.x, problem(task_of("cap")).x)
 
 
-def test_raventos_can_keep_x_and_y_apart_and_caps_can_test_36_bands():
+def test_raventos_can_separate_x_from_y_and_cap_can_evaluate_36_bands():
     shared, apart = (task_of("raventos", separate_y=on).draw(Random(0, 2, range(1), 9)).inputs for on in (False, True))
     assert torch.equal(apart[:, 0::2, 1:], shared[:, 0::2]) and torch.equal(apart[:, 1::2, 0], shared[:, 1::2, 0])
     assert not apart[:, 0::2, 0].any() and not apart[:, 1::2, 1:].any()
-    assert [question.delta for question in task_of("cap", band_step=5).default_conditions()] == list(range(0, 180, 5))
+    assert [condition.delta for condition in task_of("cap", band_step=5).default_conditions()] == list(range(0, 180, 5))
 
 
-def test_label_noise_has_the_variance_asked_for():
+def test_label_noise_has_the_requested_variance():
     drawn = problem(task_of("cap", noise_var=0.25), count=20_000)
     assert (drawn.y - drawn.clean).var().item() == pytest.approx(0.25, rel=0.02)
 
 
-def test_classification_and_input_caps():
+def test_cap_classify_thresholds_its_labels_and_cap_inputs_restricts_only_its_inputs():
     drawn = problem(task_of("cap-classify", phi=40))
     assert torch.equal(drawn.y, (torch.einsum("ckd,cd->ck", drawn.x, drawn.task).sigmoid() > 0.5).float())
     drawn = problem(task_of("cap-inputs", phi=40))
@@ -84,7 +86,7 @@ def test_classification_and_input_caps():
 
 
 @pytest.mark.parametrize("spheres", [1, 2])
-def test_one_hidden_layer_tasks(spheres):
+def test_cap_mlp_tasks_are_one_hidden_layer_networks_with_weights_in_the_cap(spheres):
     drawn = problem(task_of("cap-mlp", phi=40, spheres=spheres))
     for part in drawn.task.split(12 if spheres == 1 else 9, dim=1):
         torch.testing.assert_close(part.norm(dim=1), torch.ones(500))
@@ -93,7 +95,7 @@ def test_one_hidden_layer_tasks(spheres):
     assert drawn.y[7, 2].item() == pytest.approx((second @ (first @ drawn.x[7, 2]).relu()).item(), abs=1e-6)
 
 
-def test_gargs_function_classes():
+def test_gargs_function_classes_follow_their_definitions():
     def drawn(function, **settings):
         return problem(task_of("garg", function=function, dim=8, curriculum=0, **settings), count=4000)
 
@@ -109,7 +111,7 @@ def test_gargs_function_classes():
 @pytest.mark.parametrize(
     ("step", "dims", "examples"), [(0, 5, 11), (1999, 5, 11), (2000, 6, 13), (30_000, 20, 41), (10**6, 20, 41)]
 )
-def test_the_curriculum_is_gargs(step, dims, examples):
+def test_the_curriculum_follows_gargs_schedule(step, dims, examples):
     task = task_of("garg", dim=20, examples=41, curriculum=2000)
     prompts = task.draw(Random(0, Stream.TRAIN, range(step, step + 1), 4))
     assert (prompts.inputs[:, 0] != 0).sum(1).tolist() == [dims] * 4
@@ -135,8 +137,8 @@ def test_scores_are_normalised_as_in_the_paper(phi, widest):
 
 
 @pytest.mark.parametrize(("name", "settings"), [*FAMILIES, ("hcg", dict(sampling="opt-t"))])
-def test_every_task_samples_wholly_on_another_device(name, settings):
-    """The meta device stands in for a GPU: it refuses to mix with CPU tensors or to become a NumPy array."""
+def test_every_task_samples_entirely_on_the_requested_device(name, settings):
+    """Like a GPU tensor, a meta tensor cannot be mixed with CPU tensors or converted to a NumPy array."""
     task = task_of(name, **settings)
     with torch.device("meta"):
         prompts = task.sample(Random(123, Stream.TRAIN, range(2), 3, device="meta"))

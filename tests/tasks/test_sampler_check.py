@@ -1,4 +1,4 @@
-"""A user's task is judged by the prompts that it draws, and none of its members is ignored in silence."""
+"""The checks on a user-defined task: its sampler must be valid, and none of its attributes is silently ignored."""
 
 import random
 from typing import Optional
@@ -24,8 +24,8 @@ def is_late(rng):
     return rng.step[:, None] > 900
 
 
-# Each gives the inputs [count, 4].
-SOUND = {
+# Each sampler returns inputs of shape [count, 4]. An invalid one is paired with a part of its error message.
+VALID = {
     "two prompts": lambda rng: rng.integers(2, 1).expand(-1, 4),
     "one memorised prompt": lambda rng: rng.pool(1).normal(4),
     "shared prefix": lambda rng: rng.per_prefix(rng.normal(4), 3),
@@ -38,61 +38,73 @@ SOUND = {
     "kinds in turns": lambda rng: rng.normal(4) + (rows(rng) // 3 % 7)[:, None],
     "tiny noise": lambda rng: 1 + 1e-6 * rng.normal(4),
     "library seeded for each prompt": lambda rng: torch.cat([from_library(1, seed) for seed in rng.words().tolist()]),
-    "fixed test": lambda rng: rng.normal(4) if rng.training else torch.eye(4)[rows(rng) % 4],
+    "fixed test prompts": lambda rng: rng.normal(4) if rng.training else torch.eye(4)[rows(rng) % 4],
 }
-UNSOUND = {
+INVALID = {
     "torch": (lambda rng: rng.normal(4) + 1e-6 * torch.randn(rng.count, 4), "different prompts for the same rng"),
     "numpy late in training": (lambda rng: rng.normal(4) + is_late(rng) * np.random.rand(), "different prompts"),
-    "python in a test": (lambda rng: rng.normal(4) + (not rng.training) * random.random(), "different prompts for"),
+    "python in an evaluation": (
+        lambda rng: rng.normal(4) + (not rng.training) * random.random(),
+        "different prompts for",
+    ),
     "fixed seed": (lambda rng: from_library(rng.count, 0), "same prompts for every seed"),
     "seeded by the step": (lambda rng: from_library(rng.count, int(rng.step[0])), "same prompts for every seed"),
-    "seeded by both": (lambda rng: from_library(rng.count, [rng.seed, int(rng.step[0])]), "beside other ones"),
-    "partly a fixed seed": (lambda rng: rng.normal(4) * from_library(rng.count, 0), "in other rows"),
-    "spread of the batch": (lambda rng: (x := rng.normal(4)) / x.std(), "beside other ones"),
-    "mean in a test": (lambda rng: (x := rng.normal(4)) - (not rng.training) * x.mean(0), "beside other ones"),
-    "earlier rows": (lambda rng: rng.normal(4).cumsum(0), "beside other ones"),
-    "halves": (lambda rng: rng.normal(4) + (rows(rng) < rng.count // 2)[:, None], "beside other ones"),
-    "one step for all": (lambda rng: rng.normal(4) * (1 + int(rng.step[0]) // 300), "beside other ones"),
+    "seeded by both": (
+        lambda rng: from_library(rng.count, [rng.seed, int(rng.step[0])]),
+        "depend on the other prompts",
+    ),
+    "partly a fixed seed": (
+        lambda rng: rng.normal(4) * from_library(rng.count, 0),
+        "in rows that had the same numbers",
+    ),
+    "spread of the batch": (lambda rng: (x := rng.normal(4)) / x.std(), "depend on the other prompts"),
+    "mean in an evaluation": (
+        lambda rng: (x := rng.normal(4)) - (not rng.training) * x.mean(0),
+        "depend on the other prompts",
+    ),
+    "earlier rows": (lambda rng: rng.normal(4).cumsum(0), "depend on the other prompts"),
+    "halves": (lambda rng: rng.normal(4) + (rows(rng) < rng.count // 2)[:, None], "depend on the other prompts"),
+    "one step for all": (lambda rng: rng.normal(4) * (1 + int(rng.step[0]) // 300), "depend on the other prompts"),
     "no stream": (
         lambda rng: torch.cat([from_library(1, [rng.seed, step]) for step in rng.step.tolist()]),
-        "training prompts again in a test",
+        "training prompts again in an evaluation",
     ),
 }
 
 
 class Sampled(fasticl.Task):
     how: str = "curriculum"
-    loose: str = ""  # the part that comes from the global generator
+    unseeded: str = ""  # the part that comes from the global generator
 
     def sample(self, rng):
-        x = (SOUND.get(self.how) or UNSOUND[self.how][0])(rng).float()
-        mask = torch.rand(rng.count, 4) if self.loose == "mask" else None
-        read = torch.randint(4, (rng.count, 4)) if self.loose == "read" else slice(None)
-        return fasticl.Prompts(x[..., None], x + (self.loose == "targets") * torch.randn(()), read, mask)
+        x = (VALID.get(self.how) or INVALID[self.how][0])(rng).float()
+        mask = torch.rand(rng.count, 4) if self.unseeded == "mask" else None
+        read = torch.randint(4, (rng.count, 4)) if self.unseeded == "read" else slice(None)
+        return fasticl.Prompts(x[..., None], x + (self.unseeded == "targets") * torch.randn(()), read, mask)
 
 
-@pytest.mark.parametrize("how", SOUND)
-def test_a_sound_sampler_is_accepted_and_the_global_generator_is_left_alone(how):
+@pytest.mark.parametrize("how", VALID)
+def test_a_valid_sampler_is_accepted_and_the_global_generator_is_unchanged(how):
     (cell,) = tiny(Sampled, how=how, steps=1000).cells
     before = torch.get_rng_state()
     fasticl.tasks.sampler_check.check_sampler(cell.task, 7)
     assert torch.equal(torch.get_rng_state(), before)
 
 
-@pytest.mark.parametrize("how", UNSOUND)
-def test_an_unsound_sampler_is_refused_with_its_cause(how):
-    with pytest.raises(UserCodeError, match=rf"test_sampler_check.py:\d+ \(Sampled.sample\) gave .*{UNSOUND[how][1]}"):
+@pytest.mark.parametrize("how", INVALID)
+def test_an_invalid_sampler_is_refused_with_its_cause(how):
+    with pytest.raises(UserCodeError, match=rf"test_sampler_check.py:\d+ \(Sampled.sample\) gave .*{INVALID[how][1]}"):
         tiny(Sampled, how=how, steps=1000)
 
 
 @pytest.mark.parametrize("part", ["mask", "read", "targets"])
-def test_every_part_of_a_prompt_is_compared_in_every_test(part):
-    class Tested(Sampled):
+def test_every_part_of_a_prompt_is_checked_in_every_evaluation_condition(part):
+    class TwoConditions(Sampled):
         def tests(self):
-            return {"first": self, "second": self.replace(loose=part)}
+            return {"first": self, "second": self.replace(unseeded=part)}
 
     with pytest.raises(UserCodeError, match="different prompts for the same rng"):
-        tiny(Sampled, loose=part) if part == "read" else tiny(Tested)
+        tiny(Sampled, unseeded=part) if part == "read" else tiny(TwoConditions)
 
 
 def test_the_manuals_tasks_are_accepted_with_a_pool_of_one():
@@ -117,7 +129,7 @@ def absolute_error(self, outputs, targets):
         ("test_on", "mean", "Set it to 'last' or 'all'"),
     ],
 )
-def test_a_member_that_would_be_ignored_is_refused(name, value, message):
+def test_an_attribute_that_would_be_ignored_is_refused(name, value, message):
     with pytest.raises(UserCodeError, match=message):
         tiny(type("Mine", (Sampled,), {name: value}))
 
@@ -136,7 +148,7 @@ class WithHelpers(Sampled):
         return 0.0
 
 
-def test_a_helper_that_the_task_calls_is_accepted_and_so_is_one_that_is_like_no_hook():
+def test_a_helper_method_is_accepted_if_the_task_calls_it_or_its_name_resembles_no_hook():
     assert len(tiny(WithHelpers)) == 1
 
 

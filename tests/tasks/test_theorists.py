@@ -1,4 +1,4 @@
-"""Joint tokens, a spectrum for the inputs, and plain gradient descent."""
+"""Settings that theory papers use: joint tokens, a covariance spectrum for the inputs, and plain SGD."""
 
 import pytest
 import torch
@@ -35,7 +35,7 @@ def test_the_inputs_have_the_spectrums_variances(spectrum, expected):
 
 
 @pytest.mark.parametrize("spectrum", ["0.4,0.3,0.2", "1/2", "1/-1/1", "power:x", "steep"])
-def test_a_spectrum_that_cannot_be_read_is_refused(spectrum):
+def test_a_malformed_spectrum_is_refused(spectrum):
     with pytest.raises(SettingsError, match="--spectrum"):
         tiny(spectrum=spectrum)
 
@@ -54,16 +54,18 @@ def test_a_layer_set_to_the_known_optimum_has_the_known_loss():
     module, of_x = cell.model.module(), torch.diag(torch.tensor([0.0, *[1] * dim]))[None]
     weights = dict(query=of_x * seen / (seen + dim + 1), key=of_x, value=torch.eye(dim + 1) - of_x)
     module.blocks[0].load_state_dict(weights)
-    probe = placeholder_predictor(cell.layout, 50_000)._replace(predict=lambda inputs: module(inputs)[:, -1:].detach())
+    predictor = placeholder_predictor(cell.layout, 50_000)._replace(
+        predict=lambda inputs: module(inputs)[:, -1:].detach()
+    )
     results = (
         cell.task.replace(evaluated_on=(RegressionCondition(context=seen),))
-        .evaluate(probe, cell.layout)
+        .evaluate(predictor, cell.layout)
         .tables["results"]
     )
     assert results["mse"] == pytest.approx([dim * (dim + 1) / (seen + dim + 1)], abs=3 * results["mse_se"][0])
 
 
-def test_an_earlier_query_of_joint_tokens_never_shows_its_label(tmp_path, no_figures):
+def test_with_joint_tokens_a_shorter_context_hides_the_querys_label(tmp_path, no_figures):
     run = train(tiny(model="gru", joint_tokens=True, spectrum="power:1", seeds=3, steps=2), tmp_path, "reference")
     table = run.evaluate(tasks="pool", context="1,3", baselines=["least_squares"], backend="reference").query(
         "seed == 1"
@@ -79,7 +81,7 @@ def test_an_earlier_query_of_joint_tokens_never_shows_its_label(tmp_path, no_fig
 
 @pytest.mark.filterwarnings("ignore:.*has no effect")
 @pytest.mark.parametrize("backend", ["cpu", "reference", "plain"])
-def test_sgd_is_pytorchs(backend):
+def test_sgd_matches_pytorchs_sgd(backend):
     settings = dict(optimiser="sgd", lr=0.05, clip=0.5, weight_decay=0.3, warmup=0, schedule="constant")
     (cell,) = tiny(**settings).cells
     assert {"beta1", "beta2", "eps"} <= set(cell.inactive)

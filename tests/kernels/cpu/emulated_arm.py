@@ -1,4 +1,4 @@
-"""A pytest plugin that runs every call of a CPU kernel under qemu, so that the usual tests judge an AArch64 build.
+"""A pytest plugin that runs every call of a CPU kernel under qemu, so that the usual tests check an AArch64 build.
 
 A call's tensors are laid out in a file, which the emulated program maps at a known address.
 """

@@ -1,4 +1,4 @@
-"""The CPU kernels' tests again, under other compilers and on other processors; and the cache of builds."""
+"""Reruns the CPU kernels' tests with other compilers and instruction sets, and tests the build cache."""
 
 import os
 import platform
@@ -35,16 +35,16 @@ def rerun(*options, leave_out="kolmogorov", **environment):
 @pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 instruction sets")
 @pytest.mark.parametrize("flags", ["-mavx2 -mfma", "-march=x86-64"], ids=["avx2", "sse2"])
-def test_other_instruction_sets(flags):
+def test_the_kernel_tests_pass_with_other_instruction_sets(flags):
     macros = build.toolchain()[1]
     if "avx2" in flags and "__AVX2__" in macros and "__AVX512F__" not in macros:
-        pytest.skip("it is this machine's own, on which all the other tests run")
+        pytest.skip("AVX2 is this machine's native instruction set, which all the other tests use")
     rerun(FASTICL_CXXFLAGS=flags)
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang++")
-def test_clang():
+def test_the_kernel_tests_pass_with_clang():
     rerun(CXX="clang++")
 
 
@@ -57,14 +57,14 @@ def test_zig_is_used_when_there_is_no_other_compiler(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("qemu-aarch64") and "CI" not in os.environ, reason="needs qemu-user")
-def test_arm_under_emulation():
+def test_the_kernel_tests_pass_on_emulated_arm():
     arm = dict(CXX=emulated_arm.COMPILER, FASTICL_CXXFLAGS="-march=armv8-a")
     rerun("-p", emulated_arm.__name__, leave_out="kolmogorov or threads or later_token", **arm)
 
 
 @pytest.mark.slow
 def test_the_kernels_build_against_the_headers_and_the_system_library_of_macos(tmp_path):
-    """zig carries both. A missing function is an error at the link."""
+    """zig includes both, so a function that macOS lacks causes a link error."""
     command = (*build._usual_compilers()[-1], *build._FLAGS, "-target", "aarch64-macos", "-mcpu=apple_m1")
     for source in ("#include <samplers.cpp>", shape_of(tiny().cells[0]).source()):
         build._build(source, command, tmp_path / "library.so")
@@ -73,7 +73,7 @@ def test_the_kernels_build_against_the_headers_and_the_system_library_of_macos(t
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's runtime")
-def test_address_and_undefined_behaviour_sanitizers():
+def test_the_kernel_tests_pass_under_the_address_and_undefined_behaviour_sanitizers():
     runtimes = [
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
@@ -84,7 +84,7 @@ def test_address_and_undefined_behaviour_sanitizers():
     rerun(shared, leave_out="kolmogorov or Lookup-settings1", **environment)
 
 
-def test_processes_that_start_at_once_share_one_build_and_a_cut_off_one_is_rebuilt(tmp_path):
+def test_concurrent_processes_share_one_build_and_a_truncated_library_is_rebuilt(tmp_path):
     source = "#include <vec.h>\nEXPORT int f() { return 7; }"
     code = f"from fasticl_kernels.cpu import build; print(build.load({source!r}).f())"
 
@@ -108,14 +108,14 @@ def test_a_compilers_path_may_have_spaces(tmp_path, monkeypatch):
     assert build.toolchain()[0][0] == str(compiler)
 
 
-def test_the_cache_tells_cpu_features_apart(monkeypatch):
+def test_the_cache_key_depends_on_the_cpu_features(monkeypatch):
     before = build.toolchain()[1]
     monkeypatch.setenv("FASTICL_CXXFLAGS", "-DANOTHER_FEATURE")
     assert build.toolchain()[1] != before
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
-def test_files_in_the_working_directory_are_not_taken_for_the_kernels_own(tmp_path):
+def test_files_in_the_working_directory_do_not_shadow_the_kernel_sources(tmp_path):
     for source in build.SOURCES.iterdir():
         if source.suffix in (".h", ".cpp"):
             (tmp_path / source.name).write_text("#error this file is the user's own\n")

@@ -34,7 +34,7 @@ CASES = {
 
 
 class Shaped(fasticl.Task):
-    """Has the layout of a case."""
+    """A task with the layout of one entry of `CASES`."""
 
     case: str = ""
 
@@ -118,7 +118,7 @@ def test_a_buffer_of_the_wrong_size_never_reaches_the_kernel():
         Kernel(shape_of(cell)).predict(params[1:], prompts.inputs)
 
 
-def test_threads_that_share_a_batch_change_no_bit():
+def test_results_are_bitwise_equal_for_any_number_of_threads():
     settings = dict(layers=1, width=4, heads=1, examples=15, batch=71, dropout=0.25, steps=20)
     (cell,) = fasticl.Grid(preset="laptop", **settings).cells
     found = []

@@ -1,3 +1,5 @@
+"""The C++ samplers, compared with their PyTorch definitions and with exact distributions."""
+
 import math
 
 import numpy as np
@@ -15,7 +17,7 @@ from fasticl_kernels.sphere import band_points, band_table
 from tests.helpers import tiny
 
 BANDS = [(0, 1), (0, 15), (0, 120), (0, 180), (85, 90), (175, 180)]
-LEAST_P = 1e-4  # about a hundred tests, at 1% overall
+MIN_P_VALUE = 1e-4  # about a hundred tests, at 1% overall
 
 
 @pytest.mark.parametrize(
@@ -25,7 +27,7 @@ LEAST_P = 1e-4  # about a hundred tests, at 1% overall
         ([0xFFFFFFFF] * 4, [0xFFFFFFFF] * 2, [0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD]),
     ],
 )
-def test_philox_known_answers(counter, key, expected):
+def test_philox_matches_the_published_test_vectors(counter, key, expected):
     assert philox.philox(*map(torch.tensor, counter), *key).tolist() == expected
 
 
@@ -87,13 +89,13 @@ def angles(w):
 @pytest.mark.parametrize(("low", "high"), BANDS)
 def test_kolmogorov_smirnov_of_bands(dim, low, high):
     w = NativeRandom(dim * 1000 + low + high, Stream.TEST, range(1), 10_000).band(dim, low, high)
-    assert stats.kstest(angles(w), band_cdf(dim, low, high)).pvalue > LEAST_P
+    assert stats.kstest(angles(w), band_cdf(dim, low, high)).pvalue > MIN_P_VALUE
     torch.testing.assert_close(w.norm(dim=1), torch.ones(len(w)))
     around = (w[:, -1] / w[:, 1:].norm(dim=1)).numpy()  # one coordinate of a uniform point one dimension down
     if dim > 2:
-        assert stats.kstest((around + 1) / 2, stats.beta((dim - 2) / 2, (dim - 2) / 2).cdf).pvalue > LEAST_P
+        assert stats.kstest((around + 1) / 2, stats.beta((dim - 2) / 2, (dim - 2) / 2).cdf).pvalue > MIN_P_VALUE
     else:
-        assert stats.binomtest(int((around > 0).sum()), len(w)).pvalue > LEAST_P
+        assert stats.binomtest(int((around > 0).sum()), len(w)).pvalue > MIN_P_VALUE
 
 
 @pytest.mark.parametrize("dim", [2, 3, 10, 100])
@@ -103,16 +105,16 @@ def test_kolmogorov_smirnov_of_the_tasks_behind_native_prompts(dim, low, high):
         dim + high, Stream.TRAIN, range(50), 16, band_table(dim, low, high), 0, 0, dim + 8, dim
     )
     w = torch.linalg.lstsq(tokens[:, ::2].double(), labels.double()[..., None], driver="gels").solution[..., 0]
-    assert stats.kstest(angles(w), band_cdf(dim, low, high)).pvalue > LEAST_P
+    assert stats.kstest(angles(w), band_cdf(dim, low, high)).pvalue > MIN_P_VALUE
 
 
 def test_kolmogorov_smirnov_of_normals():
-    assert stats.kstest(NativeRandom(0, Stream.TRAIN, range(100), 100).normal(9).flatten(), "norm").pvalue > LEAST_P
+    assert stats.kstest(NativeRandom(0, Stream.TRAIN, range(100), 100).normal(9).flatten(), "norm").pvalue > MIN_P_VALUE
 
 
 @pytest.mark.parametrize("dim", [2, 10, 100])
-def test_the_far_tails_are_right_too(dim):
-    """A test of samples cannot see one point in a million."""
+def test_the_far_tails_of_a_band_match_the_exact_distribution(dim):
+    """Checks the quantiles directly, since a statistical test cannot detect an error in one point in a million."""
     uniform = torch.tensor([2.0**-24, 1e-6, 1e-3])
     w = band_points(band_table(dim, 0, 180), uniform, torch.ones(3, dim - 1))
     assert band_cdf(dim, 0, 180)(angles(w)) == pytest.approx(uniform.numpy(), rel=0.01)

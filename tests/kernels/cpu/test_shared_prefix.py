@@ -1,4 +1,4 @@
-"""Queries behind one prefix give the loss and the gradients of the separate prompts."""
+"""Queries that share one prefix give the loss and the gradients of the separate prompts."""
 
 import pytest
 import torch
@@ -16,18 +16,18 @@ from tests.helpers import tiny, train
 
 
 class Lookup(fasticl.Task):
-    """A shared table of vectors, then some of each prompt's own. Every second token is read, with its own weight."""
+    """A shared table of vectors, followed by unshared vectors. Every second token is read, with a random weight."""
 
     table: int = 11
     tail: int = 10
     queries: int = 3
-    forgets: str = ""
+    unshared: str = ""
 
     def sample(self, rng):
         table = rng.normal(self.table, 2)
-        table = table if self.forgets == "tokens" else rng.per_prefix(table, self.queries)
+        table = table if self.unshared == "tokens" else rng.per_prefix(table, self.queries)
         x = torch.cat([table, rng.normal(self.tail, 2)], dim=1)
-        targets = (x.roll(-1, 1) if self.forgets == "targets" else x).cumsum(1)[:, ::2, 0]
+        targets = (x.roll(-1, 1) if self.unshared == "targets" else x).cumsum(1)[:, ::2, 0]
         mask = rng.uniform(targets.shape[1])
         return fasticl.Prompts(x, targets, slice(0, None, 2), mask, prefix=self.table, queries=self.queries)
 
@@ -78,14 +78,14 @@ def test_the_loss_and_gradients_are_those_of_the_separate_prompts(model, task, s
         pytest.param(dict(batch=6, dropout=0.2), False, marks=pytest.mark.slow),
     ],
 )
-def test_training_follows_the_plain_loop_whether_or_not_it_can_share(settings, shares):
+def test_training_matches_the_plain_backend_whether_or_not_the_prefix_can_be_shared(settings, shares):
     (cell,) = tiny("hcg", queries=3, **settings).cells
     fast, plain = (fresh_stack(Engine(backend), [cell]) for backend in ("cpu", "plain"))
     torch.testing.assert_close(fast.advance(0, 8), plain.advance(0, 8), rtol=1e-4, atol=0)
     assert (fast._kernel.shape.tokens > cell.layout.tokens) == shares
 
 
-def test_only_the_batch_is_correlated_and_tests_have_ordinary_prompts():
+def test_training_prompts_share_prefixes_and_test_prompts_do_not():
     one, three = (tiny("hcg", queries=queries).cells[0].task for queries in (1, 3))
     separate, shared = (task.draw(fasticl.Random(0, Stream.TRAIN, range(2), 7)) for task in (one, three))
     firsts = [0, 0, 0, 3, 3, 3, 6, 7, 7, 7, 10, 10, 10, 13]
@@ -94,7 +94,7 @@ def test_only_the_batch_is_correlated_and_tests_have_ordinary_prompts():
     assert torch.equal(*(task.draw(fasticl.Random(0, Stream.TEST, range(1), 7)).inputs for task in (one, three)))
 
 
-def test_a_stored_model_is_an_ordinary_one(tmp_path):
+def test_a_model_trained_with_shared_prefixes_takes_ordinary_prompts(tmp_path):
     run = train(tiny("hcg", "gru", queries=3, batch=6, steps=3), tmp_path)
     inputs = run.prompts(2).inputs
     assert run.model()(inputs).shape == (2, 49, 12)
@@ -103,10 +103,10 @@ def test_a_stored_model_is_an_ordinary_one(tmp_path):
 @pytest.mark.parametrize("part", ["tokens", "targets"])
 def test_a_prefix_that_is_not_shared_is_refused(part):
     with pytest.raises(UserCodeError, match=f"different {part} there. Pass all"):
-        tiny(Lookup, "gru", forgets=part)
+        tiny(Lookup, "gru", unshared=part)
 
 
-def test_the_local_bias_falls_with_distance_in_the_first_layers_alone():
+def test_the_local_bias_falls_with_distance_and_applies_only_to_the_first_layers():
     (cell,) = tiny(heads=4, local_layers=1).cells
     module = cell.model.module()
     for block in module.blocks:

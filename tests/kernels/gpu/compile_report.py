@@ -1,8 +1,8 @@
-"""Compile every launch of some shapes for cards that need not be present, and print what each needs.
+"""Compiles the kernels for groups of shapes, and prints the resources that each uses. It needs no GPU.
 
-    python -m tests.kernels.gpu.compile_report [--json] [--cards 80 89 90] [GROUP ...]
+    python -m tests.kernels.gpu.compile_report [--json] [--gpus 80 89 90] [GROUP ...]
 
-It is a program of its own because nothing compiles once Triton has been imported under TRITON_INTERPRET=1.
+It is a separate program because nothing compiles once Triton has been imported under TRITON_INTERPRET=1.
 """
 
 import argparse
@@ -23,7 +23,10 @@ GARG = Shape(batch=64, length=201, width=256, heads=8, hidden=1024)
 
 
 def transformer(*shapes):
-    """With and without dropout. A bias, and the numbers of models, sequences and tokens, change no kernel."""
+    """Returns the transformer's ops at each shape, with and without dropout.
+
+    The compiled kernels do not depend on a bias, or on the numbers of models, sequences and tokens.
+    """
     return [(name, s._replace(dropout=rate)) for s in shapes for name in TRANSFORMER for rate in (0.1, 0)]
 
 
@@ -64,7 +67,7 @@ GROUPS = {
 
 
 def launches(group, dtype):
-    """The group's launches, one for each variant that Triton would compile."""
+    """Returns the group's launches, one for each variant that Triton would compile."""
     from fasticl_kernels.gpu.launch import record
 
     with record() as found:
@@ -80,18 +83,18 @@ def main():
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("groups", nargs="*", default=["paper"], help=", ".join(GROUPS))
-    parser.add_argument("--cards", nargs="+", type=int, default=[80, 89, 90], help="compute capabilities")
+    parser.add_argument("--gpus", nargs="+", type=int, default=[80, 89, 90], help="compute capabilities")
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float32"])
     parser.add_argument("--json", action="store_true", help="one JSON object a line")
     options = parser.parse_args()
     for group in options.groups:
         for dtype in options.dtypes:
             for launch in launches(group, getattr(torch, dtype)):
-                for card in options.cards:
-                    compiled = compile_launch(launch, card)
+                for gpu in options.gpus:
+                    compiled = compile_launch(launch, gpu)
                     sizes = {key: size for key, size in launch.constants.items() if key in ("D", "HEAD", "E", "N")}
                     row = {
-                        "kernel": launch.name, "dtype": dtype, "card": card, **sizes, "registers": compiled.registers,
+                        "kernel": launch.name, "dtype": dtype, "gpu": gpu, **sizes, "registers": compiled.registers,
                         "spilled_bytes": compiled.spilled_bytes, "shared_bytes": compiled.shared_bytes,
                         "tensor_cores": bool(re.search(r"\s(mma\.sync|wgmma\.)", compiled.ptx)),
                         "atomics": bool(re.search(r"\s(atom|red)\.", compiled.ptx)),

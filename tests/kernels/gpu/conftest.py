@@ -1,10 +1,12 @@
+"""The devices and dtypes on which the Triton kernels are tested."""
+
 import pytest
 import torch
 
 
 @pytest.fixture
 def device():
-    """The card if there is one, and otherwise the CPU under Triton's interpreter."""
+    """The GPU if there is one, and otherwise the CPU under Triton's interpreter."""
     triton = pytest.importorskip("triton")
     return "cpu" if triton.knobs.runtime.interpret else "cuda"
 

@@ -1,4 +1,4 @@
-"""What a user is told on calling an op wrongly, and what importing the ops costs."""
+"""The error messages for invalid arguments of an op, and the modules that importing the ops needs."""
 
 import os
 import subprocess
@@ -17,7 +17,7 @@ def run_python(code, **environment):
 
 
 @pytest.mark.parametrize(
-    ("name", "place", "change", "message"),
+    ("name", "position", "change", "message"),
     [
         ("attention", 0, lambda qkv: qkv[0], r"qkv must have shape \[M, B, T, 3D\], not \[2, 37, 72\]"),
         ("attention", 0, lambda qkv: qkv.double(), "qkv must be torch.float32 or .*, not torch.float64"),
@@ -54,9 +54,9 @@ def run_python(code, **environment):
         ("random_words", 0, lambda seed: 2**31, "seed must be an integer from 0 to 2147483647"),
     ],
 )
-def test_a_wrong_argument_is_named(name, place, change, message):
+def test_a_wrong_argument_is_named(name, position, change, message):
     arguments = list(example(name, Shape(), torch.float32, "cpu"))
-    arguments[place] = change(arguments[place])
+    arguments[position] = change(arguments[position])
     with pytest.raises(ValueError, match=f"{name}: .*{message}"):
         OPS[name][0](*arguments)
 
@@ -70,7 +70,7 @@ def test_unsupported_gives_a_reason_for_each_shape_that_an_op_refuses(width, hea
         OPS[refused_by][0](*example(refused_by, Shape(width=width, heads=heads), torch.float32, "meta"))
 
 
-def test_unsupported_has_nothing_against_the_limits_themselves():
+def test_unsupported_accepts_shapes_at_the_limits():
     assert [unsupported(*shape) for shape in [(1, 1), (100, 5), (256, 1), (512, 2)]] == [None] * 4
 
 
@@ -81,7 +81,7 @@ def test_an_unknown_op_is_refused_with_the_known_ones():
 
 def test_the_interpreter_refuses_bfloat16_rather_than_compute_nonsense(device):
     if device != "cpu":
-        pytest.skip("a card has bfloat16")
+        pytest.skip("a GPU has bfloat16")
     with pytest.raises(ValueError, match="interpreter has no bfloat16"):
         check_kernels("cpu", torch.bfloat16, ["attention"])
 

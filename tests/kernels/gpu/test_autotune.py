@@ -1,4 +1,4 @@
-"""Tuning tiles, with a made-up card and a timer that reads the recorded launches."""
+"""Autotuning of tile sizes, with a fake GPU and a fake timer that reads the recorded launches."""
 
 from functools import partial
 
@@ -14,13 +14,13 @@ from fasticl_kernels.gpu import autotune, tuning  # noqa: E402
 from fasticl_kernels.gpu.launch import record  # noqa: E402
 
 SHAPE = Shape(length=99, width=128, heads=8, hidden=512)
-REAL_CARD = autotune.gpu_name
+REAL_GPU_NAME = autotune.gpu_name
 
 
 @pytest.fixture(autouse=True)
-def made_up_card(monkeypatch):
+def fake_gpu(monkeypatch):
     monkeypatch.setattr(tuning, "tuned", {})
-    monkeypatch.setattr(autotune, "gpu_name", lambda: "Card A")
+    monkeypatch.setattr(autotune, "gpu_name", lambda: "GPU A")
     monkeypatch.delenv("FASTICL_AUTOTUNE", raising=False)
 
 
@@ -48,7 +48,7 @@ def test_the_faster_tiles_are_used_and_a_tie_keeps_the_default(tmp_path):
     assert constants(work())["norm_linear_forward"] == default | {"BLOCK_ROWS": 32, "BLOCK_N": 32}
 
 
-def test_all_that_is_timed_has_been_built_in_one_of_two_batches(tmp_path):
+def test_every_timed_variant_is_compiled_beforehand_in_one_of_two_batches(tmp_path):
     batches, timed = [], set()
 
     def timer(call):
@@ -73,12 +73,12 @@ def test_another_process_with_another_stack_reads_the_same_tiles_and_times_nothi
     assert constants(larger()) == first
 
 
-@pytest.mark.parametrize("change", ["card", "triton", "dtype", "width", "damaged"])
-def test_it_times_again_when_the_result_on_disk_does_not_apply(tmp_path, monkeypatch, change):
+@pytest.mark.parametrize("change", ["gpu", "triton", "dtype", "width", "damaged"])
+def test_tuning_runs_again_when_the_cached_result_does_not_apply(tmp_path, monkeypatch, change):
     autotune.tune(work, tmp_path, list, likes_small_tiles)
     tuning.tuned.clear()
-    if change == "card":
-        monkeypatch.setattr(autotune, "gpu_name", lambda: "Card B")
+    if change == "gpu":
+        monkeypatch.setattr(autotune, "gpu_name", lambda: "GPU B")
     if change == "triton":
         monkeypatch.setattr(triton, "__version__", "99.0")
     for path in tmp_path.iterdir() if change == "damaged" else ():
@@ -93,7 +93,7 @@ def test_it_times_again_when_the_result_on_disk_does_not_apply(tmp_path, monkeyp
     autotune.tune(make, tmp_path, list, never)
 
 
-def test_tiles_that_do_not_fit_the_card_are_passed_over(tmp_path):
+def test_tiles_that_do_not_fit_the_gpu_are_skipped(tmp_path):
     def likes_large_tiles(call):
         if constants(call)["norm_linear_forward"]["BLOCK_ROWS"] > 64:
             raise triton.OutOfResources(200_000, 100_000, "shared memory")
@@ -104,30 +104,30 @@ def test_tiles_that_do_not_fit_the_card_are_passed_over(tmp_path):
     assert (found["BLOCK_ROWS"], found["BLOCK_N"]) == (64, 128)
 
 
-def test_of_two_processes_that_tune_at_once_both_take_the_first_result(tmp_path):
+def test_two_processes_that_tune_concurrently_both_use_the_first_result(tmp_path):
     assert autotune._write_once(tmp_path / "choice.json", {"BLOCK_N": 16}) == {"BLOCK_N": 16}
     assert autotune._write_once(tmp_path / "choice.json", {"BLOCK_N": 32}) == {"BLOCK_N": 16}
 
 
 @pytest.mark.parametrize("obstacle", ["interpreter", "capture", "fake", "off"])
 def test_nothing_is_tuned_where_nothing_can_be_timed(tmp_path, monkeypatch, obstacle):
-    monkeypatch.setattr(autotune, "gpu_name", REAL_CARD)
+    monkeypatch.setattr(autotune, "gpu_name", REAL_GPU_NAME)
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     with FakeTensorMode() if obstacle == "fake" else torch.no_grad():
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-        monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Card A")
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "GPU A")
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: obstacle == "capture")
         monkeypatch.setenv("TRITON_INTERPRET", str(int(obstacle == "interpreter")))
         monkeypatch.setenv("FASTICL_AUTOTUNE", str(int(obstacle != "off")))
         autotune.tune(never, tmp_path, list, never)
-        assert (autotune.gpu_name() == "Card A") == (obstacle == "off")
+        assert (autotune.gpu_name() == "GPU A") == (obstacle == "off")
     assert tuning.tuned == {}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("name", ["flat_blocks", "norm_linear", "linear_residual", "norm_mlp"])
-def test_the_smallest_and_largest_tiles_that_it_can_pick_give_the_right_values(device, tmp_path, name, sign):
+def test_the_smallest_and_largest_candidate_tiles_give_the_right_values(device, tmp_path, name, sign):
     shape = Shape(models=1, batch=1, length=70, width=40, hidden=72)
     make = partial(work, shape, name, torch.float16)
     default = constants(make())

@@ -1,4 +1,4 @@
-"""The kernel benchmark's code, on tiny shapes, so that its first run on a card is not its first run."""
+"""Runs the kernel benchmark on tiny shapes, so that its faults are found without a GPU."""
 
 from functools import partial
 
@@ -38,7 +38,7 @@ def test_every_peer_computes_what_the_op_does(monkeypatch, name):
             torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-5)
 
 
-def test_with_no_gpu_it_says_so_and_times_nothing(monkeypatch, capsys):
+def test_without_a_gpu_the_benchmark_says_so_and_times_nothing(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     bench.main()
     assert capsys.readouterr().out == "No CUDA GPU here, so no kernel was timed.\n"

@@ -1,4 +1,4 @@
-"""What is particular to the op for whole blocks. The other files check it as they do every op."""
+"""Tests specific to the op that runs whole transformer blocks. The other files also test it, like every op."""
 
 import pytest
 import torch
@@ -36,7 +36,7 @@ def test_values_and_gradients_match_on_ragged_shapes(device, dtype, sizes):
 @pytest.mark.parametrize("qkv_bias", [True, False])
 @pytest.mark.parametrize("drops", [(True, False), (False, True)])
 def test_each_parameter_of_each_block_gets_its_own_gradient(device, drops, qkv_bias):
-    """ReLU here has units that switch from row to row."""
+    """Runs ReLU on the example made for GELU, so that the active hidden units differ from row to row."""
     shape = ONE._replace(length=7, width=8, hidden=12, layers=2, activation="gelu", drops=drops, bias=qkv_bias)
     x, heads, hidden, _, *rest = example("flat_blocks", shape, torch.float32, device)
     found = errors("flat_blocks", (x, heads, hidden, "relu", *rest))
@@ -44,7 +44,7 @@ def test_each_parameter_of_each_block_gets_its_own_gradient(device, drops, qkv_b
     assert max(found) <= tolerance("flat_blocks", torch.float32)
 
 
-def test_blocks_with_a_tensor_each_give_the_same_as_in_a_flat_buffer(device):
+def test_one_weight_tensor_per_block_gives_the_same_result_as_a_flat_buffer(device):
     x, *settings, flat, span = example("flat_blocks", ONE._replace(length=5, layers=2), torch.float32, device)
     weights = flat[:, span.start : -2].chunk(2, dim=1)
     assert torch.equal(blocks(x, *settings, *weights), flat_blocks(x, *settings, flat, span))
@@ -53,7 +53,7 @@ def test_blocks_with_a_tensor_each_give_the_same_as_in_a_flat_buffer(device):
         blocks(x, *settings, weights[0][:, 1:])
 
 
-def test_a_model_that_borrows_the_masks_of_its_seed_gets_the_same_bits_as_alone(device):
+def test_a_model_that_shares_dropout_masks_with_another_of_its_seed_gets_the_same_bits_as_alone(device):
     shape = Shape(models=3, batch=2, length=6, width=8, heads=1, hidden=8)
     x, *settings, on_map, _, flat, span = example("flat_blocks", shape, torch.float16, device)
     seeds = on_map.seeds[[0, 1, 0]]
@@ -66,7 +66,7 @@ def test_a_model_that_borrows_the_masks_of_its_seed_gets_the_same_bits_as_alone(
 
 
 @pytest.mark.gpu
-def test_fifty_runs_on_a_full_card_give_the_same_bits():
+def test_fifty_runs_on_a_fully_loaded_gpu_give_the_same_bits():
     paper = Shape(models=20, batch=128, length=99, width=128, heads=8, hidden=512, dropout=0.1, bias=False, layers=2)
     arguments = example("flat_blocks", paper, torch.bfloat16, "cuda")
     first = results("flat_blocks", flat_blocks, arguments)[:3]

@@ -24,9 +24,9 @@ PRODUCTS = ("attention_forward", "attention_backward", "norm_", "linear_", "bloc
 MOST_SPILLED_BYTES = 0 if TorchVersion(version("triton")) >= "3.8" else 64
 
 
-def compiled(group, card, *dtypes):
-    """The compiler's report on a group, once the promises that hold at every shape are checked."""
-    command = [sys.executable, "-m", "tests.kernels.gpu.compile_report", group, "--json", "--cards", str(card)]
+def compiled(group, gpu, *dtypes):
+    """Returns the compile report for a group, after checking its use of shared memory, atomics and tensor cores."""
+    command = [sys.executable, "-m", "tests.kernels.gpu.compile_report", group, "--json", "--gpus", str(gpu)]
     ran = subprocess.run(
         [*command, "--dtypes", *dtypes], cwd=Path(__file__).parents[3], env={**os.environ, "TRITON_INTERPRET": "0"},
         capture_output=True, text=True, check=False,
@@ -34,7 +34,7 @@ def compiled(group, card, *dtypes):
     assert ran.returncode == 0, ran.stderr
     rows = [json.loads(line) for line in ran.stdout.splitlines()]
     assert rows
-    assert [row for row in rows if row["shared_bytes"] > SHARED_BYTES[card] or row["atomics"]] == []
+    assert [row for row in rows if row["shared_bytes"] > SHARED_BYTES[gpu] or row["atomics"]] == []
     # In fp32 a tensor core would mean TF32.
     wanted = [row["dtype"] != "float32" and row["kernel"].startswith(PRODUCTS) for row in rows]
     assert [row for row, tensor_cores in zip(rows, wanted) if row["tensor_cores"] != tensor_cores] == []
@@ -47,20 +47,20 @@ def test_every_kernel_compiles_for_the_h100():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("card", SHARED_BYTES)
-def test_the_paper_shapes_compile_and_spill_no_register(card):
-    rows = compiled("paper", card, "bfloat16", "float32")
+@pytest.mark.parametrize("gpu", SHARED_BYTES)
+def test_the_paper_shapes_compile_and_spill_no_register(gpu):
+    rows = compiled("paper", gpu, "bfloat16", "float32")
     assert [row for row in rows if row["spilled_bytes"] > MOST_SPILLED_BYTES] == []
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("group", "card"), [("garg", 89), ("laptop", 90), ("samplers", 80)])
-def test_every_other_shape_of_the_presets_compiles(group, card):
-    assert {row["dtype"] for row in compiled(group, card, "bfloat16", "float32")} == {"bfloat16", "float32"}
+@pytest.mark.parametrize(("group", "gpu"), [("garg", 89), ("laptop", 90), ("samplers", 80)])
+def test_every_other_shape_of_the_presets_compiles(group, gpu):
+    assert {row["dtype"] for row in compiled(group, gpu, "bfloat16", "float32")} == {"bfloat16", "float32"}
 
 
 @pytest.mark.slow
-def test_the_largest_and_oddest_shapes_fit_the_card_with_least_shared_memory():
+def test_the_largest_and_oddest_shapes_fit_the_gpu_with_the_least_shared_memory():
     assert {3, 100, 512} < {row.get("D") for row in compiled("limits", 89, "bfloat16", "float32")}
     assert len(compiled("largest-samplers", 89, "float32")) == 2  # these are the same in bf16
 

@@ -1,4 +1,4 @@
-"""The definitions, and the Mamba kernels, against code that shares nothing with them."""
+"""The ops' reference implementations and the Mamba kernels, compared with independent implementations."""
 
 import pytest
 import torch
@@ -20,7 +20,7 @@ def assert_same(name, function, one_model, arguments):
         assert (found - wanted).norm() <= 1e-5 * wanted.norm()  # both are fp32: see checks.tolerance
 
 
-def test_attention_is_pytorchs():
+def test_attention_matches_pytorch():
     def one_model(qkv, heads, _):
         q, k, v = (third.unflatten(-1, (heads, -1)).transpose(1, 2) for third in qkv.chunk(3, dim=-1))
         return functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
@@ -30,7 +30,7 @@ def test_attention_is_pytorchs():
 
 
 @pytest.mark.parametrize(("name", "activate"), [("relu", torch.nn.ReLU()), ("gelu", torch.nn.GELU("tanh"))])
-def test_the_mlp_and_so_both_linear_layers_are_pytorchs(name, activate):
+def test_the_mlp_and_its_two_linear_layers_match_pytorch(name, activate):
     def one_model(x, gain, shift, up, up_bias, down, down_bias, *_):
         hidden = activate(functional.linear(functional.layer_norm(x, gain.shape, gain, shift), up, up_bias))
         return x + functional.linear(hidden, down, down_bias)
@@ -40,7 +40,7 @@ def test_the_mlp_and_so_both_linear_layers_are_pytorchs(name, activate):
 
 
 @pytest.mark.parametrize("function", OPS["causal_conv"])
-def test_the_convolution_is_causal_conv1ds(device, function):
+def test_the_convolution_matches_causal_conv1d(device, function):
     oracle = load_mamba().causal_conv1d_ref
 
     def one_model(x, weight, bias):
@@ -50,7 +50,7 @@ def test_the_convolution_is_causal_conv1ds(device, function):
 
 
 @pytest.mark.parametrize("function", OPS["selective_scan"])
-def test_the_scan_is_mamba_ssms(device, function):
+def test_the_scan_matches_mamba_ssm(device, function):
     oracle = load_mamba().selective_scan_ref
 
     def one_model(u, dt, A, B, C, D, z, dt_bias):
@@ -60,7 +60,7 @@ def test_the_scan_is_mamba_ssms(device, function):
     assert_same("selective_scan", function, one_model, arguments)
 
 
-def test_the_oracles_mamba_class_is_our_two_ops_between_its_projections():
+def test_the_convolution_and_the_scan_reproduce_the_mamba_ssm_layer():
     torch.manual_seed(0)
     mixer, tokens = load_mamba().Mamba(8, d_state=4), torch.randn(2, 7, 8)
     x, z = mixer.in_proj(tokens)[None].chunk(2, dim=-1)

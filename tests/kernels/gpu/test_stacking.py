@@ -26,7 +26,7 @@ def test_a_model_gets_the_same_bits_alone_as_in_a_stack(device, name):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, on NaN
 @pytest.mark.parametrize(
-    ("name", "place"),
+    ("name", "position"),
     [
         *((name, 0) for name in DIFFERENTIABLE),
         ("norm_mlp", 3),
@@ -36,11 +36,11 @@ def test_a_model_gets_the_same_bits_alone_as_in_a_stack(device, name):
         ("muon", 0),
     ],
 )
-def test_a_diverged_model_stays_nan_and_leaves_its_neighbours_untouched(device, name, place):
+def test_a_diverged_model_stays_nan_and_leaves_its_neighbours_untouched(device, name, position):
     arguments = example(name, Shape(models=3, batch=1, length=6), torch.float32, device)
     healthy = results(name, OPS[name][0], arguments)
 
-    arguments[place][1] = math.nan
+    arguments[position][1] = math.nan
     found = results(name, OPS[name][0], arguments)
 
     assert found[0][1].isnan().all()

@@ -30,7 +30,7 @@ class Calls(TorchDispatchMode):
         return op(*arguments, **(keywords or {}))
 
 
-def train_step(params, mean, square, x, seeds, step, hyper, lr):
+def train_step(params, exp_avg, exp_avg_sq, x, seeds, step, hyper, lr):
     """One transformer block on views of a flat buffer, its gradients, and AdamW."""
     flat = params.detach().requires_grad_()
     views = flat.split([torch.Size(size).numel() for size in SIZES], dim=1)
@@ -40,15 +40,15 @@ def train_step(params, mean, square, x, seeds, step, hyper, lr):
     x = dropout(x, drop[0])
     x = linear_residual(attention(norm_linear(x, gain, shift, qkv, None), 2, drop[1]), out, shift, x, drop[2])
     loss = norm_mlp(x, gain, shift, up, None, down, None, drop[3]).square().mean((1, 2, 3))
-    adamw(params, torch.autograd.grad(loss.sum(), flat)[0], mean, square, hyper, lr, step)
+    adamw(params, torch.autograd.grad(loss.sum(), flat)[0], exp_avg, exp_avg_sq, hyper, lr, step)
     step += 1
     return loss.detach()
 
 
 def step_arguments(device):
-    params, _, mean, square, hyper, lr, step = example("adamw", Shape(parameters=528), torch.float32, device)
+    params, _, exp_avg, exp_avg_sq, hyper, lr, step = example("adamw", Shape(parameters=528), torch.float32, device)
     x, drop = example("dropout", TINY, torch.float32, device)
-    return params / 4, mean, square + 1, x, drop.seeds, step, hyper, lr
+    return params / 4, exp_avg, exp_avg_sq + 1, x, drop.seeds, step, hyper, lr
 
 
 @pytest.mark.slow
@@ -76,7 +76,7 @@ def test_a_training_step_traces_and_compiles_as_one_graph(device, backend):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", OPS)
-def test_a_users_own_torch_compile_meets_no_graph_break(device, name):
+def test_torch_compile_of_an_op_has_no_graph_break(device, name):
     torch.compiler.reset()
     op, arguments = OPS[name][0], example(name, TINY, torch.float32, device)
     compiled = results(name, torch.compile(op, fullgraph=True, backend="aot_eager"), arguments)
@@ -84,7 +84,7 @@ def test_a_users_own_torch_compile_meets_no_graph_break(device, name):
 
 
 @pytest.mark.gpu
-def test_a_cuda_graph_replays_the_step_with_a_moving_step_count():
+def test_a_cuda_graph_replays_the_training_step_and_advances_the_step_count():
     eager, captured = step_arguments("cuda"), step_arguments("cuda")
     train_step(*step_arguments("cuda"))  # compiles the kernels
     graph = torch.cuda.CUDAGraph()

@@ -112,12 +112,12 @@ def test_values_and_gradients_match_at_the_papers_shapes(dtype, sizes):
     ] == []
 
 
-def test_the_mlp_matches_on_arguments_that_lie_on_no_grid(device):
+def test_the_mlp_matches_on_unrounded_random_arguments(device):
     x, gain, shift, up, bias = example("norm_linear", Shape(), torch.float32, device)
     assert_matches("norm_mlp", (x, gain, shift, up, bias, up.mT.flip(1), None, None), torch.float32)
 
 
-def test_linear_residual_takes_an_input_wider_than_the_stream(device, dtype):
+def test_linear_residual_takes_an_input_wider_than_the_residual_stream(device, dtype):
     x, _, _, _, _, down, bias, dropout, _ = example("norm_mlp", Shape(hidden=150), dtype, device)
     hidden = example("dropout", Shape(width=150), dtype, device)[0]
     assert_matches("linear_residual", (hidden, down, bias, x, dropout), dtype)
@@ -164,7 +164,7 @@ def test_views_of_a_flat_buffer_give_the_same_bits(device, name):
 def test_adamw_follows_torch_for_each_model(device, function):
     params, grads, _, _, hyper, lr, _ = example("adamw", Shape(models=3, parameters=4101), torch.float32, device)
     params = torch.nn.functional.pad(params, (1, 0))[:, 1:]  # updated in place, though not contiguous
-    mean, square = torch.zeros_like(grads), torch.zeros_like(grads)
+    exp_avg, exp_avg_sq = torch.zeros_like(grads), torch.zeros_like(grads)
     twins = [row.double().requires_grad_() for row in params]
     optimisers = [
         torch.optim.AdamW([twin], rate, (1 - rate1, 1 - rate2), eps, decay)
@@ -172,7 +172,7 @@ def test_adamw_follows_torch_for_each_model(device, function):
     ]
     for step in range(5):
         grads = grads.roll(1, dims=1) * 1.5
-        norms = function(params, grads, mean, square, hyper, lr, torch.tensor(step, device=device))
+        norms = function(params, grads, exp_avg, exp_avg_sq, hyper, lr, torch.tensor(step, device=device))
         for model, (twin, optimiser) in enumerate(zip(twins, optimisers)):
             twin.grad = grads[model].double()
             norm = torch.nn.utils.clip_grad_norm_(twin, hyper[model, 4].item() or math.inf)
