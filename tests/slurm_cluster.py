@@ -1,4 +1,4 @@
-"""A real one-node Slurm for tests: any user can start it, it needs no cgroups, and it listens on loopback only."""
+"""A real one-node Slurm cluster for tests. It needs neither root nor cgroups, and listens only on loopback."""
 
 import getpass
 import os
@@ -66,7 +66,7 @@ class Cluster:
         return done.stdout
 
     def queue(self):
-        """The state of each live job."""
+        """Return the state of each job in the queue, by job ID."""
         return dict(line.split() for line in self.run("squeue", "-h", "-r", "-o", "%i %T").splitlines())
 
     def clear(self):
@@ -74,7 +74,7 @@ class Cluster:
         wait_for(lambda: not self.queue(), 60)
 
     def processes(self):
-        """The daemons, and the jobs, which are not their children."""
+        """Return the processes of the daemons and of the jobs. A job is not a child of a daemon."""
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
@@ -98,7 +98,7 @@ def _stop(daemon):
     daemon.wait()
 
 
-def _kill_what_is_left(cluster):
+def _kill_remaining_processes(cluster):
     for process in cluster.processes():
         with suppress(psutil.Error):
             process.kill()
@@ -106,11 +106,11 @@ def _kill_what_is_left(cluster):
 
 @contextmanager
 def one_node():
-    complaint = subprocess.run(["true"], env=os.environ | {"LD_PRELOAD": NSS_WRAPPER}, capture_output=True).stderr
-    if complaint or not all(shutil.which(program, path=PATH) for program in PROGRAMS):
+    preload_error = subprocess.run(["true"], env=os.environ | {"LD_PRELOAD": NSS_WRAPPER}, capture_output=True).stderr
+    if preload_error or not all(shutil.which(program, path=PATH) for program in PROGRAMS):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs slurmctld, slurmd, munge and libnss-wrapper")
     with ExitStack() as stack:
-        home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))  # short, for a socket's path
+        home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))  # a socket's path must be short
         cluster = Cluster(home)
         for folder in ("state", "spool"):
             (home / folder).mkdir()
@@ -119,16 +119,16 @@ def one_node():
         text = CONFIGURATION.format(home=home, host=HOST, user=getpass.getuser(), ports=_free_ports())
         (home / "slurm.conf").write_text(text)
         log = stack.enter_context((home / "daemons.log").open("w"))
-        stack.callback(_kill_what_is_left, cluster)
+        stack.callback(_kill_remaining_processes, cluster)
 
         def start(*command):
             daemon = subprocess.Popen(command, env=os.environ | cluster.env, stdout=log, stderr=log, cwd=home)
             stack.callback(_stop, daemon)
 
         files = dict(socket="socket", key_file="key", pid_file="pid", seed_file="seed", log_file="log")
-        places = [f"--{option.replace('_', '-')}={home}/munge.{suffix}" for option, suffix in files.items()]
+        path_options = [f"--{option.replace('_', '-')}={home}/munge.{suffix}" for option, suffix in files.items()]
         try:
-            start("munged", "--foreground", "--force", *places)
+            start("munged", "--foreground", "--force", *path_options)
             wait_for((home / "munge.socket").exists, 30)
             start("slurmctld", "-D")
             start("slurmd", "-D", "-N", "node")

@@ -1,8 +1,8 @@
-"""Generates the CUDA code that torch.compile would for a step, with no card, and compiles it.
+"""Generates and compiles the CUDA code that torch.compile would produce for a training step, without a GPU.
 
     python -m tests.training.inductor_report CAPABILITY MODEL...
 
-It is a program of its own because it stubs PyTorch's view of the card, and because Triton must not be interpreting.
+It runs in a separate process because it mocks PyTorch's view of the GPU, and Triton's interpreter must be off.
 """
 
 import json
@@ -16,7 +16,7 @@ from fasticl.backends.choose import make_stack
 from fasticl.backends.stack import Engine
 from tests.helpers import ROOT, tiny
 
-OWN = f"{ROOT}/docs/examples/my_models.py:Transformer"
+USER_MODEL = f"{ROOT}/docs/examples/my_models.py:Transformer"
 CASES = {
     "transformer": dict(dropout=0.1),
     "rope": dict(dropout=0.1, positions="rope", optimiser="muon", task="garg"),
@@ -28,7 +28,7 @@ CASES = {
     "hybrid": dict(model="hybrid", blocks="attention", train_prompts=7),
     "linear-attention": dict(model="linear-attention", joint_tokens=True, spectrum="power:1", optimiser="sgd"),
     "mlp": dict(model="mlp"),
-    "own": dict(model=OWN, dropout=0.1, task=f"{ROOT}/docs/examples/my_cap.py:MyCap"),
+    "user-defined": dict(model=USER_MODEL, dropout=0.1, task=f"{ROOT}/docs/examples/my_cap.py:MyCap"),
 }
 
 
@@ -44,7 +44,7 @@ def compile_kernels(code):
     kernels = re.findall(r"async_compile\.triton\('(\w+)', '''(.*?)'''", code, re.DOTALL)
     for name, source in kernels:
         kernel = getattr(PyCodeCache.load(source), name)
-        if not kernel.compile_results:  # an earlier case may have had the same
+        if not kernel.compile_results:  # an earlier case may have compiled the same kernel
             kernel.configs = kernel.configs[:1]
             kernel.precompile(warm_cache_only=True)
         assert kernel.compile_results, name
@@ -57,8 +57,8 @@ def main():
     with pretending(capability):
         for name in sys.argv[2:] or CASES:
             code = generated(name, capability)
-            own = sorted(set(re.findall(r"torch\.ops\.fasticl\.(\w+)", code)))
-            print(json.dumps({"case": name, "kernels": compile_kernels(code), "own": own}), flush=True)
+            custom_ops = sorted(set(re.findall(r"torch\.ops\.fasticl\.(\w+)", code)))
+            print(json.dumps({"case": name, "kernels": compile_kernels(code), "ops": custom_ops}), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A whole laptop-size training with the roundings of the GPU's bf16 blocks, emulated in plain PyTorch."""
+"""Trains the `laptop` preset with the rounding of the GPU's bf16 blocks emulated in plain PyTorch."""
 
 import math
 
@@ -15,7 +15,7 @@ from tests.helpers import train
 
 
 def rounded(x):
-    """Its gradient is rounded too."""
+    """Round `x` to bf16. Its gradient is rounded too."""
     return x.bfloat16().float()
 
 
@@ -27,25 +27,25 @@ def norm_linear(x, gain, shift, weight, bias):
     return linear(layer_norm(x, x.shape[-1:]), weight * gain[:, None], bias + (weight * shift[:, None]).sum(2))
 
 
-def stream(x):
-    """It stays in fp32, and its gradient does not."""
+def round_gradient(x):
+    """Return `x` in fp32, but round its gradient to bf16."""
     copy = rounded(x)
     return x.detach() + (copy - copy.detach())
 
 
 def blocks_in_bf16(x, heads, hidden, activation, dtype, map_dropout, dropout, flat, span):
-    later = torch.full((x.shape[2],) * 2, -math.inf).triu(1)
+    causal_mask = torch.full((x.shape[2],) * 2, -math.inf).triu(1)
     for block in blocks.unpack(flat, span, x.shape[3], hidden):
-        own, x = list(block.values()), stream(x)
-        q, k, v = rounded(norm_linear(x, *own[:4])).unflatten(-1, (3, heads, -1)).permute(3, 0, 1, 4, 2, 5)
-        attended = rounded((stream(q @ k.mT) / math.sqrt(q.shape[-1]) + later).softmax(-1)) @ v
-        x = stream(x + linear(attended.transpose(2, 3).flatten(3), *own[4:6]))
-        x = x + linear(stream(norm_linear(x, *own[6:10])).relu(), *own[10:])
-    return stream(x)
+        weights, x = list(block.values()), round_gradient(x)
+        q, k, v = rounded(norm_linear(x, *weights[:4])).unflatten(-1, (3, heads, -1)).permute(3, 0, 1, 4, 2, 5)
+        attended = rounded((round_gradient(q @ k.mT) / math.sqrt(q.shape[-1]) + causal_mask).softmax(-1)) @ v
+        x = round_gradient(x + linear(attended.transpose(2, 3).flatten(3), *weights[4:6]))
+        x = x + linear(round_gradient(norm_linear(x, *weights[6:10])).relu(), *weights[10:])
+    return round_gradient(x)
 
 
 @pytest.mark.slow
-def test_a_laptop_run_in_bf16_ends_where_the_fp32_ones_do(tmp_path, monkeypatch):
+def test_a_laptop_run_in_bf16_matches_the_phases_and_losses_of_fp32_runs(tmp_path, monkeypatch):
     grid = dict(preset="laptop", phi="45,150", n=2048)
     exact = train(fasticl.Grid(**grid, seeds=4), tmp_path / "fp32")
     monkeypatch.setattr(blocks, "flat_blocks", blocks_in_bf16)

@@ -1,4 +1,4 @@
-"""A new row in a backend's table runs its own code, and a name without a row never runs another row's."""
+"""A backend runs the code of a new row in its dispatch tables, and never another row's for a name without one."""
 
 import dataclasses
 import re
@@ -110,7 +110,7 @@ def test_the_plain_loop_runs_the_optimiser_of_a_new_row(monkeypatch):
         train("plain", optimiser="new")
 
 
-def test_the_step_that_is_tuned_runs_the_models_own_row(monkeypatch):
+def test_autotuning_runs_the_code_of_the_models_row(monkeypatch):
     monkeypatch.setitem(fused_models.MODELS, "gru", row(fused_models.Body(new_code, lambda _: None)))
     with pytest.raises(RowRanError):
         fused_models.one_layer_step(cells(model="gru")[0], Engine("triton"), models=1)()
@@ -159,6 +159,6 @@ def test_a_subclass_of_a_task_does_not_inherit_its_evaluation_sampler():
     assert not has_sampler(type("Subclass", (type(cell.task),), {})(**cell.task_arguments))
 
 
-def test_only_the_samplers_files_name_a_task():
+def test_only_the_sampler_modules_of_the_backends_name_a_task():
     files = [path for path in (ROOT / "fasticl/backends").rglob("*.py") if not path.stem.endswith("samplers")]
     assert [path.name for path in files if re.search(r"(\b|_)(cap|hcg)(\b|_)", path.read_text())] == []

@@ -1,3 +1,5 @@
+"""Ray and Slurm workers give the same results as a single process, and survive interruptions."""
+
 import os
 import signal
 import subprocess
@@ -62,7 +64,7 @@ RAY_IMPORTED_FIRST = """
 import psutil, ray
 from fasticl.training import ray_executor
 
-ray._private.services.node_ip_address_from_perspective = lambda *_: "127.0.0.2"  # stands for the outward address
+ray._private.services.node_ip_address_from_perspective = lambda *_: "127.0.0.2"  # mocks the external address
 with ray_executor._cluster(1):
     family = {process.pid for process in [psutil.Process(), *psutil.Process().children(recursive=True)]}
     print(*{c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN" and c.pid in family})
@@ -79,7 +81,7 @@ from tests.helpers import tiny
 
 folder, cells = Folder(sys.argv[1]), tiny(width="8,16").cells
 ray.init("local", num_cpus=1, num_gpus=1, include_dashboard=False)  # Ray only counts GPUs: none need exist
-ray_executor._work = lambda cells, orders: (orders.folder.path / f"worker-{os.getpid()}").touch()
+ray_executor._work = lambda cells, config: (config.folder.path / f"worker-{os.getpid()}").touch()
 progress = Progress(folder, True, print)
 progress.begin(cells, {cell.id: 0 for cell in cells}, 0)
 ray_executor.train_on_ray(cells, WorkerConfig(folder), progress, None)
@@ -95,7 +97,7 @@ def run_python(code, *words):
 
 
 @pytest.mark.slow
-def test_the_private_ray_keeps_to_loopback_though_ray_was_imported_first():
+def test_a_private_cluster_listens_only_on_loopback_even_if_ray_was_imported_first():
     pytest.importorskip("ray")
     listening = set(run_python(RAY_IMPORTED_FIRST).splitlines()[-1].split())
     assert listening
@@ -103,14 +105,14 @@ def test_the_private_ray_keeps_to_loopback_though_ray_was_imported_first():
 
 
 @pytest.mark.slow
-def test_a_ray_worker_that_had_a_gpu_is_not_used_again(tmp_path):
+def test_a_ray_worker_with_a_gpu_runs_only_one_job(tmp_path):
     pytest.importorskip("ray")
     run_python(RAY_WITH_A_GPU, tmp_path)
     assert len(list(tmp_path.glob("worker-*"))) == 2
 
 
 @pytest.mark.slow
-def test_local_jobs_keep_the_folder_after_their_command_is_killed(tmp_path):
+def test_local_jobs_keep_the_folder_in_use_after_their_command_is_killed(tmp_path):
     pytest.importorskip("submitit")
     grid = dict(steps=10_000_000, out=tmp_path)
     process = spawn("train-grid", *options(**grid, executor="slurm", slurm="cluster=local", checkpoint_every=0.2))
@@ -121,7 +123,7 @@ def test_local_jobs_keep_the_folder_after_their_command_is_killed(tmp_path):
         process.wait()
         assert "Running" in cli("status", tmp_path).output
         second = cli("train-grid", *options(**grid))
-        assert "still at work" in second.output
+        assert "still queued or running" in second.output
 
         os.kill(int(second.output.split("kill ")[-1]), signal.SIGTERM)
         wait_for(lambda: "Not running" in cli("status", tmp_path).output, 30)
@@ -134,15 +136,15 @@ def test_local_jobs_keep_the_folder_after_their_command_is_killed(tmp_path):
 @pytest.mark.slow
 def test_slurm_jobs_survive_a_pre_emption(tmp_path, single):
     pytest.importorskip("submitit")
-    how = dict(executor="slurm", slurm="cluster=local", workers=2, checkpoint_every=0.2, out=tmp_path)
-    process, cells = spawn("train-grid", *options(**LONG, **how)), tiny(**LONG).cells
+    executor_options = dict(executor="slurm", slurm="cluster=local", workers=2, checkpoint_every=0.2, out=tmp_path)
+    process, cells = spawn("train-grid", *options(**LONG, **executor_options)), tiny(**LONG).cells
 
-    def begun(cell):
+    def has_checkpoint(cell):
         return (tmp_path / "cells" / f"{cell.id}.safetensors").exists()
 
     try:
-        # Under way in both jobs, which hold the first two cells and the last two.
-        wait_for(lambda: all(any(begun(cell) for cell in share) for share in (cells[:2], cells[2:])))
+        # Wait until both jobs are training. One has the first two cells, and the other has the last two.
+        wait_for(lambda: all(any(has_checkpoint(cell) for cell in share) for share in (cells[:2], cells[2:])))
         os.kill(workers(process, "submitit.core._submit")[0].pid, signal.SIGUSR2)  # Slurm's warning of a pre-emption
         assert_finishes_like(process, tmp_path, single)
     finally:
@@ -153,7 +155,7 @@ def test_slurm_jobs_survive_a_pre_emption(tmp_path, single):
 
 
 @pytest.mark.posix
-def test_a_users_task_file_reaches_workers(tmp_path):
+def test_the_file_of_a_user_defined_task_reaches_the_workers(tmp_path):
     pytest.importorskip("submitit")
     grid = tiny(f"{ROOT}/docs/examples/my_cap.py:MyCap", examples=4, phi="30,60")
     sent = train(grid, tmp_path / "sent", executor="slurm", slurm={"cluster": "local"}, workers=1)
@@ -164,12 +166,12 @@ def test_a_users_task_file_reaches_workers(tmp_path):
 def test_a_worker_with_no_compiler_is_announced_once(tmp_path, monkeypatch):
     pytest.importorskip("submitit")
     monkeypatch.setenv("CXX", "no-such-compiler")
-    how = dict(backend="auto", executor="slurm", slurm="cluster=local", workers=1, out=tmp_path)
-    output = cli("train-grid", *options(phi="30,60", **how)).output
+    executor_options = dict(backend="auto", executor="slurm", slurm="cluster=local", workers=1, out=tmp_path)
+    output = cli("train-grid", *options(phi="30,60", **executor_options)).output
     assert output.count("A worker takes a slower path (reference fp32): no C++ compiler") == 1
 
 
-def test_apple_silicon_is_not_taken_for_a_card():
+def test_apple_silicon_is_not_counted_as_a_gpu():
     kinds = [("M1", 1), ("M3-Max", 1), ("M60", 2), ("H100", 8)]
     nodes = [{"Alive": True, "Resources": {"GPU": count, f"accelerator_type:{kind}": 1.0}} for kind, count in kinds]
     assert (ray_executor._count_gpus(nodes[:2]), ray_executor._count_gpus(nodes)) == (0, 10)

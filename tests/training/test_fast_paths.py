@@ -1,4 +1,4 @@
-"""A fast path runs only the settings that it declares, and every setting reaches every back end."""
+"""A fast path runs only the settings that it declares, and every setting reaches every backend."""
 
 import dataclasses
 import re
@@ -22,7 +22,7 @@ TABLES = {
     "triton": dict(model=fused_models.MODELS, task=triton_stack.TASKS, optimiser=triton_stack.OPTIMISERS),
 }
 # For each fast path, a setting that it implements and a value away from the default.
-FORGOTTEN = {
+NON_DEFAULT = {
     "transformer": dict(dropout=0.3),
     "mamba": dict(block="bare"),
     "lstm": dict(width=3),
@@ -62,7 +62,11 @@ def losses(backend, cell):
     ],
 )
 def test_a_setting_that_a_fast_path_does_not_declare_takes_the_general_path(backend, role, name, monkeypatch):
-    cell, (setting,), path = cell_of(**{role: name}, **FORGOTTEN[name]), FORGOTTEN[name], TABLES[backend][role][name]
+    cell, (setting,), path = (
+        cell_of(**{role: name}, **NON_DEFAULT[name]),
+        NON_DEFAULT[name],
+        TABLES[backend][role][name],
+    )
     monkeypatch.setattr(path, "code", Trap())
     with pytest.raises(pytest.fail.Exception):
         losses(backend, cell)
@@ -84,7 +88,7 @@ def test_cells_on_different_paths_never_share_a_stack():
 
 
 @pytest.mark.triton
-def test_triton_does_not_ask_for_a_cpp_body(monkeypatch):
+def test_the_triton_fast_path_does_not_depend_on_a_cpp_kernel(monkeypatch):
     monkeypatch.delitem(cpu_stack.MODELS, "transformer")
     assert BACKENDS["cpu"].why_no_fast_path(cell_of())
     assert not choose("triton", None, cell_of()).fallback
@@ -98,7 +102,7 @@ class SignDescent(Optimiser):
 
 
 @pytest.mark.parametrize("backend", ["cpu", TRITON])
-def test_a_new_optimiser_is_never_taken_for_adamw(backend, monkeypatch):
+def test_a_new_optimiser_is_never_run_as_adamw(backend, monkeypatch):
     monkeypatch.setattr("fasticl.optimisers.base.SignDescent", SignDescent, raising=False)
     monkeypatch.setitem(catalog.OPTIMISERS, "sign", "fasticl.optimisers.base:SignDescent")
     choices = dataclasses.replace(catalog.SETTINGS["optimiser"], choices=("adamw", "sign"))
@@ -116,11 +120,11 @@ def test_the_cpu_kernel_takes_the_step_that_an_optimisers_row_names(monkeypatch)
     assert torch.equal(losses("cpu", cell_of(optimiser="adamw")), expected)
 
 
-def test_a_count_that_a_fast_path_has_only_in_part_takes_the_general_path():
+def test_an_unsupported_value_of_an_integer_setting_takes_the_general_path():
     assert all("--mlp-ratio 0" in BACKENDS[backend].why_no_fast_path(cell_of(mlp_ratio=0)) for backend in FAST)
 
 
-# For every setting: a base in which it matters, and another value.
+# Each pair has base settings, and changed values for the settings that affect training under that base.
 CHANGES = [
     (dict(), dict(phi=20, n=2, dim=2, examples=3, noise_var=1, pole_only=True)),
     (dict(), dict(layers=2, width=4, heads=1, mlp_ratio=1, dropout=0.4, qkv_bias=False)),
@@ -149,11 +153,11 @@ CHANGES = [
     (dict(task="hcg", rows=0), dict(inputs=4, class_size=1, rows=3, test_sizes="1-3", id_pool=4, train_classes=1)),
     (dict(task="hcg", rows=0), dict(test_classes=1, sampling="opt-t", disparity=99, prefix=False, loss_on="index")),
 ]
-ONLY_IN_TESTS = {"ood_pool", "band_step", "test_dropout", "test_prompts", "evals", "snapshots"}
+EVALUATION_ONLY = {"ood_pool", "band_step", "test_dropout", "test_prompts", "evals", "snapshots"}
 
 
-def test_no_setting_is_left_out_of_the_changes():
-    assert {name for _, changes in CHANGES for name in changes} | ONLY_IN_TESTS == set(catalog.SETTINGS)
+def test_the_table_of_changes_covers_every_setting():
+    assert {name for _, changes in CHANGES for name in changes} | EVALUATION_ONLY == set(catalog.SETTINGS)
 
 
 @cache

@@ -1,3 +1,5 @@
+"""Training matches an independent PyTorch implementation, and dropout and schedules behave as defined."""
+
 import math
 import sys
 from dataclasses import replace
@@ -16,14 +18,14 @@ from tests.oracle import oracle_loss, oracle_with
 STEPS = 60
 
 
-def follow(cell, muon=False):
-    """The oracle's losses and last weights, trained by torch.optim on the cell's data from its initial weights."""
+def train_oracle(cell, muon=False):
+    """Train the oracle with torch.optim from the cell's data and initial weights. Return its losses and weights."""
     parameters = cell.model.parameters
     oracle = oracle_with(cell.settings, cell.layout, cell.model.views(cell.model.initial(cell["seed"])))
     hidden = [oracle.named(p.name) for p in parameters if p.hidden and muon]
-    rest = [oracle.named(p.name) for p in parameters if not (p.hidden and muon)]
+    others = [oracle.named(p.name) for p in parameters if not (p.hidden and muon)]
     optimisers = [
-        torch.optim.AdamW(rest, cell["lr"], (cell["beta1"], cell["beta2"]), cell["eps"], cell["weight_decay"])
+        torch.optim.AdamW(others, cell["lr"], (cell["beta1"], cell["beta2"]), cell["eps"], cell["weight_decay"])
     ]
     if muon:
         optimisers.append(
@@ -37,7 +39,7 @@ def follow(cell, muon=False):
         oracle.zero_grad()
         loss.backward()
         if cell["clip"]:
-            torch.nn.utils.clip_grad_norm_(hidden + rest, cell["clip"])
+            torch.nn.utils.clip_grad_norm_(hidden + others, cell["clip"])
         for optimiser in optimisers:
             optimiser.param_groups[0]["lr"] = cell["lr"] * min((step + 1) / 5, 1, (STEPS - step) / (STEPS / 2))
             optimiser.step()
@@ -45,10 +47,10 @@ def follow(cell, muon=False):
     return np.array(losses), {p.name: oracle.named(p.name).detach() for p in parameters}
 
 
-def assert_follows(grid, tmp_path, muon, loss_tolerance, weight_tolerance):
+def assert_matches_oracle(grid, tmp_path, muon, loss_tolerance, weight_tolerance):
     runs = [stored(train(grid, tmp_path / backend, backend)) for backend in ("cpu", "reference")]
     for cell in grid.cells:
-        losses, weights = follow(cell, muon)
+        losses, weights = train_oracle(cell, muon)
         start = cell.model.views(cell.model.initial(cell["seed"]))
         for run in runs:
             arrays = run[cell.id][1]
@@ -71,10 +73,10 @@ def assert_follows(grid, tmp_path, muon, loss_tolerance, weight_tolerance):
     ],
 )
 @pytest.mark.slow
-def test_every_model_of_a_stack_follows_an_ordinary_module_under_adamw(task, model, sweep, tmp_path):
+def test_every_model_of_a_stack_matches_an_ordinary_module_under_adamw(task, model, sweep, tmp_path):
     # The keys' bias has no true gradient. With the usual eps, AdamW would turn its rounding error into whole steps.
-    # The tolerances are fp32 rounding against fp64, grown over 60 steps; weights are held to how far they moved.
-    assert_follows(tiny(task, model, steps=STEPS, eps=1e-5, **sweep), tmp_path, False, 2e-4, 2e-3)
+    # The tolerances cover 60 steps of fp32 rounding against fp64. A weight's is relative to how far it moved.
+    assert_matches_oracle(tiny(task, model, steps=STEPS, eps=1e-5, **sweep), tmp_path, False, 2e-4, 2e-3)
 
 
 class FullPrecisionTorch:
@@ -82,19 +84,19 @@ class FullPrecisionTorch:
         return getattr(torch, "float64" if name == "bfloat16" else name)
 
 
-def test_muon_follows_torchs_muon(tmp_path, monkeypatch):
-    # Its Newton-Schulz steps in full precision, whichever way this version of torch rounds to bf16.
+def test_muon_matches_pytorchs_muon(tmp_path, monkeypatch):
+    # Run PyTorch's Newton-Schulz steps in full precision, whichever way this version of torch casts to bf16.
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
     monkeypatch.setattr(sys.modules["torch.optim._muon"], "torch", FullPrecisionTorch())
-    assert_follows(tiny(steps=STEPS, eps=1e-5, optimiser="muon", seeds=2), tmp_path, True, 1e-3, 1e-2)
+    assert_matches_oracle(tiny(steps=STEPS, eps=1e-5, optimiser="muon", seeds=2), tmp_path, True, 1e-3, 1e-2)
 
 
 @pytest.mark.parametrize("backend", ["cpu", TRITON])
-def test_attention_dropout_can_stay_on_in_tests_with_the_same_masks_on_every_back_end(backend):
+def test_attention_dropout_can_stay_on_in_evaluation_with_the_same_masks_on_every_backend(backend):
     def predictions(backend, **settings):
         (cell,) = tiny(dropout=0.3, layers=1, readout_std=1, **settings).cells
         stack = fresh_stack(replace(choose(backend, "fp32", cell), compiled=False), [cell])
-        inputs = cell.task.draw(Random(0, Stream.TEST, range(1), 1)).inputs.repeat(7, 1, 1)  # over a batch of 5
+        inputs = cell.task.draw(Random(0, Stream.TEST, range(1), 1)).inputs.repeat(7, 1, 1)  # more than a batch of 5
         return stack.predict(0, inputs.to(stack.engine.device)).cpu()
 
     dropped, plain = predictions("reference", test_dropout=True), predictions("reference")
@@ -104,7 +106,7 @@ def test_attention_dropout_can_stay_on_in_tests_with_the_same_masks_on_every_bac
     torch.testing.assert_close(predictions(backend), plain, rtol=1e-4, atol=1e-4)
 
 
-def test_dropout_draws_the_same_masks_on_both_back_ends(tmp_path):
+def test_dropout_draws_the_same_masks_on_the_cpu_and_reference_backends(tmp_path):
     def losses(backend, dropout):
         run = train(tiny(dropout=dropout, batch=19), tmp_path / f"{backend}{dropout}", backend)
         return next(iter(stored(run).values()))[1]["losses"]
@@ -122,6 +124,6 @@ def test_dropout_draws_the_same_masks_on_both_back_ends(tmp_path):
         ("inverse-sqrt", [0.1, 1, math.sqrt(10 / 76), math.sqrt(0.1)]),
     ],
 )
-def test_schedules(schedule, expected):
+def test_each_schedule_gives_the_expected_learning_rates(schedule, expected):
     (cell,) = tiny(steps=100, warmup=10, lr=1, schedule=schedule).cells
     assert learning_rates(cell.settings, range(100))[[0, 9, 75, 99]].tolist() == pytest.approx(expected)

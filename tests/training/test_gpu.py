@@ -1,4 +1,4 @@
-"""Whole runs on a real card: self-check, compiling, CUDA graph, tests and files."""
+"""Whole runs on a real GPU, including the self-check, compilation, CUDA graphs, evaluation and files."""
 
 import dataclasses
 
@@ -30,13 +30,13 @@ pytestmark = pytest.mark.gpu
         (f"{EXAMPLES}/my_cap.py:MyCap", f"{EXAMPLES}/my_models.py:Transformer", dict(layers=1, width=8), "fp32", 1e-3),
     ],
 )
-def test_training_on_the_card_matches_reference(task, model, settings, precision, tolerance, tmp_path, capsys):
+def test_training_on_the_gpu_matches_reference(task, model, settings, precision, tolerance, tmp_path, capsys):
     grid = tiny(task, model, seeds=3, **settings)
     ours, theirs = (
         fasticl.train(grid, tmp_path / "triton", backend="triton", precision=precision, draw=False),
         train(grid, tmp_path / "plain", "reference"),
     )
-    assert "Going on more slowly" not in (said := capsys.readouterr().err), said
+    assert "Continuing more slowly" not in (stderr := capsys.readouterr().err), stderr
     np.testing.assert_allclose(ours.table("loss")["loss"], theirs.table("loss")["loss"], rtol=tolerance)
     assert {record.backend for record, _ in stored(ours).values()} == {f"triton {precision}"}
     value = ours.data.schema.form.value  # an accuracy moves by one of its 16 prompts at a time
@@ -45,13 +45,13 @@ def test_training_on_the_card_matches_reference(task, model, settings, precision
     )
 
 
-def test_a_paper_step_never_waits_for_the_host():
+def test_a_paper_step_never_synchronises_with_the_host():
     (cell,) = fasticl.Grid(preset="paper", layers=1).cells
     stack = fresh_stack(choose("triton", None, cell), [cell, cell])
     stack.advance(0, 1)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        stack.step(stack.buffers)  # the step's own code: replaying its graph could never wait
+        stack.step(stack.buffers)  # run eagerly, since replaying a graph could never synchronise
         for _ in range(49):
             stack._take_step()
         with pytest.raises(RuntimeError, match="synchroniz"):
@@ -64,7 +64,7 @@ def test_a_paper_step_never_waits_for_the_host():
 
 
 @pytest.mark.parametrize(("task", "preset"), [("cap", "laptop"), ("cap", "paper"), ("hcg", "paper")])
-def test_a_step_and_a_test_build_nothing_that_the_self_check_has_not_run(task, preset, monkeypatch):
+def test_training_and_evaluation_build_no_kernel_that_the_self_check_has_not_run(task, preset, monkeypatch):
     import triton
 
     (cell,), logger, built = fasticl.Grid(task, preset=preset, layers=2, test_prompts=8).cells, Listener(), []
@@ -79,7 +79,7 @@ def test_a_step_and_a_test_build_nothing_that_the_self_check_has_not_run(task, p
     assert [kernel.name for kernel in built if kernel.module.startswith("fasticl")] == []
 
 
-def test_the_blocks_are_right_without_wgmma_too(monkeypatch):
+def test_the_block_kernels_are_correct_without_wgmma(monkeypatch):
     from fasticl_kernels.gpu import block_mlp, build
 
     if torch.cuda.get_device_capability()[0] != 9:
@@ -103,7 +103,7 @@ def test_the_blocks_are_right_without_wgmma_too(monkeypatch):
 
 
 class Solving(torch.nn.Module):
-    """`solve` waits for the card, to see whether it has failed."""
+    """A model that synchronises with the GPU, because `solve` checks on the host whether it has failed."""
 
     def __init__(self, features, outputs):
         super().__init__()
@@ -113,17 +113,17 @@ class Solving(torch.nn.Module):
         return self.out(x @ torch.linalg.solve(self.mix, torch.eye(len(self.mix))))
 
 
-def test_a_step_that_waits_for_the_card_trains_without_a_graph(tmp_path, monkeypatch, capsys):
+def test_a_step_that_synchronises_trains_without_a_cuda_graph(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("fasticl.inspection.user_model._MAX_GRAPH_OPS", 0)
     grid = tiny(model=Solving, seeds=2)
-    ours, theirs = fasticl.train(grid, tmp_path / "card", draw=False), train(grid, tmp_path / "cpu")
+    ours, theirs = fasticl.train(grid, tmp_path / "gpu", draw=False), train(grid, tmp_path / "cpu")
     assert "without a CUDA graph" in capsys.readouterr().err
     np.testing.assert_allclose(ours.results()["mse"], theirs.results()["mse"], rtol=1e-2)
     assert torch.rand(2, device="cuda").isfinite().all()
 
 
 @pytest.mark.parametrize("model", ["transformer", f"{EXAMPLES}/my_models.py:Transformer"])
-def test_the_memory_estimate_is_on_the_high_side_but_not_by_far(model):
+def test_the_memory_estimate_is_safe_and_within_a_factor_of_four(model):
     (cell,) = fasticl.Grid("garg", model=model, preset="paper", layers=2, width=256, heads=8).cells
     engine = dataclasses.replace(choose("triton", None, cell), compiled=False)
     torch.cuda.reset_peak_memory_stats()

@@ -1,3 +1,5 @@
+"""A cell's results do not depend on the other cells, the number of threads or the size of its stack."""
+
 import numpy as np
 import pytest
 import torch
@@ -29,7 +31,7 @@ def test_a_cell_is_the_same_alone_in_a_grid_and_on_one_thread_or_two(task, model
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
-def test_a_diverged_model_is_reported_and_the_rest_finish_unharmed(backend, tmp_path):
+def test_a_diverged_model_is_reported_and_does_not_affect_the_others(backend, tmp_path):
     run = train(tiny(lr="2e-3,1e12"), tmp_path / "both", backend, draw=True)
     healthy = train(tiny(lr=2e-3), tmp_path / "alone", backend)
 
@@ -40,13 +42,13 @@ def test_a_diverged_model_is_reported_and_the_rest_finish_unharmed(backend, tmp_
     assert "lr=1e+12" in str(run.status())
 
 
-def test_enormous_but_finite_logits_in_a_test_are_not_divergence(tmp_path, monkeypatch):
+def test_enormous_but_finite_logits_in_an_evaluation_are_not_divergence(tmp_path, monkeypatch):
     expected, predict = train(tiny("hcg", "gru"), tmp_path / "plain").results(), CpuStack.predict
     monkeypatch.setattr(CpuStack, "predict", lambda *arguments: predict(*arguments) * 2.0**70)
     assert train(tiny("hcg", "gru"), tmp_path / "enormous").results().equals(expected)
 
 
-def test_a_finite_blow_up_is_divergence_too(tmp_path):
+def test_a_loss_that_blows_up_but_stays_finite_is_divergence(tmp_path):
     run = train(tiny(lr=300, weight_decay=0, schedule="constant"), tmp_path)
     ((record, arrays),) = stored(run).values()
     assert np.isfinite(arrays["losses"]).all()
@@ -54,20 +56,20 @@ def test_a_finite_blow_up_is_divergence_too(tmp_path):
 
 
 @pytest.mark.slow
-def test_running_out_of_memory_halves_the_stack_and_one_step_serves_each_size(tmp_path, monkeypatch):
+def test_running_out_of_memory_halves_the_stack_and_builds_one_stack_for_each_size(tmp_path, monkeypatch):
     grid, sizes, advance, build = tiny(seeds=5), [], ReferenceStack.advance, local.make_stack
-    expected = train(grid, tmp_path / "roomy", "reference").results()
+    expected = train(grid, tmp_path / "whole", "reference").results()
 
-    def cramped(self, start, stop):
+    def advance_with_little_memory(self, start, stop):
         if self._size > 2 and start > 0:
             raise torch.OutOfMemoryError
         return advance(self, start, stop)
 
-    monkeypatch.setattr(ReferenceStack, "advance", cramped)
+    monkeypatch.setattr(ReferenceStack, "advance", advance_with_little_memory)
     monkeypatch.setattr(local, "make_stack", lambda engine, cell, size: sizes.append(size) or build(engine, cell, size))
-    run = train(grid, tmp_path / "cramped", "reference", checkpoint_every=0)
+    run = train(grid, tmp_path / "halved", "reference", checkpoint_every=0)
 
-    assert sizes == [5, 2]  # the last stack, of one cell, needs no third
+    assert sizes == [5, 2]  # the last cell reuses the stack of two
     np.testing.assert_allclose(run.results()["mse"], expected["mse"], rtol=1e-4)
 
 

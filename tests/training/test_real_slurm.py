@@ -1,4 +1,4 @@
-"""Runs under a real Slurm, which has no accounting and so no sacct."""
+"""Training on a real Slurm cluster. The cluster has no accounting, so sacct is unavailable."""
 
 import signal
 import subprocess
@@ -26,13 +26,13 @@ def slurm():
 
 @pytest.fixture
 def submit(slurm, tmp_path, monkeypatch):
-    """Starts train-grid. Commands that run in this process find the cluster too."""
+    """Yield a function that starts train-grid on the cluster. Commands run in this process find the cluster too."""
     monkeypatch.setenv("SLURM_CONF", slurm.env["SLURM_CONF"])
     started = []
 
     def start(*words, env=None, **settings):
-        how = options(executor="slurm", checkpoint_every=0.1, out=tmp_path, **settings)
-        started.append(spawn("train-grid", *how, *words, env=slurm.env | (env or {}), stdin=subprocess.DEVNULL))
+        arguments = options(executor="slurm", checkpoint_every=0.1, out=tmp_path, **settings)
+        started.append(spawn("train-grid", *arguments, *words, env=slurm.env | (env or {}), stdin=subprocess.DEVNULL))
         return started[-1]
 
     yield start
@@ -54,33 +54,33 @@ def finish(process, code):
     return output
 
 
-def test_a_requeued_a_suspended_and_a_cancelled_job_end_in_a_single_processs_results(
+def test_requeued_suspended_and_cancelled_jobs_give_the_results_of_a_single_process(
     slurm, submit, tmp_path, tmp_path_factory
 ):
     single, cells = train(tiny(**GRID), tmp_path_factory.mktemp("single")), tiny(**GRID).cells
-    # As from inside an allocation. With these, the jobs' srun would fail.
+    # Submit as if from inside an allocation. The jobs' srun would fail if it inherited these variables.
     process = submit(**GRID, workers=3, env=dict(SLURM_CPU_BIND="nonsense", SLURM_NTASKS="7", SLURM_JOB_ID="999"))
     array = wait_for(slurm.queue, 60).popitem()[0].split("_")[0]
     actions = {0: ("scontrol", "requeue"), 1: ("scontrol", "suspend"), 2: ("scancel",)}
 
-    def act_on_those_under_way():
+    def interrupt_started_jobs():
         assert process.poll() is None, process.communicate()[0]
         for index in [index for index in actions if step(tmp_path, cells[index])]:
             slurm.run(*actions.pop(index), f"{array}_{index}")
         return not actions
 
-    wait_for(act_on_those_under_way)
+    wait_for(interrupt_started_jobs)
     family = {member.pid for member in slurm.processes()}
     listening = {c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN" and c.pid in family}
     assert listening == {"127.0.0.1"}
     wait_for(lambda: slurm.queue() == {f"{array}_0": "PENDING", f"{array}_1": "SUSPENDED"}, 60)
     assert f"{array}_1 suspended; " in cli("status", tmp_path).output.replace(".\n", "; ")
-    slurm.run("scontrol", "update", f"JobId={array}_0", "StartTime=now")  # or Slurm keeps it for two minutes
+    slurm.run("scontrol", "update", f"JobId={array}_0", "StartTime=now")  # or else Slurm delays it by two minutes
     slurm.run("scontrol", "resume", f"{array}_1")
 
     output = finish(process, 1)
     assert f"Slurm job {array}_2 ended early (cancelled)" in output
-    assert "1 cell unfinished. The same command carries on" in output
+    assert "1 cell unfinished. Run the same command to resume" in output
 
     assert "1 cell, 1 of them from checkpoints" in finish(submit("--slurm", "detach=on", **GRID, workers=3), 0)
     wait_for(lambda: not slurm.queue())
@@ -91,21 +91,21 @@ def test_a_requeued_a_suspended_and_a_cancelled_job_end_in_a_single_processs_res
 
 
 @pytest.mark.parametrize("name", ["SIGHUP", "SIGINT"])
-def test_a_closed_terminal_leaves_the_jobs_and_the_folder_in_use_and_ctrl_c_cancels(name, slurm, submit, tmp_path):
+def test_closing_the_terminal_leaves_the_jobs_running_and_ctrl_c_cancels_them(name, slurm, submit, tmp_path):
     process = submit(steps=10_000_000)
     wait_for(lambda: step(tmp_path, tiny(steps=10_000_000).cells[0]))
     process.send_signal(signal.Signals[name])
     process.wait(60)
 
     if name == "SIGINT":
-        assert "the same command carries on" in finish(process, 130)
+        assert "run the same command to resume" in finish(process, 130)
         assert not slurm.queue()
         assert "Not running" in cli("status", tmp_path).output
     else:
         assert list(slurm.queue().values()) == ["RUNNING"]
         assert "Running" in cli("status", tmp_path).output
         second = cli("train-grid", *options(steps=10_000_000, out=tmp_path))
-        assert "still at work" in second.output
+        assert "still queued or running" in second.output
         slurm.run(*second.output.split("stop them with: ")[1].split())
         wait_for(lambda: "Not running" in cli("status", tmp_path).output, 60)
 

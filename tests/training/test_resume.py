@@ -1,3 +1,5 @@
+"""An interrupted, extended or damaged run resumes, and gives the same results as an uninterrupted one."""
+
 import json
 import shutil
 import signal
@@ -22,20 +24,20 @@ LONG = dict(phi="40,80,120", steps=60_000, evals=3)
 
 
 @pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
-    return train(tiny(**LONG), tmp_path_factory.mktemp("unbroken"))
+def uninterrupted(tmp_path_factory):
+    return train(tiny(**LONG), tmp_path_factory.mktemp("uninterrupted"))
 
 
-def assert_carries_on(folder, unbroken):
+def assert_resumes(folder, uninterrupted):
     result = cli("train-grid", *options(**LONG, out=folder))
     assert result.exit_code == 0
     assert "from checkpoints" in result.output
-    assert_same_cells(fasticl.Run(folder), unbroken)
-    assert (folder / "results.csv").read_bytes() == (unbroken.path / "results.csv").read_bytes()
+    assert_same_cells(fasticl.Run(folder), uninterrupted)
+    assert (folder / "results.csv").read_bytes() == (uninterrupted.path / "results.csv").read_bytes()
     assert not list(folder.rglob("*.partial"))
 
 
-def test_after_kill_9_the_same_command_ends_with_the_same_numbers(tmp_path, unbroken):
+def test_after_kill_9_the_same_command_ends_with_the_same_numbers(tmp_path, uninterrupted):
     process = spawn("train-grid", *options(**LONG, out=tmp_path, checkpoint_every=0, workers=1))
     wait_for(lambda: any(1000 < step < 40_000 for step in checkpoints(tmp_path)))
     psutil.Process(process.pid).suspend()
@@ -48,12 +50,12 @@ def test_after_kill_9_the_same_command_ends_with_the_same_numbers(tmp_path, unbr
     process.kill()
     process.communicate()
     assert "Not running" in cli("status", tmp_path).output
-    assert_carries_on(tmp_path, unbroken)
+    assert_resumes(tmp_path, uninterrupted)
 
 
 @pytest.mark.posix
 @pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
-def test_ctrl_c_writes_checkpoints_and_leaves_no_traceback(number, tmp_path, unbroken):
+def test_ctrl_c_writes_checkpoints_and_leaves_no_traceback(number, tmp_path, uninterrupted):
     process = spawn("train-grid", *options(**LONG, out=tmp_path, workers=1))
     wait_for(lambda: list(tmp_path.glob("cells/*.safetensors")))
     time.sleep(0.05)  # into the second cell
@@ -61,14 +63,14 @@ def test_ctrl_c_writes_checkpoints_and_leaves_no_traceback(number, tmp_path, unb
     output = process.communicate()[0]
 
     assert process.returncode == 130
-    assert "the same command carries on" in output
+    assert "run the same command to resume" in output
     assert "Traceback" not in output
     assert "\r" not in output  # plain lines in a pipe
-    assert_carries_on(tmp_path, unbroken)
+    assert_resumes(tmp_path, uninterrupted)
 
 
 @pytest.mark.slow
-def test_a_full_disk_is_named_and_loses_nothing(tmp_path, unbroken):
+def test_a_full_disk_is_reported_and_loses_nothing(tmp_path, uninterrupted):
     process = spawn("train-grid", *options(**LONG, out=tmp_path, checkpoint_every=0))
     wait_for(lambda: checkpoints(tmp_path))
     psutil.Process(process.pid).rlimit(psutil.RLIMIT_FSIZE, (2000, 2000))  # from now on every checkpoint is cut short
@@ -78,12 +80,12 @@ def test_a_full_disk_is_named_and_loses_nothing(tmp_path, unbroken):
     assert "Free some space" in output
     assert "Traceback" not in output
     assert not fasticl.Run(tmp_path).status().damaged
-    assert_carries_on(tmp_path, unbroken)
+    assert_resumes(tmp_path, uninterrupted)
 
 
 @pytest.mark.slow
-def test_a_stack_whose_files_stand_at_different_steps_catches_up(tmp_path):
-    grid, orders = tiny(seeds=3, steps=40, evals=10), WorkerConfig(Folder(tmp_path / "broken"))
+def test_a_stack_resumes_from_checkpoints_at_different_steps(tmp_path):
+    grid, config = tiny(seeds=3, steps=40, evals=10), WorkerConfig(Folder(tmp_path / "interrupted"))
 
     class StopAt(Callback):
         def reached(self, cell, step, finished):
@@ -91,12 +93,12 @@ def test_a_stack_whose_files_stand_at_different_steps_catches_up(tmp_path):
                 self.stop.set()
 
     for cell in grid.cells[:2]:
-        train_stack(make_stack(Engine("reference"), cell, 1), [cell], orders, StopAt())
-    steps = {files.step for files in orders.folder.survey(cell.id for cell in grid.cells[:2])}
+        train_stack(make_stack(Engine("reference"), cell, 1), [cell], config, StopAt())
+    steps = {files.step for files in config.folder.survey(cell.id for cell in grid.cells[:2])}
     assert len(steps) == 2
     assert max(steps) < 40
 
-    resumed, whole = (train(grid, tmp_path / name, "reference").results() for name in ("broken", "whole"))
+    resumed, whole = (train(grid, tmp_path / name, "reference").results() for name in ("interrupted", "whole"))
     assert resumed["mse"].tolist() == pytest.approx(whole["mse"].tolist(), rel=1e-4)
 
 
@@ -106,7 +108,7 @@ def test_a_save_that_outlasts_the_interval_leaves_a_whole_interval_to_train(tmp_
     stack = make_stack(Engine("cpu"), cell, 1)
     advance = stack.advance
 
-    def a_second_a_step(start, stop):
+    def advance_one_step_per_second(start, stop):
         clock[0] += 1
         return advance(start, start + 1)
 
@@ -114,7 +116,7 @@ def test_a_save_that_outlasts_the_interval_leaves_a_whole_interval_to_train(tmp_
         clock[0] += 100
         saves.append(job)
 
-    monkeypatch.setattr(stack, "advance", a_second_a_step)
+    monkeypatch.setattr(stack, "advance", advance_one_step_per_second)
     monkeypatch.setattr("fasticl.training.loop.time", SimpleNamespace(monotonic=lambda: clock[0]))
     train_stack(stack, [cell], WorkerConfig(Folder(tmp_path), checkpoint_seconds=10), Callback(), slow_write)
     assert [job.args[1].step for job in saves if job.func is write_cell] == [10, 20, 30, 40]
@@ -151,7 +153,7 @@ def test_conflicting_settings_are_refused_and_change_nothing(change, cause, tmp_
     assert (tmp_path / "run.json").read_bytes() == before
 
 
-def test_a_run_carries_on_though_its_preset_changes(tmp_path, monkeypatch):
+def test_a_run_resumes_after_its_preset_has_changed(tmp_path, monkeypatch):
     train(tiny(), tmp_path)
     monkeypatch.setitem(presets._LAYERS["laptop"][None, None], "eps", 1e-3)
     assert len(stored(train(tiny(), tmp_path))) == 1
@@ -203,13 +205,13 @@ def test_a_closed_terminal_writes_a_checkpoint(tmp_path):
 
 
 @pytest.mark.parametrize("evals", [1, 2])
-def test_ctrl_c_ends_a_test_at_once_and_loses_no_step(evals, tmp_path, monkeypatch):
+def test_ctrl_c_ends_an_evaluation_at_once_and_loses_no_step(evals, tmp_path, monkeypatch):
     from fasticl.backends.cpu.cpu_stack import CpuStack
 
-    grid = tiny("hcg", evals=evals, test_prompts=2100)  # too many for its tests to go through the model together
+    grid = tiny("hcg", evals=evals, test_prompts=2100)  # too many prompts for one forward pass
     with monkeypatch.context() as patch:
         left = stop_after(patch, CpuStack, "_predict", 1)
         with pytest.raises(KeyboardInterrupt):
-            train(grid, tmp_path / "broken")
-    assert (left, checkpoints(tmp_path / "broken")) == ([0], [30 // evals])
-    assert_same_cells(train(grid, tmp_path / "broken"), train(grid, tmp_path / "whole"))
+            train(grid, tmp_path / "interrupted")
+    assert (left, checkpoints(tmp_path / "interrupted")) == ([0], [30 // evals])
+    assert_same_cells(train(grid, tmp_path / "interrupted"), train(grid, tmp_path / "whole"))

@@ -27,8 +27,8 @@ from fasticl_kernels.gpu import blocks as gpu_blocks
 from fasticl_kernels.gpu import build, tuning
 from fasticl_kernels.gpu.launch import record
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py covers this on a card")
-ON_A_CARD = Engine("triton", "cuda", "bf16", True)
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py covers this on a GPU")
+GPU_ENGINE = Engine("triton", "cuda", "bf16", True)
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +58,9 @@ def slow(*values):
     ids=str,
 )
 @pytest.mark.parametrize("precision", ["bf16", pytest.param("fp32", marks=pytest.mark.slow)])
-def test_it_launches_the_very_builds_that_a_step_and_a_test_do(task, preset, settings, precision, monkeypatch):
+def test_the_self_check_covers_the_kernel_variants_of_training_and_evaluation(
+    task, preset, settings, precision, monkeypatch
+):
     (cell,) = fasticl.Grid(task, preset=preset, **settings).cells
     engine = Engine("triton", "cpu", precision, compiled=True)
     monkeypatch.setattr(TritonStack.source, "_words", staticmethod(lambda *counters: random_words(*counters).zero_()))
@@ -73,8 +75,8 @@ def test_it_launches_the_very_builds_that_a_step_and_a_test_do(task, preset, set
         stack.step(stack.buffers)
         chunk = Chunk(stack.source, 0, 16, 7, torch.device("cpu"))
         chunk.random().uniform(5)
-        for test in list(cell.task.plan_conditions(0).values())[-2:]:
-            inputs = draw_together([cell] * 2, [test] * 2, chunk, stack.samplers).inputs
+        for condition in list(cell.task.plan_conditions(0).values())[-2:]:
+            inputs = draw_together([cell] * 2, [condition] * 2, chunk, stack.samplers).inputs
             stack.predict_each([0, 2], torch.zeros_like(inputs))
 
     ran, covered = ({launch.variant for launch in launches} for launches in (real, in_the_check))
@@ -83,8 +85,8 @@ def test_it_launches_the_very_builds_that_a_step_and_a_test_do(task, preset, set
     assert all("backward" in name or "weights" in name or name == "sum_parts" for name, *_ in covered - ran)
 
 
-@pytest.mark.parametrize("name", [name for name in OPS if name != "orthogonalise"])  # which no run calls
-def test_at_any_sizes_an_ops_case_has_the_builds_of_its_call(name):
+@pytest.mark.parametrize("name", [name for name in OPS if name != "orthogonalise"])  # no run calls that op
+def test_a_check_case_launches_the_same_variants_as_its_call_at_any_size(name):
     def builds(name, shape, dtype):
         with record_calls() as calls, record() as launches:
             checks.results(name, OPS[name][0], example(name, shape, dtype, "meta"))
@@ -102,7 +104,7 @@ def test_at_any_sizes_an_ops_case_has_the_builds_of_its_call(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("qkv_bias", [True, False])
-def test_a_zero_gradient_of_any_one_parameter_of_a_block_fails_it_in_16_bits(qkv_bias, monkeypatch):
+def test_a_zero_gradient_of_any_block_parameter_fails_the_self_check_in_16_bits(qkv_bias, monkeypatch):
     (cell,) = tiny(layers=1, qkv_bias=qkv_bias).cells
     calls = TritonStack.calls(Engine("triton", precision="bf16"), cell, trains=True)
     (case,) = [case._replace(dtype=torch.float16) for case in cases_like(calls, 1) if case.name == "flat_blocks"]
@@ -127,22 +129,22 @@ def test_a_zero_gradient_of_any_one_parameter_of_a_block_fails_it_in_16_bits(qkv
 
 @pytest.mark.slow
 @pytest.mark.parametrize("settings", [dict(width=40, heads=1), dict(model="mamba")], ids=str)
-def test_so_does_one_of_any_other_op(settings, monkeypatch):
+def test_a_zero_gradient_of_any_input_of_a_non_block_op_fails_the_self_check(settings, monkeypatch):
     engine, (cell,) = Engine("triton"), tiny(layers=1, **settings).cells
     calls = TritonStack.calls(engine, cell, trains=True)
     check_calls(calls, engine, Logger())
     leaves = [
-        (call, place)
+        (call, position)
         for call in {call.name: call for call in calls}.values()
-        for place, value in enumerate(call.arguments)
+        for position, value in enumerate(call.arguments)
         if getattr(value, "requires_grad", False) and call.name != "dropout"
     ]
     assert len(leaves) >= 11
-    for call, place in leaves:
+    for call, position in leaves:
         op, definition = OPS[call.name]
 
-        def faulty(*arguments, op=op, place=place):
-            arguments[place].register_hook(torch.zeros_like)
+        def faulty(*arguments, op=op, position=position):
+            arguments[position].register_hook(torch.zeros_like)
             return op(*arguments)
 
         self_check._passed.clear()
@@ -152,8 +154,8 @@ def test_so_does_one_of_any_other_op(settings, monkeypatch):
 
 
 @pytest.fixture
-def card(monkeypatch):
-    """An H100 whose checks are only listed, and fail as `card.is_wrong` says."""
+def gpu(monkeypatch):
+    """A mocked H100. Kernel checks are recorded instead of run, and fail where `gpu.is_wrong(name)` is true."""
     calls = TritonStack.calls(Engine("triton", precision="bf16", compiled=True), tiny(dropout=0.1).cells[0], True)
     pretend_gpu(monkeypatch, (9, 0))
     monkeypatch.setenv("DISABLE_MMA_V3", "0")
@@ -174,31 +176,31 @@ def card(monkeypatch):
     return state
 
 
-def test_it_follows_tuning_and_building_and_is_repeated_only_for_other_tiles(card):
+def test_the_self_check_runs_after_tuning_and_building_and_repeats_only_for_new_tiles(gpu):
     for _ in range(2):
-        assert verify_engine(ON_A_CARD, tiny().cells, card) == ON_A_CARD
-    assert card.events[:2] == ["tune", "build"] and card.events[-1] == "tune"
-    assert card.events.count("flat_blocks") == 2  # with dropout, and without it as in a test
+        assert verify_engine(GPU_ENGINE, tiny().cells, gpu) == GPU_ENGINE
+    assert gpu.events[:2] == ["tune", "build"] and gpu.events[-1] == "tune"
+    assert gpu.events.count("flat_blocks") == 2  # with dropout, and without it as in an evaluation
     tuning.tuned["a choice"] = {}
-    verify_engine(ON_A_CARD, tiny().cells, card)
-    assert (card.events.count("flat_blocks"), card.said) == (4, [])
+    verify_engine(GPU_ENGINE, tiny().cells, gpu)
+    assert (gpu.events.count("flat_blocks"), gpu.said) == (4, [])
 
 
-def test_on_hopper_a_wrong_kernel_is_built_again_without_wgmma(card):
-    card.is_wrong = lambda name: name == "flat_blocks" and os.environ["DISABLE_MMA_V3"] != "1"
-    assert verify_engine(ON_A_CARD, tiny().cells, card) == ON_A_CARD
-    (said,) = card.said
-    assert "without Hopper's wgmma" in said and "flat_blocks kernel is wrong" in said
-    assert card.events.count("build") == card.events.count("cap_batch") == 2
+def test_on_hopper_a_wrong_kernel_is_built_again_without_wgmma(gpu):
+    gpu.is_wrong = lambda name: name == "flat_blocks" and os.environ["DISABLE_MMA_V3"] != "1"
+    assert verify_engine(GPU_ENGINE, tiny().cells, gpu) == GPU_ENGINE
+    (message,) = gpu.said
+    assert "without Hopper's wgmma" in message and "flat_blocks kernel is wrong" in message
+    assert gpu.events.count("build") == gpu.events.count("cap_batch") == 2
 
 
 @pytest.mark.parametrize(("wrong", "compiled"), [("flat_blocks", True), ("dropout", False)])
-def test_if_that_does_not_help_reference_trains_and_says_why(card, wrong, compiled):
-    card.is_wrong = wrong.__eq__
-    engine = verify_engine(ON_A_CARD, tiny().cells, card)
+def test_a_kernel_that_stays_wrong_falls_back_to_reference_and_says_why(gpu, wrong, compiled):
+    gpu.is_wrong = wrong.__eq__
+    engine = verify_engine(GPU_ENGINE, tiny().cells, gpu)
     assert (engine.backend, engine.device, engine.precision, engine.compiled) == ("reference", "cuda", "fp32", compiled)
     assert engine.fallback and f"{wrong} kernel is wrong on this GPU (error 0.5, over 0.03)" in engine.why
-    assert card.said[-1] == f"Using {engine.path}: {engine.why}."
+    assert gpu.said[-1] == f"Using {engine.path}: {engine.why}."
 
 
 def test_a_wrong_kernel_fails_doctor(monkeypatch):

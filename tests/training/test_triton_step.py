@@ -19,7 +19,7 @@ from tests.helpers import ROOT, options, pretend_gpu, spawn, tiny, train
 
 pytestmark = [
     pytest.mark.triton,
-    pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py covers this on a card"),
+    pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py covers this on a GPU"),
 ]
 SHORT = dict(steps=4, batch=2, test_prompts=2, warmup=0)
 TOLERANCE = 1e-4  # relative; fp32 sums in another order
@@ -31,7 +31,7 @@ def test_the_command_trains_under_the_interpreter_and_matches_reference(tmp_path
     process = spawn(
         "train-grid", *options(**settings, backend="triton", out=tmp_path / "triton"), env={"TRITON_INTERPRET": "1"}
     )
-    assert "back end triton" in process.communicate()[0]
+    assert "backend triton" in process.communicate()[0]
     assert process.returncode == 0
     ours, theirs = fasticl.Run(tmp_path / "triton"), train(tiny(**settings), tmp_path / "reference", "reference")
     np.testing.assert_allclose(ours.results()["mse"], theirs.results()["mse"], rtol=TOLERANCE)
@@ -40,16 +40,16 @@ def test_the_command_trains_under_the_interpreter_and_matches_reference(tmp_path
 
 def stepped(engine, grid, steps=3):
     cells = grid.cells
-    stack = make_stack(engine, cells[0], len(cells) + 1)  # one short, as a grid's last stack may be
+    stack = make_stack(engine, cells[0], len(cells) + 1)  # one slot is empty, as it may be in a last stack
     stack.load(cells, [initial_state(cell.model, cell["seed"]) for cell in cells])
     assert (stack._take_step is not None) == engine.compiled
     return stack.advance(0, steps), stack.state(len(cells) - 1).exp_avg
 
 
 def assert_steps_match(engine, grid):
-    (losses, mean), (expected_losses, expected_mean) = stepped(engine, grid), stepped(Engine("reference"), grid)
+    (losses, exp_avg), (expected_losses, expected_exp_avg) = stepped(engine, grid), stepped(Engine("reference"), grid)
     torch.testing.assert_close(losses, expected_losses, rtol=TOLERANCE, atol=0)
-    assert (mean - expected_mean).norm() <= TOLERANCE * expected_mean.norm()
+    assert (exp_avg - expected_exp_avg).norm() <= TOLERANCE * expected_exp_avg.norm()
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_every_task_and_model_steps_as_on_reference(task, model, settings):
 
 
 @pytest.mark.parametrize("sizes", [dict(width=8, heads=2), dict(width=40, heads=1)], ids=["whole", "layer-by-layer"])
-def test_a_transformer_of_two_layers_drops_at_the_sites_that_reference_does(sizes):
+def test_a_two_layer_transformer_applies_dropout_at_the_same_sites_as_reference(sizes):
     grid = tiny(layers=2, dropout=0.2, qkv_bias=False, **SHORT | sizes | dict(batch=1))
     torch.testing.assert_close(
         *(stepped(Engine(backend), grid, steps=1) for backend in ("triton", "reference")), rtol=TOLERANCE, atol=1e-7
@@ -80,7 +80,7 @@ def test_a_transformer_of_two_layers_drops_at_the_sites_that_reference_does(size
 @pytest.mark.slow
 @pytest.mark.parametrize(("backend", "optimiser"), [("triton", "muon"), ("triton", "adamw"), ("reference", "muon")])
 def test_the_compiled_step_is_one_graph_and_gives_the_same_numbers(backend, optimiser):
-    """Inductor compiles it with fullgraph=True, which refuses any break."""
+    """Inductor compiles it with fullgraph=True, which raises an error on any graph break."""
     assert_steps_match(Engine(backend, compiled=True), tiny(layers=1, optimiser=optimiser, seeds=2, **SHORT))
 
 
@@ -88,7 +88,7 @@ def test_the_compiled_step_is_one_graph_and_gives_the_same_numbers(backend, opti
 @pytest.mark.parametrize(
     ("task", "model"), [("cap", "transformer"), ("hcg", "transformer"), ("hcg", "mamba"), ("garg", "transformer")]
 )
-def test_the_paper_step_traces_whole_with_no_host_sync(task, model, monkeypatch):
+def test_the_paper_step_traces_as_one_graph_with_no_host_sync(task, model, monkeypatch):
     (cell,) = fasticl.Grid(task, model=model, preset="paper", layers=2).cells
     monkeypatch.setattr(TritonStack, "source", fasticl.Random)  # Garg's prompts are too large to interpret
     stack = TritonStack(Engine("triton", precision="bf16"), cell, 2)
@@ -128,7 +128,7 @@ def test_auto_picks_triton_in_bf16_and_the_paper_preset_on_a_gpu(monkeypatch):
     assert choose("auto", "fp32").precision == "fp32"
 
 
-def test_an_old_card_gets_compiled_reference_and_the_reason(monkeypatch):
+def test_an_old_gpu_gets_compiled_reference_and_the_reason(monkeypatch):
     pretend_gpu(monkeypatch, (7, 5))
     engine = choose("auto", None, tiny().cells[0])
     assert (engine.backend, engine.device, engine.compiled, engine.fallback) == ("reference", "cuda", True, True)
@@ -173,7 +173,7 @@ def test_whole_blocks_are_calculated_to_be_faster_than_layer_by_layer():
     assert 1400e6 / 3.35e12 * 1000 < whole < 0.9 * by_layer  # no faster than its bytes allow
 
 
-def test_tuning_times_the_very_tiles_that_a_step_uses():
+def test_tuning_times_the_same_tiles_that_a_step_uses():
     from fasticl_kernels.gpu import tuning
 
     (cell,) = fasticl.Grid("cap", preset="paper", layers=2, phi=90, n=4).cells

@@ -1,4 +1,4 @@
-"""A stack's models are tested at once, and their files are written while the next stack trains."""
+"""A stack's models are evaluated together, and their files are written while the next stack trains."""
 
 import dataclasses
 import threading
@@ -15,7 +15,7 @@ from fasticl.backends.choose import by_shape, fresh_stack
 from fasticl.backends.plain import PlainStack
 from fasticl.backends.reference import ReferenceStack
 from fasticl.backends.stack import Engine
-from fasticl.errors import RunFolderError
+from fasticl.errors import RunFolderError, UserCodeError
 from fasticl.stacking.extra_state import ExtraState
 from fasticl.tasks.prompts import Layout
 from fasticl.tasks.training_set import TRAINED_ON, draw_against_constant
@@ -25,11 +25,11 @@ from fasticl.training.evaluation import evaluate_stack
 from tests.helpers import ROOT, stored, tiny, train
 
 MY_CAP = f"{ROOT}/docs/examples/my_cap.py:MyCap"
-OWN_MODEL = f"{ROOT}/docs/examples/my_models.py:Transformer"
+USER_MODEL = f"{ROOT}/docs/examples/my_models.py:Transformer"
 LOSSES = np.ones(30, np.float32)
 
 
-class Ops(TorchDispatchMode):
+class OpCounter(TorchDispatchMode):
     count = 0
 
     def __torch_dispatch__(self, op, types, arguments=(), named=None):
@@ -37,7 +37,7 @@ class Ops(TorchDispatchMode):
         return op(*arguments, **(named or {}))
 
 
-def last_tests(stack):
+def final_evaluations(stack):
     outcomes = dict(evaluate_stack(stack, dict.fromkeys(range(len(stack.cells)), LOSSES), 30, ""))
     return [outcomes[index].test for index in range(len(stack.cells))]
 
@@ -50,26 +50,26 @@ def last_tests(stack):
         ("triton", "hcg", dict(model="mamba"), dict(seeds=2), dict(seeds=3, disparity="1,2,3", lr="0.1,0.2")),
         ("reference", "markov", dict(length=6), dict(seeds=3), dict(seeds=6, lr="0.1,0.2")),
         ("reference", "garg", {}, dict(seeds=3), dict(seeds=9)),
-        ("reference", MY_CAP, dict(model=OWN_MODEL, examples=4), dict(seeds=3), dict(seeds=9)),
+        ("reference", MY_CAP, dict(model=USER_MODEL, examples=4), dict(seeds=3), dict(seeds=9)),
     ],
 )
 @pytest.mark.triton
-def test_the_ops_of_a_test_do_not_grow_with_the_models(backend, task, settings, few, many):
+def test_the_op_count_of_an_evaluation_does_not_grow_with_the_stack(backend, task, settings, few, many):
     from fasticl_kernels.gpu.launch import record
 
     def ops(sweep):
         stack = fresh_stack(Engine(backend), tiny(task, layers=1, **settings, **sweep).cells)
         with record(dry=True), np.errstate(all="ignore"):
-            last_tests(stack)  # a task makes its tables once
-            with Ops() as seen:
-                last_tests(stack)
+            final_evaluations(stack)  # a task makes its tables once
+            with OpCounter() as seen:
+                final_evaluations(stack)
         return seen.count
 
     assert 0 < ops(many) <= ops(few)
 
 
 class Looping(fasticl.Task):
-    """Its code cannot run under vmap."""
+    """A task whose `sample` cannot run under vmap."""
 
     def sample(self, rng):
         x = rng.normal(3, 2) + rng.seed % 7
@@ -77,7 +77,7 @@ class Looping(fasticl.Task):
 
 
 class Sorting(fasticl.Task):
-    """Its metric cannot."""
+    """A task whose metric cannot run under vmap."""
 
     def sample(self, rng):
         x = rng.normal(3, 2)
@@ -105,14 +105,17 @@ class Sorting(fasticl.Task):
     ids=str,
 )
 def test_each_model_gets_the_results_that_it_gets_alone_in_a_plain_loop(backend, task, settings, monkeypatch):
-    monkeypatch.setattr(Layout, "test_chunk", 4)  # so that a test has a second chunk
-    drops = "dropout" in settings  # whose masks follow a prompt's place, and a plain loop joins no tests
+    monkeypatch.setattr(Layout, "test_chunk", 4)  # so that an evaluation has a second chunk
+    # A dropout mask depends on a prompt's index in its batch, and a plain loop does not batch conditions together.
+    has_dropout = "dropout" in settings
     for cells in by_shape(tiny(task, layers=1, seeds=3, test_prompts=6, batch=1, **settings).cells):
         stack = fresh_stack(Engine(backend), cells)
-        for index, found in list(enumerate(last_tests(stack)))[:: 1 + len(cells) // 8]:
+        for index, found in list(enumerate(final_evaluations(stack)))[:: 1 + len(cells) // 8]:
             cell = cells[index]
             alone = (
-                fresh_stack(Engine("reference"), [cell]) if drops else PlainStack.from_stack(stack, index, ExtraState())
+                fresh_stack(Engine("reference"), [cell])
+                if has_dropout
+                else PlainStack.from_stack(stack, index, ExtraState())
             )
             tables, scores = cell.task.evaluate(alone.predictor(0, 6), cell.layout)
             early, late = cell.task.early_and_late(alone.predictor(0, 16))
@@ -121,18 +124,18 @@ def test_each_model_gets_the_results_that_it_gets_alone_in_a_plain_loop(backend,
             )
             assert our_form == their_form
             assert ours == [x if isinstance(x, str) else pytest.approx(x, 1e-3, 1e-6, nan_ok=True) for x in theirs]
-            trial = cell.task.draw_convergence_batch(alone.predictor(0, 16).whole())
+            batch = cell.task.draw_convergence_batch(alone.predictor(0, 16).whole())
             if cell.train_prompts:
-                trial = draw_against_constant(
+                batch = draw_against_constant(
                     cell.task, TRAINED_ON, alone.predictor(0, min(16, cell.train_prompts)).whole()
                 )
             elif cell.pairing.task.code:
                 chunk = dataclasses.replace(alone.predictor(0, 16).whole(), first=1)
-                trial = draw_against_constant(cell.task, cell["steps"] - 1, chunk)
-            measured = trial.measure(alone.predict(0, trial.inputs))
-            own = PromptLosses(*(measured[name].numpy() for name in PromptLosses._fields))
+                batch = draw_against_constant(cell.task, cell["steps"] - 1, chunk)
+            measured = batch.measure(alone.predict(0, batch.inputs))
+            prompt_losses = PromptLosses(*(measured[name].numpy() for name in PromptLosses._fields))
             early, late = (part.numpy()[: 16 * cell.task.learns_in_context] for part in (early, late))
-            assert found["marks"] == own.convergence_flags(LOSSES, early, late)
+            assert found["marks"] == prompt_losses.convergence_flags(LOSSES, early, late)
 
 
 class WrongForOneSeed(fasticl.Task):
@@ -141,14 +144,14 @@ class WrongForOneSeed(fasticl.Task):
         return fasticl.Prompts(x, x[..., 0] / (rng.training | (rng.seed != 2)))
 
 
-def test_a_fault_in_one_seeds_prompts_is_named_though_they_are_drawn_together():
-    with pytest.raises(fasticl.FasticlError, match="targets that hold NaN or infinity"):
-        last_tests(fresh_stack(Engine("reference"), tiny(WrongForOneSeed, seeds=4).cells))
+def test_invalid_prompts_of_one_seed_are_reported_when_a_stack_is_sampled_together():
+    with pytest.raises(UserCodeError, match="targets that hold NaN or infinity"):
+        final_evaluations(fresh_stack(Engine("reference"), tiny(WrongForOneSeed, seeds=4).cells))
 
 
-def test_one_model_whose_outputs_are_not_finite_leaves_the_others_tests_alone():
-    stack = fresh_stack(Engine("reference"), tiny(model=OWN_MODEL, layers=1, seeds=3).cells)
-    healthy = last_tests(stack)
+def test_non_finite_outputs_of_one_model_do_not_affect_the_evaluation_of_the_others():
+    stack = fresh_stack(Engine("reference"), tiny(model=USER_MODEL, layers=1, seeds=3).cells)
+    healthy = final_evaluations(stack)
     stack.buffers.state.params[1] = torch.nan
     outcomes = dict(evaluate_stack(stack, dict.fromkeys(range(3), LOSSES), 30, ""))
     assert [outcomes[index].all_finite for index in range(3)] == [True, False, True]
