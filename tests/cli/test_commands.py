@@ -1,3 +1,5 @@
+"""The command line's output, help and exit codes, and its errors for bad input."""
+
 import os
 import shlex
 import subprocess
@@ -7,6 +9,7 @@ import pandas as pd
 import pytest
 
 import fasticl
+from fasticl.errors import SettingsError
 from fasticl.settings import catalog
 from tests.helpers import ROOT, cli, options, spawn, tiny, train
 from tests.made_up import made_up
@@ -16,7 +19,7 @@ from tests.made_up import made_up
 def test_train_grid_writes_the_tables_and_figures_and_shows_the_diagram(tmp_path):
     result = cli("train-grid --num-tasks 4:8", *options(phi="30:90:30", lr="1e-3,2e-3", out=tmp_path))
     assert result.exit_code == 0
-    for text in ("Preset laptop", "W in-weights", "Fewer than six seeds give boundary.csv no intervals"):
+    for text in ("Preset laptop", "W in-weights", "boundary.csv has no intervals, because they need six seeds"):
         assert text in result.output
     results = pd.read_csv(tmp_path / "results.csv")
     assert list(results) == ["phi", "n", "seed", "lr", "delta", "mse", "mse_se"]
@@ -31,7 +34,7 @@ def test_train_grid_writes_the_tables_and_figures_and_shows_the_diagram(tmp_path
     assert "0 still to train" in cli("train-grid --dry-run", *words, "--out", tmp_path).output
 
 
-def test_hcg_results_have_their_own_columns(tmp_path):
+def test_hcg_results_have_task_specific_columns_and_no_phase_rule(tmp_path):
     words = (
         "--task hcg --model lstm,gru --width 5 --layers 2 --inputs 3 --class-size 2 --rows 3 --id-pool 5 --ood-pool 3"
     )
@@ -63,7 +66,7 @@ def test_plot_redraws_under_another_threshold_without_torch(tmp_path):
 @pytest.mark.parametrize(
     "words", ["--help", "train-grid --help", "eval -h", "reproduce --list", "train-grid --phi 200"]
 )
-def test_help_and_plain_mistakes_need_no_torch(words):
+def test_help_and_simple_errors_do_not_import_torch(words):
     code = "import sys; sys.modules['torch'] = sys.modules['pandas'] = None; from fasticl_cli.main import main; main()"
     done = subprocess.run([sys.executable, "-c", code, *words.split()], capture_output=True, text=True)
     assert "Traceback" not in done.stderr
@@ -71,7 +74,7 @@ def test_help_and_plain_mistakes_need_no_torch(words):
 
 
 @pytest.mark.slow
-def test_it_trains_without_triton_or_any_extra(tmp_path):
+def test_training_needs_neither_triton_nor_any_optional_package(tmp_path):
     blocked = ["triton", "mamba_ssm", "causal_conv1d", "ray", "submitit", "tensorboard"]
     code = f"import sys; sys.modules.update(dict.fromkeys({blocked})); from fasticl_cli.main import main; main()"
     done = subprocess.run(
@@ -97,21 +100,21 @@ def test_it_trains_without_triton_or_any_extra(tmp_path):
         ("--lr inf", "finite"),
         ("--lr 1e999", "finite"),
         ("--n 0", "at least 1"),
-        ("--n 2.5", "whole number"),
+        ("--n 2.5", "give an integer"),
         ("--n 4:1e300", "at most"),
         ("--seeds 0", "at least 1"),
         ("--seeds 2 --seed 3", "Give one of the two"),
         ("--width 20 --heads 8", "Set heads to one of: 1, 2, 4, 5, 10, 20"),
         ("--phi 1:180:0.18 --n 1:1000:1 --seeds 1000", "995,000,000 cells"),
         ("--width 8192 --layers 256", "GB are free"),
-        ("--task mqar --vocab 1048576 --pairs 1024 --length 8192", "the most is 134,217,728"),
+        ("--task mqar --vocab 1048576 --pairs 1024 --length 8192", "the limit is 134,217,728"),
         ("--stpes 10", "Did you mean 'steps'?"),
         ("--task hgc", "Did you mean 'hcg'?"),
         ("--task missing.py:Mine", "Write the path and class as file.py:Name"),
         ("--model lstm --heads 2", "--heads is not a setting"),
         ("--schedule linera", "Did you mean 'linear'?"),
         ("--snapshots 10,99999999", "training ends at"),
-        ("--precision bf16 --backend cpu", "needs the triton back end"),
+        ("--precision bf16 --backend cpu", "needs the triton backend"),
         ("--checkpoint-every 600", "at most 60"),
         ("--workers 0", "at least 1"),
         ("--refine", "coarse angles"),
@@ -139,17 +142,17 @@ def test_an_unusable_folder_is_refused(out, message, tmp_path):
 
 
 @pytest.mark.parametrize("command", ["plot", "status", "eval", "report"])
-def test_a_folder_that_is_no_run_is_named(command, tmp_path):
+def test_a_folder_that_is_not_a_run_folder_is_refused(command, tmp_path):
     assert "is not a run folder" in cli(command, tmp_path).output
 
 
-def test_without_a_compiler_auto_says_so_in_one_line_and_uses_reference(tmp_path, monkeypatch):
+def test_without_a_compiler_auto_falls_back_to_reference_and_says_so_once(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     result = cli("train-grid", *options(backend="auto", out=tmp_path))
     assert result.exit_code == 0
     (line,) = [line for line in result.output.splitlines() if "C++" in line]
-    assert "reference back end: no C++ compiler" in line
+    assert "reference backend: no C++ compiler" in line
     assert "--backend cpu cannot run" in cli("train-grid", *options(out=tmp_path)).output
 
 
@@ -163,17 +166,17 @@ def test_a_dry_run_lists_the_cells_and_their_cost_and_writes_nothing(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_terminal_gets_a_bar_with_the_time_left(tmp_path):
+def test_a_terminal_shows_a_progress_bar_with_the_time_left(tmp_path):
     termios = pytest.importorskip("termios")
-    ours, theirs = os.openpty()
-    termios.tcsetwinsize(theirs, (24, 100))
+    reader, terminal = os.openpty()
+    termios.tcsetwinsize(terminal, (24, 100))
     command = [sys.executable, "-m", "fasticl_cli", "train-grid", *options(steps=100_000, out=tmp_path)]
-    process = subprocess.Popen(command, stdout=theirs, stderr=theirs, env=os.environ | {"NO_COLOR": ""})
-    os.close(theirs)
+    process = subprocess.Popen(command, stdout=terminal, stderr=terminal, env=os.environ | {"NO_COLOR": ""})
+    os.close(terminal)
     shown = b""
     with pytest.raises(OSError):  # the other end has closed
         while True:
-            shown += os.read(ours, 1 << 16)
+            shown += os.read(reader, 1 << 16)
     assert process.wait() == 0
     assert b"% |" in shown
     assert b" s left" in shown
@@ -193,7 +196,7 @@ def test_sample_prints_every_task(task):
     assert ({"hcg": "P P P P x"} | dict.fromkeys(["mqar", "bursty", "markov"], " -> ")).get(task, " y = ") in output
 
 
-def test_export_names_what_is_missing_and_then_writes_the_cell(small_run, tmp_path):
+def test_export_writes_a_cell_only_when_the_options_select_exactly_one(small_run, tmp_path):
     file = tmp_path / "cell.safetensors"
     assert "giving n and seed" in cli("export", small_run.path, file, "--phi", 90).output
     assert "Choose phi from: 30, 90, 180" in cli("export", small_run.path, file, "--phi", 91).output
@@ -210,7 +213,7 @@ def test_doctor_checks_the_cpu_kernels():
     assert "ok    mamba" in output
 
 
-def test_a_compiler_that_fails_on_a_model_is_named(tmp_path, monkeypatch):
+def test_a_compiler_error_is_reported_with_its_fix(tmp_path, monkeypatch):
     from fasticl_kernels.cpu.model import Shape
 
     monkeypatch.setattr(Shape, "source", lambda self: "#error too old")
@@ -221,13 +224,13 @@ def test_a_compiler_that_fails_on_a_model_is_named(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("clip", [0, 1])
-def test_a_divergence_advises_clipping_only_if_there_is_none(clip, tmp_path):
+def test_a_divergence_suggests_clipping_only_if_clipping_is_off(clip, tmp_path):
     output = cli("train-grid", *options(lr=1e6, clip=clip, out=tmp_path)).output
     assert "diverged" in output
     assert ("--clip 1" in output) == (not clip)
 
 
-def test_the_help_opens_with_a_few_options():
+def test_the_help_lists_the_main_options_first():
     first = cli("train-grid --help").output.split("Options:")[1].split("\n\n")[0]
     assert [word for word in first.split() if word.startswith("--")] == [
         "--config",
@@ -241,28 +244,28 @@ def test_the_help_opens_with_a_few_options():
     ]
 
 
-def test_a_dry_run_counts_testing_and_never_takes_a_huge_step(monkeypatch):
+def test_a_dry_run_counts_evaluation_time_and_never_runs_a_huge_batch(monkeypatch):
     from fasticl.backends.cpu.cpu_stack import CpuStack
 
     batches, prepare = set(), CpuStack._prepare
     monkeypatch.setattr(CpuStack, "_prepare", lambda self, block: (batches.add(self.batch), prepare(self, block)))
-    usual, tested, large = (
+    usual, many_prompts, large_batch = (
         fasticl.estimate(tiny(**more)) for more in ({}, dict(test_prompts=2**20), dict(batch=2**20))
     )
     assert max(batches) <= 256
-    assert min(tested.seconds, large.seconds) > 100 * usual.seconds
+    assert min(many_prompts.seconds, large_batch.seconds) > 100 * usual.seconds
     assert cli("train-grid --dry-run --workers 1", *options()).exit_code == 0
 
 
-def test_train_takes_one_grid_and_names_an_option_with_no_effect(tmp_path):
-    with pytest.raises(fasticl.FasticlError, match=r"one fasticl.Grid, not a list"):
+def test_train_refuses_a_list_of_grids_and_warns_of_an_option_with_no_effect(tmp_path):
+    with pytest.raises(SettingsError, match=r"one fasticl.Grid, not a list"):
         fasticl.train([tiny(), tiny()], tmp_path)
     assert (
         "--resolution has no effect without --refine" in cli("train-grid", *options(resolution=2, out=tmp_path)).output
     )
 
 
-def test_with_a_task_or_a_model_help_has_only_their_settings():
+def test_help_for_a_task_or_a_model_lists_only_their_settings():
     every, markov = cli("train-grid --help").output, cli("train-grid --help --task markov --model=gru").output
     for option, is_kept in {
         "states": True,
@@ -273,6 +276,6 @@ def test_with_a_task_or_a_model_help_has_only_their_settings():
         "state": False,
     }.items():
         assert f"  --{option} " in every and (f"  --{option} " in markov) == is_kept
-    own = cli("sample --task", f"{ROOT}/docs/examples/markov.py:Markov", "-h").output
-    assert "--sharpness X  [default: 2]" in own and "--pairs" not in own
+    custom = cli("sample --task", f"{ROOT}/docs/examples/markov.py:Markov", "-h").output
+    assert "--sharpness X  [default: 2]" in custom and "--pairs" not in custom
     assert "Did you mean 'markov'" in cli("train-grid --task markof --help").output

@@ -1,4 +1,4 @@
-"""Any order of commands leaves the tables that the same cells give when each is trained alone and they are merged."""
+"""After any sequence of commands, a folder's tables match those of the same cells trained singly and then merged."""
 
 import math
 import re
@@ -25,15 +25,15 @@ from fasticl.store.folder import Folder
 from fasticl.training.progress import Progress
 from tests.helpers import RAMP_OPTIONS, cli, copy_project, edit, ramp, stop_after, train
 
-SLOPES, RATES, STEPS = ["1", "2", "4"], ["0.001", "0.03"], 6
-STACKED_SEEDS = (10, 11, 12)  # which train on `reference`, whose last bits follow the size of its stack
-NAMES = ["eval", "nearest", "nearest-eval", "results", "x-eval-"]  # of evaluations
+SLOPES, LEARNING_RATES, STEPS = ["1", "2", "4"], ["0.001", "0.03"], 6
+STACKED_SEEDS = (10, 11, 12)  # these train on `reference`, whose rounding depends on the size of the stack
+EVALUATION_NAMES = ["eval", "nearest", "nearest-eval", "results", "x-eval-"]
 FIXED = dict(evals=2, warmup=0)
 HYBRID = dict(blocks="attention+gru", heads=1, mlp_ratio=0, layers=2)
-# What a command may answer, where the cells that the folder has make it meaningless.
+# The errors that a command may give when it does not apply to the cells that the folder holds.
 REFUSALS = re.compile(
-    "Choose another --out|do not vary in that|No cell|That is all|nothing to restore|No row of|other code for Ramp"
-    "|softmax attention"
+    "Choose another --out|not an axis of these cells|No cell|That would remove all|nothing to restore|No row of"
+    "|other code for Ramp|softmax attention"
 )
 NOT_SETTINGS = [
     "seed",
@@ -52,7 +52,7 @@ ACTIONS = {}
 
 
 def action(**arguments):
-    """Marks one thing that a user does, with a strategy for each of its arguments."""
+    """Registers a method as a user's action, with a Hypothesis strategy for each of its arguments."""
 
     def register(method):
         ACTIONS[method.__name__] = st.fixed_dictionaries(arguments)
@@ -75,8 +75,8 @@ def scratch():
 
 
 @cache
-def alone(steep, model, slope, lr, seed, steps, steps_before, optimiser, train_prompts):
-    """The folder of one cell, trained by itself with this version of the tests."""
+def trained_alone(steep, model, slope, lr, seed, steps, steps_before, optimiser, train_prompts):
+    """Returns the folder of one cell that is trained by itself. `steep` is a constant of its evaluation code."""
     home = copy_project(Path(tempfile.mkdtemp(dir=scratch())) / "project")
     edit(home / "levels.py", "STEEP = 2.0", f"STEEP = {steep}")
     settings = dict(slope=slope, lr=lr, seed=seed, steps=steps_before or steps, width=5, **FIXED)
@@ -119,7 +119,7 @@ class Commands(RuleBasedStateMachine):
         self.side_folders += 1
         return self.home / f"side-{self.side_folders}"
 
-    @initialize(slope=some(SLOPES), lr=some(RATES))
+    @initialize(slope=some(SLOPES), lr=some(LEARNING_RATES))
     def start(self, slope, lr):
         assert self.train_grid(slope=slope, lr=lr).exit_code == 0
 
@@ -131,7 +131,7 @@ class Commands(RuleBasedStateMachine):
         self.untried.remove(name)
         getattr(self, name)(**data.draw(ACTIONS[name]))
 
-    @action(slope=some(SLOPES), lr=some(RATES), seed=some("01"))
+    @action(slope=some(SLOPES), lr=some(LEARNING_RATES), seed=some("01"))
     def train_or_widen(self, slope, lr, seed):
         self.train_grid(slope=slope, lr=lr, seed=seed)
 
@@ -147,7 +147,7 @@ class Commands(RuleBasedStateMachine):
         slope=st.sampled_from(SLOPES), variant=st.sampled_from(["", "fast = { lr = 0.03 }", "short = { steps = 4 }"])
     )
     def edit_the_recipe_and_reproduce(self, slope, variant):
-        """Its figure and its claim read an evaluation that has no name, as a user's may."""
+        """The recipe's figure and claim read an unnamed evaluation, and the user may have an unnamed one too."""
         where = 'where = { test = "train", slope = 1, lr = 0.001, steps = 6 }'
         (recipe := self.home / "recipe.toml").write_text(
             f'task = "ramp.py:Ramp"\nslope = 1\nlr = 0.001\nsteps = {STEPS}\n[[eval]]\nset = {{ slope = {slope} }}\n'
@@ -159,9 +159,9 @@ class Commands(RuleBasedStateMachine):
         result = self.command("reproduce", recipe, *RAMP_OPTIONS, "--evals=2", "--warmup=0", "--out", self.folder)
         if result.exit_code == 0:
             self.recipe_slope = slope
-            alone_there = fasticl.Run(alone(self.steep, "gru", 1, 0.001, 0, STEPS, 0, "adamw", math.inf))
-            loss = alone_there.evaluate(set={"slope": slope}, name="check").query("test == 'train'")["loss"].item()
-            alone_there.remove_evaluation("check")
+            single_cell = fasticl.Run(trained_alone(self.steep, "gru", 1, 0.001, 0, STEPS, 0, "adamw", math.inf))
+            loss = single_cell.evaluate(set={"slope": slope}, name="check").query("test == 'train'")["loss"].item()
+            single_cell.remove_evaluation("check")
             assert f"Ours:      {loss:.3g} (1 seed" in result.output
 
     @action(rank=st.integers(0, 99))
@@ -173,13 +173,13 @@ class Commands(RuleBasedStateMachine):
             assert fasticl.Run(self.folder).status().done == len(cell_ids) - 1
             self.command("plot", self.folder)
 
-    @action(name=st.sampled_from(NAMES))
+    @action(name=st.sampled_from(EVALUATION_NAMES))
     def remove_an_evaluation(self, name):
         if name in self.evals:
             self.command("eval", self.folder, "--remove", f"--name={name}")
             del self.evals[name]
 
-    @action(lr=some(RATES))
+    @action(lr=some(LEARNING_RATES))
     def refine(self, lr):
         self.train_grid("--refine", "--along=slope", "--criterion=train=3", "--resolution=0.8", slope="1,4", lr=lr)
 
@@ -194,7 +194,7 @@ class Commands(RuleBasedStateMachine):
         self.command(words, self.folder)
 
     @action(steps=st.sampled_from([4, STEPS]), seed=some("01"), model=st.sampled_from(["gru", "Normed"]))
-    def go_on_from_another_folder(self, steps, seed, model):
+    def warm_start_from_another_folder(self, steps, seed, model):
         source, further = self.side_folder(), self.side_folder()
         self.train_grid(out=source, steps=steps, seed=seed, model=model)
         assert cli("train-grid --from", source, f"--steps={STEPS}", "--out", further).exit_code == 0
@@ -217,22 +217,22 @@ class Commands(RuleBasedStateMachine):
         self.train_grid("--optimiser=sgd", f"--train-prompts={size}", out=other, slope=slope)
         self.merge(other)
 
-    @action(seed=some("01"), question=st.sampled_from([dict(probe="heads"), dict(ablate="each")]))
-    def merge_a_hybrid_and_look_inside(self, seed, question):
+    @action(seed=some("01"), eval_options=st.sampled_from([dict(probe="heads"), dict(ablate="each")]))
+    def merge_a_hybrid_and_look_inside(self, seed, eval_options):
         other = self.side_folder()
         words = [f"--{name.replace('_', '-')}={value}" for name, value in HYBRID.items()]
         assert self.train_grid(*words, out=other, seed=seed, model="hybrid").exit_code == 0
         self.merge(other)
-        ((option, value),) = question.items()
+        ((option, value),) = eval_options.items()
         if self.command("eval", self.folder, f"--{option}={value}", "--step=all", "--name=inside").exit_code == 0:
-            self.evals["inside"] = question | {"step": "all"}
+            self.evals["inside"] = eval_options | {"step": "all"}
 
     def merge(self, other):
         result = cli("merge", self.folder, other)
         assert (result.exit_code == 0) == (self.stored_steep() == self.steep), result.output
 
-    @action(name=st.sampled_from(NAMES), slopes=some(SLOPES))
-    def ask(self, name, slopes):
+    @action(name=st.sampled_from(EVALUATION_NAMES), slopes=some(SLOPES))
+    def evaluate(self, name, slopes):
         if self.command("eval", self.folder, f"--set=slope={slopes}", f"--name={name}").exit_code == 0:
             self.evals[name] = {"set": {"slope": slopes}}
 
@@ -246,37 +246,37 @@ class Commands(RuleBasedStateMachine):
 
     @action(slope=some(SLOPES), seed=some("012"), calls=st.integers(1, 4))
     def interrupt(self, slope, seed, calls):
-        test_cell, left = reevaluate._test_cell, iter(range(calls))
+        reevaluate_cell, left = reevaluate._reevaluate_cell, iter(range(calls))
 
         def until_ctrl_c(*arguments):
             if next(left, None) is None:
                 raise KeyboardInterrupt
-            test_cell(*arguments)
+            reevaluate_cell(*arguments)
 
         with pytest.MonkeyPatch.context() as patch:
             stop_after(patch, Progress, "reached", calls)
-            patch.setattr(reevaluate, "_test_cell", until_ctrl_c)
+            patch.setattr(reevaluate, "_reevaluate_cell", until_ctrl_c)
             self.train_grid(slope=slope, lr="0.001,0.03", seed=seed)
 
     @action(calls=st.integers(1, 9))
-    def interrupt_a_stack_and_carry_on(self, calls):
-        """Its models are tested together, and their files are written in the background."""
+    def interrupt_a_stack_and_resume(self, calls):
+        """A stack's models are evaluated together, and their files are written in the background."""
         seeds = ",".join(map(str, STACKED_SEEDS))
-        self.has_used_a_stack = True  # which also evaluates any other cell whose tests have changed
+        self.has_used_a_stack = True  # `reference` also re-evaluates any cell whose evaluation code has changed
         with pytest.MonkeyPatch.context() as patch:
             stop_after(patch, ReferenceStack, "predict_each" if calls % 2 else "advance", calls // 2)
             self.train_grid("--backend=reference", seed=seeds)
         self.train_grid("--backend=reference", seed=seeds)
 
     @action(then_train=st.booleans())
-    def edit_the_tests(self, then_train):
+    def edit_the_evaluation_code(self, then_train):
         edit(self.home / "levels.py", f"STEEP = {self.steep}", f"STEEP = {5 - self.steep}")
         self.steep = 5 - self.steep
         if then_train:
             self.train_grid(lr="0.001,0.03")
 
     @action()
-    def edit_the_training_and_undo_it(self):
+    def edit_the_training_code_and_undo_it(self):
         edit(self.home / "levels.py", "GAIN = 1.0", "GAIN = 3.0")
         assert "other code" in self.train_grid().output
         edit(self.home / "levels.py", "GAIN = 3.0", "GAIN = 1.0")
@@ -290,12 +290,12 @@ class Commands(RuleBasedStateMachine):
         return float((copy / "levels.py").read_text().split("STEEP = ")[1])
 
     def from_scratch(self, cells):
-        """A cell that is not done is listed there, and has no file."""
+        """Builds the expected folder from cells trained alone. An unfinished cell is listed but has no file."""
         folder = Folder(Path(tempfile.mkdtemp(dir=self.root)) / "run")
         for cell in cells.itertuples():
             before = int(cell.origin.removeprefix("steps=")) if cell.origin != "scratch" else 0
             training = cell.steps, before, cell.optimiser, cell.train_prompts
-            source = alone(self.stored_steep(), cell.model, cell.slope, cell.lr, cell.seed, *training)
+            source = trained_alone(self.stored_steep(), cell.model, cell.slope, cell.lr, cell.seed, *training)
             if folder.is_run():
                 merge(folder, Folder(source))
             else:
@@ -305,20 +305,20 @@ class Commands(RuleBasedStateMachine):
         folder.write_view(Folder(self.folder).view())
         folder.change(msgspec.structs.replace(folder.manifest(), variants=Folder(self.folder).manifest().variants))
         done = cells.query("status == 'done'")
-        for name, question in self.every_eval().items() if len(done) else ():
+        for name, eval_options in self.every_eval().items() if len(done) else ():
             if name != "inside" or "hybrid" in set(done["model"]):
-                fasticl.Run(folder.path).evaluate(name=name, **question)
+                fasticl.Run(folder.path).evaluate(name=name, **eval_options)
         publish(folder, draw=False)
         return folder.path
 
     def every_eval(self):
-        """The user's, and the recipe's under whichever name was free."""
-        own = [name for name, answers in Folder(self.folder).evaluations().items() if answers.recipe]
-        assert len(own) == (self.recipe_slope is not None) and not set(own) & set(self.evals)
-        return self.evals | {name: {"set": {"slope": self.recipe_slope}} for name in own}
+        """Returns the options of the user's evaluations and of the recipe's, which takes whichever name was free."""
+        of_recipe = [name for name, stored in Folder(self.folder).evaluations().items() if stored.recipe]
+        assert len(of_recipe) == (self.recipe_slope is not None) and not set(of_recipe) & set(self.evals)
+        return self.evals | {name: {"set": {"slope": self.recipe_slope}} for name in of_recipe}
 
     def expected(self, cells):
-        """Many commands change nothing that it is made from."""
+        """Returns the expected folder. It is cached, because many commands change nothing that it depends on."""
         key = repr((cells.to_csv(), self.stored_steep(), Folder(self.folder).view(), self.every_eval()))
         if key not in self.rebuilt:
             self.rebuilt[key] = self.from_scratch(cells)
@@ -343,23 +343,23 @@ class Commands(RuleBasedStateMachine):
         written = {path.name: pd.read_csv(path) for path in self.folder.glob("*.csv")}
         cells, results = written.pop("cells.csv"), fasticl.Run(self.folder).data
         all_done, expected = (cells["status"] == "done").all(), self.expected(cells)
-        closeness = dict(rtol=1e-3, atol=1e-5) if self.has_used_a_stack else dict(check_exact=True)
+        tolerance = dict(rtol=1e-3, atol=1e-5) if self.has_used_a_stack else dict(check_exact=True)
 
         for name, frame in written.items():
             keys = results.table(name.removesuffix(".csv")).keys
             assert not frame.assign(all=0).duplicated(["all", *keys]).any(), name
             if len(frame) or (expected / name).exists():
-                pd.testing.assert_frame_equal(frame, pd.read_csv(expected / name), obj=name, **closeness)
+                pd.testing.assert_frame_equal(frame, pd.read_csv(expected / name), obj=name, **tolerance)
         withheld = {path.name for path in expected.glob("*.csv")} - {*written, "cells.csv"}
         assert all(name.startswith("eval") for name in withheld) and not (withheld and all_done), withheld
 
         identity = [column for column in cells if column not in NOT_SETTINGS]
         assert not cells.duplicated([*identity, "seed"]).any()
         losses = written["results.csv"].query("test == 'train'")
-        places = [column for column in identity if cells[column].nunique() > 1]
-        assert len(written["phases.csv"]) == len(losses.assign(all=0).drop_duplicates(["all", *places]))
+        varying = [column for column in identity if cells[column].nunique() > 1]
+        assert len(written["phases.csv"]) == len(losses.assign(all=0).drop_duplicates(["all", *varying]))
         for row in written["phases.csv"].to_dict("records"):
-            seeds = losses[(losses[places] == [row[column] for column in places]).all(axis=1)]
+            seeds = losses[(losses[varying] == [row[column] for column in varying]).all(axis=1)]
             assert seeds["seed"].is_unique and len(seeds) == row["seeds"]
             assert math.isclose(seeds["loss"].mean(), row["train"], rel_tol=1e-8)
 
@@ -370,7 +370,7 @@ class Commands(RuleBasedStateMachine):
 )
 def test_any_order_of_commands_leaves_the_right_tables(first_seed, examples, rounds, tmp_path_factory, no_figures):
     Commands.root = tmp_path_factory.mktemp("commands")
-    how = settings(
+    hypothesis_settings = settings(
         max_examples=examples,
         stateful_step_count=rounds * len(ACTIONS),
         deadline=None,
@@ -379,4 +379,4 @@ def test_any_order_of_commands_leaves_the_right_tables(first_seed, examples, rou
         suppress_health_check=list(HealthCheck),
     )
     with warnings.catch_warnings(action="ignore"):
-        run_state_machine_as_test(seed(first_seed)(Commands), settings=how)
+        run_state_machine_as_test(seed(first_seed)(Commands), settings=hypothesis_settings)

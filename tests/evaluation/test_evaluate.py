@@ -1,3 +1,5 @@
+"""`fasticl eval` evaluates stored models in new conditions, and compares them with baselines."""
+
 import shutil
 
 import numpy as np
@@ -15,14 +17,14 @@ def run(small_run, tmp_path):
     return fasticl.Run(shutil.copytree(small_run.path, tmp_path / "copy"))
 
 
-def test_the_default_questions_repeat_the_stored_results_without_training(run):
+def test_the_default_conditions_reproduce_the_stored_results_without_training(run):
     before = {path: path.read_bytes() for path in (run.path / "cells").iterdir()}
     table = run.evaluate(baselines=False)
     pd.testing.assert_frame_equal(table[list(run.results())], run.results(), rtol=1e-12)
     assert before == {path: path.read_bytes() for path in (run.path / "cells").iterdir()}
 
 
-def test_baselines_are_on_the_same_prompts_and_each_cell_has_a_nearest(run):
+def test_baselines_use_the_same_prompts_and_each_cell_has_a_nearest_baseline(run):
     table = run.evaluate(tasks="pool", context="0,3", prompts=256)
     first, last = table.query("context == 0"), table.query("context == 3")
     assert last[["mse_least_squares", "mse_bayes", "mse_in_cap_bound"]].max().max() < 1e-8  # three examples fix w
@@ -35,7 +37,7 @@ def test_baselines_are_on_the_same_prompts_and_each_cell_has_a_nearest(run):
     assert (run.path / "eval.png").exists()
 
 
-def test_radius_noise_and_zeroed_inputs(run):
+def test_radius_noise_and_zeroed_inputs_reach_the_test_prompts(run):
     table = run.evaluate(
         delta=80, radius="1,2", noise_var="0,1", pole_only="off,on", context="0,3", prompts=32, name="more"
     )
@@ -57,7 +59,7 @@ def test_dmmse_is_exact_at_the_ends_of_an_arc_and_not_between(tmp_path):
     assert (table["mse_dmmse"] > 1e-6).tolist() == [False, True, False]
 
 
-def test_tests_during_training_get_their_own_table(tmp_path):
+def test_evaluations_during_training_get_their_own_table(tmp_path):
     run = train(tiny(evals=3), tmp_path, draw=True)
     curves = run.table("training")
     assert sorted(set(curves["step"])) == [10, 20, 30]
@@ -76,7 +78,7 @@ def test_tests_during_training_get_their_own_table(tmp_path):
         ("--prompts 1", "--prompts 1: it must be at least 2"),
     ],
 )
-def test_bad_questions_are_refused(words, message, small_run):
+def test_invalid_evaluation_options_are_refused(words, message, small_run):
     result = cli(f"eval {words}", small_run.path)
     assert result.exit_code == 1
     assert message in result.output
@@ -92,17 +94,17 @@ def test_longer_prompts_need_a_model_without_learned_positions(small_run, tmp_pa
 
 
 @pytest.mark.parametrize("task", ["cap-classify", "hcg", "markov"])
-def test_a_test_in_chunks_gives_the_same_results(task, tmp_path, monkeypatch, no_figures):
+def test_evaluating_in_chunks_gives_the_same_results(task, tmp_path, monkeypatch, no_figures):
     grid = tiny(task, "gru", layers=1, steps=2, test_prompts=11)
     whole = train(grid, tmp_path / "whole", "reference")
-    asked = whole.evaluate(backend="reference")
+    expected = whole.evaluate(backend="reference")
     monkeypatch.setattr(Layout, "test_chunk", 4)
     parts = train(grid, tmp_path / "parts", "reference")
     pd.testing.assert_frame_equal(parts.results(), whole.results(), rtol=1e-5)
-    pd.testing.assert_frame_equal(parts.evaluate(backend="reference"), asked, rtol=1e-5)
+    pd.testing.assert_frame_equal(parts.evaluate(backend="reference"), expected, rtol=1e-5)
 
 
-def test_missing_cells_and_snapshots_are_mentioned(tmp_path, no_figures):
+def test_missing_cells_and_snapshots_are_reported(tmp_path, no_figures):
     run = train(tiny(seeds=3, snapshots="10"), tmp_path)
     first, second, third = run.data.cell_ids
     run.data.folder.cell(first).unlink()
@@ -118,7 +120,7 @@ def test_missing_cells_and_snapshots_are_mentioned(tmp_path, no_figures):
     assert "1 of the snapshots" in cli("eval --no-baselines --step all", tmp_path).output
 
 
-def test_the_best_rates_answers_are_shown_whenever_they_were_asked(project):
+def test_best_of_filters_evaluation_results_whether_it_is_set_before_or_after_them(project):
     run = train(ramp(lr="1e-6,3e-2"), "run")
     every = run.evaluate(set={"slope": "1,2"}, name="steeper").query("test == 'train'")
     run.plot(best_of="lr")
@@ -132,23 +134,23 @@ def test_the_best_rates_answers_are_shown_whenever_they_were_asked(project):
 
 def test_each_step_has_its_own_nearest_baseline(tmp_path, no_figures):
     run = train(tiny("raventos", n=2, noise_var=0.25, snapshots="0"), tmp_path)
-    answers = run.evaluate(step="0,30", baselines=["ridge", "dmmse"])
-    expected = answers.groupby("step")[["distance_ridge", "distance_dmmse"]].mean().reset_index()
+    table = run.evaluate(step="0,30", baselines=["ridge", "dmmse"])
+    expected = table.groupby("step")[["distance_ridge", "distance_dmmse"]].mean().reset_index()
     pd.testing.assert_frame_equal(run.table("nearest")[list(expected)], expected)
 
 
-def test_a_changed_setting_reaches_the_tests_or_is_named(small_run, run, no_figures):
+def test_an_overridden_setting_reaches_the_evaluation_or_warns_that_it_has_no_effect(small_run, run, no_figures):
     table = run.evaluate(set={"pole_only": "on,off"}, delta=90, baselines=False)
-    asked = run.evaluate(pole_only="on,off", delta=90, baselines=False)
-    assert table["mse"].tolist() == asked["mse"].tolist()
+    expected = run.evaluate(pole_only="on,off", delta=90, baselines=False)
+    assert table["mse"].tolist() == expected["mse"].tolist()
     assert table["mse"].nunique() > len(table) / 2
     assert set(run.evaluate(set={"band_step": 90}, baselines=False)["delta"]) == {0, 90, 175}
     with pytest.warns(UserWarning, match="--set n changes nothing"):
         run.evaluate(set={"n": "2,8"}, baselines=False)
 
 
-def test_a_wider_grid_asks_only_its_new_cells(tmp_path, capsys, no_figures):
+def test_widening_a_grid_evaluates_only_its_new_cells(tmp_path, capsys, no_figures):
     train(tiny(phi=60), tmp_path).evaluate(baselines=False, delta=0)
     fasticl.train(tiny(phi="60,90"), tmp_path, backend="cpu")
-    assert "Asking 1 cell the questions of eval.csv" in capsys.readouterr().err
+    assert "Evaluating 1 cell for eval.csv" in capsys.readouterr().err
     assert pd.read_csv(tmp_path / "eval.csv")["phi"].tolist() == [60, 90]

@@ -1,10 +1,11 @@
-"""Evaluations keep their tables whatever their names, and measure what they say."""
+"""Each evaluation has its own tables whatever its name, and baselines and probes get the right prompts."""
 
 import pandas as pd
 import pytest
 import torch
 
 import fasticl
+from fasticl.errors import SettingsError
 from tests.helpers import cli, options, tiny, train
 
 
@@ -12,13 +13,13 @@ from tests.helpers import cli, options, tiny, train
 def test_an_evaluation_of_any_name_has_its_own_tables_and_can_be_removed(name, tmp_path):
     cli("train-grid", *options(phi=60, out=tmp_path))
     before = {path.name for path in tmp_path.iterdir() if path.is_file()}
-    asked = fasticl.Run(tmp_path).evaluate(name=name, delta=0, baselines=["ridge"])
+    expected = fasticl.Run(tmp_path).evaluate(name=name, delta=0, baselines=["ridge"])
     for command in (["train-grid", *options(phi="60,90"), "--out"], ["plot"]):
         assert cli(*command, tmp_path).exit_code == 0
     stem = name.removeprefix("eval-")
     table = pd.read_csv(tmp_path / f"eval-{stem}.csv")
     assert table["phi"].tolist() == fasticl.Run(tmp_path).table(f"nearest-{stem}")["phi"].tolist() == [60, 90]
-    assert table["mse"][0] == pytest.approx(asked["mse"][0])
+    assert table["mse"][0] == pytest.approx(expected["mse"][0])
 
     assert cli("eval", tmp_path, "--remove", "--name", name).exit_code == 0
     assert {path.name for path in tmp_path.iterdir() if path.is_file()} == before
@@ -28,20 +29,20 @@ def test_an_evaluation_of_any_name_has_its_own_tables_and_can_be_removed(name, t
 def test_names_that_would_share_a_file_are_refused(tmp_path, no_figures):
     run = train(tiny(model="gru"), tmp_path)
     run.evaluate(name="far", baselines=False)
-    assert "cannot tell eval-Far from eval-far" in cli("eval", tmp_path, "--name=Far", "--no-baselines").output
+    assert "eval-Far differs from eval-far only in case" in cli("eval", tmp_path, "--name=Far", "--no-baselines").output
     assert "do not end with" in cli("eval", tmp_path, "--name=far-fasticl").output
 
 
-def test_a_restored_cell_that_cannot_take_a_question_leaves_the_others_their_table(tmp_path, no_figures):
+def test_a_restored_cell_that_cannot_be_evaluated_leaves_the_other_rows_in_the_table(tmp_path, no_figures):
     run = train(tiny(model="gru", n="4,inf"), tmp_path)
     run.remove(n="inf")
-    asked = run.evaluate(arc=0.5, baselines=False)
+    expected = run.evaluate(arc=0.5, baselines=False)
     with pytest.warns(UserWarning, match="no rows for some cells. --arc needs"):
         run.restore()
-    assert pd.read_csv(tmp_path / "eval.csv")["mse"].tolist() == pytest.approx(asked["mse"].tolist())
+    assert pd.read_csv(tmp_path / "eval.csv")["mse"].tolist() == pytest.approx(expected["mse"].tolist())
 
 
-def test_a_users_own_cells_csv_costs_the_folder_no_figure(tmp_path):
+def test_a_cells_csv_written_by_the_user_is_kept_and_so_are_the_figures(tmp_path):
     (tmp_path / "cells.csv").write_text("mine")
     cli("train-grid", *options(out=tmp_path))
     figures = sorted(tmp_path.glob("*.png"))
@@ -50,18 +51,18 @@ def test_a_users_own_cells_csv_costs_the_folder_no_figure(tmp_path):
     assert (tmp_path / "cells.csv").read_text() == "mine"
 
 
-def test_the_baselines_know_the_training_task_whatever_a_test_changes(tmp_path, no_figures):
+def test_the_baselines_assume_the_training_task_whatever_an_evaluation_overrides(tmp_path, no_figures):
     run = train(tiny("raventos", "gru", n=2, noise_var=0.25), tmp_path)
     pools = run.evaluate(set={"n": [2, 64]}, tasks="fresh")
     assert pools["mse_dmmse"].nunique() == 1
     changed = run.evaluate(set={"noise_var": 4}, tasks="fresh")
-    asked = run.evaluate(test_noise_var=4, tasks="fresh")
+    expected = run.evaluate(test_noise_var=4, tasks="fresh")
     for column in ("mse", "mse_ridge", "mse_dmmse"):
-        assert changed[column].tolist() == pytest.approx(asked[column].tolist())
+        assert changed[column].tolist() == pytest.approx(expected[column].tolist())
 
 
 def r_squared(features, target):
-    """Of a linear fit on the first half, scored on the second."""
+    """Returns the R² on the second half of the data of a linear fit to the first half."""
     half = len(target) // 2
     weights = torch.linalg.lstsq(features[:half].double(), target[:half, None].double()).solution
     return 1 - ((features[half:].double() @ weights)[:, 0] - target[half:]).square().mean() / target[half:].var()
@@ -82,18 +83,18 @@ class Fitted(fasticl.Task):
             return {"level": torch.full([len(prompts.inputs)], float(file.read()))}
 
 
-def test_a_probe_sees_all_its_prompts_at_once_or_is_refused_with_the_memory(tmp_path, monkeypatch, no_figures):
+def test_a_probe_sees_all_its_prompts_at_once_or_is_refused_for_lack_of_memory(tmp_path, monkeypatch, no_figures):
     run = train(tiny(Fitted, "gru"), tmp_path)
     found, prompts = run.evaluate(probe="fit", prompts=3000), run.prompts(3000)
     by_hand = r_squared(run.trace(prompts.inputs).hidden[-1][:, -1], prompts.inputs[:, -2, 0])
     assert found[["seen", "r2"]].iloc[0].tolist() == pytest.approx([3000, by_hand.item()])
 
     monkeypatch.setattr("fasticl.evaluation.request.free_bytes", lambda engine: 10**8)
-    with pytest.raises(fasticl.FasticlError, match=r"about 1.0 GB to see 1000000 prompts at once.*--prompts 97656 "):
+    with pytest.raises(SettingsError, match=r"about 1.0 GB to see 1000000 prompts at once.*--prompts 97656 "):
         run.evaluate(probe="fit", prompts=10**6)
 
 
-def test_the_heads_probe_takes_long_prompts_a_few_at_a_time(tmp_path, monkeypatch, no_figures):
+def test_the_heads_probe_splits_its_prompts_into_chunks_that_fit_in_memory(tmp_path, monkeypatch, no_figures):
     run = train(tiny(), tmp_path)
     whole = run.evaluate(probe="heads", prompts=64)
     monkeypatch.setattr("fasticl.evaluation.request._HEADS_BYTES", 20_000)
@@ -103,7 +104,7 @@ def test_the_heads_probe_takes_long_prompts_a_few_at_a_time(tmp_path, monkeypatc
     assert "Use shorter prompts" in cli("eval", tmp_path, "--probe=heads").output
 
 
-def test_the_rows_of_a_probe_that_reads_a_file_are_all_from_one_time(tmp_path, monkeypatch, no_figures):
+def test_a_user_defined_probe_is_run_again_on_every_cell_when_a_cell_is_added(tmp_path, monkeypatch, no_figures):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "level.txt").write_text("1")
     train(tiny(Fitted, "gru"), "run").evaluate(probe="file")

@@ -1,4 +1,4 @@
-"""Probes of heads, a task's own probes, and ablations."""
+"""The probe of attention heads, user-defined probes, and ablations."""
 
 import math
 
@@ -8,14 +8,14 @@ import torch
 from torch.nn import functional
 
 import fasticl
-from fasticl.errors import FasticlError
+from fasticl.errors import SettingsError, UserCodeError
 from fasticl.inspection.tracing import trace_module
 from fasticl.tasks.heads import head_scores
 from tests.helpers import cli, tiny, train
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 RECALL = dict(vocab=12, pairs=2, length=10, steps=4)
-BOTH = dict(model="transformer,gru", width=8, layers=2, heads=2, mlp_ratio=2)
+TWO_MODELS = dict(model="transformer,gru", width=8, layers=2, heads=2, mlp_ratio=2)
 MODULES = """
 import torch
 from torch import nn
@@ -67,15 +67,15 @@ class Copy(fasticl.Task):
 
 
 class Circuit(torch.nn.Module):
-    """Built by hand. Layer 0 has a previous-token head and a uniform one, and layer 1 an induction head."""
+    """A hand-built circuit: a previous-token head and a uniform head in layer 0, and an induction head in layer 1."""
 
     def forward(self, tokens):
-        identity, places = (
+        identity, positions = (
             functional.one_hot(tokens, 12).float(),
             torch.eye(tokens.shape[1]).expand(len(tokens), -1, -1),
         )
-        queries = torch.stack([200 * places.roll(-1, 2), 0 * places], 1)
-        before = functional.scaled_dot_product_attention(queries, places[:, None], identity[:, None], is_causal=True)
+        queries = torch.stack([200 * positions.roll(-1, 2), 0 * positions], 1)
+        before = functional.scaled_dot_product_attention(queries, positions[:, None], identity[:, None], is_causal=True)
         before = before[:, :1] * (torch.arange(tokens.shape[1]) > 0)[:, None]
         return functional.scaled_dot_product_attention(
             200 * identity[:, None], before, identity[:, None], is_causal=True
@@ -84,11 +84,11 @@ class Circuit(torch.nn.Module):
 
 @pytest.fixture(scope="module")
 def recall(tmp_path_factory):
-    grid = tiny("mqar", snapshots="0,1,2", **BOTH, **RECALL)
+    grid = tiny("mqar", snapshots="0,1,2", **TWO_MODELS, **RECALL)
     return train(grid, tmp_path_factory.mktemp("recall"), "reference")
 
 
-def test_heads_built_by_hand_have_the_scores_that_they_were_built_for():
+def test_hand_built_heads_get_their_known_scores():
     prompts = tiny("mqar", **RECALL).cells[0].task.draw(fasticl.Random(0, 3, range(1), 50))
     trace = trace_module(Circuit(), prompts.inputs)
     assert torch.equal(trace.output.argmax(-1).gather(1, prompts.read), prompts.targets)
@@ -96,12 +96,12 @@ def test_heads_built_by_hand_have_the_scores_that_they_were_built_for():
         name: torch.cat(layers, 1).mean(0).tolist() for name, layers in head_scores(prompts, trace.attention).items()
     }
     assert scores["previous_token"][:2] == pytest.approx([1, sum(1 / t for t in range(2, 11)) / 9], abs=1e-4)
-    by_luck = (prompts.inputs.gather(1, prompts.read - 1) == prompts.targets).float().mean().item()
-    assert scores["induction"] == pytest.approx([by_luck, (1 / (prompts.read + 1)).mean().item(), 1], abs=1e-4)
+    by_chance = (prompts.inputs.gather(1, prompts.read - 1) == prompts.targets).float().mean().item()
+    assert scores["induction"] == pytest.approx([by_chance, (1 / (prompts.read + 1)).mean().item(), 1], abs=1e-4)
     assert scores["entropy"][:2] == pytest.approx([0, math.log(math.factorial(10)) / 10], abs=1e-4)
 
 
-def test_among_vectors_an_induction_head_looks_at_the_labels_of_the_querys_class():
+def test_with_vector_tokens_the_induction_score_counts_attention_to_labels_of_the_query_class():
     prompts = tiny("bursty", dim=16, scatter=0.1).cells[0].task.draw(fasticl.Random(0, 3, range(1), 50))
     inputs = prompts.inputs
     of_its_class = ((inputs - inputs[:, -1:]).norm(dim=-1) < 0.4).roll(1, 1)[:, 1:]
@@ -129,7 +129,7 @@ def loss_with_zeros(run, matrix, columns, **where):
     return functional.cross_entropy(logits.flatten(0, 1), prompts.targets.flatten()).item()
 
 
-def test_an_ablation_gives_what_zeroed_weights_do(recall):
+def test_ablating_a_head_equals_zeroing_its_output_weights(recall):
     table = recall.evaluate(ablate="each,l1h1+L1H0", backend="reference").query("model == 'transformer'")
     losses = dict(zip(table["ablate"], table["loss"]))
     zeroed = {"none": (0, slice(0)), "L0H1": (0, slice(4, 8)), "L1H0": (1, slice(4)), "L1H0+L1H1": (1, slice(8))}
@@ -140,7 +140,7 @@ def test_an_ablation_gives_what_zeroed_weights_do(recall):
 
 
 @pytest.mark.parametrize(("name", "matrix"), [("Fused", "mix.weight"), ("Library", "attention.out_proj.weight")])
-def test_both_work_on_a_users_module(name, matrix, tmp_path):
+def test_ablations_and_the_heads_probe_work_on_a_user_defined_model(name, matrix, tmp_path):
     (tmp_path / "mine.py").write_text(MODULES)
     run = train(tiny("mqar", f"{tmp_path}/mine.py:{name}", **RECALL), tmp_path / "run", "plain")
     assert run.evaluate(ablate="L0H1")["loss"].item() == pytest.approx(
@@ -150,14 +150,14 @@ def test_both_work_on_a_users_module(name, matrix, tmp_path):
     assert (heads["entropy"] > 0).tolist() == [True, False]
 
 
-def test_an_ablation_goes_with_a_regression_tasks_questions(tmp_path):
+def test_an_ablation_combines_with_the_evaluation_options_of_a_regression_task(tmp_path):
     run = train(tiny(steps=2), tmp_path, "reference")
     table = run.evaluate(ablate="none,L0H0", delta=0, context="1,3", baselines=["ridge"], backend="reference")
     assert table["mse"].nunique() == 4 and table["mse_ridge"].nunique() == 2
     assert run.table("nearest")["ablate"].tolist() == ["none", "L0H0"]
 
 
-def test_a_task_adds_probes_of_the_model_of_each_layer_and_of_each_head(tmp_path):
+def test_a_task_can_define_probes_per_model_per_layer_and_per_head(tmp_path):
     (tmp_path / "copying.py").write_text(TASK)
     run = train(tiny(f"{tmp_path}/copying.py:Copy", steps=2), tmp_path / "run", "reference")
     trace = run.trace(run.prompts(16).inputs)
@@ -166,7 +166,7 @@ def test_a_task_adds_probes_of_the_model_of_each_layer_and_of_each_head(tmp_path
     assert norms["norm"].tolist() == pytest.approx([state.norm(dim=-1).mean().item() for state in trace.hidden])
     assert len(run.evaluate(probe="first-token", set={"length": "3,5"})) == 8
     assert run.evaluate(probe="size")["size"].item() == pytest.approx(trace.output.square().mean().item())
-    with pytest.raises(FasticlError, match="must give 'all' as a tensor"):
+    with pytest.raises(UserCodeError, match="must give 'all' as a tensor"):
         run.evaluate(probe="wrong")
 
     (tmp_path / "copying.py").write_text(TASK.replace(".square()", ".abs()"))
@@ -176,7 +176,7 @@ def test_a_task_adds_probes_of_the_model_of_each_layer_and_of_each_head(tmp_path
 
 def test_a_model_without_heads_may_join_a_folder_that_was_probed(tmp_path):
     train(tiny("mqar", **RECALL), tmp_path, "reference").evaluate(probe="heads", backend="reference")
-    train(tiny("mqar", **BOTH, **RECALL), tmp_path, "reference")
+    train(tiny("mqar", **TWO_MODELS, **RECALL), tmp_path, "reference")
     assert pd.read_csv(tmp_path / "eval-heads.csv")["head"].tolist() == ["L0H0", "L0H1", "L1H0", "L1H1"]
 
 
@@ -191,12 +191,12 @@ def test_a_model_without_heads_may_join_a_folder_that_was_probed(tmp_path):
         ("--step log:1", "at least 2"),
     ],
 )
-def test_what_cannot_be_asked_is_refused(words, message, small_run):
+def test_invalid_probe_ablation_and_step_options_are_refused(words, message, small_run):
     result = cli(f"eval {words}", small_run.path)
     assert result.exit_code == 1 and message in result.output
 
 
-@pytest.mark.parametrize("question", [dict(probe="heads"), dict(ablate="each")])
-def test_a_folder_with_no_softmax_attention_is_refused(question, tmp_path):
-    with pytest.raises(FasticlError, match="softmax attention"):
-        train(tiny(model="gru", steps=1), tmp_path, "reference").evaluate(**question)
+@pytest.mark.parametrize("eval_options", [dict(probe="heads"), dict(ablate="each")])
+def test_probing_or_ablating_heads_is_refused_without_softmax_attention(eval_options, tmp_path):
+    with pytest.raises(SettingsError, match="softmax attention"):
+        train(tiny(model="gru", steps=1), tmp_path, "reference").evaluate(**eval_options)

@@ -21,7 +21,7 @@ def panels_of(figure):
 
 
 def points_in_view(ax):
-    """Of its lines: the finite points that lie within its limits."""
+    """Returns the finite points of a panel's lines that lie within its limits."""
     (left, right), (bottom, top) = ax.get_xlim(), ax.get_ylim()
     points = [tuple(point) for line in ax.lines for point in line.get_xydata()]
     return sorted((x, y) for x, y in points if left <= x <= right and bottom <= y <= top)
@@ -36,7 +36,7 @@ def main_grid(tmp_path_factory):
     return made_up(tmp_path_factory.mktemp("main"), tiny(phi="15:180:15", n="4:2048"), sloping)
 
 
-def test_the_standard_figures_of_the_main_grid_are_whole_and_legible(main_grid):
+def test_the_standard_figures_of_the_main_grid_are_complete_and_legible(main_grid):
     figures = main_grid.figures()
     assert list(figures) == ["phase-diagram", "loss-vs-delta"]
     drawn = [point for ax in panels_of(figures["loss-vs-delta"]) for point in points_in_view(ax)]
@@ -44,7 +44,7 @@ def test_the_standard_figures_of_the_main_grid_are_whole_and_legible(main_grid):
     assert all(layout.is_legible(figure, panels_of(figure)) for figure in figures.values())
 
 
-def test_every_line_and_column_is_drawn_in_a_look_of_its_own(tmp_path):
+def test_every_line_and_column_is_drawn_in_a_distinct_style(tmp_path):
     columns = ["loss", *"abcdefg"]
     run = made_up(tmp_path, tiny(Plain, k="1:32:1", lr="1,2"), lambda cell: dict.fromkeys(columns, cell["k"]))
     (ax,) = panels_of(run.chart("lr", "loss", lines="k", caption=False))
@@ -56,7 +56,7 @@ def test_every_line_and_column_is_drawn_in_a_look_of_its_own(tmp_path):
 
 
 def follow_the_advice(run, words):
-    """The command is refused, and works with the --where that the refusal gives."""
+    """Checks that the command is refused, and that it works with the --where that the error suggests."""
     refusal = cli(f"plot {words}", run.path)
     assert refusal.exit_code and not (run.path / "chart.png").exists()
     advice = re.search(r"as with (--where .*)\.", " ".join(refusal.output.split()))[1]
@@ -76,11 +76,11 @@ def test_a_chart_that_does_not_fit_its_size_is_refused_with_an_option_that_works
     follow_the_advice(made_up(tmp_path, tiny(Plain, k="1:9:1", lr="1,2")), "--x lr --y loss --size 3.5x2.5")
 
 
-def test_a_standard_figure_that_is_too_large_is_named_with_a_command_for_a_part(tmp_path):
+def test_a_standard_figure_that_is_too_large_warns_with_a_command_that_draws_a_part(tmp_path):
     run = made_up(tmp_path / "a run", tiny(Plain, k="1,2", lr="1,2", clip="1:7:1", eps="1:7:1"))
-    with pytest.warns(UserWarning) as heard:
+    with pytest.warns(UserWarning) as caught:
         assert not run.figures()
-    lines = {str(warning.message).split("'")[1]: str(warning.message) for warning in heard}
+    lines = {str(warning.message).split("'")[1]: str(warning.message) for warning in caught}
     assert lines.keys() == {"phase-diagram", "loss"} and not any("\n" in line for line in lines.values())
     for line in lines.values():
         assert cli("plot", *shlex.split(line.split("fasticl plot ")[1])).exit_code == 0
@@ -92,13 +92,13 @@ def test_the_diagram_has_every_panel(tmp_path):
     assert re.findall(r"lr = (\d+)", text_diagram(run.data, False, 80)) == [str(lr) for lr in range(1, 15)]
 
 
-def test_a_narrow_terminal_gets_every_box(main_grid):
+def test_a_narrow_terminal_shows_every_configuration(main_grid):
     _, *lines, _ = text_diagram(main_grid.data, False, 30).splitlines()
     assert len(re.findall(r"\b[OIWU]\b", "\n".join(lines))) == 120
     assert max(map(len, lines)) <= 30
 
 
-def test_attention_has_every_head(main_grid):
+def test_the_attention_figure_shows_every_head(main_grid):
     maps = np.random.default_rng(0).random((3, 6, 4, 4))
     figure = draw_attention(main_grid.data, list(maps), {}, None)
     np.testing.assert_array_equal([ax.images[0].get_array() for ax in panels_of(figure)], maps.reshape(18, 4, 4))
@@ -149,7 +149,7 @@ def test_every_name_on_an_axis_has_its_label(tmp_path):
 )
 def test_in_one_column_of_a_paper_the_data_has_most_of_the_width(keys, caption, main_grid):
     figure = main_grid.chart(**keys, size="3.5x2.5", caption=caption)
-    main_grid.data.folder.write_view(type(main_grid.data.view)())  # the folder is shared, so it forgets the chart
+    main_grid.data.folder.write_view(type(main_grid.data.view)())  # the folder is shared, so clear its stored chart
     (ax,) = panels_of(figure)
     width, height = ax.bbox.size / figure.dpi
     assert figure.get_size_inches().tolist() == [3.5, 2.5] and width > 2.1 and height > 0.9
@@ -162,7 +162,7 @@ def test_a_heat_map_refuses_a_second_y_that_it_would_not_show(main_grid):
         main_grid.chart("n", "phi,delta", colour="mse")
 
 
-def test_a_box_of_models_that_learned_nothing_is_neither_missing_nor_a_minoritys_colour(tmp_path, monkeypatch):
+def test_models_that_learned_nothing_get_their_own_colour_where_they_are_the_majority(tmp_path, monkeypatch):
     grid = fasticl.Grid("markov", model="gru", preset="laptop", n="2,4", seeds=3, steps=2, evals=2, test_prompts=4)
     run = fasticl.train(grid, tmp_path, backend="reference", draw=False, quiet=True)
     table = run.data.table("training")

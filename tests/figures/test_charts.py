@@ -1,3 +1,5 @@
+"""`Run.chart` draws the columns of a table as lines or as heat maps."""
+
 import pytest
 
 from tests.helpers import cli, tiny
@@ -5,7 +7,7 @@ from tests.made_up import Plain, made_up
 
 
 def lines_of(figure):
-    """By the title of each panel: the points of each line."""
+    """Returns the points of each line, by the title of its panel."""
     return {ax.get_title(): [line.get_xydata().tolist() for line in ax.lines] for ax in figure.axes}
 
 
@@ -15,16 +17,16 @@ def maps_of(figure):
 
 @pytest.fixture
 def run(tmp_path):
-    """The loss is the width times the rate, plus or minus 1 by the seed. The lower rate trains better."""
+    """The test loss is width * lr, plus or minus 1 by the seed. The lower learning rate has the lower training loss."""
     grid = tiny(Plain, width="8,16", heads="width/8", lr="1,2", seeds=2)
     return made_up(tmp_path, grid, lambda c: c["width"] * c["lr"] + 2 * c["seed"] - 1, loss=lambda cell: cell["lr"])
 
 
-def test_a_follower_has_its_own_value_in_each_cell(run):
+def test_a_derived_setting_can_be_an_axis(run):
     assert lines_of(run.chart("heads", "loss", lines="lr")) == {"": [[[1, 8], [2, 16]], [[1, 16], [2, 32]]]}
 
 
-def test_parameters_can_be_an_axis(run):
+def test_the_parameter_count_can_be_an_axis(run):
     sizes = sorted(set(run.table("cells")["parameters"]))
     assert lines_of(run.chart("parameters", "loss", where={"lr": 1})) == {"": [[[sizes[0], 8], [sizes[1], 16]]]}
 
@@ -38,7 +40,7 @@ def test_a_key_that_a_heat_map_cannot_show_gets_panels(run):
     ]
 
 
-def test_a_chart_of_the_rates_that_were_tried_keeps_them_apart(run, no_figures):
+def test_a_chart_of_the_tried_table_has_a_panel_for_each_learning_rate(run, no_figures):
     run.plot(best_of="lr")
     assert lines_of(run.chart("width", "loss", table="tried")) == {
         "lr = 1": [[[8, 1], [16, 1]]],
@@ -49,7 +51,7 @@ def test_a_chart_of_the_rates_that_were_tried_keeps_them_apart(run, no_figures):
     assert "best lr" in best.get_suptitle()
 
 
-def test_a_named_chart_follows_the_cells(run):
+def test_a_named_chart_is_redrawn_when_the_cells_change(run):
     run.chart("width", "loss", name="mine")
     assert b"2 seeds" in (run.path / "mine.png").read_bytes()
     run.remove(seed=1)
@@ -64,6 +66,6 @@ def test_a_named_chart_follows_the_cells(run):
         ("--y loss --where lr=7", "No row of results"),
     ],
 )
-def test_a_chart_that_cannot_be_drawn_is_refused_and_not_remembered(words, message, run):
+def test_a_chart_that_cannot_be_drawn_is_refused_and_not_stored(words, message, run):
     assert message in cli(f"plot --x width {words}", run.path).output
     assert not run.data.folder.view().charts

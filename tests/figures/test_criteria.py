@@ -9,7 +9,7 @@ from matplotlib.collections import LineCollection
 from tests.helpers import tiny
 from tests.made_up import Plain, made_up
 
-# By k: the step after which each seed has learned. With NaN it diverges.
+# For each k, the step after which each seed has learned. NaN makes the seed diverge.
 LEARNS_AFTER = {1: [0, 0, 0], 2: [10, 16, 99], 3: [10, 99, 99], 4: [99, 99, 99], 5: [math.nan] * 3}
 
 
@@ -30,7 +30,7 @@ def legend_of(figure):
     return [text.get_text() for text in (legend.get_title(), *legend.get_texts()) if text.get_text()]
 
 
-def marks_of(ax, marker, fill="full"):
+def marker_positions(ax, marker, fill="full"):
     lines = [line for line in ax.lines if (line.get_marker(), line.get_fillstyle()) == (marker, fill)]
     return [x for line in lines for x in line.get_xdata()]
 
@@ -39,13 +39,17 @@ def test_a_line_of_onsets_counts_the_seeds_that_never_learned(run):
     figure = run.chart("k", "critical", table="onsets", where={"kind": "a"}, caption=False)
     (ax,) = figure.axes
     assert [(x, y) for x, y in ax.lines[0].get_xydata() if not math.isnan(y)] == [(2, pytest.approx(17))]
-    assert (marks_of(ax, "v"), marks_of(ax, "^", "none"), marks_of(ax, "^")) == ([1], [2], [3, 4])
+    assert (marker_positions(ax, "v"), marker_positions(ax, "^", "none"), marker_positions(ax, "^")) == (
+        [1],
+        [2],
+        [3, 4],
+    )
     assert ax.get_xlim()[0] < 1 and ax.get_xlim()[1] > 4
     assert legend_of(figure) == ["criterion: train < 1", "already met", "never met", "never met (some seeds)"]
 
 
 @pytest.mark.parametrize("table", ["onsets", "boundary"])
-def test_a_heat_map_has_a_colour_for_already_for_never_and_for_no_data(table, run):
+def test_a_heat_map_has_distinct_colours_for_already_met_never_met_and_no_data(table, run):
     made_up(run.path, tiny(Plain, k=5, kind="c", evals=15), lambda cell: 2)  # so that k = 5 has a column
     figure = run.chart("k", "kind", table=table, colour="critical", caption=False)
     canvas, (legend,) = FigureCanvasAgg(figure), figure.legends
@@ -71,14 +75,14 @@ def test_several_criteria_are_each_named_by_score_and_level(run):
 
 
 @pytest.mark.parametrize("seeds", [1, 2, 6])
-def test_the_diagrams_line_marks_both_ends_and_promises_only_the_intervals_that_it_has(seeds, tmp_path):
+def test_the_boundary_line_marks_censored_ends_and_its_legend_lists_only_drawn_intervals(seeds, tmp_path):
     def mse(cell):
         return {2: 1, 4: 0.04 * 2 ** ((100 + cell["seed"] - cell["phi"]) / 10), 8: 1e-4}[cell["n"]]
 
     run = made_up(tmp_path, tiny(phi="30,90,180", n="2,4,8", seeds=seeds), mse)
     figure = run.figures()["phase-diagram"]
     (ax,) = [ax for ax in figure.axes if ax.get_title() == "phase"]
-    assert [marks_of(ax, marker) for marker in "^sv"] == [[0.5], [1.5], [2.5]]
+    assert [marker_positions(ax, marker) for marker in "^sv"] == [[0.5], [1.5], [2.5]]
     assert {"critical φ: loss_ood < 0.01", "already met", "never met"} <= set(legend_of(figure))
     row = run.boundary().query("along == 'phi' and criterion == 'threshold' and n == 4").iloc[0]
     is_drawn = any(isinstance(artist, LineCollection) for artist in ax.collections)

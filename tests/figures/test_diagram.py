@@ -1,3 +1,5 @@
+"""The phase diagram's colours, markers and caption."""
+
 import math
 
 import numpy as np
@@ -12,11 +14,11 @@ from tests.made_up import made_up
 
 
 def falling(cell):
-    """Its two seeds lie on either side of the threshold at 90°."""
+    """Returns a loss that falls with phi. At 90°, the two seeds lie on either side of the threshold."""
     return 0.04 * 2 ** ((90 - cell["phi"]) / 10) * (0.5 + 0.9 * cell["seed"]) * (2 if cell["n"] == 4 else 1)
 
 
-def test_the_diagram_shows_each_cells_phase_and_disagreement(tmp_path):
+def test_the_diagram_shows_each_phase_and_marks_where_seeds_disagree(tmp_path):
     run = made_up(tmp_path, tiny(phi="30,90,180", n="4,inf", seeds=2), falling)
     table, figures = run.phases(), run.figures()
     assert list(figures) == ["phase-diagram", "loss-vs-delta"]
@@ -29,7 +31,7 @@ def test_the_diagram_shows_each_cells_phase_and_disagreement(tmp_path):
     assert len(ax.lines[0].get_xdata()) == (table["agreeing"] < 2).sum() == 1
 
 
-def test_a_diverged_place_has_a_colour_of_its_own(tmp_path):
+def test_a_diverged_configuration_has_a_distinct_colour(tmp_path):
     run = made_up(tmp_path, tiny(phi="30,90"), lambda cell: math.nan if cell["phi"] == 30 else 1)
     ax = run.figures()["phase-diagram"].axes[0]
     assert ax.collections[0].get_array().mask.ravel().tolist() == [True, False]

@@ -25,16 +25,16 @@ def visit():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium on the PATH")
     with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=browser_path, args=QUIET).new_page()
-        faults, requests = [], []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda message: faults.append(message.text))
+        errors, requests = [], []
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("console", lambda message: errors.append(message.text))
         page.on("request", lambda request: requests.append(request.url))
         yield lambda path: page.goto(path.as_uri()) and page
-        assert not faults
+        assert not errors
         assert len([url for url in requests if not url.startswith("data:")]) == 1  # the page itself
 
 
-def test_the_page_stands_alone_and_a_click_shows_a_cells_curves(small_run, tmp_path, visit):
+def test_the_page_is_self_contained_and_a_click_shows_the_curves_of_a_configuration(small_run, tmp_path, visit):
     folder = shutil.copytree(small_run.path, tmp_path / "copy")
     assert cli("report", folder).exit_code == 0
     page = visit(shutil.move(folder / "report.html", tmp_path / "sent.html"))
@@ -42,7 +42,7 @@ def test_the_page_stands_alone_and_a_click_shows_a_cells_curves(small_run, tmp_p
     assert page.locator("#grids button").count() == 6
     page.get_by_role("button", name="φ = 90°, N = ∞").click()
     assert page.locator("#cell h3").inner_text().startswith("φ = 90°, N = ∞")
-    assert page.locator("#cell polyline").count() == 4  # two seeds, tested and in training
+    assert page.locator("#cell polyline").count() == 4  # a test curve and a training curve for each of two seeds
     (mse,) = small_run.results().query("phi == 90 and n > 4 and seed == 1 and delta == 175")["mse"]
     assert f"seed 1: 175, {mse:.4g}" in page.locator("#cell circle title").all_text_contents()
     assert "fasticl train-grid --task cap --preset laptop" in page.locator("#commands").inner_text()
@@ -51,7 +51,7 @@ def test_the_page_stands_alone_and_a_click_shows_a_cells_curves(small_run, tmp_p
     assert page.evaluate(f"Promise.all({decoded})") == [True, True]
 
 
-def test_users_text_stays_text(tmp_path, visit):
+def test_user_supplied_text_is_escaped(tmp_path, visit):
     text = r"</script><img src=x onerror=alert(1)> & $\frac{$ <!-- RUN_DATA"
     source = (ROOT / "docs/examples/my_cap.py").read_text()
     source = source.replace(

@@ -1,3 +1,5 @@
+"""A claim's verdict follows from the interval of the median over seeds."""
+
 import itertools
 import math
 
@@ -27,7 +29,7 @@ def six_seeds(tmp_path_factory):
         ("near", 1, 0.3, "holds"), ("near", 1, 0.1, "undecided"), ("near", 2, 0.5, "fails"),
     ],
 )  # fmt: skip
-def test_the_whole_interval_decides(relation, against, margin, outcome, six_seeds):
+def test_a_claim_is_decided_only_if_its_whole_interval_lies_on_one_side(relation, against, margin, outcome, six_seeds):
     verdict = Claim("it", LOSS, relation, against, margin).judge(six_seeds)
     assert (verdict.ours, verdict.outcome, verdict.holds) == ("1 [0.75, 1.25] (6 seeds)", outcome, outcome == "holds")
     assert verdict.seeds[1] == [0.85]
@@ -50,12 +52,12 @@ def test_too_few_seeds_another_task_or_a_plateau_decide_nothing(tmp_path):
     assert [outcome(k, control={"k": 3 - k}) for k in (1, 2)] == ["undecided", "holds"]
 
 
-def test_a_plateau_may_be_beaten_but_nothing_is_near_it_or_fails_against_it(tmp_path):
+def test_a_comparison_with_a_plateau_can_hold_but_cannot_fail_or_be_near(tmp_path):
     grid = tiny(Plain, k="1,2", seeds=6)
     results = made_up(tmp_path, grid, lambda cell: cell["k"], marked=lambda cell: cell["k"] == 2).data
-    settled, plateau = (Measure("loss", where={"k": k}) for k in (1, 2))
+    converged, plateau = (Measure("loss", where={"k": k}) for k in (1, 2))
     claims = [("below", 0), ("above", 0), ("near", 0.1), ("near", 5)]
-    outcomes = [Claim("", settled, relation, plateau, margin).judge(results).outcome for relation, margin in claims]
+    outcomes = [Claim("", converged, relation, plateau, margin).judge(results).outcome for relation, margin in claims]
     assert outcomes == ["holds", "undecided", "undecided", "undecided"]
 
 
@@ -74,7 +76,7 @@ def test_a_diverged_or_missing_cell_counts_against_its_seed(value, count, outcom
     assert f"{'missing' if value is None else 'diverged'}: {count}" in verdict.ours
 
 
-def test_the_last_value_is_the_grids_even_if_it_is_not_trained(tmp_path):
+def test_last_selects_the_last_value_of_the_grid_even_if_it_is_not_trained(tmp_path):
     results = made_up(tmp_path, tiny(Plain, k="1,2", seeds=6), lambda cell: 1 if cell["k"] == 1 else None).data
     outcomes = [
         Claim("", Measure("loss", where={"k": k}), "below", 5).judge(results).outcome for k in ("first", "last")
@@ -102,7 +104,7 @@ def test_two_measures_are_compared_seed_by_seed(tmp_path):
     )
 
 
-def test_so_are_two_crossings(tmp_path):
+def test_two_crossings_are_subtracted_seed_by_seed(tmp_path):
     def loss(cell):
         return np.exp((80 + 10 * cell["seed"] - cell["k"]) / 50 + 0.1 * (cell["kind"] == "b"))
 
@@ -122,7 +124,7 @@ def test_so_are_two_crossings(tmp_path):
 
 @pytest.mark.parametrize("level", [0.1, 3, 100])
 @pytest.mark.parametrize(("relation", "against"), [("below", 2), ("above", 6), ("below", 100), ("above", 0)])
-def test_a_column_that_runs_the_other_way_supports_no_claim(level, relation, against, tmp_path_factory):
+def test_a_crossing_in_the_wrong_direction_supports_no_claim(level, relation, against, tmp_path_factory):
     folder = tmp_path_factory.getbasetemp() / "rising"
     results = made_up(folder, tiny(Plain, k="1,2,4,8", seeds=6), lambda cell: cell["k"]).data
     verdict = Claim("", Measure("loss", along="k", level=level), relation, against).judge(results)
@@ -130,7 +132,7 @@ def test_a_column_that_runs_the_other_way_supports_no_claim(level, relation, aga
     assert "the other way: 6" in verdict.ours
 
 
-def test_rises_and_ranges_are_each_seeds_own(tmp_path):
+def test_rising_crossings_and_ranges_are_computed_for_each_seed(tmp_path):
     def accuracy(cell):
         return {"accuracy": float(cell["step"] > [1, 3, 1][cell["seed"]])}
 
@@ -146,13 +148,13 @@ def test_rises_and_ranges_are_each_seeds_own(tmp_path):
 
 @pytest.mark.parametrize("guess", [math.nan, -5, 3, 99])
 def test_a_search_finds_every_crossing_of_the_whole_curve_from_few_of_its_points(guess):
-    places = np.arange(12.0)
+    positions = np.arange(12.0)
 
     def curve(scores):
-        return Curve(places, scores, np.zeros(12, bool), 0)
+        return Curve(positions, scores, np.zeros(12, bool), 0)
 
     for fall in np.arange(-0.5, 12):
-        whole, scores = fall - places, np.full(12, np.nan)
+        whole, scores = fall - positions, np.full(12, np.nan)
         while wanted := curve(scores).next_positions(guess):
             assert curve(scores).value() == SeedValue.missing()
             scores[int(wanted[0])] = whole[int(wanted[0])]
@@ -168,7 +170,7 @@ def test_the_chance_of_ever_missing_the_median_is_summed_exactly():
 
 
 def decided(claim, values):
-    """As `--decide` does: seeds are added up to each next look, until there is a verdict."""
+    """Returns the outcome as `--decide` would, by adding seeds in rounds until the claim is decided."""
     gaps = []
     while (look := claim.next_look(gaps)) <= len(values):
         gaps = [SeedValue.contrary(DIVERGED) if np.isnan(v) else SeedValue(v, v) for v in values[:look].tolist()]
@@ -177,7 +179,7 @@ def decided(claim, values):
     return "undecided"
 
 
-# In each, the typical seed is not above 0, but as near to that as can be.
+# In each distribution, the median seed is not above 0, but is as close to being so as possible.
 SEEDS = {
     "normal": lambda random, count: random.normal(size=count),
     "two-humped": lambda random, count: np.where(random.random(count) < 0.5, 1.0, -0.01 * random.random(count)),
@@ -188,12 +190,12 @@ SEEDS = {
 
 @pytest.mark.parametrize("kind", SEEDS)
 @pytest.mark.parametrize(("relation", "against", "margin"), [("above", 0, 0), ("near", 5.001, 5)])
-def test_however_often_it_looks_a_false_claim_holds_at_most_once_in_twenty(kind, relation, against, margin):
+def test_a_false_claim_holds_at_most_once_in_twenty_despite_repeated_looks(kind, relation, against, margin):
     claim, random = Claim("", LOSS, relation, against, margin), np.random.default_rng(0)
     outcomes = [decided(claim, SEEDS[kind](random, 40) - against) for _ in range(1000)]
     assert outcomes.count("holds") <= 50
 
 
-def test_a_true_claim_holds_though_one_seed_in_ten_does_not():
+def test_a_true_claim_holds_even_if_one_seed_in_ten_disagrees():
     claim, random = Claim("", LOSS, "above", 0), np.random.default_rng(0)
     assert [decided(claim, random.random(40) - 0.1) for _ in range(200)].count("holds") >= 195

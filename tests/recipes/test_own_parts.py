@@ -1,9 +1,10 @@
-"""A recipe's verdicts and figures read only its own cells and evaluations, and its selectors must pick something."""
+"""A recipe's verdicts and figures read only its own cells and evaluations, and each selector must match a row."""
 
 import pandas as pd
 import pytest
 
 import fasticl
+from fasticl.errors import SettingsError
 from fasticl.recipes.claims import Claim
 from fasticl.recipes.measures import Measure
 from fasticl.recipes.validation import validate_recipe
@@ -40,13 +41,13 @@ def recipe_of(tmp_path):
 
 
 def seen_by(recipe):
-    """Its claim's values, and the points of its figure."""
+    """Returns the values of the recipe's claim for each seed, and the points of its figure."""
     run = fasticl.Run(recipe.options.out)
     (ax,) = run.figures()["mine"].axes
     return recipe.verdicts(run)[0].seeds, [line.get_xydata().tolist() for line in ax.lines]
 
 
-def test_neither_a_recipes_evaluation_nor_a_users_replaces_the_other(recipe_of):
+def test_recipe_evaluations_and_user_evaluations_do_not_replace_each_other(recipe_of):
     recipe = recipe_of(FAR)
     run = recipe.run(quiet=True)
     before, far = seen_by(recipe), run.table("eval")
@@ -64,7 +65,7 @@ def test_an_edited_recipe_drops_its_old_evaluation_and_another_recipe_keeps_its_
     before = other.verdicts(other.run(quiet=True))
     recipe_of(FAR).run(quiet=True)
     run = recipe_of(FAR.replace("radius = 3", "radius = 5")).run(quiet=True)
-    assert sorted(answers.options["radius"] for answers in run.data.evaluations.values()) == [2, 5]
+    assert sorted(stored.options["radius"] for stored in run.data.evaluations.values()) == [2, 5]
     assert other.verdicts(run) == before
 
 
@@ -77,7 +78,7 @@ def test_a_recipes_figure_leaves_out_the_other_cells_of_its_folder(recipe_of):
 
 
 @pytest.mark.parametrize("edited", ["fast = { lr = 0.05 }", "wide = { width = 7 }"])
-def test_after_its_variants_are_edited_no_two_models_are_taken_for_seeds_of_one(edited, recipe_of):
+def test_after_variants_are_edited_different_models_are_not_treated_as_seeds_of_one(edited, recipe_of):
     figure = '[[figure]]\nname = "mine"\nx = "delta"\ny = "mse"\nlines = "variant"\n[variants]\n'
     recipe_of(figure + "wide = { width = 6 }").run(quiet=True)
     run = recipe_of(figure + edited).run(quiet=True)
@@ -109,13 +110,15 @@ def test_a_claim_whose_control_picks_no_cell_is_undecided(tmp_path):
         ("[[figure]]", "[[eval]]\ndelta = 0\n[[figure]]", "have the same name"),
     ],
 )
-def test_what_would_be_missing_after_training_is_refused_before(old, new, message, recipe_of, tmp_path):
-    with pytest.raises(fasticl.FasticlError, match=message):
+def test_a_reference_to_a_missing_table_column_or_row_is_refused_before_training(
+    old, new, message, recipe_of, tmp_path
+):
+    with pytest.raises(SettingsError, match=message):
         recipe_of(FAR.replace(old, new), test_prompts=4).run(quiet=True)
     assert not (tmp_path / "run").exists()
 
 
-def test_a_selector_that_only_an_option_has_emptied_leaves_its_claim_undecided(recipe_of):
+def test_a_selector_emptied_by_an_override_leaves_its_claim_undecided(recipe_of):
     recipe = recipe_of(FAR.replace('column = "mse"', 'column = "mse", where = { phi = 180 }'), phi=90)
     (verdict,) = recipe.verdicts(recipe.run(quiet=True))
     assert (verdict.outcome, verdict.ours) == ("undecided", "no data")
@@ -123,13 +126,13 @@ def test_a_selector_that_only_an_option_has_emptied_leaves_its_claim_undecided(r
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", fasticl.Recipe.built_in())
-def test_every_built_in_recipe_passes_the_rehearsal_that_a_copy_of_it_gets(name, tmp_path):
+def test_every_built_in_recipe_passes_the_validation_that_custom_recipes_get(name, tmp_path):
     recipe = fasticl.Recipe(name, "small", seeds=1, out=tmp_path)
     plan = plan_training(recipe.grids, recipe.options, list(recipe.variants))
     assert validate_recipe(recipe.claims, recipe.charts, recipe.eval_options, plan) is None
 
 
-def test_the_page_of_all_recipes_keeps_a_users_notes_and_the_recipes_of_earlier_commands(tmp_path):
+def test_the_results_page_keeps_earlier_recipes_and_backs_up_a_users_notes(tmp_path):
     def reproduce(name):
         assert cli(f"reproduce --all {name}", *options(steps=3, out=tmp_path)).exit_code == 0
         return (tmp_path / "results.md").read_text()

@@ -1,3 +1,5 @@
+"""The built-in recipes, and reading and running a recipe file."""
+
 import math
 import re
 import tomllib
@@ -14,7 +16,7 @@ from fasticl.recipes.reading import read_toml
 from tests.helpers import TRAINING, cli, options
 
 NAMES = list(fasticl.Recipe.built_in())
-OF_TRAINING = ("curriculum", "queries", "prefix_weight")
+TRAINING_ONLY = ("curriculum", "queries", "prefix_weight")
 CLEAN = """# Angles in °
 description = "two caps"
 phi = "30:60:30"
@@ -29,8 +31,8 @@ steps = 7
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
-def test_every_paper_recipe_takes_real_steps(name):
-    """Each of its shapes, at full size but for the batch."""
+def test_every_recipe_trains_for_two_steps_at_the_paper_preset(name):
+    """Each model shape of the recipe is trained at full size, except that the batch is 1."""
     for group in by_shape(fasticl.Recipe(name, "paper", batch=1, seeds=1).grid.cells):
         cell = group[-1]
         stack, start = make_stack(Engine("reference"), cell, 1), initial_state(cell.model, 0)
@@ -45,8 +47,8 @@ def test_after_two_steps_every_recipe_draws_its_figures_and_no_claim_holds(name,
     recipe = fasticl.Recipe(
         name, "laptop", seeds=3, steps=2, batch=4, test_prompts=4, backend="reference", out=tmp_path
     )
-    for asked in recipe.evals:
-        asked["prompts"] = 2
+    for eval_options in recipe.evals:
+        eval_options["prompts"] = 2
     for claim in recipe.claims:
         claim.needs = {}  # as if this were the paper's task
     verdicts = recipe.verdicts(recipe.run(quiet=True))
@@ -54,13 +56,13 @@ def test_after_two_steps_every_recipe_draws_its_figures_and_no_claim_holds(name,
         assert (tmp_path / f"{chart.name}.pdf").exists()
     assert {verdict.outcome for verdict in verdicts} == {"undecided"}
     assert not any("would span" in verdict.ours for verdict in verdicts)
-    assert sum("no data" in verdict.ours for verdict in verdicts) == (name == "cap-stages")  # about steps from 100
+    assert sum("no data" in verdict.ours for verdict in verdicts) == (name == "cap-stages")  # from step 100 on
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_every_recipe_takes_the_small_preset_and_has_the_papers_task_there(name):
+def test_every_recipe_keeps_the_papers_task_at_the_small_preset(name):
     small, paper = (fasticl.Recipe(name, preset, seeds=1) for preset in ("small", "paper"))
-    for setting in small.grid.task.settings.keys() - {"n", "examples" if "garg" in name else "", *OF_TRAINING}:
+    for setting in small.grid.task.settings.keys() - {"n", "examples" if "garg" in name else "", *TRAINING_ONLY}:
         assert {cell[setting] for cell in small.grid} == {cell[setting] for cell in paper.grid}
     small.check(may_be_open=False)
     assert not any(claim.lacks(list(paper.grid)) for claim in paper.claims)
@@ -110,7 +112,7 @@ def cells_of(data, tmp_path):
         CLEAN.replace("0.25", '"0.25"').replace("= 7", "= 7.0").rstrip().encode(),
     ],
 )
-def test_a_file_as_people_save_it_reads_as_a_clean_one(data, tmp_path):
+def test_encodings_line_endings_and_spellings_of_a_file_give_the_same_cells(data, tmp_path):
     cells = cells_of(data, tmp_path)
     assert cells == cells_of(CLEAN.encode(), tmp_path)
     assert (len(cells), cells[-1]["n"], cells[-1]["steps"], cells[-1]["noise_var"]) == (8, math.inf, 7, 0.25)
@@ -155,7 +157,7 @@ def test_a_faulty_file_is_refused_with_the_fix(text, message, tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
-def test_a_files_own_text_is_read_as_it_was_written(encoding, tmp_path):
+def test_non_ascii_text_is_read_correctly_in_every_encoding(encoding, tmp_path):
     texts = [path.read_text(encoding="utf-8") for path in fasticl.Recipe.built_in().values()]
     texts += [f'description = "{text}"' for text in ("°", "σ² “φ” ≈ ±∞ → §¶†‡", "Raventós", "é", "文脈内学習", "a")]
     for text in texts:
@@ -164,7 +166,7 @@ def test_a_files_own_text_is_read_as_it_was_written(encoding, tmp_path):
         assert read_toml(tmp_path / "recipe.toml") == tomllib.loads(data.decode(encoding))
 
 
-def test_an_unknown_recipe_is_refused_with_the_nearest():
+def test_an_unknown_recipe_is_refused_with_the_closest_name():
     assert "Did you mean 'hcg-generalisation'?" in cli("reproduce hcg-generalization").output
 
 
@@ -177,7 +179,7 @@ def test_variants_change_one_thing_at_a_time_and_published_values_are_drawn(tmp_
     settings = {name: value for name, value in TRAINING.items() if name not in ("lr", "clip")}
     fasticl.Recipe(tmp_path / "mine.toml", "laptop", out=tmp_path / "run", **settings).run(quiet=True)
     run = fasticl.Run(tmp_path / "run")
-    found = run.results().groupby("variant")[["lr", "clip", "noise_var"]].agg(set).map(lambda own: own.pop())
+    found = run.results().groupby("variant")[["lr", "clip", "noise_var"]].agg(set).map(lambda values: values.pop())
     assert found.T.to_dict("list") == {"preset": [1e-2, 1, 0], "slow": [1e-4, 0, 0], "noisy": [1e-2, 1, 1]}
     assert len(run.phases()) == 6
     assert {ax.get_xlabel() for ax in run.figures()["phase-diagram"].axes} == {"variant", ""}
@@ -205,7 +207,7 @@ def recipe(tmp_path, text, **settings):
     return cli("train-grid --config", tmp_path / "recipe.toml", *options(out=tmp_path / "run", **settings))
 
 
-def test_a_claim_rests_on_its_recipes_own_cells(tmp_path, no_figures):
+def test_a_claim_reads_only_the_cells_of_its_recipe(tmp_path, no_figures):
     first, wider, last = (
         recipe(tmp_path, CLAIM, lr=lr).stdout.split("Published")[1] for lr in (2e-3, "2e-3,0.3", 2e-3)
     )

@@ -69,13 +69,13 @@ def test_near_a_crossing_only_the_cells_that_bracket_it_are_trained(recipe_of):
     assert trained(recipe) == {5: list(range(6)), 6: list(range(6)), 7: [0, 1], 8: [0, 1]}
 
 
-def test_it_gives_up_on_a_claim_that_lies_on_its_edge(recipe_of):
+def test_decide_gives_up_on_a_claim_whose_median_lies_on_its_threshold(recipe_of):
     (edge,) = fasticl.decide(recipe_of(claim('{ column = "odd", where = { k = 1 } }')), quiet=True)
     assert edge.outcome == "undecided"
     assert 20 <= len(edge.seeds) <= 40
 
 
-def test_answers_that_were_broken_off_or_are_to_other_questions_are_asked_again(recipe_of, monkeypatch):
+def test_an_interrupted_or_edited_evaluation_is_run_again(recipe_of, monkeypatch):
     def recipe(k):
         measure = '{ table = "eval", column = "fall", where = { k = 1 } }'
         return recipe_of(claim(measure), f"[[eval]]\nset = {{ k = {k} }}\n")
@@ -90,7 +90,7 @@ def test_answers_that_were_broken_off_or_are_to_other_questions_are_asked_again(
     assert [fasticl.decide(recipe(k), quiet=True)[0].outcome for k in (1, 9)] == ["holds", "fails"]
 
 
-def test_when_the_time_is_spent_it_stops(recipe_of, tmp_path):
+def test_decide_stops_when_its_hours_are_spent(recipe_of, tmp_path):
     recipe_of(claim('{ column = "wins", where = { k = 1 } }'))
     words = ["--steps", 10**7, "--preset", "laptop", "--out", tmp_path / "run"]
     result = cli("reproduce --decide --hours 0.0015", tmp_path / "mine.toml", *words)
@@ -101,13 +101,13 @@ def test_when_the_time_is_spent_it_stops(recipe_of, tmp_path):
     ("measure", "message"),
     [
         ('{ column = "odd", where = { k = 1, test = "x" } }', "picks test=x, which no row"),
-        ('{ column = "loss" }', "several values of k. Pick one"),
+        ('{ column = "loss" }', "several values of k. Select one value"),
         ('{ table = "positions", column = "loss", where = { k = 1 } }', "several values of position"),
         ('{ column = "fall", along = "k", level = 0, rising = true }', "fall falls along k. Delete `rising`"),
     ],
 )
 @pytest.mark.parametrize("command", ["train-grid --config", "reproduce --decide"])
-def test_a_claim_that_could_only_be_misjudged_is_refused_before_training(
+def test_a_claim_that_cannot_be_judged_correctly_is_refused_before_training(
     measure, message, command, recipe_of, tmp_path
 ):
     recipe_of(claim(measure))
@@ -122,14 +122,14 @@ def test_a_seed_that_the_folder_lacks_counts_against_a_claim(recipe_of, tmp_path
     assert [recipe.verdicts(run)[0].outcome for recipe in (six, ten)] == ["holds", "undecided"]
 
 
-def every(out, *more):
+def reproduce_all(out, *more):
     return cli("reproduce --all cap-stages,cap-bound", *options(steps=3, out=out), *more)
 
 
 @pytest.mark.slow
-def test_all_shares_cells_writes_one_page_and_carries_on_after_a_stop(tmp_path, monkeypatch):
-    monkeypatch.setattr(CellCosts, "seconds", lambda self, cell: 1.0)  # the order must not hang on a timing
-    whole = every(tmp_path / "whole")
+def test_reproduce_all_shares_cells_writes_one_page_and_resumes_after_an_interruption(tmp_path, monkeypatch):
+    monkeypatch.setattr(CellCosts, "seconds", lambda self, cell: 1.0)  # the order must not depend on a timing
+    whole = reproduce_all(tmp_path / "whole")
     assert whole.exit_code == 0, whole.output
     assert whole.output.index("Round 1, cap-stages") < whole.output.index("cap-bound:")
     stages, bound = (fasticl.Run(tmp_path / "whole" / name) for name in ("cap-stages", "cap-bound"))
@@ -146,32 +146,32 @@ def test_all_shares_cells_writes_one_page_and_carries_on_after_a_stop(tmp_path, 
 
     with monkeypatch.context() as patch:
         stop_after(patch, Progress, "reached", 20)
-        assert every(tmp_path / "broken").exit_code == 130
-    assert every(tmp_path / "broken").exit_code == 0
+        assert reproduce_all(tmp_path / "broken").exit_code == 130
+    assert reproduce_all(tmp_path / "broken").exit_code == 0
     assert (tmp_path / "broken/results.md").read_text() == page
     assert_same_cells(stages, fasticl.Run(tmp_path / "broken/cap-stages"))
 
 
-def test_all_leaves_a_users_page_alone_and_a_dry_run_writes_nothing(tmp_path):
-    assert "for at least" in every(tmp_path / "dry", "--dry-run").output
+def test_reproduce_all_keeps_a_users_page_and_its_dry_run_writes_nothing(tmp_path):
+    assert "for at least" in reproduce_all(tmp_path / "dry", "--dry-run").output
     assert not (tmp_path / "dry").exists()
     (tmp_path / "results.md").write_text("mine")
-    assert "results-fasticl.md has the figures" in every(tmp_path, "--hours=0").output
+    assert "results-fasticl.md has the figures" in reproduce_all(tmp_path, "--hours=0").output
     assert (tmp_path / "results.md").read_text() == "mine"
     assert "No recipe's name" in cli("reproduce --all nothing").output
     assert "--hours needs" in cli("reproduce cap-stages --hours 1").output
 
 
-def test_the_results_page_and_the_readme_say_what_the_kept_findings_do():
+def test_the_results_page_and_the_readme_agree_with_the_stored_findings():
     findings = results_page.kept()
     assert (ROOT / "docs/results.md").read_text() == results_page.results_page()
     assert tally(findings).removeprefix("Of ") in " ".join((ROOT / "README.md").read_text().split())
     papers = recipes_matching("task diversity,guidance")
     claims = {name: [claim.says for claim in fasticl.Recipe(name, "small", seeds=1).claims] for name in papers}
-    assert {own.recipe: [verdict.claim for verdict in own.verdicts] for own in findings} == claims
+    assert {found.recipe: [verdict.claim for verdict in found.verdicts] for found in findings} == claims
 
 
-def test_a_kept_verdict_gives_way_only_to_as_many_seeds_or_to_other_models():
+def test_a_stored_verdict_is_replaced_only_by_one_with_as_many_seeds_or_other_models():
     def findings(*rows):
         verdicts = [
             Verdict(claim, "", outcome, about, {seed: [0.0] for seed in range(seeds)})

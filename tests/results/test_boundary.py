@@ -1,3 +1,5 @@
+"""A boundary is the median of the seeds' crossings, with an interval."""
+
 import math
 
 import numpy as np
@@ -16,14 +18,14 @@ ANGLES = np.arange(15.0, 181, 15)
 
 
 def critical_point(scores, level):
-    """From scores [seeds, angles]."""
-    return median_interval([Curve(ANGLES, own, np.zeros(12, bool), level).value() for own in scores])
+    """Returns the median crossing and its interval, from scores [seeds, angles]."""
+    return median_interval([Curve(ANGLES, row, np.zeros(12, bool), level).value() for row in scores])
 
 
 @pytest.mark.parametrize("seeds", [6, 10, 15])
 @pytest.mark.parametrize(("shift", "scatter"), [(0.3, 0.15), (0.1, 0.3)])
 def test_intervals_cover_a_known_boundary_at_least_95_times_in_100(seeds, shift, scatter):
-    """Each seed has its own offset, and each cell its own."""
+    """The noise has one term for each seed, and one for each cell."""
     random, covered, trials = np.random.default_rng(seeds), 0, 500
     for truth in random.uniform(70, 130, trials):
         noise = shift * random.normal(size=(seeds, 1)) + scatter * random.normal(size=(seeds, 12))
@@ -45,25 +47,25 @@ def test_a_boundary_outside_the_grid_is_infinite_and_five_seeds_have_no_interval
     assert math.isnan(critical_point(np.tile(1 / ANGLES, (5, 1)), 0.01).low)
 
 
-@pytest.mark.parametrize(("places", "rising"), [("1:7:1", False), ("1,2,4,8", False), ("1,2,4,8", True)])
-def test_the_table_and_a_verdict_give_the_same_numbers_for_one_transition(places, rising, tmp_path):
+@pytest.mark.parametrize(("positions", "rising"), [("1:7:1", False), ("1,2,4,8", False), ("1,2,4,8", True)])
+def test_the_table_and_a_verdict_give_the_same_numbers_for_one_transition(positions, rising, tmp_path):
     def loss(cell):
         return (cell["k"] / (2.2 + cell["seed"] ** 2 / 9)) ** (3 if rising else -3)
 
-    run = made_up(tmp_path, tiny(Plain, k=places, seeds=6), loss)
+    run = made_up(tmp_path, tiny(Plain, k=positions, seeds=6), loss)
     ((critical, low, high),) = boundary(run, along="k")[["critical", "low", "high"]].to_numpy()
     verdict = Claim("", Measure("loss", along="k", level=1, rising=rising), "below", 9).judge(run.data)
     assert verdict.ours == f"{critical:.3g} [{low:.3g}, {high:.3g}] (6 seeds)"
     assert (critical, low, high) == pytest.approx((2.2 + 6.5 / 9, 2.2, 2.2 + 25 / 9), rel=0.02)
 
 
-def test_a_seed_has_no_crossing_where_a_diverged_cell_would_hold_it(tmp_path):
+def test_a_seed_has_no_crossing_if_a_cell_beside_it_diverged(tmp_path):
     run = made_up(tmp_path, tiny(Plain, k="1,2,3"), lambda cell: [9, math.nan, 0.1][int(cell["k"]) - 1])
     ((critical, met),) = boundary(run, along="k")[["critical", "met"]].to_numpy()
     assert math.isnan(critical) and met == "diverged"
 
 
-def test_a_second_criterion_joins_the_first(tmp_path):
+def test_a_second_criterion_is_added_to_the_first(tmp_path):
     made_up(tmp_path, tiny(Plain, k="1:4:1"), lambda cell: {"loss": 2.0 ** -cell["k"], "loss_se": 0})
 
     def critical(*words):
@@ -106,7 +108,7 @@ def test_a_geometric_axis_is_interpolated_in_logs(tmp_path):
         (0.97, "train_accuracy=0.9", [-math.inf, "everywhere"]),
     ],
 )
-def test_noise_never_says_that_a_criterion_is_met(accuracy, criterion, expected, noise, tmp_path):
+def test_a_noisy_slope_does_not_change_whether_a_criterion_is_met(accuracy, criterion, expected, noise, tmp_path):
     grid = tiny("mqar", "gru", width="8,16")
     run = made_up(tmp_path, grid, lambda cell: {"accuracy": accuracy + noise * (cell["width"] == 16)})
     assert boundary(run, along="width", criterion=criterion)[["critical", "met"]].iloc[0].tolist() == expected
@@ -127,17 +129,17 @@ class Margins(Plain):
         return {"margin": outputs[..., 0]}
 
 
-def test_a_task_says_which_of_its_metrics_are_better_high(tmp_path):
+def test_a_task_declares_the_metrics_for_which_higher_is_better(tmp_path):
     run = made_up(tmp_path, tiny(Margins, k="1,2"), lambda cell: {"loss": 1, "margin": 5})
     assert boundary(run, along="k", criterion="train_margin=1")["met"].iloc[0] == "everywhere"
 
 
-def test_a_boundary_along_the_steps(tmp_path):
+def test_a_boundary_can_lie_along_the_training_steps(tmp_path):
     run = made_up(tmp_path, tiny(Plain, evals=3, k="1,2"), lambda cell: 2 ** ((10 * cell["k"] + 5 - cell["step"]) / 10))
     assert boundary(run, along="step")["critical"].tolist() == pytest.approx([15, 25])
 
 
-def test_along_the_steps_each_seed_has_its_own_and_the_boundary_is_the_typical_one(tmp_path):
+def test_each_seed_has_an_onset_and_the_boundary_along_the_steps_is_their_median(tmp_path):
     onsets = {1: [10, 20, 10, 10, 20, 10], 2: [15, 20, 15, 15, 20, 15]}
     grid = tiny(Plain, evals=6, k="1,2", seeds=6)
     run = made_up(tmp_path, grid, lambda cell: 100 if cell["step"] <= onsets[cell["k"]][cell["seed"]] else 0.01)
@@ -147,6 +149,6 @@ def test_along_the_steps_each_seed_has_its_own_and_the_boundary_is_the_typical_o
     assert each.to_dict() == {k: [step + 2.5 for step in steps] for k, steps in onsets.items()}
 
 
-def test_a_follower_moves_with_its_axis(tmp_path):
+def test_a_derived_setting_does_not_split_the_boundary_along_its_axis(tmp_path):
     run = made_up(tmp_path, tiny(Plain, width="8,16,32", heads="width/8"), lambda cell: 12 / cell["width"])
     assert boundary(run, along="width")["critical"].tolist() == pytest.approx([12])

@@ -1,4 +1,4 @@
-"""Whatever tells two cells apart is a column, and nothing is averaged but seeds."""
+"""Every setting that tells two cells apart is a column, and only seeds are averaged."""
 
 import math
 
@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import fasticl
+from fasticl.errors import RunFolderError
 from fasticl.results.select import absent_values, picked
 from fasticl.results.table import OpenKeyError
 from tests.helpers import REGRESSION, TRAINING, cli, tiny
@@ -23,13 +24,13 @@ def test_merged_cells_show_every_setting_in_which_they_differ(tmp_path):
         assert rows.to_numpy().tolist() == [["gru", 20, 64], ["lstm", 200, 16]]
 
 
-def test_cells_of_two_lengths_are_never_taken_for_two_seeds(tmp_path):
+def test_cells_with_different_step_counts_are_not_treated_as_seeds(tmp_path):
     run = made_up(tmp_path / "a", tiny(steps=20, seed=0), lambda cell: 1)
     run.merge(made_up(tmp_path / "b", tiny(steps=40, seed=1), lambda cell: 3).path)
     assert run.phases()[["steps", "loss_ood", "seeds"]].to_numpy().tolist() == [[20, 0.25, 1], [40, 0.75, 1]]
 
 
-def test_models_of_other_sizes_say_so_in_the_tables_and_the_dry_run(tmp_path, monkeypatch):
+def test_differing_model_sizes_are_shown_in_the_tables_and_the_dry_run(tmp_path, monkeypatch):
     grid = fasticl.Grid(model="transformer,mamba", preset="laptop")
     run, sizes = made_up(tmp_path, grid), {cell["model"]: cell.model.size for cell in grid.cells}
     expected = [["mamba", 32, sizes["mamba"]], ["transformer", 16, sizes["transformer"]]]
@@ -42,7 +43,7 @@ def test_models_of_other_sizes_say_so_in_the_tables_and_the_dry_run(tmp_path, mo
         assert {f"model={model}", f"width={width}", f"parameters={size}"} <= set(line.split())
 
 
-def test_each_cell_names_the_back_end_that_trained_it(tmp_path):
+def test_each_cell_names_the_backend_that_trained_it(tmp_path):
     made_up(tmp_path, tiny(), engine="reference fp32")
     assert made_up(tmp_path, tiny(seed=1), engine="cpu fp32").results()["backend"].unique().tolist() == [
         "reference",
@@ -51,7 +52,7 @@ def test_each_cell_names_the_back_end_that_trained_it(tmp_path):
     assert fasticl.Run(tmp_path).phases()["seeds"].tolist() == [2]  # they differ only by rounding
 
 
-def test_another_precision_is_another_cell(tmp_path):
+def test_the_same_settings_in_another_precision_are_a_separate_cell(tmp_path):
     made_up(tmp_path, tiny(), lambda cell: 1, engine="triton bf16")
     assert fasticl.estimate(tiny(), tmp_path, backend="cpu").cells == 0
     assert fasticl.estimate(tiny(), tmp_path, backend="cpu", precision="fp32").cells == 1
@@ -59,15 +60,15 @@ def test_another_precision_is_another_cell(tmp_path):
     assert run.phases()[["precision", "loss_ood"]].to_numpy().tolist() == [["bf16", 0.25], ["fp32", 0.75]]
 
 
-def test_a_follower_is_a_column_and_no_axis_until_a_cell_breaks_its_rule(tmp_path):
+def test_a_derived_setting_is_a_column_but_not_an_axis_until_a_cell_breaks_its_rule(tmp_path):
     run = made_up(tmp_path, tiny(width="8,16", heads="width/8"))
     assert (run.axes, run.phases()["heads"].tolist()) == (["phi", "n", "seed", "width"], [1, 2])
-    with pytest.raises(fasticl.FasticlError, match="trained with --heads width/8"):
+    with pytest.raises(RunFolderError, match="trained with --heads width/8"):
         made_up(tmp_path, fasticl.Grid(preset="laptop", width="8,16", layers=2, **TRAINING, **REGRESSION))
     assert made_up(tmp_path, tiny(width=8, heads="1,2")).axes == ["phi", "n", "seed", "width", "heads"]
 
 
-def test_a_table_refuses_a_mean_over_a_key_that_was_not_asked_for(tmp_path):
+def test_a_table_refuses_to_average_over_a_key_that_was_not_named(tmp_path):
     table = made_up(tmp_path, tiny(Plain, k="1,2", seeds=2), lambda cell: cell["k"] + cell["seed"]).data.table(
         "results"
     )
@@ -96,7 +97,7 @@ def test_phases_follow_the_papers_rule_on_the_mean_over_seeds(tmp_path):
     assert run.table("diverged")[["phi", "seed"]].to_numpy().tolist() == [[130, 0], [140, 0], [140, 1]]
 
 
-def test_the_last_step_is_each_models_own(tmp_path):
+def test_last_selects_the_final_step_of_each_cell(tmp_path):
     run = made_up(tmp_path, tiny(steps="20,30", evals=2))
     assert run.data.select("training", {"step": "last", "delta": 0}).frame["step"].tolist() == [20, 30]
 
@@ -107,7 +108,7 @@ def test_a_run_opens_as_an_xarray_dataset(tmp_path):
     assert data["mse"].sel(phi=90, n=4, seed=1, delta=175) == 265
 
 
-def test_the_best_rate_is_chosen_by_the_training_loss_at_each_place(tmp_path):
+def test_the_best_learning_rate_is_chosen_by_training_loss_for_each_configuration(tmp_path):
     grid = tiny(Plain, k="1,2", lr="0.1,0.2", seeds=2)
     run = made_up(tmp_path, grid, lambda cell: -cell["lr"], loss=lambda cell: abs(10 * cell["lr"] - cell["k"]))
     run.plot(best_of="lr")
@@ -119,7 +120,7 @@ def test_the_best_rate_is_chosen_by_the_training_loss_at_each_place(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*not finished")
-def test_no_rate_is_the_best_by_being_the_first_to_finish_or_on_a_seed_of_its_own(tmp_path):
+def test_no_learning_rate_wins_by_finishing_first_or_by_a_seed_that_the_others_lack(tmp_path):
     untrained = [(1, 0.2, 0), (1, 0.2, 1), (2, 0.2, 1)]
     run = made_up(
         tmp_path,
@@ -150,5 +151,5 @@ def test_a_filter_reads_text_as_text_and_numbers_as_numbers(values, given, expec
     assert picked(values, "mine", given) == expected
 
 
-def test_a_filter_knows_the_values_that_no_cell_has():
+def test_a_filter_reports_the_values_that_no_cell_has():
     assert absent_values([3e-3, 1e-2], "lr", "1e-2,1e-4") == ["0.0001"]

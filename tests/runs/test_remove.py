@@ -1,3 +1,5 @@
+"""`fasticl remove`, `restore` and `purge`."""
+
 import pandas as pd
 import pytest
 
@@ -21,7 +23,7 @@ def contents(folder):
 
 
 def listed(run):
-    """Each place's loss, which is its k."""
+    """Returns the loss of each configuration in phases.csv, which equals its k."""
     return pd.read_csv(run.path / "phases.csv")["train"].tolist()
 
 
@@ -42,7 +44,7 @@ def test_each_remove_can_be_undone(run):
     assert "nothing to restore" in cli("restore", run.path).output
 
 
-def test_a_cell_that_is_trained_again_is_a_new_one_and_the_removed_one_stays(run):
+def test_retraining_a_removed_cell_adds_a_new_cell_and_keeps_the_removed_one(run):
     run.remove(k=3)
     again = made_up(run.path, tiny(Plain, k="1,2,3", seed=0), lambda cell: 7)
     assert again.restore() == 1
@@ -56,13 +58,13 @@ def test_purge_deletes_only_removed_cells(run):
     assert (len(list(run.path.glob("cells/*"))), fasticl.Run(run.path).status().done) == (2, 2)
 
 
-def test_all_of_the_cells_or_none_are_refused(run):
+def test_a_selection_of_all_cells_or_of_none_is_refused(run):
     assert "all 6 cells" in cli("remove", run.path).output
     assert "Choose k from: 1, 2, 3" in cli("remove", run.path, "--k", "4").output
 
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, RunFolderError])
-def test_a_remove_that_is_broken_off_leaves_no_stale_table_and_the_same_command_ends_it(failure, run, monkeypatch):
+def test_an_interrupted_remove_leaves_no_stale_table_and_finishes_when_repeated(failure, run, monkeypatch):
     def fail(*_):
         raise failure
 
@@ -74,9 +76,9 @@ def test_a_remove_that_is_broken_off_leaves_no_stale_table_and_the_same_command_
     assert listed(run) == [2, 3]
 
 
-def test_a_long_range_is_read_once_however_many_values_the_cells_have(tmp_path, monkeypatch):
+def test_a_long_range_is_parsed_once_however_many_values_the_cells_have(tmp_path, monkeypatch):
     from fasticl.settings.setting import Setting
 
-    run, calls, read = made_up(tmp_path, tiny(seeds=20)), [], Setting._range
-    monkeypatch.setattr(Setting, "_range", lambda *arguments: calls.append(1) or read(*arguments))
+    run, calls, read = made_up(tmp_path, tiny(seeds=20)), [], Setting._parse_range
+    monkeypatch.setattr(Setting, "_parse_range", lambda *arguments: calls.append(1) or read(*arguments))
     assert (run.remove(seed="15:100000:1"), len(calls)) == (5, 1)

@@ -1,14 +1,17 @@
+"""`--from` and `Run.continued` warm-start new cells from stored ones."""
+
 import numpy as np
 import pytest
 
 import fasticl
+from fasticl.errors import RunFolderError, SettingsError
 from tests.helpers import cli, stored, tiny, train
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
 
 @pytest.mark.parametrize("settings", [dict(dropout=0.2, optimiser="muon"), dict(task="garg", curriculum=20)], ids=str)
-def test_k_steps_and_k_more_are_2k_steps_bit_for_bit(settings, tmp_path):
+def test_training_in_parts_equals_training_at_once_bit_for_bit(settings, tmp_path):
     settings |= dict(schedule="constant", decay=None, seeds=2)
     settings = {name: value for name, value in settings.items() if value is not None}
     whole = train(tiny(steps=90, **settings), tmp_path / "whole")
@@ -32,11 +35,11 @@ def test_fine_tuning_starts_from_the_stored_weights_on_new_prompts(small_run, tm
     assert run.data.manifest.commands[0][0] == "--from"
 
     for more, message in (
-        ("--width 4", "changes the model's parameters"),
+        ("--width 4", "changes the shapes of the model's parameters"),
         ("--keep-optimiser", "kept no optimiser state"),
     ):
         assert message in cli(f"train-grid {more}", *words, "--out", tmp_path).output
-    with pytest.raises(fasticl.FasticlError, match="started from other weights"):
+    with pytest.raises(RunFolderError, match="started from other weights"):
         train(tiny(phi=60, n=4), tmp_path)
 
     words[3] = "phi=90"
@@ -45,7 +48,7 @@ def test_fine_tuning_starts_from_the_stored_weights_on_new_prompts(small_run, tm
     assert found == [[phi, f"steps=200 phi={before} warmup=5"] for phi, before in ((60, 30), (60, 90), (120, 30))]
 
 
-def test_two_sources_are_never_taken_for_two_seeds(tmp_path):
+def test_cells_with_different_origins_are_not_treated_as_seeds_of_one_configuration(tmp_path):
     for seeds, steps in (("0,1", 20), ("2", 200)):
         run = train(train(tiny(seed=seeds, steps=steps), tmp_path / str(steps)).continued(steps=5), tmp_path / "on")
     assert run.phases()[["origin", "seeds"]].to_numpy().tolist() == [["steps=20", 2], ["steps=200", 1]]
@@ -57,13 +60,13 @@ def source(tmp_path_factory):
     return train(tiny(**settings), tmp_path_factory.mktemp("source"), "reference")
 
 
-def test_a_value_that_no_stored_cell_has_is_not_dropped(source):
-    with pytest.raises(fasticl.FasticlError, match=r"none has 0.0001.*--from-where lr="):
+def test_selecting_a_value_that_no_stored_cell_has_is_refused(source):
+    with pytest.raises(SettingsError, match=r"none has 0.0001.*--from-where lr="):
         source.continued(lr="1e-2,1e-4")
     assert [cell["lr"] for cell in source.continued({"lr": 1e-2, "model": "gru"}, lr="1e-2,1e-4")] == [1e-2, 1e-4]
 
 
-def test_a_stored_rule_binds_no_model_that_lacks_its_setting_and_yields_to_an_option(source, tmp_path):
+def test_a_stored_derived_setting_skips_models_that_lack_it_and_can_be_overridden(source, tmp_path):
     assert [cell["model"] for cell in source.continued({"model": "gru"})] == ["gru"] * 2
     grid = source.continued(heads=1)
     assert [cell.get("heads") for cell in grid] == [None, None, 1, 1]
