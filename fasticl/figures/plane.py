@@ -92,8 +92,11 @@ class Plane(NamedTuple):
                 ax.plot(x[kept], y[kept], marker=marker, ms=size, clip_on=False, **_CRITICAL)
                 handles.append(Line2D([], [], marker=marker, ms=size, label=label, **_CRITICAL))
         if (kept := is_inside & ~np.isnan(low + high)).any():
+            middles, ends = np.tile(across[kept], 2), np.concatenate([low[kept], high[kept]])
+            caps = (middles, ends, "_") if upright else (ends, middles, "|")  # a short line hides behind its marker
             for colour, width in (("white", 1.8), ("black", 1)):  # so that it shows on dark boxes too
-                (ax.vlines if upright else ax.hlines)(across[kept], low[kept], high[kept], colour, lw=width)
+                (ax.vlines if upright else ax.hlines)(across[kept], low[kept], high[kept], colour, lw=width, zorder=1.5)
+                ax.plot(*caps, color=colour, ms=9, mew=width, zorder=1.5)
             handles.append(Line2D([], [], color="black", lw=1, label="95% interval"))
         return handles
 

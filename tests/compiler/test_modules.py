@@ -136,7 +136,7 @@ def compiled_and_eager(function, x):
     return lambda rows=slice(None): kernel.predict(torch.ones(1), inputs[rows]).flatten(), lambda: function(x).float()
 
 
-def test_whole_numbers_and_divisions_are_exact():
+def test_integers_and_divisions_are_exact():
     def steps(t):
         signed, real = t - 2000, t.float()
         integers = (
@@ -159,7 +159,7 @@ def test_whole_numbers_and_divisions_are_exact():
     ],
     ids=["index", "negative token", "past a float", "past its type", "one-hot"],
 )
-def test_what_pytorch_would_refuse_or_hold_otherwise_is_a_fault_that_nothing_can_hide(function, good, bad):
+def test_a_bad_index_or_an_inexact_integer_makes_every_output_nan(function, good, bad):
     compiled, _ = compiled_and_eager(function, torch.tensor([good, bad]))
     assert compiled(slice(1, 2)).isnan().all()
     assert compiled(slice(0, 1)).item() == function(torch.tensor([[good]])).item()

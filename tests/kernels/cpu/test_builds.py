@@ -16,8 +16,8 @@ from tests.kernels.cpu import emulated_arm
 
 EDGES = (
     "functions_keep_their_precision_and_their_edges",
-    "whole_numbers_and_divisions_are_exact",
-    "what_pytorch_would_refuse_or_hold_otherwise_is_a_fault_that_nothing_can_hide[index]",
+    "integers_and_divisions_are_exact",
+    "a_bad_index_or_an_inexact_integer_makes_every_output_nan[index]",
 )
 
 
