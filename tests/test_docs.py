@@ -36,7 +36,6 @@ def enter_empty_folder(examples, tmp_path, monkeypatch):
     """Changes to a folder that has only the example files, under the path that the manual uses for them."""
     shutil.copytree(examples, tmp_path / "docs/examples")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("fasticl.grid.grid.default_preset", lambda: "laptop")  # on a GPU too
 
 
 def run_examples(page, tmp_path, monkeypatch):

@@ -127,8 +127,7 @@ def grid_options(hidden: bool = False) -> Decorator:
         click.option(
             "--preset",
             type=click.Choice(catalog.PRESETS),
-            help="The defaults for the settings that you leave out.  "
-            "[default: chosen for your GPU, or laptop without one]",
+            help=f"The defaults for the settings that you leave out.  [default: {catalog.DEFAULT_PRESET}]",
         ),
         setting_option(Setting("seeds", "count", 1, catalog.SEEDS.help), "Options", metavar="K"),
         *(

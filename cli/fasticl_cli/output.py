@@ -79,6 +79,7 @@ def show_cost(verdict: "Verdict", seconds: float) -> None:
 
 def show_plan(grid: "Grid", options: TrainOptions) -> None:
     """Prints a grid's cells, the settings that they share, and the estimated time and memory."""
+    from fasticl.runs.announce import paper_offer
     from fasticl.runs.estimate import estimate_grids
 
     cost, columns = estimate_grids([grid], options), grid.columns
@@ -95,5 +96,7 @@ def show_plan(grid: "Grid", options: TrainOptions) -> None:
         f"{len(cells):,} cells, {cost.cells:,} still to train: about {format_duration(cost.seconds)} of training "
         f"on this machine, in about {cost.memory_bytes / 1e9:.1f} GB of memory."
     )
+    if offer := paper_offer(grid.preset_is_given, options):
+        click.echo(offer, err=True)
     if options.refine:
         click.echo("--refine trains only some of these, and adds others near the boundaries.")

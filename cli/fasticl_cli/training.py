@@ -133,7 +133,7 @@ def train_grid(ctx: click.Context, /, **options: Any) -> None:
         stored = open_run(source, settings, trust)
         grid = stored.continued(pairs("--from-where", "lr=0.01", from_where), train_options.keep_optimiser, **settings)
     else:
-        grid = fasticl.Grid(**{"preset": "laptop" if train_options.backend == "cpu" else None} | settings)
+        grid = fasticl.Grid(**settings)
     if dry_run:
         output.show_plan(grid, train_options)
         return

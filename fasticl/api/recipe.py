@@ -19,8 +19,7 @@ class Recipe(RecipeDefinition):
     Args:
         source: The name of a built-in recipe, or the path of a TOML file. A string with no dot or slash is taken as a
             name. `Recipe.built_in()` lists the names.
-        preset: `"laptop"`, `"small"` or `"paper"`. By default it is the file's `preset`, or else the one that suits
-            this machine.
+        preset: `"laptop"`, `"small"` or `"paper"`. By default it is the file's `preset`, or else `"laptop"`.
         **overrides: Settings of `Grid` and options of `train` that replace the file's, such as `steps`, `seeds` or
             `out`. The default run folder is `runs/RECIPE-PRESET`.
 

@@ -5,13 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from fasticl.api.recipe import Recipe
-from fasticl.grid.machine import default_preset
 from fasticl.process import in_float32
 from fasticl.recipes.cell_cache import CellCache
 from fasticl.recipes.claims import Verdict
 from fasticl.recipes.findings import Findings
 from fasticl.recipes.reproduce import PAGE, findings_of, recipes_matching, save_findings, write_page
 from fasticl.recipes.scheduler import RecipeRun, Scheduler, deadline_after, scheduler_for
+from fasticl.runs.announce import paper_offer
+from fasticl.settings.catalog import DEFAULT_PRESET
+from fasticl.training.progress import log
 
 
 @in_float32()
@@ -62,7 +64,7 @@ def reproduce_all(
     Args:
         words: A word or phrase, or a list of several. Only the recipes that have one of them in their name or
             description are run. By default all are run.
-        preset: `"laptop"`, `"small"` or `"paper"`. By default it is the one that suits this machine.
+        preset: `"laptop"`, `"small"` or `"paper"`. The default is `"laptop"`.
         out: The folder for the page `results.md` and for each recipe's run folder. The default is `runs/all-PRESET`.
         hours: The time limit for all the recipes together, which is 8 hours by default. Call the function again to
             resume.
@@ -80,9 +82,11 @@ def reproduce_all(
         RunFolderError: If a run folder is in use, cannot be written, or does not match its recipe.
         BackendError: If a kernel does not build, memory runs out, or a Ray or Slurm worker fails.
     """
-    deadline, preset = deadline_after(hours), preset or default_preset(overrides.get("backend", "auto"))
+    deadline, preset_is_given, preset = deadline_after(hours), bool(preset), preset or DEFAULT_PRESET
     out = Path("runs", f"all-{preset}") if out is None else Path(out).expanduser()
     recipes = [Recipe(name, preset, out=out / name, **overrides) for name in recipes_matching(words)]
+    if offer := paper_offer(preset_is_given, recipes[0].options):
+        log(offer, quiet)
     scheduler = Scheduler(recipes, CellCache(sorted(out.glob("*/")), recipes[0].options.precision), quiet)
     findings = {recipe_run: findings_of(scheduler, recipe_run) for recipe_run in scheduler.recipe_runs}
 

@@ -14,7 +14,6 @@ from fasticl.grid.axes import VaryingColumns, find_columns
 from fasticl.grid.cell import Cell, Origin, Pairing, Settings
 from fasticl.grid.derived_settings import DerivedSettings, apply_rules, find_rules, source_of
 from fasticl.grid.equivalent import corrections, distinct, merged
-from fasticl.grid.machine import default_preset
 from fasticl.grid.short_runs import SCALED_SETTINGS, check_warmup_ends, scaled_to_steps
 from fasticl.process import in_float32
 from fasticl.settings import catalog
@@ -46,7 +45,7 @@ class Grid:
         task: The name of a built-in task, a `"file.py:Name"`, or a subclass of `fasticl.Task`.
         model: The name of a built-in model, a `"file.py:Name"`, or a subclass of `torch.nn.Module`. Give a list to
             sweep several. The default is `"transformer"`, or `"hybrid"` if you give the setting `blocks`.
-        preset: `"laptop"`, `"small"` or `"paper"`. The default depends on the GPU, and is `"laptop"` without one.
+        preset: `"laptop"`, `"small"` or `"paper"`. The default is `"laptop"` on every machine.
         **settings: Settings of the task, the model and the training. Each takes one value, a sequence of values, or
             a sweep in the syntax of the command line, such as `"15:180:15"`. `seeds=K` gives seeds 0 to K-1.
 
@@ -82,7 +81,8 @@ class Grid:
         if not models:
             raise SettingsError("The list of models is empty. Name at least one.")
         self.pairings = {model.name: Pairing(self.task, model) for model in models}
-        self.preset: str = preset or default_preset()
+        self.preset: str = preset or catalog.DEFAULT_PRESET
+        self.preset_is_given = preset is not None
         self.defaults = {name: _preset_defaults(self.preset, pairing) for name, pairing in self.pairings.items()}
 
         given, self.follows = read_given(settings, self.pairings.values())

@@ -84,16 +84,3 @@ def why_no_triton_kernels() -> str | None:
     if torch.cuda.get_device_capability() < (8, 0):
         return f"the {torch.cuda.get_device_name()} is too old for the Triton kernels, which need sm_80 or later"
     return None
-
-
-def default_preset(backend: str = "auto") -> str:
-    """Returns the preset that suits this machine and backend.
-
-    It is `paper` if the Triton kernels can run, or if the `reference` backend is to run on a GPU. It is `small` on any
-    other GPU that Triton can compile for, and otherwise `laptop`.
-    """
-    if backend == "cpu" or why_no_gpu():
-        return "laptop"
-    if backend == "reference" or not why_no_triton_kernels():
-        return "paper"
-    return "laptop" if why_no_triton_compiler() else "small"

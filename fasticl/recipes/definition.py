@@ -15,7 +15,6 @@ from fasticl.errors import FasticlError, RecipeError, SettingsError
 from fasticl.grid import components
 from fasticl.grid.cell import Settings
 from fasticl.grid.grid import Grid
-from fasticl.grid.machine import default_preset
 from fasticl.recipes.reading import build, read_toml, sections
 from fasticl.runs.options import RUN_OPTIONS, TrainOptions, eval_options
 from fasticl.settings import catalog
@@ -83,6 +82,7 @@ class RecipeDefinition:
         from fasticl.figures.chart import Chart
         from fasticl.recipes.claims import Claim
 
+        given_preset = preset or table.get("preset")
         preset, merged = _merged(table, preset, overrides)
         for role in {"task", "model"} & merged.keys() - overrides.keys():  # file.py:Name is relative to the recipe
             files = [str(self.path.parent / one.strip()) if ":" in str(one) else one for one in as_list(merged[role])]
@@ -97,7 +97,7 @@ class RecipeDefinition:
         if "model" in overrides:
             settings = _without_other_models(settings, overrides)
         self._settings, self._variant_tables, self._overridden = settings, merged.get("variants", {}), set(overrides)
-        self.grid = Grid(preset=preset, **settings)
+        self.grid = Grid(preset=preset if given_preset else None, **settings)
         self.variants = _variants(self.grid, settings, self._variant_tables)
         self._check_evals()
 
@@ -182,8 +182,7 @@ def _merged(table: dict[str, Any], preset: str | None, overrides: Settings) -> t
     parts = [table, *layers.values()]
     if not any(":" in str(part.get(role, "")) for part in (*parts, overrides) for role in ("task", "model")):
         reject_unknown([key for part in parts for key in part], _KEYS, "there is no key")
-    backend = overrides.get("backend", table.get("backend", "auto"))
-    preset = choice("preset", preset or table.get("preset") or default_preset(backend), catalog.PRESETS)
+    preset = choice("preset", preset or table.get("preset") or catalog.DEFAULT_PRESET, catalog.PRESETS)
     merged: dict[str, Any] = {}
     for layer in (table, layers[preset], overrides):
         if layer.keys() & {"seed", "seeds"}:  # either key replaces the other

@@ -63,6 +63,13 @@ def _learning_rate_notes(cells: Sequence[Cell]) -> list[str]:
     ][:1]
 
 
+def paper_offer(preset_is_given: bool, options: TrainOptions) -> str | None:
+    """Returns the line that offers the `paper` preset, if the user named no preset and the run can use a GPU."""
+    if preset_is_given or options.backend == "cpu" or why_no_gpu():
+        return None
+    return "This machine has a GPU. For the paper's full task and model, which take far longer, pass --preset paper."
+
+
 def announce(grids: Sequence[Grid], options: TrainOptions, log: Callable[[str], None]) -> dict[str, Any]:
     """Logs the preset, backend and device with any notes, and returns a description of the machine for run.json.
 
@@ -92,6 +99,8 @@ def announce(grids: Sequence[Grid], options: TrainOptions, log: Callable[[str], 
     backends = ", ".join(sorted(used)) or options.backend
     scale = presets.SCALES[grid.preset]
     log(f"Preset {grid.preset} ({scale}), task {grid.task.name}, backend {backends}, on {device}.")
+    if offer := paper_offer(grid.preset_is_given, options):
+        log(offer)
     for note in dict.fromkeys(notes):
         log(note)
     packages = versions("fasticl", "torch", "triton", "numpy")

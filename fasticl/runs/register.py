@@ -33,6 +33,16 @@ def components_of(grids: Sequence[Grid]) -> list[Component]:
     return [grids[0].task, *models.values()]
 
 
+def check_task_and_preset(folder: Folder, manifest: Manifest, grid: Grid) -> None:
+    """Raises if the folder holds another task or preset than the grid's."""
+    if manifest.task != grid.task.name:
+        raise _mismatch_error(folder, f"holds task {manifest.task}, not {grid.task.name}")
+    if manifest.preset != grid.preset:
+        cause = f"holds the {manifest.preset} preset, not {grid.preset}"
+        default = "" if grid.preset_is_given else ", which is the default"
+        raise _mismatch_error(folder, cause + default, f", or pass --preset {manifest.preset} to resume it")
+
+
 def register_grids(folder: Folder, grids: Sequence[Grid], code: FolderCode) -> tuple[Manifest, list[tuple[Cell, ...]]]:
     """Checks that the grids fit the folder, and returns its updated manifest and each grid's cells.
 
@@ -43,12 +53,7 @@ def register_grids(folder: Folder, grids: Sequence[Grid], code: FolderCode) -> t
     schema = Schema.of(task.cls)
     new = Manifest(task=task.name, preset=preset, schema=schema, fits_short_runs=True)
     manifest = folder.manifest() if folder.is_run() else new
-    if manifest.task != task.name:
-        raise _mismatch_error(folder, f"holds task {manifest.task}, not {task.name}")
-    if manifest.preset != preset:
-        raise _mismatch_error(
-            folder, f"holds the {manifest.preset} preset, not {preset}", f", or pass --preset {manifest.preset}"
-        )
+    check_task_and_preset(folder, manifest, grids[0])
     _register_code(manifest, components_of(grids), code)
     manifest.schema = schema
     cells = cells_in_folder(manifest, grids)

@@ -17,7 +17,7 @@ from fasticl.runs.announce import announce
 from fasticl.runs.estimate import estimate_grids
 from fasticl.runs.options import TrainOptions, folder_for
 from fasticl.runs.plan import variant_settings
-from fasticl.runs.register import CellRegistry, components_of, register_grids
+from fasticl.runs.register import CellRegistry, check_task_and_preset, components_of, register_grids
 from fasticl.runs.view_options import view_for
 from fasticl.settings import catalog
 from fasticl.settings.setting import format_duration
@@ -46,6 +46,8 @@ class GridTraining:
     ) -> None:
         self.grids, self.options, self.quiet, self.recipe = grids, options, quiet, recipe
         self.folder = folder_for(grids[0], options.out)
+        if self.folder.is_run():  # before anything is compiled for the wrong experiment
+            check_task_and_preset(self.folder, self.folder.manifest(), grids[0])
         self.code = FolderCode(self.folder, [(part.role, part) for part in components_of(grids)], options.trust)
         self.execute = executor_for(options.executor, options.workers, options.slurm or {}, options.tensorboard)
         self.progress = Progress(self.folder, quiet, meanwhile=_import_output_modules)

@@ -36,7 +36,7 @@ class ContinuedGrid(Grid):
         self._source, self._where, self._given = results.folder.path.absolute(), where, settings
         cell_ids, changes = _select_sources(results, where, settings)
         sources = code.cells(manifest, cell_ids)
-        self.task, self.preset = sources[0].pairing.task, manifest.preset
+        self.task, self.preset, self.preset_is_given = sources[0].pairing.task, manifest.preset, True
         self.pairings = {source["model"]: source.pairing for source in sources}
         self.defaults = {
             model: {name: setting.default for name, setting in pairing.settings.items()} | manifest.defaults[model]

@@ -44,6 +44,7 @@ OPTIMISERS = {
     "sgd": "fasticl.optimisers.sgd:Sgd",
 }
 BOUNDARY_AXES = ("phi", "n")  # the defaults of --along; --refine uses the first
+DEFAULT_PRESET = "laptop"  # on every machine, so that one command always means one experiment
 PRESETS = ("laptop", "small", "paper")
 BACKENDS = ("auto", "reference", "triton", "cpu", "plain")
 PRECISIONS = ("bf16", "fp32")

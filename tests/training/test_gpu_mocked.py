@@ -47,12 +47,6 @@ def test_inductors_cuda_code_compiles_for_every_model(capability):
     assert ("attention" in rows["user-defined"]["ops"]) == (capability == 90)
 
 
-@pytest.mark.parametrize(("capability", "preset"), [((9, 0), "paper"), ((7, 5), "small"), ((6, 0), "laptop")])
-def test_the_default_preset_follows_the_gpus_compute_capability(capability, preset, monkeypatch):
-    pretend_gpu(monkeypatch, capability)
-    assert fasticl.Grid().preset == preset
-
-
 def test_a_gpu_that_torch_was_not_built_for_is_reported_and_not_used(monkeypatch):
     pretend_gpu(monkeypatch, (7, 0))
     engine = choose("auto", None, tiny().cells[0])

@@ -120,10 +120,9 @@ def test_a_model_with_no_kernels_takes_the_general_path_in_bf16_too(model):
     assert 0 < (rounded / exact - 1).abs().max() < 0.02
 
 
-def test_auto_picks_triton_in_bf16_and_the_paper_preset_on_a_gpu(monkeypatch):
+def test_auto_picks_triton_in_bf16_on_a_gpu(monkeypatch):
     pretend_gpu(monkeypatch, (9, 0))
-    grid = fasticl.Grid()
-    assert grid.preset == "paper"
+    grid = fasticl.Grid(preset="paper")
     assert choose("auto", None, grid.cells[0]) == Engine("triton", "cuda", "bf16", True, "there is a CUDA GPU")
     assert choose("auto", "fp32").precision == "fp32"
 
