@@ -18,10 +18,11 @@ import psutil
 
 from fasticl.errors import QueueError, RunFolderError
 from fasticl.store.files import atomic_write, read_json, read_with_retry, write_json
+from fasticl.store.slurm_reasons import is_permanent
 
 # GONE, and the states that squeue(1) describes as terminated. A job in any other state may still write to the folder.
 _ENDED = re.compile("GONE|BOOT_FAIL|CANCELLED|COMPLETED|DEADLINE|FAILED|NODE_FAIL|OUT_OF_MEMORY|PREEMPTED|TIMEOUT")
-_STUCK_REASONS = re.compile("held|hold|PartitionTimeLimit|BadConstraints|PerJob|NeverSatisfied", re.IGNORECASE)
+_HELD_STATES = ("SPECIAL_EXIT", "RESV_DEL_HOLD")
 _COMMAND_TIMEOUT_SECONDS = 60
 
 
@@ -38,7 +39,8 @@ class JobState(NamedTuple):
     @property
     def stuck(self) -> bool:
         """Whether the job cannot start without help, because it is held or requests resources that it can never get."""
-        return self.alive and bool(_STUCK_REASONS.search(self.reason) or self.name == "SPECIAL_EXIT")
+        # A job that has started may still show the reason for which it last waited.
+        return self.name in _HELD_STATES or (self.name in ("PENDING", "REQUEUE_HOLD") and is_permanent(self.reason))
 
     def __str__(self) -> str:
         waiting = self.reason not in ("", "None") and (self.name == "PENDING" or self.stuck)

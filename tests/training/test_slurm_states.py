@@ -136,10 +136,19 @@ def test_a_failed_job_is_reported_once_the_other_has_finished(lines, cause, slur
 
 def test_jobs_that_can_never_start_are_not_waited_for(slurm):
     run = slurm.start()
-    slurm.show("1_0|PENDING|PartitionTimeLimit", "1_1|PENDING|launch failed requeued held")
+    slurm.show("1_0|PENDING|QOSMinGRES", "1_1|PENDING|launch failed requeued held")
     message = str(run.exception(10))
-    assert "PartitionTimeLimit" in message
+    assert "QOSMinGRES" in message
     assert "scancel --name=fasticl-" in message
+
+
+def test_a_limit_that_clears_by_itself_is_waited_for(slurm, single):
+    run = slurm.start()
+    slurm.show("1_0|PENDING|QOSUsageThreshold", "1_1|PENDING|QOSUsageThreshold")
+    slurm.wait_until_polled()
+    slurm.run_job("1_0")
+    slurm.run_job("1_1")
+    assert_same_cells(single, run.result(30))
 
 
 def test_an_unreachable_controller_is_tolerated_until_a_timeout(slurm, monkeypatch):
