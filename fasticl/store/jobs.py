@@ -31,6 +31,7 @@ class JobState(NamedTuple):
 
     name: str
     reason: str = ""
+    has_account: bool = True
 
     @property
     def alive(self) -> bool:
@@ -39,6 +40,8 @@ class JobState(NamedTuple):
     @property
     def stuck(self) -> bool:
         """Whether the job cannot start without help, because it is held or requests resources that it can never get."""
+        if self.reason == "InvalidAccount" and not self.has_account:
+            return False  # a cluster without accounting may give this reason, and then start the job by backfilling
         # A job that has started may still show the reason for which it last waited.
         return self.name in _HELD_STATES or (self.name in ("PENDING", "REQUEUE_HOLD") and is_permanent(self.reason))
 
@@ -158,10 +161,14 @@ class Jobs:
     def _queue(self) -> dict[str, JobState]:
         """Returns the jobs' states from squeue. It does not use sacct, which many clusters lack."""
         lines = self._run_slurm_command(
-            "squeue", "--all", "--array", "--states=all", "--noheader", "--format=%i|%T|%r"
+            "squeue", "--all", "--array", "--states=all", "--noheader", "--format=%i|%T|%r|account=%a"
         ).splitlines()
-        rows = [line.strip().split("|", 2) for line in lines if line.count("|") >= 2]
-        return {job_id: JobState(name, reason) for job_id, name, reason in rows}
+        states = {}
+        for line in (line for line in lines if line.count("|") >= 2):
+            job_id, name, rest = line.strip().split("|", 2)
+            reason, _, account = rest.partition("|account=")
+            states[job_id] = JobState(name, reason, account != "(null)")
+        return states
 
     def _run_slurm_command(self, program: str, *arguments: str) -> str:
         """Runs squeue or scancel on this submission's jobs, and returns its output."""

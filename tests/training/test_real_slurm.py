@@ -9,6 +9,7 @@ import pytest
 import fasticl
 from fasticl.store.cellfile import Record
 from fasticl.store.folder import Folder
+from fasticl.store.jobs import Jobs, Submission
 from tests.helpers import assert_same_cells, cli, options, spawn, tiny, train, wait_for
 from tests.slurm_cluster import one_node
 
@@ -121,3 +122,11 @@ def test_a_job_that_is_pre_empted_with_a_grace_time_queues_itself_again(slurm, s
 
 def test_a_job_that_asks_for_more_time_than_its_partition_gives_is_not_waited_for(submit):
     assert "PartitionTimeLimit" in finish(submit("--slurm", "partition=short"), 1)
+
+
+def test_a_held_job_is_recognised_as_stuck_and_as_having_no_account(slurm, submit, tmp_path):
+    jobs = Jobs(tmp_path, Submission("slurm"))
+    slurm.run("sbatch", "--hold", f"--job-name={jobs.submission.name}", "--output=/dev/null", "--wrap=true")
+    (state,) = jobs.states().values()
+    assert state.stuck
+    assert not state.has_account

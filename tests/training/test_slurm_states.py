@@ -136,15 +136,16 @@ def test_a_failed_job_is_reported_once_the_other_has_finished(lines, cause, slur
 
 def test_jobs_that_can_never_start_are_not_waited_for(slurm):
     run = slurm.start()
-    slurm.show("1_0|PENDING|QOSMinGRES", "1_1|PENDING|launch failed requeued held")
+    slurm.show("1_0|PENDING|InvalidAccount|account=lab", "1_1|PENDING|launch failed requeued held")
     message = str(run.exception(10))
-    assert "QOSMinGRES" in message
+    assert "(InvalidAccount)" in message
     assert "scancel --name=fasticl-" in message
 
 
-def test_a_limit_that_clears_by_itself_is_waited_for(slurm, single):
+@pytest.mark.parametrize("reason", ["QOSUsageThreshold|account=lab", "InvalidAccount|account=(null)"])
+def test_a_reason_that_clears_by_itself_is_waited_for(reason, slurm, single):
     run = slurm.start()
-    slurm.show("1_0|PENDING|QOSUsageThreshold", "1_1|PENDING|QOSUsageThreshold")
+    slurm.show(f"1_0|PENDING|{reason}", f"1_1|PENDING|{reason}")
     slurm.wait_until_polled()
     slurm.run_job("1_0")
     slurm.run_job("1_1")
