@@ -11,8 +11,6 @@ import psutil
 import torch
 from joblib import cpu_count
 
-CACHES = "FASTICL_CACHE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"  # environment variables for cache folders
-
 
 def describe_machine(gpu: bool = False) -> str:
     """Return one line that names the processor, or the GPU if `gpu` is true, and the software's versions."""

@@ -8,7 +8,8 @@ from typing import Any
 import click
 import psutil
 
-from bench.machine import CACHES, describe_machine, markdown, peak_memory
+from bench import CACHES
+from bench.machine import describe_machine, markdown, peak_memory
 
 STEP_PARTS = ("data", "forward", "backward", "optimiser", "steps")
 

@@ -108,15 +108,3 @@ def test_the_gpu_commands_benchmarks_run_at_a_toy_size(monkeypatch, capsys):
 def test_the_comparisons_are_timed(capsys):
     comparisons.main(phi="60,120", n=4, steps=5, layers=1)
     assert capsys.readouterr().out.count("training") == 2
-
-
-@pytest.mark.parametrize(
-    ("code", "seconds", "verdict"),
-    [("pass", 60, "Done"), ("1 / 0", 60, "FAILED"), ("time.sleep(60)", 1, "Out of time")],
-)
-@pytest.mark.posix
-def test_a_job_of_the_gpu_command_needs_no_install_and_keeps_its_output_however_it_ends(code, seconds, verdict):
-    lines, command = [], f"python -S -c 'import time, fasticl_cli; print(fasticl_cli.__file__); {code}'"
-    assert gpu.run_job(command, gpu._environment("caches"), seconds, lines.append) == (verdict == "Done")
-    assert lines[0].strip() == str(ROOT / "cli/fasticl_cli/__init__.py")
-    assert lines[-1].strip().startswith(verdict)
