@@ -25,7 +25,19 @@ jobs:
         with:
           init-shell: none
       - run: git config --global --add safe.directory '*'
-      - run: .ci/run
+      - run: .ci/run --small-disk
+
+  # A runner guarantees 14 GB of disk, which is too little for two installs of torch's CUDA libraries.
+  lowest-versions:
+    runs-on: ubuntu-24.04
+    container: { image: "python:3.11-bookworm", options: --init }
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0
+      - run: git config --global --add safe.directory '*'
+      - run: .ci/lowest-versions
 
   laptops:
     strategy:
