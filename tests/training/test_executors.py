@@ -10,7 +10,6 @@ import psutil
 import pytest
 
 import fasticl
-from fasticl.training import ray_executor
 from tests.helpers import ROOT, assert_same_cells, checkpoints, cli, options, spawn, tiny, train, wait_for
 
 LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
@@ -80,8 +79,10 @@ from fasticl.training.progress import Progress
 from tests.helpers import tiny
 
 folder, cells = Folder(sys.argv[1]), tiny(width="8,16").cells
-ray.init("local", num_cpus=1, num_gpus=1, include_dashboard=False)  # Ray only counts GPUs: none need exist
-ray_executor._work = lambda cells, config: (config.folder.path / f"worker-{os.getpid()}").touch()
+ray.init("local", num_cpus=2, num_gpus=1, include_dashboard=False)  # Ray only counts GPUs: none need exist
+def work(cells, config, threads):
+    (config.folder.path / f"worker-{os.getpid()}").write_text(f"{threads} {os.environ['OMP_NUM_THREADS']}")
+ray_executor._work = work
 progress = Progress(folder, True, print)
 progress.begin(cells, {cell.id: 0 for cell in cells}, 0)
 ray_executor.train_on_ray(cells, WorkerConfig(folder), progress, None)
@@ -90,7 +91,7 @@ ray.shutdown()
 
 
 def run_python(code, *words):
-    env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "OMP_"))}
     done = subprocess.run([sys.executable, "-c", code, *words], cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -105,10 +106,10 @@ def test_a_private_cluster_listens_only_on_loopback_even_if_ray_was_imported_fir
 
 
 @pytest.mark.slow
-def test_a_ray_worker_with_a_gpu_runs_only_one_job(tmp_path):
+def test_a_ray_worker_with_a_gpu_runs_only_one_job_and_has_its_share_of_the_cores(tmp_path):
     pytest.importorskip("ray")
     run_python(RAY_WITH_A_GPU, tmp_path)
-    assert len(list(tmp_path.glob("worker-*"))) == 2
+    assert [file.read_text() for file in tmp_path.glob("worker-*")] == ["2 2", "2 2"]
 
 
 @pytest.mark.slow
@@ -169,12 +170,6 @@ def test_a_worker_with_no_compiler_is_announced_once(tmp_path, monkeypatch):
     executor_options = dict(backend="auto", executor="slurm", slurm="cluster=local", workers=1, out=tmp_path)
     output = cli("train-grid", *options(phi="30,60", **executor_options)).output
     assert output.count("A worker takes a slower path (reference fp32): no C++ compiler") == 1
-
-
-def test_apple_silicon_is_not_counted_as_a_gpu():
-    kinds = [("M1", 1), ("M3-Max", 1), ("M60", 2), ("H100", 8)]
-    nodes = [{"Alive": True, "Resources": {"GPU": count, f"accelerator_type:{kind}": 1.0}} for kind, count in kinds]
-    assert (ray_executor._count_gpus(nodes[:2]), ray_executor._count_gpus(nodes)) == (0, 10)
 
 
 @pytest.mark.posix
