@@ -40,14 +40,15 @@ def chart_keys(name: str, x: str, y: Any, keys: dict[str, Any]) -> dict[str, Any
 def add_chart(folder: Folder, chart: Chart) -> tuple[Results, Figure]:
     """Draws a chart, writes its files, and records it in the folder's view so that later commands redraw it.
 
-    Returns the results that the chart was drawn from, and the figure.
+    Returns the results under the view that has the chart, and the figure.
     """
     with folder.outputs() as outputs:
         results = Results(folder)
         results.require_cells()
         figure = draw_chart(results, chart)
         charts = results.view.charts | {chart.name: msgspec.to_builtins(chart)}
-        folder.write_view(msgspec.structs.replace(results.view, charts=charts))
+        results = results.with_view(msgspec.structs.replace(results.view, charts=charts))
+        folder.write_view(results.view)
         outputs.write(files_of({chart.name: figure}))
     return results, figure
 
