@@ -166,6 +166,12 @@ def stop_after(monkeypatch, owner, method, calls):
     return left
 
 
+def draw_at_every_chance(monkeypatch):
+    """Makes a run write its partial outputs whenever another cell has finished, however short the run is."""
+    monkeypatch.setattr("fasticl.runs.partial_outputs.INTERVAL_SECONDS", 0)
+    monkeypatch.setattr("fasticl.runs.partial_outputs.TRAINING_PER_DRAWING", 0)
+
+
 def read_only(monkeypatch):
     """Makes every attempt to take a lock fail, as in a read-only folder. File permissions would not stop root."""
 

@@ -8,6 +8,7 @@ import click
 
 import fasticl
 from fasticl.errors import Detached
+from fasticl.training.heartbeat import heartbeat
 from fasticl_cli import folders, training
 
 
@@ -32,11 +33,13 @@ class _Commands(click.Group):
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(fasticl.__version__, prog_name="fasticl")
-def main() -> None:
+@click.pass_context
+def main(ctx: click.Context) -> None:
     """Train whole grids of small in-context learners at once, and draw their phase diagrams."""
     for stream in (sys.stdout, sys.stderr):  # a console that cannot encode φ then prints "?" instead of failing
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")
+    ctx.with_resource(heartbeat(f"Running fasticl {ctx.invoked_subcommand}"))
 
 
 @main.command()

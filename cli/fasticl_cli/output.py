@@ -77,12 +77,20 @@ def show_cost(verdict: "Verdict", seconds: float) -> None:
     click.echo(f"  {verdict.claim}: {verdict.outcome}{cost}")
 
 
+def show_paper_offer(grid: "Grid", options: TrainOptions) -> None:
+    """Offers the `paper` preset in a dry run, whenever the real run would."""
+    from fasticl.runs.announce import paper_offer
+
+    if offer := paper_offer(grid.preset_is_given, options):
+        click.echo(offer, err=True)
+
+
 def show_plan(grid: "Grid", options: TrainOptions) -> None:
     """Prints a grid's cells, the settings that they share, and the estimated time and memory."""
-    from fasticl.runs.announce import paper_offer
     from fasticl.runs.estimate import estimate_grids
+    from fasticl.training.progress import ConsoleLogger
 
-    cost, columns = estimate_grids([grid], options), grid.columns
+    cost, columns = estimate_grids([grid], options, ConsoleLogger(quiet=False)), grid.columns
     cells = [cell.effective | {free_name("parameters", cell.settings): cell.model.size} for cell in grid.cells]
     shared = {name: value for name, value in cells[0].items() if all(cell.get(name) == value for cell in cells)}
     for cell in cells[:_MAX_CELLS_SHOWN]:
@@ -96,7 +104,5 @@ def show_plan(grid: "Grid", options: TrainOptions) -> None:
         f"{len(cells):,} cells, {cost.cells:,} still to train: about {format_duration(cost.seconds)} of training "
         f"on this machine, in about {cost.memory_bytes / 1e9:.1f} GB of memory."
     )
-    if offer := paper_offer(grid.preset_is_given, options):
-        click.echo(offer, err=True)
     if options.refine:
         click.echo("--refine trains only some of these, and adds others near the boundaries.")

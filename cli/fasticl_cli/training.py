@@ -37,6 +37,7 @@ def _fail_if_all_diverged(run: "fasticl.Run") -> None:
 def _run_recipe(recipe: Recipe, dry_run: bool) -> None:
     """Runs a recipe and prints its results and verdicts. With `dry_run`, it prints only the cells and their cost."""
     if dry_run:
+        output.show_paper_offer(recipe.grid, recipe.options)
         for grid in recipe.grids:
             output.show_plan(grid, recipe.options)
         return
@@ -51,7 +52,8 @@ def _decide(recipe: Recipe, hours: Any, dry_run: bool) -> None:
     from fasticl.recipes.scheduler import scheduler_for
 
     if dry_run:
-        scheduler = scheduler_for(recipe, quiet=True)
+        output.show_paper_offer(recipe.grid, recipe.options)
+        scheduler = scheduler_for(recipe, quiet=False)
         for progress in scheduler.recipe_runs[0].claim_progress:
             output.show_cost(progress.verdict, scheduler.seconds(progress))
     else:
@@ -115,7 +117,7 @@ def train_grid(ctx: click.Context, /, **options: Any) -> None:
 
     A cell is one model, with one combination of the swept values. The preset fills in the settings that you leave out,
     and --dry-run shows their values. Run the same command again to resume after an interruption, or run it with a
-    wider grid to add cells.
+    wider grid to add cells. A long run draws the finished cells every few minutes, and on Ctrl-C.
     """
     config, source, from_where = options.pop("config"), options.pop("source"), options.pop("from_where")
     dry_run, baselines, trust = options.pop("dry_run"), options.pop("baselines"), options.pop("trust")
@@ -135,6 +137,7 @@ def train_grid(ctx: click.Context, /, **options: Any) -> None:
     else:
         grid = fasticl.Grid(**settings)
     if dry_run:
+        output.show_paper_offer(grid, train_options)
         output.show_plan(grid, train_options)
         return
     from fasticl.api.train import train_and_open

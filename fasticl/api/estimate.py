@@ -6,9 +6,11 @@ from typing import Any
 from fasticl.grid.grid import Grid
 from fasticl.runs.estimate import Estimate, estimate_grids
 from fasticl.runs.options import TrainOptions
+from fasticl.training.heartbeat import heartbeat
+from fasticl.training.progress import ConsoleLogger
 
 
-def estimate(grid: Grid, out: str | os.PathLike[str] | None = None, **options: Any) -> Estimate:
+def estimate(grid: Grid, out: str | os.PathLike[str] | None = None, *, quiet: bool = False, **options: Any) -> Estimate:
     """Estimates the time and memory that `train` would need on this machine.
 
     The estimate comes from timing a few real training steps and a small evaluation. Nothing is written to the run
@@ -17,6 +19,7 @@ def estimate(grid: Grid, out: str | os.PathLike[str] | None = None, **options: A
     Args:
         grid: The cells to train.
         out: The run folder, as for `train`. It need not exist. Training that it already contains is not counted.
+        quiet: Whether to suppress the progress messages.
         **options: The same options as for `train`, such as `backend` and `workers`.
 
     Returns:
@@ -37,4 +40,5 @@ def estimate(grid: Grid, out: str | os.PathLike[str] | None = None, **options: A
         >>> print(f"about {cost.seconds:.0f} s and {cost.memory_bytes / 1e9:.1f} GB")
         about ... s and ... GB
     """
-    return estimate_grids([grid], TrainOptions(out, **options))
+    with heartbeat("Estimating", quiet):
+        return estimate_grids([grid], TrainOptions(out, **options), ConsoleLogger(quiet))

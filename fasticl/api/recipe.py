@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from fasticl.errors import SettingsError
 from fasticl.process import in_float32
 from fasticl.recipes.definition import RecipeDefinition
+from fasticl.training.heartbeat import heartbeat
 
 if TYPE_CHECKING:
     from fasticl.api.run import Run
@@ -57,8 +58,9 @@ class Recipe(RecipeDefinition):
         """
         from fasticl.api.train import train_and_open
 
-        self.check()
-        return train_and_open(self.training(quiet), draw=True)
+        with heartbeat("Validating the recipe", quiet):
+            self.check()
+            return train_and_open(self.training(quiet), draw=True)
 
     @in_float32()
     def verdicts(self, run: "Run") -> "list[Verdict]":

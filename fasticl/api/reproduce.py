@@ -13,7 +13,7 @@ from fasticl.recipes.reproduce import PAGE, findings_of, recipes_matching, save_
 from fasticl.recipes.scheduler import RecipeRun, Scheduler, deadline_after, scheduler_for
 from fasticl.runs.announce import paper_offer
 from fasticl.settings.catalog import DEFAULT_PRESET
-from fasticl.training.progress import log
+from fasticl.training.heartbeat import heartbeat, log
 
 
 @in_float32()
@@ -38,10 +38,12 @@ def decide(recipe: Recipe, hours: float | None = None, quiet: bool = False) -> l
         UserCodeError: If a user-defined task or model fails.
         BackendError: If a kernel does not build, memory runs out, or a Ray or Slurm worker fails.
     """
-    deadline, scheduler = deadline_after(hours), scheduler_for(recipe, quiet)
-    scheduler.run(deadline)
-    (recipe_run,) = scheduler.recipe_runs
-    recipe_run.conclude()
+    with heartbeat("Deciding the claims", quiet):
+        deadline, scheduler = deadline_after(hours), scheduler_for(recipe, quiet)
+        (recipe_run,) = scheduler.recipe_runs
+        with scheduler.writing_outputs_if_interrupted():
+            scheduler.run(deadline)
+            recipe_run.conclude()
     return [progress.verdict for progress in recipe_run.claim_progress]
 
 
@@ -84,9 +86,17 @@ def reproduce_all(
     """
     deadline, preset_is_given, preset = deadline_after(hours), bool(preset), preset or DEFAULT_PRESET
     out = Path("runs", f"all-{preset}") if out is None else Path(out).expanduser()
-    recipes = [Recipe(name, preset, out=out / name, **overrides) for name in recipes_matching(words)]
+    with heartbeat("Reading the recipes", quiet):
+        recipes = [Recipe(name, preset, out=out / name, **overrides) for name in recipes_matching(words)]
     if offer := paper_offer(preset_is_given, recipes[0].options):
         log(offer, quiet)
+    with heartbeat("Deciding the claims", quiet):
+        return _decide_all(recipes, out, deadline, dry_run, quiet)
+
+
+def _decide_all(
+    recipes: list[Recipe], out: Path, deadline: float, dry_run: bool, quiet: bool
+) -> tuple[Path, list[Findings]]:
     scheduler = Scheduler(recipes, CellCache(sorted(out.glob("*/")), recipes[0].options.precision), quiet)
     findings = {recipe_run: findings_of(scheduler, recipe_run) for recipe_run in scheduler.recipe_runs}
 
@@ -100,7 +110,8 @@ def reproduce_all(
 
     page = out / PAGE
     if not dry_run:
-        scheduler.run(deadline, save)
-        for recipe_run in scheduler.recipe_runs:
-            page = save(recipe_run, has_ended=True)
+        with scheduler.writing_outputs_if_interrupted():
+            scheduler.run(deadline, save)
+            for recipe_run in scheduler.recipe_runs:
+                page = save(recipe_run, has_ended=True)
     return page, list(findings.values())

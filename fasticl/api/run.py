@@ -22,6 +22,7 @@ from fasticl.store.evaluations import table_name
 from fasticl.store.files import ReadOnlyError
 from fasticl.store.folder import Folder
 from fasticl.store.status import Status, read_status
+from fasticl.training.heartbeat import heartbeat
 
 if TYPE_CHECKING:
     import xarray
@@ -285,6 +286,7 @@ class Run:
         prompts: int | None = None,
         baselines: bool | list[str] = True,
         backend: str = "auto",
+        quiet: bool = False,
         **options: Any,
     ) -> pd.DataFrame:
         """Evaluates every trained model under new conditions, without training it again.
@@ -301,6 +303,7 @@ class Run:
             baselines: Which baselines of a regression task to compute. Pass `True` for all that apply, `False` for
                 none, or a list with any of `"least_squares"`, `"ridge"`, `"dmmse"`, `"bayes"` and `"in_cap_bound"`.
             backend: The backend that runs the models, as for `train`.
+            quiet: Whether to suppress the progress messages of a long evaluation.
             **options: What to evaluate. With none of these, the final weights are evaluated under the same conditions
                 as at the end of training.
 
@@ -337,9 +340,10 @@ class Run:
         options, folder = eval_options(name, prompts, baselines, **options), self.data.folder
         name, results = table_name(options["name"]), Results(folder)
         results.require_cells(to_evaluate=True)
-        evaluation = evaluate_folder(
-            results, self.code, options, list(results.done), TrainOptions(backend=backend).backend
-        )
+        with heartbeat("Evaluating the stored models", quiet):
+            evaluation = evaluate_folder(
+                results, self.code, options, list(results.done), TrainOptions(backend=backend).backend
+            )
         try:
             self.data, self.written = publish_evaluation(folder, name, evaluation)
         except ReadOnlyError as error:

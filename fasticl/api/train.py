@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from fasticl.grid.grid import Grid
 from fasticl.runs.options import TrainOptions
 from fasticl.runs.train import GridTraining
+from fasticl.training.heartbeat import heartbeat
 
 if TYPE_CHECKING:
     from fasticl.api.run import Run
@@ -17,7 +18,8 @@ def train(
     """Trains a model for every cell of a grid, and writes the results to a run folder.
 
     This is the Python form of `fasticl train-grid`. Cells that the folder already has are not trained again. So you can
-    repeat the call to resume after an interruption, or call it with a wider grid to add cells.
+    repeat the call to resume after an interruption, or call it with a wider grid to add cells. A long run writes the
+    tables and figures of its finished cells every few minutes, and Ctrl-C writes them too.
 
     Args:
         grid: The cells to train.
@@ -70,7 +72,8 @@ def train(
         >>> fasticl.train(wider, "demo", draw=False, quiet=True)
         <Run demo: 3 cells, laptop preset>
     """
-    return train_and_open(GridTraining([grid], TrainOptions(out, **options), quiet), draw)
+    with heartbeat("Preparing the run folder", quiet):
+        return train_and_open(GridTraining([grid], TrainOptions(out, **options), quiet), draw)
 
 
 def train_and_open(training: GridTraining, draw: bool) -> "Run":

@@ -88,9 +88,9 @@ def draw_chart(results: Results, chart: Chart) -> Figure:
         # A row of the boundary table spans several cells, so the caption then describes all of them.
         drawn = None if "along" in table.keys else table.row_cell_indices.unique()
         style.caption(figure, results, chart.title, names.label(fixed), colour, _seeds_note(table, chart), cells=drawn)
-    elif chart.title:
+    elif title := " · ".join(filter(None, [chart.title, style.unfinished_note(results)])):
         points = style.font_size(figure) + 2
-        figure.suptitle(style.wrapped(chart.title, figure.get_figwidth(), points), fontsize=points)
+        figure.suptitle(style.wrapped(title, figure.get_figwidth(), points), fontsize=points)
     if not chart.size:
         layout.make_room_for_text(figure)
     elif not layout.is_legible(figure, axes):

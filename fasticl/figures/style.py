@@ -135,6 +135,11 @@ def models(results: Results, among: pd.DataFrame | None = None) -> str:
     return ", ".join(described)
 
 
+def unfinished_note(results: Results) -> str:
+    """Returns the note that says how many cells a figure lacks, or "" if it lacks none."""
+    return f"{pluralise(results.unfinished, 'cell')} unfinished" if results.unfinished else ""
+
+
 def caption(figure: Figure, results: Results, *notes: str, cells: Any = None) -> None:
     """Adds the caption, which always names the preset so that a laptop run is never mistaken for the paper's.
 
@@ -150,7 +155,7 @@ def caption(figure: Figure, results: Results, *notes: str, cells: Any = None) ->
         *notes,
         planted_among(results, shown),
         f"best {results.best_of}" if results.best_of else "",
-        f"{results.unfinished} cells unfinished" if results.unfinished else "",
+        unfinished_note(results),
         f"{len(results.not_converged)} of {len(finished)} not converged" if len(results.not_converged) else "",
         f"{len(diverged)} diverged" if len(diverged) else "",
     ]

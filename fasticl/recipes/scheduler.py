@@ -9,8 +9,8 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
 
 from fasticl.errors import SettingsError
 from fasticl.grid.cell import Cell
@@ -23,9 +23,10 @@ from fasticl.results.median import seeds_per_look
 from fasticl.runs.estimate import CellCosts
 from fasticl.runs.options import folder_for
 from fasticl.runs.plan import plan_training
-from fasticl.runs.train import GridTraining
+from fasticl.runs.train import GridTraining, writing_outputs_if_interrupted
 from fasticl.settings.setting import Setting
-from fasticl.training.progress import log
+from fasticl.training.heartbeat import doing
+from fasticl.training.progress import ConsoleLogger
 
 HOURS = Setting("hours", "real", 8.0, low=0, high=10_000)
 MAX_SEEDS = 40  # a claim that needs more seeds is too close to its limit to be worth deciding
@@ -52,6 +53,7 @@ class RecipeRun:
             raise SettingsError("--decide picks its own cells, so it cannot be used with --refine. Leave one out.")
         self.folder, self._cell_cache, self._quiet = folder_for(recipe.grid, recipe.options.out), cell_cache, quiet
         self.recipe = recipe
+        self.training: GridTraining | None = None  # made when first needed, because making it may compile the models
         self._seeds = list(dict.fromkeys(cell["seed"] for cell in recipe.grid.cells))
         self._seeds += range(max(self._seeds) + 1, max(self._seeds) + 1 + MAX_SEEDS)
         self._trained: set[str] = set()  # the ids of the cells that earlier rounds finished
@@ -59,9 +61,10 @@ class RecipeRun:
         recipe.check(may_be_open=False)
         self._update_progress()
 
-    @cached_property
+    @property
     def _training(self) -> GridTraining:
-        return self.recipe.training(self._quiet)
+        self.training = self.training or self.recipe.training(self._quiet)
+        return self.training
 
     def _plan_seeds(self, count: int) -> None:
         self._planned_seeds, self._grids = count, self.recipe.grids_on(self._seeds[:count])
@@ -119,11 +122,17 @@ class Scheduler:
     """Decides the claims of several recipes, which share one time limit and their finished cells."""
 
     def __init__(self, recipes: Sequence[RecipeDefinition], cell_cache: CellCache, quiet: bool) -> None:
-        self._cell_cache, self._costs = cell_cache, CellCosts(recipes[0].options)
+        logger = ConsoleLogger(quiet)
+        self._cell_cache, self._costs = cell_cache, CellCosts(recipes[0].options, logger)
         self._workers = recipes[0].options.workers or cores()
-        self._log = partial(log, quiet=quiet)
+        self._log = logger.log
         self._log("Timing each model, to take the cheapest claims first.")
-        self.recipe_runs = [RecipeRun(recipe, cell_cache, quiet) for recipe in recipes]
+        with doing("Finding the cells that the claims need"):
+            self.recipe_runs = [RecipeRun(recipe, cell_cache, quiet) for recipe in recipes]
+
+    def writing_outputs_if_interrupted(self) -> AbstractContextManager[None]:
+        """Returns a block in which Ctrl-C writes the outputs of every recipe that has been worked on."""
+        return writing_outputs_if_interrupted(lambda: [one.training for one in self.recipe_runs if one.training])
 
     def seconds(self, progress: ClaimProgress, sharers: Counter[str] | None = None) -> float:
         """Estimates the training time until a claim's next verdict is possible.

@@ -21,6 +21,7 @@ from fasticl.runs.plan import plan_training
 from fasticl.store.state import FINISHED
 from fasticl.training import local
 from fasticl.training.evaluation import evaluate_stack
+from fasticl.training.heartbeat import doing
 from fasticl.training.progress import step_cost
 
 _TIMED_SHAPES = 5  # shapes that are timed for each architecture. The others are interpolated between them
@@ -91,20 +92,22 @@ def _measure_timing(cell: Cell, same_shape: int, waiting: int, options: TrainOpt
 class CellCosts:
     """Estimates what one more cell adds to the time of a run that keeps this machine busy. Each shape is timed once."""
 
-    def __init__(self, options: TrainOptions) -> None:
-        self._options, self._timings = options, dict[Hashable, _Timing]()
+    def __init__(self, options: TrainOptions, logger: Logger) -> None:
+        self._options, self._logger, self._timings = options, logger, dict[Hashable, _Timing]()
 
     @in_float32()
     def seconds(self, cell: Cell) -> float:
         """Returns the time that the cell's training and evaluations add to the run."""
         key = cell.pairing.task.name, stack_key(cell)
         if key not in self._timings:
-            self._timings[key] = _measure_timing(cell, _USUAL_STACK, sys.maxsize, self._options, Logger())
+            with doing(f"Compiling and timing model shape {len(self._timings) + 1}"):
+                self._timings[key] = _measure_timing(cell, _USUAL_STACK, sys.maxsize, self._options, self._logger)
         timing, evaluations = self._timings[key], len(cell.evaluation_steps())
         return timing.step_seconds * cell["steps"] + timing.prompt_seconds * cell["test_prompts"] * evaluations
 
 
 @in_float32()
+@doing("Compiling and timing the models for an estimate")
 def estimate_grids(grids: Sequence[Grid], options: TrainOptions, logger: Logger | None = None) -> Estimate:
     """Estimates the cost of the grids' cells that are not finished in the run folder. Nothing is written there."""
     results, cells = plan_training(grids, options, [])

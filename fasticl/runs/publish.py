@@ -11,6 +11,7 @@ from fasticl.results.table import Table
 from fasticl.store.evaluations import StoredEvaluation, name_for_recipe, nearest_name
 from fasticl.store.folder import Folder
 from fasticl.store.view import View
+from fasticl.training.heartbeat import doing
 
 
 def _tables(results: Results) -> Iterator[Table]:
@@ -51,6 +52,7 @@ def _figure_files(results: Results, draw: bool, table_names: list[str] | None = 
     return files
 
 
+@doing("Writing the tables and figures")
 def publish(
     folder: Folder, change: Callable[[Results], View] | None = None, draw: bool = True
 ) -> tuple[Results, list[Path]]:
@@ -70,6 +72,23 @@ def publish(
             outputs.withdraw()
         folder.write_view(results.view)
         return results, outputs.write(tables | figures)
+
+
+def publish_partial(folder: Folder, draw: bool) -> bool:
+    """Writes the outputs of the cells that are finished so far, and returns False if there are none.
+
+    Each file is replaced in place, so that a viewer that shows it never finds it missing. It raises `LockedError`
+    instead of waiting for another command.
+    """
+    with folder.outputs(wait=False) as outputs:
+        with warnings.catch_warnings(action="ignore"):  # missing cells are expected, and the final outputs warn
+            results = Results(folder)
+            if not len(results.finished):
+                return False
+            files = _figure_files(results, draw) | _table_files(_tables(results))
+        outputs.withdraw(keeping=files)
+        outputs.write(files)
+        return True
 
 
 def publish_evaluation(folder: Folder, name: str, evaluation: StoredEvaluation) -> tuple[Results, list[Path]]:

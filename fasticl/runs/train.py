@@ -4,10 +4,10 @@ import importlib
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
-from fasticl.errors import FasticlError
 from fasticl.evaluation import reevaluate
 from fasticl.grid.axes import DECIDED_BY
 from fasticl.grid.cell import Cell
@@ -16,6 +16,7 @@ from fasticl.process import in_float32
 from fasticl.runs.announce import announce
 from fasticl.runs.estimate import estimate_grids
 from fasticl.runs.options import TrainOptions, folder_for
+from fasticl.runs.partial_outputs import PartialOutputs
 from fasticl.runs.plan import variant_settings
 from fasticl.runs.register import CellRegistry, check_task_and_preset, components_of, register_grids
 from fasticl.runs.view_options import view_for
@@ -25,6 +26,7 @@ from fasticl.store.code import FolderCode, store_code
 from fasticl.store.folder import Folder
 from fasticl.store.manifest import StoredRecipe
 from fasticl.training.executors import executor_for, steps_taken, train_unfinished
+from fasticl.training.heartbeat import doing, heartbeat, log
 from fasticl.training.progress import Progress, step_cost
 from fasticl.training.worker import WorkerConfig
 
@@ -50,11 +52,16 @@ class GridTraining:
             check_task_and_preset(self.folder, self.folder.manifest(), grids[0])
         self.code = FolderCode(self.folder, [(part.role, part) for part in components_of(grids)], options.trust)
         self.execute = executor_for(options.executor, options.workers, options.slurm or {}, options.tensorboard)
-        self.progress = Progress(self.folder, quiet, meanwhile=_import_output_modules)
+        self.partial_outputs = PartialOutputs(self.folder, partial(log, quiet=quiet))
+        self.needs_outputs = False  # whether it has registered or trained cells since it last wrote the outputs
+        self.progress = Progress(
+            self.folder, quiet, _import_output_modules, self.partial_outputs.write_if_due, options.executor == "local"
+        )
         self.view, self.axes = view_for(self.folder, grids, options)
         if options.refine:
             self._searches([grid.cells for grid in grids])  # only to validate the options
-        self.environment = announce(grids, options, self.progress.log)
+        with heartbeat("Checking and compiling the models", quiet):
+            self.environment = announce(grids, options, self.progress.log)
 
     def _warn_if_long(self) -> None:
         """Logs the expected duration of a long local run."""
@@ -78,10 +85,15 @@ class GridTraining:
     @in_float32()
     def run(self, draw: bool) -> "Results":
         """Trains the cells, writes the outputs, and returns the folder's results. It can be called only once."""
-        self._warn_if_long()
+        self.partial_outputs.draw = draw
+        with heartbeat("Preparing the run folder", self.quiet):
+            self._warn_if_long()
+            return self._train_and_write(draw)
+
+    def _train_and_write(self, draw: bool) -> "Results":
         with self.folder.writing():
             cells = self._register()
-            with self._writing_tables_if_interrupted():
+            with writing_outputs_if_interrupted(lambda: [self]):
                 if not self.options.refine:
                     self._train_cells([cell for group in cells for cell in group])
                 elif not all([search.run(self._train_and_score) for search in self._searches(cells)]):
@@ -96,12 +108,13 @@ class GridTraining:
     def run_part(
         self, cells: Sequence[Cell], planned: Iterable[str], copy_cached: CopyCached, seconds: float
     ) -> list[Cell]:
-        """Trains `cells` for at most `seconds`, and returns the ones that are finished. It writes no tables.
+        """Trains `cells` for at most `seconds`, and returns the ones that are finished.
 
-        `planned` has the ids of all the recipe's cells, including those that this call does not train.
+        `planned` has the ids of all the recipe's cells, including those that this call does not train. The caller
+        writes the outputs, with `write_results` and `writing_outputs_if_interrupted`.
         """
         timer = threading.Timer(max(seconds, 0), self.progress.stop.set)
-        with self.folder.writing(), self._writing_tables_if_interrupted():
+        with self.folder.writing():
             self._register(planned)
             timer.start()
             try:
@@ -111,18 +124,6 @@ class GridTraining:
             self._run_stored_evaluations()
             unfinished = steps_taken(cells, self.folder, self.progress)
         return [cell for cell in cells if cell.id not in unfinished]
-
-    @contextmanager
-    def _writing_tables_if_interrupted(self) -> Iterator[None]:
-        """On Ctrl-C, writes the tables of the cells that are finished, and then re-raises the interrupt."""
-        try:
-            yield
-        except KeyboardInterrupt:
-            from fasticl.runs.publish import publish
-
-            with suppress(FasticlError):
-                publish(self.folder, draw=False)
-            raise
 
     def _register(self, planned: Iterable[str] = ()) -> list[tuple[Cell, ...]]:
         """Prepares the manifest and the workers' configuration, stores any user code, and returns each grid's cells."""
@@ -149,7 +150,7 @@ class GridTraining:
         )
         for component in components_of(self.grids):
             store_code(self.folder, component)
-        self.view_is_stored = False
+        self.view_is_stored, self.needs_outputs = False, True
         return cells
 
     def _train_cells(self, cells: Sequence[Cell], copy_cached: CopyCached | None = None) -> list[Cell]:
@@ -165,7 +166,9 @@ class GridTraining:
         stale = reevaluate.cells_to_reevaluate(self.folder, manifest)
         to_evaluate = self.code.cells(manifest, stale) if stale else []
         view = None if self.view_is_stored or self.view == self.folder.view() else self.view
-        self.folder.change(manifest, forgetting=steps, stale=bool(steps or stale or view), view=view)
+        # Partial outputs say that they lack cells, so they can stay while later rounds add more.
+        is_outdated = bool(stale or view or (steps and not self.partial_outputs.are_written))
+        self.folder.change(manifest, forgetting=steps, stale=is_outdated, view=view)
         self.view_is_stored = True
         if copy_cached is not None:
             copy_cached([cell for cell in cells if cell.id in steps], self.folder)
@@ -174,9 +177,10 @@ class GridTraining:
             self.progress.log(
                 f"The evaluation code of {manifest.task} may have changed, so its stored models are evaluated again."
             )
-            reevaluate.evaluate_again(
-                to_evaluate, self.folder, manifest.tests_version, self.config.backend, self.config.precision
-            )
+            with doing("Evaluating the stored models"):
+                reevaluate.evaluate_again(
+                    to_evaluate, self.folder, manifest.tests_version, self.config.backend, self.config.precision
+                )
         train_unfinished(cells, steps, self.config, self.progress, self.execute)
         return cells
 
@@ -191,6 +195,7 @@ class GridTraining:
         scores = results.scores.reindex(columns=[criterion.score])[criterion.score].rename(results.cell_ids.__getitem__)
         return criterion, [scores.get(cell_id) for cell_id in cell_ids]
 
+    @doing("Evaluating the stored models")
     def _run_stored_evaluations(self) -> None:
         """Stores the recipe's evaluations, and runs each of the folder's evaluations on the cells that lack results."""
         from fasticl.evaluation import stored_models
@@ -206,6 +211,7 @@ class GridTraining:
         from fasticl.runs.publish import publish
 
         began = time.perf_counter()
+        self.needs_outputs = self.partial_outputs.are_written = False
         results, _ = publish(self.folder, draw=draw)
         lines = advice.convergence_advice(results) + advice.divergence_advice(results)
         if results.unfinished:
@@ -218,6 +224,22 @@ class GridTraining:
             self.progress.log(line)
         self.seconds = self.progress.seconds | {"tables and figures": time.perf_counter() - began}
         return results
+
+
+@contextmanager
+def writing_outputs_if_interrupted(trainings: Callable[[], Sequence[GridTraining]]) -> Iterator[None]:
+    """On Ctrl-C, writes the outputs of the cells that these trainings have finished, and then re-raises the interrupt.
+
+    After a second Ctrl-C it writes nothing.
+    """
+    try:
+        yield
+    except KeyboardInterrupt:
+        if not any(training.progress.interrupted_twice for training in trainings()):
+            for training in trainings():
+                if training.needs_outputs:
+                    training.partial_outputs.write_after_interrupt()
+        raise
 
 
 def _import_output_modules() -> None:

@@ -226,12 +226,13 @@ class Folder:
         return next(lost, None)
 
     @contextmanager
-    def outputs(self) -> Iterator[Outputs]:
+    def outputs(self, wait: bool = True) -> Iterator[Outputs]:
         """Locks the tables, figures, view and evaluation results, and migrates an older folder on disk.
 
-        This lock is separate from that of `writing`, so it can be taken while another command trains.
+        This lock is separate from that of `writing`, so it can be taken while another command trains. Without
+        `wait`, it raises `LockedError` at once if another command holds it.
         """
-        with lock.holding(self.path, ".outputs.lock", _OUTPUTS_WAIT_SECONDS):
+        with lock.holding(self.path, ".outputs.lock", _OUTPUTS_WAIT_SECONDS if wait else 0):
             if self.is_run() and self._stored_manifest()["format"] < FORMAT:
                 self._migrate()
             yield Outputs(self.path)

@@ -48,12 +48,13 @@ class Outputs:
             atomic_write(self._folder / name, data)
         return [self._folder / name for name in files]
 
-    def withdraw(self, stems: Collection[Any] | None = None) -> None:
+    def withdraw(self, stems: Collection[Any] | None = None, keeping: Collection[str] = ()) -> None:
         """Deletes outputs that are about to be out of date.
 
-        With `stems`, only the outputs with those stems are deleted. The figure of a cell's attention maps always stays.
+        With `stems`, only the outputs with those stems are deleted. The files named in `keeping` stay, and so does the
+        figure of a cell's attention maps.
         """
-        names = [name for name in self._ledger if not name.startswith("attention.")]
+        names = [name for name in self._ledger if not name.startswith("attention.") and name not in keeping]
         if stems is not None:
             names = [name for name in names if Path(name).stem.removesuffix("-fasticl") in stems]
         self._set_aside_edited(names)

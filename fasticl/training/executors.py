@@ -71,7 +71,7 @@ def train_unfinished(
     began, error = time.monotonic(), None
     progress.begin(waiting, steps, finished)
     try:
-        with progress.catching_signals():
+        with progress.catching_signals(), progress.reporting_silences():
             execute(waiting, config, progress)
     except Detached:
         raise

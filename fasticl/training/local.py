@@ -50,7 +50,7 @@ def train_cells(cells: Sequence[Cell], config: WorkerConfig, callback: Callback,
                 cpu_stack.build_samplers()  # compiled while the workers compile the model's kernels
                 callback.meanwhile()
                 while wait(workers, _SIGNAL_SECONDS).not_done:
-                    pass
+                    callback.idle()
                 for worker in workers:
                     worker.result()
             except BaseException:
@@ -131,5 +131,6 @@ def _train_in_stacks(engine: Engine, cells: list[Cell], config: WorkerConfig, ca
     stack.logger = callback
     with nullcontext(at_once) if engine.backend == "plain" else in_background(_QUEUED_WRITES_PER_MODEL * size) as write:
         while cells and not callback.stop.is_set():
+            callback.idle()
             _run(stack, cells[:size], config, callback, write)
             del cells[:size]

@@ -5,20 +5,23 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from tqdm import tqdm
 
+from fasticl.backends.stack import Logger
 from fasticl.errors import RunFolderError
 from fasticl.grid.cell import Cell
 from fasticl.settings.setting import format_duration
 from fasticl.store.cellfile import Record
 from fasticl.store.files import atomic_write
 from fasticl.store.folder import Folder
+from fasticl.training.heartbeat import doing, log, mark_shown
 from fasticl.training.worker import Callback
 
-_LINE_SECONDS, _FILE_SECONDS = 10.0, 2.0  # the intervals between printed lines, and between writes of progress.json
+_LINE_SECONDS = 8.0  # the interval between printed lines. It is shorter than the silence that the heartbeat reports
+_FILE_SECONDS = 2.0  # the interval between writes of progress.json
 
 
 def step_cost(cell: Cell) -> int:
@@ -26,28 +29,12 @@ def step_cost(cell: Cell) -> int:
     return cell["batch"] * cell.layout.tokens * max(cell.model.size, 1)
 
 
-def log(message: str, quiet: bool) -> None:
-    if not quiet:
-        with suppress(OSError):  # a closed pipe or terminal must not end a run
-            tqdm.write(message, file=sys.stderr)
-            sys.stderr.flush()
+class ConsoleLogger(Logger):
+    """Shows a backend's messages and progress on stderr, unless `quiet`."""
 
-
-class Progress(Callback):
-    """The callback of the main process, which shows the progress of all cells and estimates the time left.
-
-    Local workers call `reached`. Workers in other processes are followed through their checkpoints, with `poll`.
-    """
-
-    def __init__(self, folder: Folder, quiet: bool, meanwhile: Callable[[], None]) -> None:
+    def __init__(self, quiet: bool) -> None:
         super().__init__()
-        self._folder, self._quiet, self._lock = folder, quiet, threading.RLock()
-        self._meanwhile = meanwhile
-        self._bar: tqdm | None = None
-        self._steps: dict[str, int] = {}  # the current step of each unfinished cell
-        self._begun: set[str] = set()
-        self._fallbacks: set[str] = set()  # the reasons for other processes' fallbacks that have been logged
-        self._first: tuple[float, int] | None = None  # the time of the first report, and the work done by then
+        self._quiet = quiet
 
     def log(self, message: str) -> None:
         log(message, self._quiet)
@@ -63,17 +50,67 @@ class Progress(Callback):
         It shows nothing in the first second, so a warm cache is silent.
         """
         if self._has_bars:
-            yield from tqdm(items, what, total, leave=False, delay=1, bar_format="{desc}: |{bar}| {n}/{total}")
-            return
+            items = tqdm(items, what, total, leave=False, delay=1, bar_format="{desc}: |{bar}| {n}/{total}")
         next_line = time.monotonic() + 1
-        for done, item in enumerate(items, 1):
-            if time.monotonic() >= next_line:
-                self.log(f"{what}: {done}/{total}")
-                next_line = time.monotonic() + _LINE_SECONDS
-            yield item
+        with doing(what):
+            for done, item in enumerate(items, 1):
+                if time.monotonic() >= next_line and self._has_bars:
+                    mark_shown()
+                elif time.monotonic() >= next_line:
+                    self.log(f"{what}: {done}/{total}")
+                    next_line = time.monotonic() + _LINE_SECONDS
+                yield item
+
+
+class Progress(ConsoleLogger, Callback):
+    """The callback of the main process, which shows the progress of all cells and estimates the time left.
+
+    Local workers call `reached`. Workers in other processes are followed through their checkpoints, with `poll`.
+
+    `write_partial` is offered the chance to write the outputs while some cells are finished and others are not. It
+    takes the seconds of training so far, and returns whether it took that chance.
+    """
+
+    def __init__(
+        self,
+        folder: Folder,
+        quiet: bool,
+        meanwhile: Callable[[], None],
+        write_partial: Callable[[float], bool] = lambda seconds: False,
+        is_local: bool = True,
+    ) -> None:
+        super().__init__(quiet)
+        self._folder, self._lock = folder, threading.RLock()
+        self._meanwhile, self._write_partial, self._is_local = meanwhile, write_partial, is_local
+        self._bar: tqdm | None = None
+        self._steps: dict[str, int] = {}  # the current step of each unfinished cell
+        self._begun: set[str] = set()
+        self._fallbacks: set[str] = set()  # the reasons for other processes' fallbacks that have been logged
+        self._first: tuple[float, int] | None = None  # the time of the first report, and the work done by then
+        self._earlier_seconds = 0.0  # the training time of earlier rounds of --refine or --decide
+        self._has_new_results = True  # since the outputs were written. The folder may start with finished cells
 
     def meanwhile(self) -> None:
         self._meanwhile()
+
+    def idle(self) -> None:
+        """Lets the outputs be written, but only on the thread that began training, between its steps or polls."""
+        is_useful = self._steps and self._has_new_results and not self.stop.is_set()
+        if is_useful and threading.current_thread() is self._thread:
+            finished = self._finished
+            if self._write_partial(self._earlier_seconds + time.monotonic() - self._began_at):
+                with self._lock:
+                    self._has_new_results = self._finished != finished
+
+    def reporting_silences(self) -> AbstractContextManager[None]:
+        """Returns a block in which the heartbeat says why no step is being reported."""
+        return doing("Training", lambda _: self._show_silence())
+
+    def _show_silence(self) -> None:
+        cause = "compiling or evaluating" if self._is_local else "waiting for the workers"
+        with self._lock:
+            silence = format_duration(time.monotonic() - self._reached_at)
+            self._display(f"{self._finished}/{self._cells} cells, {cause} for {silence}", is_line_due=True)
 
     def begin(self, cells: Sequence[Cell], steps: dict[str, int], finished: int) -> None:
         """Starts reporting. `steps` has the current step of each of `cells`, and `finished` counts the other cells."""
@@ -81,7 +118,8 @@ class Progress(Callback):
         # A cell that was stopped in its last evaluation has no steps left.
         self._total = max(sum((cell["steps"] - steps[cell.id]) * step_cost(cell) for cell in cells), 1)
         self._done, self._first = 0, None
-        self._printed_at = self._written_at = self._polled_at = time.monotonic()
+        self._thread, self._began_at = threading.current_thread(), time.monotonic()
+        self._printed_at = self._written_at = self._polled_at = self._reached_at = self._began_at
         if self._has_bars:
             self._bar = tqdm(total=1.0, bar_format="{percentage:3.0f}% |{bar}| {desc}", dynamic_ncols=True, leave=False)
         self._write(None)
@@ -98,7 +136,11 @@ class Progress(Callback):
                 self._finished += 1
                 del self._steps[cell.id]
                 self._begun.remove(cell.id)
-            self._show(time.monotonic())
+                self._has_new_results = True
+            self._reached_at = time.monotonic()
+            self._show(self._reached_at)
+        if not finished:  # the other cells of a stack may be about to finish too
+            self.idle()
 
     def poll(self, folder: Folder, cells: Sequence[Cell], force: bool = False) -> None:
         """Updates the progress of other processes from their checkpoints.
@@ -112,6 +154,8 @@ class Progress(Callback):
                     self._log_fallback(files.record)
                     self.reached(unfinished[files.id], files.step, not files.needs_training)
             self._polled_at = self._polled_at if force else time.monotonic()
+        if not force:
+            self.idle()
 
     def _log_fallback(self, record: Record) -> None:
         if record.fallback and record.fallback not in self._fallbacks:
@@ -127,15 +171,21 @@ class Progress(Callback):
         since, before = self._first
         left = (self._total - self._done) * (now - since) / (self._done - before) if self._done > before else None
         text = f"{self._finished}/{self._cells} cells" + (f", {format_duration(left)} left" if left is not None else "")
-        if self._bar is not None:
-            self._bar.set_description_str(text, refresh=False)
-            self._bar.update(min(self._done / self._total, 1) - self._bar.n)
-        elif now - self._printed_at >= _LINE_SECONDS:
-            self._printed_at = now
-            self.log(f"{self._done / self._total:4.0%}  {text}")
+        self._display(text, is_line_due=now - self._printed_at >= _LINE_SECONDS)
         if now - self._written_at >= _FILE_SECONDS:
             self._written_at = now
             self._write(left)
+
+    def _display(self, text: str, is_line_due: bool) -> None:
+        """Shows the text beside the bar. Without a bar, it prints the text only if a line is due."""
+        if self._bar is not None:
+            self._bar.set_description_str(text, refresh=is_line_due)
+            self._bar.update(min(self._done / self._total, 1) - self._bar.n)
+            mark_shown()
+        elif is_line_due:
+            self.log(f"{self._done / self._total:4.0%}  {text}")
+        if is_line_due:
+            self._printed_at = time.monotonic()
 
     def _write(self, left: float | None, error: str | None = None) -> None:
         state = {
@@ -149,8 +199,10 @@ class Progress(Callback):
 
     def end(self, error: str | None = None) -> None:
         """Stops reporting, and leaves any error in progress.json for `fasticl status`."""
-        if self._bar is not None:
-            self._bar.close()
-        self._bar = None
+        self._earlier_seconds += time.monotonic() - self._began_at
+        with self._lock:  # the heartbeat may be updating the bar
+            if self._bar is not None:
+                self._bar.close()
+            self._bar = None
         self._begun.clear()
         self._write(None, error)

@@ -37,6 +37,7 @@ class Callback(Logger):
     def __init__(self) -> None:
         super().__init__()
         self.interrupted = False  # whether a signal set `stop`
+        self.interrupted_twice = False  # whether a second Ctrl-C asked to stop at once
         self.seconds: dict[str, float] = defaultdict(float)  # the time spent on each part of the work
 
     @contextmanager
@@ -48,6 +49,7 @@ class Callback(Logger):
 
         def handle(number: int, frame: object) -> None:
             if self.interrupted and number == signal.SIGINT:
+                self.interrupted_twice = True
                 raise KeyboardInterrupt
             self.interrupted = True
             self.stop.set()
@@ -63,6 +65,9 @@ class Callback(Logger):
 
     def reached(self, cell: Cell, step: int, finished: bool) -> None:
         """Reports that a cell has reached `step`. It may be called from any thread."""
+
+    def idle(self) -> None:
+        """Called often by the thread that started the training, at moments when it may spend time on other work."""
 
     def meanwhile(self) -> None:
         """Called once on the thread that waits for the CPU workers, to use the time in which their kernels compile."""

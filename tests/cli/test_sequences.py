@@ -15,6 +15,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+from matplotlib.figure import Figure
 
 import fasticl
 from fasticl.backends.reference import ReferenceStack
@@ -23,7 +24,7 @@ from fasticl.runs.merge import merge
 from fasticl.runs.publish import publish
 from fasticl.store.folder import Folder
 from fasticl.training.progress import Progress
-from tests.helpers import RAMP_OPTIONS, cli, copy_project, edit, ramp, stop_after, train
+from tests.helpers import RAMP_OPTIONS, cli, copy_project, draw_at_every_chance, edit, ramp, stop_after, train
 
 SLOPES, LEARNING_RATES, STEPS = ["1", "2", "4"], ["0.001", "0.03"], 6
 STACKED_SEEDS = (10, 11, 12)  # these train on `reference`, whose rounding depends on the size of the stack
@@ -67,6 +68,15 @@ def some(values):
 
 def model_in(home, name):
     return f"{home}/normed.py:{name}" if name == "Normed" else name
+
+
+def draw_the_count(results, about=None):
+    """Replaces all the figures by one, whose file holds only the number of cells that it lacks."""
+    if about is not None or not len(results.finished):
+        return {}
+    figure = Figure()
+    figure.suptitle(str(results.unfinished))
+    return {"count": figure}
 
 
 @cache
@@ -181,7 +191,8 @@ class Commands(RuleBasedStateMachine):
 
     @action(lr=some(LEARNING_RATES))
     def refine(self, lr):
-        self.train_grid("--refine", "--along=slope", "--criterion=train=3", "--resolution=0.8", slope="1,4", lr=lr)
+        search = "--refine", "--along=slope", "--criterion=train=3", "--resolution=0.8"
+        return self.train_grid(*search, slope="1,4", lr=lr)
 
     @action(
         option=st.sampled_from(["--best-of=lr", "--best-of=none", "--along=slope", "--along=step", "--threshold=2"])
@@ -256,7 +267,19 @@ class Commands(RuleBasedStateMachine):
         with pytest.MonkeyPatch.context() as patch:
             stop_after(patch, Progress, "reached", calls)
             patch.setattr(reevaluate, "_reevaluate_cell", until_ctrl_c)
-            self.train_grid(slope=slope, lr="0.001,0.03", seed=seed)
+            result = self.train_grid(slope=slope, lr="0.001,0.03", seed=seed)
+        if result.exit_code == 130:
+            assert (self.folder / "count.png").exists() == bool(len(fasticl.Run(self.folder).data.finished))
+
+    @action(slope=some(SLOPES), refine=st.booleans(), calls=st.integers(3, 12))
+    def draw_while_training_and_interrupt(self, slope, refine, calls):
+        """The run draws its finished cells as it goes, and what it leaves must replace all those outputs."""
+        with pytest.MonkeyPatch.context() as patch:
+            draw_at_every_chance(patch)
+            patch.setattr("fasticl.training.local._SIGNAL_SECONDS", 0.001)
+            stop_after(patch, Progress, "reached", calls)
+            result = self.refine("0.03") if refine else self.train_grid(slope=slope, lr="0.001,0.03", seed="2")
+        assert "could not be drawn" not in result.output
 
     @action(calls=st.integers(1, 9))
     def interrupt_a_stack_and_resume(self, calls):
@@ -339,6 +362,11 @@ class Commands(RuleBasedStateMachine):
             assert any(self.folder.glob(f"snapshots/{cell_id}-*"))
 
     @invariant()
+    def a_figure_says_how_many_cells_it_lacks(self):
+        if (figure := self.folder / "count.png").exists():
+            assert int(figure.read_bytes()) == fasticl.Run(self.folder).data.unfinished
+
+    @invariant()
     def every_table_is_right(self):
         written = {path.name: pd.read_csv(path) for path in self.folder.glob("*.csv")}
         cells, results = written.pop("cells.csv"), fasticl.Run(self.folder).data
@@ -368,7 +396,8 @@ class Commands(RuleBasedStateMachine):
     ("first_seed", "examples", "rounds"),
     [(0, 1, 1), *(pytest.param(number, 4, 2, marks=pytest.mark.slow) for number in (1, 2))],
 )
-def test_any_order_of_commands_leaves_the_right_tables(first_seed, examples, rounds, tmp_path_factory, no_figures):
+def test_any_order_of_commands_leaves_the_right_tables(first_seed, examples, rounds, tmp_path_factory, monkeypatch):
+    monkeypatch.setattr("fasticl.figures.standard.draw_all", draw_the_count)
     Commands.root = tmp_path_factory.mktemp("commands")
     hypothesis_settings = settings(
         max_examples=examples,

@@ -51,6 +51,18 @@ def test_a_chart_of_the_tried_table_has_a_panel_for_each_learning_rate(run, no_f
     assert "best lr" in best.get_suptitle()
 
 
+def test_a_new_chart_is_among_the_figures_of_the_same_run_object(run):
+    run.chart("width", "loss", name="mine")
+    assert "mine" in run.figures()
+
+
+def test_a_chart_without_a_caption_still_says_how_many_cells_it_lacks(run):
+    assert run.chart("width", "loss", caption=False).get_suptitle() == ""
+    run.data.folder.cell(run.data.cell_ids[0]).unlink()
+    with pytest.warns(UserWarning, match="not finished"):
+        assert run.chart("width", "loss", caption=False, title="Loss").get_suptitle() == "Loss · 1 cell unfinished"
+
+
 def test_a_named_chart_is_redrawn_when_the_cells_change(run):
     run.chart("width", "loss", name="mine")
     assert b"2 seeds" in (run.path / "mine.png").read_bytes()
