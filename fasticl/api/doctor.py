@@ -7,12 +7,14 @@ import torch
 
 from fasticl.backends.choose import BACKENDS, choose, fresh_stack
 from fasticl.backends.cpu import cpu_stack
-from fasticl.backends.gpu.self_check import build_cases
-from fasticl.backends.stack import Engine, Logger
+from fasticl.backends.gpu.self_check import build_cases, check_stored_tiles, tiles_folder
+from fasticl.backends.stack import Engine
 from fasticl.errors import FasticlError
 from fasticl.grid.grid import Grid
 from fasticl.grid.machine import cores
 from fasticl.runs.announce import versions
+from fasticl.training.progress import ConsoleLogger
+from fasticl_kernels.cases import Case
 from fasticl_kernels.checks import cases_at, check
 
 _PACKAGES = ("fasticl", "torch", "triton", "numpy", "mamba-ssm", "causal-conv1d", "ray", "submitit", "tensorboard")
@@ -38,6 +40,10 @@ def _check_line(name: str, error: float, tolerance: float) -> tuple[str, bool]:
     """Formats the result of one kernel's check, and returns it with whether the check passed."""
     ok = error <= tolerance
     return f"  {'ok   ' if ok else 'WRONG'} {name:36} error {error:.1e}, tolerance {tolerance:.0e}", ok
+
+
+def _case_name(case: Case) -> str:
+    return f"{case.name}, {str(case.dtype).removeprefix('torch.')}"
 
 
 def diagnose() -> Iterator[tuple[str, bool]]:
@@ -66,7 +72,15 @@ def diagnose() -> Iterator[tuple[str, bool]]:
     engine = choose("triton", None)
     yield f"triton kernels ({'interpreted' if engine.device == 'cpu' else 'on the GPU'}):", True
     cases = [case for dtype in dict.fromkeys([engine.dtype, torch.float32]) for case in cases_at(dtype)]
-    build_cases(cases, Logger())
+    logger = ConsoleLogger(quiet=False)
+    build_cases(cases, logger)
     for case in cases:
         result = check(case, engine.device)
-        yield _check_line(f"{case.name}, {str(case.dtype).removeprefix('torch.')}", result.error, result.tolerance)
+        yield _check_line(_case_name(case), result.error, result.tolerance)
+
+    if stored := check_stored_tiles(engine.device, logger):
+        yield f"triton kernels with the tuned tiles in {tiles_folder()}:", True
+    for case, result in stored:
+        yield _check_line(f"{_case_name(case)}, width {case.shape.width}", result.error, result.tolerance)
+    if not all(result.ok for _, result in stored):
+        yield "A run discards wrong tiles before it trains. Deleting that folder discards all tuned tiles.", False

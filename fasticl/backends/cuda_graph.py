@@ -1,32 +1,19 @@
-"""Compiles a training step with torch.compile, and captures it in a CUDA graph."""
+"""Compiles a training step with torch.compile, captures it in a CUDA graph, and checks the result."""
 
 import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 
+from fasticl.backends.buffers import Buffers
 from fasticl.backends.memory import is_out_of_memory
 from fasticl.backends.stack import Engine, Logger
-from fasticl.optimisers.base import TrainingState
+from fasticl.backends.step_check import StepCheck
 from fasticl.process import trace_without_values
-
-
-class Buffers(NamedTuple):
-    """All the tensors that a step reads and writes."""
-
-    state: TrainingState
-    settings: dict[str, Tensor]  # the optimiser's settings and tables
-    seeds: Tensor  # [M]
-    step: Tensor  # []
-    learning_rates: Tensor  # [block, M]
-    losses: Tensor  # [block, M]
-    data: list[Tensor]  # a block's prompts, or a fused sampler's tensors
-
 
 Step = Callable[[Buffers], object]
 # Inductor recomputes a cheap value where it is used, even if a custom op has changed its inputs in place by then.
@@ -61,9 +48,9 @@ def _captured(step: Step, buffers: Buffers) -> torch.cuda.CUDAGraph:
 
 
 def prepare(
-    step: Step, buffers: Buffers, engine: Engine, compiles: bool, logger: Logger
+    step: Step, buffers: Buffers, engine: Engine, compiles: bool, logger: Logger, check: StepCheck
 ) -> Callable[[], object] | None:
-    """Return a function that takes one step on `buffers`, or None if `step` must run eagerly.
+    """Return a function that takes one step on `buffers` and has passed `check`, or None if `step` must run eagerly.
 
     Preparing overwrites the buffers. The result does not refer to `step`, because that would put a CUDA graph in a
     reference cycle with its stack.
@@ -72,11 +59,21 @@ def prepare(
     if compiles:
         logger.log("Compiling the training step.")
         with _optional("torch.compile", logger):
-            compiled = _compiled(step, buffers)
-    if engine.device == "cuda":
+            unchecked = _compiled(step, buffers)
+            check.verify(partial(unchecked, buffers), "the compiled step")
+            compiled = unchecked
+    if engine.device != "cuda":
+        return None if compiled is None else partial(compiled, buffers)
+    for source in (None,) if compiled is None else (compiled, None):
+        replay = None  # frees a wrong graph's memory before the next capture
         with _optional("a CUDA graph", logger):
-            return partial(_replay, _captured(step if compiled is None else compiled, buffers), compiled)
-    return None if compiled is None else partial(compiled, buffers)
+            replay = partial(_replay, _captured(step if source is None else source, buffers), source)
+        if replay is None:
+            return None if source is None else partial(source, buffers)
+        with _optional("a CUDA graph" if source is None else "torch.compile", logger):
+            check.verify(replay, "the captured step")
+            return replay
+    return None
 
 
 def _replay(graph: torch.cuda.CUDAGraph, compiled: object) -> None:

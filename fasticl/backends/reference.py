@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensorMode
 
 from fasticl.backends import cuda_graph
+from fasticl.backends.buffers import Buffers
 from fasticl.backends.fused_calls import FusedDropout
 from fasticl.backends.memory import evaluation_piece_size
 from fasticl.backends.stack import (
@@ -21,6 +21,7 @@ from fasticl.backends.stack import (
     initial_state,
     optimiser_settings,
 )
+from fasticl.backends.step_check import StepCheck
 from fasticl.backends.traced_sampler import form_of, traced_sampler
 from fasticl.grid.cell import Cell
 from fasticl.interception.calls import Intercept
@@ -29,6 +30,7 @@ from fasticl.optimisers.schedule import SCHEDULE_SETTINGS
 from fasticl.stacking.extra_state import ExtraState
 from fasticl.stacking.model_spec import DropoutCounters, Forward, ModelSpec
 from fasticl.tasks.prompts import mean_loss
+from fasticl_kernels import internals
 from fasticl_kernels.calls import Call, record_calls
 
 # Like `Forward`, but it takes the flat buffer [M, P] in place of named weights.
@@ -39,6 +41,15 @@ def _on_views(
     model: ModelSpec, forward: Forward, flat: Tensor, inputs: Tensor, counters: DropoutCounters | None
 ) -> Tensor:
     return forward(model.views(flat), inputs, counters)
+
+
+def _fake_tensors() -> AbstractContextManager[object]:
+    """Return a context in which ops compute nothing, or one in which they run as usual if PyTorch offers none."""
+    with internals.optional("a dry run on fake tensors"):
+        from torch._subclasses import FakeTensorMode
+
+        return FakeTensorMode(allow_non_fake_inputs=True)
+    return nullcontext()
 
 
 class ReferenceStack(Stack):
@@ -64,7 +75,7 @@ class ReferenceStack(Stack):
         tables = self._optimiser.tables(self.model.hidden_matrices, self.model.size)
         tables = {name: table.to(engine.device).repeat(size, *[1] * table.ndim) for name, table in tables.items()}
         with torch.device(engine.device):
-            self.buffers = cuda_graph.Buffers(
+            self.buffers = Buffers(
                 state=TrainingState(*(torch.zeros(size, self.model.size) for _ in TrainingState._fields)),
                 settings=optimiser_settings([cell] * size) | tables,
                 seeds=torch.zeros(size, dtype=torch.int64),
@@ -96,7 +107,7 @@ class ReferenceStack(Stack):
         stack = cls(engine, cell, 1)
         inputs = cell.model.examples(2)[None].to(engine.device)
         stack.buffers.state.params.copy_(initial_state(cell.model, cell["seed"]).params)
-        fake = FakeTensorMode(allow_non_fake_inputs=True) if cls.compiles(cell) else nullcontext()
+        fake = _fake_tensors() if cls.compiles(cell) else nullcontext()
         with record_calls() as calls, fake:
             stack.predict_each([0], inputs)
             if trains:
@@ -110,7 +121,9 @@ class ReferenceStack(Stack):
         """Return a sampler that runs inside the step, or None if each block's prompts must be drawn beforehand."""
         if cells[0].train_prompts:
             return None
-        return self.fused_sampler(cells) or (traced_sampler(cells) if self.engine.compiled else None)
+        return self.fused_sampler(cells) or (
+            traced_sampler(cells, self.engine.device) if self.engine.compiled else None
+        )
 
     @classmethod
     def fused_sampler(cls, cells: Sequence[Cell]) -> FusedSampler | None:
@@ -123,10 +136,10 @@ class ReferenceStack(Stack):
             return [cells]
         groups = defaultdict(list)
         for cell in cells:
-            groups[form_of(cell)].append(cell)
+            groups[form_of(cell, engine.device)].append(cell)
         return list(groups.values())
 
-    def step(self, buffers: cuda_graph.Buffers) -> None:
+    def step(self, buffers: Buffers) -> None:
         """Take one training step of every model, in place. Nothing here reads a tensor's value on the host."""
         slot = (buffers.step % self.block)[None]
         if self._sample is not None:
@@ -158,10 +171,20 @@ class ReferenceStack(Stack):
         self._fill(cells, states)
         if not self._is_prepared:
             with self.timing("compiling"):
-                compiles = self.compiles(cells[0])
-                self._take_step = cuda_graph.prepare(self.step, self.buffers, self.engine, compiles, self.logger)
+                self._take_step = self._faster_step()
             self._is_prepared = True
-            self._fill(cells, states)  # the warm-up steps have overwritten the buffers
+            self._fill(cells, states)  # the warm-up and the check have overwritten the buffers
+
+    def _faster_step(self) -> Callable[[], object] | None:
+        """Return a compiled or captured step that matches the eager one, or None if there is none."""
+        compiles = self.compiles(self.cells[0])
+        if not compiles and self.engine.device != "cuda":
+            return None
+        self._prepare(range(self.block))  # so that each model and each step of the check has its own prompts
+        check = StepCheck(
+            partial(self.step, self.buffers), self.buffers, self.model, self.engine.precision, self.logger
+        )
+        return cuda_graph.prepare(self.step, self.buffers, self.engine, compiles, self.logger, check)
 
     def _fill(self, cells: Sequence[Cell], states: Sequence[TrainingState]) -> None:
         """Copy the cells' states, optimiser settings, seeds and sampler tensors into the buffers."""

@@ -72,6 +72,11 @@ def check(case: Case, device: torch.device | str) -> Check:
     return Check(name, worst, tolerance(name, case.dtype), worst <= tolerance(name, case.dtype))
 
 
+def dry_run(case: Case) -> None:
+    """Runs a case on meta tensors, where its launches and tile choices can be recorded but nothing is computed."""
+    results(case.name, OPS[case.name][0], example(*case, "meta"))
+
+
 def tolerance(name: str, dtype: torch.dtype) -> float:
     """Returns the largest relative error that rounding can explain.
 

@@ -83,6 +83,7 @@ def test_a_long_run_prints_a_time_estimate_before_it_starts(monkeypatch, tmp_pat
 
 
 GPU_ENGINE = Engine("triton", "cuda", compiled=True)
+NO_CHECK = mock.Mock(verify=lambda *_: None)  # these mocked graphs replay nothing; see test_step_check.py
 
 
 @pytest.fixture
@@ -97,7 +98,7 @@ def streams(monkeypatch):
 def test_capture_pauses_garbage_collection_and_makes_no_reference_cycle(compiles, streams, monkeypatch):
     stack, collecting = ReferenceStack(Engine("reference"), tiny(layers=1).cells[0], 1), []
     monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: nullcontext(collecting.append(gc.isenabled())))
-    stack._take_step = cuda_graph.prepare(stack.step, stack.buffers, GPU_ENGINE, compiles, Logger())
+    stack._take_step = cuda_graph.prepare(stack.step, stack.buffers, GPU_ENGINE, compiles, Logger(), NO_CHECK)
     assert (collecting, gc.isenabled()) == ([False], True)
     assert stack.buffers.step == 4 + compiles  # the warm-up steps and the captured step
     alive = weakref.ref(stack)
@@ -111,11 +112,11 @@ def test_a_step_that_cannot_be_compiled_or_captured_falls_back_and_says_why(brok
     monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: nullcontext())
     failing = mock.Mock(side_effect=RuntimeError("It is not permitted.\nHere is much more."))
     monkeypatch.setattr(*(torch, "compile") if broken == "torch.compile" else (torch.cuda, "graph"), failing)
-    assert cuda_graph.prepare(stack.step, stack.buffers, GPU_ENGINE, True, logger) is not None
+    assert cuda_graph.prepare(stack.step, stack.buffers, GPU_ENGINE, True, logger, NO_CHECK) is not None
     assert logger.said[1:] == [f"Continuing more slowly, without {broken}: It is not permitted."]
     failing.side_effect = torch.OutOfMemoryError()
     with pytest.raises(torch.OutOfMemoryError):  # the caller needs this error to halve the stack
-        cuda_graph.prepare(stack.step, stack.buffers, GPU_ENGINE, True, logger)
+        cuda_graph.prepare(stack.step, stack.buffers, GPU_ENGINE, True, logger, NO_CHECK)
 
 
 def test_mamba_is_compiled_only_where_its_scan_is_one_kernel():
@@ -153,6 +154,7 @@ def test_no_thread_runs_a_module_while_another_traces_one():
 def test_a_user_defined_model_is_compiled_at_every_shape_of_a_sweep(monkeypatch):
     cells = tiny(model=USER_MODEL, layers=1, width="4,8,12,16").cells
     monkeypatch.setattr("fasticl.backends.choose._on_this_machine", lambda *_: GPU_ENGINE)
+    monkeypatch.setattr("fasticl.backends.choose._on_the_gpu", lambda engine, cell: engine)
     monkeypatch.setattr(machine, "cores", lambda: 4)
     assert {(engine.backend, engine.compiled) for engine in choose_each("auto", None, cells)} == {("triton", True)}
     assert all(cell.model.compiles for cell in cells)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import layer_norm
 
 from fasticl.backends.fast_path import FastPath
+from fasticl.backends.gpu.self_check import tiles_folder
 from fasticl.backends.stack import Engine, Logger
 from fasticl.grid.cell import Cell
 from fasticl.grid.machine import cores
@@ -18,7 +19,6 @@ from fasticl.process import seeded
 from fasticl.stacking.model_spec import DropoutCounters, ParameterSpec, Weights, size_of, views_of
 from fasticl.tasks.prompts import Layout
 from fasticl_kernels import attention, blocks, checks, layers, ssm
-from fasticl_kernels.cpu.build import cache_folder
 from fasticl_kernels.philox import Dropout
 
 _MIN_TUNED_WIDTH = 64  # a narrower model would finish training in the time that tuning takes
@@ -180,7 +180,7 @@ def forward(cell: Cell, dtype: torch.dtype, flat: Tensor, inputs: Tensor, counte
 
 
 def tune(cell: Cell, engine: Engine, logger: Logger) -> None:
-    """Tune the tile sizes of the cell's kernels for this GPU, or load cached ones. Call this before building a step.
+    """Time tile sizes for the cell's kernels on this GPU, or load stored ones. They take effect in `check_calls`.
 
     The stack that is timed has one layer, and its number of models depends only on one model's shape.
     """
@@ -188,10 +188,10 @@ def tune(cell: Cell, engine: Engine, logger: Logger) -> None:
         return
     from fasticl_kernels.gpu import autotune, build
 
-    progress = partial(logger.track, what="Building kernels to tune")
+    builder = partial(build.build, threads=cores(), progress=partial(logger.track, what="Building kernels to tune"))
     with seeded(0):
         make_work = partial(one_layer_step, cell, engine)
-        autotune.tune(make_work, cache_folder() / "tiles", partial(build.build, threads=cores(), progress=progress))
+        autotune.tune(make_work, tiles_folder(), builder, progress=partial(logger.track, what="Timing tiles"))
 
 
 def one_layer_step(cell: Cell, engine: Engine, models: int | None = None) -> Callable[[], object]:

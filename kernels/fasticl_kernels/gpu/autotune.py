@@ -1,39 +1,48 @@
-"""Autotuning: times tile sizes on the GPU once, and caches the fastest on disk for each GPU and Triton version.
+"""Autotuning: times tile sizes on the GPU once, and adopts the fastest after they have passed a check.
 
 A "choice" is one call of a tile function in `tuning`, identified by the function's name and arguments. The arguments
-are one model's sizes and dtype, so a choice never depends on the stack. A cached choice is never timed again.
+are one model's sizes and dtype, so a choice never depends on the stack. A stored choice is never timed again.
 """
 
-import hashlib
-import json
 import os
 import statistics
-import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import accumulate, takewhile
 from operator import itemgetter
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import triton
-from torch._guards import detect_fake_mode
 
+from fasticl_kernels import checks, internals
+from fasticl_kernels.cases import Case
 from fasticl_kernels.gpu import tuning
-from fasticl_kernels.gpu.build import FAILURES
+from fasticl_kernels.gpu.build import FAILURES, Progress
 from fasticl_kernels.gpu.launch import Launch, record
+from fasticl_kernels.gpu.tile_cache import SIZES, TileFile, stored_cases
 from fasticl_kernels.gpu.tuning import Tiles
 
 Work = Callable[[], object]
 Build = Callable[[list[Launch]], None]
 Timer = Callable[[Work], float]
 _MIN_GAIN_RATIO = 0.99  # a change must cut the total time to this fraction, since a smaller gain may be noise
-_SIZES = {"BLOCK_ROWS": (16, 32, 64, 128), "BLOCK_N": (16, 32, 64, 128), "num_warps": (2, 4, 8)}
+
+
+class _Proposal(NamedTuple):
+    file: TileFile
+    tiles: Tiles
+
+
+_proposals: dict[str, _Proposal] = {}  # by choice; only `adopt` puts these tiles to use
 
 
 def gpu_name() -> str | None:
     """Returns the GPU's name, or None if timing is impossible here."""
-    if triton.knobs.runtime.interpret or not torch.cuda.is_available() or detect_fake_mode() is not None:
+    tensors_are_fake = torch.empty(0, device="cpu").untyped_storage().device.type == "meta"
+    if triton.knobs.runtime.interpret or not torch.cuda.is_available() or tensors_are_fake:
         return None
     return None if torch.cuda.is_current_stream_capturing() else torch.cuda.get_device_name()
 
@@ -44,7 +53,8 @@ def milliseconds(work: Work) -> float:
     times = []
     for _ in range(5):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(20_000_000)  # noqa: SLF001  (keeps the GPU busy while the host queues the launches)
+        with internals.optional("leaving launch times out of the timing of tiles"):
+            torch.cuda._sleep(20_000_000)  # noqa: SLF001  (keeps the GPU busy while the host queues the launches)
         start.record()
         work()
         end.record()
@@ -53,26 +63,99 @@ def milliseconds(work: Work) -> float:
     return statistics.median(times)
 
 
-def tune(make_work: Callable[[], Work], folder: Path, build: Build, timer: Timer = milliseconds) -> None:
-    """Tunes every choice of tiles that the work uses, for the rest of the process. FASTICL_AUTOTUNE=0 disables this.
+def tune(
+    make_work: Callable[[], Work],
+    folder: Path,
+    build: Build,
+    timer: Timer | None = None,
+    progress: Progress = lambda trials, _: trials,
+) -> None:
+    """Proposes stored or newly timed tiles for every choice that the work makes. FASTICL_AUTOTUNE=0 disables this.
 
-    `build` receives the launches that are about to be timed, so that it can compile them in advance.
+    The tiles are neither used nor stored until `adopt` has checked them. `build` receives the launches that are about
+    to be timed, so that it can compile them in advance.
     """
     name = None if os.environ.get("FASTICL_AUTOTUNE") == "0" else gpu_name()
     if name is None:
         return
-    work, paths = make_work(), {}
+    work, untimed = make_work(), {}
     with tuning.record_choices() as defaults, record(dry=True):
         work()
-    for choice, default in defaults.items():
-        identity = json.dumps([name, triton.__version__, choice, default])  # new defaults invalidate the cache
-        path = folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.json"
-        if tiles := tuning.tuned.get(choice) or _read(path):
-            tuning.tuned[choice] = tiles
+    for choice in [choice for choice in defaults if choice not in _proposals]:
+        file = TileFile(folder, name, choice, defaults[choice])
+        if tiles := file.read():
+            _proposals[choice] = _Proposal(file, tiles)
         else:
-            paths[choice] = path
-    for choice, tiles in _fastest({choice: defaults[choice] for choice in paths}, work, build, timer).items():
-        tuning.tuned[choice] = _write_once(paths[choice], tiles)
+            untimed[choice] = file
+    fastest = _fastest({choice: defaults[choice] for choice in untimed}, work, build, timer or milliseconds, progress)
+    _proposals.update({choice: _Proposal(untimed[choice], tiles) for choice, tiles in fastest.items()})
+
+
+def adopt(cases: list[Case], first_fault: Callable[[], str | None], log: Callable[[str], None]) -> str | None:
+    """Checks the tiles proposed for these cases, and then stores them and uses them for the rest of the process.
+
+    `first_fault` checks the cases with the tiles in use, and describes a failure. Tiles that fail are forgotten, and
+    the defaults are checked and stored in their place. Returns the failure if the defaults fail too.
+    """
+    users: dict[str, list[Case]] = defaultdict(list)
+    for case in cases if _proposals else ():
+        for choice in _choices(case):
+            users[choice].append(case)
+    files = {choice: _proposals[choice].file for choice in users if choice in _proposals}
+    tiles = {choice: _proposals[choice].tiles for choice in files}
+    defaults = {choice: file.default for choice, file in files.items()}
+
+    def fault_with(candidates: dict[str, Tiles]) -> str | None:
+        with _using(candidates):
+            fault = first_fault()
+        for choice, file in files.items() if fault else ():
+            file.forget(candidates[choice])
+            tuning.tuned.pop(choice, None)
+            _proposals[choice] = _Proposal(file, file.default)
+        return fault
+
+    fault = fault_with(tiles)
+    if fault and tiles != defaults:
+        log(f"Discarding the tuned tiles, and checking the default ones: with the tuned tiles, {fault}.")
+        fault = fault_with(tiles := defaults)
+    if fault:
+        return fault
+    # Processes that tune at once all take the tiles that were stored first, so that their results are identical.
+    stored = {choice: file.write_once(tiles[choice], users[choice]) for choice, file in files.items()}
+    if stored != tiles and not fault_with(stored):
+        tiles = stored
+    _proposals.update({choice: _Proposal(files[choice], tiles[choice]) for choice in files})
+    tuning.tuned.update(tiles)
+    return None
+
+
+@contextmanager
+def using_stored(folder: Path) -> Iterator[list[Case]]:
+    """Uses the tiles stored for this GPU inside the `with` block, and yields the cases that exercise them."""
+    name, tiles, cases = gpu_name(), {}, []
+    for case in stored_cases(folder, name) if name else ():
+        for choice, default in _choices(case).items():
+            if stored := TileFile(folder, str(name), choice, default).read():
+                tiles[choice] = stored
+                cases.append(case)
+    with _using(tiles):
+        yield list(dict.fromkeys(cases))
+
+
+def _choices(case: Case) -> dict[str, Tiles]:
+    """Returns the choices that a case makes, each with its default tiles."""
+    with tuning.record_choices() as defaults:
+        checks.dry_run(case)
+    return defaults
+
+
+@contextmanager
+def _using(tiles: dict[str, Tiles]) -> Iterator[None]:
+    before, tuning.tuned = tuning.tuned, tuning.tuned | tiles
+    try:
+        yield
+    finally:
+        tuning.tuned = before
 
 
 def _neighbours(tiles: Tiles) -> Iterator[Tiles]:
@@ -84,25 +167,25 @@ def _neighbours(tiles: Tiles) -> Iterator[Tiles]:
     for names in (["BLOCK_ROWS"], ["BLOCK_N"], ["num_warps"], ["BLOCK_ROWS", "num_warps"]):
         for factor in (0.5, 2):
             change = {name: int(tiles.get(name, 0) * factor) for name in names}
-            if all(size in _SIZES[name] for name, size in change.items()):
+            if all(size in SIZES[name] for name, size in change.items()):
                 yield change
     yield from ({"num_stages": stages} for stages in (tiles["num_stages"] - 1, tiles["num_stages"] + 1) if stages)
 
 
 @contextmanager
 def _trying(choice: str, tiles: Tiles) -> Iterator[None]:
-    tuning.tuned[choice] = tiles
     try:
-        yield
+        with _using({choice: tiles}):
+            yield
     except torch.OutOfMemoryError:
         raise
     except FAILURES:  # usually because the tiles need more shared memory than the GPU has
         pass
-    finally:
-        del tuning.tuned[choice]
 
 
-def _fastest(defaults: dict[str, Tiles], work: Work, build: Build, timer: Timer) -> dict[str, Tiles]:
+def _fastest(
+    defaults: dict[str, Tiles], work: Work, build: Build, timer: Timer, progress: Progress
+) -> dict[str, Tiles]:
     """Returns the fastest tiles for each choice. It times each change alone, and then the best changes combined."""
     timed: dict[str, list[tuple[float, Tiles]]] = {choice: [] for choice in defaults}
 
@@ -112,7 +195,7 @@ def _fastest(defaults: dict[str, Tiles], work: Work, build: Build, timer: Timer)
                 with _trying(choice, defaults[choice] | change):
                     work()
         build(launches)
-        for choice, change in changes:
+        for choice, change in progress(iter(changes), len(changes)):
             with _trying(choice, defaults[choice] | change):
                 timed[choice].append((timer(work) * (1 if change else _MIN_GAIN_RATIO), change))
 
@@ -124,26 +207,3 @@ def _fastest(defaults: dict[str, Tiles], work: Work, build: Build, timer: Timer)
     merged = {choice: list(accumulate(gains(choice)[:3], lambda kept, more: more | kept))[1:] for choice in defaults}
     time_all([(choice, change) for choice in defaults for change in merged[choice]])
     return {choice: default | next(iter(gains(choice)), {}) for choice, default in defaults.items()}
-
-
-def _read(path: Path) -> Tiles | None:
-    try:
-        return json.loads(path.read_text())
-    except (OSError, ValueError):
-        return None
-
-
-def _write_once(path: Path, tiles: Tiles) -> Tiles:
-    """Caches `tiles` and returns the tiles to use.
-
-    If several processes tune at once, all use the tiles that were written first, so that their results are identical.
-    """
-    with suppress(OSError):  # FileExistsError for all but the first
-        path.parent.mkdir(exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
-            json.dump(tiles, draft)
-            draft.flush()
-            if path.exists() and _read(path) is None:
-                path.unlink()
-            os.link(draft.name, path)
-    return _read(path) or tiles

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 import triton
 
+from fasticl_kernels import internals
 from fasticl_kernels.gpu.launch import Launch
 
-Progress = Callable[[Iterator[Any], int], Iterable[Any]]  # wraps (finished builds, their total) to report progress
+Progress = Callable[[Iterator[Any], int], Iterable[Any]]  # wraps (items, their total) to report progress
 FAILURES = triton.TritonError, RuntimeError  # a failing compiler pass raises RuntimeError
 _kernels: set[Any] = set()  # the kernels that have compiled variants in memory
 
@@ -25,17 +26,25 @@ def _build(launch: Launch, device: int) -> None:
 def build(launches: Iterable[Launch], threads: int, progress: Progress = lambda builds, _: builds) -> None:
     """Compiles each distinct kernel variant among `launches`. Kernels that run in the interpreter are skipped.
 
-    Threads are enough, because Triton releases the GIL while it compiles.
+    Threads are enough, because Triton releases the GIL while it compiles. A kernel that is not built here is built at
+    its first launch.
     """
-    from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
+    with internals.optional("torch.compile's assembler for the kernels"):
+        from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
 
-    _set_triton_ptxas_path()  # otherwise torch.compile would switch to another ptxas later in the process
-    distinct = {launch.variant: launch for launch in launches if isinstance(launch.kernel, triton.JITFunction)}
+        _set_triton_ptxas_path()  # otherwise torch.compile would switch to another ptxas later in the process
+    launches = [launch for launch in launches if isinstance(launch.kernel, triton.JITFunction)]
+    _kernels.update(launch.kernel for launch in launches)
+    with internals.optional("building the kernels in parallel"):
+        _build_in_parallel(launches, threads, progress)
+
+
+def _build_in_parallel(launches: list[Launch], threads: int, progress: Progress) -> None:
+    distinct = {launch.variant: launch for launch in launches}
     if not distinct:
         return
     device = torch.cuda.current_device()
     for launch in distinct.values():
-        _kernels.add(launch.kernel)
         launch.kernel.device_caches[device]  # creates the cache now, or two threads would each create one
     pool = ThreadPoolExecutor(threads, "fasticl-build")
     try:
@@ -53,9 +62,10 @@ def avoid_wgmma() -> bool:
     """
     if not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9 or _wgmma_is_disabled():
         return False
-    os.environ["DISABLE_MMA_V3"] = "1"  # Triton's disk cache is keyed on this, but its in-memory cache is not
-    forget_builds()
-    return True
+    with internals.optional("building the kernels again without wgmma"):
+        forget_builds()
+        os.environ["DISABLE_MMA_V3"] = "1"  # Triton's disk cache is keyed on this, but its in-memory cache is not
+    return _wgmma_is_disabled()
 
 
 def forget_builds() -> None:

@@ -17,7 +17,7 @@ import torch
 from fasticl_kernels.gpu.launch import blocks, padded
 
 Tiles = dict[str, Any]
-tuned: dict[str, Tiles] = {}  # the tiles that `autotune` picked, keyed by the tile function's name and arguments
+tuned: dict[str, Tiles] = {}  # the tiles that `autotune` adopted, keyed by the tile function's name and arguments
 _recordings: dict[int, dict[str, Tiles]] = {}
 
 # Maps a padded width to (BLOCK_ROWS, BLOCK_N, warps, stages). Widths below 64 use the entry for 64.
