@@ -1,12 +1,13 @@
 """Turns recorded op calls into small test cases that launch the same compiled kernel variants."""
 
+import json
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 
 from fasticl_kernels.calls import Call
-from fasticl_kernels.examples import Shape
+from fasticl_kernels.examples import OPS, Shape
 from fasticl_kernels.philox import Dropout
 
 _MAX_TOKENS = 131  # spans several tiles, the last one partial; for kernels that are not compiled per length
@@ -20,6 +21,20 @@ class Case(NamedTuple):
     name: str
     shape: Shape
     dtype: torch.dtype
+
+    def encode(self) -> str:
+        return json.dumps([self.name, self.shape._asdict(), str(self.dtype).removeprefix("torch.")])
+
+    @classmethod
+    def decode(cls, text: str) -> "Case | None":
+        """Reverses `encode`. Returns None if the text is damaged or names no op."""
+        try:
+            name, sizes, dtype = json.loads(text)
+            known = {field: sizes[field] for field in Shape._fields if field in sizes}
+            shape = Shape(**known)._replace(drops=tuple(sizes["drops"]))
+            return cls(name, shape, getattr(torch, dtype)) if name in OPS else None
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return None
 
 
 def cases_like(calls: Iterable[Call], batch: int) -> list[Case]:

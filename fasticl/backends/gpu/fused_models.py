@@ -189,9 +189,10 @@ def tune(cell: Cell, engine: Engine, logger: Logger) -> None:
     from fasticl_kernels.gpu import autotune, build
 
     builder = partial(build.build, threads=cores(), progress=partial(logger.track, what="Building kernels to tune"))
+    timing = partial(logger.track, what="Timing tiles")
     with seeded(0):
         make_work = partial(one_layer_step, cell, engine)
-        autotune.tune(make_work, tiles_folder(), builder, progress=partial(logger.track, what="Timing tiles"))
+        autotune.tune(make_work, tiles_folder(), builder, autotune.milliseconds, timing)
 
 
 def one_layer_step(cell: Cell, engine: Engine, models: int | None = None) -> Callable[[], object]:

@@ -1,6 +1,8 @@
 """Builds the kernels that a stack will launch, and checks each against its reference implementation on this GPU."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -49,12 +51,25 @@ def _log_notices(logger: Logger) -> None:
         logger.log(notice)
 
 
+@contextmanager
+def using_stored_tiles() -> Iterator[list[Case]]:
+    """Use the tiles stored for this GPU inside the `with` block, unchecked. Yield the cases that they once passed."""
+    from fasticl_kernels.gpu import autotune, tile_cache
+
+    if (gpu := autotune.gpu_name()) is None:
+        yield []
+        return
+    cases = list(filter(None, map(Case.decode, tile_cache.stored_cases(tiles_folder(), gpu))))
+    with autotune.using_stored(tiles_folder(), gpu, lambda: list(map(checks.dry_run, cases))):
+        yield cases
+
+
 def check_stored_tiles(device: str, logger: Logger) -> list[tuple[Case, checks.Check]]:
     """Check the tiles stored for this GPU on the cases that they once passed. Tiles that cannot run have error inf."""
-    from fasticl_kernels.gpu import autotune, build
+    from fasticl_kernels.gpu import build
 
     results = []
-    with autotune.using_stored(tiles_folder()) as cases:
+    with using_stored_tiles() as cases:
         build_cases(cases, logger)
         for case in logger.track(cases, len(cases), "Checking stored tiles"):
             try:
@@ -98,7 +113,8 @@ def check_calls(calls: list[Call], engine: Engine, logger: Logger) -> None:
         return
     from fasticl_kernels.gpu import autotune, build
 
-    check = partial(autotune.adopt, cases, partial(_first_fault, cases, engine, logger), logger.log)
+    dry_runs: dict[str, autotune.Work] = {case.encode(): partial(checks.dry_run, case) for case in cases}
+    check = partial(autotune.adopt, dry_runs, partial(_first_fault, cases, engine, logger), logger.log)
     fault = check()
     if fault and build.avoid_wgmma():
         logger.log(f"Building the kernels again without Hopper's wgmma instructions: {fault}.")

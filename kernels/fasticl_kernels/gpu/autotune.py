@@ -17,12 +17,11 @@ from typing import NamedTuple
 import torch
 import triton
 
-from fasticl_kernels import checks, internals
-from fasticl_kernels.cases import Case
+from fasticl_kernels import internals
 from fasticl_kernels.gpu import tuning
 from fasticl_kernels.gpu.build import FAILURES, Progress
 from fasticl_kernels.gpu.launch import Launch, record
-from fasticl_kernels.gpu.tile_cache import SIZES, TileFile, stored_cases
+from fasticl_kernels.gpu.tile_cache import SIZES, TileFile
 from fasticl_kernels.gpu.tuning import Tiles
 
 Work = Callable[[], object]
@@ -67,7 +66,7 @@ def tune(
     make_work: Callable[[], Work],
     folder: Path,
     build: Build,
-    timer: Timer | None = None,
+    timer: Timer = milliseconds,
     progress: Progress = lambda trials, _: trials,
 ) -> None:
     """Proposes stored or newly timed tiles for every choice that the work makes. FASTICL_AUTOTUNE=0 disables this.
@@ -79,27 +78,27 @@ def tune(
     if name is None:
         return
     work, untimed = make_work(), {}
-    with tuning.record_choices() as defaults, record(dry=True):
-        work()
+    defaults = _choices(work)
     for choice in [choice for choice in defaults if choice not in _proposals]:
         file = TileFile(folder, name, choice, defaults[choice])
         if tiles := file.read():
             _proposals[choice] = _Proposal(file, tiles)
         else:
             untimed[choice] = file
-    fastest = _fastest({choice: defaults[choice] for choice in untimed}, work, build, timer or milliseconds, progress)
+    fastest = _fastest({choice: defaults[choice] for choice in untimed}, work, build, timer, progress)
     _proposals.update({choice: _Proposal(untimed[choice], tiles) for choice, tiles in fastest.items()})
 
 
-def adopt(cases: list[Case], first_fault: Callable[[], str | None], log: Callable[[str], None]) -> str | None:
+def adopt(cases: dict[str, Work], first_fault: Callable[[], str | None], log: Callable[[str], None]) -> str | None:
     """Checks the tiles proposed for these cases, and then stores them and uses them for the rest of the process.
 
-    `first_fault` checks the cases with the tiles in use, and describes a failure. Tiles that fail are forgotten, and
-    the defaults are checked and stored in their place. Returns the failure if the defaults fail too.
+    `cases` maps each encoded case to a dry run of it. `first_fault` checks the cases with the tiles in use, and
+    describes a failure. Tiles that fail are forgotten, and the defaults are checked and stored in their place. Returns
+    the failure if the defaults fail too.
     """
-    users: dict[str, list[Case]] = defaultdict(list)
-    for case in cases if _proposals else ():
-        for choice in _choices(case):
+    users: dict[str, list[str]] = defaultdict(list)
+    for case, dry_run in cases.items() if _proposals else ():
+        for choice in _choices(dry_run):
             users[choice].append(case)
     files = {choice: _proposals[choice].file for choice in users if choice in _proposals}
     tiles = {choice: _proposals[choice].tiles for choice in files}
@@ -130,22 +129,17 @@ def adopt(cases: list[Case], first_fault: Callable[[], str | None], log: Callabl
 
 
 @contextmanager
-def using_stored(folder: Path) -> Iterator[list[Case]]:
-    """Uses the tiles stored for this GPU inside the `with` block, and yields the cases that exercise them."""
-    name, tiles, cases = gpu_name(), {}, []
-    for case in stored_cases(folder, name) if name else ():
-        for choice, default in _choices(case).items():
-            if stored := TileFile(folder, str(name), choice, default).read():
-                tiles[choice] = stored
-                cases.append(case)
-    with _using(tiles):
-        yield list(dict.fromkeys(cases))
+def using_stored(folder: Path, gpu: str, work: Work) -> Iterator[None]:
+    """Uses, inside the `with` block, the tiles stored for the choices that `work` makes."""
+    stored = {choice: TileFile(folder, gpu, choice, default).read() for choice, default in _choices(work).items()}
+    with _using({choice: tiles for choice, tiles in stored.items() if tiles}):
+        yield
 
 
-def _choices(case: Case) -> dict[str, Tiles]:
-    """Returns the choices that a case makes, each with its default tiles."""
-    with tuning.record_choices() as defaults:
-        checks.dry_run(case)
+def _choices(work: Work) -> dict[str, Tiles]:
+    """Returns the choices that the work makes, each with its default tiles."""
+    with tuning.record_choices() as defaults, record(dry=True):
+        work()
     return defaults
 
 

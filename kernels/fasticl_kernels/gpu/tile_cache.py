@@ -8,11 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
 import triton
 
-from fasticl_kernels.cases import Case
-from fasticl_kernels.examples import OPS, Shape
 from fasticl_kernels.gpu.tuning import Tiles
 
 SIZES = {"BLOCK_ROWS": (16, 32, 64, 128), "BLOCK_N": (16, 32, 64, 128), "num_warps": (2, 4, 8)}
@@ -25,7 +22,7 @@ class Entry(NamedTuple):
     gpu: str
     triton: str
     tiles: Tiles
-    cases: list[Case]
+    cases: list[str]  # each as `Case.encode` writes it
 
 
 class TileFile(NamedTuple):
@@ -52,15 +49,14 @@ class TileFile(NamedTuple):
         )
         return entry.tiles if is_possible else None
 
-    def write_once(self, tiles: Tiles, cases: list[Case]) -> Tiles:
+    def write_once(self, tiles: Tiles, cases: list[str]) -> Tiles:
         """Stores tiles that have passed `cases`, unless others are stored already. Returns the stored tiles."""
         if stored := self.read():
             return stored
-        plain_cases = [(name, shape._asdict(), str(dtype).removeprefix("torch.")) for name, shape, dtype in cases]
         with suppress(OSError):  # FileExistsError for all but the first of several processes
             self.folder.mkdir(exist_ok=True)
             with tempfile.NamedTemporaryFile("w", dir=self.folder) as draft:
-                json.dump({"gpu": self.gpu, "triton": triton.__version__, "tiles": tiles, "cases": plain_cases}, draft)
+                json.dump(Entry(self.gpu, triton.__version__, tiles, cases)._asdict(), draft)
                 draft.flush()
                 if self.path.exists() and self.read() is None:
                     self.path.unlink()
@@ -74,7 +70,7 @@ class TileFile(NamedTuple):
                 self.path.unlink()
 
 
-def stored_cases(folder: Path, gpu: str) -> list[Case]:
+def stored_cases(folder: Path, gpu: str) -> list[str]:
     """Returns the cases of all the tiles that are stored for this GPU and this version of Triton."""
     entries = filter(None, map(_entry, sorted(folder.glob("*.json"))))
     ours = [entry for entry in entries if (entry.gpu, entry.triton) == (gpu, triton.__version__)]
@@ -85,11 +81,7 @@ def _entry(path: Path) -> Entry | None:
     """Reads a file. Returns None if it is missing or damaged, or names no case that its tiles have passed."""
     try:
         stored = json.loads(path.read_text())
-        cases = [
-            Case(name, Shape(**sizes | {"drops": tuple(sizes["drops"])}), getattr(torch, dtype))
-            for name, sizes, dtype in stored["cases"]
-        ]
-        entry = Entry(stored["gpu"], stored["triton"], dict(stored["tiles"]), cases)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        entry = Entry(stored["gpu"], stored["triton"], dict(stored["tiles"]), list(map(str, stored["cases"])))
+    except (OSError, ValueError, LookupError, TypeError):
         return None
-    return entry if cases and all(case.name in OPS for case in cases) else None
+    return entry if entry.cases else None

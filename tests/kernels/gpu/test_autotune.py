@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from fasticl_kernels.cases import Case
 from fasticl_kernels.checks import errors, results, tolerance
 from fasticl_kernels.examples import OPS, Shape, example
 
@@ -28,15 +27,13 @@ def fake_gpu(monkeypatch):
 
 
 def work(shape=SHAPE, name="norm_linear", dtype=torch.bfloat16):
-    call = partial(results, name, OPS[name][0], example(name, shape, dtype, "meta"))
-    call.case = Case(name, shape, dtype)
-    return call
+    return partial(results, name, OPS[name][0], example(name, shape, dtype, "meta"))
 
 
 def tune(make_work, folder, build, timer, first_fault=lambda: None):
     """Tunes, and adopts the result after a check that passes by default."""
     autotune.tune(make_work, folder, build, timer)
-    return autotune.adopt([make_work().case], first_fault, lambda _: None)
+    return autotune.adopt({"a case": make_work()}, first_fault, lambda _: None)
 
 
 def restart():
