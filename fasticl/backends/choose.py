@@ -13,15 +13,16 @@ from fasticl.backends import compare
 from fasticl.backends.cpu.cpu_stack import CpuStack
 from fasticl.backends.gpu.self_check import WrongKernelError, check_calls
 from fasticl.backends.gpu.triton_stack import TritonStack, interpreting
-from fasticl.backends.memory import check_memory
+from fasticl.backends.memory import check_memory, halve_on_out_of_memory
 from fasticl.backends.plain import PlainStack
 from fasticl.backends.reference import ReferenceStack
 from fasticl.backends.stack import Engine, Logger, Stack, initial_state
 from fasticl.backends.stacked_evaluation import evaluation_key, has_sampler
-from fasticl.errors import SettingsError
+from fasticl.errors import SettingsError, UserCodeError
 from fasticl.grid import machine
 from fasticl.grid.cell import Cell
 from fasticl.stacking.model_spec import ModelSpec
+from fasticl_kernels.calls import Call
 
 BACKENDS: dict[str, type[Stack]] = {
     "reference": ReferenceStack,
@@ -41,40 +42,75 @@ class _Representative:
 
 
 @lru_cache(maxsize=1024)
-def _why_unusable(backend: str, representative: _Representative) -> str | None:
-    """Return why a backend's general path cannot train a model correctly, or None if it can.
+def _why_unusable(engine: Engine, representative: _Representative) -> str | None:
+    """Return why an engine's general path cannot train a model correctly, or None if it can.
 
-    This may compile the model. `plain` is the last resort, so a fault there raises `UserCodeError`.
+    This may compile the model. `plain` on the CPU is the last resort, so a fault there raises `UserCodeError`.
     """
-    if backend == "plain":
-        compare.check_repeatable(representative.cell)
+    cell, backend = representative.cell, BACKENDS[engine.backend]
+    if engine.backend == "plain":
+        if engine.device != "cpu":
+            return compare.why_not_on(engine.device, cell)
+        compare.check_repeatable(cell)
         return None
-    if reason := representative.model.why_impure or BACKENDS[backend].why_unsupported(representative.cell):
+    if reason := representative.model.why_impure or backend.why_unsupported(cell):
         return reason
-    differs = compare.before_training(representative.cell, lambda cell: BACKENDS[backend](Engine(backend), cell, 1))
-    return differs and f"{'compiled' if backend == 'cpu' else 'under vmap'}, it differs from PyTorch in {differs}"
+    differs = compare.before_training(cell, lambda trial: backend(engine, trial, 1), engine.device)
+    how = {"cpu": "compiled", "triton": "with the fused kernels"}.get(engine.backend, "under vmap")
+    return differs and f"{how}, it differs from PyTorch in {differs}"
+
+
+def _trial(engine: Engine, cell: Cell) -> str | None:
+    """Return `_why_unusable` for the engine's backend, device and precision. A compiled step has its own check."""
+    key = Engine(engine.backend, engine.device, engine.precision), _Representative(cell.model, cell["optimiser"], cell)
+    return halve_on_out_of_memory(1, lambda _: _why_unusable(*key), lambda _: None)
 
 
 def choose(backend: str, precision: str | None, cell: Cell | None = None) -> Engine:
     """Return the engine for a cell or, if `cell` is None, for the built-in models at their presets.
 
     A model that `cpu` cannot train correctly falls back to `reference`, and a user-defined one from there to `plain`.
+    On a GPU, a user-defined model falls back from `triton` in the same way, and last of all to the CPU.
     """
     engine = _on_this_machine(backend, precision, cell)
     if cell is None:
         return engine
-    representative = _Representative(cell.model, cell["optimiser"], cell)
     if engine.device == "cpu":
-        check_memory(engine, cell)  # before any check below runs the module
-    if engine.backend == "cpu" and CpuStack.why_no_fast_path(cell) and (why := _why_unusable("cpu", representative)):
+        return _on_the_cpu(engine, cell)
+    if cell.pairing.model.code:
+        engine = _on_the_gpu(engine, cell)
+    return replace(engine, compiled=cell.model.captures) if engine.compiled else engine
+
+
+def _on_the_cpu(engine: Engine, cell: Cell) -> Engine:
+    """Return `engine`, or the next slower one on the CPU that trains the cell correctly."""
+    check_memory(engine, cell)  # before any check below runs the module
+    if engine.backend == "cpu" and CpuStack.why_no_fast_path(cell) and (why := _trial(engine, cell)):
         engine = Engine("reference", why=why, fallback=True)
     if cell.pairing.model.code and engine.backend != "cpu":
-        if engine.backend != "plain" and (why := _why_unusable("reference", representative)):
+        if engine.backend != "plain" and (why := _trial(Engine("reference"), cell)):
             causes = dict.fromkeys([engine.why, why] if engine.backend == "reference" and engine.fallback else [why])
-            engine = Engine("plain", engine.device, why="; ".join(causes), fallback=True)
+            engine = Engine("plain", why="; ".join(causes), fallback=True)
         if engine.backend == "plain":
-            _why_unusable("plain", representative)
+            _trial(engine, cell)
     return replace(engine, compiled=cell.model.captures) if engine.compiled else engine
+
+
+def _on_the_gpu(engine: Engine, cell: Cell) -> Engine:
+    """Return `engine`, or the next slower one that trains a user-defined model correctly.
+
+    The plain loop on the GPU is compared with that on the CPU, and the faster backends are then compared with it.
+    """
+    check_memory(engine, cell)
+    if why := _trial(Engine("plain", engine.device), cell):
+        compiles = engine.backend != "plain" and not CpuStack.why_unavailable()
+        on_cpu = _on_the_cpu(Engine("cpu" if compiles else "plain"), cell)
+        return replace(on_cpu, why=f"{why}, so it trains on the CPU", fallback=True)
+    if engine.backend == "triton" and (why := _trial(engine, cell)):
+        engine = Engine("reference", engine.device, "fp32", engine.compiled, why, fallback=True)
+    if engine.backend == "reference" and (why := _trial(engine, cell)):
+        engine = Engine("plain", engine.device, why=why, fallback=True)
+    return engine
 
 
 def _on_this_machine(backend: str, precision: str | None, cell: Cell | None) -> Engine:
@@ -100,16 +136,23 @@ def _on_this_machine(backend: str, precision: str | None, cell: Cell | None) -> 
     return Engine(wanted, device, why=why_general or why, fallback=bool(why_general) or has_unused_gpu)
 
 
+def _calls(engine: Engine, cell: Cell, trains: bool) -> list[Call]:
+    """Return the cell's kernel calls. Raise `WrongKernelError` if a user-defined module fails in their dry run."""
+    try:
+        return BACKENDS[engine.backend].calls(engine, cell, trains)
+    except UserCodeError as error:  # the module passed its trial, so it needs real values in code that only a GPU runs
+        raise WrongKernelError(f"it cannot be traced on the GPU ({compare.summary(error)})") from error
+
+
 def verify_engine(engine: Engine, cells: Sequence[Cell], logger: Logger, trains: bool = True) -> Engine:
     """Tune, build and check the GPU kernels for cells of one shape. Return `engine`, or a slower one if they fail."""
     if engine.device != "cuda":
         return engine
-    backend = BACKENDS[engine.backend]
     if trains:
-        backend.tune(engine, cells[0], logger)
+        BACKENDS[engine.backend].tune(engine, cells[0], logger)
     one_per_sampler = {has_sampler(cell.task) and evaluation_key(cell.task): cell for cell in cells}.values()
     try:
-        check_calls([call for cell in one_per_sampler for call in backend.calls(engine, cell, trains)], engine, logger)
+        check_calls([call for cell in one_per_sampler for call in _calls(engine, cell, trains)], engine, logger)
     except WrongKernelError as error:
         if logger.stop.is_set():  # Ctrl-C also kills a running assembler, which looks like a faulty kernel
             raise
@@ -128,13 +171,18 @@ class _WarningLogger(Logger):
 
 def stack_for_evaluation(backend: str, precision: str | None, cell: Cell) -> Stack:
     """Return an empty stack for evaluating a stored model. A user-defined model always runs on `plain`."""
-    engine = _on_this_machine(backend, precision, None) if cell.pairing.model.code else choose(backend, precision, cell)
-    engine = Engine("plain", engine.device) if cell.pairing.model.code else replace(engine, compiled=False)
+    if cell.pairing.model.code:
+        engine = Engine("plain", _on_this_machine(backend, precision, None).device)
+        engine = Engine("plain") if engine.device != "cpu" and _trial(engine, cell) else engine
+    else:
+        engine = replace(choose(backend, precision, cell), compiled=False)
     return make_stack(verify_engine(engine, [cell], _WarningLogger(), trains=False), cell, 1)
 
 
 def choose_each(backend: str, precision: str | None, cells: Sequence[Cell]) -> list[Engine]:
-    """Return each cell's engine. Choosing may compile a model, so the cells are handled in parallel."""
+    """Return each cell's engine. Choosing may compile a model, so on a CPU the cells are handled in parallel."""
+    if cells and choose(backend, precision).device != "cpu":  # trials on a GPU would compete for its memory
+        return [choose(backend, precision, cell) for cell in cells]
     with ThreadPoolExecutor(machine.cores(), "fasticl") as pool:
         return list(pool.map(partial(choose, backend, precision), cells))
 

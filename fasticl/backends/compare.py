@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fasticl.backends.memory import is_out_of_memory
 from fasticl.backends.plain import PlainStack
 from fasticl.backends.stack import Engine, Stack
 from fasticl.errors import UserCodeError
@@ -28,7 +30,8 @@ _MAX_PROMPTS = 64
 _TRIAL_SETTINGS = dict(
     steps=STEPS * _ATTEMPTS, lr=1e-3, warmup=0, schedule="constant", eps=1e-4, clip=1.0, weight_decay=0.1
 )
-_PLAIN = Engine("plain")
+# A GPU's convolutions round to TF32, and a module may call a 16-bit kernel there.
+_BETWEEN_DEVICES = 0.03
 
 
 class _TrialRun(NamedTuple):
@@ -78,7 +81,7 @@ def _take_steps(stack: Stack, first: int) -> _TrialRun:
     outputs = (
         predictor.predict(cell.task.draw(predictor.random()).packed) if losses.isfinite().all() else torch.zeros(0)
     )
-    return _TrialRun(losses, TrainingState(*(buffer.clone() for buffer in stack.state(0))), outputs)
+    return _TrialRun(losses, TrainingState(*(buffer.clone() for buffer in stack.state(0))), outputs.cpu())
 
 
 def _run_from(stack: Stack, cell: Cell, start: Tensor, first: int) -> _TrialRun:
@@ -86,44 +89,57 @@ def _run_from(stack: Stack, cell: Cell, start: Tensor, first: int) -> _TrialRun:
     return _take_steps(stack, first)
 
 
-def _difference(model: ModelSpec, start: Tensor, ours: _TrialRun, plain: _TrialRun) -> str | None:
+def _difference(model: ModelSpec, start: Tensor, ours: _TrialRun, plain: _TrialRun, tolerance: float) -> str | None:
     """Name the first quantity in which two runs differ, such as "the loss", or return None if they agree."""
-    tolerance = TOLERANCES["fp32"]
     if not agree(ours.losses, plain.losses, tolerance):
         return "the loss"
     if not plain.losses.isfinite().all():
         return None
     exp_avgs = [model.views(run.state.exp_avg) for run in (ours, plain)]
     updates = [model.views(run.state.params - start) for run in (ours, plain)]
-    for name in exp_avgs[0]:  # the floor allows for a zero gradient, which holds only rounding error
-        if not agree(exp_avgs[0][name], exp_avgs[1][name], 2 * tolerance, 1e-5 * float(plain.state.exp_avg.norm())):
+    floor = tolerance / 100 * float(plain.state.exp_avg.norm())  # a zero gradient holds only rounding error
+    for name in exp_avgs[0]:
+        if not agree(exp_avgs[0][name], exp_avgs[1][name], 2 * tolerance, floor):
             return f"the gradient of {name}"
     for name, weights in model.views(start).items():
-        floor = 1e-6 * (float(weights.norm()) + math.sqrt(weights.numel()))
+        floor = tolerance / 1000 * (float(weights.norm()) + math.sqrt(weights.numel()))
         if not agree(updates[0][name], updates[1][name], 10 * tolerance, floor):
             return f"the update of {name}"
     return None if agree(ours.outputs, plain.outputs, tolerance, 1e-5) else "the outputs"
 
 
-def before_training(cell: Cell, make: Callable[[Cell], Stack]) -> str | None:
+def summary(error: Exception) -> str:
+    """Return the first sentence of the error's cause."""
+    cause = error.__cause__ or error
+    return (str(cause).strip() or type(cause).__name__).splitlines()[0].split(". ")[0].rstrip(".")
+
+
+def before_training(cell: Cell, make: Callable[[Cell], Stack], plain_device: str = "cpu") -> str | None:
     """Train briefly on a stack from `make` and in the plain loop, and name what differs. None means that they agree.
 
-    An error in the plain loop comes from the user's code, and is raised.
+    An error in the plain loop comes from the user's code, and is raised. If the two are on different devices and the
+    module draws random numbers, their results cannot agree, so the stack only has to run.
     """
     cell = _trial_cell(cell)
-    plain, initial_weights = PlainStack(_PLAIN, cell), _initial_weights(cell)
+    plain, initial_weights = PlainStack(Engine("plain", plain_device), cell), _initial_weights(cell)
     expected = _run_from(plain, cell, initial_weights[0], 0)
     try:
         stack = make(cell)
         found = _run_from(stack, cell, initial_weights[0], 0)
     except Exception as error:  # the plain loop ran, so any error here is caused by the faster path
-        cause = error.__cause__ or error
-        return f"its first step ({str(cause).splitlines()[0].split('. ')[0].rstrip('.')})"
+        if is_out_of_memory(error):
+            raise
+        return f"its first step ({summary(error)})"
+    tolerance = TOLERANCES[stack.engine.precision]
+    if stack.engine.device != plain_device:
+        if cell.model.info.draws_random:
+            return None
+        tolerance = _BETWEEN_DEVICES
     for start in initial_weights:
         for first in range(0, STEPS * _ATTEMPTS, STEPS):
             if first or start is not initial_weights[0]:
                 expected, found = (_run_from(each, cell, start, first) for each in (plain, stack))
-            if not (difference := _difference(cell.model, start, found, expected)):
+            if not (difference := _difference(cell.model, start, found, expected, tolerance)):
                 break
         else:
             return difference
@@ -150,14 +166,14 @@ def after_training(stack: Stack, index: int, extra_state: ExtraState, inputs: Te
             raise _not_repeatable_error(cell)
         return False
     if isinstance(model, UserModelSpec) and not cell.task.may_look_ahead:
-        model.refuse_seeing_ahead_in(lambda: plain.stored_module().cpu())
+        model.refuse_seeing_ahead_in(PlainStack.from_stack(stack, index, extra_state, "cpu").stored_module)
     return True
 
 
-def check_repeatable(cell: Cell) -> None:
+def check_repeatable(cell: Cell, device: str = "cpu") -> None:
     """Raise `UserCodeError` unless the plain loop trains in the same way after its state is stored and restored."""
     cell = _trial_cell(cell)
-    uninterrupted, resumed = PlainStack(_PLAIN, cell), PlainStack(_PLAIN, cell)
+    uninterrupted, resumed = (PlainStack(Engine("plain", device), cell) for _ in range(2))
     start = _run_from(uninterrupted, cell, cell.model.initial(cell["seed"]), 0).state
     resumed.load([cell], [start], [uninterrupted.extra_state(0)])
     ours, theirs = _take_steps(resumed, STEPS), _take_steps(uninterrupted, STEPS)
@@ -166,8 +182,23 @@ def check_repeatable(cell: Cell) -> None:
         ours.shape == theirs.shape and agree(ours.abs().double(), theirs.abs().double(), TOLERANCES["fp32"], 1e-6)
         for ours, theirs in zip(*(tensors.values() for tensors in extra_states))
     )
-    if not alike or _difference(cell.model, start.params, ours, theirs):
+    if not alike or _difference(cell.model, start.params, ours, theirs, TOLERANCES["fp32"]):
         raise _not_repeatable_error(cell)
+
+
+def why_not_on(device: str, cell: Cell) -> str | None:
+    """Return why the plain loop cannot train the cell's module on `device` as it does on the CPU, or None if it can."""
+    if reason := cell.model.info.why_immovable:
+        return reason
+    if differs := before_training(cell, partial(PlainStack, Engine("plain", device))):
+        return f"on the GPU, it differs from the CPU in {differs}"
+    try:
+        check_repeatable(cell, device)
+    except Exception as error:  # if the fault is the module's, the same check on the CPU raises it
+        if is_out_of_memory(error):
+            raise
+        return f"on the GPU, it cannot be restored from a checkpoint ({summary(error)})"
+    return None
 
 
 def _not_repeatable_error(cell: Cell) -> UserCodeError:

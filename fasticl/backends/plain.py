@@ -8,6 +8,8 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.utils._pytree import tree_map_only
 
 from fasticl.backends.stack import Engine, Stack
 from fasticl.errors import SettingsError, UserCodeError
@@ -16,6 +18,7 @@ from fasticl.inspection.attention_axes import axes_of
 from fasticl.inspection.tracing import trace_module
 from fasticl.interception.attention_maps import Maps
 from fasticl.interception.calls import Intercept
+from fasticl.interception.devices import move_module
 from fasticl.interception.running import at_step, has_fast_path
 from fasticl.optimisers.base import TrainingState
 from fasticl.optimisers.plain import PlainOptimiser
@@ -43,9 +46,9 @@ class PlainStack(Stack):
         self.ablated: Collection[Head] = ()  # the heads that are switched off
 
     @classmethod
-    def from_stack(cls, stack: Stack, index: int, extra_state: ExtraState) -> "PlainStack":
-        """Return a plain stack that holds one cell of another stack, in its current state."""
-        stack_copy = cls(Engine("plain", stack.engine.device), stack.cells[index])
+    def from_stack(cls, stack: Stack, index: int, extra_state: ExtraState, device: str | None = None) -> "PlainStack":
+        """Return a plain stack that holds one cell of another stack in its current state, by default on its device."""
+        stack_copy = cls(Engine("plain", device or stack.engine.device), stack.cells[index])
         stack_copy.load([stack.cells[index]], [stack.state(index)], [extra_state])
         return stack_copy
 
@@ -69,11 +72,11 @@ class PlainStack(Stack):
 
     def stored_module(self) -> nn.Module:
         """Return a fresh module with the cell's state."""
-        return self._restore(self.model.module(self._extra_state.seed).to(self.engine.device))
+        return self._restore(move_module(self.model.module(self._extra_state.seed), self.engine.device))
 
     def _start_training(self, step: int) -> nn.Module:
         """Create the module and its optimiser, with the state that they had at `step`."""
-        module = self.model.module(self._extra_state.seed).to(self.engine.device)
+        module = move_module(self.model.module(self._extra_state.seed), self.engine.device)
         self._as_constructed = ExtraState.of(module, self._extra_state.seed, self._names), Attributes.of(module)
         self._optimiser = PlainOptimiser(self._restore(module), self.model.hidden, self._cell.settings)
         moments = (
@@ -118,11 +121,9 @@ class PlainStack(Stack):
         """Set up one call of the module. Its ops are intercepted only to give dropout counter-based masks."""
         device, info = self.engine.device, self.model.info
         drops = info.drops_in_training if training else info.drops_in_evaluation
-        on_device = torch.device(device) if device != "cpu" else nullcontext()
         with (
             at_step(module, training, batch, self._cell["seed"], step, device) as calls,
             calls if drops and not has_fast_path(module) else nullcontext(),
-            on_device,
         ):
             yield calls
 
@@ -131,7 +132,7 @@ class PlainStack(Stack):
             return calls.read(module, inputs.clone(), self.layout).float()
 
     def _ablated_outputs(self, module: nn.Module, inputs: Tensor, step: int, ablated: Collection[Head]) -> Tensor:
-        with at_step(module, False, len(inputs), self._cell["seed"], step, inputs.device) as counters, inputs.device:
+        with at_step(module, False, len(inputs), self._cell["seed"], step, inputs.device) as counters:
             axes = axes_of(module, self.layout.unpack(inputs)[0] if self.layout.picks else inputs)
             with Maps(len(inputs), axes, ablated, counters.seed, counters.step) as calls:
                 outputs = calls.read(module, inputs.clone(), self.layout).float()
@@ -173,10 +174,11 @@ class PlainStack(Stack):
 
     @torch.no_grad()
     def trace(self, inputs: Tensor) -> Trace:
-        """Return the hidden states and attention maps in evaluation mode, for inputs that are not packed."""
-        module, seed = self._module_to_evaluate(), self._cell["seed"]
-        with explain_user_errors(self.model.cls, "forward"), at_step(module, False, len(inputs), seed), inputs.device:
-            return trace_module(module, inputs, self.ablated)
+        """Return the hidden states and attention maps in evaluation mode, on the device of the unpacked `inputs`."""
+        module, seed, device = self._module_to_evaluate(), self._cell["seed"], self.engine.device
+        with explain_user_errors(self.model.cls, "forward"), at_step(module, False, len(inputs), seed, 0, device):
+            trace = trace_module(module, inputs.to(device), self.ablated)
+        return tree_map_only(Tensor, lambda tensor: tensor.to(inputs.device), trace)
 
     @torch.no_grad()
     def live_and_stored(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -216,5 +218,6 @@ class PlainStack(Stack):
             outputs = calls.read(module, inputs[rows].clone(), self.layout)
             loss = mean_loss(outputs.float(), targets[rows], None if mask is None else mask[rows])
             if loss.requires_grad:
-                torch.autograd.backward([loss])  # unlike Tensor.backward, this keeps dropout intercepted
+                # Given an edge instead of a tensor, backward leaves the modes on while a checkpoint recomputes.
+                torch.autograd.backward([get_gradient_edge(loss)])
         return loss.detach()

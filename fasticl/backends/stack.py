@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from fasticl.optimisers.base import TrainingState
 from fasticl.optimisers.schedule import learning_rates
 from fasticl.stacking.extra_state import ExtraState
 from fasticl.stacking.model_spec import ModelSpec
+from fasticl.tasks.base import is_built_in
 from fasticl.tasks.evaluation import Predictor
 from fasticl.tasks.prompts import Prompts
 from fasticl.tasks.random import Random
@@ -218,8 +219,21 @@ class Stack:
 
     def predictor(self, index: int, prompts: int) -> Predictor:
         """Wrap one model in the `Predictor` through which its task evaluates it."""
-        seed, device = self.cells[index]["seed"], torch.device(self.engine.device)
-        return Predictor(partial(self.predict, index), seed, prompts, self.source, device, self.joins_evaluations)
+
+        def predict(inputs: Tensor) -> Tensor:
+            return self.predict(index, inputs.to(self.engine.device)).to(inputs.device)
+
+        seed, (source, device) = self.cells[index]["seed"], self._sampling(self.cells[index])
+        return Predictor(predict, seed, prompts, source, torch.device(device), self.joins_evaluations)
+
+    def _sampling(self, cell: Cell) -> tuple[type[Random], str]:
+        """Return the source of random numbers and the device with which the cell's task runs its own code.
+
+        A user-defined task always runs on the CPU, where it was checked, and where its globals and caches are.
+        """
+        if self.engine.device == "cpu" or is_built_in(cell.task):
+            return self.source, self.engine.device
+        return Random, "cpu"
 
     def _prepare(self, block: range) -> None:
         """Draw the prompts and compute the learning rates for a block of steps."""
@@ -250,17 +264,19 @@ class Stack:
         """Return the training batches of these steps, with their inputs packed."""
         if not cell.train_prompts:
             return self._draw_fresh(cell, steps)
-        training_set = TrainingSet(
-            cell.task, self.layout, cell["seed"], cell.train_prompts, self.source, self.engine.device
-        )
-        prompts = self._training_sets.setdefault(training_set, training_set).batches(steps, self.batch)
-        return prompts._replace(inputs=prompts.packed)
+        training_set = TrainingSet(cell.task, self.layout, cell["seed"], cell.train_prompts, *self._sampling(cell))
+        return self._for_model(self._training_sets.setdefault(training_set, training_set).batches(steps, self.batch))
 
     def _draw_fresh(self, cell: Cell, steps: range) -> Prompts:
         """Draw new prompts with the task's own PyTorch code, which is the general path for data."""
-        rng = self.source(cell["seed"], Stream.TRAIN, steps, self.batch, device=self.engine.device)
-        prompts = cell.task.draw(rng, self.layout)
-        return prompts._replace(inputs=prompts.packed)
+        source, device = self._sampling(cell)
+        rng = source(cell["seed"], Stream.TRAIN, steps, self.batch, device=device)
+        return self._for_model(cell.task.draw(rng, self.layout))
+
+    def _for_model(self, prompts: Prompts) -> Prompts:
+        """Pack the inputs, and move the prompts to the engine's device."""
+        fields = prompts._replace(inputs=prompts.packed)
+        return Prompts._make(field.to(self.engine.device) if isinstance(field, Tensor) else field for field in fields)
 
     @contextmanager
     def timing(self, part: str) -> Iterator[None]:

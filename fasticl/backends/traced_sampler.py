@@ -16,7 +16,7 @@ from fasticl.backends.stack import FusedSampler
 from fasticl.grid.cell import Cell
 from fasticl.grid.components import Component
 from fasticl.process import trace_without_values
-from fasticl.tasks.base import Task
+from fasticl.tasks.base import Task, is_built_in
 from fasticl.tasks.prompts import layout_of, zero_masked_targets
 from fasticl.tasks.random import Random
 from fasticl_kernels import philox
@@ -147,13 +147,30 @@ def _sampler(traces: Sequence[_TracedSample]) -> FusedSampler:
     return FusedSampler(tuple(map(torch.stack, zip(*(traced.tensors for traced in traces)))), draw)
 
 
-def form_of(cell: Cell) -> Hashable:
+@lru_cache(maxsize=1024)
+def _trace_for(device: str, task: Task, batch: int, origin: Component) -> _TracedSample | None:
+    """Return `_trace`, unless the graph of a user-defined task fails on `device`, or gives other prompts there."""
+    traced = _trace(task, batch, origin)
+    if traced is None or device == "cpu" or is_built_in(task):
+        return traced
+    sampler = _sampler([traced])
+    arguments = torch.tensor([3]), torch.tensor(7), *sampler.tensors
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            expected, found = sampler.draw(*arguments), sampler.draw(*(tensor.to(device) for tensor in arguments))
+        torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4, check_device=False)
+    except Exception:  # for example, CUDA cannot multiply matrices of integers
+        return None
+    return traced
+
+
+def form_of(cell: Cell, device: str = "cpu") -> Hashable:
     """Return a key that is equal for cells that can share a traced sampler, or None if the task cannot be traced."""
-    traced = _trace(cell.task, cell["batch"], cell.pairing.task)
+    traced = _trace_for(device, cell.task, cell["batch"], cell.pairing.task)
     return traced and traced.form
 
 
-def traced_sampler(cells: Sequence[Cell]) -> FusedSampler | None:
+def traced_sampler(cells: Sequence[Cell], device: str = "cpu") -> FusedSampler | None:
     """Return one sampler for cells with the same `form_of`, or None if their task cannot be traced."""
-    traces = [_trace(cell.task, cell["batch"], cell.pairing.task) for cell in cells]
+    traces = [_trace_for(device, cell.task, cell["batch"], cell.pairing.task) for cell in cells]
     return None if traces[0] is None else _sampler([traced for traced in traces if traced])

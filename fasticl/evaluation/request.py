@@ -99,7 +99,8 @@ class EvaluationRequest:
         prompt_bytes = _PROBE_MEMORY_FACTOR * sum(
             tensor.nbytes for tensor in (trace.output, *trace.hidden, *trace.attention)
         )
-        free, is_built_in = free_bytes(stack.engine), getattr(type(task), self._probe) is Task.probe_heads
+        free = min(free_bytes(stack.engine), free_bytes(Engine("plain", predictor.device.type)))
+        is_built_in = getattr(type(task), self._probe) is Task.probe_heads
         size = max(min(_HEADS_BYTES // prompt_bytes, stack.piece_size()), 1) if is_built_in else prompts
         if size * prompt_bytes > free:
             fix = f"Give --prompts {free // prompt_bytes} or fewer." if free >= prompt_bytes else "Use shorter prompts."

@@ -70,6 +70,7 @@ class DataFlow(TorchDispatchMode):
         self.filters: set[str] = set()  # the weights of convolutions
         self.read: set[int] = set()  # the storages that the last call read
         self.written: dict[int, str] = {}  # storages that were changed in place, each with the user's line
+        self.draws_random = False  # whether any op has used one of PyTorch's generators
         self.causes: list[str] = []  # reasons why the module is not a pure function of its weights and one sequence
 
     @property
@@ -97,6 +98,7 @@ class DataFlow(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = op(*args, **kwargs), op.overloadpacket.__name__
         if torch.Tag.nondeterministic_seeded in op.tags:
+            self.draws_random = True
             self.causes.append(f"it draws random numbers other than dropout's, in {_op_and_line(name)}")
         if is_view(op) or name in (*READS_SHAPE, *UNFILLED):
             return result

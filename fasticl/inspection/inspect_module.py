@@ -229,6 +229,19 @@ class _Inspection:
                 causes.append(f"{name} has a hook on its gradient")
         return causes
 
+    def _why_immovable(self) -> str | None:
+        """Name two tensors that share memory which may change, since moving them to a GPU would separate them."""
+        named = [*self.parameters.items()]
+        named += [(as_written(path), tensor) for path, tensors in self.attributes.live.items() for tensor in tensors]
+        changing = {*self.storages.values(), *self.flow.written} - {0}
+        owners: dict[int, tuple[str, Tensor]] = {}
+        for name, tensor in named:
+            first, owner = owners.setdefault(storage_of(tensor), (name, tensor))
+            is_scratch = name in map(as_written, self.scratch)
+            if owner is not tensor and storage_of(tensor) in changing and not is_scratch:
+                return f"{first} and {name} share their memory, and would not on a GPU"
+        return None
+
     def _hidden(self) -> dict[str, tuple[int, ...]]:
         """Return the parameters that Muon updates, each with the shape of its matrices.
 
@@ -267,5 +280,7 @@ class _Inspection:
             fills_itself=self.fills_itself,
             scratch=self.scratch,
             why_impure=next(iter(causes), None),
+            why_immovable=self._why_immovable(),
+            draws_random=self.flow.draws_random,
             refusal=self.penalty,
         )

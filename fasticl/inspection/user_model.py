@@ -14,6 +14,7 @@ from fasticl.inspection.influence import ForwardFunction, sees_other_sequences, 
 from fasticl.inspection.inspect_module import inspect_module, perturb
 from fasticl.inspection.module_factory import ModuleFactory
 from fasticl.interception.calls import Intercept
+from fasticl.interception.devices import move_module, on_device
 from fasticl.interception.running import outputs_of
 from fasticl.process import trace_without_values
 from fasticl.stacking.attributes import Attributes, same
@@ -151,15 +152,15 @@ class UserModelSpec(ModelSpec):
             return None
         return "it warm-starts from a model that had different frozen weights or buffers"
 
-    def fill(self, module: nn.Module) -> nn.Module:
+    def fill(self, module: nn.Module, device: str = "cpu") -> nn.Module:
         """Run a new module in both modes if its first calls fill caches, and return it."""
         for training in (True, False) if self.info.fills_itself else ():
             with explain_user_errors(self.cls, "forward"):
-                outputs_of(module, self.family.draw(2).inputs, training)
+                outputs_of(module, self.family.draw(2).inputs.to(device), training)
         return module
 
-    def template(self) -> nn.Module:
-        return self.fill(self.module(self.seed))
+    def template(self, device: str = "cpu") -> nn.Module:
+        return self.fill(move_module(self.module(self.seed), device), device)
 
     def examples(self, count: int) -> Tensor:
         return self.family.draw(count).packed
@@ -186,7 +187,7 @@ class UserModelSpec(ModelSpec):
         inner = super().stacked(device, intercept)
 
         def forward(weights: Weights, inputs: Tensor, counters: DropoutCounters | None) -> Tensor:
-            with explain_user_errors(self.cls, "forward"), torch.device(device):
+            with explain_user_errors(self.cls, "forward"), on_device(device):
                 return inner(weights, inputs.clone(), counters)  # the module may change its inputs in place
 
         return forward

@@ -13,13 +13,20 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fasticl.tasks.prompts import Layout
-from fasticl_kernels import philox
+from fasticl_kernels import internals, philox
 
 # A copy of nn.MultiheadAttention's function that is not intercepted as a whole, so that the calls inside it are.
 _WRAPPED = functional.multi_head_attention_forward
 _MULTI_HEAD = types.FunctionType(
     _WRAPPED.__code__, _WRAPPED.__globals__ | {"has_torch_function": lambda _: False}, argdefs=_WRAPPED.__defaults__
 )
+# If either private name is missing, a module that needs it fails its trial under vmap, and trains in the plain loop.
+_picks_fast_path = _checkpoint_hooks = None
+with internals.optional("stacks of nn.TransformerEncoder with a padding mask"):
+    _picks_fast_path = torch._nested_tensor_from_mask_left_aligned  # noqa: SLF001
+with internals.optional("stacks of modules with activation checkpointing"):
+    torch._C._autograd._top_saved_tensors_default_hooks(False)  # noqa: SLF001  it may take other arguments
+    _checkpoint_hooks = torch._C._autograd._top_saved_tensors_default_hooks  # noqa: SLF001
 
 
 class Intercept(TorchFunctionMode):
@@ -46,7 +53,7 @@ class Intercept(TorchFunctionMode):
             functional.one_hot: _one_hot,
             functional.conv1d: _conv1d,
             functional.linear: self._remembered_linear,
-            torch._nested_tensor_from_mask_left_aligned: lambda *_: False,  # noqa: SLF001  it only picks a fast path
+            _picks_fast_path: lambda *_: False,
         }
         with self._keeping_activations():
             return replacements.get(function, function)(*args, **kwargs or {})
@@ -56,7 +63,7 @@ class Intercept(TorchFunctionMode):
 
         A checkpoint would run its block again in the backward pass, when the stacked weights and this mode are gone.
         """
-        in_checkpoint = torch._C._autograd._top_saved_tensors_default_hooks(False)  # noqa: SLF001
+        in_checkpoint = _checkpoint_hooks is not None and _checkpoint_hooks(False)
         return saved_tensors_hooks(Tensor.detach, lambda kept: kept) if in_checkpoint else nullcontext()
 
     def read(self, module: Callable[[Tensor], Tensor], packed: Tensor, layout: Layout) -> Tensor:
@@ -163,7 +170,7 @@ class OnlyDropout(Intercept):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function is torch.autograd.backward:
+        if function is torch.autograd.backward:  # a reentrant checkpoint calls it, and may contain another checkpoint
             # Given gradient edges instead of tensors, backward leaves this mode on while a checkpoint recomputes.
             with self:
                 return function([get_gradient_edge(tensor) for tensor in args[0]], **kwargs)

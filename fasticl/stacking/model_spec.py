@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from fasticl.interception.calls import Intercept
+from fasticl.interception.devices import move_module
 from fasticl.interception.running import running
 from fasticl.models.sequence import AlwaysOnDropout
 from fasticl.optimisers.base import Matrix
@@ -64,6 +65,8 @@ class ModuleInfo:
     fills_itself: bool = False  # whether the module's first calls fill a cache, such as a table of positions
     scratch: set[str] = field(default_factory=set)  # attributes that every call sets and no call reads
     why_impure: str | None = None  # why each cell needs its own instance of the module; None for a pure function
+    why_immovable: str | None = None  # why the module would compute something else after a move to another device
+    draws_random: bool = False  # whether it uses PyTorch's generators, whose numbers differ between devices
     refusal: str | None = None  # the error message, if the module cannot be trained as its author intended
 
     @property
@@ -186,9 +189,9 @@ class ModelSpec:
         """Return why a cell with this stored state can be trained only in the plain loop, or None if it can stack."""
         return None
 
-    def template(self) -> nn.Module:
+    def template(self, device: str = "cpu") -> nn.Module:
         """Return a module to trace, or to run under vmap with a stack's weights."""
-        return self.module()
+        return move_module(self.module(), device)
 
     def examples(self, count: int) -> Tensor:
         """Return `count` packed inputs on which to trace the module."""
@@ -196,7 +199,7 @@ class ModelSpec:
 
     def stacked(self, device: str, intercept: type[Intercept] = Intercept) -> Forward:
         """Return the general forward pass for a stack, which runs the module under vmap."""
-        module = self.template().to(device)
+        module = self.template(device)
         first_names = {parameter: name for name, parameter in module.named_parameters()}
         trained = set(self.info.trained)
         # A submodule that is used twice gets one slot. A weight that two submodules share gets a slot in each.

@@ -63,6 +63,11 @@ class _LossesByCondition(dict[Any, float]):
         return self.named[name]
 
 
+def is_built_in(task: "Task") -> bool:
+    """Returns whether the task's class is one of fasticl's. A user's subclass of such a class is not."""
+    return type(task).__module__.startswith("fasticl.")
+
+
 def weight_notes(prompts: Prompts, row: int) -> list[str]:
     """Returns a note for each read position of one prompt, which is empty if its weight in the loss is 1."""
     mask = [1] * prompts.targets.shape[1] if prompts.mask is None else prompts.mask[row].tolist()
@@ -264,7 +269,7 @@ class Task:
         ):
             prompts = self.sample(rng)
         # The test suite checks the values of built-in tasks, so they are not checked again at every step.
-        built_in = type(self).__module__.startswith("fasticl.")
+        built_in = is_built_in(self)
         if fault := fault_in_shapes(prompts, rng.count):
             raise self._fault(fault)
         if not built_in and (fault := fault_in_values(prompts := zero_masked_targets(prompts))):

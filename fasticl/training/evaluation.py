@@ -24,6 +24,7 @@ from fasticl.tasks.evaluation import Chunk, EvaluationBatch, Predictor, run_eval
 from fasticl.training.convergence import MIN_PROMPTS, PromptLosses
 
 _COMPARED_PROMPTS = 48  # the number of test prompts on which a user-defined model is compared with PyTorch
+_TRIAL_MODELS, _TRIAL_PROMPTS = 3, 4  # three models are the fewest that are evaluated under vmap
 
 
 class CellEvaluation(NamedTuple):
@@ -62,6 +63,10 @@ class _CheckedPredictor:
         self._kept: list[tuple[Tensor, ...]] = []
 
     def predict(self, inputs: Tensor) -> Tensor:
+        """Returns the outputs on the device of `inputs`, which is the one on which the task runs."""
+        return self._predict(inputs.to(self._stack.engine.device)).to(inputs.device)
+
+    def _predict(self, inputs: Tensor) -> Tensor:
         outputs = self._stack.predict_each(self._indices, inputs)
         is_finite = _is_finite(outputs, self._stack.layout.classes)
         self.all_finite &= is_finite.all(1)
@@ -84,10 +89,12 @@ class _CheckedPredictor:
 class _StackEvaluation:
     """One evaluation of a group of models that have the same evaluation conditions and numbers of prompts.
 
-    `plans` maps each model's index to its conditions, as `Task.plan_conditions` returns them.
+    `plans` maps each model's index to its conditions, as `Task.plan_conditions` returns them. `max_prompts`, if
+    given, limits the number of prompts in each condition.
     """
 
-    def __init__(self, stack: Stack, plans: dict[int, dict[Any, Task]], step: int) -> None:
+    def __init__(self, stack: Stack, plans: dict[int, dict[Any, Task]], step: int, max_prompts: int = 0) -> None:
+        self._max_prompts = max_prompts
         self._stack, self._indices, self._plans, self._step = stack, list(plans), list(plans.values()), step
         self._cells = [stack.cells[index] for index in plans]
         self.checked = _CheckedPredictor(stack, self._indices)
@@ -95,6 +102,7 @@ class _StackEvaluation:
         self._has_all_baselines = cache(lambda task: task.has_all_baselines())
 
     def _predictor(self, prompts: int) -> Predictor:
+        prompts = min(prompts, self._max_prompts or prompts)
         return self._stack.predictor(self._indices[0], prompts)._replace(predict=self.checked.predict)
 
     def _draw(self, conditions: Sequence[Task] | None, chunk: Chunk) -> EvaluationBatch:
@@ -194,6 +202,27 @@ def has_no_nearest(stack: Stack, step: int) -> bool:
     return _StackEvaluation(stack, {0: {}}, step).has_no_nearest(0)
 
 
+def _group_plans(stack: Stack, indices: Iterable[int]) -> list[dict[int, dict[Any, Task]]]:
+    """Groups the models that can be evaluated together. A group maps each model's index to its conditions."""
+    groups: dict[Hashable, dict[int, dict[Any, Task]]] = defaultdict(dict)
+    for index in indices:
+        cell = stack.cells[index]
+        plan = cell.task.plan_conditions(cell["seed"])
+        # Only a task's own code draws a training set.
+        kind = cell.task if cell.train_prompts else evaluation_key(cell.task)
+        groups[kind, cell["test_prompts"], *plan][index] = plan
+    return list(groups.values())
+
+
+def try_evaluation(stack: Stack) -> None:
+    """Runs every part of the last evaluation on a few models and prompts, so that a fault shows before training."""
+    for plans in _group_plans(stack, range(min(len(stack.cells), _TRIAL_MODELS))):
+        evaluation = _StackEvaluation(stack, plans, stack.cells[0]["steps"], _TRIAL_PROMPTS)
+        evaluation.evaluation_results()
+        evaluation.has_no_nearest(0)
+        evaluation.early_and_late(0)
+
+
 def evaluate_stack(
     stack: Stack, losses: Mapping[int, NDArray[np.float32]], step: int, version: str
 ) -> Iterator[tuple[int, CellEvaluation]]:
@@ -202,15 +231,7 @@ def evaluate_stack(
     `losses` maps the index of each model to evaluate to its training losses. `version` is that of the task's evaluation
     code, and is stored with the results.
     """
-    groups: dict[Hashable, dict[int, dict[Any, Task]]] = defaultdict(dict)
-    for index in losses:
-        cell = stack.cells[index]
-        plan = cell.task.plan_conditions(cell["seed"])
-        kind = (
-            cell.task if cell.train_prompts else evaluation_key(cell.task)
-        )  # only a task's own code draws a training set
-        groups[kind, cell["test_prompts"], *plan][index] = plan
-    for plans in groups.values():
+    for plans in _group_plans(stack, losses):
         evaluation = _StackEvaluation(stack, plans, step)
         entries = [{"step": step, "version": version, **result._asdict()} for result in evaluation.evaluation_results()]
         blown_up = [False] * len(entries)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from fasticl.backends.plain import PlainStack
 from fasticl.backends.stack import Engine, Stack
 from fasticl.grid.cell import Cell
 from fasticl.training.cell_progress import CellProgress
-from fasticl.training.evaluation import evaluate_stack
+from fasticl.training.evaluation import evaluate_stack, try_evaluation
 from fasticl.training.worker import Callback, WorkerConfig
 from fasticl.training.writer import Write, at_once
 
@@ -63,6 +64,9 @@ class _TrainingLoop(NamedTuple):
             steps = sorted({progress.record.step for progress in waiting} | {waiting[0].cell["steps"]})
             group = [progress for progress in waiting if progress.record.step == steps[0]]
             stack.load(*zip(*((progress.cell, progress.state, progress.extra_state) for progress in group)))
+            if stack.engine.device != "cpu":  # on the CPU, creating the grid has already tried an evaluation
+                with suppress(_StoppedError), stack.timing("evaluation"):
+                    try_evaluation(stack)
             self._train_group(dict(enumerate(group)), steps[0], steps[min(1, len(steps) - 1)])
             for index, progress in enumerate(group):
                 if progress.can_train_in(stack):

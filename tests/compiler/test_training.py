@@ -1,6 +1,5 @@
 """A user-defined module is compiled when that gives correct results, and otherwise falls back with a stated reason."""
 
-import dataclasses
 import random
 import re
 
@@ -21,7 +20,7 @@ from fasticl.backends.gpu.triton_stack import TritonStack
 from fasticl.backends.stack import Engine
 from fasticl.process import trace_without_values
 from fasticl.training.cell_progress import CellProgress
-from tests.helpers import assert_same_cells, pretend_gpu, stored, tiny, train
+from tests.helpers import assert_same_cells, stored, tiny, train
 
 
 class Block(nn.Module):
@@ -223,9 +222,8 @@ def test_a_module_that_vmap_computes_wrongly_is_detected_and_trains_one_at_a_tim
     torch.testing.assert_close(losses("plain", Aliased), losses("cpu", Aliased), rtol=1e-4, atol=0)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="pretends to have a GPU")
 @pytest.mark.triton
-def test_on_a_gpu_a_user_defined_module_is_one_graph_that_calls_the_attention_kernel(monkeypatch):
+def test_on_a_gpu_a_user_defined_module_is_one_graph_that_calls_the_attention_kernel():
     (cell,) = tiny(model=Checkpointed).cells
     stack = TritonStack(Engine("triton"), cell, 2)
     ops = [str(node.target) for node in trace_without_values(stack.step, stack.buffers).graph.nodes]
@@ -234,9 +232,7 @@ def test_on_a_gpu_a_user_defined_module_is_one_graph_that_calls_the_attention_ke
 
     (branching,) = tiny(model=Odd, kind="branches").cells
     assert [choose("reference", None, each).backend for each in (cell, branching)] == ["reference", "plain"]
-    pretend_gpu(monkeypatch, (9, 0))  # not earlier, because torch.optim would query the missing GPU
-    assert choose("auto", None, cell).compiled
-    assert dataclasses.astuple(choose("auto", None, branching))[:4] == ("plain", "cuda", "fp32", False)
+    assert (cell.model.captures, branching.model.captures) == (True, False)
 
 
 @pytest.mark.parametrize("model", ["lstm", "gru"])
