@@ -195,10 +195,8 @@ def main(workloads: tuple[str, ...], skip: tuple[str, ...], one_layer: bool) -> 
         click.echo("No CUDA GPU here, so nothing was timed.")
         return
     if one_layer:
-        from fasticl_kernels.gpu import autotune
-
         (cell,) = fasticl.Grid(preset="paper", batch=3).cells
-        with autotune.using_stored(self_check.tiles_folder()):
+        with self_check.using_stored_tiles():
             fused_models.one_layer_step(cell, choose("triton", None, cell), models=2)()
         torch.cuda.synchronize()
         return
