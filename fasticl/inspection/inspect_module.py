@@ -5,6 +5,7 @@ each cell needs its own instance. `backends/compare.py` catches what this inspec
 the plain loop.
 """
 
+import itertools
 import math
 import pickle
 import random
@@ -43,6 +44,12 @@ def perturb(weights: Iterable[Tensor], seed: int = 0) -> None:
 
 def _global_generator_states() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state()))
+
+
+def _last_address(tensor: Tensor) -> int:
+    """Return the address of the last element of a tensor that is not empty."""
+    offset = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.data_ptr() + offset * tensor.element_size()
 
 
 def _graph_of(outputs: Tensor) -> list[Any]:
@@ -103,6 +110,7 @@ class _Inspection:
         self.penalty: str | None = None  # the error message, if the module keeps an auxiliary loss
 
         self.attributes = initial = Attributes.of(self.module)
+        self.constructed = [tensor for tensors in initial.live.values() for tensor in tensors]
         self._refuse_iterators()
         self.inputs = draw(4 * self.batch).inputs.split(self.batch)
         self._call(0)
@@ -231,15 +239,19 @@ class _Inspection:
 
     def _why_immovable(self) -> str | None:
         """Name two tensors that share memory which may change, since moving them to a GPU would separate them."""
-        named = [*self.parameters.items()]
-        named += [(as_written(path), tensor) for path, tensors in self.attributes.live.items() for tensor in tensors]
-        changing = {*self.storages.values(), *self.flow.written} - {0}
-        owners: dict[int, tuple[str, Tensor]] = {}
-        for name, tensor in named:
-            first, owner = owners.setdefault(storage_of(tensor), (name, tensor))
-            is_scratch = name in map(as_written, self.scratch)
-            if owner is not tensor and storage_of(tensor) in changing and not is_scratch:
-                return f"{first} and {name} share their memory, and would not on a GPU"
+        named: list[tuple[str, Tensor]] = [*self.parameters.items()]
+        for path, tensors in self.attributes.live.items():
+            kept = [t for t in tensors if path not in self.scratch or any(t is old for old in self.constructed)]
+            named += [(as_written(path), tensor) for tensor in kept]
+        # A pure module writes only to its caches, and fills those on the device that trains it.
+        changing = {*self.storages.values(), *(self.flow.written if self.causes else ())} - {0}
+        in_order = sorted(
+            (pair for pair in named if storage_of(pair[1]) in changing and pair[1].numel()),
+            key=lambda pair: pair[1].data_ptr(),
+        )
+        for (first, lower), (second, upper) in itertools.pairwise(in_order):
+            if lower is not upper and upper.data_ptr() <= _last_address(lower):
+                return f"{first} and {second} share their memory, and would not on a GPU"
         return None
 
     def _hidden(self) -> dict[str, tuple[int, ...]]:

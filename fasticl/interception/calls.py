@@ -20,11 +20,10 @@ _WRAPPED = functional.multi_head_attention_forward
 _MULTI_HEAD = types.FunctionType(
     _WRAPPED.__code__, _WRAPPED.__globals__ | {"has_torch_function": lambda _: False}, argdefs=_WRAPPED.__defaults__
 )
-# If either private name is missing, a module that needs it fails its trial under vmap, and trains in the plain loop.
 _picks_fast_path = _checkpoint_hooks = None
-with internals.optional("stacks of nn.TransformerEncoder with a padding mask"):
+with internals.optional("stacks of nn.TransformerEncoder with a padding mask"):  # they train in the plain loop
     _picks_fast_path = torch._nested_tensor_from_mask_left_aligned  # noqa: SLF001
-with internals.optional("stacks of modules with activation checkpointing"):
+with internals.optional("a shortcut for modules that have no activation checkpointing"):
     torch._C._autograd._top_saved_tensors_default_hooks(False)  # noqa: SLF001  it may take other arguments
     _checkpoint_hooks = torch._C._autograd._top_saved_tensors_default_hooks  # noqa: SLF001
 
@@ -63,7 +62,7 @@ class Intercept(TorchFunctionMode):
 
         A checkpoint would run its block again in the backward pass, when the stacked weights and this mode are gone.
         """
-        in_checkpoint = _checkpoint_hooks is not None and _checkpoint_hooks(False)
+        in_checkpoint = _checkpoint_hooks is None or _checkpoint_hooks(False)
         return saved_tensors_hooks(Tensor.detach, lambda kept: kept) if in_checkpoint else nullcontext()
 
     def read(self, module: Callable[[Tensor], Tensor], packed: Tensor, layout: Layout) -> Tensor:

@@ -222,6 +222,12 @@ def test_a_module_that_vmap_computes_wrongly_is_detected_and_trains_one_at_a_tim
     torch.testing.assert_close(losses("plain", Aliased), losses("cpu", Aliased), rtol=1e-4, atol=0)
 
 
+def test_a_checkpointed_module_trains_in_a_stack_even_if_pytorch_hides_its_hooks(monkeypatch):
+    monkeypatch.setattr("fasticl.interception.calls._checkpoint_hooks", None)
+    cell = tiny(model=Checkpointed, examples=2).cells[0]  # a shape whose trial no other test has cached
+    assert choose("reference", None, cell).backend == "reference"
+
+
 @pytest.mark.triton
 def test_on_a_gpu_a_user_defined_module_is_one_graph_that_calls_the_attention_kernel():
     (cell,) = tiny(model=Checkpointed).cells

@@ -182,6 +182,24 @@ class CpuGenerator(Small):
         return x + self.training * torch.randn(4, generator=self.generator)
 
 
+class SplitsOneTensor(Small):
+    """Has two parameters in separate parts of one block of memory, which a move may pull apart."""
+
+    def make(self):
+        self.gain, self.shift = map(nn.Parameter, torch.randn(2, 4))
+
+    def change(self, x):
+        return x * self.gain + self.shift
+
+
+class ViewsAWeight(Small):
+    def make(self):
+        self.row = self.last.weight.data[0]
+
+    def change(self, x):
+        return x + self.row / 100
+
+
 class Attends(Small):
     def change(self, x):
         return functional.scaled_dot_product_attention(*[x[:, None]] * 3, is_causal=True)[:, 0]

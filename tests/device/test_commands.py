@@ -26,7 +26,7 @@ slow = pytest.mark.slow
 def short(task="cap", model="transformer", **settings):
     sizes = dict(layers=1, examples=3) if task == MY_CAP else dict(layers=1)
     sizes |= dict(width=8) if model == MY_MODEL else {}
-    sizes |= dict(band_step=180) if task.startswith("cap") else {}  # for fewer evaluation conditions
+    sizes |= dict(band_step=175) if task.startswith("cap") else {}  # for fewer evaluation conditions
     return tiny(task, model, **SHORT | sizes | SMALL_TASKS.get(task, {}) | settings)
 
 

@@ -84,11 +84,11 @@ def test_a_module_that_the_device_cannot_run_correctly_trains_and_is_evaluated_o
     assert_same_tables(table, theirs.evaluate(backend="plain"))
 
 
+@pytest.mark.parametrize(("model", "device"), [("Noisy", NAME), ("SplitsOneTensor", NAME), ("ViewsAWeight", "cpu")])
 @in_worker
-def test_a_module_whose_random_numbers_differ_between_devices_stays_on_the_device():
-    with as_the_gpu():
-        engine = choose.choose("auto", None, short(model="Noisy").cells[0])
-    assert (engine.backend, engine.device) == ("plain", NAME)
+def test_random_numbers_and_shared_memory_keep_a_module_on_the_cpu_only_if_they_must(model, device):
+    with as_the_gpu(is_used=device == NAME):
+        assert choose.choose("plain", None, short(model=model).cells[0]).device == device
 
 
 @slow

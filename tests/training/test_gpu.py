@@ -45,6 +45,23 @@ def test_training_on_the_gpu_matches_reference(task, model, settings, precision,
     )
 
 
+@pytest.mark.parametrize(
+    ("task", "model", "backend"),
+    [
+        ("Careless", "KeepsTensors", "triton"),
+        ("IntegerProduct", "SharesTensors", "triton"),
+        ("ThroughNumpy", "KeepsStatistics", "plain"),
+        ("FollowsTheDevice", "OwnKernel", "plain"),
+    ],
+)
+def test_code_that_was_written_for_a_laptop_trains_on_the_gpu(task, model, backend, tmp_path):
+    grid = tiny(*(f"{ROOT}/tests/device/laptop_code.py:{name}" for name in (task, model)), steps=5, eps=1e-4)
+    ours, theirs = train(grid, tmp_path / "gpu", "auto"), train(grid, tmp_path / "cpu", "plain")
+    ((record, _),) = stored(ours).values()
+    assert record.backend == f"{backend} fp32" and "on the CPU" not in record.fallback
+    np.testing.assert_allclose(ours.results()["loss"], theirs.results()["loss"], rtol=1e-2)
+
+
 def test_a_paper_step_never_synchronises_with_the_host():
     (cell,) = fasticl.Grid(preset="paper", layers=1).cells
     stack = fresh_stack(choose("triton", None, cell), [cell, cell])
