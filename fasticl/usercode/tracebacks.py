@@ -1,5 +1,6 @@
 """Tells user-defined code from library code, and reports an error at the user's line that caused it."""
 
+import functools
 import inspect
 import os
 import sysconfig
@@ -17,6 +18,9 @@ _LIBRARIES = (
 )
 
 
+_METHOD_WRAPPERS = (functools.cached_property, functools.partialmethod, functools.singledispatchmethod)
+
+
 def is_installed(file: str | None) -> bool:
     """Whether a file belongs to Python, an installed package or fasticl, rather than to the user."""
     return file is None or file.startswith(_LIBRARIES)
@@ -32,6 +36,7 @@ def user_classes(cls: type) -> list[type]:
 def user_methods(cls: type, static: bool = False) -> list[types.FunctionType]:
     """Returns the functions that the user wrote in a class and its bases. `static` adds static and class methods."""
     members = [getattr(member, "fget", member) for base in user_classes(cls) for member in vars(base).values()]
+    members = [member.func if isinstance(member, _METHOD_WRAPPERS) else member for member in members]
     if static:
         members = [getattr(member, "__func__", member) for member in members]
     functions = [inspect.unwrap(member) for member in members if isinstance(member, types.FunctionType)]

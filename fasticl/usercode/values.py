@@ -5,6 +5,7 @@ value matters, the copy behaves differently from the original, and fasticl refus
 """
 
 import dataclasses
+import inspect
 import re
 from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
@@ -18,7 +19,7 @@ _MISSING = object()
 
 def _differences(path: str, live: Any, loaded: Any, used: Container[str]) -> Iterator[tuple[str, Any]]:
     """Yields the expression and the value of each part of `live` that differs from the freshly `loaded` value."""
-    if live is loaded or isinstance(live, ModuleType | property | staticmethod | classmethod):
+    if live is loaded or isinstance(live, ModuleType | property) or inspect.ismethoddescriptor(live):
         return
     if isinstance(live, dict) and isinstance(loaded, dict) and loaded.keys() <= live.keys():
         for key in (key for key in live if isinstance(key, str | int)):

@@ -138,6 +138,39 @@ def test_the_copy_has_the_values_that_were_used_in_training(program, where, requ
     assert not [warning for warning in recwarn if "copy" in str(warning.message)]
 
 
+WRAPPED_METHODS = """
+GAIN = 2
+
+class Mine(fasticl.Task):
+    @functools.cached_property
+    def scale(self):
+        return GAIN * torch.linspace(1, 2, 2)
+
+    def shifted(self, shift, x):
+        return x + shift
+
+    plus_one = functools.partialmethod(shifted, 1)
+
+    def sample(self, rng):
+        x = rng.normal(4, 2)
+        return fasticl.Prompts(x, self.plus_one(x) * self.scale)
+"""
+
+
+@pytest.mark.parametrize("where", ["script", "notebook", "module"])
+def test_a_class_with_a_cached_property_or_a_partial_method_is_copied(where, request, assert_runs_elsewhere, recwarn):
+    if where == "module":
+        Path("wrapped.py").write_text(IMPORTS + WRAPPED_METHODS)
+        importlib.invalidate_caches()
+        module = importlib.import_module("wrapped")
+    else:
+        cells = IMPORTS, WRAPPED_METHODS
+        module = request.getfixturevalue(where)(*cells if where == "notebook" else ["".join(cells)])
+    module.GAIN = 3
+    assert_runs_elsewhere(trained(module.Mine))
+    assert not [warning for warning in recwarn if "copy" in str(warning.message)]
+
+
 def test_no_statement_of_a_script_runs_again_and_no_secret_is_copied(script, monkeypatch, assert_runs_elsewhere):
     monkeypatch.setenv("TOKEN", "from-the-environment")
     Path("keys.py").write_text("KEY = 'in-a-file'")
