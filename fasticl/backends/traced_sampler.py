@@ -16,7 +16,7 @@ from fasticl.backends.stack import FusedSampler
 from fasticl.grid.cell import Cell
 from fasticl.grid.components import Component
 from fasticl.process import trace_without_values
-from fasticl.tasks.base import Task, is_built_in
+from fasticl.tasks.base import Task, is_built_in, task_context
 from fasticl.tasks.prompts import layout_of, zero_masked_targets
 from fasticl.tasks.random import Random
 from fasticl_kernels import philox
@@ -58,7 +58,8 @@ def _sample(task: Task, batch: int, seed: Any, step: Tensor) -> tuple[Tensor, ..
     """Return one step's inputs, targets and mask from the task's own code."""
     rng = (_TraceableRandom if isinstance(seed, Tensor) else Random)(seed, Stream.TRAIN, range(1), batch)
     rng.step = step.expand(batch)
-    prompts = zero_masked_targets(task.sample(rng))
+    with task_context(task):
+        prompts = zero_masked_targets(task.sample(rng))
     layout, tensors = layout_of(prompts), (prompts.packed, prompts.targets)
     inputs, targets = (tensor.float() if tensor.is_floating_point() else tensor.long() for tensor in tensors)
     mask = torch.ones(targets.shape[:2]) if prompts.mask is None else prompts.mask.float()

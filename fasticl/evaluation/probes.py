@@ -10,7 +10,7 @@ from torch import Tensor
 from fasticl.errors import SettingsError, UserCodeError
 from fasticl.settings.schema import Columns
 from fasticl.settings.setting import suggest
-from fasticl.tasks.base import Task
+from fasticl.tasks.base import Task, task_context
 from fasticl.tasks.evaluation import Chunk, Trace
 from fasticl.tasks.heads import Head
 from fasticl.usercode.tracebacks import explain_user_errors, method_location
@@ -47,7 +47,7 @@ def run_probe(task: Task, method: str, chunks: Iterator[Chunk], trace: Callable[
     for chunk in chunks:
         prompts = task.draw(chunk.random())
         traced = trace(prompts.inputs)
-        with explain_user_errors(type(task), method), torch.no_grad(), chunk.device:
+        with explain_user_errors(type(task), method), task_context(task), torch.no_grad(), chunk.device:
             measured = dict(getattr(task, method)(prompts, traced))
         for name, values in measured.items():
             try:

@@ -22,7 +22,7 @@ from fasticl.settings import catalog
 from fasticl.settings.schema import Columns
 from fasticl.settings.setting import MAX_CELLS, Setting, format_settings, option_name, pluralise, reject_unknown
 from fasticl.stacking.extra_state import ExtraState
-from fasticl.tasks.base import Task
+from fasticl.tasks.base import Task, task_context
 from fasticl.tasks.eval_options import TaskEvalOptions
 from fasticl.tasks.evaluation import placeholder_predictor
 from fasticl.tasks.heads import Head
@@ -113,7 +113,7 @@ class EvaluationRequest:
     def _task(self, cell: Cell, overrides: Settings, options: TaskEvalOptions) -> tuple[Task, Layout]:
         """Returns the task to evaluate and its layout, after the values of `--set` and the task's own options."""
         task, settings = cell.task, cell.pairing.task.settings
-        with explain_user_errors(type(task), "sample"):
+        with explain_user_errors(type(task), "sample"), task_context(task):
             if overrides:
                 task = task.replace(**{name: settings[name].argument(value) for name, value in overrides.items()})
             if not self._probe:

@@ -14,6 +14,7 @@ from fasticl.errors import SettingsError
 from fasticl.grid.components import Component
 from fasticl.settings import catalog
 from fasticl.settings.setting import Setting, Value, format_settings, normalise_name, spaced_steps
+from fasticl.usercode.gpu_names import NAMES_A_GPU, cpu_for_gpu
 from fasticl.usercode.tracebacks import explain_user_errors
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ Settings = dict[str, Any]
 
 @lru_cache(maxsize=4096)
 def _task_and_layout(component: Component, values: tuple[Value, ...]) -> "tuple[Task, Layout]":
-    with explain_user_errors(component.cls, "sample"):
+    with explain_user_errors(component.cls, "sample"), cpu_for_gpu(component.cls in NAMES_A_GPU):
         task = component.cls(**component.arguments(values))
         return task, task.layout()
 

@@ -17,6 +17,7 @@ from fasticl.errors import UserCodeError
 from fasticl.grid.cell import Cell, Pairing
 from fasticl.grid.components import Component
 from fasticl.process import seeded
+from fasticl.usercode.gpu_names import NAMES_A_GPU, cpu_for_gpu
 from fasticl.usercode.tracebacks import explain_user_errors
 
 if TYPE_CHECKING:
@@ -103,7 +104,7 @@ def model_fingerprint(factory: "ModuleFactory") -> Fingerprint:
     @torch.no_grad()
     def outputs() -> Fingerprint:
         module = factory.module()
-        with seeded(0):
+        with seeded(0), cpu_for_gpu(factory.cls in NAMES_A_GPU):
             start = module.eval()(inputs.clone())
         with at_step(_perturbed(module), True, 2) as calls, calls:
             return _summarise(start, calls.read(module, packed.clone(), layout))
@@ -134,6 +135,7 @@ def _gradients(factory: "ModuleFactory", task: "Task") -> Fingerprint:
         torch.enable_grad(),
         warnings.catch_warnings(action="ignore"),
         explain_user_errors(factory.cls, "forward"),
+        cpu_for_gpu(factory.cls in NAMES_A_GPU),
     ):
         outputs = module.train()(inputs.clone())
         if outputs.requires_grad:

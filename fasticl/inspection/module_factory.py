@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from fasticl.interception.devices import module_context, move_module
 from fasticl.process import seeded
 from fasticl.settings.catalog import LAYOUT_ARGUMENTS
 from fasticl.tasks.prompts import Layout
@@ -40,9 +41,9 @@ class ModuleFactory:
         printing = redirect_stdout(io.StringIO()) if self._was_made else nullcontext()
         with seeded(seed):
             with printing, warnings.catch_warnings(record=True, action="always") as caught:
-                with explain_user_errors(self.cls, "__init__"):
+                with explain_user_errors(self.cls, "__init__"), module_context(self.cls):
                     module = self.cls(**accepted, **dict(self.settings))
-                self._initialise_lazy_modules(module)
+                self._initialise_lazy_modules(move_module(module, "cpu"))  # it may hold a global that is on a GPU
             self._was_made = True
             self._warn_once(caught)
         return module
@@ -51,7 +52,7 @@ class ModuleFactory:
         """Create the parameters of any lazy submodules, with the dry run that PyTorch requires."""
         if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
             inputs = self.layout._replace(picks=False).random_inputs(2, torch.Generator())
-            with explain_user_errors(self.cls, "forward"), torch.no_grad():
+            with explain_user_errors(self.cls, "forward"), module_context(self.cls), torch.no_grad():
                 module.eval()(torch.zeros_like(inputs))
             module.train()
 

@@ -14,7 +14,7 @@ from fasticl.inspection.influence import ForwardFunction, sees_other_sequences, 
 from fasticl.inspection.inspect_module import inspect_module, perturb
 from fasticl.inspection.module_factory import ModuleFactory
 from fasticl.interception.calls import Intercept
-from fasticl.interception.devices import move_module, on_device
+from fasticl.interception.devices import module_context, move_module
 from fasticl.interception.running import outputs_of
 from fasticl.process import trace_without_values
 from fasticl.stacking.attributes import Attributes, same
@@ -187,7 +187,7 @@ class UserModelSpec(ModelSpec):
         inner = super().stacked(device, intercept)
 
         def forward(weights: Weights, inputs: Tensor, counters: DropoutCounters | None) -> Tensor:
-            with explain_user_errors(self.cls, "forward"), on_device(device):
+            with explain_user_errors(self.cls, "forward"), module_context(self.cls, device):
                 return inner(weights, inputs.clone(), counters)  # the module may change its inputs in place
 
         return forward

@@ -1,7 +1,8 @@
 """Runs a module that was written for the CPU on another device."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,15 +10,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fasticl.usercode.cpu_for_gpu import written_tensor
+from fasticl.usercode.gpu_names import NAMES_A_GPU, cpu_for_gpu
+from fasticl.usercode.tracebacks import user_methods
+
 _TO_NUMPY = (Tensor.numpy, Tensor.__array__)
-_IN_PLACE_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "floordiv", "and", "or", "xor")}
-
-
-def _written_tensor(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Return the argument that a PyTorch function changes in place, or None."""
-    name = getattr(function, "__name__", "")
-    is_in_place = name in (*_IN_PLACE_OPERATORS, "__setitem__") or (name.endswith("_") and not name.endswith("__"))
-    return args[0] if is_in_place and args else kwargs.get("out")
 
 
 class _MoveOperands(TorchFunctionMode):
@@ -40,7 +37,7 @@ class _MoveOperands(TorchFunctionMode):
         except RuntimeError:
             if len({leaf.device for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}) < 2:
                 raise
-        written = _written_tensor(function, args, kwargs)
+        written = written_tensor(function, args, kwargs)
         device = written.device if isinstance(written, Tensor) else self._device
         args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(device), (args, kwargs))
         return function(*args, **kwargs)
@@ -59,13 +56,32 @@ def on_device(device: torch.device | str) -> Iterator[None]:
         yield
 
 
+def module_context(cls: type, device: torch.device | str = "cpu") -> AbstractContextManager[Any]:
+    """Return the context in which a module of this class runs on `device`, whichever devices its code names."""
+    return cpu_for_gpu(cls in NAMES_A_GPU) if torch.device(device).type == "cpu" else on_device(device)
+
+
+def _forward_with(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    device = next(module.parameters()).device
+    with cpu_for_gpu(True) if device.type == "cpu" else on_device(device):
+        return forward(*args, **kwargs)
+
+
+def follow_parameters(module: nn.Module) -> nn.Module:
+    """Make a module that names a GPU run on the device of its parameters, even when the user calls it. Return it."""
+    for part in module.modules() if type(module) in NAMES_A_GPU else ():
+        if user_methods(type(part)):
+            part.forward = partial(_forward_with, module, part.forward)
+    return module
+
+
 def move_module(module: nn.Module, device: torch.device | str) -> nn.Module:
     """Move a module to `device`, including the tensors in its plain attributes and in their lists, tuples and dicts.
 
     A container that holds a tensor is replaced by a copy, because the original may be a global that other instances
     use on the CPU. Attributes that were one object remain one object.
     """
-    if torch.device(device).type == "cpu":
+    if torch.device(device).type == "cpu" and type(module) not in NAMES_A_GPU:
         return module
     copies: dict[int, tuple[Any, Any]] = {}  # each original is kept beside its replacement, so that no id is reused
 

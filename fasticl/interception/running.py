@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fasticl.interception.calls import OnlyDropout
-from fasticl.interception.devices import on_device
+from fasticl.interception.devices import module_context
 from fasticl.process import GLOBAL_STATE, seeded
 
 
@@ -30,14 +30,15 @@ def running(module: nn.Module, training: bool) -> Iterator[None]:
 def at_step(
     module: nn.Module, training: bool, batch: int, seed: int = 0, step: int = 0, device: torch.device | str = "cpu"
 ) -> Iterator[OnlyDropout]:
-    """Enter `running` and `on_device`, with the global generators seeded from the seed and the step.
+    """Enter `running` and `module_context`, with the global generators seeded from the seed and the step.
 
     It yields a mode that the caller may enter, to derive the dropout masks from the same seed and step.
     """
     counters = [torch.tensor(number, device=device) for number in (seed, step)]
     # PyTorch's CPU generator uses only 32 bits of a seed. The offset keeps a step's random numbers apart from those of
     # the module's constructor, which is seeded with the seed itself.
-    with running(module, training), seeded(seed * 0x9E3779B1 + step + (1 << 31)), on_device(device):
+    step_seed = seed * 0x9E3779B1 + step + (1 << 31)
+    with running(module, training), seeded(step_seed), module_context(type(module), device):
         yield OnlyDropout(batch, *counters)
 
 

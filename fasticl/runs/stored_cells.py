@@ -78,6 +78,7 @@ def _state_dict(results: Results, record: Record, arrays: Arrays) -> Arrays:
 @in_float32()
 def load_module(results: Results, code: FolderCode, cell_id: str, step: int | None) -> "nn.Module":
     """Rebuilds a cell's module with its stored weights, in eval mode. It does not run the task's code."""
+    from fasticl.interception.devices import follow_parameters
     from fasticl.tasks.prompts import Layout
     from fasticl.training.checkpoint import read_extra_state, read_weights
 
@@ -91,7 +92,7 @@ def load_module(results: Results, code: FolderCode, cell_id: str, step: int | No
         code.check_fingerprint(manifest, cell_id, {"model": model_fingerprint(factory)})
     module = factory.module(record.module_seed)
     read_extra_state(results.folder, record, arrays).put_into(module, read_weights(record, arrays))
-    return module.eval()
+    return follow_parameters(module.eval())
 
 
 @in_float32()

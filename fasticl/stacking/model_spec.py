@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from fasticl.interception.calls import Intercept
-from fasticl.interception.devices import move_module
+from fasticl.interception.devices import module_context, move_module
 from fasticl.interception.running import running
 from fasticl.models.sequence import AlwaysOnDropout
 from fasticl.optimisers.base import Matrix
@@ -224,8 +224,9 @@ class ModelSpec:
     def takes(self, layout: Layout) -> bool:
         """Return whether the model runs on prompts with this layout, whose length may differ from that in training."""
         try:
-            with torch.no_grad():
-                self.module().eval()(layout._replace(picks=False).random_inputs(1, torch.Generator()))
+            module = self.module()
+            with torch.no_grad(), module_context(self.cls):
+                module.eval()(layout._replace(picks=False).random_inputs(1, torch.Generator()))
         except (RuntimeError, IndexError, AssertionError, ValueError):
             return False
         return True

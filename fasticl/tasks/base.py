@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, dataclass_transform
@@ -37,6 +38,7 @@ from fasticl.tasks.prompts import (
 )
 from fasticl.tasks.random import Random
 from fasticl.tasks.scoring import Totals, distance, standard_metrics
+from fasticl.usercode.gpu_names import NAMES_A_GPU, cpu_for_gpu
 from fasticl.usercode.tracebacks import explain_user_errors, method_location
 from fasticl_kernels.philox import Stream
 
@@ -66,6 +68,11 @@ class _LossesByCondition(dict[Any, float]):
 def is_built_in(task: "Task") -> bool:
     """Returns whether the task's class is one of fasticl's. A user's subclass of such a class is not."""
     return type(task).__module__.startswith("fasticl.")
+
+
+def task_context(task: "Task") -> AbstractContextManager[Any]:
+    """Returns the context in which a task's methods run. If the task names a GPU, that is `cpu_for_gpu`."""
+    return cpu_for_gpu(type(task._trained or task) in NAMES_A_GPU)  # noqa: SLF001
 
 
 def weight_notes(prompts: Prompts, row: int) -> list[str]:
@@ -265,6 +272,7 @@ class Task:
         """Calls `sample`, validates the prompts, and converts them to the dtypes and device that the backends take."""
         with (
             explain_user_errors(type(self), "sample"),
+            task_context(self),
             torch.device(rng.device) if rng.device.type != "cpu" else torch.no_grad(),
         ):
             prompts = self.sample(rng)
@@ -307,14 +315,14 @@ class Task:
             rng = chunk.source(chunk.seed, Stream.TRAIN, range(1), 1, device=chunk.device)
             (self._trained or self).draw(rng)
             arguments["pool"] = rng.first_pool(self._largest_pool())
-        with explain_user_errors(type(self), "test_baselines"), torch.device(chunk.device):
+        with explain_user_errors(type(self), "test_baselines"), task_context(self), torch.device(chunk.device):
             return dict(self.test_baselines(prompts, **arguments))
 
     def measure(self, prompts: Prompts, chunk: Chunk, outputs: Tensor) -> dict[str, Tensor]:
         """Computes every column of the results, before averaging. A baseline's are named COLUMN_BASELINE."""
 
         def metrics_of(predicted: Tensor) -> dict[str, Tensor]:
-            with explain_user_errors(type(self), "test_metrics"):
+            with explain_user_errors(type(self), "test_metrics"), task_context(self):
                 custom = dict(self.test_metrics(prompts, predicted))
             for name, values in custom.items():
                 if name in (*_COLUMNS, *vars(self)):
@@ -358,7 +366,7 @@ class Task:
 
     def plan_conditions(self, seed: int) -> "dict[Any, Task]":
         """Returns a task for each evaluation condition, under the key that `tabulate_conditions` will receive."""
-        with explain_user_errors(type(self), "tests"):
+        with explain_user_errors(type(self), "tests"), task_context(self):
             conditions = self.tests()
         if (
             not isinstance(conditions, dict)
@@ -383,7 +391,7 @@ class Task:
 
         losses = _LossesByCondition(zip(totals, tables["results"]["loss"]))
         losses.named = named_scores(tables["results"], "test")
-        with explain_user_errors(type(self), "scores"):
+        with explain_user_errors(type(self), "scores"), task_context(self):
             return EvaluationResults(tables, {str(name): float(score) for name, score in self.scores(losses).items()})
 
     def early_and_late(self, probe: Predictor) -> tuple[Tensor, Tensor]:

@@ -19,7 +19,7 @@ from fasticl.backends.stack import Stack
 from fasticl.backends.stacked_evaluation import draw_together, evaluation_key, for_each_seed
 from fasticl.settings.schema import NO_NEAREST, TRAIN_SET, TRAIN_SET_SCORES, distance_columns
 from fasticl.tasks import context, training_set
-from fasticl.tasks.base import EvaluationResults, Task
+from fasticl.tasks.base import EvaluationResults, Task, task_context
 from fasticl.tasks.evaluation import Chunk, EvaluationBatch, Predictor, run_evaluations
 from fasticl.training.convergence import MIN_PROMPTS, PromptLosses
 
@@ -189,7 +189,9 @@ class _StackEvaluation:
         task = self._cells[position].task
         if type(task).early_and_late is not Task.early_and_late:
             predictor = self._stack.predictor(self._indices[position], self._flag_prompts)
-            return [losses.numpy(force=True) for losses in task.early_and_late(predictor)]
+            with task_context(task) as exempt:  # the model may be on the GPU
+                predictor = predictor._replace(predict=exempt(predictor.predict))
+                return [losses.numpy(force=True) for losses in task.early_and_late(predictor)]
         return context.early_and_late(self._on_fresh_prompts[position]) if task.learns_in_context else np.empty((2, 0))
 
     def has_no_nearest(self, position: int) -> bool:

@@ -19,6 +19,7 @@ from fasticl.errors import UserCodeError
 from fasticl.usercode import reachable
 from fasticl.usercode.definitions import NoTextError
 from fasticl.usercode.excerpt import Excerpt
+from fasticl.usercode.gpu_names import NAMES_A_GPU, may_use_a_gpu
 from fasticl.usercode.load import load_class, namespaces, try_class
 from fasticl.usercode.source import VALUES_SUFFIX, Source, parse, read_source
 from fasticl.usercode.tracebacks import is_installed, user_classes, user_methods
@@ -43,6 +44,10 @@ class UserCode:
     excerpt_error: Exception | None = None  # why no excerpt could be written
     # For a class from a notebook: `training` and `testing` as earlier releases computed them, from its cells alone.
     notebook_digests: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if may_use_a_gpu(self.source):
+            NAMES_A_GPU.add(self.cls)
 
     def __reduce__(self) -> Any:
         """Pickles the source files, because a worker on another machine may not have them."""
@@ -191,4 +196,6 @@ def _with_excerpt(code: UserCode, excerpt: Excerpt, folder: Path) -> UserCode:
         source = read_source(root, (folder.relative_to(root) / f"{cls.__name__}_excerpt.py").as_posix(), excerpt.text())
     except Exception as error:  # pickling a user's value may raise anything
         return dataclasses.replace(code, excerpt_error=error)
+    if excerpt.has_gpu_tensor:
+        NAMES_A_GPU.add(cls)
     return dataclasses.replace(code, source=source, live=namespaces(cls, source) | {source.entry: excerpt.bound})

@@ -22,6 +22,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from fasticl.usercode import gpu_names
 from fasticl.usercode.definitions import class_node, function_node, own_methods
 from fasticl.usercode.source import MAX_FILE_BYTES
 from fasticl.usercode.tracebacks import is_installed
@@ -38,12 +39,19 @@ class _Pickler(pickle.Pickler):
     """Pickles user-defined classes and functions by their names in the excerpt, and equal tensors as equal bytes."""
 
     name_of: Callable[[Any], str]
+    has_gpu_tensor = False
 
     def reducer_override(self, value: Any) -> Any:
         import torch
 
+        from fasticl.usercode.cpu_for_gpu import is_on_gpu
+
+        self.has_gpu_tensor |= is_on_gpu(value)
         if type(value) is torch.Tensor and not value.requires_grad and value.dtype != torch.bfloat16:
             return torch.tensor, (value.numpy(force=True),)
+        if is_on_gpu(value):  # like the tensors above, it loads on the CPU
+            rebuild = torch.nn.Parameter if isinstance(value, torch.nn.Parameter) else torch.Tensor.requires_grad_
+            return rebuild, (value.detach().cpu(), value.requires_grad)
         if isinstance(value, type | types.FunctionType) and _is_user_defined(value):
             return eval, (self.name_of(value),)
         return NotImplemented
@@ -94,6 +102,7 @@ class Excerpt:
         self.script, self.bound = script, dict(bound)
         self.lines: list[str] = []
         self.definitions: list[str] = []  # the lines that define a class or a function
+        self.has_gpu_tensor = False  # whether a value that was written has a tensor on a GPU
 
     def text(self) -> bytes:
         return "\n".join(["from __future__ import annotations", *self.lines, ""]).encode()
@@ -137,10 +146,15 @@ class Excerpt:
     def expression(self, value: Any) -> str:
         """Returns a Python expression for the value, and adds any lines that the expression depends on."""
         kind = type(value)
+        is_device = (kind.__module__, kind.__name__) == ("torch", "device")
+        if (kind is str or is_device) and re.fullmatch(r"cuda(:\d+)?", str(value)) and gpu_names.has_gpu():
+            name = f"({str(value)!r} if {self._module('torch')}.cuda.is_available() else 'cpu')"
+            return f"torch.device{name}" if is_device else name  # the folder may be opened on a machine without a GPU
         if kind in (type(None), bool, int, str, bytes, range, float):
             return repr(value) if kind is not float or math.isfinite(value) else f"float('{value}')"
         if kind is dict and len(value) <= _MAX_LITERAL_LENGTH:
-            return f"{{{', '.join(': '.join(map(self.expression, item)) for item in value.items())}}}"
+            keys = (repr(key) if type(key) is str else self.expression(key) for key in value)
+            return f"{{{', '.join(f'{key}: {self.expression(entry)}' for key, entry in zip(keys, value.values()))}}}"
         if kind in (list, tuple) and len(value) <= _MAX_LITERAL_LENGTH:
             items = ", ".join(map(self.expression, value))
             return f"[{items}]" if kind is list else f"({items}{',' * (len(value) == 1)})"
@@ -155,6 +169,7 @@ class Excerpt:
         pickler = _Pickler(file := io.BytesIO(), protocol=4)
         pickler.name_of = self.expression
         pickler.dump(value)
+        self.has_gpu_tensor |= pickler.has_gpu_tensor
         data = base64.b64encode(file.getvalue())
         if len(data) + sum(map(len, self.lines)) > 0.9 * MAX_FILE_BYTES:
             raise pickle.PicklingError(f"a copied file holds at most {MAX_FILE_BYTES >> 20} MB")

@@ -16,6 +16,7 @@ from typing import Any
 from fasticl.errors import UserCodeError
 from fasticl.process import in_float32, seeded
 from fasticl.settings.setting import suggest
+from fasticl.usercode.gpu_names import cpu_for_gpu, may_use_a_gpu
 from fasticl.usercode.source import VALUES_SUFFIX, Source
 from fasticl.usercode.tracebacks import explain
 
@@ -83,7 +84,7 @@ def load_class(source: Source, name: str) -> type:
     importer = _Importer(source)
     sys.meta_path.insert(0, importer)  # never removed, because functions may import when they are called
     try:
-        with in_float32():
+        with in_float32(), cpu_for_gpu(may_use_a_gpu(source)):
             module = importlib.import_module(importer.entry)
     except (Exception, SystemExit) as error:
         raise explain(error, {str(source.root / file) for file in source.files}, str(source.path)) from error

@@ -153,6 +153,7 @@ def install():
     _setup_privateuseone_for_python_backend(NAME)
     torch.autograd.set_multithreading_enabled(False)  # a Python backend has no streams for autograd's threads
     torch._C._set_only_lift_cpu_tensors(True)  # `torch.tensor` then fills a CPU tensor, and moves it with an op
+    OnDevice.untyped_storage = lambda tensor: tensor.contents.untyped_storage()  # it has an address, as CUDA's does
     OnDevice.numpy, OnDevice.tolist = _to_numpy, lambda tensor: tensor.contents.tolist()
     _LIBRARIES.append(library := torch.library.Library("aten", "IMPL"))
     for name in _FACTORIES.split():

@@ -106,7 +106,7 @@ def test_a_stacked_module_copies_none_of_its_attributes_from_the_cpu_as_it_runs(
     (cell,) = short(model="KeepsTensors").cells
     stack = choose.fresh_stack(ENGINES["reference"], [cell])
     with pytest.MonkeyPatch.context() as patch:  # such a copy would rule out a CUDA graph
-        patch.setattr(devices, "_written_tensor", lambda function, *_: pytest.fail(f"{function} mixes devices"))
+        patch.setattr(devices, "written_tensor", lambda function, *_: pytest.fail(f"{function} mixes devices"))
         assert stack.advance(0, 1).isfinite().all()
     assert cell.model.module().parts[0]["shift"][0].is_cpu
 

@@ -14,6 +14,7 @@ import torch
 from fasticl.backends import choose
 from fasticl.backends.reference import ReferenceStack
 from fasticl.backends.stack import Engine
+from fasticl.usercode import gpu_names
 from tests.device import fake
 from tests.helpers import stored, train
 
@@ -63,6 +64,8 @@ def as_the_gpu(is_used=True):
     before = fake.CALLS.total()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(choose, "_on_this_machine", lambda backend, *_: ENGINES[backend])
+        patch.setattr(gpu_names, "has_gpu", lambda: True)
+        patch.setenv("FAKE_GPU", fake.NAME)
         patch.setattr(ReferenceStack, "compiles", classmethod(lambda *_: False))
         patch.setattr(choose.TritonStack, "compiles", classmethod(lambda *_: False))
         patch.setattr(torch.cuda, "mem_get_info", lambda: (1 << 33, 1 << 33))

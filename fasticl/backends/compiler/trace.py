@@ -22,6 +22,7 @@ from fasticl.backends.compiler.statements import AttentionStatement, DropoutStat
 from fasticl.backends.compiler.values import BufferView
 from fasticl.inspection.data_flow import ON_THE_HOST, READS_SHAPE, READS_VALUES, UNFILLED, is_view
 from fasticl.interception.calls import Intercept
+from fasticl.interception.devices import module_context
 from fasticl.interception.running import running
 from fasticl.stacking.model_spec import ModelSpec
 
@@ -167,7 +168,14 @@ def trace(model: ModelSpec, module: nn.Module, training: bool) -> Traced:
     input_view = recorder.bind(inputs, lanes=True, materialised=True)
     ops = _OpTracer(recorder)
     without_onednn = torch.backends.mkldnn.flags(False, allow_tf32=None)  # oneDNN's LSTM is one opaque op
-    with running(module, training), torch.enable_grad(), without_onednn, _TracedCalls(ops) as calls, ops:
+    with (
+        running(module, training),
+        module_context(model.cls),
+        torch.enable_grad(),
+        without_onednn,
+        _TracedCalls(ops) as calls,
+        ops,
+    ):
         outputs = calls.read(module, inputs, layout)[0].clone(memory_format=torch.contiguous_format)
     output_copy = torch.zeros(outputs.shape)
     output_view = recorder.bind(output_copy, lanes=True, materialised=True)
