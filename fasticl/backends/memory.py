@@ -15,7 +15,7 @@ from fasticl.tasks.prompts import MAX_ONE_HOT
 from fasticl.tasks.training_set import set_numbers
 
 T = TypeVar("T")
-_ADVICE = "Lower --width, --layers, --examples or --batch."
+ADVICE = "Lower --width, --layers, --examples or --batch."
 # A stack whose residual stream has this many numbers keeps a GPU busy. A larger one only slows its checkpoints.
 _GPU_STREAM = 1 << 25
 _CPU_STACK_BYTES = 1 << 28
@@ -80,7 +80,7 @@ def check_memory(engine: Engine, cell: Cell) -> None:
     needed, free = model_bytes(engine, cell), free_bytes(engine)
     if needed > 2 * free:  # the estimate is rough, so only a clear miss is refused
         raise SettingsError(
-            f"One model needs about {needed / 1e9:,.0f} GB, and {free / 1e9:,.0f} GB are free. {_ADVICE}"
+            f"One model needs about {needed / 1e9:,.0f} GB, and {free / 1e9:,.0f} GB are free. {ADVICE}"
         )
 
 
@@ -102,7 +102,7 @@ def halve_on_out_of_memory(size: int, work: Callable[[int], T], log: Callable[[s
                 raise
         # This is outside the handler, whose traceback would keep the old stack's tensors alive.
         if size == 1:
-            raise BackendError(f"Even one model does not fit in memory. {_ADVICE}")
+            raise BackendError(f"Even one model does not fit in memory. {ADVICE}")
         size //= 2
         gc.collect()
         torch.cuda.empty_cache()

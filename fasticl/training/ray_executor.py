@@ -205,7 +205,7 @@ class _Scheduler:
         if job.memory >= self.most_memory:
             raise BackendError(
                 f"Ray killed a job for lack of memory, although the job had reserved all {job.memory / 1e9:.1f} GB of "
-                "the largest node. Free some memory there, or lower --width, --layers, --examples or --batch."
+                f"the largest node. {memory.ADVICE} If other programs use that node's memory, stop them."
             )
         if self.memory[job.shape] == job.memory:  # otherwise, another job has already raised it
             self.memory[job.shape] = doubled = min(2 * job.memory, self.most_memory)

@@ -88,7 +88,7 @@ def test_jobs_that_are_killed_for_memory_resume_with_more(run):
 
 
 def test_a_job_that_is_killed_with_a_node_to_itself_ends_the_run(run):
-    with pytest.raises(fasticl.BackendError, match=r"lack of memory.* all 16\.0 GB.*lower --width"):
+    with pytest.raises(fasticl.BackendError, match=r"lack of memory.* all 16\.0 GB.*Lower --width"):
         run([{"CPU": 4, "memory": 16 * GB}], lambda job: errors.OutOfMemoryError("killed"), seeds=4)
 
 

@@ -185,10 +185,10 @@ def test_tuning_times_the_same_tiles_that_a_step_uses():
     assert timed == used != {}
 
 
-def test_the_gpu_benchmark_times_nothing_without_a_gpu(tmp_path):
-    from click.testing import CliRunner
-
+def test_the_gpu_benchmark_times_nothing_without_a_gpu(tmp_path, monkeypatch, capsys):
     from bench import gpu
 
-    assert "nothing was tested or timed" in CliRunner().invoke(gpu.main, ["--out", str(tmp_path)]).output
+    monkeypatch.setattr("sys.argv", ["bench.gpu", "--out", str(tmp_path)])
+    gpu.main()
+    assert "nothing was tested or timed" in capsys.readouterr().out
     assert not list(tmp_path.iterdir())
