@@ -122,7 +122,7 @@ class _Job:
     losses: int = 0  # how often its worker or node has died
 
 
-class _Scheduler:
+class _RayJobQueue:
     """Runs jobs on a Ray cluster, each with the cores and memory that it needs, and retries those that are lost."""
 
     def __init__(self, ray: Any, config: WorkerConfig, callback: Progress, workers: int | None) -> None:
@@ -220,7 +220,7 @@ def train_on_ray(cells: Sequence[Cell], config: WorkerConfig, callback: Progress
     """Divides the cells into Ray jobs, and runs up to `workers` of them at a time."""
     with _cluster(workers) as ray, callback.catching_signals():  # Ray sets handlers of its own as it starts
         try:
-            scheduler = _Scheduler(ray, config, callback, workers)
+            scheduler = _RayJobQueue(ray, config, callback, workers)
             for group in by_shape(cells):
                 scheduler.add(group)
             scheduler.run()
