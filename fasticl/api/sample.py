@@ -6,10 +6,10 @@ from fasticl.grid.cell import Cell
 from fasticl.grid.grid import Grid
 from fasticl.process import in_float32
 from fasticl.settings.setting import Setting, format_settings
+from fasticl.tasks.base import task_context
 from fasticl.tasks.prompts import Prompts
 from fasticl.tasks.random import Random
 from fasticl.tasks.training_set import TrainingSet
-from fasticl.usercode.gpu_names import NAMES_A_GPU, cpu_for_gpu
 from fasticl_kernels.philox import Stream
 
 
@@ -49,7 +49,7 @@ def sample_prompts(grid: Grid, count: int = 2, step: int = 0) -> str:
     parts, axes = [], grid.axes
     for cell in grid.cells:
         prompts, label = _training_prompts(cell, count, step), format_settings(cell.effective, axes)
-        with cpu_for_gpu(type(cell.task) in NAMES_A_GPU):
+        with task_context(cell.task):
             texts = [cell.task.format_prompt(prompts, row) for row in range(count)]
         parts += [f"{label} step={step}, prompt {row}:\n{text}" for row, text in enumerate(texts)]
     return "\n\n".join(parts)

@@ -7,13 +7,12 @@ setting from its default takes the general path. A new setting can therefore slo
 from collections.abc import Container
 from typing import Any, Generic, TypeVar
 
-from fasticl.grid.cell import Cell
+from fasticl.grid.cell import Cell, Settings
 from fasticl.settings import catalog
 from fasticl.settings.setting import format_value, option_name
 from fasticl.tasks.prompts import MAX_ONE_HOT
 
 T = TypeVar("T")
-Settings = dict[str, Any]
 _OPTIMISER_SETTINGS = [setting.name for setting in catalog.OPTIMISER]
 # The training loop handles these settings on every path. A model's fast path must declare any other training setting.
 _LOOP_SETTINGS = "seed steps batch optimiser lr warmup schedule decay test_prompts evals snapshots"
