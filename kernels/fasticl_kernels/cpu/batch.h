@@ -1,8 +1,9 @@
-// The code that all models share. A batch passes through the model and the loss LANES sequences at a time.
+// The code that all models share. A batch passes through the model and the loss one vector of sequences at a time.
 //
 // The model is a `Core`: `Network` in network.h for hand-written models, or `Compiled` in compiled.h for generated
 // ones. `prepare` runs before a range of sequences, `forward` and `backward` run for each vector of sequences, and
-// `finish` completes the parameters' gradients.
+// `finish` completes the parameters' gradients. A vector has Core::SEQUENCES sequences, which is LANES or LANES / 2.
+// Either way, they lie in the first lanes of the core's output and of its gradient.
 #pragma once
 #include "philox.h"
 #include "tile.h"
@@ -36,6 +37,7 @@ template <class Value> INLINE vec gather(const Value* values, int size, int e, i
 template <class Form, class Core> struct Batched {
     static constexpr int R = Form::R, OUTPUTS = Form::OUTPUTS, INPUT_SIZE = Form::INPUT_SIZE,
                          TARGET_SIZE = Form::TARGET_SIZE;
+    static constexpr int SEQUENCES = Core::SEQUENCES;
     static constexpr bool CLASSES = Form::CLASSES;
     using Input = typename Form::Input;
     using Target = typename Form::Target;
@@ -83,8 +85,8 @@ template <class Form, class Core> struct Batched {
         for (ptrdiff_t e = 0; mask && e < ptrdiff_t(batch) * R; e++) mask_sum += mask[e];
         __builtin_memset(&g, 0, sizeof g);
         core.prepare(p, true);
-        for (ptrdiff_t first = begin; first < end; first += LANES) {
-            int count = least(LANES, end - int(first));
+        for (ptrdiff_t first = begin; first < end; first += SEQUENCES) {
+            int count = least(SEQUENCES, end - int(first));
             for (int lane = 0; lane < LANES; lane++) dropout.random.index[lane] = uint32_t(first + lane);
             double began = now();
             core.forward(p, inputs + first * INPUT_SIZE, count, dropout);
@@ -100,8 +102,8 @@ template <class Form, class Core> struct Batched {
     // outputs is [sequences][R][OUTPUTS].
     void predict(const Params& p, const Input* inputs, int64_t sequences, float* outputs, Dropout dropout) {
         core.prepare(p, false);
-        for (int64_t first = 0; first < sequences; first += LANES) {
-            int count = sequences - first < LANES ? int(sequences - first) : LANES;
+        for (int64_t first = 0; first < sequences; first += SEQUENCES) {
+            int count = sequences - first < SEQUENCES ? int(sequences - first) : SEQUENCES;
             for (int lane = 0; lane < LANES; lane++) dropout.random.index[lane] = uint32_t(first + lane);
             core.forward(p, inputs + first * INPUT_SIZE, count, dropout);
             for (int lane = 0; lane < count; lane++)

@@ -49,6 +49,7 @@ struct Program {
 template <class Form, int64_t PARAMETERS, int64_t VECTORS, int64_t FLOATS, int64_t CONSTANTS,
           void RUN(const int64_t*, const Buffers&, const Dropout&), const Program& TRAINING, const Program& EVALUATION>
 struct Compiled {
+    static constexpr int SEQUENCES = LANES;
     struct Params {
         float values[PARAMETERS];
     };

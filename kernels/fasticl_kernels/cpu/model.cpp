@@ -6,6 +6,7 @@
 using Model = Batched<Form, Core>;
 using Params = Model::Params;
 constexpr int64_t PARAMETERS = sizeof(Params) / sizeof(float);
+constexpr int SEQUENCES = Model::SEQUENCES;
 
 struct Workspace {  // zeroed by the caller
     Model model;
@@ -36,11 +37,11 @@ static Dropout dropout_of(const Steps& s, int64_t i, bool training) {
 
 // Processes parts until none is left. Adds each part's loss to the step's loss, and its gradient to `total`.
 static void take_parts(Workspace& work, Params& total, Steps& s) {
-    const int64_t vectors = (s.batch + LANES - 1) / LANES;
+    const int64_t vectors = (s.batch + SEQUENCES - 1) / SEQUENCES;
     for (int64_t number; (number = s.team.take()) >= 0; s.team.summed = number + 1) {
         const int64_t i = number / s.parts, part = number % s.parts, at = i * s.batch;
-        const int batch = int(s.batch), begin = int(vectors * part / s.parts) * LANES,
-                  end = least(int(vectors * (part + 1) / s.parts) * LANES, batch);
+        const int batch = int(s.batch), begin = int(vectors * part / s.parts) * SEQUENCES,
+                  end = least(int(vectors * (part + 1) / s.parts) * SEQUENCES, batch);
         float loss =
             work.model.gradient(*(const Params*)s.params, part ? work.part_grads : total,
                                 s.inputs + at * Model::INPUT_SIZE, s.targets + at * Model::TARGET_SIZE,
@@ -61,7 +62,7 @@ static void gradient(Workspace& work, Steps& s, int64_t i) {
     s.team.wait_until_summed((i + 1) * s.parts);
 }
 
-EXPORT int64_t lanes() { return LANES; }
+EXPORT int64_t sequences_per_vector() { return SEQUENCES; }
 EXPORT int64_t parameter_count() { return PARAMETERS; }
 EXPORT int64_t workspace_bytes() { return sizeof(Workspace); }
 EXPORT int64_t muon_floats(int64_t rows, int64_t columns) { return Update::muon_floats(int(rows), int(columns)); }

@@ -31,19 +31,22 @@ class Shape:
     outputs: int
     classes: bool  # whether the targets are class indices, not vectors
     constants: Tensor | None = None  # the compiled module's constants, copied to the start of each workspace
-    half_vectors: bool = False  # use 8 lanes in place of AVX-512's 16
+    half_filled: bool = False  # a vector takes half as many sequences, and two parts of the work on each
+    half_vectors: bool = False  # use 8 lanes in place of AVX-512's 16, for a model that cannot divide its work so
 
     def source(self) -> str:
         reads = f"Positions<{len(self.reads)}, {self.reads.start}, {self.reads.step}>"
         ends = f"{self.features}, {int(self.symbols)}, {self.outputs}, {int(self.classes)}"
         form = f"using Form = Layout<{self.tokens}, {reads}, {ends}>;"
-        lanes = "#define HALF_VECTORS\n" if self.half_vectors else ""
-        return f"{lanes}#include <batch.h>\n{form}\n{self.code}\n#include <model.cpp>\n"
+        switches = {"HALF_FILLED": self.half_filled, "HALF_VECTORS": self.half_vectors}
+        macros = "".join(f"#define {name}\n" for name, is_on in switches.items() if is_on)
+        return f"{macros}#include <batch.h>\n{form}\n{self.code}\n#include <model.cpp>\n"
 
 
 def fits_half_a_vector(sequences: int) -> bool:
-    """Returns whether the CPU has AVX-512 and the batch fills at most 8 of its 16 lanes."""
-    return sequences <= 8 and "__AVX512VL__" in toolchain()[1]
+    """Returns whether a batch fills at most half of the lanes of this CPU's widest vector (`LANES` in vec.h)."""
+    macros = toolchain()[1].split()
+    return 2 * sequences <= (16 if "__AVX512F__" in macros else 8 if "__AVX__" in macros else 4)
 
 
 def hand_written(body: str, arguments: Sequence[int], table: bool, tokens: Sequence[int]) -> str:
@@ -126,7 +129,7 @@ class Kernel:
     def parts(self, batch: int) -> int:
         """Returns the number of parts into which a batch is split. It does not depend on the number of threads."""
         uses = len(self.shape.reads) if self.shape.outputs > _WIDE_READ_OUT else self.shape.tokens
-        vectors = -(-batch // call(self._library.lanes))
+        vectors = -(-batch // call(self._library.sequences_per_vector))
         max_parts = max(1, min(batch * uses // _PART_TOKENS, vectors, _MAX_PARTS))
         return 1 << (max_parts.bit_length() - 1)  # a power of two divides evenly among threads
 

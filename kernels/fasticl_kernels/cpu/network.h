@@ -7,6 +7,7 @@
 // The embedding is a look-up table if TABLE is true, and a linear layer otherwise.
 template <class Form, class Body, bool TABLE> struct Network {
     static constexpr int D = Body::WIDTH, T = Form::T, R = Form::R, FEATURES = Form::FEATURES, OUTPUTS = Form::OUTPUTS;
+    static constexpr int SEQUENCES = LANES;
     using Reads = typename Form::Reads;
     using Readout = Projection<R, D, OUTPUTS, true, Body::FINAL_NORM>;
 
