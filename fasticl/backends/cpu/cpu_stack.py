@@ -106,6 +106,13 @@ OPTIMISERS: dict[str, FastPath[Callable[[Cell], KernelOptimiser]]] = {
 }
 
 
+def _pairs_features(cell: Cell) -> bool:
+    """Return whether the cell's hand-written kernel can keep two features in a vector, as pairs.h describes."""
+    if cell["model"] == "transformer":
+        return not (cell["dropout"] or cell["heads"] % 2 or cell["width"] // cell["heads"] % 2)
+    return cell["model"] != "mamba" and cell["width"] % 2 == 0
+
+
 def shape_of(cell: Cell, sharing: Sharing | None = None) -> Shape:
     """Return the C++ code and sizes for the cell's model: a hand-written kernel, or else the compiled module.
 
@@ -120,7 +127,8 @@ def shape_of(cell: Cell, sharing: Sharing | None = None) -> Shape:
     layout = cell.layout._replace(tokens=sharing.tokens, reads=range(sharing.tokens)) if sharing else cell.layout
     code = hand_written(body, arguments, table, sharing or [layout.tokens])
     sequences = cell["batch"] // sharing.queries if sharing else cell["batch"]
-    return Shape(code, *layout.packed, half_vectors=fits_half_a_vector(sequences))
+    is_small, pairs = fits_half_a_vector(sequences), _pairs_features(cell)
+    return Shape(code, *layout.packed, half_filled=is_small and pairs, half_vectors=is_small and not pairs)
 
 
 @contextmanager

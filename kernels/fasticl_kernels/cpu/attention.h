@@ -72,22 +72,23 @@ template <int T, int SIZE, class Queries, bool DROPS> struct AttentionHead {
             });
     }
 
-    // `slope` times the distance from the query to the key is subtracted from each score, as in ALiBi.
-    template <class Query, class Key, class Value, class Out>
+    // `slope` times the distance from the query to the key is subtracted from each score, as in ALiBi. It is a
+    // float_pair if alternate lanes hold two different heads.
+    template <class Query, class Key, class Value, class Out, class Slope = float>
     NOINLINE void forward(Query query, Key k, Value v, Out out, const Dropout& dropout, int site, int head,
-                          float slope = 0) {
+                          Slope slope = 0) {
         auto score = [&](auto bias) ALWAYS {
             pair_products(query, k, [&](int q, int key, auto& sum) ALWAYS {
                 auto to = weight.view().from_token(q).from_feature(key);
                 for_each(sum, [&](int r, int c, vec& s) ALWAYS { to[r][c] = bias(s, key + c - Queries::at(q + r)); });
             });
         };
-        if (slope == 0) {
+        if (splat(slope)[0] == 0 && splat(slope)[1] == 0) {
             score([](vec s, int) ALWAYS { return s; });
         } else {
-            float biases[T + KEYS];
+            Slope biases[T + KEYS];
             for (int e = 0; e < T + KEYS; e++) biases[e] = slope * __builtin_sqrtf(float(SIZE)) * float(e - T);
-            score([&](vec s, int distance) ALWAYS { return s + biases[T + distance]; });
+            score([&](vec s, int distance) ALWAYS { return s + splat(biases[T + distance]); });
         }
         const float to_exponent = LOG2E / __builtin_sqrtf(float(SIZE));
         for (int q = 0; q < Q; q++) {

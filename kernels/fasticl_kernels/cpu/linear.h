@@ -1,130 +1,34 @@
-// Linear layers. Weights are scalars broadcast to all lanes, laid out [out][in] as in PyTorch.
+// Linear layers, with weights laid out [out][in] as in PyTorch.
 #pragma once
-#include "tile.h"
+#include "paired_products.h"
+#include "products.h"
 
 template <int IN, int OUT, bool BIAS = true> struct Linear {
     float weight[OUT][IN];
     float bias[BIAS ? OUT : 0];
 };
 
-// What a matrix product does with each finished sum. WHERE_POSITIVE is ReLU's backward pass: it stores the sum where
-// the output held a positive value, and zero elsewhere. TIMES multiplies the output by the sum.
-enum Epilogue { STORE, ADD, RELU, WHERE_POSITIVE, TIMES };
-
-// y[t][o] <- bias[o] + sum over i of x[t][i] * weight[o * OUT_STRIDE + i * IN_STRIDE]
-template <Epilogue EPILOGUE, int T, int IN, int OUT, int OUT_STRIDE, int IN_STRIDE, bool BIAS, class X, class Y>
-NOINLINE void product(const float* weight, const float* bias, X x, Y y) {
-    constexpr int TOKENS = weight_rows(IN), OUTPUTS = T == 1 ? 8 : weight_columns(IN);
-    for_tiles<T, TOKENS>([&](auto tokens, int t) ALWAYS {
-        for_tiles<OUT, OUTPUTS>([&](auto outputs, int o) ALWAYS {
-            vec sum[tokens()][outputs()];
-            const vec* in = x[t];
-            const float* w = weight + ptrdiff_t(o) * OUT_STRIDE;
-            for_each(sum, [&](int, int c, vec& s) ALWAYS { s = BIAS ? splat(bias[o + c]) : vec{}; });
-            multiply(sum, 0, IN, [&](int r, int i) ALWAYS { return X{const_cast<vec*>(in)}[r][i]; },
-                     [&](int c, int i) ALWAYS { return splat(w[c * OUT_STRIDE + ptrdiff_t(i) * IN_STRIDE]); });
-            Y out = y.from_token(t).from_feature(o);
-            for_each(sum, [&](int r, int c, vec& s) ALWAYS {
-                if constexpr (EPILOGUE == STORE) out[r][c] = s;
-                if constexpr (EPILOGUE == ADD) out[r][c] += s;
-                if constexpr (EPILOGUE == RELU) out[r][c] = relu(s);
-                if constexpr (EPILOGUE == WHERE_POSITIVE) out[r][c] = out[r][c] > 0 ? s : vec{};
-                if constexpr (EPILOGUE == TIMES) out[r][c] *= s;
-            });
-        });
-    });
-}
-
-// out[c] += sum over tokens and lanes of dy[t][c]
-template <int T, int C, class DY> INLINE void add_token_sums(float* out, DY dy) {
-    vec sum[C] = {};
-#pragma GCC unroll 2
-    for (int t = 0; t < T; t++) UNROLL for (int c = 0; c < C; c++) sum[c] += dy[t][c];
-    for_tiles<C, 4>([&](auto count, int first) ALWAYS {
-        constexpr int COUNT = count();
-        vec group[COUNT];
-        UNROLL for (int c = 0; c < COUNT; c++) group[c] = sum[first + c];
-        add_lane_sums(out + first, group);
-    });
-}
-
-template <int T, int OUT, class DY> NOINLINE void add_bias_grad(float* bias_grad, DY dy) {
-    for_tiles<OUT, 8>([&](auto outputs, int o) ALWAYS {
-        add_token_sums<T, outputs()>(bias_grad + o, dy.from_feature(o));
-    });
-}
-
-// weight_grad[o][i] += sum over tokens and lanes of dy[t][o] * x[t][i]; bias_grad[o] likewise, of dy alone.
-template <int T, int IN, int OUT, bool BIAS, class DY, class X>
-NOINLINE void add_weight_grad(float* weight_grad, float* bias_grad, DY dy, X x) {
-    // Tokens are summed in long runs, to amortise the sum over lanes. A run is still limited in length, because the
-    // narrower operand is reread and must stay in the L2 cache.
-    constexpr int RUNS = (T + 47) / 48, RUN = (T + RUNS - 1) / RUNS, FIRST = BIAS && REGISTERS == 32 ? least(IN, 4) : 0;
-    // A panel of one operand stays in the L1 cache while the other operand is streamed past it.
-    constexpr int PANEL = LANES == 16 ? 4 : 12;
-    constexpr bool HOLDS_OUTPUTS = IN <= OUT || IN <= 64;
-    // If there are no spare registers for the bias gradient, it is summed in a separate loop next to the tiles, while
-    // their rows are still in the L1 cache.
-    constexpr bool SEPARATE_BIAS = BIAS && !FIRST && RUNS == 1 && HOLDS_OUTPUTS;
-    for (int begin = 0; begin < T; begin += RUN) {
-        auto tile = [&](auto outputs, int o, auto inputs, int i, auto with_bias) ALWAYS {
-            constexpr int R = outputs();
-            vec sum[R][inputs()] = {}, bias_sum[R] = {};
-            DY left = dy.from_token(begin).from_feature(o);
-            X right = x.from_token(begin).from_feature(i);
-            // Called once for each (r, t), so it can also sum the bias gradient.
-            auto load_left = [&](int r, int t) ALWAYS {
-                if constexpr (with_bias()) bias_sum[r] += left[t][r];
-                return left[t][r];
-            };
-            multiply(sum, 0, RUNS == 1 ? T : least(RUN, T - begin), load_left,
-                     [&](int c, int t) ALWAYS { return right[t][c]; });
-            UNROLL for (int r = 0; r < R; r++) add_lane_sums(weight_grad + ptrdiff_t(o + r) * IN + i, sum[r]);
-            if constexpr (with_bias()) add_lane_sums(bias_grad + o, bias_sum);
-        };
-        auto first_tile = [&](auto outputs, int o) ALWAYS {
-            if constexpr (FIRST > 0) tile(outputs, o, Number<FIRST>{}, 0, Number<true>{});
-            if constexpr (SEPARATE_BIAS) add_token_sums<T, outputs()>(bias_grad + o, dy.from_feature(o));
-        };
-        if constexpr (HOLDS_OUTPUTS) {
-            for_tiles<OUT, PANEL>([&](auto panel, int first) ALWAYS {
-                constexpr int HELD = panel();
-                for_tiles<HELD, SQUARE_ROWS>([&](auto outputs, int o) ALWAYS { first_tile(outputs, first + o); });
-                for_tiles<IN - FIRST, 4>([&](auto inputs, int i) ALWAYS {
-                    for_tiles<HELD, SQUARE_ROWS>([&](auto outputs, int o) ALWAYS {
-                        tile(outputs, first + o, inputs, FIRST + i, Number<false>{});
-                    });
-                });
-            });
-        } else {
-            for_tiles<OUT, SQUARE_ROWS>(first_tile);
-            for_tiles<IN - FIRST, PANEL>([&](auto panel, int first) ALWAYS {
-                constexpr int HELD = panel();
-                for_tiles<OUT, SQUARE_ROWS>([&](auto outputs, int o) ALWAYS {
-                    for_tiles<HELD, 4>([&](auto inputs, int i) ALWAYS {
-                        tile(outputs, o, inputs, FIRST + first + i, Number<false>{});
-                    });
-                });
-            });
-        }
-    }
-    if constexpr (BIAS && !FIRST && !SEPARATE_BIAS) add_bias_grad<T, OUT>(bias_grad, dy);
-}
-
 // The next three functions act on outputs [FIRST, FIRST + COUNT) of a layer, or on all of them by default. Feature 0 of
 // y and dy is output FIRST.
 template <Epilogue EPILOGUE, int T, int FIRST = 0, int COUNT = 0, int IN, int OUT, bool BIAS, class X, class Y>
 INLINE void linear(const Linear<IN, OUT, BIAS>& layer, X x, Y y) {
-    product<EPILOGUE, T, IN, COUNT ? COUNT : OUT, IN, 1, BIAS>(layer.weight[FIRST], BIAS ? layer.bias + FIRST : nullptr,
-                                                               x, y);
+    constexpr int USED = COUNT ? COUNT : OUT;
+    const float *weight = layer.weight[FIRST], *bias = BIAS ? layer.bias + FIRST : nullptr;
+    if constexpr (PACK == 2) paired_product<EPILOGUE, T, IN, USED, BIAS>(weight, bias, x, y);
+    else product<EPILOGUE, T, IN, USED, IN, 1, BIAS>(weight, bias, x, y);
 }
 
 template <Epilogue EPILOGUE, int T, int FIRST = 0, int COUNT = 0, int IN, int OUT, bool BIAS, class DY, class DX>
 INLINE void linear_input_grad(const Linear<IN, OUT, BIAS>& layer, DY dy, DX dx) {
-    product<EPILOGUE, T, COUNT ? COUNT : OUT, IN, 1, IN, false>(layer.weight[FIRST], nullptr, dy, dx);
+    constexpr int USED = COUNT ? COUNT : OUT;
+    if constexpr (PACK == 2) paired_transposed_product<EPILOGUE, T, USED, IN>(layer.weight[FIRST], dy, dx);
+    else product<EPILOGUE, T, USED, IN, 1, IN, false>(layer.weight[FIRST], nullptr, dy, dx);
 }
 
 template <int T, int FIRST = 0, int COUNT = 0, int IN, int OUT, bool BIAS, class DY, class X>
 INLINE void linear_weight_grad(Linear<IN, OUT, BIAS>& grad, DY dy, X x) {
-    add_weight_grad<T, IN, COUNT ? COUNT : OUT, BIAS>(grad.weight[FIRST], BIAS ? grad.bias + FIRST : nullptr, dy, x);
+    constexpr int USED = COUNT ? COUNT : OUT;
+    float *weight = grad.weight[FIRST], *bias = BIAS ? grad.bias + FIRST : nullptr;
+    if constexpr (PACK == 2) add_paired_weight_grad<T, IN, USED, BIAS>(weight, bias, dy, x);
+    else add_weight_grad<T, IN, USED, BIAS>(weight, bias, dy, x);
 }

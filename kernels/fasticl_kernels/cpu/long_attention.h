@@ -7,7 +7,8 @@
 #pragma once
 #include "tile.h"
 
-template <class Tokens, int SIZE> struct LongAttentionHead {
+// Slope is float_pair if alternate lanes hold two different heads.
+template <class Tokens, int SIZE, class Slope = float> struct LongAttentionHead {
     // A tile is a band of BAND rows by COLUMNS keys.
     static constexpr int T = Tokens::COUNT, BAND = 4, COLUMNS = SQUARE_ROWS;
     static constexpr int FORWARD_CHUNK = 48, BACKWARD_CHUNK = 24;            // in keys; a chunk stays in the L1 cache
@@ -38,12 +39,12 @@ template <class Tokens, int SIZE> struct LongAttentionHead {
         vec query[ROWS][SIZE], d_out[ROWS][SIZE];
         vec sum[ROWS][SIZE];  // accumulates the output, or the gradient of `query`
         vec offset[ROWS];     // minus the softmax-weighted mean of a row's gradient
-        float biases[Tokens::POSITIONS + 2 * BAND + COLUMNS];
+        Slope biases[Tokens::POSITIONS + 2 * BAND + COLUMNS];
     };
     static constexpr int ZERO_DISTANCE = Tokens::POSITIONS + BAND;  // the index in `biases` for a distance of zero
 
     vec row_max[ROWS], row_sum[ROWS];  // each row's largest score, and the sum of its weights
-    float slope;
+    Slope slope;
 
     // Scores are scaled to base 2, so that a weight is 2^score.
     template <class Query> INLINE void start(Query query, Scratch& s) {
@@ -51,7 +52,7 @@ template <class Tokens, int SIZE> struct LongAttentionHead {
         for (int t = 0; t < T; t++)
             for (int i = 0, row = row_of(t); i < SIZE; i++) s.query[row][i] = query[t][i] * scale;
         for (int ahead = -ZERO_DISTANCE; ahead < BAND + COLUMNS; ahead++)
-            s.biases[ZERO_DISTANCE + ahead] = ahead > 0 ? -INFINITE : slope * LOG2E * float(ahead);
+            s.biases[ZERO_DISTANCE + ahead] = ahead > 0 ? Slope{} - INFINITE : slope * LOG2E * float(ahead);
         for (int row = 0; row < ROWS; row++)
             for (int i = 0; i < SIZE && is_padding(row); i++) s.query[row][i] = s.d_out[row][i] = s.offset[row] = vec{};
         __builtin_memset(s.sum, 0, sizeof s.sum);
@@ -128,12 +129,12 @@ template <class Tokens, int SIZE> struct LongAttentionHead {
     }
 
     // `local_slope` times the distance from the query to the key is subtracted from each score, as in ALiBi.
-    template <class In, class Out> NOINLINE void forward(In query, In k, In v, Out out, Scratch& s, float local_slope) {
+    template <class In, class Out> NOINLINE void forward(In query, In k, In v, Out out, Scratch& s, Slope local_slope) {
         slope = local_slope;
         start(query, s);
         for (int row = 0; row < ROWS; row++) row_max[row] = splat(-INFINITE), row_sum[row] = vec{};
         for_chunks<FORWARD_CHUNK>([&](Chunk chunk) ALWAYS {
-            for_bands(chunk, s, [&](int row, int seen, const float* bias) ALWAYS {
+            for_bands(chunk, s, [&](int row, int seen, const Slope* bias) ALWAYS {
                 vec weight[round_up(FORWARD_CHUNK, COLUMNS)][BAND], band_max[BAND], rescale[BAND], sum[BAND];
                 pair_products(
                     weight, s.query + row, k.from_token(chunk.first), seen,
@@ -173,7 +174,7 @@ template <class Tokens, int SIZE> struct LongAttentionHead {
             constexpr int PADDED_CHUNK = round_up(BACKWARD_CHUNK, COLUMNS);
             In keys = k.from_token(chunk.first), values = v.from_token(chunk.first);
             vec dk[PADDED_CHUNK][SIZE] = {}, dv[PADDED_CHUNK][SIZE] = {};
-            for_bands(chunk, s, [&](int row, int seen, const float* bias) ALWAYS {
+            for_bands(chunk, s, [&](int row, int seen, const Slope* bias) ALWAYS {
                 vec w[PADDED_CHUNK][BAND];  // the weights, then the scores' gradients
                 const vec *band_max = row_max + row, *offset = s.offset + row;
                 pair_products(

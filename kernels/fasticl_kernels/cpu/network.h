@@ -7,7 +7,7 @@
 // The embedding is a look-up table if TABLE is true, and a linear layer otherwise.
 template <class Form, class Body, bool TABLE> struct Network {
     static constexpr int D = Body::WIDTH, T = Form::T, R = Form::R, FEATURES = Form::FEATURES, OUTPUTS = Form::OUTPUTS;
-    static constexpr int SEQUENCES = LANES;
+    static constexpr int SEQUENCES = LANES / PACK;
     using Reads = typename Form::Reads;
     using Readout = Projection<R, D, OUTPUTS, true, Body::FINAL_NORM>;
 
@@ -17,9 +17,9 @@ template <class Form, class Body, bool TABLE> struct Network {
         typename Readout::Params readout;
     };
 
-    Buffer<T, FEATURES> input;  // one-hot: for small vocabularies, a matrix product is faster than a gather
-    Buffer<T, D> stream;        // the residual stream, then its gradient
-    Buffer<R, D> scratch;
+    Buffer<T, vectors(FEATURES)> input;  // one-hot: for small vocabularies, a matrix product is faster than a gather
+    Buffer<T, vectors(D)> stream;        // the residual stream, then its gradient
+    Buffer<R, vectors(D)> scratch;
     Buffer<R, OUTPUTS> outputs;  // the outputs, then their gradient
     Body body;
     Readout readout;
@@ -33,9 +33,10 @@ template <class Form, class Body, bool TABLE> struct Network {
         for (int t = 0; t < T; t++) {
             if constexpr (Form::SYMBOLS) {
                 vec token = gather(inputs, T, t, count);
-                for (int f = 0; f < FEATURES; f++) input[t][f] = token == float(f) ? splat(1.f) : vec{};
+                pack<FEATURES>(input[t], [&](int f) ALWAYS { return token == float(f) ? splat(1.f) : vec{}; });
             } else {
-                for (int f = 0; f < FEATURES; f++) input[t][f] = gather(inputs, T * FEATURES, t * FEATURES + f, count);
+                pack<FEATURES>(input[t],
+                               [&](int f) ALWAYS { return gather(inputs, T * FEATURES, t * FEATURES + f, count); });
             }
         }
         // A table is stored [token][D], the transpose of a linear layer's weight.
@@ -43,9 +44,11 @@ template <class Form, class Body, bool TABLE> struct Network {
         else linear<STORE, T>(p.embed, input.view(), stream.view());
         body.forward(p.body, stream.view(), dropout);
         readout.forward(p.readout, Reads::of(stream.view()), output());
+        for (int r = 0; r < R; r++) unpack<OUTPUTS>(outputs[r]);
     }
 
     NOINLINE void backward(const Params& p, Params& g, const Dropout& dropout) {
+        for (int r = 0; r < R && PACK > 1; r++) pack<OUTPUTS>(outputs[r], [&](int o) ALWAYS { return outputs[r][o]; });
         stream.clear();
         readout.backward(p.readout, g.readout, d_output(), Reads::of(stream.view()), scratch.view());
         body.backward(p.body, g.body, stream.view(), dropout);

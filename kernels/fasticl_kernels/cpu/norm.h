@@ -4,7 +4,9 @@
 #include "linear.h"
 
 template <int T, int D> struct Normed {
-    Buffer<T, D> value;  // zero mean, unit variance
+    static_assert(D % PACK == 0);
+    static constexpr int V = vectors(D);
+    Buffer<T, V> value;  // zero mean, unit variance
     vec scale[T];        // 1 / standard deviation
 
     template <class X> NOINLINE void forward(X x) {
@@ -12,17 +14,17 @@ template <int T, int D> struct Normed {
             constexpr int R = tokens();
             vec mean[R] = {}, variance[R] = {};
 #pragma GCC unroll 2
-            for (int i = 0; i < D; i++) UNROLL for (int r = 0; r < R; r++) mean[r] += x[t + r][i];
-            UNROLL for (int r = 0; r < R; r++) mean[r] *= 1.f / D;
+            for (int i = 0; i < V; i++) UNROLL for (int r = 0; r < R; r++) mean[r] += x[t + r][i];
+            UNROLL for (int r = 0; r < R; r++) mean[r] = feature_sum(mean[r]) * (1.f / D);
 #pragma GCC unroll 2
-            for (int i = 0; i < D; i++) UNROLL for (int r = 0; r < R; r++) {
+            for (int i = 0; i < V; i++) UNROLL for (int r = 0; r < R; r++) {
                 vec centred = x[t + r][i] - mean[r];
                 variance[r] += centred * centred;
             }
             UNROLL for (int r = 0; r < R; r++)
-                scale[t + r] = variance[r] = 1.f / square_root(variance[r] * (1.f / D) + 1e-5f);
+                scale[t + r] = variance[r] = 1.f / square_root(feature_sum(variance[r]) * (1.f / D) + 1e-5f);
 #pragma GCC unroll 2
-            for (int i = 0; i < D; i++)
+            for (int i = 0; i < V; i++)
                 UNROLL for (int r = 0; r < R; r++) value[t + r][i] = (x[t + r][i] - mean[r]) * variance[r];
         });
     }
@@ -33,11 +35,12 @@ template <int T, int D> struct Normed {
             constexpr int R = tokens();
             vec mean_product[R] = {}, factor[R];
 #pragma GCC unroll 2
-            for (int i = 0; i < D; i++)
+            for (int i = 0; i < V; i++)
                 UNROLL for (int r = 0; r < R; r++) mean_product[r] += dy[t + r][i] * value[t + r][i];
-            UNROLL for (int r = 0; r < R; r++) mean_product[r] *= 1.f / D, factor[r] = scale[t + r];
+            UNROLL for (int r = 0; r < R; r++)
+                mean_product[r] = feature_sum(mean_product[r]) * (1.f / D), factor[r] = scale[t + r];
 #pragma GCC unroll 2
-            for (int i = 0; i < D; i++)
+            for (int i = 0; i < V; i++)
                 UNROLL for (int r = 0; r < R; r++)
                     dx[t + r][i] += (dy[t + r][i] - mean_product[r] * value[t + r][i]) * factor[r];
         });
@@ -108,7 +111,8 @@ template <int T, int IN, int OUT, bool BIAS, bool NORM> struct Projection {
     }
 
     // Adds to dx.
-    template <class DY, class DX> void backward(const Params&, Params&, DY dy, DX dx, View<padded(IN)> scratch) {
+    template <class DY, class DX>
+    void backward(const Params&, Params&, DY dy, DX dx, View<padded(vectors(IN))> scratch) {
         linear_weight_grad<T>(folded.grad, dy, normed.value.view());
         linear_input_grad<STORE, T>(folded.layer, dy, scratch);
         normed.backward(scratch, dx);
@@ -117,17 +121,17 @@ template <int T, int IN, int OUT, bool BIAS, bool NORM> struct Projection {
 
 template <int T, int IN, int OUT, bool BIAS> struct Projection<T, IN, OUT, BIAS, false> {
     using Params = Linear<IN, OUT, BIAS>;
-    Buffer<T, IN> input;
+    Buffer<T, vectors(IN)> input;
 
     void prepare(const Params&) {}
     void finish(const Params&, Params&) {}
 
     template <Epilogue EPILOGUE = STORE, class X, class Y> void forward(const Params& p, X x, Y y) {
-        for (int t = 0; t < T; t++) __builtin_memcpy(input[t], x[t], IN * sizeof(vec));
+        for (int t = 0; t < T; t++) __builtin_memcpy(input[t], x[t], vectors(IN) * sizeof(vec));
         linear<EPILOGUE, T>(p, input.view(), y);
     }
 
-    template <class DY, class DX> void backward(const Params& p, Params& g, DY dy, DX dx, View<padded(IN)>) {
+    template <class DY, class DX> void backward(const Params& p, Params& g, DY dy, DX dx, View<padded(vectors(IN))>) {
         linear_weight_grad<T>(g, dy, input.view());
         linear_input_grad<ADD, T>(p, dy, dx);
     }

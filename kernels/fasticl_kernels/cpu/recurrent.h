@@ -3,13 +3,15 @@
 #include "linear.h"
 #include "philox.h"
 
-template <class Tokens, class Reads, int D, int LAYERS, int GATES> struct Recurrent {
-    static constexpr int T = Tokens::COUNT, WIDTH = D, G = GATES * D;
+template <class Tokens, class Reads, int WIDTH_, int LAYERS, int GATES> struct Recurrent {
+    static constexpr int T = Tokens::COUNT, WIDTH = WIDTH_;
+    static constexpr int D = vectors(WIDTH), G = GATES * D;  // the vectors in a state, and in all its gates
+    static_assert(WIDTH % PACK == 0);
     static constexpr bool FINAL_NORM = false, LSTM = GATES == 4;
     using Stream = View<padded(D)>;
 
     struct LayerParams {
-        Linear<D, G> from_input, from_state;
+        Linear<WIDTH, GATES * WIDTH> from_input, from_state;
     };
     struct Params {
         LayerParams layers[LAYERS];

@@ -49,6 +49,12 @@ template <int N, int TILE, class F> INLINE void for_tiles(F f) {
     if constexpr (N % TILE) f(Number<N % TILE>{}, N - N % TILE);
 }
 
+// The same, fully unrolled, so that `first` can index an array that stays in registers.
+template <int N, int TILE, class F> INLINE void for_unrolled_tiles(F f) {
+    UNROLL for (int first = 0; first + TILE <= N; first += TILE) f(Number<TILE>{}, first);
+    if constexpr (N % TILE) f(Number<N % TILE>{}, N - N % TILE);
+}
+
 // sum[r][c] += left(r, k) * right(c, k) for k in [begin, end). Takes R * C + min(R, C) + 1 registers.
 template <int R, int C, class Left, class Right>
 INLINE void multiply(vec (&sum)[R][C], int begin, int end, Left left, Right right) {
@@ -92,15 +98,9 @@ constexpr int weight_rows(int inner) { return REGISTERS == 16 ? 3 : inner > 64 ?
 constexpr int weight_columns(int inner) { return REGISTERS == 32 && inner > 64 ? 6 : 4; }
 
 // In each group of four lanes: (a0 + a1, a2 + a3, b0 + b1, b2 + b3).
-template <int... LANE> INLINE vec add_pairs(vec a, vec b) {
-#define PICK(odd) ((LANE & ~3) + (LANE & 1) * 2 + (LANE & 2 ? LANES : 0) + odd)
-    if constexpr (sizeof...(LANE) < LANES) return add_pairs<LANE..., sizeof...(LANE)>(a, b);
-#ifdef __clang__
-    else return __builtin_shufflevector(a, b, PICK(0)...) + __builtin_shufflevector(a, b, PICK(1)...);
-#else
-    else return __builtin_shuffle(a, b, ivec{PICK(0)...}) + __builtin_shuffle(a, b, ivec{PICK(1)...});
-#endif
-#undef PICK
+INLINE vec add_pairs(vec a, vec b) {
+    return shuffle(a, b, [](int lane) { return (lane & ~3) + (lane & 1) * 2 + (lane & 2 ? LANES : 0); }) +
+           shuffle(a, b, [](int lane) { return (lane & ~3) + (lane & 1) * 2 + (lane & 2 ? LANES : 0) + 1; });
 }
 
 typedef float quad __attribute__((vector_size(16)));
@@ -111,11 +111,9 @@ template <class Half, class Whole> INLINE void add_halves(Half& sum, const Whole
     sum = parts.half[0] + parts.half[1];
 }
 
-// out[c] += the sum over lanes of sums[c]. This adds up different sequences' contributions. Up to four sums are reduced
-// together, so that they share their shuffles.
-template <int C> INLINE void add_lane_sums(float* out, const vec (&sums)[C]) {
+// out[c * STRIDE] += the sum of lanes c, c + 4, c + 8 and so on, for each c below C.
+template <int C, ptrdiff_t STRIDE = 1> INLINE void add_quad_sums(float* out, vec mixed) {
     static_assert(C <= 4);
-    vec mixed = add_pairs(add_pairs(sums[0], sums[1 % C]), add_pairs(sums[2 % C], sums[3 % C]));
     quad total, before;
     if constexpr (LANES == 16) {
         octet half;
@@ -125,11 +123,17 @@ template <int C> INLINE void add_lane_sums(float* out, const vec (&sums)[C]) {
     } else {
         __builtin_memcpy(&total, &mixed, sizeof total);
     }
-    if constexpr (C == 4) {
+    if constexpr (C == 4 && STRIDE == 1) {
         __builtin_memcpy(&before, out, sizeof before);
         total += before;
         __builtin_memcpy(out, &total, sizeof total);
     } else {
-        UNROLL for (int c = 0; c < C; c++) out[c] += total[c];
+        UNROLL for (int c = 0; c < C; c++) out[c * STRIDE] += total[c];
     }
+}
+
+// out[c] += the sum over lanes of sums[c]. This adds up different sequences' contributions. Up to four sums are reduced
+// together, so that they share their shuffles.
+template <int C> INLINE void add_lane_sums(float* out, const vec (&sums)[C]) {
+    add_quad_sums<C>(out, add_pairs(add_pairs(sums[0], sums[1 % C]), add_pairs(sums[2 % C], sums[3 % C])));
 }

@@ -1,5 +1,7 @@
 // A pre-norm, GPT-2-style transformer body with learned position embeddings. The last block computes its outputs only
 // at the positions that the loss reads.
+//
+// If a vector holds two features (see pairs.h), attention runs two heads at once, in alternate lanes.
 #pragma once
 #include "attention.h"
 #include "long_attention.h"
@@ -8,10 +10,11 @@
 template <class Tokens, class Reads, int D, int LAYERS, int HEADS, int F, bool QKV_BIAS, bool DROPS,
           bool DROPS_EMBEDDING, bool GELU, int LOCAL_LAYERS>
 struct Transformer {
-    static constexpr int T = Tokens::COUNT, WIDTH = D, SIZE = D / HEADS;
+    static constexpr int T = Tokens::COUNT, WIDTH = D, SIZE = D / HEADS, V = vectors(D);
     static constexpr bool FINAL_NORM = true, SHARED_PREFIX = Tokens::QUERIES > 0;
     static_assert(!SHARED_PREFIX || (!DROPS && Reads::COUNT == T));
-    using Stream = View<padded(D)>;
+    static_assert(PACK == 1 || (!DROPS && HEADS % 2 == 0 && SIZE % 2 == 0 && F % 2 == 0));
+    using Stream = View<padded(V)>;
 
     struct BlockParams {
         NormLinear<D, 3 * D, QKV_BIAS> qkv;
@@ -25,13 +28,38 @@ struct Transformer {
     };
 
     struct Scratch {
-        Buffer<T, D> grad;
-        Buffer<DROPS ? T : 1, D> branch;
+        Buffer<T, V> grad;
+        Buffer<DROPS ? T : 1, V> branch;
     };
 
     // Must match `local_slopes` in fasticl/models/transformer.py.
     static float local_slope(int layer, int head) {
         return layer >= LOCAL_LAYERS || (head && head == HEADS - 1) ? 0.f : __builtin_powf(0.25f, float(head));
+    }
+
+    // The slopes of the heads that share vectors with this one, which is the first of them.
+    static PerFeature local_slopes(int layer, int head) {
+        float slopes[2] = {local_slope(layer, head), local_slope(layer, head + 1)};
+        return *(const PerFeature*)slopes;
+    }
+
+    // Calls exchange(a, b) for features of COUNT heads, so that each vector then has one feature from each of two
+    // neighbouring heads. Doing this again restores the order.
+    template <int COUNT, class Exchange> static INLINE void interleave_heads(Exchange exchange) {
+        for (int first = 0; PACK == 2 && first < COUNT * SIZE; first += 2 * SIZE)
+            for (int i = first; i < first + SIZE; i += 2) exchange(i + 1, i + SIZE);
+    }
+
+    static void interleave_outputs(Linear<D, 3 * D>& qkv) {
+        interleave_heads<3 * HEADS>([&](int a, int b) {
+            swap(qkv.bias[a], qkv.bias[b]);
+#pragma omp simd
+            for (int i = 0; i < D; i++) swap(qkv.weight[a][i], qkv.weight[b][i]);
+        });
+    }
+
+    static void interleave_inputs(Linear<D, D>& mix) {
+        for (float* row : mix.weight) interleave_heads<HEADS>([&](int a, int b) { swap(row[a], row[b]); });
     }
 
     // Stores dropout(from) in `to`, or adds it if ADDS, at the token positions in At.
@@ -48,32 +76,43 @@ struct Transformer {
         static constexpr int Q = At::COUNT;
         // Recomputing an attention weight is cheaper than loading it from memory only if the head is narrow.
         static constexpr bool LONG = SHARED_PREFIX || (!DROPS && Q == T && T > 128 && SIZE <= 16);
-        using Head = Conditional<LONG, LongAttentionHead<Tokens, SIZE>, AttentionHead<T, SIZE, At, DROPS>>;
+        using Head = Conditional<LONG, LongAttentionHead<Tokens, SIZE, PerFeature>, AttentionHead<T, SIZE, At, DROPS>>;
         Folded<D, 3 * D> project;
         Normed<T, D> normed;
-        Buffer<Head::KEYS, 3 * D> qkv;
-        Head heads[HEADS];
-        Buffer<Q, D> attended;
+        Buffer<Head::KEYS, 3 * V> qkv;
+        Head heads[HEADS / PACK];
+        Buffer<Q, V> attended;
+        Linear<D, D> mix;  // only if PACK is 2: a copy, whose inputs are in the order of `attended`
         Projection<Q, D, F, true, true> up;
-        Buffer<Q, F> hidden;
-        Buffer<GELU ? Q : 1, F> gelu_slope;  // the derivative of GELU at each unit
+        Buffer<Q, vectors(F)> hidden;
+        Buffer<GELU ? Q : 1, vectors(F)> gelu_slope;  // the derivative of GELU at each unit
 
         // GPT-2's tanh approximation, written as x * sigmoid(a x + b x^3), in place.
         NOINLINE void gelu() {
             constexpr float a = 1.59576912161f, b = a * 0.044715f;
             for (int t = 0; t < Q; t++)
-                for (int i = 0; i < F; i++) {
+                for (int i = 0; i < vectors(F); i++) {
                     vec x = hidden[t][i], gate = sigmoid(x * (a + b * x * x));
                     hidden[t][i] = x * gate;
                     gelu_slope[t][i] = gate + x * gate * (1.f - gate) * (a + 3 * b * x * x);
                 }
         }
 
-        void prepare(const BlockParams& p) { project.fold(p.qkv), up.prepare(p.up); }
-        void finish(const BlockParams& p, BlockParams& g) { project.unfold(p.qkv, g.qkv), up.finish(p.up, g.up); }
+        const Linear<D, D>& mix_of(const BlockParams& p) const { return PACK == 2 ? mix : p.mix; }
 
-        template <int IN> static INLINE void add_branch(const Linear<IN, D>& layer, View<padded(IN)> in, Stream x,
-                                                        Scratch& scratch, const Dropout& dropout, int site) {
+        void prepare(const BlockParams& p) {
+            project.fold(p.qkv), up.prepare(p.up);
+            if constexpr (PACK == 2) interleave_outputs(project.layer), interleave_inputs(mix = p.mix);
+        }
+
+        void finish(const BlockParams& p, BlockParams& g) {
+            if constexpr (PACK == 2) interleave_outputs(project.grad), interleave_inputs(g.mix);
+            project.unfold(p.qkv, g.qkv), up.finish(p.up, g.up);
+        }
+
+        template <int IN, class In>
+        static INLINE void add_branch(const Linear<IN, D>& layer, In in, Stream x, Scratch& scratch,
+                                      const Dropout& dropout, int site) {
             if (DROPS && dropout.active) {
                 linear<STORE, Q>(layer, in, scratch.branch.view());
                 drop<At, true>(scratch.branch.view(), At::of(x), dropout, site);
@@ -102,16 +141,16 @@ struct Transformer {
                 linear<STORE, T>(project.layer, normed.value.view(), all);
             } else {
                 linear<STORE, Q, 0, D>(project.layer, At::of(normed.value.view()), At::of(all));
-                linear<STORE, T, D, 2 * D>(project.layer, normed.value.view(), all.from_feature(D));
+                linear<STORE, T, D, 2 * D>(project.layer, normed.value.view(), all.from_feature(V));
             }
-            for (int h = 0, i = 0; h < HEADS; h++, i += SIZE) {
+            for (int h = 0, i = 0; h < HEADS / PACK; h++, i += SIZE) {
                 auto query = At::of(all).from_feature(i);
-                auto k = all.from_feature(D + i), v = all.from_feature(2 * D + i);
+                auto k = all.from_feature(V + i), v = all.from_feature(2 * V + i);
                 auto out = attended.view().from_feature(i);
-                if constexpr (LONG) heads[h].forward(query, k, v, out, head_scratch, local_slope(layer, h));
-                else heads[h].forward(query, k, v, out, dropout, site, h, local_slope(layer, h));
+                if constexpr (LONG) heads[h].forward(query, k, v, out, head_scratch, local_slopes(layer, PACK * h));
+                else heads[h].forward(query, k, v, out, dropout, site, h, local_slopes(layer, PACK * h));
             }
-            add_branch(p.mix, attended.view(), x, scratch, dropout, site + 1);
+            add_branch(mix_of(p), attended.view(), x, scratch, dropout, site + 1);
             up.template forward<GELU ? STORE : RELU>(p.up, At::of(x), hidden.view());
             if constexpr (GELU) gelu();
             add_branch(p.down, hidden.view(), x, scratch, dropout, site + 2);
@@ -131,10 +170,10 @@ struct Transformer {
 
             dy = branch_grad(dx, scratch, dropout, site + 1);
             linear_weight_grad<Q>(g.mix, dy, attended.view());
-            linear_input_grad<STORE, Q>(p.mix, dy, grad);
-            for (int h = 0, i = 0; h < HEADS; h++, i += SIZE) {
+            linear_input_grad<STORE, Q>(mix_of(p), dy, grad);
+            for (int h = 0, i = 0; h < HEADS / PACK; h++, i += SIZE) {
                 auto query = At::of(all).from_feature(i);
-                auto k = all.from_feature(D + i), v = all.from_feature(2 * D + i);
+                auto k = all.from_feature(V + i), v = all.from_feature(2 * V + i);
                 auto d = grad.from_feature(i);  // the gradient of the head's output, then of its queries
                 auto out = attended.view().from_feature(i);
                 if constexpr (LONG) {
@@ -149,8 +188,8 @@ struct Transformer {
                 linear_weight_grad<T>(project.grad, all, normed.value.view());
                 linear_input_grad<STORE, T>(project.layer, all, grad);
             } else {
-                linear_weight_grad<T, D, 2 * D>(project.grad, all.from_feature(D), normed.value.view());
-                linear_input_grad<STORE, T, D, 2 * D>(project.layer, all.from_feature(D), grad);
+                linear_weight_grad<T, D, 2 * D>(project.grad, all.from_feature(V), normed.value.view());
+                linear_input_grad<STORE, T, D, 2 * D>(project.layer, all.from_feature(V), grad);
                 linear_weight_grad<Q, 0, D>(project.grad, At::of(all), At::of(normed.value.view()));
                 linear_input_grad<ADD, Q, 0, D>(project.layer, At::of(all), At::of(grad));
             }
@@ -179,7 +218,7 @@ struct Transformer {
 
     void forward(const Params& p, Stream x, const Dropout& dropout) {
         for (int t = 0; t < T; t++)
-            for (int i = 0; i < D; i++) x[t][i] += p.position[Tokens::position(t)][i];
+            for (int i = 0; i < V; i++) x[t][i] += splat_weights(p.position[Tokens::position(t)] + PACK * i);
         if (DROPS && DROPS_EMBEDDING && dropout.active) drop<AllPositions, false>(x, x, dropout, 0);
         if constexpr (LAYERS > 1)
             for (int l = 0; l < LAYERS - 1; l++)

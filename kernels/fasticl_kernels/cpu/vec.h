@@ -24,16 +24,31 @@ constexpr int LANES = 4, REGISTERS = 16;
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+typedef float float_pair __attribute__((vector_size(8)));
 
 constexpr float LOG2E = 1.44269504089f, LN2 = 0.69314718056f, PI = 3.14159265359f;
 constexpr int least(int a, int b) { return a < b ? a : b; }
+template <class T> INLINE void swap(T& a, T& b) { const T held = a; a = b, b = held; }
 constexpr int round_up(int n, int multiple) { return (n + multiple - 1) / multiple * multiple; }
 
 INLINE vec splat(float x) { return x - vec{}; }
+INLINE vec splat(float_pair x) {  // in alternate lanes
+    typedef uint64_t pairs __attribute__((vector_size(4 * LANES)));
+    return (vec)(pairs{} + (uint64_t)x);
+}
 template <int COUNT> INLINE vec load(const float* from) {  // zeros past COUNT
     vec x = {};
     __builtin_memcpy(&x, from, COUNT * sizeof(float));
     return x;
+}
+// Lane i of the result is lane pick(i) of a and b, laid end to end.
+template <int... LANE, class Pick> INLINE vec shuffle(vec a, vec b, Pick pick) {
+    if constexpr (sizeof...(LANE) < LANES) return shuffle<LANE..., sizeof...(LANE)>(a, b, pick);
+#ifdef __clang__
+    else return __builtin_shufflevector(a, b, pick(LANE)...);
+#else
+    else return __builtin_shuffle(a, b, ivec{pick(LANE)...});
+#endif
 }
 // Keeps x in a register. Without this, GCC often reloads an operand for each use.
 INLINE vec in_register(vec x) {

@@ -9,6 +9,7 @@ from fasticl.backends.cpu.cpu_stack import shape_of
 from fasticl.backends.stack import Engine, initial_state
 from fasticl.tasks.prompts import Layout, Prompts
 from fasticl_kernels.cpu.model import Kernel
+from tests.helpers import tiny
 from tests.oracle import oracle_loss, oracle_with
 
 # (model settings, tokens, reads, features, symbols, outputs, classes), then the batch
@@ -30,6 +31,12 @@ CASES = {
                    3, range(3), 4, True, 4, True, 2),
     "lstm": (dict(model="lstm", layers=2, width=7), 9, range(2, 9, 2), 3, False, 2, False, 18),
     "gru": (dict(model="gru", layers=3, width=3), 5, range(5), 6, True, 5, True, 7),
+    # A batch of two fills at most half of any vector, so these keep two features in each.
+    "paired": (dict(layers=2, width=12, heads=2, mlp_ratio=3, activation="gelu"),
+               53, range(1, 53, 3), 5, False, 3, False, 2),
+    "paired-symbols": (dict(layers=1, width=8, heads=4, mlp_ratio=1), 7, range(7), 7, True, 5, True, 1),
+    "paired-lstm": (dict(model="lstm", layers=2, width=10), 9, range(2, 9, 2), 1, False, 1, False, 2),
+    "paired-gru": (dict(model="gru", layers=2, width=6), 5, range(5), 6, True, 6, True, 2),
 }  # fmt: skip
 
 
@@ -66,6 +73,7 @@ def example(name):
 def test_loss_gradients_and_predictions_match_autograd(name):
     cell, layout, params, prompts = example(name)
     kernel = Kernel(shape_of(cell))
+    assert kernel.shape.half_filled or not name.startswith("paired")
     kernel.gradients(2 * params, *prompts[:2], prompts.mask)  # whatever this leaves behind must not matter
     loss, grads = kernel.gradients(params, *prompts[:2], prompts.mask)
 
@@ -97,6 +105,15 @@ def test_no_prediction_depends_on_a_later_token(name):
             after = predict(changed)
             assert torch.equal(after[:, :read], before[:, :read])
             assert not torch.equal(after[:, read], before[:, read])
+
+
+@pytest.mark.parametrize("queries", [1, 2])
+def test_two_heads_in_one_vector_keep_their_own_local_bias(queries):
+    settings = dict(layers=2, width=8, heads=4, local_layers=2, queries=queries, batch=2 * queries, lr=0.02)
+    (cell,) = tiny("hcg", **settings).cells
+    fast, plain = (fresh_stack(Engine(backend), [cell]) for backend in ("cpu", "plain"))
+    torch.testing.assert_close(fast.advance(0, 8), plain.advance(0, 8), rtol=1e-4, atol=0)
+    assert fast._kernel.shape.half_filled
 
 
 def test_dropout_and_muon_match_their_definitions_on_a_ragged_shape():
