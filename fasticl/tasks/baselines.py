@@ -19,8 +19,6 @@ def least_squares(x: Tensor, y: Tensor) -> Tensor:
 
 def ridge(x: Tensor, y: Tensor, penalty: float) -> Tensor:
     """Returns the posterior mean under a Gaussian prior, if `penalty` is the noise variance over the prior's."""
-    if not penalty:
-        return least_squares(x, y)
     gram, moment = statistics(x, y)
     return torch.linalg.solve(gram + penalty * torch.eye(x.shape[2], device=x.device), moment[..., None])[..., 0]
 
@@ -33,14 +31,32 @@ def statistics(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 
 def dmmse(x: Tensor, y: Tensor, pool: Tensor, noise_var: float) -> Tensor:
     """Returns the posterior mean over a finite pool [n, dim]. Without noise, that is the best-fitting task."""
+    if not x.shape[1]:
+        return pool.double().mean(0).expand(len(x), -1)
     gram, moment = statistics(x, y)
-    features = torch.cat([gram.flatten(1), -2 * moment], dim=1) / (-2 * max(noise_var, 1e-12))
-    log_masses, means = [], []
-    for part in pool.double().split(max((1 << 22) // max(features.shape), 1)):
-        log_likelihood = features @ torch.cat([(part[:, :, None] * part[:, None]).flatten(1), part], dim=1).T
-        log_masses.append(log_likelihood.logsumexp(1))
-        means.append(log_likelihood.softmax(1) @ part)
-    return (torch.stack(log_masses).softmax(0)[..., None] * torch.stack(means)).sum(0)
+    row, column = torch.triu_indices(x.shape[2], x.shape[2], device=x.device)
+    features = torch.cat([gram[:, row, column] * torch.where(row == column, -0.5, -1.0), moment], dim=1)
+    features /= max(noise_var, 1e-12)  # the log-likelihood is their product with the members' features
+    size = max((1 << 18 if x.device.type == "cpu" else 1 << 22) // max(features.shape), 64)  # to fit a CPU's cache
+    peak, total, mean = (moment.new_full((len(x), 1), value) for value in (-math.inf, 0, 0))
+    buffer = features.new_empty(len(x) * min(size, len(pool)))  # fresh memory would cost more than the product
+    for part in pool.split(size):
+        part, log_likelihood = part.double(), buffer[: len(x) * len(part)].view(len(x), -1)
+        torch.mm(features, torch.cat([part.T[row] * part.T[column], part.T]), out=log_likelihood)
+        if noise_var:
+            highest = peak.maximum(log_likelihood.amax(1, keepdim=True))
+            weights, fade = log_likelihood.sub_(highest).clamp_(min=-100).exp_(), (peak - highest).exp()
+            peak, total, mean = highest, fade * total + weights.sum(1, keepdim=True), fade * mean + weights @ part
+        else:
+            member = _argmax(log_likelihood)
+            highest = log_likelihood.gather(1, member[:, None])
+            peak, mean = peak.maximum(highest), part[member].where(highest > peak, mean)
+    return mean / total if noise_var else mean
+
+
+def _argmax(values: Tensor) -> Tensor:
+    """Returns the index of each row's largest value. On a CPU, NumPy finds it several times faster than PyTorch."""
+    return torch.from_numpy(values.numpy().argmax(1)) if values.device.type == "cpu" else values.argmax(1)
 
 
 def nearest_in_cap(w: Tensor, phi_deg: float) -> Tensor:

@@ -51,6 +51,10 @@ class OnCap(Regression):
     def prior_var(self) -> float:
         return 1 / self.dim
 
+    def for_baseline(self, name: str) -> Regression:
+        task = super().for_baseline(name)
+        return task.replace(phi=180.0) if name in ("least_squares", "ridge") else task
+
     def for_prompts(self, condition: RegressionCondition) -> Regression:
         if condition.delta is None:
             return super().for_prompts(condition)
@@ -91,7 +95,7 @@ class CapRegression(OnCap):
     def baselines(self, problem: Problem, seen: int, seed: int) -> dict[str, Callable[[], Tensor]]:
         x, y = problem.x[:, :seen], problem.y[:, :seen]
         return super().baselines(problem, seen, seed) | {
-            "bayes": lambda: cap_posterior_mean(x, y, self.phi, self.noise_var, seed),
+            "bayes": lambda: cap_posterior_mean(x, y, self.phi, self.noise_var),
             "in_cap_bound": lambda: nearest_in_cap(problem.task, self.phi),
         }
 

@@ -1,123 +1,193 @@
 """The Bayes posterior mean of a task under the uniform prior on a cap, which the paper leaves as intractable.
 
-Without noise, the tasks that fit the examples form a smaller sphere, the cap cuts a smaller cap from it, and that
-cap's mean is a one-dimensional integral. With noise, or where no task of the cap fits, it is estimated by
-sequential Monte Carlo.
+Without label noise, the posterior is taken to be its limit as the noise vanishes. That limit is uniform on the tasks of
+the cap that have the least squared error, whether or not they fit the examples exactly. With noise, the mean is an
+integral over the angle from the pole, and `fisher_bingham` integrates over the tasks at each angle.
 """
 
 import math
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fasticl.tasks.baselines import least_squares, statistics
-from fasticl_kernels.sphere import band_points, band_table
+from fasticl.tasks import fisher_bingham
+from fasticl.tasks.baselines import statistics
+from fasticl.tasks.sphere_quadratic import Quadratic, diagonalise
 
-NOISE_FLOOR = 1e-4  # the variance that replaces zero noise where no task of the cap fits the examples
-_RUNS = 4
-_SHELL = 0.2  # particles move in a shell about the sphere, so that plain differences make symmetric proposals
+_LEAST_NOISE = 1e-10  # a smaller variance counts as none, since rounding would spoil the log-likelihood
+_NUMBERS_AT_ONCE = 1 << 20  # in the Gram matrices of the prompts that are solved together
 
 
-def cap_posterior_mean(
-    x: Tensor, y: Tensor, phi_deg: float, noise_var: float, seed: int = 0, particles: int | None = None
-) -> Tensor:
-    """Returns independent estimates [runs, count, dim] of w, from x [count, k, dim] and y [count, k].
+def cap_posterior_mean(x: Tensor, y: Tensor, phi_deg: float, noise_var: float) -> Tensor:
+    """Returns the posterior mean of w as [count, dim] in fp64, from x [count, k, dim] and y [count, k]."""
+    size = max(_NUMBERS_AT_ONCE // (x.shape[2] * min(x.shape[2], x.shape[1] + 2)), 1)
+    parts = zip(x.double().cpu().split(size), y.double().cpu().split(size))  # CUDA is slow at many small matrices
+    return torch.cat([_posterior_mean(*part, math.radians(phi_deg), noise_var) for part in parts]).to(x.device)
 
-    Their spread measures the Monte Carlo error.
+
+def _posterior_mean(x: Tensor, y: Tensor, phi: float, noise_var: float) -> Tensor:
+    """Solves in the span of the pole and the examples, with one more axis that stands for all other directions."""
+    _, seen, dim = x.shape
+    omitted, basis = max(dim - seen - 2, 0), None
+    if omitted:
+        basis, coordinates = torch.linalg.qr(x[..., 1:].mT)
+        x = torch.cat([x[..., :1], coordinates.mT, torch.zeros_like(x[..., :1])], dim=2)
+    error = _SquaredError.of(x, y, omitted)
+    mean = _with_noise(error, phi, noise_var) if seen and noise_var >= _LEAST_NOISE else _without_noise(error, phi)
+    return mean if basis is None else torch.cat([mean[:, :1], (basis @ mean[:, 1:-1, None])[..., 0]], dim=1)
+
+
+class _SquaredError(NamedTuple):
+    """Each prompt's squared error w'Gw - 2b'w, which leaves out a constant."""
+
+    gram: Tensor  # G, [count, dim, dim]
+    moment: Tensor  # b, [count, dim]
+    omitted: int  # the number of further dimensions, on which the error does not depend
+    values: Tensor  # the eigenvalues of G without the pole's row and column, [count, dim - 1], from the least
+    axes: Tensor  # their eigenvectors, as columns
+    off_pole_moment: Tensor  # b along those axes
+    coupling: Tensor  # the pole's column of G along those axes
+
+    @classmethod
+    def of(cls, x: Tensor, y: Tensor, omitted: int) -> "_SquaredError":
+        gram, moment = statistics(x, y)
+        values, axes = torch.linalg.eigh(gram[:, 1:, 1:])
+        along_axes = ((vector[:, None] @ axes)[:, 0] for vector in (moment[:, 1:], gram[:, 1:, 0]))
+        return cls(gram, moment, omitted, values, axes, *along_axes)
+
+    def at(self, w: Tensor) -> Tensor:
+        return (((self.gram * w[:, None]).sum(2) - 2 * self.moment) * w).sum(1)
+
+    def on_ring(self, rows: Tensor, angle: Tensor) -> tuple[Quadratic, Tensor]:
+        """Returns the error of the tasks (cos angle, v sin angle), as a quadratic in the unit vector v and a constant.
+
+        `rows` has the prompt of each angle, and v is in the coordinates of `axes`.
+        """
+        cos, sin, values = angle.cos(), angle.sin(), self.values[rows]
+        gaps = (values - values[:, :1]) * sin.square()[:, None]
+        linear = (self.off_pole_moment[rows] - cos[:, None] * self.coupling[rows]) * sin[:, None]
+        constant = (self.gram[rows, 0, 0] * cos - 2 * self.moment[rows, 0]) * cos + values[:, 0] * sin.square()
+        return Quadratic(gaps, linear), constant
+
+    def task(self, along_pole: Tensor, off_pole: Tensor) -> Tensor:
+        """Returns the vectors that have these components along the pole and along `axes`."""
+        return torch.cat([along_pole[:, None], (self.axes * off_pole[:, None]).sum(2)], dim=1)
+
+
+def _without_noise(error: _SquaredError, phi: float) -> Tensor:
+    """Returns the mean of the tasks of the cap that have the least error.
+
+    These are the best tasks of the whole sphere, if any of them is in the cap. If none is, the least error is either on
+    the cap's rim, or at the sphere's only other local minimum.
     """
-    mean, exact = _without_noise(x, y, math.radians(phi_deg))
-    if noise_var and x.shape[1]:
-        exact = torch.zeros_like(exact)
-    runs = mean.expand(_RUNS, -1, -1).clone()
-    generator = torch.Generator(x.device).manual_seed(seed)
-    particles = particles or max(128, 16 * x.shape[2])
-    for rows in (~exact).nonzero()[:, 0].split(max((1 << 20) // (_RUNS * particles * x.shape[2]), 1)):
-        if len(rows):
-            gram, moment = (part.repeat_interleave(_RUNS, 0) for part in statistics(x[rows], y[rows]))
-            estimates = _tempered(gram, moment, phi_deg, max(noise_var, NOISE_FLOOR), particles, generator)
-            runs[:, rows] = estimates.unflatten(0, (len(rows), _RUNS)).transpose(0, 1)
-    return runs
+    quadratic, axes = diagonalise(error.gram, error.moment)
+    best = quadratic.minima()
+    centre = (axes * best.centre[:, None]).sum(2)
+    towards = (axes * (axes[:, 0] * best.free)[:, None]).sum(2)  # the pole's projection on the free directions
+    reach = towards.norm(dim=1).clamp(min=1e-12)
+    lowest = (math.cos(phi) - centre[:, 0]) / (best.radius * reach).clamp(min=1e-300)  # the cap's edge, as a cosine
+    is_in_cap, mean = (lowest <= 1) | (phi >= math.pi), centre
+    if len(rows := (is_in_cap & (best.radius > 0)).nonzero()[:, 0]):
+        cosine = _mean_cosine(lowest[rows], best.free[rows].sum(1) + error.omitted)
+        mean[rows] += (best.radius[rows] * cosine / reach[rows])[:, None] * towards[rows]
+    if is_in_cap.all():
+        return mean
+
+    ring, constant = error.on_ring(torch.arange(len(mean)), angle := torch.full_like(reach, phi))
+    ring = ring.without_rounding(math.sin(phi) * _scale(error))
+    best_on_rim = ring.minima().centre
+    rim = error.task(angle.cos(), math.sin(phi) * best_on_rim)
+    local = (axes * quadratic.other_local_minimum()[:, None]).sum(2)
+    is_better = (local[:, 0] >= math.cos(phi)) & (error.at(local) < constant + ring.at(best_on_rim))
+    return mean.where(is_in_cap[:, None], local.where(is_better[:, None], rim))
 
 
-def _without_noise(x: Tensor, y: Tensor, phi: float) -> tuple[Tensor, Tensor]:
-    """Returns the exact posterior mean, and whether it is valid, which needs a task of the cap that fits exactly."""
-    x, centre = x.double(), least_squares(x, y)
-    free, length = x.shape[2] - x.shape[1], centre.square().sum(1)
-    fits = ((x * centre[:, None]).sum(2) - y).square().sum(1) < 1e-8
-    if free <= 0:
-        return centre, fits & ((length - 1).abs() < 1e-3) & (centre[:, 0] >= math.cos(phi) - 1e-6)
-    pole = (torch.arange(x.shape[2], device=x.device) == 0).double()
-    towards = pole - least_squares(x, x[..., 0])  # the part of the pole that the examples leave open
-    reach, radius = towards.norm(dim=1).clamp(min=1e-12), (1 - length).clamp(min=1e-24).sqrt()
-    lowest = (math.cos(phi) - centre[:, 0]) / (radius * reach)  # the least cosine to `towards` inside the cap
-    if free == 1:  # two tasks fit
-        mean_cosine = (lowest > -1).double()
-    else:
-        middles = (torch.arange(2048, device=x.device) + 0.5) / 2048
-        angle = lowest.clamp(-1, 1 - 1e-12).acos()[:, None] * middles
-        mean_cosine = (((free - 2) * angle.sin().log()).softmax(1) * angle.cos()).sum(1)
-    return centre + (radius * mean_cosine / reach)[:, None] * towards, fits & (length <= 1 + 1e-6) & (
-        lowest <= 1 + 1e-6
-    )
+def _scale(error: _SquaredError) -> Tensor:
+    """Returns a bound on half the error's second derivative along any great circle."""
+    return 2 * torch.linalg.matrix_norm(error.gram) + error.moment.norm(dim=1)
 
 
-def _tempered(
-    gram: Tensor, moment: Tensor, phi_deg: float, noise_var: float, particles: int, generator: torch.Generator
-) -> Tensor:
-    """Estimates each row's posterior mean by sequential Monte Carlo with a tempered likelihood.
+_GAUSS_NODES, _GAUSS_WEIGHTS = map(torch.from_numpy, np.polynomial.legendre.leggauss(48))
 
-    Each round raises the inverse temperature, resamples the row's particles, and moves them by Metropolis steps.
+
+def _mean_cosine(lowest: Tensor, dim: Tensor) -> Tensor:
+    """Returns the mean cosine to the pole over the unit vectors in `dim` dimensions whose cosine is over `lowest`."""
+    edge, power = lowest.clamp(-1, 1 - 1e-15).acos()[:, None], (dim[:, None] - 2).clamp(min=0).double()
+    # The angle's density is sin^power. The nodes cover only the angles at which it is over e^-30 of its peak.
+    first = (edge.clamp(max=math.pi / 2).sin() * (-30 / power).exp()).asin()
+    angle = torch.lerp(first, edge.minimum(math.pi - first), (_GAUSS_NODES + 1) / 2)
+    mean = ((power * angle.sin().log() + _GAUSS_WEIGHTS.log()).softmax(1) * angle.cos()).sum(1)
+    return mean.where(dim > 1, 1.0) * (lowest > -1)  # one dimension has only two unit vectors
+
+
+def _clenshaw_curtis(intervals: int) -> tuple[Tensor, Tensor]:
+    """Returns the nodes and the weights of the Clenshaw-Curtis rule on [0, 1]."""
+    nodes, powers = (1 - np.cos(np.linspace(0, math.pi, intervals + 1))) / 2, np.arange(intervals + 1)
+    return torch.from_numpy(nodes), torch.from_numpy(np.linalg.solve(nodes ** powers[:, None], 1 / (powers + 1)))
+
+
+(_NODES, _WEIGHTS), (_, _COARSE_WEIGHTS) = _clenshaw_curtis(8), _clenshaw_curtis(4)
+_FIRST_WIDTH = math.pi / 4
+_MAX_HALVINGS = 24
+_TOLERANCE = 5e-4  # for the coarse rule's error in one interval, relative to the posterior's mass. The fine one is used
+_MAX_SPREAD = 12.0  # of the log-likelihood in an interval. A larger one could hide a peak between the nodes
+_NEGLIGIBLE = 14.0  # an interval is left out if its mass is at most e^-14 of the posterior's
+
+
+def _with_noise(error: _SquaredError, phi: float, noise_var: float) -> Tensor:
+    """Returns the posterior mean, by quadrature over the angle from the pole."""
+    rows, angle, log_weight, saddle = _nodes(error, phi, noise_var)
+    log_correction, direction = saddle.correction_and_mean()
+    log_weight, count = log_weight + log_correction, len(error.gram)
+    weight = (log_weight - _largest(log_weight, rows, count)[rows]).exp()
+    terms = torch.cat([torch.ones_like(angle)[:, None], angle.cos()[:, None], angle.sin()[:, None] * direction], dim=1)
+    sums = terms.new_zeros(count, terms.shape[1]).index_add_(0, rows, weight[:, None] * terms)
+    return error.task(sums[:, 1] / sums[:, 0], sums[:, 2:] / sums[:, :1])
+
+
+def _largest(values: Tensor, rows: Tensor, count: int) -> Tensor:
+    """Returns the largest of the values that belong to each of `count` prompts."""
+    return values.new_full((count,), -math.inf).scatter_reduce_(0, rows, values, "amax")
+
+
+def _nodes(error: _SquaredError, phi: float, noise_var: float) -> tuple[Tensor, Tensor, Tensor, fisher_bingham.Saddle]:
+    """Chooses the angles of the quadrature, by halving intervals until each is accurate or negligible.
+
+    It returns each node's prompt, its angle, the saddlepoint approximation of its log weight, and its saddle point.
     """
-    (count, dim), device = moment.shape, moment.device
-    table = band_table(dim, 0.0, phi_deg).to(device)
-    uniform = torch.rand(count * particles, generator=generator, device=device).clamp(1e-7, 1 - 1e-7)
-    start = band_points(table, uniform, torch.randn(count * particles, dim - 1, generator=generator, device=device))
-    thickness = _SHELL * math.sin(math.radians(min(phi_deg, 90))) / math.sqrt(dim)
+    count, power = len(error.gram), error.gram.shape[1] + error.omitted - 2
+    curvature, pieces = _scale(error) / noise_var, math.ceil(phi / _FIRST_WIDTH)
+    width, rows = phi / pieces, torch.arange(count).repeat_interleave(pieces)
+    starts = width * torch.arange(pieces, dtype=torch.float64).repeat(count)
+    peak, kept = torch.full_like(curvature, -math.inf), []  # the log mass of each prompt's heaviest accurate interval
+    for halvings in range(_MAX_HALVINGS + 1):
+        angle = (starts[:, None] + width * _NODES).clamp(1e-300, math.pi)
+        ring, constant = error.on_ring(node_rows := rows.repeat_interleave(len(_NODES)), angle.flatten())
+        saddle = fisher_bingham.saddle(ring.scaled(0.5 / noise_var), error.omitted)
+        likelihood = (saddle.log_integral - constant * (0.5 / noise_var)).view_as(angle)
+        log_density = likelihood + power * angle.sin().log()
+        top = log_density.amax(1)
+        density, log_scale = (log_density - top[:, None]).clamp(min=-100).exp(), top + math.log(width)
+        fine, coarse = density @ _WEIGHTS, density[:, ::2] @ _COARSE_WEIGHTS
 
-    def normal_noise(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, device=device).double()
+        # The mass of an interval that is not resolved yet may be overestimated, by at most the remaining halvings.
+        log_mass = log_scale + fine.log()
+        total = peak.maximum(_largest(log_mass, rows, count))[rows]
+        hidden = curvature[rows] * (width / 10) ** 2 / 2 + power * (width / 10) ** 2  # the most between two nodes
+        matters = log_scale + hidden > total - _NEGLIGIBLE
+        is_accurate = log_scale + (fine - coarse).abs().log() < total + math.log(_TOLERANCE)
+        is_accurate &= likelihood.amax(1) - likelihood.amin(1) < _MAX_SPREAD
+        is_accurate |= (log_scale + hidden < total + math.log(_TOLERANCE) - 4) | (halvings == _MAX_HALVINGS)
+        peak = peak.maximum(_largest(log_mass[is_accurate], rows[is_accurate], count))
 
-    def uniform_noise(*shape: int) -> Tensor:
-        return torch.rand(shape, generator=generator, device=device).double()
-
-    def evaluate(v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns the direction, negative log-likelihood and log prior of each point of [count, dim, particles]."""
-        length = v.square().sum(1).sqrt()
-        w = v / length[:, None]
-        misfit = (torch.baddbmm(moment[..., None], gram, w, beta=-2) * w).sum(1) / (2 * noise_var)
-        prior = -0.5 * (length.log() / thickness).square() - dim * length.log()
-        return w, misfit, prior.masked_fill(w[:, 0] < math.cos(math.radians(phi_deg)) - 1e-7, -math.inf)
-
-    v = start.view(count, particles, dim).mT.double() * (thickness * normal_noise(count, 1, particles)).exp()
-    inverse_temperature, means = torch.zeros(count, 1, dtype=torch.float64, device=device), torch.empty_like(moment)
-    rows = torch.arange(count, device=device)
-    while len(rows):
-        w, misfit, prior = evaluate(v)
-        # A rise of 1 / (spread of the misfit) leaves about half of the population effective.
-        rise = torch.minimum(
-            1 - inverse_temperature, torch.maximum(1 / misfit.std(1, keepdim=True), 0.1 * inverse_temperature)
-        )
-        inverse_temperature = inverse_temperature + rise
-        quantiles = (torch.arange(particles, device=device) + uniform_noise(len(rows), 1)) / particles
-        chosen = torch.searchsorted((-rise * misfit).softmax(1).cumsum(1), quantiles).clamp(max=particles - 1)
-        chosen = chosen[:, torch.randperm(particles, generator=generator, device=device)]
-        v, w = (points.gather(2, chosen[:, None].expand_as(v)) for points in (v, w))
-        misfit, prior = misfit.gather(1, chosen), prior.gather(1, chosen)
-        total, moves = torch.zeros_like(moment), 2 + dim
-        for _ in range(moves):  # differential evolution: a step is a random multiple of two others' difference
-            a, b = (1 + torch.randperm(particles - 1, generator=generator, device=device)[:2]).tolist()
-            scale = (0.3 - 2.5 * uniform_noise(len(rows), 1, particles)).exp()
-            proposal = v + scale * (v.roll(a, 2) - v.roll(b, 2))
-            new_w, new_misfit, new_prior = evaluate(proposal)
-            accept = uniform_noise(len(rows), particles).log() < new_prior - prior - inverse_temperature * (
-                new_misfit - misfit
-            )
-            v, w = torch.where(accept[:, None], proposal, v), torch.where(accept[:, None], new_w, w)
-            misfit, prior = torch.where(accept, new_misfit, misfit), torch.where(accept, new_prior, prior)
-            total += w.mean(2)
-        unfinished = inverse_temperature[:, 0] < 1 - 1e-12
-        means[rows] = total / moves
-        rows, v, inverse_temperature, gram, moment = (
-            tensor[unfinished] for tensor in (rows, v, inverse_temperature, gram, moment)
-        )
-    return means
+        log_weight = log_density + (width * _WEIGHTS).log()
+        used = (is_accurate[:, None] & (log_weight > total[:, None] - _NEGLIGIBLE)).flatten().nonzero()[:, 0]
+        kept.append([values[used] for values in (node_rows, angle.flatten(), log_weight.flatten(), *saddle[:3])])
+        if not (halved := matters & ~is_accurate).any():
+            break
+        width /= 2
+        rows, starts = rows[halved].repeat(2), torch.cat([starts[halved], starts[halved] + width])
+    rows, angle, log_weight, shifted, mode, log_integral = map(torch.cat, zip(*kept))
+    return rows, angle, log_weight, fisher_bingham.Saddle(shifted, mode, log_integral, error.omitted)

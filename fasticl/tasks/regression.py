@@ -4,8 +4,9 @@ As in the papers, the function f of one prompt is also called that prompt's task
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, partial
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache, lru_cache, partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -71,17 +72,15 @@ class Regression(Task):
         raise NotImplementedError
 
     def baselines(self, problem: Problem, seen: int, seed: int) -> dict[str, Callable[[], Tensor]]:
-        """Returns a function for each baseline, which estimates w from the first `seen` examples.
-
-        An estimate is [count, dim], or [runs, count, dim] if it comes from Monte Carlo.
-        """
+        """Returns a function for each baseline, which estimates w [count, dim] from the first `seen` examples."""
         x, y = problem.x[:, :seen], problem.y[:, :seen]
-        estimators = {
-            "least_squares": lambda: baselines.least_squares(x, y),
-            "ridge": lambda: baselines.ridge(x, y, self.noise_var / self.prior_var()),
+        least_squares, penalty = cache(partial(baselines.least_squares, x, y)), self.noise_var / self.prior_var()
+        estimators: dict[str, Callable[[], Tensor]] = {
+            "least_squares": least_squares,
+            "ridge": partial(baselines.ridge, x, y, penalty) if penalty else least_squares,
         }
         if self.linear and self.n <= MAX_LISTED_POOL:
-            estimators["dmmse"] = lambda: baselines.dmmse(x, y, _whole_pool(self, seed, x.device), self.noise_var)
+            estimators["dmmse"] = lambda: baselines.dmmse(x, y, _LAST.pool(self, seed, x.device), self.noise_var)
         return estimators
 
     def has_all_baselines(self) -> bool:
@@ -103,6 +102,10 @@ class Regression(Task):
     def for_prompts(self, condition: RegressionCondition) -> "Regression":
         """Resets the settings that a condition's prompts do not depend on, so that cells can share cached prompts."""
         return self.replace(n=self.n if condition.pooled else math.inf, evaluated_on=())
+
+    def for_baseline(self, name: str) -> "Regression":
+        """Resets the settings that a baseline does not depend on, so that cells can share its cached predictions."""
+        return self if name == "dmmse" else self.replace(n=math.inf)
 
     def pool_tasks(self, seed: int, members: Tensor, source: type[Random] = Random) -> Tensor:
         """Returns the parameters of the given members of the training pool."""
@@ -205,16 +208,26 @@ class Regression(Task):
         from_the_end = condition.context - self.examples  # the last example is always read
         outputs, clean = outputs[:, from_the_end], problem.clean[:, from_the_end]
         errors, distances = self.metrics(outputs, clean), {}
-        for name in self.trained.baselines(problem, condition.context, chunk.seed) if condition.baselines else ():
-            if name in condition.baselines:
-                evaluated = self if condition.pooled else self.replace(n=math.inf)
-                prior = self.trained if name == "dmmse" else self.trained.replace(n=math.inf)
-                runs = _baseline_predictions(evaluated, prior, chunk, name)
-                errors[f"mse_{name}"] = (runs.mean(0) - clean).square()
-                if len(runs) > 1:
-                    errors[f"{name}_mc_error"] = runs.var(0) / len(runs)  # squared, until it is tabulated
-                distances[f"distance_{name}"] = (runs.mean(0) - self.guesses(outputs)).square()
+        for name, predicted in self._baseline_predictions(chunk, problem).items():
+            errors[f"mse_{name}"] = (predicted - clean).square()
+            if name == "bayes":
+                errors["bayes_mc_error"] = torch.zeros_like(predicted)  # it is computed without sampling
+            distances[f"distance_{name}"] = (predicted - self.guesses(outputs)).square()
         return errors | distances
+
+    def _baseline_predictions(self, chunk: Chunk, problem: Problem) -> dict[str, Tensor]:
+        """Returns the predictions [count] of each of the condition's baselines for the query."""
+        (condition,) = self.evaluated_on
+        if not condition.baselines:
+            return {}
+        seen, prompts, predictions = condition.context or 0, self.for_prompts(condition), {}
+        for name, estimate in self.trained.baselines(problem, seen, chunk.seed).items():
+            if name in condition.baselines:
+                shared = _shared_prediction(prompts, condition, chunk, self.trained.for_baseline(name), name)
+                if not shared:
+                    shared.append((estimate() * problem.x[:, seen]).sum(-1))
+                predictions[name] = shared[0]
+        return predictions
 
     def tabulate_conditions(self, totals: dict[Any, Totals], seed: int) -> EvaluationResults:
         if self.evaluated_on:
@@ -229,8 +242,7 @@ class Regression(Task):
 
     def result_row(self, condition: RegressionCondition, means: dict[str, float]) -> dict[str, Any]:
         """Returns one row of an evaluation's table: every field of the condition, and the measured means."""
-        roots = {name: math.sqrt(value) for name, value in means.items() if name.endswith("_mc_error")}
-        return condition._asdict() | means | roots
+        return condition._asdict() | means
 
     def metrics(self, outputs: Tensor, clean: Tensor) -> dict[str, Tensor]:
         """Returns the metrics of the outputs against the noiseless labels. Each has the shape of `clean`."""
@@ -262,8 +274,7 @@ def _as_query(tokens: Tensor, example: int) -> Tensor:
     return tokens.masked_fill((positions == example)[:, None] & (coordinates == 0), 0)
 
 
-@lru_cache(maxsize=1)
-def _whole_pool(task: Regression, seed: int, device: torch.device) -> Tensor:
+def _draw_pool(task: Regression, seed: int, device: torch.device) -> Tensor:
     return torch.cat([task.pool_tasks(seed, part) for part in torch.arange(int(task.n), device=device).split(1 << 14)])
 
 
@@ -272,7 +283,14 @@ def _draw(task: Regression, condition: RegressionCondition, chunk: Chunk) -> tup
     return problem, task.tokens(problem)
 
 
-_draw_small, _draw_large = lru_cache(maxsize=40)(_draw), lru_cache(maxsize=1)(_draw)
+class _LastDraws(threading.local):
+    """Caches the last pool and the last large chunk of prompts for each thread, which has its own cell."""
+
+    def __init__(self) -> None:
+        self.pool, self.prompts = lru_cache(maxsize=1)(_draw_pool), lru_cache(maxsize=1)(_draw)
+
+
+_LAST, _draw_small = _LastDraws(), lru_cache(maxsize=40)(_draw)
 
 
 def _test_prompts(task: Regression, chunk: Chunk) -> tuple[Problem, Tensor]:
@@ -283,19 +301,14 @@ def _test_prompts(task: Regression, chunk: Chunk) -> tuple[Problem, Tensor]:
     condition = task.evaluated_on[0]._replace(context=None, baselines=())
     if isinstance(chunk.seed, Tensor):  # tensors made under vmap must not be cached
         return _draw(task, condition, chunk)
-    draw = _draw_small if chunk.prompts * task.layout().numbers <= _SHARED_NUMBERS else _draw_large
+    draw = _draw_small if chunk.prompts * task.layout().numbers <= _SHARED_NUMBERS else _LAST.prompts
     return draw(task.for_prompts(condition), condition, chunk)
 
 
-@lru_cache(maxsize=4096)
-def _baseline_predictions(task: Regression, prior: Regression, chunk: Chunk, name: str) -> Tensor:
-    """Returns a baseline's predictions for the query, as [runs, count].
-
-    They are cached, because Monte Carlo is slow and cells that differ only in their model share them.
-    """
-    problem, seen = _test_prompts(task, chunk)[0], task.evaluated_on[0].context or 0
-    estimate = prior.baselines(problem, seen, chunk.seed)[name]()
-    return (estimate * problem.x[:, seen]).sum(-1).reshape(-1, chunk.prompts)
+@lru_cache(maxsize=8192)
+def _shared_prediction(*key: Hashable) -> list[Tensor]:
+    """Returns the list that holds a baseline's prediction for all cells with this key, once one has added it."""
+    return []
 
 
 def great_circle(start: Tensor, end: Tensor, share: float) -> Tensor:

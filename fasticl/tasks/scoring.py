@@ -50,11 +50,11 @@ class Totals(NamedTuple):
 
 
 def _weighted_mean_and_error(values: Tensor, weights: Tensor) -> Tensor:
-    """Returns means and standard errors [2, M] of values [M, count], over the prompts with a non-zero weight."""
-    weights, count = weights.double(), (weights > 0).sum(1)
-    values, total = values.double().where(weights > 0, 0), weights.sum(1)
-    mean = (values * weights).sum(1) / total
-    variance = ((values - mean[:, None]) * weights).square().sum(1) / (count - 1)
+    """Returns means and standard errors [2, ...] of values [..., count], over the prompts with a non-zero weight."""
+    weights, count = weights.double(), (weights > 0).sum(-1)
+    values, total = values.double().where(weights > 0, 0), weights.sum(-1)
+    mean = (values * weights).sum(-1) / total
+    variance = ((values - mean[..., None]) * weights).square().sum(-1) / (count - 1)
     return torch.stack([mean, ((variance * count).sqrt() / total).where(count > 1, torch.nan)])
 
 
@@ -99,12 +99,10 @@ class MetricAccumulator:
 
     def totals(self) -> list[Totals]:
         """Returns the totals of each model."""
-        estimates = [
-            _weighted_mean_and_error(*(torch.cat(part, dim=1) for part in zip(*chunks)))
-            for chunks in self._per_prompt.values()
-        ]
+        chunks = [[torch.cat(part, dim=1) for part in zip(*pairs)] for pairs in self._per_prompt.values()]
+        means, errors = _weighted_mean_and_error(*map(torch.stack, zip(*chunks)))
         first, *others = self._per_prompt
-        rows = torch.cat([estimates[0], *(pair[:1] for pair in estimates[1:])]).T.tolist()
+        rows = torch.cat([means[:1], errors[:1], means[1:]]).T.tolist()
         at_reads = {name: (sums / self._weights).numpy(force=True) for name, sums in self._sums.items()}
         counted = (self._weights > 0).numpy(force=True) if at_reads else np.zeros((len(rows), 0), dtype=bool)
         names = first, f"{first}_se", *others
