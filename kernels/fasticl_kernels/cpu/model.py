@@ -33,12 +33,13 @@ class Shape:
     constants: Tensor | None = None  # the compiled module's constants, copied to the start of each workspace
     half_filled: bool = False  # a vector takes half as many sequences, and two parts of the work on each
     half_vectors: bool = False  # use 8 lanes in place of AVX-512's 16, for a model that cannot divide its work so
+    bf16: bool = False  # round the operands of a hand-written model's matrix products to bf16
 
     def source(self) -> str:
         reads = f"Positions<{len(self.reads)}, {self.reads.start}, {self.reads.step}>"
         ends = f"{self.features}, {int(self.symbols)}, {self.outputs}, {int(self.classes)}"
         form = f"using Form = Layout<{self.tokens}, {reads}, {ends}>;"
-        switches = {"HALF_FILLED": self.half_filled, "HALF_VECTORS": self.half_vectors}
+        switches = {"HALF_FILLED": self.half_filled, "HALF_VECTORS": self.half_vectors, "BF16_PRODUCTS": self.bf16}
         macros = "".join(f"#define {name}\n" for name, is_on in switches.items() if is_on)
         return f"{macros}#include <batch.h>\n{form}\n{self.code}\n#include <model.cpp>\n"
 
@@ -47,6 +48,16 @@ def fits_half_a_vector(sequences: int) -> bool:
     """Returns whether a batch fills at most half of the lanes of this CPU's widest vector (`LANES` in vec.h)."""
     macros = toolchain()[1].split()
     return 2 * sequences <= (16 if "__AVX512F__" in macros else 8 if "__AVX__" in macros else 4)
+
+
+def why_no_bf16() -> str | None:
+    """Returns why the kernels do not use bf16 on this CPU, or None if they can.
+
+    Intel's processors have the same instruction, but run it more slowly than fp32. Only AMD's have SSE4a.
+    """
+    if {"__AVX512BF16__", "__SSE4A__"} <= set(toolchain()[1].split()):
+        return None
+    return "bf16 is faster than fp32 only on processors with AMD's AVX-512, which are Zen 4 and later"
 
 
 def hand_written(body: str, arguments: Sequence[int], table: bool, tokens: Sequence[int]) -> str:

@@ -3,11 +3,13 @@
 #pragma once
 #include "linear.h"
 
-template <int T, int D> struct Normed {
+// The result is stored in bf16 if the layer that reads it, which has OUT outputs, is in bf16.
+template <int T, int D, int OUT> struct Normed {
     static_assert(D % PACK == 0);
-    static constexpr int V = vectors(D);
-    Buffer<T, V> value;  // zero mean, unit variance
-    vec scale[T];        // 1 / standard deviation
+    using Element = Conditional<gains_from_bf16(T, D, OUT), Bf16Pair, vec>;
+    static constexpr int V = vectors(D), PER = FEATURES_IN<Element>;
+    Buffer<T, V / PER, Element> value;  // zero mean, unit variance
+    vec scale[T];                       // 1 / standard deviation
 
     template <class X> NOINLINE void forward(X x) {
         for_tiles<T, 4>([&](auto tokens, int t) ALWAYS {  // four tokens at once hide the latency of the sums
@@ -24,8 +26,9 @@ template <int T, int D> struct Normed {
             UNROLL for (int r = 0; r < R; r++)
                 scale[t + r] = variance[r] = 1.f / square_root(feature_sum(variance[r]) * (1.f / D) + 1e-5f);
 #pragma GCC unroll 2
-            for (int i = 0; i < V; i++)
-                UNROLL for (int r = 0; r < R; r++) value[t + r][i] = (x[t + r][i] - mean[r]) * variance[r];
+            for (int i = 0; i < V; i += PER) UNROLL for (int r = 0; r < R; r++)
+                set_features(value[t + r][i / PER],
+                             [&](int j) ALWAYS { return (x[t + r][i + j] - mean[r]) * variance[r]; });
         });
     }
 
@@ -35,14 +38,14 @@ template <int T, int D> struct Normed {
             constexpr int R = tokens();
             vec mean_product[R] = {}, factor[R];
 #pragma GCC unroll 2
-            for (int i = 0; i < V; i++)
-                UNROLL for (int r = 0; r < R; r++) mean_product[r] += dy[t + r][i] * value[t + r][i];
+            for (int i = 0; i < V; i += PER) UNROLL for (int j = 0; j < PER; j++) UNROLL for (int r = 0; r < R; r++)
+                mean_product[r] += dy[t + r][i + j] * feature_of(value[t + r][i / PER], j);
             UNROLL for (int r = 0; r < R; r++)
                 mean_product[r] = feature_sum(mean_product[r]) * (1.f / D), factor[r] = scale[t + r];
 #pragma GCC unroll 2
-            for (int i = 0; i < V; i++)
-                UNROLL for (int r = 0; r < R; r++)
-                    dx[t + r][i] += (dy[t + r][i] - mean_product[r] * value[t + r][i]) * factor[r];
+            for (int i = 0; i < V; i += PER) UNROLL for (int j = 0; j < PER; j++) UNROLL for (int r = 0; r < R; r++)
+                dx[t + r][i + j] +=
+                    (dy[t + r][i + j] - mean_product[r] * feature_of(value[t + r][i / PER], j)) * factor[r];
         });
     }
 };
@@ -100,7 +103,7 @@ template <int IN, int OUT> struct Folded {
 template <int T, int IN, int OUT, bool BIAS, bool NORM> struct Projection {
     using Params = NormLinear<IN, OUT, BIAS>;
     Folded<IN, OUT> folded;
-    Normed<T, IN> normed;
+    Normed<T, IN, OUT> normed;
 
     void prepare(const Params& p) { folded.fold(p); }
     void finish(const Params& p, Params& g) { folded.unfold(p, g); }

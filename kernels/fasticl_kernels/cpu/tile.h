@@ -3,9 +3,9 @@
 #include "vec.h"
 
 // Activations are [token][feature][lane]; a view may skip tokens or leading features.
-template <int STRIDE> struct View {
-    vec* data;
-    INLINE vec* operator[](int token) const { return data + ptrdiff_t(token) * STRIDE; }
+template <int STRIDE, class Element = vec> struct View {
+    Element* data;
+    INLINE Element* operator[](int token) const { return data + ptrdiff_t(token) * STRIDE; }
     INLINE View from_feature(int feature) const { return {data + feature}; }
     INLINE View from_token(int token) const { return {(*this)[token]}; }
 };
@@ -20,10 +20,10 @@ constexpr int padded(int features) {
     return PER_LINE * (lines > 1 && lines % CACHE_SETS == 1 ? lines + 2 : lines);
 }
 
-template <int TOKENS, int FEATURES> struct Buffer {
-    alignas(CACHE_LINE) vec data[size_t(TOKENS) * padded(FEATURES)];
-    INLINE View<padded(FEATURES)> view() { return {data}; }
-    INLINE vec* operator[](int token) { return view()[token]; }
+template <int TOKENS, int FEATURES, class Element = vec> struct Buffer {
+    alignas(CACHE_LINE) Element data[size_t(TOKENS) * padded(FEATURES)];
+    INLINE View<padded(FEATURES), Element> view() { return {data}; }
+    INLINE Element* operator[](int token) { return view()[token]; }
     void clear() { __builtin_memset(data, 0, sizeof data); }
 };
 
@@ -32,7 +32,9 @@ template <int COUNT_, int START = 0, int STEP = 1> struct Positions {
     static constexpr int COUNT = COUNT_;
     static constexpr int at(int i) { return START + i * STEP; }
     static constexpr int first_reaching(int token) { return token <= START ? 0 : (token - START + STEP - 1) / STEP; }
-    template <int STRIDE> static INLINE View<STRIDE * STEP> of(View<STRIDE> all) { return {all[START]}; }
+    template <int STRIDE, class Element> static INLINE View<STRIDE * STEP, Element> of(View<STRIDE, Element> all) {
+        return {all[START]};
+    }
 };
 
 template <int N> struct Number {
@@ -61,17 +63,17 @@ INLINE void multiply(vec (&sum)[R][C], int begin, int end, Left left, Right righ
 #pragma GCC unroll 2
     for (int k = begin; k < end; k++) {
         if constexpr (R <= C) {
-            vec held[R];
+            decltype(in_register(left(0, k))) held[R];
             UNROLL for (int r = 0; r < R; r++) held[r] = in_register(left(r, k));
             UNROLL for (int c = 0; c < C; c++) {
-                vec streamed = in_register(right(c, k));
+                auto streamed = in_register(right(c, k));
                 UNROLL for (int r = 0; r < R; r++) sum[r][c] += held[r] * streamed;
             }
         } else {
-            vec held[C];
+            decltype(in_register(right(0, k))) held[C];
             UNROLL for (int c = 0; c < C; c++) held[c] = in_register(right(c, k));
             UNROLL for (int r = 0; r < R; r++) {
-                vec streamed = in_register(left(r, k));
+                auto streamed = in_register(left(r, k));
                 UNROLL for (int c = 0; c < C; c++) sum[r][c] += streamed * held[c];
             }
         }

@@ -1,9 +1,11 @@
 // A pre-norm, GPT-2-style transformer body with learned position embeddings. The last block computes its outputs only
 // at the positions that the loss reads.
 //
-// If a vector holds two features (see pairs.h), attention runs two heads at once, in alternate lanes.
+// If a vector holds two features (see pairs.h), attention runs two heads at once, in alternate lanes. With bf16
+// products (see bf16.h), the inputs of linear layers and of attention are stored in bf16, and the stream stays in fp32.
 #pragma once
 #include "attention.h"
+#include "bf16_attention.h"
 #include "long_attention.h"
 #include "norm.h"
 
@@ -76,25 +78,38 @@ struct Transformer {
         static constexpr int Q = At::COUNT;
         // Recomputing an attention weight is cheaper than loading it from memory only if the head is narrow.
         static constexpr bool LONG = SHARED_PREFIX || (!DROPS && Q == T && T > 128 && SIZE <= 16);
-        using Head = Conditional<LONG, LongAttentionHead<Tokens, SIZE, PerFeature>, AttentionHead<T, SIZE, At, DROPS>>;
+        static constexpr bool ROUNDS_HEADS = !LONG && SIZE % 2 == 0 && gains_from_bf16(T, D, 3 * D);
+        using Head = Conditional<
+            LONG, LongAttentionHead<Tokens, SIZE, PerFeature>,
+            Conditional<ROUNDS_HEADS, Bf16AttentionHead<T, SIZE, At, DROPS>, AttentionHead<T, SIZE, At, DROPS>>>;
+        // The types in which attention and the MLP store features, and how many of them one token takes.
+        using HeadElement = Conditional<ROUNDS_HEADS, Bf16Pair, vec>;
+        using HiddenElement = Conditional<gains_from_bf16(Q, D, F), Bf16Pair, vec>;
+        static constexpr int ALL_HEADS = V / FEATURES_IN<HeadElement>, ONE_HEAD = SIZE / FEATURES_IN<HeadElement>;
+        static constexpr int HIDDEN = vectors(F) / FEATURES_IN<HiddenElement>;
+
         Folded<D, 3 * D> project;
-        Normed<T, D> normed;
-        Buffer<Head::KEYS, 3 * V> qkv;
+        Normed<T, D, 3 * D> normed;
+        Buffer<Head::KEYS, 3 * ALL_HEADS, HeadElement> qkv;
         Head heads[HEADS / PACK];
-        Buffer<Q, V> attended;
+        Buffer<Q, ALL_HEADS, HeadElement> attended;
         Linear<D, D> mix;  // only if PACK is 2: a copy, whose inputs are in the order of `attended`
         Projection<Q, D, F, true, true> up;
-        Buffer<Q, vectors(F)> hidden;
-        Buffer<GELU ? Q : 1, vectors(F)> gelu_slope;  // the derivative of GELU at each unit
+        Buffer<Q, HIDDEN, HiddenElement> hidden;
+        Buffer<GELU ? Q : 1, HIDDEN, HiddenElement> gelu_slope;  // the derivative of GELU at each unit
 
         // GPT-2's tanh approximation, written as x * sigmoid(a x + b x^3), in place.
         NOINLINE void gelu() {
             constexpr float a = 1.59576912161f, b = a * 0.044715f;
             for (int t = 0; t < Q; t++)
-                for (int i = 0; i < vectors(F); i++) {
-                    vec x = hidden[t][i], gate = sigmoid(x * (a + b * x * x));
-                    hidden[t][i] = x * gate;
-                    gelu_slope[t][i] = gate + x * gate * (1.f - gate) * (a + 3 * b * x * x);
+                for (int i = 0; i < HIDDEN; i++) {
+                    vec slope[2];
+                    set_features(hidden[t][i], [&](int j) ALWAYS {
+                        const vec x = feature_of(hidden[t][i], j), gate = sigmoid(x * (a + b * x * x));
+                        slope[j] = gate + x * gate * (1.f - gate) * (a + 3 * b * x * x);
+                        return x * gate;
+                    });
+                    set_features(gelu_slope[t][i], [&](int j) ALWAYS { return slope[j]; });
                 }
         }
 
@@ -141,14 +156,17 @@ struct Transformer {
                 linear<STORE, T>(project.layer, normed.value.view(), all);
             } else {
                 linear<STORE, Q, 0, D>(project.layer, At::of(normed.value.view()), At::of(all));
-                linear<STORE, T, D, 2 * D>(project.layer, normed.value.view(), all.from_feature(V));
+                linear<STORE, T, D, 2 * D>(project.layer, normed.value.view(), all.from_feature(ALL_HEADS));
             }
-            for (int h = 0, i = 0; h < HEADS / PACK; h++, i += SIZE) {
+            for (int h = 0, i = 0; h < HEADS / PACK; h++, i += ONE_HEAD) {
                 auto query = At::of(all).from_feature(i);
-                auto k = all.from_feature(V + i), v = all.from_feature(2 * V + i);
+                auto k = all.from_feature(ALL_HEADS + i), v = all.from_feature(2 * ALL_HEADS + i);
                 auto out = attended.view().from_feature(i);
-                if constexpr (LONG) heads[h].forward(query, k, v, out, head_scratch, local_slopes(layer, PACK * h));
-                else heads[h].forward(query, k, v, out, dropout, site, h, local_slopes(layer, PACK * h));
+                const PerFeature slope = local_slopes(layer, PACK * h);
+                if constexpr (LONG) heads[h].forward(query, k, v, out, head_scratch, slope);
+                else if constexpr (ROUNDS_HEADS)
+                    heads[h].forward(query, k, v, out, head_scratch, dropout, site, h, slope);
+                else heads[h].forward(query, k, v, out, dropout, site, h, slope);
             }
             add_branch(mix_of(p), attended.view(), x, scratch, dropout, site + 1);
             up.template forward<GELU ? STORE : RELU>(p.up, At::of(x), hidden.view());
@@ -170,14 +188,17 @@ struct Transformer {
 
             dy = branch_grad(dx, scratch, dropout, site + 1);
             linear_weight_grad<Q>(g.mix, dy, attended.view());
-            linear_input_grad<STORE, Q>(mix_of(p), dy, grad);
-            for (int h = 0, i = 0; h < HEADS / PACK; h++, i += SIZE) {
+            const decltype(attended.view()) d_attended = {(HeadElement*)grad.data};
+            linear_input_grad<STORE, Q>(mix_of(p), dy, d_attended);
+            for (int h = 0, i = 0; h < HEADS / PACK; h++, i += ONE_HEAD) {
                 auto query = At::of(all).from_feature(i);
-                auto k = all.from_feature(V + i), v = all.from_feature(2 * V + i);
-                auto d = grad.from_feature(i);  // the gradient of the head's output, then of its queries
+                auto k = all.from_feature(ALL_HEADS + i), v = all.from_feature(2 * ALL_HEADS + i);
+                auto d = d_attended.from_feature(i);  // the gradient of the head's output, then of its queries
                 auto out = attended.view().from_feature(i);
                 if constexpr (LONG) {
                     heads[h].backward(query, k, v, out, d, head_scratch);
+                } else if constexpr (ROUNDS_HEADS) {
+                    heads[h].backward(query, k, v, out, d, head_scratch, dropout);
                 } else {
                     heads[h].template backward<false, false, false>(query, k, v, out, d, v, d, k, d, head_scratch,
                                                                     dropout);
@@ -188,8 +209,8 @@ struct Transformer {
                 linear_weight_grad<T>(project.grad, all, normed.value.view());
                 linear_input_grad<STORE, T>(project.layer, all, grad);
             } else {
-                linear_weight_grad<T, D, 2 * D>(project.grad, all.from_feature(V), normed.value.view());
-                linear_input_grad<STORE, T, D, 2 * D>(project.layer, all.from_feature(V), grad);
+                linear_weight_grad<T, D, 2 * D>(project.grad, all.from_feature(ALL_HEADS), normed.value.view());
+                linear_input_grad<STORE, T, D, 2 * D>(project.layer, all.from_feature(ALL_HEADS), grad);
                 linear_weight_grad<Q, 0, D>(project.grad, At::of(all), At::of(normed.value.view()));
                 linear_input_grad<ADD, Q, 0, D>(project.layer, At::of(all), At::of(grad));
             }

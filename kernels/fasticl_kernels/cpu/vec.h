@@ -42,12 +42,12 @@ template <int COUNT> INLINE vec load(const float* from) {  // zeros past COUNT
     return x;
 }
 // Lane i of the result is lane pick(i) of a and b, laid end to end.
-template <int... LANE, class Pick> INLINE vec shuffle(vec a, vec b, Pick pick) {
-    if constexpr (sizeof...(LANE) < LANES) return shuffle<LANE..., sizeof...(LANE)>(a, b, pick);
+template <int... LANE, class Vector, class Pick> INLINE Vector shuffle(Vector a, Vector b, Pick pick) {
+    if constexpr (sizeof...(LANE) < sizeof a / sizeof a[0]) return shuffle<LANE..., sizeof...(LANE)>(a, b, pick);
 #ifdef __clang__
     else return __builtin_shufflevector(a, b, pick(LANE)...);
 #else
-    else return __builtin_shuffle(a, b, ivec{pick(LANE)...});
+    else return __builtin_shuffle(a, b, decltype(a < b){pick(LANE)...});
 #endif
 }
 // Keeps x in a register. Without this, GCC often reloads an operand for each use.
