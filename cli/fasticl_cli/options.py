@@ -183,7 +183,8 @@ run_options = together(
     _execution(
         "--precision",
         type=click.Choice(catalog.PRECISIONS),
-        help="The precision of the triton backend.  [default: bf16, or fp32 for a user-defined model]",
+        help="The precision of matrix products in training. On a CPU, bf16 needs AMD's Zen 4 or later, and a built-in "
+        "transformer, Mamba, LSTM or GRU.  [default: bf16 for a built-in model on a GPU, and otherwise fp32]",
     ),
     _execution(
         "--executor",

@@ -30,8 +30,8 @@ def train(
             train:
 
             - `backend` is `"auto"` (the default), `"cpu"`, `"triton"`, `"reference"` or `"plain"`.
-            - `precision` is `"bf16"` or `"fp32"`. Only the `triton` backend on a GPU has bf16, which is its default for
-              built-in models.
+            - `precision` is `"bf16"` or `"fp32"`. The default is bf16 for built-in models on a GPU, and otherwise fp32.
+              On a CPU, bf16 needs AMD's Zen 4 or later, and a built-in transformer, Mamba, LSTM or GRU.
             - `executor` is `"local"` (the default), `"ray"` or `"slurm"`.
             - `workers` is the number of threads, Ray workers or Slurm jobs.
             - `slurm` is a dictionary of Slurm options, such as `{"partition": "gpu"}`.

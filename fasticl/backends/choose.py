@@ -124,16 +124,18 @@ def _on_this_machine(backend: str, precision: str | None, cell: Cell | None) -> 
     if reason and backend != "auto":
         raise SettingsError(f"--backend {backend} cannot run: {reason}. Use --backend auto.")
     device = "cuda" if gpu and wanted != "cpu" else "cpu"
+    if precision == "bf16" and wanted == "cpu" and (why_not := reason or CpuStack.why_no_bf16(cell)):
+        raise SettingsError(f"--precision bf16 cannot run: {why_not}. Leave it out, or use fp32.")
     if reason:
         return Engine("reference", device, "fp32", gpu and not machine.why_no_triton_compiler(), reason, fallback=True)
     if wanted == "triton" and not interpreting():
         precision = precision or ("fp32" if cell and cell.pairing.model.code else "bf16")
         return Engine("triton", "cuda", precision, gpu, why_general or why, fallback=bool(why_general))
-    if precision == "bf16":
-        raise SettingsError("--precision bf16 needs the triton backend on a GPU. Leave it out, or use fp32.")
+    if precision == "bf16" and wanted != "cpu":
+        raise SettingsError("--precision bf16 needs the cpu backend, or triton on a GPU. Leave it out, or use fp32.")
     has_unused_gpu = backend == "auto" and not gpu and torch.cuda.is_available()
     device = device if wanted in ("reference", "plain") else "cpu"
-    return Engine(wanted, device, why=why_general or why, fallback=bool(why_general) or has_unused_gpu)
+    return Engine(wanted, device, precision or "fp32", False, why_general or why, bool(why_general) or has_unused_gpu)
 
 
 def _calls(engine: Engine, cell: Cell, trains: bool) -> list[Call]:

@@ -21,7 +21,7 @@ from fasticl.stacking.extra_state import ExtraState
 from fasticl.tasks.prompts import Prompts
 from fasticl.tasks.random import Random
 from fasticl_kernels.cpu import build, samplers
-from fasticl_kernels.cpu.model import Hyper, Kernel, Shape, fits_half_a_vector, hand_written
+from fasticl_kernels.cpu.model import Hyper, Kernel, Shape, fits_half_a_vector, hand_written, why_no_bf16
 
 
 def _transformer(settings: Settings) -> tuple[Any, ...]:
@@ -110,10 +110,10 @@ def _pairs_features(cell: Cell) -> bool:
     """Return whether the cell's hand-written kernel can keep two features in a vector, as pairs.h describes."""
     if cell["model"] == "transformer":
         return not (cell["dropout"] or cell["heads"] % 2 or cell["width"] // cell["heads"] % 2)
-    return cell["model"] != "mamba" and cell["width"] % 2 == 0
+    return cell["width"] % 2 == 0
 
 
-def shape_of(cell: Cell, sharing: Sharing | None = None) -> Shape:
+def shape_of(cell: Cell, sharing: Sharing | None = None, bf16: bool = False) -> Shape:
     """Return the C++ code and sizes for the cell's model: a hand-written kernel, or else the compiled module.
 
     Only a hand-written kernel can share a prefix between prompts.
@@ -127,6 +127,8 @@ def shape_of(cell: Cell, sharing: Sharing | None = None) -> Shape:
     layout = cell.layout._replace(tokens=sharing.tokens, reads=range(sharing.tokens)) if sharing else cell.layout
     code = hand_written(body, arguments, table, sharing or [layout.tokens])
     sequences = cell["batch"] // sharing.queries if sharing else cell["batch"]
+    if bf16:  # its products take whole vectors of sequences
+        return Shape(code, *layout.packed, bf16=True)
     is_small, pairs = fits_half_a_vector(sequences), _pairs_features(cell)
     return Shape(code, *layout.packed, half_filled=is_small and pairs, half_vectors=is_small and not pairs)
 
@@ -179,6 +181,13 @@ class CpuStack(Stack):
         return found if isinstance(found, str) else None
 
     @classmethod
+    def why_no_bf16(cls, cell: Cell | None) -> str | None:
+        """Return why the cell, or any cell if it is None, cannot train in bf16 on this backend."""
+        if why := cell and cls.why_no_fast_path(cell):
+            return f"on a CPU, only the hand-written kernels have bf16, and {why}"
+        return why_no_bf16()
+
+    @classmethod
     def key(cls, cell: Cell) -> tuple[Any, ...]:
         return cls.why_no_fast_path(cell), optimiser_path(OPTIMISERS, cell)
 
@@ -189,22 +198,23 @@ class CpuStack(Stack):
         self._dropout = 0.0 if self.why_no_fast_path(cell) else dict(self.model.settings).get("dropout", 0.0)
         # With dropout, each prompt masks its copy of a prefix differently, so the prefix cannot be shared.
         self._can_share = not (self.why_no_fast_path(cell) or self._dropout)
-        self._cell, self._kernels = cell, dict[Sharing | None, Kernel]()
+        self._cell, self._kernels = cell, dict[tuple[Sharing | None, str], Kernel]()
         with self.timing("compiling"):
             build_samplers()
         self._kernel_for(None)
-        self._kernel_for(self._sharing(self.draw(cell, range(1))))
+        self._kernel_for(self._sharing(self.draw(cell, range(1))), engine.precision)
 
     def _sharing(self, prompts: Prompts) -> Sharing | None:
         return sharing_of(prompts, self.batch) if self._can_share else None
 
-    def _kernel_for(self, sharing: Sharing | None) -> Kernel:
-        """Return the kernel for this way of sharing prefixes, and build it on first use."""
-        if sharing not in self._kernels:
+    def _kernel_for(self, sharing: Sharing | None, precision: str = "fp32") -> Kernel:
+        """Return the kernel for this way of sharing prefixes, and build it on first use. Evaluation is in fp32."""
+        key = sharing, precision
+        if key not in self._kernels:
             with self.timing("compiling"), _as_backend_error():
-                shape = shape_of(self._cell, sharing)
-                self._kernels[sharing] = Kernel(shape, self._dropout, self._muon_matrices, self.model.info.no_decay)
-        return self._kernels[sharing]
+                shape = shape_of(self._cell, sharing, precision == "bf16")
+                self._kernels[key] = Kernel(shape, self._dropout, self._muon_matrices, self.model.info.no_decay)
+        return self._kernels[key]
 
     def load(
         self, cells: Sequence[Cell], states: Sequence[TrainingState], extra_states: Sequence[ExtraState] = ()
@@ -229,7 +239,7 @@ class CpuStack(Stack):
         )
         sharing = self._sharing(prompts)
         self._prompts = joined(prompts, self.layout, sharing) if sharing else prompts
-        self._kernel = self._kernel_for(sharing)
+        self._kernel = self._kernel_for(sharing, self.engine.precision)
 
     def _batches(self, steps: range) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return the inputs, targets and mask of these steps, from the prepared block."""

@@ -8,7 +8,7 @@ from fasticl.backends.choose import fresh_stack
 from fasticl.backends.cpu.cpu_stack import shape_of
 from fasticl.backends.stack import Engine, initial_state
 from fasticl.tasks.prompts import Layout, Prompts
-from fasticl_kernels.cpu.model import Kernel
+from fasticl_kernels.cpu.model import Kernel, why_no_bf16
 from tests.helpers import tiny
 from tests.oracle import oracle_loss, oracle_with
 
@@ -35,9 +35,28 @@ CASES = {
     "paired": (dict(layers=2, width=12, heads=2, mlp_ratio=3, activation="gelu"),
                53, range(1, 53, 3), 5, False, 3, False, 2),
     "paired-symbols": (dict(layers=1, width=8, heads=4, mlp_ratio=1), 7, range(7), 7, True, 5, True, 1),
+    # The step size has rank 1, 3 and 2, so B and C start in either half of a vector.
+    "paired-mamba": (dict(model="mamba", layers=2, width=6, state=3, conv=4, expand=3),
+                     19, range(0, 19, 2), 3, False, 1, False, 2),
+    "paired-large-mamba": (dict(model="mamba", layers=1, width=34, state=19, conv=16),  # three groups of states
+                           67, range(67), 2, False, 1, False, 2),
+    "paired-bare-mamba": (dict(model="mamba", layers=2, width=18, state=1, conv=1, expand=1, block="bare"),
+                          8, range(8), 4, True, 4, True, 1),
     "paired-lstm": (dict(model="lstm", layers=2, width=10), 9, range(2, 9, 2), 1, False, 1, False, 2),
     "paired-gru": (dict(model="gru", layers=2, width=6), 5, range(5), 6, True, 6, True, 2),
 }  # fmt: skip
+# The transformers use GELU, because rounding flips some of ReLU's units, which would need a loose tolerance.
+BF16_CASES = {
+    "bf16": (dict(layers=2, width=18, heads=3, mlp_ratio=5, activation="gelu"),
+             27, range(1, 27, 3), 5, False, 2, False, 19),
+    "bf16-long": (dict(layers=2, width=18, heads=1, mlp_ratio=1, activation="gelu"),
+                  109, range(3, 5), 16, True, 18, True, 3),
+    "bf16-wide": (dict(layers=1, width=162, heads=2, mlp_ratio=3, activation="gelu"),  # odd heads stay in fp32
+                  9, range(9), 3, False, 1, False, 16),
+    "bf16-mamba": (dict(model="mamba", layers=1, width=18, state=8), 11, range(11), 3, False, 1, False, 17),
+    "bf16-lstm": (dict(model="lstm", layers=1, width=18), 9, range(9), 3, False, 2, False, 18),
+}  # fmt: skip
+needs_bf16 = pytest.mark.skipif(bool(why_no_bf16()), reason="needs a processor with fast bf16")
 
 
 class Shaped(fasticl.Task):
@@ -46,19 +65,19 @@ class Shaped(fasticl.Task):
     case: str = ""
 
     def layout(self):
-        return Layout(*CASES[self.case][1:-1])
+        return Layout(*(CASES | BF16_CASES)[self.case][1:-1])
 
     def sample(self, rng):
         """The tests make their own prompts."""
         return Prompts(rng.normal(2, 1), rng.normal(2))
 
 
-def example(name):
-    settings, *_, batch = CASES[name]
+def example(name, noise=0.2):
+    settings, *_, batch = (CASES | BF16_CASES)[name]
     (cell,) = fasticl.Grid(Shaped, case=name, preset="laptop", batch=batch, **settings).cells
     layout = cell.layout
     torch.manual_seed(0)
-    params = cell.model.initial(0) + 0.2 * torch.randn(cell.model.size)  # no bias is zero
+    params = cell.model.initial(0) + noise * torch.randn(cell.model.size)  # no bias is zero
     reads = batch, len(layout.reads)
     inputs = (
         torch.randint(layout.features, (batch, layout.tokens))
@@ -87,6 +106,43 @@ def test_loss_gradients_and_predictions_match_autograd(name):
         assert (ours - theirs).norm() <= 5e-5 * theirs.norm() + 1e-7 * grads.norm(), tensor
     outputs = oracle(prompts.inputs if layout.symbols else prompts.inputs.double())[:, layout.read]
     torch.testing.assert_close(kernel.predict(params, prompts.inputs).double(), outputs, rtol=1e-4, atol=1e-4)
+
+
+@needs_bf16
+@pytest.mark.parametrize("name", BF16_CASES)
+def test_bf16_gradients_differ_from_autograd_only_by_rounding(name):
+    cell, layout, params, prompts = example(name, noise=0.05)
+    kernel = Kernel(shape_of(cell, bf16=True))
+    kernel.gradients(2 * params, *prompts[:2], prompts.mask)  # whatever this leaves behind must not matter
+    loss, grads = kernel.gradients(params, *prompts[:2], prompts.mask)
+
+    oracle = oracle_with(cell.settings, layout, cell.model.views(params))
+    expected = oracle_loss(oracle, prompts)
+    expected.backward()
+    assert loss.item() == pytest.approx(expected.item(), rel=3e-3)
+    epsilon, errors = torch.finfo(torch.bfloat16).eps, []
+    for tensor, ours in cell.model.views(grads).items():
+        theirs = oracle.named(tensor).grad
+        errors.append((ours - theirs).norm() / theirs.norm())
+        assert errors[-1] <= 2 * epsilon, tensor
+    assert max(errors) > epsilon / 10  # the products really are rounded
+
+
+@needs_bf16
+def test_bf16_training_has_the_dropout_and_local_bias_of_fp32_and_is_evaluated_in_fp32():
+    settings = dict(layers=2, width=32, heads=4, local_layers=1, dropout=0.25, examples=9, batch=64, lr=0.05)
+    (cell,) = fasticl.Grid(preset="laptop", optimiser="sgd", steps=3, warmup=0, **settings).cells
+    rounded, exact, plain = (
+        fresh_stack(engine, [cell]) for engine in (Engine("cpu", precision="bf16"), Engine("cpu"), Engine("reference"))
+    )
+    torch.testing.assert_close(rounded.advance(0, 3), plain.advance(0, 3), rtol=1e-3, atol=0)
+    start = initial_state(cell.model, 0).params
+    ours, theirs = (cell.model.views(stack.state(0).params - start) for stack in (rounded, plain))
+    for name in ours:  # the tolerance allows for ReLU's units that rounding flips
+        assert (ours[name] - theirs[name]).norm() < 0.08 * theirs[name].norm(), name
+    exact.load([cell], [rounded.state(0)])
+    inputs = rounded.draw(cell, range(1)).inputs
+    assert torch.equal(rounded._predict(0, inputs, None), exact._predict(0, inputs, None))
 
 
 @pytest.mark.parametrize("name", ["odd", "long", "mamba", "lstm", "gru"])
