@@ -13,6 +13,7 @@ LIMITS = {
     "ATEN_CPU_CAPABILITY": "avx2",  # torch.compile follows it too
     # Inductor's cache ignores the vector width, and loops generated for one width overrun their arrays at the other.
     "TORCHINDUCTOR_CACHE_DIR": platformdirs.user_cache_dir("fasticl-bench-avx2"),
+    "JAX_COMPILATION_CACHE_DIR": platformdirs.user_cache_dir("fasticl-bench-jax-avx2"),
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "OPENBLAS_CORETYPE": "Haswell",

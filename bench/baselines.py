@@ -1,126 +1,92 @@
-"""The built-in models in plain PyTorch, as baselines for the benchmarks.
+"""Training steps in plain PyTorch, as baselines for the benchmarks: a loop, and vmap under torch.compile.
 
-They are written to be fast: they use fused attention and fused AdamW, and train on one batch that is drawn in advance.
-With `stacked=True`, a module uses only operations that vmap supports.
+They compute the same gradient as fasticl, and take the same step of AdamW or Muon, at the cell's peak learning rate.
+They train on one batch that is drawn in advance.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
-from contextlib import nullcontext
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from bench.torch_models import Network, Weights
+from bench.workloads import prompts_of, shared_prefix
+from fasticl.backends.cpu.shared_prefix import joined
 from fasticl.grid.cell import Cell
-from fasticl.tasks.prompts import Prompts, position_losses
-from fasticl.tasks.random import Random
+from fasticl.tasks.prompts import position_losses
+from fasticl_kernels.newton_schulz import LR_SCALE, orthogonalise_reference
 
 
-class Attention(nn.Module):
-    """A transformer block: causal attention, then an MLP."""
+class FixedBatch(NamedTuple):
+    """The batch that a baseline trains on."""
 
-    def __init__(self, cell: Cell, stacked: bool) -> None:
-        super().__init__()
-        width, hidden = cell["width"], cell["width"] * cell["mlp_ratio"]
-        self.heads, self.dropout_rate, self.stacked = cell["heads"], cell["dropout"], stacked
-        self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width, cell["qkv_bias"]))
-        self.mix = nn.Sequential(nn.Linear(width, width), nn.Dropout(self.dropout_rate))
-        activation = nn.GELU("tanh") if cell["activation"] == "gelu" else nn.ReLU()
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(width),
-            nn.Linear(width, hidden),
-            activation,
-            nn.Linear(hidden, width),
-            nn.Dropout(self.dropout_rate),
-        )
-
-    def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        if self.stacked:  # vmap has no rule for the CPU's fused attention, and the compiler fuses this well
-            causal_mask = torch.full((x.shape[1],) * 2, -math.inf, dtype=q.dtype, device=x.device).triu(1)
-            scores = q @ k.mT / math.sqrt(q.shape[-1]) + causal_mask
-            mixed = functional.dropout(scores.softmax(-1), self.dropout_rate) @ v
-        else:
-            mixed = functional.scaled_dot_product_attention(q, k, v, dropout_p=self.dropout_rate, is_causal=True)
-        x = x + self.mix(mixed.transpose(1, 2).flatten(2))
-        return x + self.mlp(x)
+    inputs: Tensor
+    targets: Tensor
+    shares: Tensor  # each target's weight in the loss; they sum to 1
 
 
-class Mamba(nn.Module):
-    """A Mamba block. Everything but the recurrence itself is computed for all tokens at once."""
-
-    def __init__(self, cell: Cell, stacked: bool) -> None:
-        super().__init__()
-        width, channels, self.state = cell["width"], cell["width"] * cell["expand"], cell["state"]
-        self.rank = math.ceil(width / 16)
-        self.expand = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 2 * channels, False))
-        self.conv = nn.Conv1d(channels, channels, cell["conv"], groups=channels, padding=cell["conv"] - 1)
-        self.select, self.step = nn.Linear(channels, self.rank + 2 * self.state, False), nn.Linear(self.rank, channels)
-        self.log_rate = nn.Parameter(torch.arange(1.0, self.state + 1).log()[:, None].repeat(1, channels))
-        self.skip, self.contract = nn.Parameter(torch.ones(channels)), nn.Linear(channels, width, False)
-        nn.init.constant_(self.step.bias, -4.6)  # a step of 0.01, as in Mamba's initialisation
-
-    def forward(self, x: Tensor) -> Tensor:
-        u, z = self.expand(x).chunk(2, dim=-1)
-        u = functional.silu(self.conv(u.mT)[..., : x.shape[1]].permute(2, 0, 1).contiguous())  # [T, B, E]
-        low_rank, B, C = self.select(u).split([self.rank, self.state, self.state], dim=-1)
-        dt = functional.softplus(self.step(low_rank))
-        decays, drives = (dt[:, :, None] * -self.log_rate.exp()).exp(), B[..., None] * (dt * u)[:, :, None]
-        states = [torch.zeros_like(drives[0])]
-        for decay, drive in zip(decays.unbind(), drives.unbind()):
-            states.append(torch.addcmul(drive, decay, states[-1]))
-        y = (torch.stack(states[1:]) * C[..., None]).sum(2) + self.skip * u
-        return x + self.contract(y.transpose(0, 1) * functional.silu(z))
+def batch_of(cell: Cell, device: str, join: bool = True) -> FixedBatch:
+    """Return a batch of the cell's prompts. With `join`, those that share a prefix are joined into one sequence."""
+    prompts = prompts_of(cell)
+    if join and (sharing := shared_prefix(cell)):
+        prompts = joined(prompts, cell.layout, sharing)
+    mask = torch.ones(prompts.targets.shape[:2]) if prompts.mask is None else prompts.mask.float()
+    return FixedBatch(*(tensor.contiguous().to(device) for tensor in (*prompts[:2], mask / mask.sum())))
 
 
-class Lstm(nn.Module):
-    """An LSTM layer."""
-
-    def __init__(self, cell: Cell, stacked: bool) -> None:
-        super().__init__()
-        width = cell["width"]
-        self.fused = None if stacked else nn.LSTM(width, width, batch_first=True)
-        if stacked:  # vmap does not support nn.LSTM
-            self.from_input, self.from_state = nn.Linear(width, 4 * width), nn.Linear(width, 4 * width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.fused is not None:
-            return self.fused(x)[0]
-        states, memory = [torch.zeros_like(x[:, 0])], torch.zeros_like(x[:, 0])
-        for gates in self.from_input(x).unbind(1):
-            input_gate, forget_gate, cell_gate, output_gate = (gates + self.from_state(states[-1])).chunk(4, dim=-1)
-            memory = forget_gate.sigmoid() * memory + input_gate.sigmoid() * cell_gate.tanh()
-            states.append(output_gate.sigmoid() * memory.tanh())
-        return torch.stack(states[1:], dim=1)
+def initial_weights(cell: Cell, models: int, device: str = "cpu") -> Weights:
+    """Return fasticl's initial weights for the seeds 0 to `models` - 1, each as [models, ...]."""
+    flat = torch.stack([cell.model.initial(seed) for seed in range(models)]).to(device)
+    return {name: view.clone(memory_format=torch.contiguous_format) for name, view in cell.model.views(flat).items()}
 
 
-class Network(nn.Module):
-    """A whole model with the same shape as the cell's. It returns only the positions that the loss reads."""
-
-    def __init__(self, cell: Cell, stacked: bool) -> None:
-        super().__init__()
-        layout, width, name = cell.layout, cell["width"], cell["model"]
-        block = {"transformer": Attention, "mamba": Mamba, "lstm": Lstm}[name]
-        self.read = layout.read
-        self.embed = nn.Embedding(layout.features, width) if layout.symbols else nn.Linear(layout.features, width)
-        self.position = nn.Parameter(0.02 * torch.randn(layout.tokens, width)) if name == "transformer" else 0
-        self.blocks = nn.Sequential(
-            nn.Dropout(cell["dropout"] if cell.settings.get("embed_dropout") else 0),
-            *(block(cell, stacked) for _ in range(cell["layers"])),
-        )
-        self.out = nn.Sequential(
-            nn.Identity() if name == "lstm" else nn.LayerNorm(width), nn.Linear(width, layout.outputs)
-        )
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.out(self.blocks(self.embed(inputs) + self.position)[:, self.read])
+def muon_groups(cell: Cell) -> list[list[str]]:
+    """Return the names of the matrices that Muon updates, grouped by their shape up to transposition."""
+    groups = defaultdict(list)
+    for name in cell.model.info.hidden if cell["optimiser"] == "muon" else ():
+        groups[tuple(sorted(cell.model.shapes[name]))].append(name)
+    return list(groups.values())
 
 
-def batch_of(cell: Cell, device: str) -> Prompts:
-    prompts = cell.task.draw(Random(0, 2, range(1), cell["batch"]))
-    return prompts._replace(inputs=prompts.inputs.to(device), targets=prompts.targets.to(device))
+class BaselineOptimiser:
+    """The cell's optimiser: fused AdamW, and Muon for the hidden matrices if the cell uses it.
+
+    `torch.optim.Muon` works in bf16, and on one matrix at a time. This works in fp32, as fasticl does, and
+    orthogonalises all the matrices of one shape together. The weights may have a leading axis of models.
+    """
+
+    def __init__(self, cell: Cell, weights: Weights, device: str) -> None:
+        self.lr, self.beta1, self.weight_decay = cell["lr"], cell["beta1"], cell["weight_decay"]
+        groups = muon_groups(cell)
+        self.groups = [[weights[name] for name in group] for group in groups]
+        self.momenta = [torch.zeros_like(torch.stack(self._tall(group))) for group in self.groups]
+        others = [weight for name, weight in weights.items() if not any(name in group for group in groups)]
+        self.adamw = torch.optim.AdamW(
+            others, self.lr, (self.beta1, cell["beta2"]), cell["eps"], self.weight_decay, fused=True,
+            capturable=device == "cuda",
+        )  # fmt: skip
+
+    @staticmethod
+    def _tall(matrices: list[Tensor]) -> list[Tensor]:
+        return [matrix.mT if matrix.shape[-2] < matrix.shape[-1] else matrix for matrix in matrices]
+
+    @torch.no_grad()
+    def step(self) -> None:
+        """Update the weights from their `grad`, which has been clipped."""
+        self.adamw.step()
+        for group, momentum in zip(self.groups, self.momenta):
+            grads = torch.stack(self._tall([weight.grad for weight in group]))  # type: ignore[misc]
+            nesterov = momentum.lerp_(grads, 1 - self.beta1).lerp(grads, 1 - self.beta1)
+            directions = orthogonalise_reference(nesterov.view(1, -1, *grads.shape[-2:])).view_as(grads)
+            size = self.lr * LR_SCALE * math.sqrt(grads.shape[-2])
+            torch._foreach_mul_(group, 1 - self.lr * self.weight_decay)
+            torch._foreach_add_(self._tall(group), directions.unbind(), alpha=-size)
 
 
 def _in_bf16(device: str) -> bool:
@@ -146,73 +112,96 @@ def _captured(step: Callable[[], int], device: str) -> Callable[[], int]:
     return replay
 
 
-def plain_loop(cell: Cell, device: str, make: Callable[[], nn.Module] | None = None) -> Callable[[], int]:
-    """Return a function that takes one training step of one model, and returns 1, the model-steps taken.
+class PlainLoop:
+    """Trains one model, with eager PyTorch. If `make` is given, it constructs the module to train."""
 
-    If `make` is given, it constructs the module to train in place of `Network`.
-    """
-    network, (inputs, targets, *_) = (
-        (make() if make else Network(cell, stacked=False)).to(device),
-        batch_of(cell, device),
-    )
-    parameters = list(network.parameters())
-    optimiser = torch.optim.AdamW(parameters, 1e-4, fused=True, capturable=device == "cuda")
-
-    def step() -> int:
-        with torch.autocast(device, torch.bfloat16, enabled=_in_bf16(device), cache_enabled=False):
-            outputs = network(inputs)[:, cell.layout.read if make else slice(None)].float()
-        if cell.layout.classes:
-            loss = functional.cross_entropy(outputs.flatten(0, 1), targets.flatten())
+    def __init__(self, cell: Cell, device: str, make: Callable[[], nn.Module] | None = None) -> None:
+        self.device, self.clip, self.batch = device, cell["clip"], batch_of(cell, device, join=not make)
+        self.forward: Callable[[Tensor], Tensor]
+        if make:
+            module, read = make().to(device), cell.layout.read
+            self.weights: Weights = dict(module.named_parameters())
+            self.forward = lambda inputs: module(inputs)[:, read]
         else:
-            loss = functional.mse_loss(outputs[..., 0], targets)
-        optimiser.zero_grad()
-        loss.backward()
-        if cell["clip"]:
-            nn.utils.clip_grad_norm_(parameters, cell["clip"], foreach=True)
-        optimiser.step()
+            self.weights = {name: nn.Parameter(value[0]) for name, value in initial_weights(cell, 1, device).items()}
+            self.forward = partial(Network(cell, device, stacked=False), self.weights)
+        self.optimiser = BaselineOptimiser(cell, self.weights, device)
+
+    def loss(self) -> Tensor:
+        inputs, targets, shares = self.batch
+        with torch.autocast(self.device, torch.bfloat16, enabled=_in_bf16(self.device), cache_enabled=False):
+            outputs = self.forward(inputs).float()
+        if targets.is_floating_point():
+            return (position_losses(outputs, targets) * shares).sum()
+        return functional.cross_entropy(outputs.flatten(0, 1), targets.flatten(), reduction="none") @ shares.flatten()
+
+    def step(self) -> int:
+        """Take one training step, and return 1, the model-steps taken."""
+        for weight in self.weights.values():
+            weight.grad = None
+        self.loss().backward()
+        if self.clip:
+            nn.utils.clip_grad_norm_(self.weights.values(), self.clip, foreach=True)
+        self.optimiser.step()
         return 1
 
-    return _captured(step, device)
+
+class CompiledVmap:
+    """Trains a stack. The gradients and the per-model clipping run under vmap, compiled as one graph.
+
+    `make` is as in `PlainLoop`.
+    """
+
+    def __init__(self, cell: Cell, device: str, models: int, make: Callable[[], nn.Module] | None = None) -> None:
+        self.models, self.clip, self.in_bf16 = models, cell["clip"], _in_bf16(device)
+        self.batch = [tensor.expand(models, *tensor.shape).contiguous() for tensor in batch_of(cell, device, not make)]
+        self.forward: Callable[[Weights, Tensor], Tensor]
+        if make:
+            modules, read = [make().to(device) for _ in range(models)], cell.layout.read
+            self.weights = {name: value.detach() for name, value in torch.func.stack_module_state(modules)[0].items()}
+
+            def forward(weights: Weights, inputs: Tensor) -> Tensor:
+                with sdpa_kernel(SDPBackend.MATH):  # vmap has no rule for the CPU's fused attention
+                    return torch.func.functional_call(modules[0], weights, (inputs,))[:, read]
+
+            self.forward = forward
+        else:
+            self.weights, self.forward = initial_weights(cell, models, device), Network(cell, device, stacked=True)
+        self.optimiser = BaselineOptimiser(cell, self.weights, device)
+        self.compiled = torch.compile(self._stacked_gradients, fullgraph=True, dynamic=False)
+
+    def loss(self, weights: Weights, inputs: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
+        """Return one model's loss."""
+        if self.in_bf16:
+            weights = {name: value.bfloat16() for name, value in weights.items()}
+            inputs = inputs.bfloat16() if inputs.is_floating_point() else inputs
+        return (position_losses(self.forward(weights, inputs).float(), targets) * shares).sum()
+
+    def _gradients(self, weights: Weights, *batch: Tensor) -> list[Tensor]:
+        grads = list(torch.func.grad(self.loss)(weights, *batch).values())
+        if not self.clip:
+            return grads
+        scale = (self.clip / (torch.stack([grad.square().sum() for grad in grads]).sum().sqrt() + 1e-6)).clamp(max=1)
+        return [grad * scale for grad in grads]
+
+    def _stacked_gradients(self, weights: Weights, *batch: Tensor) -> list[Tensor]:
+        return [grad.contiguous() for grad in torch.vmap(self._gradients, randomness="different")(weights, *batch)]
+
+    def step(self) -> int:
+        """Take one training step, and return the model-steps taken."""
+        for weight, grad in zip(self.weights.values(), self.compiled(self.weights, *self.batch)):
+            weight.grad = grad
+        self.optimiser.step()
+        return self.models
+
+
+def plain_loop(cell: Cell, device: str, make: Callable[[], nn.Module] | None = None) -> Callable[[], int]:
+    """Return the step of a `PlainLoop`, ready to time."""
+    return _captured(PlainLoop(cell, device, make).step, device)
 
 
 def compiled_vmap(
     cell: Cell, device: str, models: int, make: Callable[[], nn.Module] | None = None
 ) -> Callable[[], int]:
-    """Return a function that takes one training step of a stack, and returns the model-steps taken.
-
-    The gradients and the per-model clipping run under vmap, compiled as one graph, and fused AdamW follows. `make` is
-    as in `plain_loop`.
-    """
-    networks = [(make() if make else Network(cell, stacked=True)).to(device) for _ in range(models)]
-    weights = {name: value.detach() for name, value in torch.func.stack_module_state(networks)[0].items()}  # type: ignore[arg-type]
-    inputs, targets = (tensor.expand(models, *tensor.shape).contiguous() for tensor in batch_of(cell, device)[:2])
-    optimiser, clip = torch.optim.AdamW(weights.values(), 1e-4, fused=True, capturable=device == "cuda"), cell["clip"]
-
-    def loss(params: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
-        if _in_bf16(device):
-            params = {name: value.bfloat16() for name, value in params.items()}
-            x = x.bfloat16() if x.is_floating_point() else x
-        with sdpa_kernel(SDPBackend.MATH) if make else nullcontext():  # vmap has no rule for the CPU's fused attention
-            outputs = torch.func.functional_call(networks[0], params, (x,))
-            outputs = outputs[:, cell.layout.read if make else slice(None)]
-        return position_losses(outputs.float(), y).mean()
-
-    def gradients(params: dict[str, Tensor], x: Tensor, y: Tensor) -> list[Tensor]:
-        grads = list(torch.func.grad(loss)(params, x, y).values())
-        if not clip:
-            return grads
-        scale = (clip / (torch.stack([grad.square().sum() for grad in grads]).sum().sqrt() + 1e-6)).clamp(max=1)
-        return [grad * scale for grad in grads]
-
-    def stacked(params: dict[str, Tensor], x: Tensor, y: Tensor) -> list[Tensor]:
-        return [grad.contiguous() for grad in torch.vmap(gradients, randomness="different")(params, x, y)]
-
-    compiled = torch.compile(stacked, fullgraph=True, dynamic=False)
-
-    def step() -> int:
-        for weight, grad in zip(weights.values(), compiled(weights, inputs, targets)):
-            weight.grad = grad
-        optimiser.step()
-        return models
-
-    return _captured(step, device)
+    """Return the step of a `CompiledVmap`, ready to time."""
+    return _captured(CompiledVmap(cell, device, models, make).step, device)

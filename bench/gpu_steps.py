@@ -1,9 +1,9 @@
 """Times one model-step on this GPU at each preset, and compares it with a plain loop under a CUDA graph.
 
 fasticl trains the stack that it would use for 120 cells, and generates its data. The plain loop is given a finished
-batch, and uses fused attention and fused AdamW. A transformer that the fused blocks can train is also timed layer by
-layer. Each method has its own process. The methods are tuned one at a time, compiled in parallel, and then timed one at
-a time.
+batch, and uses fused attention and the preset's optimiser. A transformer that the fused blocks can train is also timed
+layer by layer. Each method has its own process. The methods are tuned one at a time, compiled in parallel, and then
+timed one at a time.
 """
 
 import multiprocessing
@@ -24,6 +24,8 @@ import fasticl
 from bench import baselines
 from bench.machine import describe_machine, figure, markdown
 from bench.speed import Step, throughput
+from bench.workloads import WITH_BASELINES, cell_of
+from bench.workloads import WORKLOADS as ALL_WORKLOADS
 from fasticl.backends.choose import choose, fresh_stack, verify_engine
 from fasticl.backends.gpu import fused_models, self_check
 from fasticl.backends.gpu.triton_stack import TritonStack
@@ -35,22 +37,7 @@ from fasticl_kernels import blocks
 
 FUSED, SEPARATE_SEEDS, BY_LAYER, PLAIN = METHODS = "fasticl", "One seed per model", "Layer by layer", "Plain loop"
 # These cover the shapes of the presets' transformers that both the fused blocks and the separate layers can train.
-WORKLOADS = {
-    "cap-paper": ("cap", "transformer", "paper"),
-    "cap-laptop": ("cap", "transformer", "laptop"),
-    "cap-small": ("cap", "transformer", "small"),
-    "hcg-paper": ("hcg", "transformer", "paper"),
-    "hcg-laptop": ("hcg", "transformer", "laptop"),
-    "mamba-paper": ("hcg", "mamba", "paper"),
-    "garg-small": ("garg", "transformer", "small"),
-    "raventos-small": ("raventos", "transformer", "small"),
-    "bursty-laptop": ("bursty", "transformer", "laptop"),
-    "bursty-small": ("bursty", "transformer", "small"),
-    "markov-laptop": ("markov", "transformer", "laptop"),
-    "markov-small": ("markov", "transformer", "small"),
-    "markov-paper": ("markov", "transformer", "paper"),
-}
-_AGAINST_THE_LOOP = ("cap", "hcg")  # the tasks for which the plain loop is timed
+WORKLOADS = [name for name in ALL_WORKLOADS if name not in ("hcg-small", "mamba-laptop", "mamba-small", "lstm-laptop")]
 _BYTES_PER_METHOD = 4 << 30  # the GPU memory that one method may need
 _STEPS = 8  # per call of a prepared step
 _prepared: list[Step] = []  # in a worker process, its prepared step
@@ -68,11 +55,6 @@ class _Printer(Logger):
         print(f"- {self.prefix}: {message}", flush=True)
 
 
-def cell_of(workload: str) -> Cell:
-    task, model, preset = WORKLOADS[workload]
-    return fasticl.Grid(task, model=model, preset=preset).cells[0]
-
-
 def has_both_paths(cell: Cell) -> bool:
     """Return whether the cell trains with the fused blocks in bf16. The separate layers take all that they take."""
     if cell["model"] != "transformer" or TritonStack.why_no_fast_path(cell):
@@ -85,7 +67,7 @@ def methods_of(workload: str) -> list[str]:
         FUSED: True,
         SEPARATE_SEEDS: workload == "cap-paper",
         BY_LAYER: has_both_paths(cell_of(workload)),
-        PLAIN: WORKLOADS[workload][0] in _AGAINST_THE_LOOP,
+        PLAIN: workload in WITH_BASELINES,
     }
     return [method for method in METHODS if applies[method]]
 
@@ -187,8 +169,8 @@ def table(workloads: list[str], times: dict[Job, float]) -> str:
 
 
 @click.command(help=__doc__)
-@click.argument("workloads", nargs=-1, type=click.Choice(list(WORKLOADS)))
-@click.option("--skip", multiple=True, type=click.Choice(list(WORKLOADS)), help="Leave out a workload.")
+@click.argument("workloads", nargs=-1, type=click.Choice(WORKLOADS))
+@click.option("--skip", multiple=True, type=click.Choice(WORKLOADS), help="Leave out a workload.")
 @click.option("--one-layer", is_flag=True, help="Run one block of the paper preset untimed, for compute-sanitizer.")
 def main(workloads: tuple[str, ...], skip: tuple[str, ...], one_layer: bool) -> None:
     if not torch.cuda.is_available():

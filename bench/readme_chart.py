@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import StrMethodFormatter
 
 DOCS = Path(__file__).parents[1] / "docs"
-MACHINE = "two cores of an AMD EPYC (Zen 3, AVX2)"  # on which the table was measured
+MACHINE = "two cores of an AMD EPYC (Zen 5, restricted to AVX2)"  # on which the table was measured
 SPEED = "Model-steps a second"
 BASELINES = {  # column: legend and colour
     "Over loop": ("a plain PyTorch loop", "#5b3a8e"),
@@ -22,16 +22,19 @@ WORKLOADS = {
     "lstm-laptop": "LSTM, guidance, laptop",
     "cap-small": "Transformer, regression, small",
     "hcg-small": "Transformer, guidance, small",
+    "mamba-small": "Mamba, guidance, small",
     "cap-paper": "Transformer, regression, paper",
     "hcg-paper": "Transformer, guidance, paper",
+    "mamba-paper": "Mamba, guidance, paper",
 }
 
 Table = dict[str, dict[str, str]]  # by workload, then by column
 
 
 def read_table(page: str) -> Table:
-    """Returns the page's first table that compares fasticl with every baseline, which is the AVX2 one."""
+    """Returns the page's first table under the heading "AVX2" that compares fasticl with every baseline."""
     lines = page.splitlines()
+    lines = lines[lines.index("### AVX2") :]
     start = next(number for number, line in enumerate(lines) if all(column in line for column in BASELINES))
     header, _, *rows = (
         [entry.strip(" `") for entry in line.strip("|").split("|")]
@@ -42,7 +45,7 @@ def read_table(page: str) -> Table:
 
 def draw(table: Table) -> Figure:
     """Returns a chart with a group of bars for each workload, and in each group a bar for each baseline."""
-    figure = Figure(figsize=(8, 5.6), layout="constrained")
+    figure = Figure(figsize=(8, 6.8), layout="constrained")
     axes, groups, height = figure.subplots(), np.arange(len(WORKLOADS)), 0.27
     for offset, (column, (legend, colour)) in enumerate(BASELINES.items(), start=-1):
         ratios = [float(table[workload][column].rstrip("x×")) for workload in WORKLOADS]

@@ -1,8 +1,9 @@
 """Compares fasticl's model-steps per second with a plain PyTorch loop, vmap under torch.compile, and JAX.
 
-All methods run on the same cores or GPU, and use AdamW. fasticl is also timed with the preset's optimiser. It generates
-its data during the step, whereas the baselines are given a finished batch. On a CPU, each baseline runs one process per
-core. JAX is timed only on a CPU, and only if it is installed.
+Each workload is a preset exactly as `train-grid` runs it. Every method computes the same gradient and takes the same
+optimiser step, on the same cores or GPU. fasticl generates its data during the step, whereas the baselines are given a
+finished batch. On a CPU, each baseline runs one process per core. JAX is timed only on a CPU, and only if it is
+installed.
 
 The methods take turns in each round, so that a drift in the machine's speed affects them all alike.
 """
@@ -10,7 +11,6 @@ The methods take turns in each round, so that a drift in the machine's speed aff
 import ctypes
 import importlib.util
 import json
-import math
 import multiprocessing
 import os
 import platform
@@ -25,68 +25,27 @@ from pathlib import Path
 from typing import Any
 
 import click
+import platformdirs
 import torch
 
-import fasticl
 from bench import baselines
 from bench.machine import describe_machine, figure, markdown, with_spread
+from bench.workloads import WITH_BASELINES, WORKLOADS, cell_of, flops
 from fasticl.backends.choose import choose, fresh_stack, verify_engine
 from fasticl.backends.memory import stack_size
 from fasticl.backends.stack import Logger
 from fasticl.grid.cell import Cell
 from fasticl.grid.machine import cores
 
-WORKLOADS = {
-    "cap-laptop": ("cap", "transformer", "laptop"),
-    "hcg-laptop": ("hcg", "transformer", "laptop"),
-    "cap-small": ("cap", "transformer", "small"),
-    "hcg-small": ("hcg", "transformer", "small"),
-    "cap-paper": ("cap", "transformer", "paper"),
-    "hcg-paper": ("hcg", "transformer", "paper"),
-    "mamba-laptop": ("hcg", "mamba", "laptop"),
-    "lstm-laptop": ("hcg", "lstm", "laptop"),
-}
 Step = Callable[[], int]  # does some work and returns how much, usually in model-steps
 
 
-def cell_of(workload: str, **settings: Any) -> Cell:
-    """Return a workload's cell, with AdamW and without the features that the baselines lack."""
-    task, model, preset = WORKLOADS[workload]
-    plain: dict[str, Any] = {"optimiser": "adamw", "lr": 1e-4, "read_in": "plain", "embed_dropout": True}
-    (default,) = fasticl.Grid(task, model=model, preset=preset)
-    plain |= {"local_layers": 0, "queries": 1, "batch": int(default["batch"]) // int(default.get("queries", 1))}
-    plain = {name: value for name, value in plain.items() if default.get(name, value) != value}  # only what must change
-    return fasticl.Grid(task, model=model, preset=preset, **plain | settings).cells[0]
-
-
-def flops(cell: Cell) -> float:
-    """Count the floating-point operations of one model-step on `cpu`.
-
-    Each multiply-add of a matrix product or of the scan counts as two. The count leaves out what is never computed
-    (attention above the diagonal, and the last layer's unread positions), what is not useful work (the one-hot
-    embedding and the recomputed scan), and all norms, exponentials and the optimiser.
-    """
-    layout, D, layers = cell.layout, cell["width"], cell["layers"]
-    T, R = layout.tokens, len(layout.reads)
-    if cell["model"] == "transformer":
-        per_query = (2 + 2 * cell["mlp_ratio"]) * D * D
-        pairs = (layers - 1) * T * (T + 1) // 2 + sum(t + 1 for t in layout.reads)
-        body = layers * T * 2 * D * D + ((layers - 1) * T + R) * per_query + 2 * D * pairs
-    elif cell["model"] == "mamba":
-        E, N = cell["expand"] * D, cell["state"]
-        body = layers * T * E * (3 * D + cell["conv"] + 2 * math.ceil(D / 16) + 2 * N + 2 * N)
-    else:
-        body = layers * T * 8 * D * D
-    embedding = 0 if layout.symbols else 2 * T * layout.features * D  # forward, and the weights' gradient
-    return 2.0 * cell["batch"] * (3 * (body + R * D * layout.outputs) + embedding)
-
-
-def fasticl_step(cell: Cell, backend: str = "auto", threads: int = 1) -> Step:
+def fasticl_step(cell: Cell, backend: str = "auto", threads: int = 1, precision: str | None = None) -> Step:
     """Return a function that trains the stack that `train-grid` would use, including its data and optimiser.
 
     After the first call, each call takes as many steps as last about 0.1 s.
     """
-    engine = verify_engine(choose(backend, None, cell), [cell], Logger())
+    engine = verify_engine(choose(backend, precision, cell), [cell], Logger())
     stack = fresh_stack(engine, [cell] * stack_size(engine, cell, 120))
     stack.threads = lambda: threads
     step, stride = 0, 1
@@ -141,7 +100,7 @@ def _products(device: str) -> list[Step]:
     return [counted(product) for product in products]
 
 
-_prepared: dict[str, list[Step]] = {}  # in a worker process, each method's variants
+_prepared: dict[str, Step] = {}  # in a worker process, each method's step
 
 
 def keep_freed_memory() -> None:
@@ -151,61 +110,63 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
-def _prepare(method: str, workload: str, device: str) -> float:
-    """Prepare and warm up a baseline in this worker, and return the seconds that this took."""
-    keep_freed_memory()
-    began, cell, laptop = time.perf_counter(), cell_of(workload), WORKLOADS[workload][2] == "laptop"
-    _prepared.pop(method, None)
+def _variants(method: str, workload: str, device: str) -> list[Step]:
+    """Return the ways of running a baseline that may be its fastest."""
+    cell, laptop = cell_of(workload), WORKLOADS[workload][2] == "laptop"
     if method == "product":
-        _prepared[method] = _products(device)
-    elif method == "plain":
-        _prepared[method] = [baselines.plain_loop(cell, device)]
-    elif method == "jax":
-        from bench.jax_baseline import scanned_vmap
+        return _products(device)
+    if method == "plain":
+        return [baselines.plain_loop(cell, device)]
+    if method == "jax":
+        from bench.jax_baseline import ScannedVmap
 
-        _prepared[method] = [scanned_vmap(cell, models, 4 if laptop else 1) for models in ((1, 8) if laptop else (1,))]
-    else:  # on a CPU, larger stacks than these do not fit in the cache
-        models = (64 if laptop else 8) if device == "cuda" else 8 if laptop else 1
-        _prepared[method] = [baselines.compiled_vmap(cell, device, models)]
-    for step in _prepared[method] * 2:
+        return [ScannedVmap(cell, models, 4 if laptop else 1).advance for models in ((1, 8) if laptop else (1,))]
+    torch.compiler.reset()  # torch.compile would otherwise refuse to compile a ninth workload
+    # On a CPU, larger stacks than these do not fit in the cache.
+    return [baselines.compiled_vmap(cell, device, (64 if laptop else 8) if device == "cuda" else 8 if laptop else 1)]
+
+
+def _prepare(method: str, workload: str, device: str, seconds: float) -> float:
+    """Warm up a baseline in this worker and keep its fastest variant. Return the seconds that this took."""
+    began = time.perf_counter()
+    _prepared.pop(method, None)
+    variants = _variants(method, workload, device)
+    for step in variants:
         step()
+    if len(variants) > 1:
+        variants.sort(key=lambda step: -max(throughput(step, seconds / 2) for _ in range(3)))
+    _prepared[method] = variants[0]
     return time.perf_counter() - began
 
 
 def _time(method: str, seconds: float) -> float:
-    """Return the throughput of the fastest variant of a method that this worker has prepared."""
-    return max(throughput(step, seconds / len(_prepared[method])) for step in _prepared[method])
+    """Return the throughput of a method that this worker has prepared."""
+    return throughput(_prepared[method], seconds)
 
 
-def _keep_to_one_core(number: int) -> None:
-    """Pin this process to one core. XLA has no setting for its threads, and starts one per available core."""
+def _start_worker(core: int) -> None:
+    keep_freed_memory()
+    torch.set_flush_denormal(True)  # as fasticl and XLA do; the local bias makes many attention weights denormal
+    # XLA has no setting for its threads, and starts one per available core.
     if hasattr(os, "sched_setaffinity") and not torch.cuda.is_available():
-        os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[number]])
+        os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[core]])
 
 
 @contextmanager
 def _workers(count: int) -> Iterator[list[ProcessPoolExecutor]]:
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", platformdirs.user_cache_dir("fasticl-bench-jax"))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     spawn = multiprocessing.get_context("spawn")
     with ExitStack() as stack:
-        yield [stack.enter_context(ProcessPoolExecutor(1, spawn, _keep_to_one_core, (i,))) for i in range(count)]
+        yield [stack.enter_context(ProcessPoolExecutor(1, spawn, _start_worker, (i,))) for i in range(count)]
 
 
-def _fasticl_variants(workload: str, count: int, gpu: bool) -> dict[str, list[Step]]:
+def _fasticl_variants(cell: Cell, count: int, gpu: bool) -> dict[str, list[Step]]:
     """Return the ways in which fasticl is timed, by name. Each is a list of steps, to be run on one thread each."""
-    (task, model, preset), cell = WORKLOADS[workload], cell_of(workload)
-    (default,) = fasticl.Grid(task, model=model, preset=preset)
     variants = {"fasticl": [fasticl_step(cell) for _ in range(count)]}
-    if default["optimiser"] != "adamw":
-        variants["own_optimiser"] = [
-            fasticl_step(cell_of(workload, optimiser=default["optimiser"])) for _ in range(count)
-        ]
     if not gpu:
-        with_preset_optimiser = cell_of(workload, optimiser=default["optimiser"])
-        variants |= {
-            "one_core": [fasticl_step(with_preset_optimiser)],
-            "one_model": [fasticl_step(with_preset_optimiser, threads=count)],
-        }
+        variants |= {"one_core": [fasticl_step(cell)], "one_model": [fasticl_step(cell, threads=count)]}
     for steps in variants.values():
         throughput_on_threads(steps, 0)
     return variants
@@ -215,41 +176,36 @@ def measure(workloads: list[str], rounds: int, seconds: float) -> Iterator[dict[
     """Yield each workload's FLOPs, its warm-up times, and every method's throughput in each round."""
     gpu = torch.cuda.is_available()
     device, count = ("cuda", 1) if gpu else ("cpu", cores())
-    others = ["plain", *(["jax"] if importlib.util.find_spec("jax") and not gpu else [])]
+    others = ["vmap", "plain", *(["jax"] if importlib.util.find_spec("jax") and not gpu else [])]
     torch.set_num_threads(1)
     with _workers(count) as workers:
 
         def everywhere(function: Callable[..., float], *arguments: Any) -> list[float]:
             return [job.result() for job in [worker.submit(function, *arguments) for worker in workers]]
 
-        everywhere(_prepare, "product", workloads[0], device)
+        everywhere(_prepare, "product", workloads[0], device, seconds)
         for workload in workloads:
-            # The first worker compiles, and the others find its work in the cache.
-            compiling = workers[0].submit(_prepare, "vmap", workload, device)
-            if gpu:  # tuning needs the GPU to itself
-                compiling.result()
-            began, variants = time.perf_counter(), _fasticl_variants(workload, count, gpu)
-            warm_up = {"fasticl": time.perf_counter() - began, "vmap": compiling.result()}
-            for job in [worker.submit(_prepare, "vmap", workload, device) for worker in workers[1:]]:
-                job.result()
-            warm_up |= {method: max(everywhere(_prepare, method, workload, device)) for method in others}
+            warm_up = {method: max(everywhere(_prepare, method, workload, device, seconds)) for method in others}
+            began, cell = time.perf_counter(), cell_of(workload)
+            variants = _fasticl_variants(cell, count, gpu)
+            warm_up["fasticl"] = time.perf_counter() - began
             speeds = defaultdict(list)
             for _ in range(rounds):
                 for name, steps in variants.items():
                     speeds[name].append(throughput_on_threads(steps, seconds))
-                for method in ("product", "vmap", *others):
+                for method in ("product", *others):
                     speeds[method].append(sum(everywhere(_time, method, seconds)))
             del variants, steps
-            yield {"workload": workload, "flops": flops(cell_of(workload)), "rates": speeds, "warm_up_seconds": warm_up}
+            yield {"workload": workload, "flops": flops(cell), "rates": speeds, "warm_up_seconds": warm_up}
 
 
-def _ratio(speeds: dict[str, list[float]], first: str, second: str, form: str, times: float = 1, less: int = 0) -> str:
-    """Format `times * ratio - less`, where `ratio` is the median over the rounds of two methods' ratio of speeds.
+def _ratio(speeds: dict[str, list[float]], first: str, second: str, form: str, times: float = 1) -> str:
+    """Format the median over the rounds of two methods' ratio of speeds, multiplied by `times`.
 
     The result is empty if either method was not timed.
     """
     pairs = list(zip(speeds.get(first, ()), speeds.get(second, ())))
-    return form.format(times * statistics.median(a / b for a, b in pairs) - less) if pairs else ""
+    return form.format(times * statistics.median(a / b for a, b in pairs)) if pairs else ""
 
 
 def table(results: list[dict[str, Any]]) -> str:
@@ -261,25 +217,25 @@ def table(results: list[dict[str, Any]]) -> str:
             result["workload"], with_spread(result["rates"]["fasticl"]),
             *(ratio("fasticl", baseline, "{:.1f}x") for baseline in ("plain", "vmap", "jax")),
             ratio("fasticl", "product", "{:.0%}", times=result["flops"]),
-            ratio("fasticl", "own_optimiser", "{:.0%}", less=1), ratio("one_model", "one_core", "{:.2f}x"),
+            ratio("one_model", "one_core", "{:.2f}x"),
         ])  # fmt: skip
     head = ["Workload", "Model-steps a second", "Over loop", "Over vmap", "Over JAX", "Of the product's rate"]
-    lines = markdown([*head, "Muon adds", "One model on all cores"], rows)
+    lines = markdown([*head, "One model on all cores"], rows)
     return f"{lines}\n\nThe best large matrix product: {figure(product / 1e9)} GFLOP/s."
 
 
 @click.command(help=__doc__)
-@click.argument("workloads", nargs=-1, type=click.Choice(list(WORKLOADS)))
+@click.argument("workloads", nargs=-1, type=click.Choice(WITH_BASELINES))
 @click.option("--rounds", default=9, type=click.IntRange(1), show_default=True, help="Times to run each method.")
 @click.option(
-    "--seconds", default=0.6, type=click.FloatRange(0), show_default=True, help="Seconds per method and round."
+    "--seconds", default=0.25, type=click.FloatRange(0), show_default=True, help="Seconds per method and round."
 )
 @click.option(
     "--json", "file", type=click.Path(dir_okay=False, writable=True, path_type=Path), help="Save every round as JSON."
 )
 def main(workloads: tuple[str, ...], rounds: int, seconds: float, file: Path | None) -> None:
     machine, results = describe_machine(torch.cuda.is_available()), []
-    for result in measure(list(workloads or WORKLOADS), rounds, seconds):
+    for result in measure(list(workloads or WITH_BASELINES), rounds, seconds):
         results.append(result)
         click.echo(f"{result['workload']} done", err=True)
         if file:

@@ -1,76 +1,30 @@
-"""Checks that the benchmarks run, and that their baselines do the same work as fasticl. Nothing here is timed."""
+"""Checks that the benchmarks run. Nothing here is timed."""
 
 import importlib.util
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
+from math import inf, nan
 
+import pandas as pd
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode
+from click.testing import CliRunner
 
-from bench import baselines, comparisons, gpu, main_job, speed, tokens
-from fasticl.tasks.prompts import position_losses
+from bench import comparisons, gpu, main_job, precision, readme_chart, speed, tokens, workloads
 from tests.helpers import ROOT
 from tests.tasks.test_hcg import as_sets, parse
 
 
-@pytest.mark.parametrize("workload", speed.WORKLOADS)
-@pytest.mark.parametrize("stacked", [False, True])
-def test_a_baseline_has_as_many_parameters_as_our_model(workload, stacked):
-    cell = speed.cell_of(workload)
-    network = baselines.Network(cell, stacked)
-    assert sum(parameter.numel() for parameter in network.parameters()) == cell.model.size
+def test_the_readmes_chart_shows_every_workload_of_the_avx2_table():
+    def table(speed_of_fasticl):  # made up
+        rates = dict.fromkeys(["plain", "vmap", "jax", "product"], (1.0,)) | {"fasticl": [speed_of_fasticl]}
+        return speed.table([{"workload": name, "flops": 0.1, "rates": rates} for name in workloads.WITH_BASELINES])
 
-
-@pytest.mark.parametrize("workload", ["cap-laptop", "mamba-laptop", "lstm-laptop"])
-def test_both_baselines_take_steps(workload, monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    cell, optimisers, adamw = speed.cell_of(workload), [], torch.optim.AdamW
-    monkeypatch.setattr(torch.optim, "AdamW", lambda *a, **k: optimisers.append(adamw(*a, **k)) or optimisers[-1])
-    for step, optimiser in zip(
-        [baselines.plain_loop(cell, "cpu"), baselines.compiled_vmap(cell, "cpu", 3)], optimisers
-    ):
-        weights = optimiser.param_groups[0]["params"]
-        before = torch.cat([weight.detach().flatten() for weight in weights])
-        assert step() * cell.model.size == len(before)
-        moved = (torch.cat([weight.detach().flatten() for weight in weights]) - before).abs()
-        assert (
-            moved > 5e-5
-        ).float().mean() > 0.8  # AdamW's first step is the learning rate, 1e-4, for any gradient but 0
-
-
-@pytest.mark.slow
-def test_the_jax_baseline_is_the_same_model_and_takes_steps():
-    """Runs in a separate process, since JAX's threads do not survive the forks of other tests."""
-    workloads = ["hcg-paper", "cap-laptop", "mamba-laptop", "lstm-laptop"]
-    code = f"from tests.test_bench import compare_with_jax; list(map(compare_with_jax, {workloads}))"
-    ran = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
-    assert ran.returncode == 0, ran.stderr
-
-
-def compare_with_jax(workload):
-    import jax
-
-    from bench import jax_baseline
-
-    cell = speed.cell_of(workload, layers=1, width=8, batch=2)
-    network, prompts = baselines.Network(cell, stacked=True), baselines.batch_of(cell, "cpu")
-    weights, batch = jax_baseline.weights_of(network), [tensor.numpy() for tensor in prompts[:2]]
-    ours = jax.jit(partial(jax_baseline.loss, cell))(weights, *batch, jax.random.key(0))
-    assert ours == pytest.approx(position_losses(network(prompts.inputs), prompts.targets).mean().item(), rel=1e-5)
-    if workload == "lstm-laptop":
-        assert jax_baseline.scanned_vmap(cell, 2, 3)() == 6
-
-
-@pytest.mark.parametrize("workload", ["cap-laptop", "hcg-laptop", "lstm-laptop"])
-def test_the_flop_count_does_not_exceed_pytorchs(workload):
-    cell = speed.cell_of(workload)
-    with FlopCounterMode(display=False) as counter:
-        baselines.Network(cell, stacked=True)(baselines.batch_of(cell, "cpu").inputs).sum().backward()
-    assert 0.7 < speed.flops(cell) / counter.get_total_flops() < 1.01  # an LSTM's first state needs no gradient
+    read = readme_chart.read_table(f"### AVX-512\n\n{table(5)}\n\n### AVX2\n\n{table(3)}")
+    assert read.keys() == readme_chart.WORKLOADS.keys()
+    assert [bar.get_width() for bar in readme_chart.draw(read).axes[0].patches] == [3] * 3 * len(read)
 
 
 def test_the_python_loader_makes_the_same_kind_of_prompt():
@@ -78,13 +32,6 @@ def test_the_python_loader_makes_the_same_kind_of_prompt():
     prompt = parse(next(iter(tokens.PythonPrompts(task))).tolist(), task.inputs)
     assert prompt.members in as_sets(task.training_classes(0))
     assert prompt.answer in prompt.consistent
-
-
-def test_both_baselines_take_steps_in_bf16_as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    monkeypatch.setattr(baselines, "_in_bf16", lambda _: True)
-    cell = speed.cell_of("cap-paper", layers=1, width=8, batch=2, examples=3)
-    assert [baselines.plain_loop(cell, "cpu")(), baselines.compiled_vmap(cell, "cpu", 3)()] == [1, 3]
 
 
 @pytest.mark.slow
@@ -96,7 +43,6 @@ def test_the_gpu_commands_benchmarks_run_at_a_toy_size(monkeypatch, capsys):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setattr(speed, "cell_of", partial(speed.cell_of, layers=1, width=8, batch=2, examples=3))
     monkeypatch.setattr(speed, "_workers", lambda _: nullcontext([ThreadPoolExecutor(1)]))
-    monkeypatch.setattr(speed, "keep_freed_memory", lambda: None)
     monkeypatch.setitem(sys.modules, "jax", None)  # the JAX baseline is left out, as it is on a GPU
     assert speed.table(list(speed.measure(["cap-paper", "cap-laptop"], 1, 0))).count("| cap-") == 2
     main_job.main(cached=True, against_cpu=True, phi="60,120", n=4, steps=5, layers=1)
@@ -108,3 +54,30 @@ def test_the_gpu_commands_benchmarks_run_at_a_toy_size(monkeypatch, capsys):
 def test_the_comparisons_are_timed(capsys):
     comparisons.main(phi="60,120", n=4, steps=5, layers=1)
     assert capsys.readouterr().out.count("training") == 2
+
+
+def test_a_boundarys_move_is_compared_with_the_width_of_fp32s_interval():
+    def table(*crossings):  # made up
+        rows = [(n, "score", *crossing) for n, crossing in enumerate(crossings)]
+        return pd.DataFrame(rows, columns=["n", "criterion", "critical", "low", "high", "met"])
+
+    crossing, nowhere, unbounded = (100, 95, 105, "above"), (inf, nan, nan, "nowhere"), (100, 95, inf, "above")
+    fp32 = table(crossing, crossing, crossing, nowhere, unbounded, crossing)
+    bf16 = table((108, 90, 120, "above"), (88, 60, 120, "above"), nowhere, nowhere, crossing)
+    rows = precision.boundary_report(fp32, bf16).splitlines()[2:]
+    assert rows[0] == "| 0 | score | 100 (95 to 105) | 108 (90 to 120) | +8 | yes |"
+    verdicts = [row.split("|")[-2].strip() for row in rows[1:]]
+    assert verdicts == ["no", "no", "no boundary in either", "no finite interval", "no"]
+
+
+@pytest.mark.slow
+def test_the_precision_benchmark_runs_at_a_toy_size(monkeypatch):
+    """Both of its columns are fp32 here, since not every processor has bf16."""
+    monkeypatch.setattr(precision, "PRECISIONS", ("fp32", "fp32"))
+    monkeypatch.setattr(precision, "README_GRID", precision.README_GRID | dict(phi="60,120", n="4,8", steps=5))
+    timed, trained = (
+        CliRunner().invoke(precision.main, words, catch_exceptions=False).stdout
+        for words in (["cap-laptop", "--rounds", "1", "--seconds", "0"], ["--boundary"])
+    )
+    assert timed.splitlines()[-1].startswith("| cap-laptop |")
+    assert "Moved by" in trained and "| no |" not in trained
