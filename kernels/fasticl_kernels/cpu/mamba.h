@@ -1,22 +1,24 @@
 // A Mamba body: a sequence of mixers, each in a pre-norm residual block if RESIDUAL is true. E is the number of
 // channels, N of states per channel and W of convolution taps, and RANK is the rank of the step-size projection.
 #pragma once
+#include "convolution.h"
 #include "norm.h"
 #include "philox.h"
 #include "scan.h"
 
 template <class Tokens, class Reads, int D, int LAYERS, int E, int N, int W, int RANK, bool RESIDUAL> struct Mamba {
-    static constexpr int T = Tokens::COUNT, WIDTH = D;
+    static constexpr int T = Tokens::COUNT, WIDTH = D, V = vectors(E);
     static constexpr bool FINAL_NORM = RESIDUAL;
-    using Stream = View<padded(D)>;
+    using Stream = View<padded(vectors(D))>;
     using Expand = Projection<T, D, 2 * E, false, RESIDUAL>;
+    using Convolve = Convolution<Tokens, E, W>;
+    using Recur = Scan<Tokens, E, N, RANK>;
 
     struct BlockParams {
         typename Expand::Params expand;
-        typename Convolution<Tokens, E, W>::Params convolution;
+        typename Convolve::Params convolution;
         Linear<E, RANK + 2 * N, false> select;
-        Linear<RANK, E> step;
-        typename Scan<Tokens, E, N>::Params scan;
+        typename Recur::Params scan;
         Linear<E, D, false> contract;
     };
     struct Params {
@@ -25,18 +27,22 @@ template <class Tokens, class Reads, int D, int LAYERS, int E, int N, int W, int
 
     struct Block {
         Expand expand;
-        Buffer<T, 2 * E> xz;
-        Convolution<Tokens, E, W> convolution;
-        Buffer<T, E> u, gated;
-        Buffer<T, RANK + 2 * N> selected;  // the low-rank step size, then B, then C
-        Scan<Tokens, E, N> scan;
+        Buffer<T, 2 * V> xz;
+        Convolve convolution;
+        Buffer<T, V> u, gated;
+        Buffer<T, vectors(RANK + 2 * N)> selected;  // the low-rank step size, then B, then C
+        Recur scan;
     } blocks[LAYERS];
-    typename Scan<Tokens, E, N>::Scratch scan_scratch;
-    Buffer<T, D> scratch;
+    typename Convolve::Scratch convolution_scratch;
+    typename Recur::Scratch scan_scratch;
+    Buffer<T, vectors(D)> scratch;
 
     void prepare(const Params& p) {
-        for (int l = 0; l < LAYERS; l++)
-            blocks[l].expand.prepare(p.blocks[l].expand), blocks[l].scan.prepare(p.blocks[l].scan);
+        for (int l = 0; l < LAYERS; l++) {
+            blocks[l].expand.prepare(p.blocks[l].expand);
+            blocks[l].convolution.prepare(p.blocks[l].convolution);
+            blocks[l].scan.prepare(p.blocks[l].scan);
+        }
     }
 
     void finish(const Params& p, Params& g) {
@@ -50,9 +56,7 @@ template <class Tokens, class Reads, int D, int LAYERS, int E, int N, int W, int
             b.expand.forward(p.expand, x, b.xz.view());
             b.convolution.forward(p.convolution, b.xz.view(), b.u.view());
             linear<STORE, T>(p.select, b.u.view(), b.selected.view());
-            linear<STORE, T>(p.step, b.selected.view(), b.scan.dt.view());
-            b.scan.forward(p.scan, b.u.view(), b.xz.view().from_feature(E), b.selected.view().from_feature(RANK),
-                           b.gated.view());
+            b.scan.forward(p.scan, b.u.view(), b.xz.view().from_feature(V), b.selected.view(), b.gated.view());
             linear<RESIDUAL ? ADD : STORE, T>(p.contract, b.gated.view(), x);
         }
     }
@@ -65,13 +69,11 @@ template <class Tokens, class Reads, int D, int LAYERS, int E, int N, int W, int
             auto du = b.gated.view();
             linear_weight_grad<T>(g.contract, dx, b.gated.view());
             linear_input_grad<STORE, T>(p.contract, dx, du);
-            b.scan.backward(p.scan, g.scan, b.u.view(), b.xz.view().from_feature(E),
-                            b.selected.view().from_feature(RANK), du, scan_scratch);
-            linear_weight_grad<T>(g.step, b.scan.dt.view(), b.selected.view());
-            linear_input_grad<STORE, T>(p.step, b.scan.dt.view(), b.selected.view());
+            b.scan.backward(p.scan, g.scan, b.u.view(), b.xz.view().from_feature(V), b.selected.view(), du,
+                            scan_scratch);
             linear_weight_grad<T>(g.select, b.selected.view(), b.u.view());
             linear_input_grad<ADD, T>(p.select, b.selected.view(), du);
-            b.convolution.backward(p.convolution, g.convolution, b.xz.view(), du);
+            b.convolution.backward(g.convolution, b.xz.view(), du, convolution_scratch);
             if constexpr (!RESIDUAL) __builtin_memset(dx[0], 0, sizeof scratch);
             b.expand.backward(p.expand, g.expand, b.xz.view(), dx, scratch.view());
         }
