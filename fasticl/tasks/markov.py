@@ -12,6 +12,7 @@ from fasticl.tasks.random import Random
 from fasticl.tasks.scoring import distance
 
 _MAX_PROBABILITIES = 1 << 20  # the most transition probabilities in a pool that the retrieval baselines use
+_WEIGHTS_AT_ONCE = 1 << 17  # on a CPU, so that the posterior weights of a few prompts stay in the cache
 
 
 class Markov(Task):
@@ -85,13 +86,26 @@ def _retrieval_baselines(tokens: Tensor, chains: Tensor) -> dict[str, Tensor]:
     Unigram retrieval weights a chain by its likelihood of the states so far, and bigram retrieval by that of the
     transitions.
     """
-    of_states, of_steps = _stationary(chains).log().T, chains.log().permute(1, 2, 0)  # the chains are the last axis
-    evidence = [of_states.new_zeros(len(tokens), len(chains))] * 2
-    predictions = []
-    for position, token in enumerate(tokens.unbind(1)):
-        step = of_steps[tokens[:, position - 1], token] if position else 0  # a walk starts anywhere, whatever its chain
-        evidence = [evidence[0] + of_states[token], evidence[1] + step]
-        mean_chains = (torch.stack(evidence, 1).softmax(-1) @ chains.flatten(1)).unflatten(2, chains.shape[1:])
-        predictions.append(mean_chains[torch.arange(len(tokens), device=tokens.device), :, token])
-    unigram, bigram = torch.stack(predictions, 1).log().unbind(2)
+    states = chains.shape[1]
+    of_steps = chains.log().permute(1, 2, 0)  # the chains are the last axis
+    of_steps = torch.cat([of_steps, torch.zeros_like(of_steps[:1])])  # a walk starts anywhere, whatever its chain
+    log_likelihoods = torch.stack([_stationary(chains).log().T.expand_as(of_steps), of_steps], 2).flatten(0, 1)
+    steps = states * torch.nn.functional.pad(tokens[:, :-1], (1, 0), value=states) + tokens
+    size = max(_WEIGHTS_AT_ONCE // (2 * len(chains)), 1) if tokens.device.type == "cpu" else len(tokens)
+    predictions = torch.cat([_posterior_predictions(part, log_likelihoods, chains) for part in steps.split(size)])
+    unigram, bigram = predictions.log().unbind(2)
     return {"unigram_retrieval": unigram, "bigram_retrieval": bigram}
+
+
+def _posterior_predictions(steps: Tensor, log_likelihoods: Tensor, chains: Tensor) -> Tensor:
+    """Returns both baselines' probabilities of the next state, [count, length, 2, states].
+
+    A step is states * (previous state) + state, which indexes `log_likelihoods` [steps, 2, chains].
+    """
+    evidence, predictions = log_likelihoods.new_zeros(()), []
+    prompt, transitions = torch.arange(len(steps), device=steps.device), chains.flatten(1).T.contiguous()
+    for step, state in zip(steps.unbind(1), (steps % chains.shape[1]).unbind(1)):
+        evidence = log_likelihoods.index_select(0, step).add_(evidence)
+        mean_chains = (evidence.softmax(-1) @ transitions.T).unflatten(2, chains.shape[1:])
+        predictions.append(mean_chains[prompt, :, state])
+    return torch.stack(predictions, 1)
