@@ -166,6 +166,20 @@ def stop_after(monkeypatch, owner, method, calls):
     return left
 
 
+def interrupt_after(monkeypatch, owner, method, calls):
+    """Lets `owner.method` run `calls` times, and then raises KeyboardInterrupt. Returns each call's arguments."""
+    original, left, made = getattr(owner, method), iter(range(calls)), []
+
+    def counted(*arguments):
+        if next(left, None) is None:
+            raise KeyboardInterrupt
+        made.append(arguments)
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, method, counted)
+    return made
+
+
 def draw_at_every_chance(monkeypatch):
     """Makes a run write its partial outputs whenever another cell has finished, however short the run is."""
     monkeypatch.setattr("fasticl.runs.partial_outputs.INTERVAL_SECONDS", 0)

@@ -19,7 +19,7 @@ from fasticl.runs.view_options import view_for_plot
 from fasticl.settings.setting import Setting, as_list
 from fasticl.store.code import FolderCode
 from fasticl.store.evaluations import table_name
-from fasticl.store.files import ReadOnlyError
+from fasticl.store.files import ReadOnlyError, delete
 from fasticl.store.folder import Folder
 from fasticl.store.status import Status, read_status
 from fasticl.training.heartbeat import heartbeat
@@ -293,7 +293,7 @@ class Run:
 
         This is the Python form of `fasticl eval`. It writes a table and a figure to the folder, and stores the options,
         so that cells that you add later are evaluated too. If the folder is read-only, it warns and still returns the
-        table.
+        table. If it is interrupted, the same call evaluates only the remaining models.
 
         Args:
             name: The evaluation's name, which makes its table `eval-NAME.csv`. By default the table is named after the
@@ -336,16 +336,17 @@ class Run:
             True
         """
         from fasticl.evaluation.stored_models import evaluate_folder
+        from fasticl.training.progress import ConsoleLogger
 
         options, folder = eval_options(name, prompts, baselines, **options), self.data.folder
         name, results = table_name(options["name"]), Results(folder)
         results.require_cells(to_evaluate=True)
         with heartbeat("Evaluating the stored models", quiet):
-            evaluation = evaluate_folder(
-                results, self.code, options, list(results.done), TrainOptions(backend=backend).backend
-            )
+            backend, logger = TrainOptions(backend=backend).backend, ConsoleLogger(quiet)
+            evaluation = evaluate_folder(results, self.code, name, options, list(results.done), backend, logger)
         try:
             self.data, self.written = publish_evaluation(folder, name, evaluation)
+            delete(folder.partial_evaluation(name))
         except ReadOnlyError as error:
             warnings.warn(f"The evaluation results are not saved. {error}", stacklevel=2)
         return results.evaluation_table_makers(name, evaluation)[name]().frame

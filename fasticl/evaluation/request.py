@@ -139,6 +139,11 @@ class EvaluationRequest:
         )
         raise SettingsError(f"{cause}. Models without learned positions take any length, as with --positions rope.")
 
+    def needs_plain_copy(self, cell: Cell) -> bool:
+        """Whether any of the cell's rows come from a plain PyTorch copy of its model. See `_evaluate`."""
+        layouts = (self._task(cell, overrides, self._task_options)[1] for overrides in self._overrides)
+        return bool(self._probe or self._ablations) or any(layout != cell.layout for layout in layouts)
+
     def rows(self, stack: Stack, step: int) -> Iterator[Columns]:
         """Yields the rows of the stack's only model, for each combination of `--set` values and each ablation."""
         (cell,) = stack.cells

@@ -32,7 +32,8 @@ def remove_evaluation(folder: Folder, name: str) -> Results:
     """Deletes a stored evaluation, given its name or that of its table, and returns the folder's new results."""
     table = name if name in folder.evaluations() else table_name(name)
     with folder.outputs() as outputs:
-        reject_unknown([table], folder.evaluations(), f"{folder.path} has no evaluation")
+        if not folder.partial_evaluation(table).exists():
+            reject_unknown([table], folder.evaluations(), f"{folder.path} has no evaluation")
         outputs.withdraw()
         folder.delete_evaluation(table)
     results, _ = publish(folder)

@@ -91,6 +91,7 @@ def publish_partial(folder: Folder, draw: bool) -> bool:
         return True
 
 
+@doing("Writing the tables and figures")
 def publish_evaluation(folder: Folder, name: str, evaluation: StoredEvaluation) -> tuple[Results, list[Path]]:
     """Stores the results of a `fasticl eval`, writes its tables and figures, and returns the same as `publish`.
 

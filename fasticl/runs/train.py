@@ -202,7 +202,7 @@ class GridTraining:
 
         if self.recipe:
             stored_models.set_recipe_evaluations(self.folder, self.recipe.name, self.recipe.evals)
-        stored_models.evaluate_missing(self.folder, self.code, self.options.backend, self.progress.log)
+        stored_models.evaluate_missing(self.folder, self.code, self.options.backend, self.progress)
 
     @in_float32()
     def write_results(self, draw: bool) -> "Results":

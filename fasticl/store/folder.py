@@ -189,6 +189,11 @@ class Folder:
 
     def delete_evaluation(self, name: str) -> None:
         delete(self.path / "answers" / f"{name}.json")
+        delete(self.partial_evaluation(name))
+
+    def partial_evaluation(self, name: str) -> Path:
+        """Returns the path of the file in which an unfinished evaluation keeps its results."""
+        return self.path / "answers" / f"{name}.partial"
 
     def record(self, cell_id: str) -> Record | None:
         """Returns a cell's metadata, or None if the cell is waiting or damaged."""
@@ -236,6 +241,14 @@ class Folder:
             if self.is_run() and self._stored_manifest()["format"] < FORMAT:
                 self._migrate()
             yield Outputs(self.path)
+
+    def is_read_only(self) -> bool:
+        """Whether `outputs` would fail for another reason than that a command holds its lock."""
+        try:
+            with lock.holding(self.path, ".outputs.lock", seconds=0):
+                return False
+        except RunFolderError as error:
+            return not isinstance(error, lock.LockedError)
 
     def _migrate(self) -> None:
         """Stores the migration from format 1.

@@ -20,14 +20,27 @@ from matplotlib.figure import Figure
 import fasticl
 from fasticl.backends.reference import ReferenceStack
 from fasticl.evaluation import reevaluate
+from fasticl.evaluation.request import EvaluationRequest
 from fasticl.runs.merge import merge
 from fasticl.runs.publish import publish
 from fasticl.store.folder import Folder
 from fasticl.training.progress import Progress
-from tests.helpers import RAMP_OPTIONS, cli, copy_project, draw_at_every_chance, edit, ramp, stop_after, train
+from fasticl_kernels.cpu.model import why_no_bf16
+from tests.helpers import (
+    RAMP_OPTIONS,
+    cli,
+    copy_project,
+    draw_at_every_chance,
+    edit,
+    interrupt_after,
+    ramp,
+    stop_after,
+    train,
+)
 
 SLOPES, LEARNING_RATES, STEPS = ["1", "2", "4"], ["0.001", "0.03"], 6
 STACKED_SEEDS = (10, 11, 12)  # these train on `reference`, whose rounding depends on the size of the stack
+BF16_SEED = 20
 EVALUATION_NAMES = ["eval", "nearest", "nearest-eval", "results", "x-eval-"]
 FIXED = dict(evals=2, warmup=0)
 HYBRID = dict(blocks="attention+gru", heads=1, mlp_ratio=0, layers=2)
@@ -41,7 +54,6 @@ NOT_SETTINGS = [
     "backend",
     "parameters",
     "status",
-    "precision",
     "fallback",
     "variant",
     "layers",
@@ -92,7 +104,8 @@ def trained_alone(steep, model, slope, lr, seed, steps, steps_before, optimiser,
     settings = dict(slope=slope, lr=lr, seed=seed, steps=steps_before or steps, width=5, **FIXED)
     settings |= dict(optimiser=optimiser, train_prompts=train_prompts) | (HYBRID if model == "hybrid" else {})
     grid = ramp(model_in(home, model), f"{home}/ramp.py:Ramp", **settings)
-    run = train(grid, home / "first", "reference" if seed in STACKED_SEEDS else "cpu")
+    how = dict(precision="bf16") if seed == BF16_SEED else {}
+    run = train(grid, home / "first", "reference" if seed in STACKED_SEEDS else "cpu", **how)
     return (train(run.continued(steps=steps), home / "second") if steps_before else run).path
 
 
@@ -247,6 +260,15 @@ class Commands(RuleBasedStateMachine):
         if self.command("eval", self.folder, f"--set=slope={slopes}", f"--name={name}").exit_code == 0:
             self.evals[name] = {"set": {"slope": slopes}}
 
+    @action(name=st.sampled_from(EVALUATION_NAMES), slopes=some(SLOPES), calls=st.integers(1, 3), resume=st.booleans())
+    def interrupt_an_evaluation(self, name, slopes, calls, resume):
+        """Until it is resumed, the tables show any earlier evaluation of that name."""
+        with pytest.MonkeyPatch.context() as patch:
+            interrupt_after(patch, EvaluationRequest, "rows", calls)
+            self.evaluate(name, slopes)
+        if resume:
+            self.evaluate(name, slopes)
+
     @action(option=st.sampled_from(["--slope=1", "--slope=2,4", "--lr=0.03", "--seed=1", "--steps=4"]))
     def remove(self, option):
         self.command("remove", self.folder, option)
@@ -290,6 +312,18 @@ class Commands(RuleBasedStateMachine):
             stop_after(patch, ReferenceStack, "predict_each" if calls % 2 else "advance", calls // 2)
             self.train_grid("--backend=reference", seed=seeds)
         self.train_grid("--backend=reference", seed=seeds)
+
+    @action(slope=some(SLOPES), calls=st.integers(1, 3))
+    def interrupt_in_bf16_and_resume(self, slope, calls):
+        if why_no_bf16():
+            assert "cannot run" in cli("train-grid --precision=bf16 --backend=cpu --out", self.side_folder()).output
+            return
+        other = self.side_folder()
+        with pytest.MonkeyPatch.context() as patch:
+            stop_after(patch, Progress, "reached", calls)
+            self.train_grid("--precision=bf16", out=other, slope=slope, seed=BF16_SEED)
+        assert self.train_grid("--precision=bf16", out=other, slope=slope, seed=BF16_SEED).exit_code == 0
+        self.merge(other)
 
     @action(then_train=st.booleans())
     def edit_the_evaluation_code(self, then_train):
