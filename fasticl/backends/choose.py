@@ -10,7 +10,7 @@ from functools import lru_cache, partial
 import torch
 
 from fasticl.backends import compare
-from fasticl.backends.cpu.cpu_stack import CpuStack
+from fasticl.backends.cpu.cpu_stack import CpuStack, compiled_variant
 from fasticl.backends.gpu.self_check import WrongKernelError, check_calls
 from fasticl.backends.gpu.triton_stack import TritonStack, interpreting
 from fasticl.backends.memory import check_memory, halve_on_out_of_memory
@@ -34,10 +34,11 @@ BACKENDS: dict[str, type[Stack]] = {
 
 @dataclass(frozen=True)
 class _Representative:
-    """A cell that represents, as a cache key, all the cells with its model and optimiser."""
+    """A cell that represents, as a cache key, all the cells with its model, optimiser and variant."""
 
     model: ModelSpec
     optimiser: str
+    variant: Hashable  # of the C++ that `cpu` compiles for the model
     cell: Cell = field(compare=False)
 
 
@@ -62,7 +63,9 @@ def _why_unusable(engine: Engine, representative: _Representative) -> str | None
 
 def _trial(engine: Engine, cell: Cell) -> str | None:
     """Return `_why_unusable` for the engine's backend, device and precision. A compiled step has its own check."""
-    key = Engine(engine.backend, engine.device, engine.precision), _Representative(cell.model, cell["optimiser"], cell)
+    variant = compiled_variant(cell) if engine.backend == "cpu" else None
+    representative = _Representative(cell.model, cell["optimiser"], variant, cell)
+    key = Engine(engine.backend, engine.device, engine.precision), representative
     return halve_on_out_of_memory(1, lambda _: _why_unusable(*key), lambda _: None)
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fasticl.backends.cpu.shared_prefix import first_sharing
 from fasticl.backends.memory import is_out_of_memory
 from fasticl.backends.plain import PlainStack
 from fasticl.backends.stack import Engine, Stack
@@ -26,6 +27,7 @@ TOLERANCES = {"fp32": 1e-3, "bf16": 0.1}
 STEPS = 3
 _ATTEMPTS = 3  # one attempt can fail merely because the input of a ReLU rounds to the other side of zero
 _MAX_PROMPTS = 64
+_MIN_PREFIXES = 9  # more than half of the widest SIMD vector
 # With its usual epsilon, AdamW would turn the rounding error of a zero gradient into a full-size update.
 _TRIAL_SETTINGS = dict(
     steps=STEPS * _ATTEMPTS, lr=1e-3, warmup=0, schedule="constant", eps=1e-4, clip=1.0, weight_decay=0.1
@@ -54,13 +56,26 @@ def agree(ours: Tensor, plain: Tensor, tolerance: float, floor: float = 0) -> bo
     return bool(((ours - plain).abs() - 1e-6 * plain.abs()).relu().norm() <= tolerance * scale + floor)
 
 
+def _trial_batch(cell: Cell) -> int:
+    """Return a small batch size for which `cpu` compiles the same code as for the cell's own.
+
+    That code depends on whether the batch has whole groups of queries, and on whether it fills more than half a vector.
+    """
+    batch = cell["batch"]
+    if batch <= _MAX_PROMPTS or not (sharing := first_sharing(cell)):
+        return min(batch, _MAX_PROMPTS)
+    if batch % sharing.queries:
+        return _MAX_PROMPTS if _MAX_PROMPTS % sharing.queries else _MAX_PROMPTS - 1
+    return min(batch, max(_MAX_PROMPTS // sharing.queries, _MIN_PREFIXES) * sharing.queries)
+
+
 def _trial_cell(cell: Cell) -> Cell:
     """Return the cell with the settings of a short trial.
 
     The trial checks the model, so it uses Muon or else AdamW, whose `exp_avg` reveals the gradients.
     """
     optimiser = "muon" if cell["optimiser"] == "muon" else "adamw"
-    settings = cell.settings | _TRIAL_SETTINGS | {"batch": min(cell["batch"], _MAX_PROMPTS), "optimiser": optimiser}
+    settings = cell.settings | _TRIAL_SETTINGS | {"batch": _trial_batch(cell), "optimiser": optimiser}
     return Cell(cell.pairing, settings)
 
 

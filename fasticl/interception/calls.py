@@ -143,8 +143,8 @@ class Intercept(TorchFunctionMode):
         else:  # a row that is all masked gives zeros
             scores = scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
             masked = ~attn_mask if attn_mask.dtype == torch.bool else attn_mask == -math.inf
-            empty = (masked | later if is_causal else masked).all(-1, keepdim=True)
-            weights = scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
+            masked = masked | later if is_causal else masked
+            weights = scores.masked_fill(masked.all(-1, keepdim=True), 0).softmax(-1).masked_fill(masked, 0)
         return self._apply_dropout(self.on_attention(scores, weights), dropout_p, site).to(value.dtype) @ value
 
 

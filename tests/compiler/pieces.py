@@ -54,6 +54,12 @@ def relative_bias(w, x):
     return joined(F.scaled_dot_product_attention(*heads(w, x), attn_mask=bias))
 
 
+def distance_bias(w, x):
+    ahead = torch.arange(x.shape[1]) - torch.arange(x.shape[1])[:, None]
+    bias = (torch.tensor([0.7, -0.1])[:, None, None] * ahead).masked_fill(~earlier(x), -math.inf).to(x.dtype)
+    return joined(F.scaled_dot_product_attention(*heads(w, x), attn_mask=bias, scale=0.3))
+
+
 def by_hand(w, x):
     q, k, v = heads(w, x)
     scores = torch.einsum("bhtd,bhsd->bhts", q, k).masked_fill(~earlier(x), -math.inf)

@@ -31,19 +31,11 @@ def user_model(cls, settings, layout, seed=0):
     return ModuleFamily(ModuleFactory(cls, settings, layout), draw).model(seed)
 
 
-def assert_matches_eager(model, batch, seed=0):
-    layout, generator = model.layout, torch.Generator().manual_seed(seed)
-    reads = batch, len(layout.reads)
-    classes = torch.randint(layout.outputs, reads, generator=generator)
-    targets = classes if layout.classes else torch.randn(*reads, layout.outputs, generator=generator)
-    prompts = Prompts(
-        layout.random_inputs(batch, generator), targets, layout.read, torch.rand(reads, generator=generator)
-    )
-    kernel, params = Kernel(generate(model)), model.initial(seed)
-    kernel.gradients(params * torch.nan, *prompts[:2], prompts.mask)  # its NaNs must not reach the next call
-    loss, grads = kernel.gradients(params, *prompts[:2], prompts.mask)
-
+def assert_same_gradients(model, params, prompts, loss, grads, seed=0):
+    """Compares a loss and a gradient with eager PyTorch's, and returns the module."""
     module = model.module(seed).double()
+    for name, values in model.views(params).items():
+        module.get_parameter(name).data.copy_(values)
     expected = oracle_loss(module, prompts)
     expected.backward()
     assert loss.item() == pytest.approx(expected.item(), rel=TOLERANCE)
@@ -51,6 +43,20 @@ def assert_matches_eager(model, batch, seed=0):
         theirs = module.get_parameter(name).grad
         theirs = torch.zeros_like(ours) if theirs is None else theirs
         assert (ours - theirs).norm() <= TOLERANCE * theirs.norm() + 1e-6 * grads.norm(), name
+    return module
+
+
+def assert_matches_eager(model, batch, seed=0, half_filled=False):
+    layout, generator = model.layout, torch.Generator().manual_seed(seed)
+    reads = batch, len(layout.reads)
+    classes = torch.randint(layout.outputs, reads, generator=generator)
+    targets = classes if layout.classes else torch.randn(*reads, layout.outputs, generator=generator)
+    prompts = Prompts(
+        layout.random_inputs(batch, generator), targets, layout.read, torch.rand(reads, generator=generator)
+    )
+    kernel, params = Kernel(generate(model, half_filled)), model.initial(seed)
+    kernel.gradients(params * torch.nan, *prompts[:2], prompts.mask)  # its NaNs must not reach the next call
+    module = assert_same_gradients(model, params, prompts, *kernel.gradients(params, *prompts[:2], prompts.mask), seed)
     outputs = module.eval()(prompts.inputs if layout.symbols else prompts.inputs.double())[:, layout.read]
     assert (kernel.predict(params, prompts.inputs) - outputs).norm() <= TOLERANCE * outputs.norm()
 
@@ -64,14 +70,15 @@ def random_chain(seed, pieces):
     return user_model(Chain, tuple(settings.items()), layout, seed), draw.choice([1, 7, 19])
 
 
-@pytest.mark.parametrize("part", range(4))
+@pytest.mark.parametrize("part", [*range(4), *(pytest.param(part, marks=pytest.mark.slow) for part in range(4, 8))])
 def test_every_kind_of_op_matches_eager(part):
-    assert_matches_eager(*random_chain(part, NAMES[part::4]), part)
+    """Parts 4 to 7 repeat parts 0 to 3, with half vectors in place of whole ones and the other way round."""
+    assert_matches_eager(*random_chain(part % 4, NAMES[part % 4 :: 4]), part % 4, half_filled=part in (1, 3, 4, 6))
 
 
 @pytest.mark.parametrize("seed", [10, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(11, 31))])
 def test_random_modules_match_eager(seed):
-    assert_matches_eager(*random_chain(seed, random.Random(seed).choices(NAMES, k=4)), seed)
+    assert_matches_eager(*random_chain(seed, random.Random(seed).choices(NAMES, k=4)), seed, half_filled=seed % 2 == 0)
 
 
 class TorchLayers(nn.Module):

@@ -7,10 +7,12 @@ Read `values` and `statements` first: they define the program that every stage r
 point. The stages run in this order, and docs/compiler.md follows an example through them:
 
     trace      records the module's ops as statements, with `recorder`, `ops`, `scalars` and `exact`
+    share      computes a prefix once for the prompts that share it, with `dependence`
     narrow     removes the work that the loss does not depend on
     fuse       replaces stored intermediate values by expressions
     gradient   adds the backward pass
     merge      joins the per-token gradients of a recurrence's weights
-    plan       runs the four stages above, and lays out the memory
-    emit       writes the C++, with `loops`
+    pair       fills both halves of a vector when the batch fills only one
+    plan       runs the five stages above, and lays out the memory, with `layout`
+    emit       writes the C++, with `loops` and `attention`
 """

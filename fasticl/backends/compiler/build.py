@@ -2,10 +2,13 @@
 
 import traceback
 from functools import lru_cache
+from typing import NamedTuple
 
 from fasticl.backends.compiler.emit import emit
 from fasticl.backends.compiler.plan import plan
 from fasticl.backends.compiler.recorder import RefusedError
+from fasticl.backends.compiler.share import share_prefix
+from fasticl.backends.compiler.statements import Sharing
 from fasticl.backends.compiler.trace import trace
 from fasticl.stacking.model_spec import ModelSpec
 from fasticl.usercode.tracebacks import user_code_location
@@ -13,18 +16,38 @@ from fasticl_kernels.cpu.build import BuildError
 from fasticl_kernels.cpu.model import Kernel, Shape
 
 
-def generate(model: ModelSpec) -> Shape:
+class Shared(NamedTuple):
+    """The C++ that trains a model on prompts that are joined behind their prefix."""
+
+    shape: Shape
+    reads: int  # the number of leading reads that it computes once. Each query has its own copy of the others
+
+
+def generate(model: ModelSpec, half_filled: bool = False) -> Shape:
     """Trace the model in training and in evaluation mode, and return its C++ without building it."""
     module = model.template()
     training, evaluation = (trace(model, module, training=mode) for mode in (True, False))
-    return emit(plan(training), plan(evaluation), training.constants + evaluation.constants, model.layout, model.size)
+    programs, constants = [plan(each, half_filled) for each in (training, evaluation)], training.constants
+    return emit(programs[0], programs[1], constants + evaluation.constants, model.layout, model.size, half_filled)
+
+
+def generate_shared(model: ModelSpec, sharing: Sharing, half_filled: bool = False) -> Shared | None:
+    """Return the C++ that trains the model on joined prompts, or None if separate prompts are about as fast."""
+    if not (found := share_prefix(trace(model, model.template(), training=True), model.layout, sharing)):
+        return None
+    traced, shared_reads = found
+    reads = range(traced.output.size // model.layout.outputs)
+    layout = model.layout._replace(tokens=sharing.tokens, reads=reads, picks=False)
+    return Shared(
+        emit(plan(traced, half_filled), None, traced.constants, layout, model.size, half_filled), shared_reads
+    )
 
 
 @lru_cache(maxsize=256)
-def compiled(model: ModelSpec) -> Shape | str:
+def compiled(model: ModelSpec, half_filled: bool) -> Shape | str:
     """Generate and build the model's kernels. If that fails, return a string that gives the reason."""
     try:
-        shape = generate(model)
+        shape = generate(model, half_filled)
         Kernel(shape)
     except BuildError as error:
         return str(error)
@@ -32,3 +55,6 @@ def compiled(model: ModelSpec) -> Shape | str:
         what = str(error) if isinstance(error, RefusedError) else f"what it does ({error!r})".replace("\\n", " ")
         return f"the compiler does not cover {what}{user_code_location(traceback.extract_tb(error.__traceback__))}"
     return shape
+
+
+cached_shared = lru_cache(maxsize=256)(generate_shared)

@@ -9,62 +9,36 @@ calls `run`.
 import numpy as np
 import torch
 
-from fasticl.backends.compiler.loops import LoopCode, literal
+from fasticl.backends.compiler.attention import attention_code
+from fasticl.backends.compiler.loops import LoopCode, dropout_code
 from fasticl.backends.compiler.plan import allocate
 from fasticl.backends.compiler.statements import AttentionStatement, DropoutStatement, Loop, Program, Statement
 from fasticl.backends.compiler.values import Buffer, BufferView
 from fasticl.tasks.prompts import Layout
 from fasticl_kernels.cpu.model import Shape
-from fasticl_kernels.philox import drop_threshold
 
 _REGIONS = {"work": "shared", "constants": "constants", "params": "params", "grads": "grads"}  # see compiled.h
 
 
-def _dropout_code(rate: float) -> str:
-    """Return the C++ for the step's dropout generator at the given dropout rate."""
-    return f"dropout.at({drop_threshold(rate)}, {literal(1 / (1 - rate))})"
-
-
-def _heads(attention: AttentionStatement, call: str, views: list[BufferView], last: str) -> str:
-    """Return C++ that calls the method `call` of each attention head.
-
-    p0 points to the `AttentionHead` objects. The arguments are the head's part of each of `views`, which are p1, p2,
-    ..., and then the text `last`.
-    """
-    (heads, tokens, size), at = attention.k.sizes, attention.queries
-    kind = f"AttentionHead<{tokens}, {size}, Positions<{len(at)}, {at.start}, {at.step}>, {int(attention.rate > 0)}>"
-    parts = ", ".join(f"View<{v.strides[1]}>{{p{i} + h * {v.strides[0]}}}" for i, v in enumerate(views, 1))
-    return (
-        f"using Head = {kind}; static_assert({heads} * sizeof(Head) == {attention.saved.count} * sizeof(vec)); "
-        f"for (ptrdiff_t h = 0; h < {heads}; h++) ((Head*)p0)[h].{call}({parts}, {last});"
-    )
-
-
-def _function(statement: Statement) -> tuple[str, list[BufferView], int]:
+def _function(statement: Statement, half_filled: bool) -> tuple[str, list[BufferView], int]:
     """Return the body of a statement's C++ function, its operands, and its dropout site."""
     if isinstance(statement, Loop):
-        code = LoopCode(statement)
+        code = LoopCode(statement, half_filled)
         return code.body(), code.operands, 0
     if isinstance(statement, DropoutStatement):
         (rows, columns), (across, along) = statement.out.sizes, statement.out.strides
         kept = f"Positions<{rows}, {statement.rows.start}, {statement.rows.step}>"
-        body = f"fill_mask<{kept}, {columns}, {across}, {along}>(p0, {_dropout_code(statement.rate)}, site);"
+        body = f"fill_mask<{kept}, {columns}, {across}, {along}>(p0, {dropout_code(statement.rate)}, site);"
         return body, [statement.out], statement.site
-    if isinstance(statement, AttentionStatement):
-        views = [*statement.reads, statement.out]
-        body = _heads(statement, "forward", views, f"{_dropout_code(statement.rate)}, site, h")
-        return body, [statement.saved, *views], statement.site
-    forward = statement.forward
-    views = [*forward.reads, forward.out, statement.d_out, *statement.grads]
-    call = f"backward<{', '.join(str(int(adds)) for adds in statement.adds)}>"
-    scratch = f"View<{forward.q.sizes[2]}>{{p10}}, *(Head::Scores*)p9, {_dropout_code(forward.rate)}"
-    return _heads(forward, call, views, scratch), [forward.saved, *views, *statement.scratch], 0
+    site = statement.site if isinstance(statement, AttentionStatement) else 0
+    return *attention_code(statement), site
 
 
 class _Library:
     """Collects the distinct C++ functions that the statements need, and numbers them."""
 
-    def __init__(self) -> None:
+    def __init__(self, half_filled: bool) -> None:
+        self._half_filled = half_filled
         self._numbers: dict[tuple[str, tuple[str, ...], bool], int] = {}
 
     def table(self, statements: list[Statement]) -> str:
@@ -74,7 +48,7 @@ class _Library:
         """
         words = []
         for statement in statements:
-            body, operands, site = _function(statement)
+            body, operands, site = _function(statement, self._half_filled)
             regions = tuple("lanes" if view.buffer.lanes else _REGIONS[view.buffer.region] for view in operands)
             number = self._numbers.setdefault((body, regions, isinstance(statement, Loop)), len(self._numbers))
             words += [number, site, *(view.buffer.start + view.offset for view in operands)]
@@ -85,7 +59,8 @@ class _Library:
         functions, cases = [], []
         for (body, regions, no_alias), number in self._numbers.items():
             pointers = [
-                f"{'vec' if region == 'lanes' else 'float'}*{' __restrict' if no_alias else ''}" for region in regions
+                f"{'element' if region == 'lanes' else 'float'}*{' __restrict' if no_alias else ''}"
+                for region in regions
             ]
             parameters = ", ".join(f"{pointer} p{i}" for i, pointer in enumerate(pointers))
             parameters += ", const Dropout& dropout, int site, ivec& __restrict fault"
@@ -100,11 +75,16 @@ class _Library:
 
 
 def emit(
-    training: Program, evaluation: Program, constants: list[tuple[Buffer, bytes]], layout: Layout, size: int
-) -> Shape:
-    """Return the C++ and the constants for a model's two programs. `size` is the number of parameters."""
-    evaluation = evaluation._replace(backward=[], finish=[])
-    programs = {"training": training, "testing": evaluation}
+    training: Program, evaluation: Program | None, constants: list[tuple[Buffer, bytes]], layout: Layout, size: int,
+    half_filled: bool,
+) -> Shape:  # fmt: skip
+    """Return the C++ and the constants for a model's programs. `size` is the number of parameters.
+
+    With no `evaluation`, the training program also makes the predictions.
+    """
+    programs = {"training": training}
+    if evaluation:
+        programs["testing"] = evaluation._replace(backward=[], finish=[])
     statements = [
         statement for p in programs.values() for statement in (*p.prepare, *p.forward, *p.backward, *p.finish)
     ]
@@ -116,16 +96,16 @@ def emit(
             buffer.start = offset_of.setdefault(data, count)
             count = max(count, buffer.start + buffer.size)
 
-    library, tables, memory = _Library(), [], []
+    library, tables, memory = _Library(half_filled), [], []
     for name, program in programs.items():
-        memory.append(allocate(program))
+        memory.append(allocate(program, 2 if half_filled else 1))
         steps = "prepare", "forward", "backward", "finish"
         tables += [f"static const int64_t {name}_{step}[] = {library.table(getattr(program, step))};" for step in steps]
         offsets = [buffer.start for buffer in (program.input, program.output, program.d_output)]
         fields = ", ".join([*(f"{name}_{step}" for step in steps), *map(str, offsets)])
         tables.append(f"static const Program {name} = {{{fields}}};")
     vectors, floats = map(max, zip(*memory))
-    core = f"Compiled<Form, {size}, {vectors}, {floats}, {count}, run, training, testing>"
+    core = f"Compiled<Form, {size}, {vectors}, {floats}, {count}, run, training, {[*programs][-1]}>"
     code = "\n".join(["#include <compiled.h>", library.code(), *tables, f"using Core = {core};"])
     values = torch.from_numpy(np.frombuffer(b"".join(offset_of), np.float32).copy())
-    return Shape(code, *layout.packed, values)
+    return Shape(code, *layout.packed, values, half_filled)

@@ -63,13 +63,8 @@ def _loop_gradients(loop: Loop, gradients: _Gradients) -> list[Loop]:
 
 
 def _attention_gradient(attention: AttentionStatement, gradients: _Gradients) -> AttentionGradient:
-    (_, queries, size), tokens = attention.q.sizes, attention.k.sizes[1]
-    scratch = (
-        AttentionStatement.saved_buffer(1, queries, tokens),
-        BufferView.whole(Buffer(queries * size, lanes=True, materialised=True)),
-    )
     grads = tuple(gradients.of(view) for view in (attention.v, attention.q, attention.k))
-    return AttentionGradient(attention, gradients.of(attention.out), grads, scratch)
+    return AttentionGradient(attention, gradients.of(attention.out), grads)
 
 
 def _split_costly(loop: Loop) -> list[Loop]:

@@ -2,7 +2,8 @@
 
 In that code, the operands are the pointers p0, p1, ..., of which p0 is the output, and the axes are i0, i1, ... A loop
 takes one of three forms: plain nested loops if it is elementwise, a loop over the lanes if it has indexed reads, and
-otherwise a tile of sums that stays in registers (tile.h).
+otherwise a tile of sums that stays in registers (tile.h). If the elements are half vectors, only the loads and stores
+differ (halves.h).
 """
 
 import math
@@ -10,6 +11,7 @@ import math
 from fasticl.backends.compiler.scalars import SCALARS
 from fasticl.backends.compiler.statements import Loop
 from fasticl.backends.compiler.values import BufferView, Expression, Op, views_in
+from fasticl_kernels.philox import drop_threshold
 
 # The most tokens between two sums over the lanes: enough to spread the cost of a sum, and few enough for the L1 cache.
 _MAX_RUN = 48
@@ -22,15 +24,21 @@ def literal(number: float) -> str:
     return f"float({number!r})"
 
 
+def dropout_code(rate: float) -> str:
+    """Return the C++ for the step's dropout generator at the given dropout rate."""
+    return f"dropout.at({drop_threshold(rate)}, {literal(1 / (1 - rate))})"
+
+
 class LoopCode:
     """Generates the body of the C++ function for one loop.
 
     Several methods take `shifts`, which maps an axis to text that is added to its index, such as " + r" in a tile.
     """
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, half_filled: bool) -> None:
         self.loop, self.operands = loop, [loop.out, *loop.reads]
-        self.sizes, picked = loop.out.sizes, dict(loop.lookups)
+        self.half_filled = half_filled and any(view.buffer.lanes for view in self.operands)
+        self.sizes, picked = loop.out.sizes[: -1 if loop.paired else None], dict(loop.lookups)
         axes = [axis for axis, size in enumerate(self.sizes) if size > 1 and axis not in picked]
         # The innermost loop goes along the smallest stride.
         self.axes = sorted(axes, key=lambda axis: (-loop.out.strides[axis], self.sizes[axis]))
@@ -51,9 +59,20 @@ class LoopCode:
 
     def _element(self, view: BufferView, shifts: dict[int, str], pointer: int | None = None) -> str:
         """Return the C++ for a view's current element. `pointer` is its operand's number, if that is known."""
-        moving = [(axis, stride) for axis, stride in enumerate(view.strides) if stride and self.sizes[axis] > 1]
-        terms = [f"(i{axis}{shifts.get(axis, '')}) * {stride}" for axis, stride in moving]
+        moving = [(axis, stride) for axis, stride in enumerate(view.strides[: len(self.sizes)]) if stride]
+        terms = [f"(i{axis}{shifts.get(axis, '')}) * {stride}" for axis, stride in moving if self.sizes[axis] > 1]
         return f"p{self.operands.index(view, 1) if pointer is None else pointer}[{' + '.join(terms) or 0}]"
+
+    def _distance(self, view: BufferView) -> int:
+        """Return the distance between the view's elements for the two halves of a vector."""
+        return view.strides[-1] if self.loop.paired else 0
+
+    def _load(self, view: BufferView, shifts: dict[int, str]) -> str:
+        """Return the C++ for the vector of a view's current element."""
+        element = self._element(view, shifts)
+        if self.half_filled:
+            return f"load_halves<{self._distance(view)}>(&{element})"
+        return element if view.buffer.lanes else f"splat({element})"
 
     def _compute(self, value: Expression, shifts: dict[int, str]) -> tuple[str, str]:
         """Return C++ that computes each distinct part of an expression once, and the name of the result's variable."""
@@ -65,7 +84,7 @@ class LoopCode:
                 if isinstance(part, Op):
                     code = SCALARS[part.name].code.format(*map(name, part.arguments))
                 elif isinstance(part, BufferView):
-                    code = self._element(part, shifts) if part.buffer.lanes else f"splat({self._element(part, shifts)})"
+                    code = self._load(part, shifts)
                 else:
                     code = f"splat({literal(part)})"
                 names[part] = f"v{len(lines)}"
@@ -78,8 +97,10 @@ class LoopCode:
     def _store(self, value: Expression, shifts: dict[int, str]) -> str:
         """Return C++ that computes an expression and stores it in, or adds it to, the output's current element."""
         lines, result = self._compute(value, shifts)
-        one = "" if self.loop.out.buffer.lanes else "[0]"
-        return f"{lines} {self._element(self.loop.out, shifts, 0)} {'+=' if self.loop.adds else '='} {result}{one};"
+        out, element = self.loop.out, self._element(self.loop.out, shifts, 0)
+        if self.half_filled:
+            return f"{lines} store_halves<{self._distance(out)}, {int(self.loop.adds)}>(&{element}, {result});"
+        return f"{lines} {element} {'+=' if self.loop.adds else '='} {result}{'' if out.buffer.lanes else '[0]'};"
 
     def _indexed(self) -> str:
         """Return the body of a loop with indexed reads, which runs lane by lane. An index out of range is a fault."""
@@ -94,7 +115,7 @@ class LoopCode:
             f"ptrdiff_t i{a} = checked_index({scalar(index)}, {self.sizes[a]}, fault);" for a, index in loop.lookups
         )
         move = f"{scalar(loop.out, 0)} {'+=' if loop.adds else '='} {scalar(loop.value)};"
-        lanes = "LANES" if any(view.buffer.lanes for view in self.operands) else 1
+        lanes = "ELEMENT_LANES" if any(view.buffer.lanes for view in self.operands) else 1
         inner = self._over([axis for axis in self.axes if axis not in outer], move)
         return self._over(outer, f"for (int lane = 0; lane < {lanes}; lane++) {{ {indices} {inner} }}")
 
@@ -156,11 +177,17 @@ class LoopCode:
         if loop.largest:
             code += "for_each(sum, [](int, int, vec& s) ALWAYS { s = splat(-INFINITE); }); "
         code += self._over(self.summed[:-1], add)
+        if loop.paired and not self._distance(loop.out) and not loop.sums_lanes:  # each half has half of the terms
+            both = "larger(s, swap_halves(s))" if loop.largest else "s + swap_halves(s)"
+            code += f" for_each(sum, [](int, int, vec& s) ALWAYS {{ s = {both}; }});"
         if loop.sums_lanes:
             first = self._element(loop.out, {} if rows is None else {rows: " + r"}, 0)
             stride = 1 if columns is None else loop.out.strides[columns]
             code += " constexpr int ROWS = R(); UNROLL for (int r = 0; r < ROWS; r++) "
-            code += f"add_lane_sums_apart<{stride}>(&{first}, sum[r]);"
+            if self.half_filled and not (loop.paired and not self._distance(loop.out)):
+                code += f"add_half_sums<{stride}, {self._distance(loop.out)}>(&{first}, sum[r]);"
+            else:
+                code += f"add_lane_sums_apart<{stride}>(&{first}, sum[r]);"
         else:
             code += f" for_each(sum, [&](int r, int c, vec& total) ALWAYS {{ {self._store(loop.finish, shifts)} }});"
 

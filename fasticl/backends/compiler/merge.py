@@ -10,6 +10,7 @@ For that, the separate buffers `h_0`, `h_1`, ... first have to become the rows o
 """
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -46,7 +47,7 @@ def _similar_groups(statements: Sequence[Statement]) -> list[dict[int, Loop]]:
     return [group for group in groups.values() if len(group) >= _MIN_MERGED]
 
 
-def _join_buffers(statements: list[Statement], fixed: Collection[Buffer]) -> list[Statement]:
+def _join_buffers(statements: list[Statement], fixed: Collection[Buffer], per_vector: int) -> list[Statement]:
     """Where the loops of a group each read a different buffer, make those buffers the rows of a single one."""
     locations: dict[Buffer, tuple[Buffer, int]] = {}
     for group in _similar_groups(statements):
@@ -54,7 +55,8 @@ def _join_buffers(statements: list[Statement], fixed: Collection[Buffer]) -> lis
             buffers = [view.buffer for view in views if view.buffer.lanes]
             free = [buffer for buffer in dict.fromkeys(buffers) if buffer not in locations and buffer not in fixed]
             if len(free) >= max(_MIN_MERGED, len(views) / 2):
-                row = max(buffer.size for buffer in free) | 1  # an odd stride spreads a column over the cache
+                vectors = math.ceil(max(buffer.size for buffer in free) / per_vector)
+                row = (vectors | 1) * per_vector  # an odd stride spreads a column over the cache
                 joined = Buffer(row * len(free), lanes=True, materialised=True)
                 locations |= {buffer: (joined, row * number) for number, buffer in enumerate(free)}
 
@@ -99,12 +101,12 @@ def _repeated(loop: Loop, count: int, strides: Sequence[int]) -> Loop:
     )
 
 
-def merge(statements: list[Statement], fixed: Collection[Buffer]) -> list[Statement]:
+def merge(statements: list[Statement], fixed: Collection[Buffer], per_vector: int) -> list[Statement]:
     """Replace each run of similar short sums by one loop, at the position of the run's last statement.
 
-    The `fixed` buffers are never moved into another buffer.
+    The `fixed` buffers are never moved into another buffer. A vector holds `per_vector` elements.
     """
-    statements = _join_buffers(statements, fixed)
+    statements = _join_buffers(statements, fixed, per_vector)
     changed: dict[int, Statement | None] = {}
     for group in _similar_groups(statements):
         for numbers, strides in _runs(group):

@@ -7,12 +7,11 @@ then restricted to `range(0, tokens, 2)`, whereas its keys and values are still 
 
 from collections import defaultdict
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from fasticl.backends.compiler.statements import AttentionStatement, DropoutStatement, Loop, Statement
-from fasticl.backends.compiler.values import Buffer, BufferView, Mask
+from fasticl.backends.compiler.values import Buffer, Mask
 
 
 class Masks(defaultdict[Buffer, Mask]):
@@ -22,7 +21,7 @@ class Masks(defaultdict[Buffer, Mask]):
         return self.setdefault(buffer, np.zeros(buffer.size, bool))
 
 
-def _covering_range(live: Mask, axis: int) -> range:
+def covering_range(live: Mask, axis: int) -> range:
     """Return the shortest evenly spaced range along an axis that includes every true entry of `live`."""
     indices = np.flatnonzero(live.any(tuple(other for other in range(live.ndim) if other != axis)))
     return range(int(indices[0]), int(indices[-1]) + 1, int(np.gcd.reduce(indices - indices[0])) or 1)
@@ -33,20 +32,23 @@ def _within(whole: range, part: range) -> range:
     return whole[part.start : part.stop : part.step]
 
 
+def narrowed_loop(loop: Loop, live: Mask) -> Loop:
+    """Return the loop restricted to ranges that cover `live`, the needed elements of its output."""
+    for axis in (axis for axis, size in enumerate(live.shape) if size > 1):
+        loop = loop.sliced(axis, covering_range(live, axis))
+    return loop
+
+
 def _narrowed(statement: Statement, live: Mask) -> Statement:
     """Return the statement restricted to ranges that cover `live`, the needed elements of its output."""
-    if isinstance(statement, AttentionStatement):
-        queries, (heads, tokens, _) = _covering_range(live, 1), statement.k.sizes
+    if isinstance(statement, AttentionStatement) and not statement.sharing:
+        queries = covering_range(live, 1)
         q, out = statement.q.sliced(1, queries), statement.out.sliced(1, queries)
-        saved = AttentionStatement.saved_buffer(heads, len(queries), tokens)
-        return replace(statement, q=q, out=out, queries=_within(statement.queries, queries), saved=saved)
+        return replace(statement, q=q, out=out, queries=_within(statement.queries, queries))
     if isinstance(statement, DropoutStatement):
-        rows = _covering_range(live, 0)
+        rows = covering_range(live, 0)
         return replace(statement, out=statement.out.sliced(0, rows), rows=_within(statement.rows, rows))
-    if isinstance(statement, Loop):
-        for axis in (axis for axis, size in enumerate(live.shape) if size > 1):
-            statement = statement.mapped(partial(BufferView.sliced, axis=axis, kept=_covering_range(live, axis)))
-    return statement
+    return narrowed_loop(statement, live) if isinstance(statement, Loop) else statement
 
 
 def narrow(forward: list[Statement], output: Buffer) -> list[Statement]:

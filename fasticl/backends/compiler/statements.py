@@ -13,7 +13,7 @@ that it `reads` and `writes`, and `mapped(change)` returns a copy with `change` 
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 from fasticl.backends.compiler.values import TOTAL, Buffer, BufferView, Expression, map_views, views_in
@@ -35,6 +35,7 @@ class Loop:
     adds: bool = False  # `out += ...` instead of `out = ...`
     # Pairs (axis, indices) for axes whose index is read from memory and not looped over. `value` is then a single view.
     lookups: tuple[tuple[int, BufferView], ...] = ()
+    paired: bool = False  # the last axis has size 2, and its iterations run at once in the two halves of a vector
 
     @property
     def reads(self) -> list[BufferView]:
@@ -62,7 +63,11 @@ class Loop:
     def mapped(self, change: Change) -> "Loop":
         lookups = tuple((axis, change(index)) for axis, index in self.lookups)
         value, finish = map_views(self.value, change), map_views(self.finish, change)
-        return Loop(change(self.out), value, finish, self.largest, self.adds, lookups)
+        return Loop(change(self.out), value, finish, self.largest, self.adds, lookups, self.paired)
+
+    def sliced(self, axis: int, kept: range) -> "Loop":
+        """Return the loop restricted to the indices `kept` along an axis."""
+        return self.mapped(lambda view: view.sliced(axis, kept))
 
 
 @dataclass(frozen=True)
@@ -86,9 +91,26 @@ class DropoutStatement:
         return replace(self, out=change(self.out))
 
 
+class Sharing(NamedTuple):
+    """The layout of a joined sequence, as tokens.h takes it: one prefix, followed by its queries end to end."""
+
+    prefix: int  # tokens in the prefix
+    length: int  # tokens in each query
+    queries: int  # queries that follow each prefix
+
+    @property
+    def tokens(self) -> int:
+        return self.prefix + self.queries * self.length
+
+
+def _private_memory() -> BufferView:
+    """Return a buffer that only the attention kernel reads and writes. `attention.reserve` decides its size."""
+    return BufferView.whole(Buffer(1, lanes=True, materialised=True))
+
+
 @dataclass(frozen=True)
 class AttentionStatement:
-    """Causal attention, computed by attention.h.
+    """Causal attention, computed by hand-written C++.
 
     Its views are [heads, tokens, head size]. They have lanes, and a stride of 1 along the last axis.
     """
@@ -97,15 +119,14 @@ class AttentionStatement:
     k: BufferView
     v: BufferView
     out: BufferView
-    saved: BufferView  # the attention weights, for the backward pass
     queries: range  # the token positions that `q` and `out` hold
+    slopes: tuple[float, ...]  # for each head, how much a score falls with each token of distance, as in ALiBi
     rate: float  # of dropout on the attention weights
     site: int
-
-    @staticmethod
-    def saved_buffer(heads: int, queries: int, tokens: int) -> BufferView:
-        """Return a view of a new buffer that holds one C++ `AttentionHead` for each head."""
-        return BufferView.whole(Buffer(heads * queries * (-(-tokens // 4) * 4 + 2), lanes=True, materialised=True))
+    sharing: Sharing | None = None  # set if the tokens are those of several prompts, with one copy of their prefix
+    packed: bool = False  # whether the kernel copies `q`, `k` and `v` into `saved`, and works on the copies
+    saved: BufferView = field(default_factory=_private_memory)  # for the backward pass
+    scratch: BufferView = field(default_factory=_private_memory)
 
     @property
     def reads(self) -> list[BufferView]:
@@ -113,7 +134,14 @@ class AttentionStatement:
 
     @property
     def writes(self) -> list[BufferView]:
-        return [self.out, self.saved]
+        return [self.out, self.saved, self.scratch]
+
+    @property
+    def iterations(self) -> int:
+        """The number of multiply-adds in the scores and the output."""
+        (heads, _, size), (prefix, length, count) = self.k.sizes, self.sharing or (0, 0, 0)
+        positions = [*range(prefix), *list(range(prefix, prefix + length)) * count] if count else self.queries
+        return 2 * heads * size * sum(position + 1 for position in positions)
 
     def mapped(self, change: Change) -> "AttentionStatement":
         return replace(self, q=change(self.q), k=change(self.k), v=change(self.v), out=change(self.out))
@@ -126,16 +154,17 @@ class AttentionGradient:
     forward: AttentionStatement
     d_out: BufferView
     grads: tuple[BufferView, ...]  # of v, q and k, which is the order in which the kernel writes them
-    scratch: tuple[BufferView, BufferView]
     adds: tuple[bool, ...] = (True, True, True)  # for each gradient, whether to add to it or overwrite it
+    scratch: BufferView = field(default_factory=_private_memory)
 
     @property
     def reads(self) -> list[BufferView]:
-        return [*self.forward.reads, *self.forward.writes, self.d_out]
+        forward = self.forward
+        return [*([] if forward.packed else forward.reads), forward.out, forward.saved, self.d_out]
 
     @property
     def writes(self) -> list[BufferView]:
-        return [*self.grads, *self.scratch]
+        return [*self.grads, self.scratch]
 
     def mapped(self, change: Change) -> "AttentionGradient":
         grads = tuple(map(change, self.grads))
@@ -143,6 +172,16 @@ class AttentionGradient:
 
 
 Statement: TypeAlias = Loop | DropoutStatement | AttentionStatement | AttentionGradient
+
+
+def views_of(statement: Statement) -> list[BufferView]:
+    """Return the views that a statement reads or writes."""
+    return [*statement.reads, *statement.writes]
+
+
+def clears(statement: Statement) -> bool:
+    """Return whether the statement fills a whole buffer with zeros."""
+    return statement == Loop(BufferView.whole(statement.writes[0].buffer), 0.0)
 
 
 class Traced(NamedTuple):

@@ -5,6 +5,7 @@ The module runs on real tensors under two PyTorch modes. `_OpTracer` sees each A
 one statement. Python loops are unrolled, and control flow that depends on a tensor's values is refused.
 """
 
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -110,6 +111,18 @@ class _OpTracer(TorchDispatchMode):
         return result
 
 
+def _slopes_of(mask: Tensor, is_causal: bool, shape: torch.Size) -> tuple[float, ...] | None:
+    """Return each head's slope if an attention mask is causal, and falls evenly with distance. `shape` is the keys'."""
+    tokens = shape[-2]
+    ahead = torch.arange(tokens) - torch.arange(tokens)[:, None]
+    bias = torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask.float()
+    bias = bias.expand(*shape[:-1], tokens).reshape(-1, tokens, tokens)
+    bias = bias.masked_fill(ahead > 0, -math.inf) if is_causal else bias
+    slopes = -bias[:, min(1, tokens - 1), 0]
+    expected = (slopes[:, None, None] * ahead).masked_fill(ahead > 0, -math.inf)
+    return tuple(slopes.tolist()) if torch.allclose(bias, expected, rtol=1e-6, atol=0) else None
+
+
 class _TracedCalls(Intercept):
     """Records dropout and causal attention as single statements, and refuses reads of values that bypass ATen."""
 
@@ -127,7 +140,22 @@ class _TracedCalls(Intercept):
         self._recorder.add(DropoutStatement(self._recorder.bind(mask, lanes=True), rate, site, range(len(mask))))
         return x * mask
 
-    def attend_causally(self, q: Tensor, k: Tensor, v: Tensor, rate: float, site: int) -> Tensor:
+    def _attention(
+        self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
+        is_causal: bool = False, scale: float | None = None, enable_gqa: bool = False,
+    ) -> Tensor:  # fmt: skip
+        """Record attention as one statement also if a constant mask makes it causal, with or without ALiBi's bias."""
+        fits = query.shape == key.shape == value.shape and query.ndim > 2 and dropout_p < 1
+        is_constant = attn_mask is not None and not self._recorder.buffer_of(attn_mask)
+        if not (fits and is_constant and (slopes := _slopes_of(attn_mask, is_causal, query.shape))):  # type: ignore[arg-type]
+            return super()._attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        scaled = query if scale is None else query * (scale * math.sqrt(query.shape[-1]))
+        q, k, v = (x.reshape(1, -1, *x.shape[-2:]) for x in (scaled, key, value))
+        return self.attend_causally(q, k, v, dropout_p, self._next_site(dropout_p), slopes).reshape(query.shape)
+
+    def attend_causally(
+        self, q: Tensor, k: Tensor, v: Tensor, rate: float, site: int, slopes: tuple[float, ...] = ()
+    ) -> Tensor:
         q, k, v = (x[0].clone(memory_format=torch.contiguous_format) for x in (q, k, v))
         self._ops.paused = True
         # A placeholder for the result, laid out so that joining the heads is a view.
@@ -141,8 +169,8 @@ class _TracedCalls(Intercept):
             depends_on_weights=True,
             needs_grad=any(view.buffer.needs_grad for view in (queries, keys, values)),
         )
-        saved = AttentionStatement.saved_buffer(heads, tokens, tokens)
-        self._recorder.add(AttentionStatement(queries, keys, values, written, saved, range(tokens), rate, site))
+        slopes = slopes or (0.0,) * heads
+        self._recorder.add(AttentionStatement(queries, keys, values, written, range(tokens), slopes, rate, site))
         return out[None]
 
     def _in_lanes(self, x: Tensor) -> BufferView:

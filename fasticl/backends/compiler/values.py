@@ -9,12 +9,13 @@ views and numbers. Python's arithmetic operators build such trees, so for two vi
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Mask = NDArray[np.bool_]  # one flag for each element of a buffer
+Flag = TypeVar("Flag", np.bool_, np.int8)
 
 
 @dataclass(eq=False)
@@ -106,10 +107,10 @@ class BufferView(_Arithmetic):
             reach += stride * (size - 1)
         return False
 
-    def of(self, mask: Mask) -> Mask:
+    def of(self, mask: NDArray[Flag]) -> NDArray[Flag]:
         """Return the entries of a buffer's mask that this view covers, as a writable NumPy view."""
         sizes = [size if stride else 1 for size, stride in zip(self.sizes, self.strides)]
-        return np.ndarray(sizes, bool, mask, self.offset, self.strides)
+        return np.ndarray(sizes, mask.dtype, mask, self.offset, self.strides)
 
     def on(self, buffer: Buffer) -> "BufferView":
         """Return a view of another buffer with the same offset, sizes and strides."""
@@ -118,6 +119,10 @@ class BufferView(_Arithmetic):
     def broadcast(self, sizes: tuple[int, ...]) -> "BufferView":
         strides = [stride if size > 1 else 0 for size, stride in zip(self.sizes, self.strides)]
         return BufferView(self.buffer, self.offset, sizes, (*[0] * (len(sizes) - len(strides)), *strides))
+
+    def with_axis(self, size: int, stride: int) -> "BufferView":
+        """Return the view with a new last axis."""
+        return BufferView(self.buffer, self.offset, (*self.sizes, size), (*self.strides, stride))
 
     def sliced(self, axis: int, kept: range) -> "BufferView":
         """Return the view restricted to the indices `kept` along an axis."""

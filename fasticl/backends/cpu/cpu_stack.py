@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fasticl.backends.compiler.build import compiled
+from fasticl.backends.compiler.build import Shared, cached_shared, compiled
+from fasticl.backends.compiler.statements import Sharing
 from fasticl.backends.cpu.samplers import TASKS
-from fasticl.backends.cpu.shared_prefix import Sharing, joined, sharing_of
+from fasticl.backends.cpu.shared_prefix import first_sharing, joined, sharing_of
 from fasticl.backends.fast_path import FastPath, Settings, optimiser_path, task_path, why_no_model_path
 from fasticl.backends.stack import Engine, Stack, optimiser_settings
 from fasticl.errors import BackendError
@@ -113,13 +114,28 @@ def _pairs_features(cell: Cell) -> bool:
     return cell["width"] % 2 == 0
 
 
-def shape_of(cell: Cell, sharing: Sharing | None = None, bf16: bool = False) -> Shape:
-    """Return the C++ code and sizes for the cell's model: a hand-written kernel, or else the compiled module.
+def _compiled(cell: Cell) -> Shape | str:
+    """Return the cell's compiled module for separate prompts, or the reason why there is none."""
+    return compiled(cell.model, fits_half_a_vector(cell["batch"]))
 
-    Only a hand-written kernel can share a prefix between prompts.
-    """
+
+def _shared(cell: Cell, sharing: Sharing) -> Shared | None:
+    """Return the cell's compiled module for joined prompts, or None if it should train on separate ones."""
+    return cached_shared(cell.model, sharing, fits_half_a_vector(cell["batch"] // sharing.queries))
+
+
+def compiled_variant(cell: Cell) -> tuple[Sharing | None, bool, bool]:
+    """Return all that decides which C++ trains the cell's compiled module, apart from the module itself."""
+    sharing, batch = first_sharing(cell), cell["batch"]
+    if sharing is None or batch % sharing.queries:
+        return None, fits_half_a_vector(batch), False
+    return sharing, fits_half_a_vector(batch), fits_half_a_vector(batch // sharing.queries)
+
+
+def shape_of(cell: Cell, sharing: Sharing | None = None, bf16: bool = False) -> Shape:
+    """Return the C++ code and sizes for the cell's model: a hand-written kernel, or else the compiled module."""
     if why_no_model_path(MODELS, cell):
-        shape = compiled(cell.model)
+        shape = _compiled(cell) if sharing is None else (shared := _shared(cell, sharing)) and shared.shape
         assert isinstance(shape, Shape), f"{shape}, so `choose` picks another backend"
         return shape
     body, *arguments = MODELS[cell["model"]].code(dict(cell.model.settings))
@@ -177,7 +193,7 @@ class CpuStack(Stack):
 
     @classmethod
     def why_unsupported(cls, cell: Cell) -> str | None:
-        found = cls.why_no_fast_path(cell) and compiled(cell.model)
+        found = cls.why_no_fast_path(cell) and _compiled(cell)
         return found if isinstance(found, str) else None
 
     @classmethod
@@ -196,8 +212,7 @@ class CpuStack(Stack):
         self._fused_optimiser = optimiser_path(OPTIMISERS, cell)
         self._muon_matrices = self._fused_optimiser(cell).muon_matrices if self._fused_optimiser else []
         self._dropout = 0.0 if self.why_no_fast_path(cell) else dict(self.model.settings).get("dropout", 0.0)
-        # With dropout, each prompt masks its copy of a prefix differently, so the prefix cannot be shared.
-        self._can_share = not (self.why_no_fast_path(cell) or self._dropout)
+        self._is_compiled = bool(self.why_no_fast_path(cell))
         self._cell, self._kernels = cell, dict[tuple[Sharing | None, str], Kernel]()
         with self.timing("compiling"):
             build_samplers()
@@ -205,7 +220,14 @@ class CpuStack(Stack):
         self._kernel_for(self._sharing(self.draw(cell, range(1))), engine.precision)
 
     def _sharing(self, prompts: Prompts) -> Sharing | None:
-        return sharing_of(prompts, self.batch) if self._can_share else None
+        """Return how to join these prompts, or None to train on them separately."""
+        # With dropout, each prompt masks its copy of a prefix differently, so the prefix cannot be shared.
+        sharing = None if self._dropout else sharing_of(prompts, self.batch)
+        if not (sharing and self._is_compiled):
+            return sharing
+        # The comparison with the plain loop has seen only the first step's way of sharing.
+        with self.timing("compiling"):
+            return sharing if sharing == first_sharing(self._cell) and _shared(self._cell, sharing) else None
 
     def _kernel_for(self, sharing: Sharing | None, precision: str = "fp32") -> Kernel:
         """Return the kernel for this way of sharing prefixes, and build it on first use. Evaluation is in fp32."""
@@ -238,7 +260,8 @@ class CpuStack(Stack):
             self.learning_rates(self._cell, block),
         )
         sharing = self._sharing(prompts)
-        self._prompts = joined(prompts, self.layout, sharing) if sharing else prompts
+        shared = _shared(self._cell, sharing) if sharing and self._is_compiled else None
+        self._prompts = joined(prompts, self.layout, sharing, shared.reads if shared else None) if sharing else prompts
         self._kernel = self._kernel_for(sharing, self.engine.precision)
 
     def _batches(self, steps: range) -> tuple[Tensor, Tensor, Tensor | None]:

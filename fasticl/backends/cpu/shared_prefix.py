@@ -1,23 +1,13 @@
-"""Joins prompts that share a prefix into one sequence, so that the hand-written CPU kernels compute the prefix once."""
-
-from typing import NamedTuple
+"""Joins prompts that share a prefix into one sequence, so that the CPU kernels compute the prefix once."""
 
 import torch
 from torch import Tensor
 
+from fasticl.backends.compiler.statements import Sharing
+from fasticl.grid.cell import Cell
 from fasticl.tasks.prompts import Layout, Prompts
-
-
-class Sharing(NamedTuple):
-    """The layout of a joined sequence, as tokens.h takes it: one prefix, followed by its queries end to end."""
-
-    prefix: int  # tokens in the prefix
-    length: int  # tokens in each query
-    queries: int  # queries that follow each prefix
-
-    @property
-    def tokens(self) -> int:
-        return self.prefix + self.queries * self.length
+from fasticl.tasks.random import Random
+from fasticl_kernels.philox import Stream
 
 
 def sharing_of(prompts: Prompts, batch: int) -> Sharing | None:
@@ -27,19 +17,33 @@ def sharing_of(prompts: Prompts, batch: int) -> Sharing | None:
     return Sharing(prompts.prefix, prompts.inputs.shape[1] - prompts.prefix, prompts.queries)
 
 
-def joined(prompts: Prompts, layout: Layout, sharing: Sharing) -> Prompts:
-    """Return one sequence for each prefix. It is read at every token, and has the same loss as the separate prompts."""
+def first_sharing(cell: Cell) -> Sharing | None:
+    """Return how the prompts of the cell's first step could be joined, if its batch held whole groups of queries."""
+    if cell.train_prompts:
+        return None
+    prompts = cell.task.draw(Random(cell["seed"], Stream.TRAIN, range(1), 1), cell.layout)
+    return sharing_of(prompts._replace(inputs=prompts.packed), prompts.queries)
 
-    def at_every_token(values: Tensor) -> Tensor:
-        if len(layout.reads) == layout.tokens:
+
+def joined(prompts: Prompts, layout: Layout, sharing: Sharing, shared_reads: int | None = None) -> Prompts:
+    """Return one sequence for each prefix, which has the same loss as the separate prompts.
+
+    For a compiled module, the sequence has the first `shared_reads` reads once, and then each query's other reads. For
+    a hand-written kernel, which gives no such number, it is read at every token.
+    """
+
+    def at_each_read(values: Tensor) -> Tensor:
+        if shared_reads is not None or len(layout.reads) == layout.tokens:
             return values
         spread = values.new_zeros(len(values), layout.tokens, *values.shape[2:])
         spread[:, layout.read] = values
         return spread
 
-    def join(values: Tensor, sum_prefixes: bool = False) -> Tensor:
-        prefixes, queries = values.unflatten(0, (-1, sharing.queries)).split([sharing.prefix, sharing.length], 2)
+    def join(values: Tensor, shared: int, sum_prefixes: bool = False) -> Tensor:
+        prefixes, queries = values.unflatten(0, (-1, sharing.queries)).tensor_split([shared], 2)
         return torch.cat([prefixes.sum(1) if sum_prefixes else prefixes[:, 0], queries.flatten(1, 2)], 1)
 
+    reads = sharing.prefix if shared_reads is None else shared_reads
     mask = torch.ones(prompts.targets.shape[:2]) if prompts.mask is None else prompts.mask
-    return Prompts(join(prompts.inputs), join(at_every_token(prompts.targets)), mask=join(at_every_token(mask), True))
+    targets, mask = join(at_each_read(prompts.targets), reads), join(at_each_read(mask), reads, sum_prefixes=True)
+    return Prompts(join(prompts.inputs, sharing.prefix), targets, mask=mask)

@@ -1,8 +1,8 @@
 // Support for the code that fasticl/backends/compiler generates from a PyTorch module, and the Core that runs it.
 #pragma once
-#include "attention.h"
 #include "batch.h"
 #include "functions.h"
+#include "heads.h"
 
 #define ONCE _Pragma("GCC unroll 1")
 
@@ -25,18 +25,18 @@ template <ptrdiff_t STRIDE, int C> INLINE void add_lane_sums_apart(float* out, c
 }
 
 template <class Rows, int COLUMNS, ptrdiff_t ACROSS, ptrdiff_t ALONG>
-void fill_mask(vec* out, const Dropout& dropout, int site) {
+void fill_mask(element* out, const Dropout& dropout, int site) {
     const vec scale = splat(dropout.scale);
     for (int row = 0; row < Rows::COUNT; row++)
         dropout.row(site, Rows::at(row), COLUMNS, COLUMNS, [&](int column, ivec keep) ALWAYS {
-            out[row * ACROSS + column * ALONG] = keep ? scale : vec{};
+            out[row * ACROSS + column * ALONG] = first_lanes(keep ? scale : vec{});
         });
 }
 
 // The base address of each kind of buffer. `lanes` holds values that differ between sequences, and `shared` holds those
 // that do not.
 struct Buffers {
-    vec* lanes;
+    element* lanes;
     float *shared, *constants, *params, *grads;
     ivec* fault;
 };
@@ -46,10 +46,11 @@ struct Program {
     int64_t input, output, d_output;                       // offsets into `lanes`
 };
 
-template <class Form, int64_t PARAMETERS, int64_t VECTORS, int64_t FLOATS, int64_t CONSTANTS,
+template <class Form, int64_t PARAMETERS, int64_t ELEMENTS, int64_t FLOATS, int64_t CONSTANTS,
           void RUN(const int64_t*, const Buffers&, const Dropout&), const Program& TRAINING, const Program& EVALUATION>
 struct Compiled {
-    static constexpr int SEQUENCES = LANES;
+    static constexpr int SEQUENCES = ELEMENT_LANES, RESULTS = Form::R * Form::OUTPUTS;
+    static constexpr bool HALVES = SEQUENCES < LANES;
     struct Params {
         float values[PARAMETERS];
     };
@@ -58,14 +59,15 @@ struct Compiled {
     float shared[FLOATS + 1];
     const Program* program;
     ivec fault;
-    vec lanes[VECTORS];
+    alignas(vec) element lanes[ELEMENTS];
+    vec whole[HALVES ? RESULTS : 1];  // the loss takes whole vectors: the outputs, and then their gradient
 
     void run(const int64_t* calls, const Params& p, Params* g, const Dropout& dropout) {
         RUN(calls, {lanes, shared, constants, (float*)&p, (float*)g, &fault}, dropout);
     }
 
-    View<Form::OUTPUTS> output() { return {lanes + program->output}; }
-    View<Form::OUTPUTS> d_output() { return {lanes + program->d_output}; }
+    View<Form::OUTPUTS> output() { return {HALVES ? whole : (vec*)(lanes + program->output)}; }
+    View<Form::OUTPUTS> d_output() { return {HALVES ? whole : (vec*)(lanes + program->d_output)}; }
 
     void prepare(const Params& p, bool training) {
         program = training ? &TRAINING : &EVALUATION;
@@ -75,12 +77,17 @@ struct Compiled {
 
     NOINLINE void forward(const Params& p, const typename Form::Input* inputs, int count, const Dropout& dropout) {
         for (int e = 0; e < Form::INPUT_SIZE; e++)
-            lanes[program->input + e] = gather(inputs, Form::INPUT_SIZE, e, count);
+            lanes[program->input + e] = first_lanes(gather(inputs, Form::INPUT_SIZE, e, count));
         run(program->forward, p, nullptr, dropout);
+        for (int e = 0; HALVES && e < RESULTS; e++) whole[e] = widened(lanes[program->output + e]);
         if (lane_sum(mask_to_float(fault != 0)) > 0)
-            for (int e = 0; e < Form::R * Form::OUTPUTS; e++) lanes[program->output + e] = splat(NOT_A_NUMBER);
+            for (int e = 0; e < RESULTS; e++) output().data[e] = splat(NOT_A_NUMBER);
     }
 
-    void backward(const Params& p, Params& g, const Dropout& dropout) { run(program->backward, p, &g, dropout); }
+    void backward(const Params& p, Params& g, const Dropout& dropout) {
+        for (int e = 0; HALVES && e < RESULTS; e++) lanes[program->d_output + e] = first_lanes(whole[e]);
+        run(program->backward, p, &g, dropout);
+    }
+
     void finish(const Params& p, Params& g) { run(program->finish, p, &g, Dropout{}); }
 };
