@@ -80,7 +80,7 @@ def test_an_interrupted_or_edited_evaluation_is_run_again(recipe_of, monkeypatch
         measure = '{ table = "eval", column = "fall", where = { k = 1 } }'
         return recipe_of(claim(measure), f"[[eval]]\nset = {{ k = {k} }}\n")
 
-    def ctrl_c(*_):
+    def ctrl_c(*_, **__):
         raise KeyboardInterrupt
 
     for step in ("set_recipe_evaluations", "evaluate_folder"):
