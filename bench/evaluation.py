@@ -3,6 +3,7 @@
 Options after -- are added to `fasticl eval`. Each round evaluates a fresh copy of the trained folder.
 """
 
+import re
 import shlex
 import shutil
 import statistics
@@ -36,7 +37,8 @@ def main(
     with tempfile.TemporaryDirectory() as scratch:
         trained, copy = Path(scratch, "trained"), Path(scratch, "copy")
         # One step builds the kernels, so that compiling them does not lengthen the training.
-        _seconds("train-grid", *shlex.split(grid), "--steps", 1, "--out", Path(scratch, "warm-up"))
+        shapes = re.sub(r"--steps[ =]\S+", "", grid)
+        _seconds("train-grid", *shlex.split(shapes), "--steps", 1, "--out", Path(scratch, "warm-up"))
         for _ in range(rounds):
             if train_each_round or not training:
                 shutil.rmtree(trained, ignore_errors=True)
