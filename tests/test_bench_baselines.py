@@ -1,5 +1,6 @@
 """The benchmarks' baselines compute fasticl's gradient and take its optimiser's step, and its arithmetic is counted."""
 
+import os
 import subprocess
 import sys
 
@@ -113,7 +114,8 @@ def test_jax_has_fasticls_gradient_and_step():
     """Runs in a separate process, since JAX's threads do not survive the forks of other tests."""
     cases = ["cap-laptop", "hcg-small", "hcg-paper", "mamba-small", "mamba-paper", "lstm-shared"]
     code = f"from tests.test_bench_baselines import check_jax; list(map(check_jax, {cases}))"
-    ran = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    env = os.environ | {"XLA_FLAGS": "--xla_backend_optimization_level=0"}  # compiles sooner
+    ran = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=env, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
 
 
