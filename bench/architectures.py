@@ -2,6 +2,9 @@
 
 All three run the same module, with the laptop preset's batch size, AdamW and clipping. The baselines are given a
 finished batch, whereas fasticl generates its data.
+
+The rows transformer, mamba, lstm and gru compare each hand-written kernel with the same module compiled. Those that
+start with small- do so at the `small` guidance preset, with its batch size and its shared prefix.
 """
 
 import os
@@ -32,6 +35,10 @@ _LIBRARIES = {
     "nn.TransformerEncoder": library_models.Encoder,
 }
 _WIDE = dict(width=64, examples=50)
+_HAND_WRITTEN: dict[str, dict[str, Any]] = {
+    **{name: dict(model=name) for name in cpu_stack.MODELS},
+    **{f"small-{name}": dict(task="hcg", preset="small", model=name) for name in cpu_stack.MODELS},
+}
 # For each row: its settings, and those of the built-in model whose hand-written kernels it is compared with, if any.
 ROWS: dict[str, tuple[dict[str, Any], dict[str, Any] | None]] = {
     "copy": (dict(model=f"{_MY_MODELS}:Transformer"), {}),
@@ -46,14 +53,14 @@ ROWS: dict[str, tuple[dict[str, Any], dict[str, Any] | None]] = {
     "mamba+attention": (dict(blocks="mamba+attention"), None),
     "linear-attention": (dict(model="linear-attention"), None),
     "mlp": (dict(model="mlp"), None),
-    **{name: (dict(model=name), dict(model=name)) for name in ("mamba", "lstm", "gru")},
+    **{name: (settings, settings) for name, settings in _HAND_WRITTEN.items()},
     **{name: (dict(model=model), None) for name, model in _LIBRARIES.items()},
     "wide-copy": (dict(model=f"{_MY_MODELS}:Transformer", **_WIDE), _WIDE),
 }
 
 
 def _cell(settings: dict[str, Any]) -> Cell:
-    return fasticl.Grid(preset="laptop", optimiser="adamw", lr=1e-4, **settings).cells[0]
+    return fasticl.Grid(**dict[str, Any](preset="laptop", optimiser="adamw", lr=1e-4) | settings).cells[0]
 
 
 def measure(name: str, rounds: int, seconds: float, with_vmap: bool) -> list[str]:
@@ -67,7 +74,7 @@ def measure(name: str, rounds: int, seconds: float, with_vmap: bool) -> list[str
         assert engine.backend == "cpu", engine.why
         steps: dict[str, Step] = {"ours": fasticl_step(cell, "cpu")}
     steps["plain"] = baselines.plain_loop(cell, "cpu", cell.model.module)
-    if with_vmap and name not in (*cpu_stack.MODELS, *_LIBRARIES):  # bench.speed times vmap for MODELS
+    if with_vmap and name not in (*_HAND_WRITTEN, *_LIBRARIES):  # bench.speed times vmap for the first
         steps["vmap"] = baselines.compiled_vmap(cell, "cpu", 1 if "width" in settings else 8, cell.model.module)
     if built_in is not None:
         steps["hand"] = fasticl_step(_cell(built_in), "cpu")

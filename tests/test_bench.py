@@ -12,7 +12,20 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from bench import comparisons, gpu, main_job, precision, readme_chart, speed, tokens, workloads
+from bench import (
+    architectures,
+    comparisons,
+    gpu,
+    half_vector,
+    main_job,
+    precision,
+    readme_chart,
+    shared_prefix,
+    speed,
+    tokens,
+    workloads,
+)
+from fasticl_kernels.cpu import build
 from tests.helpers import ROOT
 from tests.tasks.test_hcg import as_sets, parse
 
@@ -68,6 +81,17 @@ def test_a_boundarys_move_is_compared_with_the_width_of_fp32s_interval():
     assert rows[0] == "| 0 | score | 100 (95 to 105) | 108 (90 to 120) | +8 | yes |"
     verdicts = [row.split("|")[-2].strip() for row in rows[1:]]
     assert verdicts == ["no", "no", "no boundary in either", "no finite interval", "no"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("benchmark", "row"), [(shared_prefix, "copy"), (half_vector, "gru"), (architectures, "small-gru")]
+)
+def test_the_guidance_benchmarks_run(benchmark, row, monkeypatch):
+    monkeypatch.setenv("FASTICL_CACHE", str(build.cache_folder()))  # one of them changes it
+    result = CliRunner().invoke(benchmark.main, [row, "--rounds", "1", "--seconds", "0"], catch_exceptions=False)
+    cells = result.stdout.splitlines()[-1].strip("| ").split(" | ")
+    assert cells[0] == row and float(cells[-1]) >= 0
 
 
 @pytest.mark.slow
