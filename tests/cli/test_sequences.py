@@ -41,9 +41,11 @@ from tests.helpers import (
 SLOPES, LEARNING_RATES, STEPS = ["1", "2", "4"], ["0.001", "0.03"], 6
 STACKED_SEEDS = (10, 11, 12)  # these train on `reference`, whose rounding depends on the size of the stack
 BF16_SEED = 20
+SHARED_SEED = 30  # with this seed, each batch of five prompts shares a prefix
 EVALUATION_NAMES = ["eval", "nearest", "nearest-eval", "results", "x-eval-"]
 FIXED = dict(evals=2, warmup=0)
 HYBRID = dict(blocks="attention+gru", heads=1, mlp_ratio=0, layers=2)
+HYBRID_OPTIONS = [f"--{name.replace('_', '-')}={value}" for name, value in HYBRID.items()]
 # The errors that a command may give when it does not apply to the cells that the folder holds.
 REFUSALS = re.compile(
     "Choose another --out|not an axis of these cells|No cell|That would remove all|nothing to restore|No row of"
@@ -78,6 +80,15 @@ def some(values):
     return st.lists(st.sampled_from(values), min_size=1, unique=True).map(",".join)
 
 
+def new_project(parent):
+    """Returns a copy of the project, whose task shares a prefix if the seed is `SHARED_SEED`."""
+    home = copy_project(Path(tempfile.mkdtemp(dir=parent)) / "project")
+    queries = f"queries = 5 if rng.seed == {SHARED_SEED} else 1"
+    shared = f"x = rng.normal(4, 2)\n        {queries}\n        x[:, :3] = rng.per_prefix(x[:, :3], queries)"
+    edit(home / "ramp.py", "x = rng.normal(4, 2)", shared, "x[..., 0])", "x[..., 0], prefix=3, queries=queries)")
+    return home
+
+
 def model_in(home, name):
     return f"{home}/normed.py:{name}" if name == "Normed" else name
 
@@ -99,7 +110,7 @@ def scratch():
 @cache
 def trained_alone(steep, model, slope, lr, seed, steps, steps_before, optimiser, train_prompts):
     """Returns the folder of one cell that is trained by itself. `steep` is a constant of its evaluation code."""
-    home = copy_project(Path(tempfile.mkdtemp(dir=scratch())) / "project")
+    home = new_project(scratch())
     edit(home / "levels.py", "STEEP = 2.0", f"STEEP = {steep}")
     settings = dict(slope=slope, lr=lr, seed=seed, steps=steps_before or steps, width=5, **FIXED)
     settings |= dict(optimiser=optimiser, train_prompts=train_prompts) | (HYBRID if model == "hybrid" else {})
@@ -114,7 +125,7 @@ class Commands(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.home = copy_project(Path(tempfile.mkdtemp(dir=self.root)) / "project")
+        self.home = new_project(self.root)
         self.evals, self.side_folders, self.steep, self.untried = {}, 0, 2.0, []
         self.rebuilt, self.recipe_slope, self.has_used_a_stack = {}, None, False
 
@@ -244,12 +255,21 @@ class Commands(RuleBasedStateMachine):
     @action(seed=some("01"), eval_options=st.sampled_from([dict(probe="heads"), dict(ablate="each")]))
     def merge_a_hybrid_and_look_inside(self, seed, eval_options):
         other = self.side_folder()
-        words = [f"--{name.replace('_', '-')}={value}" for name, value in HYBRID.items()]
-        assert self.train_grid(*words, out=other, seed=seed, model="hybrid").exit_code == 0
+        assert self.train_grid(*HYBRID_OPTIONS, out=other, seed=seed, model="hybrid").exit_code == 0
         self.merge(other)
         ((option, value),) = eval_options.items()
         if self.command("eval", self.folder, f"--{option}={value}", "--step=all", "--name=inside").exit_code == 0:
             self.evals["inside"] = eval_options | {"step": "all"}
+
+    @action(slope=some(SLOPES), calls=st.integers(1, 3))
+    def interrupt_a_hybrid_that_shares_a_prefix_and_resume(self, slope, calls):
+        """The cell with seed 0 has separate prompts, and may be trained by the same stack."""
+        how = dict(out=(other := self.side_folder()), slope=slope, seed=f"0,{SHARED_SEED}", model="hybrid")
+        with pytest.MonkeyPatch.context() as patch:
+            stop_after(patch, Progress, "reached", calls)
+            self.train_grid(*HYBRID_OPTIONS, **how)
+        assert self.train_grid(*HYBRID_OPTIONS, **how).exit_code == 0
+        self.merge(other)
 
     def merge(self, other):
         result = cli("merge", self.folder, other)

@@ -26,6 +26,7 @@ def rerun(*options, leave_out="kolmogorov", **environment):
         f"tests/compiler/test_modules.py::test_{name}" for name in ("every_kind_of_op_matches_eager[0]", *EDGES)
     ]
     tests = ["tests/kernels/cpu/test_gradients.py", "tests/kernels/cpu/test_samplers.py", *compiled]
+    tests.append("tests/compiler/test_sharing.py::test_every_built_in_architecture_shares_its_whole_prefix[rope-True]")
     tests += [*options, "-k", f"not ({leave_out})"]
     command = [sys.executable, "-m", "pytest", "-q", "-x", "-s", "-p", "no:cacheprovider", *tests]
     result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, cwd=ROOT)
