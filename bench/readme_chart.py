@@ -44,12 +44,13 @@ def read_table(page: str) -> Table:
 
 
 def draw(table: Table) -> Figure:
-    """Returns a chart with a group of bars for each workload, and in each group a bar for each baseline."""
+    """Returns a chart with a group of bars for each workload, and in each group a bar for each timed baseline."""
     figure = Figure(figsize=(8, 6.8), layout="constrained")
     axes, groups, height = figure.subplots(), np.arange(len(WORKLOADS)), 0.27
     for offset, (column, (legend, colour)) in enumerate(BASELINES.items(), start=-1):
-        ratios = [float(table[workload][column].rstrip("x×")) for workload in WORKLOADS]
-        bars = axes.barh(groups + offset * height, ratios, height, label=legend, color=colour)
+        ratios = np.array([float(table[workload][column].rstrip("x×") or "nan") for workload in WORKLOADS])
+        timed = ~np.isnan(ratios)
+        bars = axes.barh(groups[timed] + offset * height, ratios[timed], height, label=legend, color=colour)
         axes.bar_label(bars, fmt="%.1f×", padding=3, fontsize=9)
     labels = [f"{name}\n{table[workload][SPEED].split()[0]} model-steps/s" for workload, name in WORKLOADS.items()]
     axes.set_yticks(groups, labels)

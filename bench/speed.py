@@ -3,7 +3,7 @@
 Each workload is a preset exactly as `train-grid` runs it. Every method computes the same gradient and takes the same
 optimiser step, on the same cores or GPU. fasticl generates its data during the step, whereas the baselines are given a
 finished batch. On a CPU, each baseline runs one process per core. JAX is timed only on a CPU, and only if it is
-installed.
+installed. vmap is left out where a long scan makes it too slow to compile.
 
 The methods take turns in each round, so that a drift in the machine's speed affects them all alike.
 """
@@ -37,6 +37,8 @@ from fasticl.backends.stack import Logger
 from fasticl.grid.cell import Cell
 from fasticl.grid.machine import cores
 
+# torch.compile unrolls a scan. Over these prompts' 163 tokens it takes minutes, even if the scan is cut into chunks.
+WITHOUT_VMAP = "mamba-small", "mamba-paper"
 Step = Callable[[], int]  # does some work and returns how much, usually in model-steps
 
 
@@ -176,7 +178,7 @@ def measure(workloads: list[str], rounds: int, seconds: float) -> Iterator[dict[
     """Yield each workload's FLOPs, its warm-up times, and every method's throughput in each round."""
     gpu = torch.cuda.is_available()
     device, count = ("cuda", 1) if gpu else ("cpu", cores())
-    others = ["vmap", "plain", *(["jax"] if importlib.util.find_spec("jax") and not gpu else [])]
+    with_jax = importlib.util.find_spec("jax") and not gpu
     torch.set_num_threads(1)
     with _workers(count) as workers:
 
@@ -185,6 +187,7 @@ def measure(workloads: list[str], rounds: int, seconds: float) -> Iterator[dict[
 
         everywhere(_prepare, "product", workloads[0], device, seconds)
         for workload in workloads:
+            others = [*([] if workload in WITHOUT_VMAP else ["vmap"]), "plain", *(["jax"] if with_jax else [])]
             warm_up = {method: max(everywhere(_prepare, method, workload, device, seconds)) for method in others}
             began, cell = time.perf_counter(), cell_of(workload)
             variants = _fasticl_variants(cell, count, gpu)

@@ -20,7 +20,6 @@ Weights = dict[str, Tensor]
 # Maps a state [B, ...] and sequences [B, T, ...] to the outputs [B, T, ...] and the last state.
 Recurrence = Callable[..., tuple[Tensor, Tensor]]
 
-_MAX_UNROLLED = 48  # the longest scan that torch.compile is given token by token
 _CACHED_NUMBERS = 1 << 17  # an eager scan expands this many numbers of its states at a time, to stay in the cache
 
 
@@ -52,29 +51,6 @@ def _scan(A: Tensor, block: int, state: Tensor, *sequences: Tensor) -> tuple[Ten
             states.append(state)
         outputs.append((torch.stack(states) * C[..., None]).sum(2))
     return torch.cat(outputs).transpose(0, 1), state
-
-
-def _chunked_scan(A: Tensor, state: Tensor, *sequences: Tensor) -> tuple[Tensor, Tensor]:
-    """Run Mamba's scan in a graph that is short enough to compile.
-
-    A long sequence is cut into chunks. The state that starts each chunk has a closed form in the one before, and the
-    chunks are then scanned side by side.
-    """
-    tokens = sequences[0].shape[1]
-    if tokens <= _MAX_UNROLLED:
-        return _scan(A, tokens, state, *sequences)
-    length = math.isqrt(tokens - 1) + 1
-    # A step size of 0 leaves the state as it is, so the padding has no effect.
-    chunks = [functional.pad(tensor, (0, 0, 0, -tokens % length)).unflatten(1, (-1, length)) for tensor in sequences]
-    dt, drive, B, _ = chunks
-    remaining = torch.ones(length, length, dtype=dt.dtype, device=dt.device).triu(1) @ dt
-    from_zero = ((remaining[..., None, :] * A).exp() * B[..., None] * drive[..., None, :]).sum(2)
-    starts = []
-    for decay, added in zip((dt.sum(2)[:, :, None] * A).exp().unbind(1), from_zero.unbind(1)):
-        starts.append(state)
-        state = torch.addcmul(added, decay, state)
-    outputs, _ = _scan(A, length, *(tensor.flatten(0, 1) for tensor in (torch.stack(starts, 1), *chunks)))
-    return outputs.reshape(len(state), -1, outputs.shape[-1])[:, :tokens], state
 
 
 def _convolve(w: Weights, before: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -194,9 +170,8 @@ class Network:
         dt = functional.softplus(_linear(w, "mixer.dt_proj", low_rank))
 
         def scan(state: Tensor, *sequences: Tensor) -> tuple[Tensor, Tensor]:
-            if self.stacked:
-                return _chunked_scan(A, state, *sequences)
-            block = max(1, _CACHED_NUMBERS // state.numel()) if state.is_cpu else sequences[0].shape[1]
+            in_blocks = not self.stacked and state.is_cpu
+            block = max(1, _CACHED_NUMBERS // state.numel()) if in_blocks else sequences[0].shape[1]
             return _scan(A, block, state, *sequences)
 
         y = self._recur(scan, tuple(A.shape), dt, dt * u, B, C)

@@ -33,11 +33,13 @@ from tests.tasks.test_hcg import as_sets, parse
 def test_the_readmes_chart_shows_every_workload_of_the_avx2_table():
     def table(speed_of_fasticl):  # made up
         rates = dict.fromkeys(["plain", "vmap", "jax", "product"], (1.0,)) | {"fasticl": [speed_of_fasticl]}
-        return speed.table([{"workload": name, "flops": 0.1, "rates": rates} for name in workloads.WITH_BASELINES])
+        results = [{"workload": name, "flops": 0.1, "rates": dict(rates)} for name in workloads.WITH_BASELINES]
+        del results[0]["rates"]["vmap"]
+        return speed.table(results)
 
     read = readme_chart.read_table(f"### AVX-512\n\n{table(5)}\n\n### AVX2\n\n{table(3)}")
     assert read.keys() == readme_chart.WORKLOADS.keys()
-    assert [bar.get_width() for bar in readme_chart.draw(read).axes[0].patches] == [3] * 3 * len(read)
+    assert [bar.get_width() for bar in readme_chart.draw(read).axes[0].patches] == [3] * (3 * len(read) - 1)
 
 
 def test_the_python_loader_makes_the_same_kind_of_prompt():

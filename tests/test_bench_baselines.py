@@ -73,8 +73,7 @@ def assert_two_steps_were_taken(cell, start, weights):
 
 @pytest.fixture
 def short_scans(monkeypatch):
-    """Makes a small Mamba take the paths of a large one."""
-    monkeypatch.setattr(torch_models, "_MAX_UNROLLED", 12)
+    """Makes a small Mamba scan a few tokens at a time, as a large one does."""
     monkeypatch.setattr(torch_models, "_CACHED_NUMBERS", 2000)
 
 
