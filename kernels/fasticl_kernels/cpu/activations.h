@@ -3,25 +3,25 @@
 #include "tile.h"
 
 #if defined(__AVX512F__) && !defined(HALF_VECTORS)
-// power_of_two with fewer multiplications, which are what limits the scan. The relative error is 2e-7, and a
-// large x gives infinity.
+// power_of_two in fewer instructions. The relative error is below 4e-7, and a large x gives infinity.
 //
-// With r the nearest multiple of 1/32, 2^x = 2^floor(r) 2^(r - floor(r)) 2^(x - r). The second factor comes from a
-// table, and a quadratic is enough for the third. The table also holds the quadratic's leading coefficient.
+// Let r be the multiple of 1/32 that is nearest to x. Then 2^(x - r) is close to (y^2 + c) / (SHIFT^2 + c), where
+// y = x - r + SHIFT. The factor 2^r / (SHIFT^2 + c) is 2^floor(r - SHIFT) times entry 32 r mod 32 of a table.
 INLINE vec tabled_power_of_two(vec x) {
-    const vec low = {0.240227312f, 0.245487601f, 0.250863075f, 0.256356269f, 0.261969745f, 0.267706126f,
-                     0.273568124f, 0.279558480f, 0.285680026f, 0.291935593f, 0.298328161f, 0.304860711f,
-                     0.311536282f, 0.318358034f, 0.325329155f, 0.332452953f};
-    const vec high = {0.339732736f, 0.347171903f, 0.354773968f, 0.362542510f, 0.370481163f, 0.378593653f,
-                      0.386883765f, 0.395355403f, 0.404012561f, 0.412859291f, 0.421899736f, 0.431138128f,
-                      0.440578818f, 0.450226247f, 0.460084915f, 0.470159471f};
+    const vec low = {0.964396596f, 0.985514104f, 1.007094026f, 1.029146552f, 1.051681995f, 1.074710727f,
+                     1.098243833f, 1.122292280f, 1.146867275f, 1.171980381f, 1.197643399f, 1.223868370f,
+                     1.250667691f, 1.278053761f, 0.653019726f, 0.667319000f};
+    const vec high = {0.681931376f, 0.696863711f, 0.712123036f, 0.727716506f, 0.743651450f, 0.759935260f,
+                      0.776575685f, 0.793580472f, 0.810957611f, 0.828715324f, 0.846861780f, 0.865405679f,
+                      0.884355605f, 0.903720438f, 0.923509359f, 0.943731546f};
+    constexpr float SHIFT = 46.f / 32;  // the nearest such multiple to 1 / ln 2
     constexpr float ROUNDER = 0x1.8p18f;  // adding it leaves 32 r in the low bits
-    x = in_register(x);
+    x = in_register(x);  // or the product that gave x would be repeated in two fused multiply-adds
     vec entry = x + ROUNDER;
-    const vec r = entry - ROUNDER, rest = x - r;
+    const vec lowered = entry - (ROUNDER + SHIFT), y = x - lowered;
     asm("vpermi2ps %2, %1, %0" : "+v"(entry) : "v"(low), "v"(high));
-    asm("vscalefps %1, %0, %0" : "+v"(entry) : "v"(r));
-    return in_register(entry * (4.16272402f + rest * (2.88542271f + rest)));
+    asm("vscalefps %1, %0, %0" : "+v"(entry) : "v"(lowered));
+    return entry * (y * y + 2.08126497f);
 }
 INLINE vec tabled_sigmoid(vec x) { return 1.f / (1.f + tabled_power_of_two(x * -LOG2E)); }
 #else

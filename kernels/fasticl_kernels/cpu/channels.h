@@ -65,8 +65,10 @@ template <int T, int V, int TOKENS, int DIRECTION> struct Prefetcher {
     static INLINE void fetch(const void* address, ptrdiff_t offset) {
         if constexpr (NEEDED) __builtin_prefetch((const char*)address + offset, 0, 2);
     }
-    // For views that start at the present token and channel.
+    // For views that start at the present token and channel. In the forward pass, the previous layer has just used
+    // them, so short rows are still in a cache.
     template <int... STRIDE> static INLINE void rows(View<STRIDE>... x) {
+        if constexpr (NEXT_SPAN && DIRECTION > 0) return;
         (fetch(x.data, ptrdiff_t(sizeof(vec)) * (NEXT_SPAN ? DIRECTION * TOKENS * STRIDE : CHANNELS_AHEAD)), ...);
     }
     // For an element of an array [span][V][PER_CHANNEL].

@@ -3,16 +3,18 @@
 #include "activations.h"
 #include "channels.h"
 
-// sum[o] += the sum over k below K of factor(k) * signal(o + k). Each element of the signal is loaded once.
+// sum[o] += the sum over k below K of factor(k) * signal(o + k). The signal is zero from `length` on, and each of its
+// other elements is loaded once.
 template <int K, int OUT, class Factor, class Signal>
-INLINE void correlate(vec (&sum)[OUT], Factor factor, Signal signal) {
+INLINE void correlate(vec (&sum)[OUT], Factor factor, Signal signal, int length = OUT + K) {
     vec window[OUT];
     UNROLL for (int o = 1; o < OUT; o++) window[o] = in_register(signal(o - 1));
     UNROLL for (int k = 0; k < K; k++) {
         UNROLL for (int o = 1; o < OUT; o++) window[o - 1] = window[o];
         window[OUT - 1] = in_register(signal(OUT - 1 + k));
         const vec f = in_register(factor(k));
-        UNROLL for (int o = 0; o < OUT; o++) sum[o] += f * window[o];
+        UNROLL for (int o = 0; o < OUT; o++)
+            if (o + k < length) sum[o] += f * window[o];
     }
 }
 
@@ -46,7 +48,11 @@ template <class Tokens, int E, int W> struct Convolution {
         if constexpr (Tokens::QUERIES > 0) s.d_after_prefix.clear();
         for (int span = Order::COUNT - 1; span >= 0; span--)
             Order::visit(span, [&](auto tokens, int first) ALWAYS {
-                backward_span<tokens()>(first, x, du, s);
+                // A long filter reaches far past the end of a query, where there is no gradient.
+                constexpr bool SKIPS = Tokens::QUERIES > 0 && W > SPAN;
+                if (SKIPS && Tokens::position(first) + tokens() == Tokens::POSITIONS)
+                    backward_span<tokens(), SKIPS>(first, x, du, s);
+                else backward_span<tokens(), false>(first, x, du, s);
                 if (Tokens::starts_query(first))
                     for (int i = 0; i < least(W - 1, Tokens::LENGTH); i++)
                         for (int v = 0; v < V; v++) s.d_after_prefix[i][v] += du[first + i][v];
@@ -76,7 +82,9 @@ template <class Tokens, int E, int W> struct Convolution {
         }
     }
 
-    template <int TOKENS, class X, class U> NOINLINE void backward_span(int first, X all_x, U all_du, Scratch& s) {
+    template <int TOKENS, bool ENDS_PROMPT, class X, class U>
+    NOINLINE void backward_span(int first, X all_x, U all_du, Scratch& s) {
+        constexpr int REACH = ENDS_PROMPT ? TOKENS : TOKENS + W - 1;
         using Ahead = Prefetcher<T, V, TOKENS, -1>;
         const vec* later[W];  // the rows of the gradient after the span
         const bool in_prefix = first < Tokens::PREFIX;
@@ -92,7 +100,7 @@ template <class Tokens, int E, int W> struct Convolution {
             vec d_bias = s.d_bias[v][0];
             UNROLL for (int i = 0; i < TOKENS; i++) {
                 d_bias += *du[i] *= slope[v][i];
-                Ahead::rows(x.from_token(i), du.from_token(i)), Ahead::element(slope[v][i]);
+                Ahead::rows(x.from_token(i)), Ahead::element(slope[v][i]);
             }
             s.d_bias[v][0] = d_bias;
             auto gradient = [&](int j) ALWAYS { return j < TOKENS ? *du[j] : later[j - TOKENS][v]; };
@@ -102,11 +110,11 @@ template <class Tokens, int E, int W> struct Convolution {
                 vec sum[TAPS], *d_weight = s.d_weight[v] + W - 1 - lag;
                 UNROLL for (int k = 0; k < TAPS; k++) sum[k] = d_weight[-k];
                 correlate<TOKENS>(sum, [&](int i) ALWAYS { return *x[i]; },
-                                  [&](int j) ALWAYS { return gradient(lag + j); });
+                                  [&](int j) ALWAYS { return gradient(lag + j); }, REACH - lag);
                 UNROLL for (int k = 0; k < TAPS; k++) d_weight[-k] = sum[k];
             });
             vec dx[TOKENS] = {};
-            correlate<W>(dx, [&](int lag) ALWAYS { return weight(v, W - 1 - lag); }, gradient);
+            correlate<W>(dx, [&](int lag) ALWAYS { return weight(v, W - 1 - lag); }, gradient, REACH);
             UNROLL for (int i = 0; i < TOKENS; i++) *x[i] = dx[i];
         }
     }
