@@ -185,6 +185,19 @@ def test_dropout_and_muon_match_their_definitions_on_a_ragged_shape():
     assert (moves[0] - moves[1]).norm() < 1e-3 * moves[1].norm()  # Newton-Schulz magnifies rounding 500-fold
 
 
+def test_muon_matches_its_definition_on_tall_and_wide_matrices_of_several_blocks():
+    (cell,) = tiny("hcg", "mamba", layers=1, width=37, state=3, optimiser="muon", eps=1e-5, warmup=0).cells
+    start, moves = initial_state(cell.model, 0), []
+    for backend in ("cpu", "reference"):
+        stack = fresh_stack(Engine(backend), [cell])
+        stack.advance(0, 2)
+        moves.append(stack.state(0).params - start.params)
+    assert [(matrix.rows, matrix.columns) for matrix in cell.model.hidden_matrices] == [(148, 37), (9, 74), (37, 74)]
+    for matrix in cell.model.hidden_matrices:
+        ours, theirs = (move[matrix.span] for move in moves)
+        assert (ours - theirs).norm() < 1e-3 * theirs.norm()
+
+
 def test_a_buffer_of_the_wrong_size_never_reaches_the_kernel():
     cell, _, params, prompts = example("smallest")
     with pytest.raises(ValueError, match="params must be"):
