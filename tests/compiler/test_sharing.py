@@ -129,16 +129,32 @@ def mixing(mix):
     return user_model(Mixing, (("mix", mix),), Layout(12, range(12), 3, False, 2, False))
 
 
-def attention(x, allowed, masked=-math.inf):
-    return (x @ x.mT).masked_fill(~allowed, masked).softmax(-1) @ x
+def attention(x, allowed, masked=-math.inf, sign=1):
+    return (sign * x @ x.mT).masked_fill(~allowed, masked).softmax(-1) @ x
 
 
 def up_to(ahead):
     return torch.ones(12, 12, dtype=torch.bool).tril(ahead)
 
 
-def test_a_module_that_looks_two_tokens_ahead_shares_two_tokens_fewer():
-    assert assert_matches_separate_prompts(mixing(lambda x: attention(x, up_to(2))), 9, 4, 3, False) == 7
+def test_a_module_that_looks_two_tokens_ahead_shares_two_tokens_fewer_and_its_finite_mask_is_checked():
+    model = mixing(lambda x: attention(x, up_to(2), masked=-1e9, sign=-1))
+    assert assert_matches_separate_prompts(model, 9, 4, 3, False) == 7
+    kernel = Kernel(build.generate_shared(model, Sharing(9, 3, 4)).shape)
+    inputs, targets = torch.ones(1, 21, 3), torch.zeros(1, 27, 2)
+    assert kernel.gradients(model.initial(0), inputs, targets, None)[0].isfinite()
+    assert kernel.gradients(model.initial(0), 1e5 * inputs, targets, None)[0].isnan()  # all scores are below the mask
+
+
+def test_the_prefix_is_shared_along_an_axis_that_holds_both_heads_and_tokens(monkeypatch):
+    def mix(x):
+        rows = x.unflatten(2, (2, 2)).transpose(1, 2).flatten(1, 2)
+        for _ in range(6):
+            rows = (rows @ torch.tensor([[1.0, 0.5], [-0.5, 1.0]], dtype=x.dtype)).tanh()
+        return rows.unflatten(1, (2, -1)).transpose(1, 2).flatten(2)
+
+    monkeypatch.setattr(share, "_MAX_WORK", 0.3)
+    assert assert_matches_separate_prompts(mixing(mix), 11, 8, 3, True) == 11
 
 
 @pytest.mark.usefixtures("always_shares")
@@ -150,6 +166,8 @@ def test_a_module_that_looks_two_tokens_ahead_shares_two_tokens_fewer():
         (lambda x: x + 1e-30 * x[:, -1:], 0),
         (lambda x: x + (x[:, -1:] - x[:, -1:].detach()), 0),  # only the gradient depends on the last token
         (lambda x: attention(x, up_to(-1), masked=-1e9), 0),  # the first row is all masked, and so attends everywhere
+        (lambda x: attention(x, up_to(0), masked=torch.finfo().min), 9),
+        (lambda x: attention(x, up_to(0), masked=-50), 0),
         (lambda x: attention(x, up_to(0) | (x[..., :1] > 1)), 0),
         (lambda x: F.scaled_dot_product_attention(x, x, x, up_to(1)), 8),
         (lambda x: F.scaled_dot_product_attention(x, x, x, up_to(0) & (x[..., :1].mT > 0)), 9),

@@ -8,20 +8,26 @@ prompt is. In
 
 a masked score is minus infinity, its weight is 0, and the output therefore does not depend on the value that this
 weight multiplies. Those rules hold for all numbers, except where PyTorch's result would be NaN, as in `0 * inf`.
+
+A finite mask, such as -1e9, gives a weight of 0 only while the row's largest score is far above it. The pass adds a
+run-time check of that to the softmax.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache, reduce
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fasticl.backends.compiler.narrow import Masks
+from fasticl.backends.compiler.scalars import exp, needs_grad
 from fasticl.backends.compiler.statements import AttentionStatement, Loop, Traced
-from fasticl.backends.compiler.values import Buffer, BufferView, Expression, Mask, Op
+from fasticl.backends.compiler.values import Buffer, BufferView, Expression, Mask, Op, apply
 
 # What is known of each element. All kinds but `_DEPENDENT` are equal in all the prompts that have the same prefix.
-_SHARED, _DEPENDENT, _ZERO, _MINUS_INFINITY, _NEGATIVE, _POSITIVE, _ONE = np.arange(7, dtype=np.int8)
+_SHARED, _DEPENDENT, _ZERO, _MINUS_INFINITY, _FINITE_MASK, _NEGATIVE, _POSITIVE, _ONE = np.arange(8, dtype=np.int8)
+_HIGHEST_MASK, _LOWEST_SCORE = -1e4, -9e3  # the exponential of their difference is 0
 Kinds = NDArray[np.int8]
 
 
@@ -52,8 +58,15 @@ _RULES["exact_product"] = _RULES["multiply"]
 
 def _kinds_of_numbers(numbers: NDArray[np.float32]) -> Kinds:
     normal = np.abs(numbers) >= np.finfo(np.float32).tiny  # the kernels take smaller numbers for 0
-    conditions = [numbers == 0, numbers == 1, numbers == -np.inf, normal & (numbers > 0), normal & (numbers < 0)]
-    return np.select(conditions, [_ZERO, _ONE, _MINUS_INFINITY, _POSITIVE, _NEGATIVE], _SHARED)
+    cases = [
+        (numbers == 0, _ZERO),
+        (numbers == 1, _ONE),
+        (numbers == -np.inf, _MINUS_INFINITY),
+        (numbers <= _HIGHEST_MASK, _FINITE_MASK),
+        (normal & (numbers > 0), _POSITIVE),
+        (normal & (numbers < 0), _NEGATIVE),
+    ]
+    return np.select([holds for holds, _ in cases], [kind for _, kind in cases], _SHARED)
 
 
 @lru_cache(maxsize=256)
@@ -91,11 +104,24 @@ def _loop_kinds(loop: Loop, known: dict[Buffer, Kinds]) -> Kinds:
     for _, index in loop.lookups:
         kinds = np.where(_kinds_of(index, known) == _DEPENDENT, _DEPENDENT, kinds)
     summed = tuple(axis for axis in range(kinds.ndim) if not out.strides[axis])
-    is_dependent, is_zero = (
-        (kinds == _DEPENDENT).any(summed, keepdims=True),
-        (kinds == _ZERO).all(summed, keepdims=True),
-    )
-    return np.where(is_dependent, _DEPENDENT, np.where(is_zero, _ZERO, _SHARED))
+    result = np.where((kinds == _DEPENDENT).any(summed, keepdims=True), _DEPENDENT, _SHARED)
+    for kind in (_ZERO, _FINITE_MASK) if loop.largest else (_ZERO,):
+        result = np.where((kinds == kind).all(summed, keepdims=True), kind, result)
+    return result
+
+
+def _with_finite_mask(loop: Loop, known: dict[Buffer, Kinds]) -> tuple[Loop, Kinds] | None:
+    """If the loop is a softmax's `exp(score - largest)` with a finite mask, return it with its check, and its kinds.
+
+    The result is also None if a row is all masked, since the softmax then attends to every token.
+    """
+    match loop.value:
+        case Op("exp", (Op("subtract", (score, largest)),)) if loop.elementwise and not needs_grad(largest):
+            is_masked = _kinds_of(score, known) == _FINITE_MASK
+            if is_masked.any() and (_kinds_of(largest, known) <= _DEPENDENT).all():
+                checked = exp(apply("subtract", score, apply("within", largest, _LOWEST_SCORE, np.inf)))
+                return replace(loop, value=checked), np.where(is_masked, _ZERO, _loop_kinds(loop, known))
+    return None
 
 
 def _attention_kinds(attention: AttentionStatement, known: dict[Buffer, Kinds]) -> Kinds:
@@ -106,16 +132,21 @@ def _attention_kinds(attention: AttentionStatement, known: dict[Buffer, Kinds]) 
     return np.where(np.logical_or.accumulate(tokens), _DEPENDENT, _SHARED)[None, :, None]
 
 
-def dependent_elements(traced: Traced, first: int) -> Masks:
+def dependent_elements(traced: Traced, first: int) -> tuple[Masks, list[Loop | AttentionStatement]]:
     """Return each buffer's mask of the elements that depend on the input's elements from `first` on.
 
-    The forward pass must have no dropout.
+    Also return the forward pass, with the run-time checks that the masks rely on. It must have no dropout.
     """
     known = {buffer: _kinds_of_numbers(np.frombuffer(data, np.float32)) for buffer, data in traced.constants}
     known[traced.input] = np.where(np.arange(traced.input.size) < first, _SHARED, _DEPENDENT)
+    forward: list[Loop | AttentionStatement] = []
     for statement in traced.statements:
-        assert isinstance(statement, Loop | AttentionStatement)
-        kinds = _loop_kinds(statement, known) if isinstance(statement, Loop) else _attention_kinds(statement, known)
+        if isinstance(statement, Loop):
+            statement, kinds = _with_finite_mask(statement, known) or (statement, _loop_kinds(statement, known))
+        else:
+            assert isinstance(statement, AttentionStatement)
+            kinds = _attention_kinds(statement, known)
+        forward.append(statement)
         out = statement.out
         if out.buffer not in known and (kinds != _SHARED).any():
             known[out.buffer] = np.full(out.buffer.size, _SHARED)
@@ -123,4 +154,4 @@ def dependent_elements(traced: Traced, first: int) -> Masks:
             out.of(known[out.buffer])[...] = kinds
     masks = Masks()
     masks.update({buffer: kinds == _DEPENDENT for buffer, kinds in known.items()})
-    return masks
+    return masks, forward

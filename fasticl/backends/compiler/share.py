@@ -169,11 +169,10 @@ def share_prefix(traced: Traced, layout: Layout, sharing: Sharing) -> tuple[Trac
     Its output has those reads once, and then each query's other reads. The result is None if the module has dropout,
     whose masks differ between prompts, or if too little of its work depends on the prefix alone.
     """
-    forward = [each for each in traced.statements if isinstance(each, Loop | AttentionStatement)]
     if any(isinstance(each, DropoutStatement | AttentionStatement) and each.rate for each in traced.statements):
         return None
     token_size = traced.input.size // (sharing.prefix + sharing.length)
-    dependent = dependent_elements(traced, sharing.prefix * token_size)
+    dependent, forward = dependent_elements(traced, sharing.prefix * token_size)
     queries, shared = _Queries(dependent, sharing.queries), _shared_reads(traced, layout, sharing.prefix, dependent)
     traced.input.materialised = traced.output.materialised = False
     joined_input = replace(traced.input, size=sharing.tokens * token_size, materialised=True)
