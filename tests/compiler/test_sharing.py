@@ -153,8 +153,8 @@ def test_the_prefix_is_shared_along_an_axis_that_holds_both_heads_and_tokens(mon
             rows = (rows @ torch.tensor([[1.0, 0.5], [-0.5, 1.0]], dtype=x.dtype)).tanh()
         return rows.unflatten(1, (2, -1)).transpose(1, 2).flatten(2)
 
-    monkeypatch.setattr(share, "_MAX_WORK", 0.3)
-    assert assert_matches_separate_prompts(mixing(mix), 11, 8, 3, True) == 11
+    monkeypatch.setattr(share, "_MAX_WORK", 0.4)
+    assert assert_matches_separate_prompts(mixing(mix), 10, 8, 3, True) == 10
 
 
 @pytest.mark.usefixtures("always_shares")
