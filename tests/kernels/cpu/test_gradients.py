@@ -29,6 +29,8 @@ CASES = {
                     67, range(67), 2, False, 1, False, 3),
     "bare-mamba": (dict(model="mamba", layers=2, width=3, state=1, conv=5, block="bare"),
                    3, range(3), 4, True, 4, True, 2),
+    "symbols-mamba": (dict(model="mamba", layers=2, width=19, state=2, expand=1),  # a vocabulary within the width
+                      18, range(18), 19, True, 3, True, 67),
     "lstm": (dict(model="lstm", layers=2, width=7), 9, range(2, 9, 2), 3, False, 2, False, 18),
     "gru": (dict(model="gru", layers=3, width=3), 5, range(5), 6, True, 5, True, 7),
     # A batch of two fills at most half of any vector, so these keep two features in each.
@@ -42,6 +44,8 @@ CASES = {
                            67, range(67), 2, False, 1, False, 2),
     "paired-bare-mamba": (dict(model="mamba", layers=2, width=18, state=1, conv=1, expand=1, block="bare"),
                           8, range(8), 4, True, 4, True, 1),
+    "paired-symbols-mamba": (dict(model="mamba", layers=1, width=12, state=2, read_in="torch"),
+                             9, range(9), 11, True, 3, True, 2),
     "paired-lstm": (dict(model="lstm", layers=2, width=10), 9, range(2, 9, 2), 1, False, 1, False, 2),
     "paired-gru": (dict(model="gru", layers=2, width=6), 5, range(5), 6, True, 6, True, 2),
 }  # fmt: skip
