@@ -25,6 +25,9 @@ template <class Value> INLINE vec gather(const Value* values, int size, int e, i
     alignas(vec) float lanes[LANES];
     if (count == LANES) {
         UNROLL for (int lane = 0; lane < LANES; lane++) lanes[lane] = float(values[ptrdiff_t(lane) * size + e]);
+    } else if (count == LANES / 2) {
+        UNROLL for (int lane = 0; lane < LANES; lane++)
+            lanes[lane] = float(values[ptrdiff_t(least(lane, LANES / 2 - 1)) * size + e]);
     } else {
         for (int lane = 0; lane < LANES; lane++)
             lanes[lane] = float(values[ptrdiff_t(least(lane, count - 1)) * size + e]);

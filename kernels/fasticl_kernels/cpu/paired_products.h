@@ -68,19 +68,28 @@ NOINLINE void paired_transposed_product(const float* weight, X x, Y y) {
 // weight_grad[o][i] += sum over tokens and sequences of dy[t][o] * x[t][i]; bias_grad[o] likewise, of dy alone.
 template <int T, int IN, int OUT, bool BIAS, class DY, class X>
 NOINLINE void add_paired_weight_grad(float* weight_grad, float* bias_grad, DY dy, X x) {
-    constexpr int RUNS = (T + 47) / 48, RUN = (T + RUNS - 1) / RUNS;  // as in add_weight_grad
+    // Tokens are summed in runs, as in add_weight_grad. A run of x is reread for each tile of outputs. If x is narrow,
+    // a short run keeps it in the L1 cache. Otherwise it comes from the L2 cache anyway, and a long run costs less.
+    constexpr int LONGEST = IN <= 32 ? 36 : IN <= 64 ? 96 : 48;
+    constexpr int RUNS = (T + LONGEST - 1) / LONGEST, RUN = (T + RUNS - 1) / RUNS;
     for (int begin = 0; begin < T; begin += RUN)
-        for_tiles<OUT, 4>([&](auto outputs, int o) ALWAYS {
+        for_tiles<OUT, REGISTERS == 32 ? 6 : 4>([&](auto outputs, int o) ALWAYS {
+            constexpr int R = outputs(), VECTORS = vectors(R);
+            const int count = least(RUN, T - begin);
+            const DY left = dy.from_token(begin).from_feature(o / 2);
             for_tiles<IN, REGISTERS == 32 ? 8 : 4>([&](auto inputs, int i) ALWAYS {
-                constexpr int R = outputs(), INPUTS = inputs();
+                constexpr int INPUTS = inputs();
                 vec sum[R][vectors(INPUTS)] = {};
-                const DY left = dy.from_token(begin).from_feature(o / 2);
                 const X right = x.from_token(begin).from_feature(i / 2);
-                multiply(sum, 0, least(RUN, T - begin), [&](int r, int t) ALWAYS { return spread(left[t], r); },
+                multiply(sum, 0, count, [&](int r, int t) ALWAYS { return spread(left[t], r); },
                          [&](int c, int t) ALWAYS { return right[t][c]; });
                 UNROLL for (int r = 0; r < R; r++)
                     add_sequence_sums<INPUTS>(weight_grad + ptrdiff_t(o + r) * IN + i, sum[r]);
             });
+            if constexpr (BIAS) {  // while these columns are still in the L1 cache
+                vec sum[VECTORS] = {};
+                for (int t = 0; t < count; t++) UNROLL for (int c = 0; c < VECTORS; c++) sum[c] += left[t][c];
+                add_sequence_sums<R>(bias_grad + o, sum);
+            }
         });
-    if constexpr (BIAS) add_bias_grad<T, OUT>(bias_grad, dy);
 }
