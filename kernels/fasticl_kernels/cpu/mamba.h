@@ -5,12 +5,14 @@
 #include "norm.h"
 #include "philox.h"
 #include "scan.h"
+#include "symbol_table.h"
 
 template <class Tokens, class Reads, int D, int LAYERS, int E, int N, int W, int RANK, bool RESIDUAL> struct Mamba {
     static constexpr int T = Tokens::COUNT, WIDTH = D, V = vectors(E);
     static constexpr bool FINAL_NORM = RESIDUAL;
     using Stream = View<padded(vectors(D))>;
-    using Expand = Projection<T, D, 2 * E, false, RESIDUAL>;
+    template <int TOKENS> using First = Projection<TOKENS, D, 2 * E, false, RESIDUAL>;
+    using Expand = First<T>;
     using Convolve = Convolution<Tokens, E, W>;
     using Recur = Scan<Tokens, E, N, RANK>;
 
@@ -37,23 +39,30 @@ template <class Tokens, class Reads, int D, int LAYERS, int E, int N, int W, int
     typename Recur::Scratch scan_scratch;
     Buffer<T, vectors(D)> scratch;
 
+    // The first block's expansion may come from a table: see symbol_table.h.
+    bool first_is_tabulated;
+    template <class Whole> static auto& first_params(Whole& p) { return p.blocks[0].expand; }
+    auto first_output() { return blocks[0].xz.view(); }
+    bool expands(int layer) const { return layer > 0 || !first_is_tabulated; }
+
     void prepare(const Params& p) {
         for (int l = 0; l < LAYERS; l++) {
-            blocks[l].expand.prepare(p.blocks[l].expand);
+            if (expands(l)) blocks[l].expand.prepare(p.blocks[l].expand);
             blocks[l].convolution.prepare(p.blocks[l].convolution);
             blocks[l].scan.prepare(p.blocks[l].scan);
         }
     }
 
     void finish(const Params& p, Params& g) {
-        for (int l = 0; l < LAYERS; l++) blocks[l].expand.finish(p.blocks[l].expand, g.blocks[l].expand);
+        for (int l = 0; l < LAYERS; l++)
+            if (expands(l)) blocks[l].expand.finish(p.blocks[l].expand, g.blocks[l].expand);
     }
 
     void forward(const Params& params, Stream x, const Dropout&) {
         for (int l = 0; l < LAYERS; l++) {
             Block& b = blocks[l];
             const BlockParams& p = params.blocks[l];
-            b.expand.forward(p.expand, x, b.xz.view());
+            if (expands(l)) b.expand.forward(p.expand, x, b.xz.view());
             b.convolution.forward(p.convolution, b.xz.view(), b.u.view());
             linear<STORE, T>(p.select, b.u.view(), b.selected.view());
             b.scan.forward(p.scan, b.u.view(), b.xz.view().from_feature(V), b.selected.view(), b.gated.view());
@@ -75,7 +84,10 @@ template <class Tokens, class Reads, int D, int LAYERS, int E, int N, int W, int
             linear_input_grad<ADD, T>(p.select, b.selected.view(), du);
             b.convolution.backward(g.convolution, b.xz.view(), du, convolution_scratch);
             if constexpr (!RESIDUAL) __builtin_memset(dx[0], 0, sizeof scratch);
-            b.expand.backward(p.expand, g.expand, b.xz.view(), dx, scratch.view());
+            if (expands(l)) b.expand.backward(p.expand, g.expand, b.xz.view(), dx, scratch.view());
         }
     }
 };
+
+template <class Tokens, class Reads, int D, int LAYERS, int E, int N, int W, int RANK, bool RESIDUAL>
+constexpr int FIRST_OUTPUTS<Mamba<Tokens, Reads, D, LAYERS, E, N, W, RANK, RESIDUAL>> = 2 * E;

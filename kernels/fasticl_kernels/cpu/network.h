@@ -2,6 +2,7 @@
 #pragma once
 #include "batch.h"
 #include "norm.h"
+#include "symbol_table.h"
 #include "tokens.h"
 
 // The embedding is a look-up table if TABLE is true, and a linear layer otherwise.
@@ -21,13 +22,16 @@ template <class Form, class Body, bool TABLE> struct Network {
     Buffer<T, vectors(D)> stream;        // the residual stream, then its gradient
     Buffer<R, vectors(D)> scratch;
     Buffer<R, OUTPUTS> outputs;  // the outputs, then their gradient
+    SymbolTable<Form, Body> symbols;
     Body body;
     Readout readout;
 
     auto output() { return outputs.view(); }
     auto d_output() { return outputs.view(); }
-    void prepare(const Params& p, bool) { body.prepare(p.body), readout.prepare(p.readout); }
-    void finish(const Params& p, Params& g) { body.finish(p.body, g.body), readout.finish(p.readout, g.readout); }
+    void prepare(const Params& p, bool) { symbols.prepare(p, body), body.prepare(p.body), readout.prepare(p.readout); }
+    void finish(const Params& p, Params& g) {
+        symbols.finish(p, g), body.finish(p.body, g.body), readout.finish(p.readout, g.readout);
+    }
 
     NOINLINE void forward(const Params& p, const typename Form::Input* inputs, int count, const Dropout& dropout) {
         for (int t = 0; t < T; t++) {
@@ -42,6 +46,7 @@ template <class Form, class Body, bool TABLE> struct Network {
         // A table is stored [token][D], the transpose of a linear layer's weight.
         if constexpr (TABLE) linear_input_grad<STORE, T>(p.embed, input.view(), stream.view());
         else linear<STORE, T>(p.embed, input.view(), stream.view());
+        symbols.forward(input.view(), body);
         body.forward(p.body, stream.view(), dropout);
         readout.forward(p.readout, Reads::of(stream.view()), output());
         for (int r = 0; r < R; r++) unpack<OUTPUTS>(outputs[r]);
@@ -52,6 +57,7 @@ template <class Form, class Body, bool TABLE> struct Network {
         stream.clear();
         readout.backward(p.readout, g.readout, d_output(), Reads::of(stream.view()), scratch.view());
         body.backward(p.body, g.body, stream.view(), dropout);
+        symbols.backward(input.view(), body);
         if constexpr (TABLE) linear_weight_grad<T>(g.embed, input.view(), stream.view());
         else linear_weight_grad<T>(g.embed, stream.view(), input.view());
     }
