@@ -109,9 +109,10 @@ OPTIMISERS: dict[str, FastPath[Callable[[Cell], KernelOptimiser]]] = {
 
 def _pairs_features(cell: Cell) -> bool:
     """Return whether the cell's hand-written kernel can keep two features in a vector, as pairs.h describes."""
+    settings: Settings = dict(cell.model.settings)
     if cell["model"] == "transformer":
-        return not (cell["dropout"] or cell["heads"] % 2 or cell["width"] // cell["heads"] % 2)
-    return cell["width"] % 2 == 0
+        return not (settings["dropout"] or settings["heads"] % 2 or settings["width"] // settings["heads"] % 2)
+    return settings["width"] % 2 == 0
 
 
 def _compiled(cell: Cell) -> Shape | str:
