@@ -7,6 +7,7 @@ from typing import TypeVar
 import psutil
 import torch
 
+from fasticl.backends.cpu.shared_prefix import first_sharing
 from fasticl.backends.stack import Engine, block_steps, floats_per_step
 from fasticl.errors import BackendError, SettingsError
 from fasticl.grid.cell import Cell
@@ -34,6 +35,8 @@ def model_bytes(engine: Engine, cell: Cell) -> int:
     activations = cell.model.info.activations + 3 * _input_and_output_floats(engine, cell)
     # The CPU kernel works on 16 sequences at a time. Fused kernels keep under half of what plain PyTorch does.
     sequences = {"cpu": 8.0, "triton": cell["batch"] / 2}.get(engine.backend, cell["batch"])
+    if engine.backend == "cpu" and (sharing := first_sharing(cell)):  # a sequence holds a prefix and all its queries
+        sequences *= sharing.tokens / cell.layout.tokens
     data = (block_steps(cell) + 2) * floats_per_step(cell)  # a block's prompts, and temporaries to draw them
     data += 2 * set_numbers(cell.layout, cell.train_prompts or 0)
     return int(4 * (activations * sequences + data + 10 * cell.model.size + 2 * cell["steps"]))

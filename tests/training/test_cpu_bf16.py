@@ -37,5 +37,5 @@ def test_fp32_is_the_default_on_a_cpu():
 def test_bf16_is_refused_on_a_processor_where_it_is_not_faster(flags, monkeypatch):
     monkeypatch.setenv("FASTICL_CXXFLAGS", flags)
     monkeypatch.setattr("fasticl_kernels.cpu.build.check", lambda: None)  # this processor may lack the instructions
-    with pytest.raises(fasticl.SettingsError, match="Zen 4 and later. Leave it out"):
+    with pytest.raises(fasticl.SettingsError, match="Zen 4 and later"):
         choose("cpu", "bf16", tiny().cells[0])

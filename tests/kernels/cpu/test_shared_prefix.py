@@ -7,6 +7,7 @@ import fasticl
 from fasticl.backends.choose import fresh_stack
 from fasticl.backends.cpu.cpu_stack import shape_of
 from fasticl.backends.cpu.shared_prefix import joined, sharing_of
+from fasticl.backends.memory import model_bytes
 from fasticl.backends.stack import Engine
 from fasticl.errors import UserCodeError
 from fasticl.tasks.prompts import mean_loss
@@ -83,6 +84,11 @@ def test_training_matches_the_plain_backend_whether_or_not_the_prefix_can_be_sha
     fast, plain = (fresh_stack(Engine(backend), [cell]) for backend in ("cpu", "plain"))
     torch.testing.assert_close(fast.advance(0, 8), plain.advance(0, 8), rtol=1e-4, atol=0)
     assert (fast._kernel.shape.tokens > cell.layout.tokens) == shares
+
+
+def test_the_memory_estimate_allows_for_all_the_queries_of_a_prefix():
+    one, many = (tiny(Lookup, "gru", width=64, tail=200, queries=queries, batch=16).cells[0] for queries in (1, 16))
+    assert model_bytes(Engine("cpu"), many) > 8 * model_bytes(Engine("cpu"), one)
 
 
 def test_training_prompts_share_prefixes_and_test_prompts_do_not():
