@@ -55,7 +55,7 @@ def flops(cell: Cell) -> float:
 
     Each multiply-add of a matrix product or of the scan counts as two. The count leaves out what is never computed
     (attention above the diagonal, the last layer's unread positions, and all but one copy of a shared prefix), what is
-    not useful work (the one-hot embedding and the recomputed scan), and all norms, exponentials and the optimiser.
+    not useful work (the look-up of token ids and the recomputed scan), and all norms, exponentials and the optimiser.
 
     There is one exception. Mamba's first projection is counted for every token, as the model defines it, although the
     kernel replaces it by a look-up table if the inputs are token ids.

@@ -2,10 +2,10 @@
 // channels, N of states per channel and W of convolution taps, and RANK is the rank of the step-size projection.
 #pragma once
 #include "convolution.h"
+#include "embedding.h"
 #include "norm.h"
 #include "philox.h"
 #include "scan.h"
-#include "symbol_table.h"
 
 template <class Tokens, class Reads, int D, int LAYERS, int E, int N, int W, int RANK, bool RESIDUAL> struct Mamba {
     static constexpr int T = Tokens::COUNT, WIDTH = D, V = vectors(E);
@@ -39,7 +39,7 @@ template <class Tokens, class Reads, int D, int LAYERS, int E, int N, int W, int
     typename Recur::Scratch scan_scratch;
     Buffer<T, vectors(D)> scratch;
 
-    // The first block's expansion may come from a table: see symbol_table.h.
+    // The first block's expansion may come from a table: see embedding.h.
     bool first_is_tabulated;
     template <class Whole> static auto& first_params(Whole& p) { return p.blocks[0].expand; }
     auto first_output() { return blocks[0].xz.view(); }

@@ -1,8 +1,8 @@
 // The Core of the hand-written models: an embedding, a Body (transformer.h, mamba.h or recurrent.h) and a read-out.
 #pragma once
 #include "batch.h"
+#include "embedding.h"
 #include "norm.h"
-#include "symbol_table.h"
 #include "tokens.h"
 
 // The embedding is a look-up table if TABLE is true, and a linear layer otherwise.
@@ -18,35 +18,24 @@ template <class Form, class Body, bool TABLE> struct Network {
         typename Readout::Params readout;
     };
 
-    Buffer<T, vectors(FEATURES)> input;  // one-hot: for small vocabularies, a matrix product is faster than a gather
-    Buffer<T, vectors(D)> stream;        // the residual stream, then its gradient
+    Buffer<T, vectors(D)> stream;  // the residual stream, then its gradient
     Buffer<R, vectors(D)> scratch;
     Buffer<R, OUTPUTS> outputs;  // the outputs, then their gradient
-    SymbolTable<Form, Body> symbols;
+    Embedding<Form, Body> embedding;
     Body body;
     Readout readout;
 
     auto output() { return outputs.view(); }
     auto d_output() { return outputs.view(); }
-    void prepare(const Params& p, bool) { symbols.prepare(p, body), body.prepare(p.body), readout.prepare(p.readout); }
+    void prepare(const Params& p, bool) {
+        embedding.prepare(p, body), body.prepare(p.body), readout.prepare(p.readout);
+    }
     void finish(const Params& p, Params& g) {
-        symbols.finish(p, g), body.finish(p.body, g.body), readout.finish(p.readout, g.readout);
+        embedding.finish(p, g), body.finish(p.body, g.body), readout.finish(p.readout, g.readout);
     }
 
     NOINLINE void forward(const Params& p, const typename Form::Input* inputs, int count, const Dropout& dropout) {
-        for (int t = 0; t < T; t++) {
-            if constexpr (Form::SYMBOLS) {
-                vec token = gather(inputs, T, t, count);
-                pack<FEATURES>(input[t], [&](int f) ALWAYS { return token == float(f) ? splat(1.f) : vec{}; });
-            } else {
-                pack<FEATURES>(input[t],
-                               [&](int f) ALWAYS { return gather(inputs, T * FEATURES, t * FEATURES + f, count); });
-            }
-        }
-        // A table is stored [token][D], the transpose of a linear layer's weight.
-        if constexpr (TABLE) linear_input_grad<STORE, T>(p.embed, input.view(), stream.view());
-        else linear<STORE, T>(p.embed, input.view(), stream.view());
-        symbols.forward(input.view(), body);
+        embedding.forward(p, inputs, count, stream.view(), body);
         body.forward(p.body, stream.view(), dropout);
         readout.forward(p.readout, Reads::of(stream.view()), output());
         for (int r = 0; r < R; r++) unpack<OUTPUTS>(outputs[r]);
@@ -57,8 +46,6 @@ template <class Form, class Body, bool TABLE> struct Network {
         stream.clear();
         readout.backward(p.readout, g.readout, d_output(), Reads::of(stream.view()), scratch.view());
         body.backward(p.body, g.body, stream.view(), dropout);
-        symbols.backward(input.view(), body);
-        if constexpr (TABLE) linear_weight_grad<T>(g.embed, input.view(), stream.view());
-        else linear_weight_grad<T>(g.embed, stream.view(), input.view());
+        embedding.backward(g, stream.view(), body);
     }
 };
