@@ -60,7 +60,7 @@ def draw(table: Table) -> Figure:
     axes.set_xlabel("fasticl's training speed divided by the baseline's")
     axes.margins(x=0.12)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(title="Speed-up over", loc="lower right", frameon=False, alignment="left")
+    axes.legend(title="Speed-up over", loc="upper right", frameon=False, alignment="left")
     figure.suptitle(f"Training steps on {MACHINE}")
     return figure
 
