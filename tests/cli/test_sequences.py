@@ -127,7 +127,7 @@ class Commands(RuleBasedStateMachine):
         super().__init__()
         self.home = new_project(self.root)
         self.evals, self.side_folders, self.steep, self.untried = {}, 0, 2.0, []
-        self.rebuilt, self.recipe_slope, self.has_used_a_stack = {}, None, False
+        self.rebuilt, self.recipe_slope, self.has_used_a_stack, self.was_interrupted = {}, None, False, False
 
     @property
     def folder(self):
@@ -145,9 +145,12 @@ class Commands(RuleBasedStateMachine):
         if model != "gru":
             del words[words.index("--layers") : words.index("--layers") + 2]
             words[words.index("--model") + 1] = model_in(self.home, model)
-        return self.command(
+        result = self.command(
             "train-grid", *words, f"--slope={slope}", f"--lr={lr}", f"--seed={seed}", *more, "--out", out or self.folder
         )
+        if out is None and result.exit_code in (0, 130):
+            self.was_interrupted = result.exit_code == 130
+        return result
 
     def side_folder(self):
         self.side_folders += 1
@@ -433,7 +436,9 @@ class Commands(RuleBasedStateMachine):
             if len(frame) or (expected / name).exists():
                 pd.testing.assert_frame_equal(frame, pd.read_csv(expected / name), obj=name, **tolerance)
         withheld = {path.name for path in expected.glob("*.csv")} - {*written, "cells.csv"}
-        assert all(name.startswith("eval") for name in withheld) and not (withheld and all_done), withheld
+        assert all(name.startswith("eval") for name in withheld), withheld
+        # Ctrl-C may come after the last cell has finished, and before the stored evaluations have been run on it.
+        assert not (withheld and all_done) or self.was_interrupted, withheld
 
         identity = [column for column in cells if column not in NOT_SETTINGS]
         assert not cells.duplicated([*identity, "seed"]).any()
