@@ -102,7 +102,7 @@ def _products(device: str) -> list[Step]:
     return [counted(product) for product in products]
 
 
-_prepared: dict[str, Step] = {}  # in a worker process, each method's step
+PREPARED: dict[str, Step] = {}  # in a worker process, each method's step
 
 
 def keep_freed_memory() -> None:
@@ -131,19 +131,19 @@ def _variants(method: str, workload: str, device: str) -> list[Step]:
 def _prepare(method: str, workload: str, device: str, seconds: float) -> float:
     """Warm up a baseline in this worker and keep its fastest variant. Return the seconds that this took."""
     began = time.perf_counter()
-    _prepared.pop(method, None)
+    PREPARED.pop(method, None)
     variants = _variants(method, workload, device)
     for step in variants:
         step()
     if len(variants) > 1:
         variants.sort(key=lambda step: -max(throughput(step, seconds / 2) for _ in range(3)))
-    _prepared[method] = variants[0]
+    PREPARED[method] = variants[0]
     return time.perf_counter() - began
 
 
-def _time(method: str, seconds: float) -> float:
+def time_prepared(method: str, seconds: float) -> float:
     """Return the throughput of a method that this worker has prepared."""
-    return throughput(_prepared[method], seconds)
+    return throughput(PREPARED[method], seconds)
 
 
 def _start_worker(core: int) -> None:
@@ -155,7 +155,7 @@ def _start_worker(core: int) -> None:
 
 
 @contextmanager
-def _workers(count: int) -> Iterator[list[ProcessPoolExecutor]]:
+def worker_processes(count: int) -> Iterator[list[ProcessPoolExecutor]]:
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", platformdirs.user_cache_dir("fasticl-bench-jax"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
@@ -180,7 +180,7 @@ def measure(workloads: list[str], rounds: int, seconds: float) -> Iterator[dict[
     device, count = ("cuda", 1) if gpu else ("cpu", cores())
     with_jax = importlib.util.find_spec("jax") and not gpu
     torch.set_num_threads(1)
-    with _workers(count) as workers:
+    with worker_processes(count) as workers:
 
         def everywhere(function: Callable[..., float], *arguments: Any) -> list[float]:
             return [job.result() for job in [worker.submit(function, *arguments) for worker in workers]]
@@ -197,7 +197,7 @@ def measure(workloads: list[str], rounds: int, seconds: float) -> Iterator[dict[
                 for name, steps in variants.items():
                     speeds[name].append(throughput_on_threads(steps, seconds))
                 for method in ("product", *others):
-                    speeds[method].append(sum(everywhere(_time, method, seconds)))
+                    speeds[method].append(sum(everywhere(time_prepared, method, seconds)))
             del variants, steps
             yield {"workload": workload, "flops": flops(cell), "rates": speeds, "warm_up_seconds": warm_up}
 

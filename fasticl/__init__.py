@@ -30,10 +30,12 @@ if TYPE_CHECKING:
     from fasticl.tasks.base import Task as Task
     from fasticl.tasks.prompts import Prompts as Prompts
     from fasticl.tasks.random import Random as Random
+    from fasticl.training.evaluation_feed import Evaluation as Evaluation
 
 __version__ = "0.2.0"
 
 _MODULE_OF = {
+    "Evaluation": "training.evaluation_feed",
     "Grid": "grid.grid",
     "Prompts": "tasks.prompts",
     "Random": "tasks.random",

@@ -57,7 +57,7 @@ def test_the_gpu_commands_benchmarks_run_at_a_toy_size(monkeypatch, capsys):
     assert all((ROOT / word).exists() for word in words if word.startswith("tests/"))
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setattr(speed, "cell_of", partial(speed.cell_of, layers=1, width=8, batch=2, examples=3))
-    monkeypatch.setattr(speed, "_workers", lambda _: nullcontext([ThreadPoolExecutor(1)]))
+    monkeypatch.setattr(speed, "worker_processes", lambda _: nullcontext([ThreadPoolExecutor(1)]))
     monkeypatch.setitem(sys.modules, "jax", None)  # the JAX baseline is left out, as it is on a GPU
     assert speed.table(list(speed.measure(["cap-paper", "cap-laptop"], 1, 0))).count("| cap-") == 2
     main_job.main(cached=True, against_cpu=True, phi="60,120", n=4, steps=5, layers=1)

@@ -12,7 +12,7 @@ from bench import baselines, torch_models
 from bench.workloads import WITH_BASELINES, WORKLOADS, cell_of, flops, prompts_of, shared_prefix
 from fasticl.backends.stack import optimiser_settings
 from fasticl.optimisers.base import TrainingState
-from fasticl.tasks.prompts import mean_loss
+from fasticl.tasks.prompts import mean_loss, position_losses
 from tests.helpers import ROOT
 
 CASES = {name: (name, {}) for name in WITH_BASELINES} | {"lstm-shared": ("lstm-laptop", {"queries": 2})}
@@ -46,7 +46,7 @@ def loss_and_gradient(cell, params):
     module, prompts = cell.model.module().double(), prompts_of(cell)
     module.load_state_dict(cell.model.views(params))
     inputs = prompts.inputs if cell.layout.symbols else prompts.inputs.double()
-    loss = mean_loss(module(inputs)[:, prompts.read], prompts.targets, prompts.mask)
+    loss = mean_loss(position_losses(module(inputs)[:, prompts.read], prompts.targets), prompts.mask)
     loss.backward()
     return loss.item(), flat(cell, {name: value.grad for name, value in module.named_parameters()}).float()
 

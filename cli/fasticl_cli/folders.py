@@ -105,7 +105,8 @@ def plot(folder: str, threshold: Any, along: Any, criterion: Any, best_of: Any, 
 def status(folder: str) -> None:
     """Show the progress of a run folder, with any failures.
 
-    You can run this while another command trains in the folder. It then also shows the time left.
+    You can run this while another command trains in the folder. It then also shows the time left. It gives the
+    step, the training loss and the last evaluation of each cell that is under way.
     """
     from fasticl.store.folder import Folder
     from fasticl.store.status import read_status
@@ -132,6 +133,12 @@ def status(folder: str) -> None:
     help="For a regression task, also evaluate least squares, ridge, dMMSE, Bayes and the in-cap bound.  [default: on]",
 )
 @click.option(
+    "--where",
+    metavar="KEY=VALUES",
+    multiple=True,
+    help="Evaluate only the cells with these values. It can be repeated.",
+)
+@click.option(
     "--set",
     "changes",
     metavar="KEY=VALUES",
@@ -146,7 +153,7 @@ def status(folder: str) -> None:
 @click.option(
     "--probe",
     metavar="NAME",
-    help="Run a probe, which measures inside the models: heads, or one that your task defines.",
+    help="Run a probe, which measures inside the models: heads, linear, or one that your task defines.",
 )
 @click.option(
     "--ablate",
@@ -176,6 +183,7 @@ def evaluate(folder: str, baselines: bool, changes: Any, task: Any, model: Any, 
     \b
         fasticl eval DIR --set length=64,128 --step 100,1000
         fasticl eval DIR --probe heads --step all
+        fasticl eval DIR --probe linear --where model=lstm
         fasticl eval DIR --ablate each
         fasticl eval DIR --delta 0,175 --context 0:11:1
         fasticl eval DIR --tasks fresh --radius 0.25:2:0.25
@@ -185,7 +193,8 @@ def evaluate(folder: str, baselines: bool, changes: Any, task: Any, model: Any, 
         run.remove_evaluation(options["name"] or options["probe"] or "eval")
         click.echo("Removed that evaluation.")
         return
-    table = run.evaluate(baselines=baselines, set=pairs("--set", "length=64", changes), **given(options))
+    where = pairs("--where", "model=lstm", options.pop("where"))
+    table = run.evaluate(baselines=baselines, set=pairs("--set", "length=64", changes), where=where, **given(options))
     output.show_table(table.drop(columns=list(distance_columns(table.columns).values())), 20)
     if run.written:
         click.echo(f"In {run.path}: {', '.join(sorted(path.name for path in run.written))}")

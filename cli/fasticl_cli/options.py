@@ -32,18 +32,21 @@ def _metavar(setting: Setting) -> str:
 
 
 def _settings_for(typed: dict[str, Any]) -> tuple[set[str], dict[str, list[tuple[str, str]]]]:
-    """Adapts --help to the --task and --model that were typed.
+    """Adapts --help to the --task, --model and --optimiser that were typed.
 
     Returns the names of the built-in settings that do not apply, and the help entries of each user-defined class.
     """
     named = {"task": [typed["task"]] if "task" in typed else [], "model": ",".join(typed.get("model", [])).split(",")}
+    named["optimiser"] = list(filter(components.names_a_class, ",".join(typed.get("optimiser", [])).split(",")))
     groups = {"task": catalog.REGRESSION + catalog.GUIDANCE + catalog.SEQUENCES, "model": catalog.MODEL}
     left_out, user_defined = set(), {}
     for role, names in named.items():
         if found := [components.find(role, name) for name in names if name]:
             built_in = {name for component in found if not component.code for name in component.settings}
-            left_out |= {setting.name for setting in groups[role]} - built_in
-        for component in (component for component in found if component.code and component.settings):
+            left_out |= {setting.name for setting in groups.get(role, ())} - built_in
+        for component in (
+            component for component in found if component.settings and (component.code or role == "optimiser")
+        ):
             user_defined[component.name] = [
                 (f"{option_name(setting.name)} {_metavar(setting)}", f"[default: {format_value(setting.default)}]")
                 for setting in component.settings.values()

@@ -12,10 +12,11 @@ import pandas as pd
 from fasticl.grid.grid import Grid
 from fasticl.process import in_float32
 from fasticl.results.results import Results
+from fasticl.results.select import matching
 from fasticl.runs import edit, merge, remove, stored_cells
 from fasticl.runs.options import TrainOptions, eval_options
 from fasticl.runs.publish import publish, publish_evaluation
-from fasticl.runs.view_options import view_for_plot
+from fasticl.runs.view_options import onsets_for, view_for_plot
 from fasticl.settings.setting import Setting, as_list
 from fasticl.store.code import FolderCode
 from fasticl.store.evaluations import table_name
@@ -139,12 +140,39 @@ class Run:
         """
         return self.data.at_threshold(threshold).boundary().frame
 
+    def onsets(self, criteria: Any = None) -> pd.DataFrame:
+        """Returns the training step at which each cell met each criterion, as in `onsets.csv`. It changes no file.
+
+        Args:
+            criteria: Scores and their levels, such as `"test_accuracy=0.9"`, a list of such strings, or a dictionary
+                from scores to levels. The default is the folder's criteria.
+
+        Returns:
+            A table with one row for each finished cell and criterion. `first` is the first evaluated step at which the
+            criterion was met, and is NaN if it never was. `critical` is the step from which it stayed met, interpolated
+            between two evaluations, and `met` says on which side of that step.
+
+        Raises:
+            SettingsError: If a criterion is invalid or names an unknown score, if there is no criterion, or if the
+                cells were evaluated only once.
+
+        Example:
+            >>> grid = fasticl.Grid(seeds=2, steps=20, evals=4, preset="laptop")
+            >>> run = fasticl.train(grid, "demo", draw=False, quiet=True)
+            >>> run.onsets({"loss_in": 1e-6})[["seed", "first", "met"]]
+               seed  first      met
+            0     0    NaN  nowhere
+            1     1    NaN  nowhere
+        """
+        return onsets_for(self.data, criteria).frame
+
     def table(self, name: str) -> pd.DataFrame:
         """Returns one of the folder's tables by name.
 
         Args:
             name: The table's name, such as `"cells"`, `"scores"`, `"positions"`, `"training"`, `"loss"` or
-                `"full-loss"`. The table of an evaluation is `"eval"` or `"eval-NAME"`.
+                `"full-loss"`. The table of an evaluation is `"eval"` or `"eval-NAME"`. `"under-way"` has the
+                evaluations so far of the cells that are still training, and is read anew at each call.
 
         Returns:
             The table, which has the same columns as `NAME.csv` if the folder has that file.
@@ -307,11 +335,12 @@ class Run:
             **options: What to evaluate. With none of these, the final weights are evaluated under the same conditions
                 as at the end of training.
 
+                - `where` is a dictionary of settings that selects the cells to evaluate, such as `{"model": "lstm"}`.
                 - `set` is a dictionary of task settings to replace, such as `{"length": [16, 32]}`. Every combination
                   of the values is evaluated.
                 - `step` selects snapshots. It is a list of steps, `"log:K"` or `"all"`.
-                - `probe` names a measurement inside the models. It is `"heads"`, or NAME for the task's method
-                  `probe_NAME`.
+                - `probe` names a measurement inside the models. It is `"heads"`, `"linear"`, or NAME for the task's
+                  method `probe_NAME`.
                 - `ablate` names attention heads whose output is set to zero, such as `"L1H0"`, `"L0H0+L1H1"` or
                   `"each"`.
                 - The built-in regression tasks also take `delta`, `band_width`, `tasks`, `arc`, `radius`, `noise_var`,
@@ -341,6 +370,7 @@ class Run:
         options, folder = eval_options(name, prompts, baselines, **options), self.data.folder
         name, results = table_name(options["name"]), Results(folder)
         results.require_cells(to_evaluate=True)
+        matching(results.all_cells.frame.loc[list(results.done.values())], options.get("where", {}))
         with heartbeat("Evaluating the stored models", quiet):
             backend, logger = TrainOptions(backend=backend).backend, ConsoleLogger(quiet)
             evaluation = evaluate_folder(results, self.code, name, options, list(results.done), backend, logger)
@@ -461,8 +491,9 @@ class Run:
         """Reads the folder's current progress, which also works while another process trains in it.
 
         Returns:
-            An object that prints as the output of `fasticl status`. It counts the cells in each state, names any that
-            have diverged or are damaged, and gives the time left if training is running.
+            An object that prints as the output of `fasticl status`. It counts the cells in each state, gives the step
+            and the losses of those under way, names any that have diverged or are damaged, and gives the time left if
+            training is running.
 
         Raises:
             RunFolderError: If the folder cannot be read.
@@ -479,7 +510,7 @@ class Run:
 
         Returns:
             An ordinary `torch.nn.Module`, on the CPU and in eval mode. It takes the `inputs` of a batch of prompts, and
-            returns a tensor of shape [prompts, tokens, outputs].
+            returns a tensor of shape [prompts, tokens, outputs], beside its penalty if it has one.
 
         Raises:
             SettingsError: If `where` does not select exactly one cell.
@@ -496,24 +527,27 @@ class Run:
         """
         return stored_cells.load_module(self.data, self.code, stored_cells.pick(self.data, where), step)
 
-    def prompts(self, count: int = 8, **where: Any) -> "Prompts":
-        """Draws test prompts from one cell's training distribution.
+    def prompts(self, count: int = 8, test: str | float | None = None, **where: Any) -> "Prompts":
+        """Draws test prompts from one cell's training distribution, or from one of its evaluation conditions.
 
         The prompts use the random numbers of evaluation, not those of training, and are the same on every call.
 
         Args:
-            count: The number of prompts.
+            count: The number of prompts. A set of `Task.datasets` gives no more than it has.
+            test: The name of an evaluation condition, as in the table of results. The prompts are then the first ones
+                that the cell was evaluated on in that condition.
             **where: The settings that select one cell, as for `model`.
 
         Returns:
             A batch of prompts, whose `inputs` you can pass to the cell's model or to `trace`.
 
         Raises:
-            SettingsError: If `where` does not select exactly one cell, or `count` is not between 1 and 1,048,576.
+            SettingsError: If `where` does not select exactly one cell, `count` is not between 1 and 1,048,576, or the
+                task has no such `test`.
             RunFolderError: If the folder's user-defined code is not trusted or has changed.
         """
         count = Setting("count", "count", 8, low=1, high=2**20).one(count)
-        return stored_cells.draw_prompts(self.data, self.code, stored_cells.pick(self.data, where), count)
+        return stored_cells.draw_prompts(self.data, self.code, stored_cells.pick(self.data, where), count, test)
 
     @in_float32()
     def trace(self, inputs: "Tensor", step: int | None = None, **where: Any) -> "Trace":

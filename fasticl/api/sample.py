@@ -6,7 +6,7 @@ from fasticl.grid.cell import Cell
 from fasticl.grid.grid import Grid
 from fasticl.process import in_float32
 from fasticl.settings.setting import Setting, format_settings
-from fasticl.tasks.base import task_context
+from fasticl.tasks.hooks import task_context
 from fasticl.tasks.prompts import Prompts
 from fasticl.tasks.random import Random
 from fasticl.tasks.training_set import TrainingSet

@@ -1,11 +1,14 @@
 """Defines `train`, which turns a grid into a finished run folder."""
 
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from fasticl.errors import SettingsError
 from fasticl.grid.grid import Grid
 from fasticl.runs.options import TrainOptions
 from fasticl.runs.train import GridTraining
+from fasticl.training.evaluation_feed import Evaluation, EvaluationFeed
 from fasticl.training.heartbeat import heartbeat
 
 if TYPE_CHECKING:
@@ -13,7 +16,13 @@ if TYPE_CHECKING:
 
 
 def train(
-    grid: Grid, out: str | os.PathLike[str] | None = None, *, draw: bool = True, quiet: bool = False, **options: Any
+    grid: Grid,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    draw: bool = True,
+    quiet: bool = False,
+    callback: Callable[[Evaluation], object] | None = None,
+    **options: Any,
 ) -> "Run":
     """Trains a model for every cell of a grid, and writes the results to a run folder.
 
@@ -26,6 +35,9 @@ def train(
         out: The run folder, which is created if necessary. The default is `runs/TASK-PRESET`.
         draw: Whether to draw the figures. The tables are always written.
         quiet: Whether to suppress the progress messages.
+        callback: A function that receives each new `fasticl.Evaluation` as training goes, for example to send it to a
+            tracker. It is called on your own thread, with any executor. If it raises an exception, training stops with
+            checkpoints, and `train` raises that exception.
         **options: The options of `fasticl train-grid` that are not settings of the grid. These say where and how to
             train:
 
@@ -54,7 +66,7 @@ def train(
         SettingsError: If an option is invalid, or cannot be used with this grid or on this machine.
         RunFolderError: If the folder is in use or cannot be written, or if it was trained with another task, preset or
             version of your code, or with settings that do not fit the grid's.
-        UserCodeError: If a user-defined task or model fails.
+        UserCodeError: If a user-defined task, model or optimiser fails.
         BackendError: If a kernel does not build, memory runs out, or a Ray or Slurm worker fails.
         fasticl.errors.Detached: Once the jobs are submitted, if you passed `slurm={"detach": True}`.
 
@@ -72,8 +84,12 @@ def train(
         >>> fasticl.train(wider, "demo", draw=False, quiet=True)
         <Run demo: 3 cells, laptop preset>
     """
+    if not (callback is None or callable(callback)):
+        raise SettingsError(f"'callback' must be a function that takes a fasticl.Evaluation, not {callback!r}.")
     with heartbeat("Preparing the run folder", quiet):
-        return train_and_open(GridTraining([grid], TrainOptions(out, **options), quiet), draw)
+        training = GridTraining([grid], TrainOptions(out, **options), quiet)
+        training.progress.feed = None if callback is None else EvaluationFeed(callback, training.axes)
+        return train_and_open(training, draw)
 
 
 def train_and_open(training: GridTraining, draw: bool) -> "Run":

@@ -21,6 +21,8 @@ from fasticl.backends.stacked_evaluation import evaluation_key, has_sampler
 from fasticl.errors import SettingsError, UserCodeError
 from fasticl.grid import machine
 from fasticl.grid.cell import Cell
+from fasticl.inspection.optimiser_trial import try_optimiser
+from fasticl.inspection.user_loss import UserLoss
 from fasticl.stacking.model_spec import ModelSpec
 from fasticl_kernels.calls import Call
 
@@ -34,9 +36,10 @@ BACKENDS: dict[str, type[Stack]] = {
 
 @dataclass(frozen=True)
 class _Representative:
-    """A cell that represents, as a cache key, all the cells with its model, optimiser and variant."""
+    """A cell that represents, as a cache key, all the cells with its model, loss, optimiser and variant."""
 
     model: ModelSpec
+    loss: UserLoss | None
     optimiser: str
     variant: Hashable  # of the C++ that `cpu` compiles for the model
     cell: Cell = field(compare=False)
@@ -64,9 +67,21 @@ def _why_unusable(engine: Engine, representative: _Representative) -> str | None
 def _trial(engine: Engine, cell: Cell) -> str | None:
     """Return `_why_unusable` for the engine's backend, device and precision. A compiled step has its own check."""
     variant = compiled_variant(cell) if engine.backend == "cpu" else None
-    representative = _Representative(cell.model, cell["optimiser"], variant, cell)
+    representative = _Representative(cell.model, cell.loss, cell["optimiser"], variant, cell)
     key = Engine(engine.backend, engine.device, engine.precision), representative
     return halve_on_out_of_memory(1, lambda _: _why_unusable(*key), lambda _: None)
+
+
+@lru_cache(maxsize=1024)
+def _why_not_stacked(loss: UserLoss, device: str) -> str | None:
+    return loss.why_not_stacked(device)
+
+
+def _why_plain(engine: Engine, cell: Cell) -> str | None:
+    """Return why the cell's user-defined loss or optimiser needs the plain loop, or None if it does not."""
+    if (optimiser := cell.user_optimiser) and (why := try_optimiser(optimiser, cell.model).why_plain):
+        return why
+    return _why_not_stacked(loss, engine.device) if (loss := cell.loss) else None
 
 
 def choose(backend: str, precision: str | None, cell: Cell | None = None) -> Engine:
@@ -78,6 +93,8 @@ def choose(backend: str, precision: str | None, cell: Cell | None = None) -> Eng
     engine = _on_this_machine(backend, precision, cell)
     if cell is None:
         return engine
+    if engine.backend != "plain" and (why := _why_plain(engine, cell)):
+        engine = Engine("plain", engine.device, why=why, fallback=True)
     if engine.device == "cpu":
         return _on_the_cpu(engine, cell)
     if cell.pairing.model.code:
@@ -88,7 +105,7 @@ def choose(backend: str, precision: str | None, cell: Cell | None = None) -> Eng
 def _on_the_cpu(engine: Engine, cell: Cell) -> Engine:
     """Return `engine`, or the next slower one on the CPU that trains the cell correctly."""
     check_memory(engine, cell)  # before any check below runs the module
-    if engine.backend == "cpu" and CpuStack.why_no_fast_path(cell) and (why := _trial(engine, cell)):
+    if engine.backend == "cpu" and (CpuStack.why_no_fast_path(cell) or cell.loss) and (why := _trial(engine, cell)):
         engine = Engine("reference", why=why, fallback=True)
     if cell.pairing.model.code and engine.backend != "cpu":
         if engine.backend != "plain" and (why := _trial(Engine("reference"), cell)):
@@ -194,7 +211,7 @@ def choose_each(backend: str, precision: str | None, cells: Sequence[Cell]) -> l
 
 def stack_key(cell: Cell) -> Hashable:
     """Return a key that is equal for cells that can be trained in one stack, on any backend."""
-    shape = cell.model, cell["batch"], cell["steps"], cell["optimiser"], cell.steps_before, cell.first_step
+    shape = cell.model, cell.loss, cell["batch"], cell["steps"], cell["optimiser"], cell.steps_before, cell.first_step
     return shape, cell.train_prompts, *(backend.key(cell) for backend in BACKENDS.values())
 
 

@@ -17,8 +17,9 @@ from fasticl.grid.cell import Cell
 from fasticl.inspection.inspect_module import perturb
 from fasticl.inspection.user_model import UserModelSpec
 from fasticl.optimisers.base import TrainingState
+from fasticl.settings import catalog
 from fasticl.stacking.attributes import Attributes, as_written
-from fasticl.stacking.extra_state import ExtraState
+from fasticl.stacking.extra_state import to_json
 from fasticl.stacking.model_spec import ModelSpec
 from fasticl.usercode.tracebacks import method_location
 
@@ -76,7 +77,9 @@ def _trial_cell(cell: Cell) -> Cell:
     """
     optimiser = "muon" if cell["optimiser"] == "muon" else "adamw"
     settings = cell.settings | _TRIAL_SETTINGS | {"batch": _trial_batch(cell), "optimiser": optimiser}
-    return Cell(cell.pairing, settings)
+    if cell.pairing.optimiser:  # its own values may not suit AdamW
+        settings |= {name: catalog.SETTINGS[name].default for name in ("beta1", "beta2")}
+    return Cell(cell.pairing.with_optimiser(None), settings)
 
 
 def _initial_weights(cell: Cell) -> list[Tensor]:
@@ -161,14 +164,14 @@ def before_training(cell: Cell, make: Callable[[Cell], Stack], plain_device: str
     return None
 
 
-def after_training(stack: Stack, index: int, extra_state: ExtraState, inputs: Tensor, outputs: Tensor) -> bool:
+def after_training(stack: Stack, index: int, inputs: Tensor, outputs: Tensor) -> bool:
     """Return whether a cell's stored state, in a fresh module, gives the `outputs` that its results came from.
 
     If the plain loop trained the cell, a mismatch raises `UserCodeError`, because no other backend is left to try. The
     same error is raised if the trained model's outputs depend on later tokens and its task does not allow that.
     """
     cell, model = stack.cells[index], stack.model
-    plain = PlainStack.from_stack(stack, index, extra_state)
+    plain = PlainStack.from_stack(stack, index)
     if isinstance(stack, PlainStack):
         outputs, expected = stack.live_and_stored(inputs)
     else:  # dropout's masks depend on a prompt's position in its batch, so such a model is run again
@@ -181,7 +184,7 @@ def after_training(stack: Stack, index: int, extra_state: ExtraState, inputs: Te
             raise _not_repeatable_error(cell)
         return False
     if isinstance(model, UserModelSpec) and not cell.task.may_look_ahead:
-        model.refuse_seeing_ahead_in(PlainStack.from_stack(stack, index, extra_state, "cpu").stored_module)
+        model.refuse_seeing_ahead_in(PlainStack.from_stack(stack, index, "cpu").stored_module)
     return True
 
 
@@ -192,7 +195,7 @@ def check_repeatable(cell: Cell, device: str = "cpu") -> None:
     start = _run_from(uninterrupted, cell, cell.model.initial(cell["seed"]), 0).state
     resumed.load([cell], [start], [uninterrupted.extra_state(0)])
     ours, theirs = _take_steps(resumed, STEPS), _take_steps(uninterrupted, STEPS)
-    extra_states = [stack.extra_state(0).stored_attributes()[1] for stack in (resumed, uninterrupted)]
+    extra_states = [to_json(stack.extra_state(0).attributes)[1] for stack in (resumed, uninterrupted)]
     alike = extra_states[0].keys() == extra_states[1].keys() and all(
         ours.shape == theirs.shape and agree(ours.abs().double(), theirs.abs().double(), TOLERANCES["fp32"], 1e-6)
         for ours, theirs in zip(*(tensors.values() for tensors in extra_states))

@@ -5,12 +5,14 @@ It defines the results that the other backends must reproduce.
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.utils._pytree import tree_map_only
 
+from fasticl.backends.plain_user_optimiser import PlainUserOptimiser
 from fasticl.backends.stack import Engine, Stack
 from fasticl.errors import SettingsError, UserCodeError
 from fasticl.grid.cell import Cell
@@ -26,7 +28,8 @@ from fasticl.stacking.attributes import Attributes, CannotRestoreError
 from fasticl.stacking.extra_state import ExtraState
 from fasticl.tasks.evaluation import Trace
 from fasticl.tasks.heads import Head
-from fasticl.tasks.prompts import mean_loss
+from fasticl.tasks.hooks import task_losses
+from fasticl.tasks.prompts import Prompts, map_tensors, mean_loss, position_losses
 from fasticl.usercode.tracebacks import explain_user_errors, method_location
 
 _PIECE_ACTIVATIONS = 1 << 26  # the most activations that an evaluation computes at a time
@@ -42,14 +45,14 @@ class PlainStack(Stack):
 
     def __init__(self, engine: Engine, cell: Cell, size: int = 1) -> None:
         super().__init__(engine, cell, size)
-        self._names = self.model.info.trained
+        self._names, self._has_user_optimiser = self.model.info.trained, False  # this loop runs one itself
         self.ablated: Collection[Head] = ()  # the heads that are switched off
 
     @classmethod
-    def from_stack(cls, stack: Stack, index: int, extra_state: ExtraState, device: str | None = None) -> "PlainStack":
+    def from_stack(cls, stack: Stack, index: int, device: str | None = None) -> "PlainStack":
         """Return a plain stack that holds one cell of another stack in its current state, by default on its device."""
         stack_copy = cls(Engine("plain", device or stack.engine.device), stack.cells[index])
-        stack_copy.load([stack.cells[index]], [stack.state(index)], [extra_state])
+        stack_copy.load([stack.cells[index]], [stack.state(index)], [stack.extra_state(index)])
         return stack_copy
 
     def load(
@@ -59,6 +62,7 @@ class PlainStack(Stack):
         (self._cell,), (self._state,) = cells, states
         self._extra_state = extra_states[0] if extra_states else ExtraState(self._cell["seed"])
         self._trained: nn.Module | None = None  # created at the first step
+        self._user_optimiser: PlainUserOptimiser | None = None
         self._evaluated: tuple[nn.Module, Attributes] | None = None
         self._is_synced = True  # whether `_state` and `_extra_state` are up to date with `_trained`
 
@@ -78,7 +82,11 @@ class PlainStack(Stack):
         """Create the module and its optimiser, with the state that they had at `step`."""
         module = move_module(self.model.module(self._extra_state.seed), self.engine.device)
         self._as_constructed = ExtraState.of(module, self._extra_state.seed, self._names), Attributes.of(module)
-        self._optimiser = PlainOptimiser(self._restore(module), self.model.hidden, self._cell.settings)
+        self._restore(module)
+        if self._cell.user_optimiser:
+            self._user_optimiser = PlainUserOptimiser(self._cell, module, self._extra_state.optimiser)
+            return module
+        self._optimiser = PlainOptimiser(module, self.model.hidden, self._cell.settings)
         moments = (
             self.model.views(torch.stack([self._state.exp_avg, self._state.exp_avg_sq])) | self._extra_state.moments
         )
@@ -94,11 +102,18 @@ class PlainStack(Stack):
         fresh, attributes = self._as_constructed
         self._extra_state = fresh.after_running(self._trained, self._names, attributes)
         self._state = TrainingState(*(torch.zeros(self.model.size) for _ in TrainingState._fields))
+        for name, values in self.model.views(self._state.params).items():
+            values.copy_(self._trained.get_parameter(name).detach())
+        if self._user_optimiser:
+            self._extra_state.optimiser = self._user_optimiser.state()
+        else:
+            self._sync_moments(self._trained)
+        self._is_synced = True
+
+    def _sync_moments(self, module: nn.Module) -> None:
         params, exp_avg, exp_avg_sq = map(self.model.views, self._state)
-        for name, parameter in self._trained.named_parameters():
+        for name, _ in module.named_parameters():
             moments, updates = self._optimiser.moments(name) or (None, 0 if self._optimiser.has_state else self._step)
-            if name in params:
-                params[name].copy_(parameter.detach())
             if name in params and moments is not None:
                 exp_avg[name].copy_(moments[0])
                 exp_avg_sq[name].copy_(moments[1])
@@ -106,7 +121,6 @@ class PlainStack(Stack):
                 self._extra_state.moments[name] = moments.cpu()
             if updates != self._step and (name in params or moments is not None):
                 self._extra_state.updates[name] = updates
-        self._is_synced = True
 
     def state(self, index: int) -> TrainingState:
         self._sync_state()
@@ -192,6 +206,10 @@ class PlainStack(Stack):
             self._trained = None
             return live, self._outputs(stored, inputs)
 
+    def _for_model(self, prompts: Prompts) -> Prompts:
+        """Leave the prompts as they are for a user-defined loss, which then runs on the CPU like all of its task."""
+        return prompts if self.loss else super()._for_model(prompts)
+
     def _prepare(self, block: range) -> None:
         self._prompts = self.draw(self._cell, self.data_steps(block))
         self._learning_rates = self.learning_rates(self._cell, block)
@@ -203,8 +221,12 @@ class PlainStack(Stack):
         losses = torch.full((1, len(steps)), torch.nan)
         with self.timing("steps"), explain_user_errors(self.model.cls, "forward"), torch.enable_grad():
             for taken, step in enumerate(steps):
-                loss = self._gradient(self._trained, step)
-                if not (loss.isfinite() and self._optimiser.step(float(self._learning_rates[step % self.block]))):
+                gradient = partial(self._gradient, self._trained, step)
+                loss, lr = gradient(), float(self._learning_rates[step % self.block])
+                update = (
+                    partial(self._user_optimiser.step, step, gradient) if self._user_optimiser else self._optimiser.step
+                )
+                if not (loss.isfinite() and update(lr)):
                     break
                 losses[0, taken], self._step = loss, step + 1
         return losses
@@ -212,11 +234,17 @@ class PlainStack(Stack):
     def _gradient(self, module: nn.Module, step: int) -> Tensor:
         """Run one step's forward and backward passes, which set the parameters' `grad`, and return the loss."""
         rows = slice(step % self.block * self.batch, (step % self.block + 1) * self.batch)
-        inputs, targets, _, mask = self._prompts[:4]
+        prompts = map_tensors(lambda tensor: tensor[rows], self._prompts)
+        inputs = prompts.packed.to(self.engine.device) if self.loss else prompts.inputs
         module.zero_grad()
         with self._step_of(module, True, self.batch, step) as calls:  # checkpointed layers rerun in the backward pass
-            outputs = calls.read(module, inputs[rows].clone(), self.layout)
-            loss = mean_loss(outputs.float(), targets[rows], None if mask is None else mask[rows])
+            outputs = calls.read(module, inputs.clone(), self.layout).float()
+            if self.loss:
+                with torch.device("cpu"):
+                    losses = task_losses(self._cell.task, map_tensors(Tensor.clone, prompts), outputs.cpu())
+            else:
+                losses = position_losses(outputs, prompts.targets)
+            loss = mean_loss(losses, prompts.mask).to(outputs.device) + calls.mean_penalty(outputs)
             if loss.requires_grad:
                 # Given an edge instead of a tensor, backward leaves the modes on while a checkpoint recomputes.
                 torch.autograd.backward([get_gradient_edge(loss)])

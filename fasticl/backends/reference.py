@@ -28,18 +28,18 @@ from fasticl.interception.calls import Intercept
 from fasticl.optimisers.base import Optimiser, TrainingState
 from fasticl.optimisers.schedule import SCHEDULE_SETTINGS
 from fasticl.stacking.extra_state import ExtraState
-from fasticl.stacking.model_spec import DropoutCounters, Forward, ModelSpec
-from fasticl.tasks.prompts import mean_loss
+from fasticl.stacking.model_spec import DropoutCounters, Forward, ModelSpec, StackOutputs
+from fasticl.tasks.prompts import mean_loss, position_losses
 from fasticl_kernels import internals
 from fasticl_kernels.calls import Call, record_calls
 
 # Like `Forward`, but it takes the flat buffer [M, P] in place of named weights.
-FlatForward = Callable[[Tensor, Tensor, DropoutCounters | None], Tensor]
+FlatForward = Callable[[Tensor, Tensor, DropoutCounters | None], StackOutputs]
 
 
 def _on_views(
     model: ModelSpec, forward: Forward, flat: Tensor, inputs: Tensor, counters: DropoutCounters | None
-) -> Tensor:
+) -> StackOutputs:
     return forward(model.views(flat), inputs, counters)
 
 
@@ -150,8 +150,9 @@ class ReferenceStack(Stack):
             mask = masks[0] if masks else None
         with torch.enable_grad():
             flat = buffers.state.params.detach().requires_grad_()
-            outputs = self._forward(flat, inputs, DropoutCounters(buffers.seeds, buffers.step))
-            loss = mean_loss(outputs.float(), targets, mask)
+            outputs, penalty = self._forward(flat, inputs, DropoutCounters(buffers.seeds, buffers.step))
+            loss = mean_loss((self.loss.for_stack if self.loss else position_losses)(outputs.float(), targets), mask)
+            loss = loss if penalty is None else loss + penalty
             (grads,) = torch.autograd.grad(loss.sum(), flat)  # models share nothing, so each gets its own gradient
         buffers.losses.index_copy_(0, slot, loss.detach()[None])  # before the update: see cuda_graph.INDUCTOR_OPTIONS
 
@@ -167,7 +168,7 @@ class ReferenceStack(Stack):
     def load(
         self, cells: Sequence[Cell], states: Sequence[TrainingState], extra_states: Sequence[ExtraState] = ()
     ) -> None:
-        super().load(cells, states)
+        super().load(cells, states, extra_states)
         self._fill(cells, states)
         if not self._is_prepared:
             with self.timing("compiling"):
@@ -203,6 +204,9 @@ class ReferenceStack(Stack):
         self._on_host = self._on_host or TrainingState(*(buffer.to("cpu", copy=True) for buffer in self.buffers.state))
         return TrainingState(*(buffer[index] for buffer in self._on_host))
 
+    def _buffers(self) -> TrainingState:
+        return self.buffers.state
+
     def predict(self, index: int, inputs: Tensor) -> Tensor:
         return self.predict_each([index], inputs[None])[0]
 
@@ -218,7 +222,7 @@ class ReferenceStack(Stack):
         for step, piece in enumerate(inputs.split(self.batch if drops else prompts, 1), FIRST_EVALUATION_STEP):
             self.between_pieces()
             counters = DropoutCounters(seeds, seeds.new_full((), step), training=False) if drops else None
-            outputs.append(self._forward(flat, piece, counters).float())
+            outputs.append(self._forward(flat, piece, counters).outputs.float())
         return torch.cat(outputs, 1)
 
     def _prepare(self, block: range) -> None:

@@ -18,11 +18,13 @@ from torch import Tensor
 from fasticl.grid.cell import Cell
 from fasticl.optimisers.base import TrainingState
 from fasticl.optimisers.schedule import learning_rates
+from fasticl.process import GLOBAL_STATE
 from fasticl.stacking.extra_state import ExtraState
 from fasticl.stacking.model_spec import ModelSpec
-from fasticl.tasks.base import is_built_in
+from fasticl.stacking.user_optimiser import FlatOptimiser
 from fasticl.tasks.evaluation import Predictor
-from fasticl.tasks.prompts import Prompts
+from fasticl.tasks.hooks import is_built_in
+from fasticl.tasks.prompts import Prompts, map_tensors
 from fasticl.tasks.random import Random
 from fasticl.tasks.training_set import TrainingSet
 from fasticl_kernels.calls import Call
@@ -179,20 +181,26 @@ class Stack:
         self.seconds: dict[str, float] = defaultdict(float)
         self._drawn: range | None = None
         self._training_sets: dict[TrainingSet, TrainingSet] = {}  # cells with equal sets share the cached prompts
+        self.loss, self._has_user_optimiser = cell.loss, cell.pairing.optimiser is not None
 
     def load(
         self, cells: Sequence[Cell], states: Sequence[TrainingState], extra_states: Sequence[ExtraState] = ()
     ) -> None:
-        """Replace the stack's models with others of the same shape. Only the plain loop uses `extra_states`."""
+        """Replace the stack's models with others of the same shape. `extra_states` defaults to the initial ones."""
         self.cells, self._drawn, self._training_sets = cells, None, {}
+        self._extra_states = extra_states
+        self._user_optimisers: list[FlatOptimiser] = []  # made at the first step
 
     def state(self, index: int) -> TrainingState:
         """Return one model's weights and optimiser state, on the CPU. The next step may change them in place."""
         raise NotImplementedError
 
-    def extra_state(self, index: int) -> ExtraState | None:
-        """Return one model's state outside the flat buffer, or None if training cannot change that state."""
-        return None
+    def extra_state(self, index: int) -> ExtraState:
+        """Return one model's state outside the flat buffer. Only the plain loop and a user's optimiser change it."""
+        loaded = self._extra_states[index] if self._extra_states else self.model.extra_state(self.cells[index]["seed"])
+        if not self._user_optimisers:
+            return loaded
+        return dataclasses.replace(loaded, optimiser=self._user_optimisers[index].state())
 
     def piece_size(self) -> int:
         """Return how many prompts an evaluation passes to the model at a time."""
@@ -224,7 +232,7 @@ class Stack:
             return self.predict(index, inputs.to(self.engine.device)).to(inputs.device)
 
         seed, (source, device) = self.cells[index]["seed"], self._sampling(self.cells[index])
-        return Predictor(predict, seed, prompts, source, torch.device(device), self.joins_evaluations)
+        return Predictor(predict, self.layout, seed, prompts, source, torch.device(device), self.joins_evaluations)
 
     def _sampling(self, cell: Cell) -> tuple[type[Random], str]:
         """Return the source of random numbers and the device with which the cell's task runs its own code.
@@ -243,6 +251,35 @@ class Stack:
         """Take these steps, which lie in the prepared block, and return the losses [M, steps]."""
         raise NotImplementedError
 
+    def _run_with_user_optimisers(self, steps: range) -> Tensor:
+        """Take steps whose update rule only keeps the gradients, and apply each cell's optimiser to them on the CPU."""
+        state = self._buffers()
+        weights = state.params.cpu()  # on the CPU, this is no copy
+        if not self._user_optimisers:
+            self._user_optimisers = [
+                FlatOptimiser(spec, self.model, cell["seed"], weights[index], self.extra_state(index).optimiser)
+                for index, cell in enumerate(self.cells)
+                if (spec := cell.user_optimiser)
+            ]
+            for optimiser, row in zip(self._user_optimisers, weights):  # a constructor may change the weights
+                optimiser.write_weights(row)
+            state.params.copy_(weights)
+        factors, losses = [(self.learning_rates(cell, steps).double() / cell["lr"]).tolist() for cell in self.cells], []
+        for taken, step in enumerate(steps):
+            losses.append(self._run(range(step, step + 1)))
+            with self.timing("optimiser"), GLOBAL_STATE:  # threads that interleave small ops only slow each other
+                gradients = state.exp_avg.cpu()
+                for index, (loss,) in enumerate(losses[-1].tolist()):
+                    if math.isfinite(loss):
+                        self._user_optimisers[index].step(gradients[index], step, factors[index][taken])
+                        self._user_optimisers[index].write_weights(weights[index])
+                state.params.copy_(weights)
+        return torch.cat(losses, 1)
+
+    def _buffers(self) -> TrainingState:
+        """Return the weights and optimiser state [M, P] on which the stack's steps work."""
+        raise NotImplementedError
+
     def advance(self, start: int, stop: int) -> Tensor:
         """Train from `start` to `stop` or to the end of the block, and return the losses [M, steps taken]."""
         first = start - start % self.block
@@ -251,7 +288,8 @@ class Stack:
             with self.timing("data"):
                 self._prepare(block)
             self._drawn = block
-        return self._run(range(start, min(stop, block.stop)))
+        steps = range(start, min(stop, block.stop))
+        return self._run_with_user_optimisers(steps) if self._has_user_optimiser else self._run(steps)
 
     def data_steps(self, steps: range) -> range:
         """Map the optimiser's steps to those of the data, so that a warm-started model always sees new prompts."""
@@ -274,9 +312,10 @@ class Stack:
         return self._for_model(cell.task.draw(rng, self.layout))
 
     def _for_model(self, prompts: Prompts) -> Prompts:
-        """Pack the inputs, and move the prompts to the engine's device."""
-        fields = prompts._replace(inputs=prompts.packed)
-        return Prompts._make(field.to(self.engine.device) if isinstance(field, Tensor) else field for field in fields)
+        """Pack the inputs, put what a user-defined loss reads in place of the targets, and move all to the device."""
+        targets = self.loss.pack(prompts) if self.loss else prompts.targets
+        packed = prompts._replace(inputs=prompts.packed, targets=targets, extras={})
+        return map_tensors(lambda tensor: tensor.to(self.engine.device), packed)
 
     @contextmanager
     def timing(self, part: str) -> Iterator[None]:

@@ -15,8 +15,10 @@ from torch import Tensor, fx
 from fasticl.backends.stack import FusedSampler
 from fasticl.grid.cell import Cell
 from fasticl.grid.components import Component
+from fasticl.inspection.user_loss import UserLoss
 from fasticl.process import trace_without_values
-from fasticl.tasks.base import Task, is_built_in, task_context
+from fasticl.tasks.base import Task
+from fasticl.tasks.hooks import is_built_in, task_context
 from fasticl.tasks.prompts import layout_of, zero_masked_targets
 from fasticl.tasks.random import Random
 from fasticl_kernels import philox
@@ -54,8 +56,8 @@ class _TraceableRandom(Random):
     _words, _normals = staticmethod(partial(_draw, False)), staticmethod(partial(_draw, True))
 
 
-def _sample(task: Task, batch: int, seed: Any, step: Tensor) -> tuple[Tensor, ...]:
-    """Return one step's inputs, targets and mask from the task's own code."""
+def _sample(task: Task, loss: UserLoss | None, batch: int, seed: Any, step: Tensor) -> tuple[Tensor, ...]:
+    """Return one step's inputs, targets and mask from the task's own code, as `Stack.draw` would."""
     rng = (_TraceableRandom if isinstance(seed, Tensor) else Random)(seed, Stream.TRAIN, range(1), batch)
     rng.step = step.expand(batch)
     with task_context(task):
@@ -66,7 +68,7 @@ def _sample(task: Task, batch: int, seed: Any, step: Tensor) -> tuple[Tensor, ..
     for tokens, limit in ((inputs[:, : layout.tokens], layout.features), (targets, layout.outputs)):
         if not tokens.is_floating_point():  # the host cannot check tokens, so one out of range gives a NaN loss
             mask = mask.where(((tokens >= 0) & (tokens < limit)).flatten(1).all(1, keepdim=True), torch.nan)
-    return inputs, targets, mask
+    return inputs, loss.pack(prompts) if loss else targets, mask
 
 
 def _liftable(node: fx.Node) -> list[int]:
@@ -123,16 +125,16 @@ def _replay(graph: fx.GraphModule, seed: Tensor, step: Tensor, *tensors: Tensor)
 
 
 @lru_cache(maxsize=1024)
-def _trace(task: Task, batch: int, origin: Component) -> _TracedSample | None:
+def _trace(task: Task, loss: UserLoss | None, batch: int, origin: Component) -> _TracedSample | None:
     """Trace the task's `sample`. Return None if it reads values on the host, or the graph is wrong or too large.
 
     `origin` is only part of the cache's key, since a class's globals may have changed between two grids.
     """
     seed, step = torch.tensor(3), torch.tensor(7)
-    expected = _sample(task, batch, 3, step)  # this runs first, so that the task's caches hold real tensors
+    expected = _sample(task, loss, batch, 3, step)  # this runs first, so that the task's caches hold real tensors
     try:
         with warnings.catch_warnings(action="ignore"):
-            function = torch.func.functionalize(lambda seed, step: _sample(task, batch, seed, step))
+            function = torch.func.functionalize(lambda seed, step: _sample(task, loss, batch, seed, step))
             traced = _lift(trace_without_values(function, seed, step))
             found = _sampler([traced]).draw(seed[None], step, *(tensor[None] for tensor in traced.tensors))
         torch.testing.assert_close([tensor[0] for tensor in found if tensor is not None], list(expected))
@@ -149,9 +151,9 @@ def _sampler(traces: Sequence[_TracedSample]) -> FusedSampler:
 
 
 @lru_cache(maxsize=1024)
-def _trace_for(device: str, task: Task, batch: int, origin: Component) -> _TracedSample | None:
+def _trace_for(device: str, task: Task, loss: UserLoss | None, batch: int, origin: Component) -> _TracedSample | None:
     """Return `_trace`, unless the graph of a user-defined task fails on `device`, or gives other prompts there."""
-    traced = _trace(task, batch, origin)
+    traced = _trace(task, loss, batch, origin)
     if traced is None or device == "cpu" or is_built_in(task):
         return traced
     sampler = _sampler([traced])
@@ -167,11 +169,11 @@ def _trace_for(device: str, task: Task, batch: int, origin: Component) -> _Trace
 
 def form_of(cell: Cell, device: str = "cpu") -> Hashable:
     """Return a key that is equal for cells that can share a traced sampler, or None if the task cannot be traced."""
-    traced = _trace_for(device, cell.task, cell["batch"], cell.pairing.task)
+    traced = _trace_for(device, cell.task, cell.loss, cell["batch"], cell.pairing.task)
     return traced and traced.form
 
 
 def traced_sampler(cells: Sequence[Cell], device: str = "cpu") -> FusedSampler | None:
     """Return one sampler for cells with the same `form_of`, or None if their task cannot be traced."""
-    traces = [_trace_for(device, cell.task, cell["batch"], cell.pairing.task) for cell in cells]
+    traces = [_trace_for(device, cell.task, cell.loss, cell["batch"], cell.pairing.task) for cell in cells]
     return None if traces[0] is None else _sampler([traced for traced in traces if traced])

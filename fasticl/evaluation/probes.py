@@ -10,18 +10,20 @@ from torch import Tensor
 from fasticl.errors import SettingsError, UserCodeError
 from fasticl.settings.schema import Columns
 from fasticl.settings.setting import suggest
-from fasticl.tasks.base import Task, task_context
+from fasticl.tasks.base import Task
 from fasticl.tasks.evaluation import Chunk, Trace
 from fasticl.tasks.heads import Head
-from fasticl.usercode.tracebacks import explain_user_errors, method_location
+from fasticl.tasks.metrics import call_with_model
+from fasticl.usercode.tracebacks import method_location
 
 PART_KEYS = ("layer", "head")
+LINEAR = "probe_linear"  # fasticl runs this probe itself, unless the task has a method of that name
 _Part = tuple[str, Any] | None  # ("layer", 0) or ("head", "L0H1"), or None for the whole model
 
 
 def method_of(task: Task, probe: str) -> str:
     """Returns the name of the task's method for this value of `--probe`, or raises SettingsError."""
-    methods = [name for name in dir(task) if name.startswith("probe_") and callable(getattr(task, name))]
+    methods = [LINEAR, *(name for name in dir(task) if name.startswith("probe_") and callable(getattr(task, name)))]
     if (method := f"probe_{probe.strip().replace('-', '_')}") not in methods:
         known = [name.removeprefix("probe_") for name in methods]
         raise SettingsError(
@@ -47,12 +49,12 @@ def run_probe(task: Task, method: str, chunks: Iterator[Chunk], trace: Callable[
     for chunk in chunks:
         prompts = task.draw(chunk.random())
         traced = trace(prompts.inputs)
-        with explain_user_errors(type(task), method), task_context(task), torch.no_grad(), chunk.device:
-            measured = dict(getattr(task, method)(prompts, traced))
+        with chunk.device:
+            measured = call_with_model(task, method, chunk, prompts, traced)
         for name, values in measured.items():
             try:
                 for part, tensor in _parts(values, chunk.prompts):
-                    collected[str(name)][part].append(tensor.double())
+                    collected[str(name)][part].append(tensor.detach().double())
             except ValueError:
                 raise UserCodeError(
                     f"{method_location(type(task), method)} must give '{name}' as a tensor [count], or as a list with "

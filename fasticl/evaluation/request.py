@@ -12,26 +12,30 @@ from torch import Tensor
 from fasticl.backends.choose import fresh_stack
 from fasticl.backends.memory import free_bytes
 from fasticl.backends.plain import PlainStack
+from fasticl.backends.plain_copies import with_copies
 from fasticl.backends.stack import Engine, Stack
 from fasticl.errors import SettingsError
+from fasticl.evaluation import linear_probe
 from fasticl.evaluation.ablations import Ablation, Ablations, heads_of, name_of
-from fasticl.evaluation.probes import PART_KEYS, method_of, run_probe
+from fasticl.evaluation.probes import LINEAR, PART_KEYS, method_of, run_probe
 from fasticl.evaluation.snapshots import Steps, read_steps
 from fasticl.grid.cell import Cell, Settings
+from fasticl.grid.condition_warnings import why_cannot_take
 from fasticl.settings import catalog
-from fasticl.settings.schema import Columns
+from fasticl.settings.schema import SKIPPED, Columns
 from fasticl.settings.setting import MAX_CELLS, Setting, format_settings, option_name, pluralise, reject_unknown
-from fasticl.stacking.extra_state import ExtraState
-from fasticl.tasks.base import Task, task_context
+from fasticl.tasks.base import Task
+from fasticl.tasks.conditions import condition_layout, distinct_prompts
 from fasticl.tasks.eval_options import TaskEvalOptions
 from fasticl.tasks.evaluation import placeholder_predictor
 from fasticl.tasks.heads import Head
+from fasticl.tasks.hooks import defines, is_built_in, takes, task_context
 from fasticl.tasks.prompts import Layout
 from fasticl.usercode.tracebacks import explain_user_errors
 
 _MAX_ROWS = 10 * MAX_CELLS
 _PROBE_MEMORY_FACTOR = 4  # times a trace's size, to allow for the forward pass and the probe's own tensors
-_HEADS_BYTES = 1 << 29  # the built-in probe scores each prompt separately, so it runs in chunks of this size
+_CHUNK_BYTES = 1 << 29  # the built-in probes take the traces in chunks of this size
 
 
 class EvaluationRequest:
@@ -41,13 +45,19 @@ class EvaluationRequest:
     """
 
     def __init__(self, options: Mapping[str, Any], cells: Sequence[Cell]) -> None:
-        given = {name: value for name, value in options.items() if value is not None and name != "name"}
+        given = {name: value for name, value in options.items() if value is not None and name not in ("name", "where")}
         prompts = dataclasses.replace(catalog.SETTINGS["test_prompts"], name="prompts")
         self.prompts: int | None = prompts.one(given.pop("prompts")) if "prompts" in given else None
         self.steps: Steps = read_steps(given.pop("step")) if "step" in given else ()
         self._ablations = Ablations(given.pop("ablate")) if "ablate" in given else None
         probe = Setting("probe", "text", "").one(given.pop("probe")) if "probe" in given else ""
         self._probe = probe and method_of(cells[0].task, probe)
+        self._is_linear = self._probe == LINEAR and not defines(type(cells[0].task), LINEAR)
+        if self._ablations and takes(cells[0].task, self._probe or "test_metrics", "model"):
+            raise SettingsError(
+                f"--ablate would not reach the model that {cells[0].pairing.task.name} runs itself, in "
+                f"{self._probe or 'test_metrics'}. Switch the heads off there, with hooks."
+            )
         baselines = tuple(given.pop("baselines"))
         self._sweeps = _read_set(given.pop("set", {}), cells[0])
         tasks = [cell.task for cell in cells]
@@ -62,8 +72,10 @@ class EvaluationRequest:
         self._overrides = [dict(zip(self._sweeps, values)) for values in itertools.product(*self._sweeps.values())]
 
         one_of_each = {cell.model: cell for cell in cells}
-        for cell, overrides in itertools.product(one_of_each.values(), self._overrides):
-            self._check_fit(cell, overrides)
+        self._too_long = [
+            self._why_too_long(cell, overrides)
+            for cell, overrides in itertools.product(one_of_each.values(), self._overrides)
+        ]
         if self._ablations:
             self._heads = {model: _heads(_untrained(cell)) for model, cell in one_of_each.items()}
         tried = (
@@ -79,35 +91,44 @@ class EvaluationRequest:
         ]
 
     def check_applicable(self) -> None:
-        """Raises SettingsError if `--ablate` or `--probe` finds nothing to act on in any of the models."""
+        """Raises SettingsError if no model can take the prompts, or `--ablate` or `--probe` finds nothing in any."""
+        if all(self._too_long):
+            raise SettingsError(
+                f"{self._too_long[0]}. Models without learned positions take any length, as with --positions rope."
+            )
         if self._ablations:
             self._ablations.check(list(self._heads.values()))
         if self._probe_finds_nothing:
             name = self._probe.removeprefix("probe_")
-            raise SettingsError(
-                f"--probe {name} finds nothing in these models. Only softmax attention has maps, and only if its "
-                "weights are normalised before they are used."
-            )
+            cause = "Only softmax attention has maps, and only if its weights are normalised before they are used"
+            cause = "It needs submodules whose outputs are [batch, tokens, features]" if self._is_linear else cause
+            raise SettingsError(f"--probe {name} finds nothing in these models. {cause}.")
 
     def _run_probe(self, stack: PlainStack, task: Task, prompts: int) -> Columns:
         """Runs the probe on the stack's model, if its traces fit in memory.
 
         A user-defined probe may fit something to its prompts, so it receives them all at once.
         """
-        predictor, name = stack.predictor(0, prompts), self._probe.removeprefix("probe_")
+        predictor, name = (
+            stack.predictor(0, int(min(prompts, distinct_prompts(task)))),
+            self._probe.removeprefix("probe_"),
+        )
+        predictor, prompts = with_copies(predictor, stack, [0], stacked=False), predictor.prompts
         trace = stack.trace(task.draw(stack.predictor(0, 1).random()).inputs)
         prompt_bytes = _PROBE_MEMORY_FACTOR * sum(
             tensor.nbytes for tensor in (trace.output, *trace.hidden, *trace.attention)
         )
         free = min(free_bytes(stack.engine), free_bytes(Engine("plain", predictor.device.type)))
-        is_built_in = getattr(type(task), self._probe) is Task.probe_heads
-        size = max(min(_HEADS_BYTES // prompt_bytes, stack.piece_size()), 1) if is_built_in else prompts
+        is_users = defines(type(task), self._probe)
+        size = prompts if is_users else max(min(_CHUNK_BYTES // prompt_bytes, stack.piece_size()), 1)
         if size * prompt_bytes > free:
             fix = f"Give --prompts {free // prompt_bytes} or fewer." if free >= prompt_bytes else "Use shorter prompts."
             raise SettingsError(
                 f"--probe {name} would take about {size * prompt_bytes / 1e9:,.1f} GB to see "
                 f"{pluralise(size, 'prompt')} at once, and {free / 1e9:,.1f} GB are free. {fix}"
             )
+        if self._is_linear:
+            return linear_probe.run_linear_probe(task, predictor.chunks(size), stack.trace)
         return run_probe(task, self._probe, predictor.chunks(size), stack.trace)
 
     def _task(self, cell: Cell, overrides: Settings, options: TaskEvalOptions) -> tuple[Task, Layout]:
@@ -123,21 +144,27 @@ class EvaluationRequest:
             task.check_seed(cell["seed"])
             return task, task.layout()
 
-    def _check_fit(self, cell: Cell, overrides: Settings) -> None:
-        """Raises SettingsError if the cell's model cannot take the prompts that these values of `--set` give."""
-        _, layout = self._task(cell, overrides, self._task_options)
+    def _why_too_long(self, cell: Cell, overrides: Settings) -> str | None:
+        """Returns why the cell's model can take none of the prompts that these values of `--set` give, or else None.
+
+        It raises SettingsError if the values change more than the prompts' length.
+        """
+        task, layout = self._task(cell, overrides, self._task_options)
         if layout.io_shape != cell.layout.io_shape:
             raise SettingsError(
                 f"--set {format_settings(overrides)} changes the size of a token or of an output, "
                 "which is fixed in a trained model."
             )
-        if layout.tokens == cell.layout.tokens or cell.model.takes(layout):
-            return
-        cause = self._task_options.why_too_long(cell.task, cell["model"], overrides) or (
-            f"--set {format_settings(overrides)} makes {layout.tokens} tokens, and {cell['model']} has positions for "
-            f"{cell.layout.tokens}"
-        )
-        raise SettingsError(f"{cause}. Models without learned positions take any length, as with --positions rope.")
+        conditions = () if self._probe or is_built_in(task) else task.plan_conditions(cell["seed"]).values()
+        reasons = [why_cannot_take(cell, each) for each in [*map(condition_layout, conditions)] or [layout]]
+        if not all(reasons):
+            return None
+        given = f"With --set {format_settings(overrides)}, " if overrides else ""
+        return self._task_options.why_too_long(cell.task, cell["model"], overrides) or f"{given}{reasons[0]}"
+
+    def warn_of_skipped_cells(self) -> None:
+        if (reason := next(filter(None, self._too_long), None)) and not all(self._too_long):
+            warnings.warn(f"Some cells are skipped, as the column '{SKIPPED}' shows. {reason}.", stacklevel=2)
 
     def needs_plain_copy(self, cell: Cell) -> bool:
         """Whether any of the cell's rows come from a plain PyTorch copy of its model. See `_evaluate`."""
@@ -160,17 +187,21 @@ class EvaluationRequest:
     def _evaluate(self, stack: Stack, task: Task, layout: Layout, ablation: Ablation) -> Columns:
         """Evaluates or probes the stack's model on one task.
 
-        A stack's kernels have a fixed prompt length and hide their intermediate values. A probe, an ablation or another
-        layout therefore runs on a plain PyTorch copy of the model.
+        A stack's kernels hide their intermediate values, so a probe or an ablation runs on a plain PyTorch copy.
         """
-        prompts = self.prompts or stack.cells[0]["test_prompts"]
-        if self._probe or ablation or layout != stack.layout:
-            stack = plain = PlainStack.from_stack(stack, 0, stack.extra_state(0) or ExtraState())
-            plain.layout, plain.ablated = layout, ablation
+        (cell,) = stack.cells
+        prompts = self.prompts or max(cell["test_prompts"], linear_probe.MIN_PROMPTS * self._is_linear)
+        if self._probe or ablation:
+            stack = plain = PlainStack.from_stack(stack, 0)
+            plain.ablated = ablation
             if self._probe:
-                return self._run_probe(plain, task, prompts)
-        results = task.evaluate(stack.predictor(0, prompts), layout).tables["results"]
-        return self._task_options.select_columns(task, results)
+                plain.layout, reason = layout, why_cannot_take(cell, layout)
+                return {SKIPPED: [reason]} if reason else self._run_probe(plain, task, prompts)
+        predictor = stack.predictor(0, prompts)._replace(takes_whole_sets=not self.prompts)
+        results = task.evaluate(with_copies(predictor, stack, [0], stacked=False), layout).tables["results"]
+        return self._task_options.select_columns(task, results) | {
+            name: results[name] for name in results.keys() & {SKIPPED}
+        }
 
     def untrained_rows(self, cell: Cell, step: int) -> Iterator[Columns]:
         """Yields the rows of a cell's untrained model, which show what columns the table will have."""

@@ -19,6 +19,7 @@ from fasticl.evaluation.workers import run_in_turn, run_on_every_core
 from fasticl.grid.cell import Cell
 from fasticl.process import in_float32
 from fasticl.results.results import Results
+from fasticl.results.select import NoMatchError, matching
 from fasticl.settings.schema import NO_NEAREST, Columns, distance_columns
 from fasticl.settings.setting import pluralise
 from fasticl.store.code import FolderCode
@@ -102,6 +103,15 @@ class _FolderEvaluation:
         return {cell_id: rows[0] if len(rows) == 1 else concatenate_columns(rows) for cell_id, rows in parts.items()}
 
 
+def _chosen(results: Results, where: Mapping[str, Any] | None, cell_ids: Sequence[str]) -> list[str]:
+    """Returns those of the cells that `--where` selects. A stored evaluation may select none of them."""
+    try:
+        selected = {results.cell_ids[index] for index in matching(results.all_cells.frame, where or {}).index}
+    except NoMatchError:
+        return []
+    return [cell_id for cell_id in cell_ids if cell_id in selected]
+
+
 @in_float32()
 def evaluate_folder(
     results: Results,
@@ -117,19 +127,24 @@ def evaluate_folder(
     Callers include the cells that `--best-of` hides, so that the results serve every view of the folder. Once they
     have stored the results as the table `name`, they delete its `Folder.partial_evaluation`.
     """
-    cells = code.cells(results.manifest, cell_ids)
+    is_first, chosen = len(cell_ids) == len(results.done), _chosen(results, options.get("where"), cell_ids)
+    stored = StoredEvaluation(options, results.manifest.tests_version, by_cell={cell_id: {} for cell_id in cell_ids})
+    if not chosen:
+        return stored
+    cells = code.cells(results.manifest, chosen)
     if code.evaluation_changed(results.manifest, cells):
         raise RunFolderError(
             f"The evaluation code of {results.manifest.task} has changed since {results.folder.path} was evaluated. "
             "Run its train-grid again first: that evaluates the stored models, and trains none."
         )
     request = EvaluationRequest(options, cells)
-    if len(cell_ids) == len(results.done):  # cells that are added later may be of a model with no heads
+    if is_first:  # cells that are added later may be of a model with no heads
         request.check_applicable()
+    request.warn_of_skipped_cells()
     request.warn_of_inactive_settings(cells[0])
     steps = steps_at_hand(results.folder.snapshot_steps(), cells, request.steps)
-    stored = StoredEvaluation(options, results.manifest.tests_version, request.keys)
-    stored.by_cell = _FolderEvaluation(results.folder, name, stored, request, backend).run(cells, steps, logger)
+    stored.keys = request.keys
+    stored.by_cell |= _FolderEvaluation(results.folder, name, stored, request, backend).run(cells, steps, logger)
     return stored
 
 

@@ -90,11 +90,13 @@ def _settings(results: Results) -> list[tuple[str, str]]:
 def _commands(results: Results) -> list[str]:
     """Returns the commands that repeat the run. They run inside the folder, and use its copy of any user code."""
     manifest, commands = results.manifest, []
-    codes = {manifest.task: manifest.task_code, **manifest.model_code}
+    codes = {manifest.task: manifest.task_code, **manifest.model_code, **manifest.optimiser_code}
     paths = {name: f"{code.path}:{name}" for name, code in codes.items() if code and code.copy}
     for options in manifest.commands:
         words = [
-            ",".join(paths.get(name, name) for name in word.split(",")) if before in ("--task", "--model") else word
+            ",".join(paths.get(name, name) for name in word.split(","))
+            if before in ("--task", "--model", "--optimiser")
+            else word
             for before, word in zip(["", *options], options)
         ]
         commands.append(shlex.join(["fasticl", "train-grid", *words, "--out", "."]))

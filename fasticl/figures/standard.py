@@ -42,6 +42,10 @@ def _baseline_columns(table: Table, column: str, value: str) -> list[str]:
     return [table.column(f"{column}_{name}") for name in names if name != "se" and f"{column}_{name}" in table.renamed]
 
 
+def _is_numeric(table: Table, column: str) -> bool:
+    return table.frame[column].dtype.kind in "biuf"
+
+
 def _file_name(metric: str, taken: Collection[str]) -> str:
     """Returns an unused file name for a metric's chart.
 
@@ -63,7 +67,11 @@ def _metric_charts(results: Results, table: Table, swept: list[str]) -> list[Cha
     baseline_columns |= set(map(table.column, distance_columns(table.renamed).values()))
     charts: list[Chart] = []
     for metric, column in table.renamed.items():
-        if metric not in (form.key, f"{form.value}_se") and column not in baseline_columns:
+        if (
+            metric not in (form.key, f"{form.value}_se")
+            and column not in baseline_columns
+            and _is_numeric(table, column)
+        ):
             is_loss = metric == form.value
             name = "loss" if is_loss else _file_name(metric, [*_TAKEN_NAMES, *(chart.name for chart in charts)])
             dashed = _baseline_columns(table, metric, form.value)
@@ -134,7 +142,7 @@ def _inspection_chart(table: Table) -> Chart:
     """Returns the chart of a probe or an ablation. Seeds are not averaged, because their heads do not correspond."""
     condition_keys = [column for column in table.renamed.values() if column in table.keys]
     parts = [table.column(name) for name in ("head", "layer", "ablate") if table.column(name) in condition_keys]
-    y = next(column for column in table.renamed.values() if column not in condition_keys)
+    y = next(column for column in table.renamed.values() if column not in condition_keys and _is_numeric(table, column))
     x = "step" if "step" in condition_keys and table.frame["step"].nunique() > 1 else [*parts, *table.keys][0]
     lines = [part for part in parts if part != x]
     return Chart(table.name, x, [y], table.name, lines=lines, panels=["seed"] if parts else [], log_x=True, log_y=False)

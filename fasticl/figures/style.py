@@ -17,7 +17,7 @@ from fasticl.results.phases import DIVERGED, NOT_CONVERGED
 from fasticl.results.results import Results
 from fasticl.results.select import is_blank
 from fasticl.results.table import Table
-from fasticl.settings.schema import Schema
+from fasticl.settings.schema import SKIPPED, Schema
 from fasticl.settings.setting import as_list, format_value, pluralise
 from fasticl.tasks.base_columns import Column
 
@@ -89,13 +89,13 @@ def phase_label(phase: str) -> str:
 def phase_colours(schema: Schema) -> dict[str, str]:
     """Returns each phase's colour. The cap task's three phases get the paper's purple, yellow and teal."""
     colours = {phase: _PHASE_COLOURS[i % len(_PHASE_COLOURS)] for i, (phase, _) in enumerate(schema.phases)}
-    return colours | {schema.otherwise: "#2a9d96", NOT_CONVERGED: UNLEARNED, DIVERGED: NO_VALUE}
+    return colours | {schema.otherwise: "#2a9d96", NOT_CONVERGED: UNLEARNED, DIVERGED: NO_VALUE, SKIPPED: "#f4efe4"}
 
 
 def phases_shown(schema: Schema, phases: Table) -> list[str]:
-    """Returns the phases for a legend: all the task's, plus "not converged" and "diverged" if they occur."""
+    """Returns the phases for a legend: all the task's, plus "not converged", "diverged" and "skipped" if they occur."""
     present = set(phases.frame["phase"])
-    return [name for name in phase_colours(schema) if name in present or name not in (NOT_CONVERGED, DIVERGED)]
+    return [name for name in phase_colours(schema) if name in present or name not in (NOT_CONVERGED, DIVERGED, SKIPPED)]
 
 
 def distinct_colours(names: Sequence[str]) -> dict[str, Any]:

@@ -12,12 +12,12 @@ _MAX_LINES = 200
 def _letters(phases: list[str]) -> list[str]:
     """Returns a letter for each phase, or numbers if two initials clash.
 
-    The last two phases are always "not converged" (U) and "diverged" (X).
+    The last three phases are always "not converged" (U), "diverged" (X) and "skipped" (-).
     """
-    initials = ["W" if phase == "in-weights" else phase[:1].upper() for phase in phases[:-2]]
-    if len({*initials, "U", "X"}) < len(phases):
-        initials = [str(number) for number in range(1, len(phases) - 1)]
-    return [*initials, "U", "X"]
+    initials = ["W" if phase == "in-weights" else phase[:1].upper() for phase in phases[:-3]]
+    if len({*initials, "U", "X", "-"}) < len(phases):
+        initials = [str(number) for number in range(1, len(phases) - 2)]
+    return [*initials, "U", "X", "-"]
 
 
 def _painted(text: str, colour: str) -> str:

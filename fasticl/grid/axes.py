@@ -63,6 +63,9 @@ def find_columns(
         sources = {name: source_of(rules[name]) for name in varying & rules.keys()}
         sources = {name: source for name, source in sources.items() if source not in sources}
         deciding = {name: DECIDED_BY[name] for name in varying & DECIDED_BY.keys() - {*rules, *sources.values()}}
+        if any(cell.get("optimiser", "adamw") not in catalog.OPTIMISERS for cell in group):  # it has its own defaults
+            defaults = varying.intersection(catalog.OPTIMISER_ARGUMENTS) - {*rules, *sources.values()}
+            deciding = dict.fromkeys(defaults, ("optimiser",)) | {n: d for n, d in deciding.items() if n != "optimiser"}
         deciding |= {name: (source,) for name, source in sources.items()}
         independent |= varying - {name for name, others in deciding.items() if _is_determined_by(group, name, others)}
     leading = [*task_axes, "seed"]

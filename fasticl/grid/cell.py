@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import inspect
 import math
 import pkgutil
 from dataclasses import dataclass
@@ -11,33 +12,21 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from fasticl.errors import SettingsError
-from fasticl.grid.components import Component
+from fasticl.grid.cell_task import CellTask, cell_task
+from fasticl.grid.components import RESERVED, Component
 from fasticl.settings import catalog
 from fasticl.settings.setting import Setting, Value, format_settings, normalise_name, spaced_steps
-from fasticl.usercode.gpu_names import NAMES_A_GPU, cpu_for_gpu
-from fasticl.usercode.tracebacks import explain_user_errors
 
 if TYPE_CHECKING:
+    from fasticl.inspection.user_loss import UserLoss
     from fasticl.optimisers.base import Optimiser
     from fasticl.stacking.model_spec import ModelSpec
+    from fasticl.stacking.user_optimiser import OptimiserSpec
     from fasticl.tasks.base import Task
     from fasticl.tasks.prompts import Layout
 
 Settings = dict[str, Any]
-
-
-@lru_cache(maxsize=4096)
-def _task_and_layout(component: Component, values: tuple[Value, ...]) -> "tuple[Task, Layout]":
-    with explain_user_errors(component.cls, "sample"), cpu_for_gpu(component.cls in NAMES_A_GPU):
-        task = component.cls(**component.arguments(values))
-        return task, task.layout()
-
-
-@lru_cache(maxsize=4096)
-def _check_sampler(component: Component, values: tuple[Value, ...], steps: int) -> None:
-    from fasticl.tasks.sampler_check import check_sampler
-
-    check_sampler(_task_and_layout(component, values)[0], steps)
+_CELL_COLUMNS = ("origin", "variant", "parameters", "status", "fallback")  # of the table of cells
 
 
 @lru_cache(maxsize=256)
@@ -95,10 +84,10 @@ class Origin(msgspec.Struct, frozen=True):
 
 
 class Pairing:
-    """A task and a model, with the definitions of all the settings that their cells have."""
+    """A task, a model and any user's optimiser, with the definitions of all the settings that their cells have."""
 
-    def __init__(self, task: Component, model: Component) -> None:
-        self.task, self.model = task, model
+    def __init__(self, task: Component, model: Component, optimiser: Component | None = None) -> None:
+        self.task, self.model, self.optimiser = task, model, optimiser
         # These two map each constructor argument to the name of its setting in a cell.
         self.task_names = task.names_beside(model.settings if model.code and not task.code else ())
         self.model_names = model.names_beside(task.settings if task.code else ())
@@ -115,6 +104,26 @@ class Pairing:
             training.append(catalog.TRAIN_PROMPTS)
         self.settings |= {setting.name: setting for setting in training}
         self.built_in_names |= {setting.name: setting.name for setting in training}
+        taken = {*self.settings, *catalog.SETTINGS, *catalog.ALIASES, *RESERVED, *_CELL_COLUMNS}
+        self.optimiser_names = optimiser.names_beside(taken) if optimiser else {}
+        for argument, name in self.optimiser_names.items() if optimiser else ():
+            self.settings[name] = dataclasses.replace(optimiser.settings[argument], name=name)  # type: ignore[union-attr]
+
+    def with_optimiser(self, optimiser: Component | None) -> "Pairing":
+        """Returns the pairing of the same task and model with a user's optimiser, or with a built-in one for None."""
+        return self if optimiser is self.optimiser else _pairing(self.task, self.model, optimiser)
+
+    @property
+    def optimiser_defaults(self) -> Settings:
+        """The name of a user's optimiser, and the defaults of its constructor, which take the place of the preset's."""
+        if self.optimiser is None:
+            return {}
+        shared = {name: default for name, default in self.optimiser.shared.items() if default is not None}
+        own = {name: self.settings[name].default for name in self.optimiser_names.values()}
+        return {"optimiser": self.optimiser.name} | shared | own
+
+
+_pairing = lru_cache(maxsize=256)(Pairing)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -129,7 +138,8 @@ class Cell:
 
     def __post_init__(self) -> None:
         if not self.id:
-            parts = [part.code.training if part.code else part.name for part in (self.pairing.task, self.pairing.model)]
+            components = filter(None, (self.pairing.task, self.pairing.model, self.pairing.optimiser))
+            parts = [part.code.training if part.code else part.name for part in components]
             parts += [format_settings(self.effective, sorted(self.settings)), self.origin.key if self.origin else ""]
             object.__setattr__(self, "id", hashlib.sha256(ascii(parts).encode()).hexdigest()[:16])
 
@@ -151,8 +161,12 @@ class Cell:
 
         They are not part of the cell's id, and are blank in tables.
         """
-        names = self.pairing.built_in_names
-        return [names[argument] for argument in catalog.inactive_settings(self.built_in, self.layout.symbols)]
+        names, optimiser = self.pairing.built_in_names, self.pairing.optimiser
+        inactive = catalog.inactive_settings(self.built_in, self.layout.symbols)
+        if optimiser:
+            inactive = [name for name in inactive if name not in catalog.OPTIMISER_ARGUMENTS]
+            inactive += [name for name in catalog.OPTIMISER_ARGUMENTS if name not in optimiser.shared]
+        return [names[argument] for argument in inactive]
 
     @property
     def effective(self) -> Settings:
@@ -174,19 +188,37 @@ class Cell:
     def train_prompts(self) -> int | None:
         """The size of the cell's fixed training set, or None if every step draws new prompts."""
         size = self["train_prompts"] if "train_prompts" in self.pairing.built_in_names else math.inf
+        if size == math.inf and self.data_seed is not None:
+            from fasticl.tasks.conditions import distinct_prompts
+
+            size = distinct_prompts(self.task)
         return None if size == math.inf else int(size)
+
+    @property
+    def data_seed(self) -> int | None:
+        """The seed of the task's `datasets`, or None if the task has a sampler."""
+        return self["seed"] if self.pairing.task.has_datasets else None
 
     @property
     def task_arguments(self) -> Settings:
         return {argument: self.settings[name] for argument, name in self.pairing.task_names.items()}
 
     @property
+    def _cell_task(self) -> CellTask:
+        return cell_task(self.pairing.task, tuple(self.task_arguments.values()), self.data_seed)
+
+    @property
     def task(self) -> "Task":
-        return _task_and_layout(self.pairing.task, tuple(self.task_arguments.values()))[0]
+        return self._cell_task.task
 
     @property
     def layout(self) -> "Layout":
-        return _task_and_layout(self.pairing.task, tuple(self.task_arguments.values()))[1]
+        return self._cell_task.layout
+
+    @property
+    def loss(self) -> "UserLoss | None":
+        """The task's own loss, or None if it has the built-in one."""
+        return self._cell_task.loss if self.pairing.task.code else None
 
     @property
     def factory(self) -> Any:
@@ -203,18 +235,37 @@ class Cell:
 
     @property
     def optimiser(self) -> "type[Optimiser]":
-        return pkgutil.resolve_name(catalog.OPTIMISERS[self["optimiser"]])
+        """The update rule inside a stack's step. A user's optimiser runs after that step."""
+        from fasticl.optimisers.base import KeepGradient
+
+        return KeepGradient if self.pairing.optimiser else pkgutil.resolve_name(catalog.OPTIMISERS[self["optimiser"]])
+
+    @property
+    def user_optimiser(self) -> "OptimiserSpec | None":
+        """The class that `--optimiser` names, with this cell's arguments, or None for one of fasticl's optimisers."""
+        if (optimiser := self.pairing.optimiser) is None:
+            return None
+        from fasticl.stacking.user_optimiser import OptimiserSpec
+
+        arguments = optimiser.arguments(self[name] for name in self.pairing.optimiser_names.values())
+        arguments |= {name: self[name] for name in optimiser.shared}
+        if "beta1" in optimiser.shared and "beta1" not in inspect.signature(optimiser.cls).parameters:
+            arguments["betas"] = arguments.pop("beta1"), arguments.pop("beta2")
+        return OptimiserSpec(optimiser.cls, tuple(arguments.items()))
 
     def check(self) -> None:
         """Raises an error if the settings cannot be used together, or if a user-defined class fails its checks."""
-        if self.pairing.task.code:
-            _check_sampler(self.pairing.task, tuple(self.task_arguments.values()), self.steps_before + self["steps"])
+        from fasticl.inspection.optimiser_trial import try_optimiser
+        from fasticl.tasks.training_set import check_size
+
+        self._cell_task.check_training(self.steps_before + self["steps"])
         self.model.check(self.task)
+        self._cell_task.check_metrics(self.model)
+        if optimiser := self.user_optimiser:
+            try_optimiser(optimiser, self.model)
         self.snapshot_steps()
         if self.train_prompts:
-            from fasticl.tasks.training_set import check_size
-
-            check_size(self.layout, self.train_prompts)
+            check_size(self.task, self.layout, self.train_prompts)
         self.task.check_seed(self["seed"])
 
     def evaluation_steps(self) -> set[int]:

@@ -1,4 +1,4 @@
-"""Computes fingerprints: a few numbers that summarise what a user-defined task or model computes in a cell.
+"""Computes fingerprints: a few numbers that summarise what a user-defined task, model or optimiser computes in a cell.
 
 A fingerprint detects a change of behaviour that the source text does not show, such as a changed global variable.
 """
@@ -7,6 +7,7 @@ import dataclasses
 import io
 import math
 import warnings
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import lru_cache
@@ -29,6 +30,9 @@ if TYPE_CHECKING:
 
 # One pair for each tensor: its norm, and a weighted sum that depends on the positions of its values.
 Fingerprint = list[tuple[float, float]]
+# The parts that decide how a cell trains, each with the role of its class, and those that decide only its results.
+TRAINING_PARTS = {"task": "task", "data": "task", "loss": "task", "model": "model", "optimiser": "optimiser"}
+EVALUATION_PARTS = ("tests", "test data")
 _TOLERANCE = 1e-4  # relative to a tensor's norm; it allows for the different rounding of another machine
 _VERIFIED: "WeakSet[ModuleFactory]" = WeakSet()  # stored copies that are known to match their classes in memory
 
@@ -54,15 +58,32 @@ def _if_repeatable(compute: Callable[[], Fingerprint]) -> Fingerprint:
     return first if fingerprints_match(first, compute()) else []
 
 
+def _data_fingerprints(task: "Task") -> dict[str, Fingerprint]:
+    """Returns the digests of the training set ('data') and of all the sets that the task's tests use ('test data')."""
+    from fasticl.tasks.datasets import TRAIN, datasets_of
+    from fasticl.tasks.hooks import has_datasets
+
+    conditions = {name: each for name, each in task.plan_conditions(0).items() if has_datasets(type(each))}
+    summaries = [datasets_of(each).summaries[each._dataset_name] for each in conditions.values()]  # noqa: SLF001
+    names = 1.0, float(zlib.crc32(ascii([*conditions]).encode()))
+    return {
+        "data": datasets_of(task).summaries[TRAIN].digest,
+        "test data": [names, *(pair for summary in summaries for pair in summary.digest)],
+    }
+
+
 @lru_cache(maxsize=4096)
-def _task_fingerprint(component: Component, task: "Task", layout: "Layout", steps: int) -> dict[str, Fingerprint]:
-    """Returns the fingerprints of a task's training prompts ('task') and of its evaluation ('tests').
+def _task_fingerprint(
+    component: Component, task: "Task", layout: "Layout", steps: int, data_seed: int | None
+) -> dict[str, Fingerprint]:
+    """Returns the fingerprints of a task's training prompts ('task' or 'data'), its loss and its evaluation ('tests').
 
     `component` is only part of the cache's key: what a class reads may have changed between two grids.
     """
     import torch
 
     from fasticl.tasks.evaluation import placeholder_predictor
+    from fasticl.tasks.hooks import has_user_loss, task_losses
     from fasticl.tasks.random import Random
     from fasticl_kernels.philox import Stream
 
@@ -73,7 +94,23 @@ def _task_fingerprint(component: Component, task: "Task", layout: "Layout", step
 
     drawn = [task.draw(Random(0, Stream.TRAIN, range(step, step + 1), 8)) for step in (0, steps - 1, steps // 2)]
     tensors = [tensor for prompts in drawn for tensor in (prompts.packed, prompts.targets, prompts.mask)]
-    return {"task": _summarise(*tensors), "tests": _if_repeatable(evaluation)}
+    found = {"task": _summarise(*tensors)} if data_seed is None else _data_fingerprints(task)
+    if has_user_loss(type(task)):
+        outputs = Random(0, Stream.INIT, range(1), 8).normal(len(layout.reads), layout.outputs)
+        found["loss"] = _summarise(*(task_losses(task, prompts, outputs) for prompts in drawn))
+    return found | {"tests": _if_repeatable(evaluation)}
+
+
+def optimiser_fingerprint(cell: Cell) -> Fingerprint:
+    """Returns how far a user's optimiser moves the weights in its trial.
+
+    The first number widens the tolerance to 2%, because an optimiser may compute in bf16.
+    """
+    from fasticl.inspection.optimiser_trial import try_optimiser
+
+    assert cell.user_optimiser is not None
+    distance = try_optimiser(cell.user_optimiser, cell.model).distance
+    return [(0.02 / _TOLERANCE, math.log(distance) if distance else 0.0)]
 
 
 def _perturbed(module: "nn.Module") -> "nn.Module":
@@ -95,6 +132,7 @@ def model_fingerprint(factory: "ModuleFactory") -> Fingerprint:
     """Returns the fingerprint of a model's initial output, and of its output in training mode once perturbed."""
     import torch
 
+    from fasticl.interception.calls import split_penalty
     from fasticl.interception.running import at_step
 
     layout = factory.layout
@@ -105,9 +143,10 @@ def model_fingerprint(factory: "ModuleFactory") -> Fingerprint:
     def outputs() -> Fingerprint:
         module = factory.module()
         with seeded(0), cpu_for_gpu(factory.cls in NAMES_A_GPU):
-            start = module.eval()(inputs.clone())
+            start, _ = split_penalty(module.eval()(inputs.clone()))
         with at_step(_perturbed(module), True, 2) as calls, calls:
-            return _summarise(start, calls.read(module, packed.clone(), layout))
+            trained = calls.read(module, packed.clone(), layout)
+            return _summarise(start, trained, calls.penalty)
 
     try:
         return _if_repeatable(outputs)
@@ -116,16 +155,18 @@ def model_fingerprint(factory: "ModuleFactory") -> Fingerprint:
 
 
 def fingerprint(cell: Cell) -> dict[str, Fingerprint]:
-    """Returns the fingerprints of a cell's user-defined parts, under the keys 'task', 'tests' and 'model'."""
-    task, model = cell.pairing.task, cell.pairing.model
-    of_task = _task_fingerprint(task, cell.task, cell.layout, cell["steps"]) if task.code else {}
-    return of_task | ({"model": model_fingerprint(cell.factory)} if model.code else {})
+    """Returns the fingerprints of a cell's user-defined parts, by `TRAINING_PARTS` and `EVALUATION_PARTS`."""
+    task, model, optimiser = cell.pairing.task, cell.pairing.model, cell.pairing.optimiser
+    found = _task_fingerprint(task, cell.task, cell.layout, cell["steps"], cell.data_seed) if task.code else {}
+    found = found | ({"model": model_fingerprint(cell.factory)} if model.code else {})
+    return found | ({"optimiser": optimiser_fingerprint(cell)} if optimiser and optimiser.code else {})
 
 
 def _gradients(factory: "ModuleFactory", task: "Task") -> Fingerprint:
     """Returns the fingerprint of a module's outputs, in both modes, and gradients on a few of the task's prompts."""
     import torch
 
+    from fasticl.interception.calls import split_penalty
     from fasticl.tasks.random import Random
     from fasticl_kernels.philox import Stream
 
@@ -137,12 +178,14 @@ def _gradients(factory: "ModuleFactory", task: "Task") -> Fingerprint:
         explain_user_errors(factory.cls, "forward"),
         cpu_for_gpu(factory.cls in NAMES_A_GPU),
     ):
-        outputs = module.train()(inputs.clone())
+        outputs, penalty = split_penalty(module.train()(inputs.clone()))
         if outputs.requires_grad:
-            outputs.sin().sum().backward()
-        return _summarise(outputs, *(parameter.grad for parameter in module.parameters()), module.eval()(inputs))
+            (outputs.sin().sum() + (0 if penalty is None else penalty.sum())).backward()
+        gradients = [parameter.grad for parameter in module.parameters()]
+        return _summarise(outputs, *gradients, split_penalty(module.eval()(inputs))[0])
 
 
+@lru_cache(maxsize=64)
 def _as_stored(component: Component) -> Component:
     """Returns the component with its class replaced by the copy that a run folder would store."""
     code = component.code and component.code.stored
@@ -151,7 +194,9 @@ def _as_stored(component: Component) -> Component:
 
 @lru_cache(maxsize=64)
 def _stored_pairing(pairing: Pairing) -> Pairing:
-    return Pairing(_as_stored(pairing.task), _as_stored(pairing.model))
+    return Pairing(
+        _as_stored(pairing.task), _as_stored(pairing.model), pairing.optimiser and _as_stored(pairing.optimiser)
+    )
 
 
 def _differs(expected: Fingerprint, actual: Fingerprint) -> bool:
@@ -182,7 +227,7 @@ def verified_fingerprint(cell: Cell) -> dict[str, Fingerprint]:
     stored_cell, found = dataclasses.replace(cell, pairing=stored), fingerprint(cell)
     if stored.task is not live.task:
         with _comparing(live.task):
-            actual = _task_fingerprint(stored.task, stored_cell.task, stored_cell.layout, cell["steps"])
+            actual = _task_fingerprint(stored.task, stored_cell.task, stored_cell.layout, cell["steps"], cell.data_seed)
             if any(_differs(found[part], actual[part]) for part in actual):
                 raise UserCodeError("it gives different prompts or metrics.")
     if stored.model is not live.model and stored_cell.factory not in _VERIFIED:
@@ -191,4 +236,8 @@ def verified_fingerprint(cell: Cell) -> dict[str, Fingerprint]:
             if _differs(expected, _gradients(stored_cell.factory, cell.task)):
                 raise UserCodeError("it gives different outputs or gradients.")
         _VERIFIED.add(stored_cell.factory)
+    if live.optimiser and stored.optimiser is not live.optimiser:
+        with _comparing(live.optimiser):
+            if _differs(found["optimiser"], optimiser_fingerprint(stored_cell)):
+                raise UserCodeError("it takes different steps.")
     return found

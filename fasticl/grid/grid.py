@@ -12,6 +12,8 @@ from fasticl.errors import SettingsError
 from fasticl.grid import components
 from fasticl.grid.axes import VaryingColumns, find_columns
 from fasticl.grid.cell import Cell, Origin, Pairing, Settings
+from fasticl.grid.components import Component
+from fasticl.grid.condition_warnings import warn_of_conditions
 from fasticl.grid.derived_settings import DerivedSettings, apply_rules, find_rules, source_of
 from fasticl.grid.equivalent import corrections, distinct, merged
 from fasticl.grid.short_runs import SCALED_SETTINGS, check_warmup_ends, scaled_to_steps
@@ -48,11 +50,12 @@ class Grid:
         preset: `"laptop"`, `"small"` or `"paper"`. The default is `"laptop"` on every machine.
         **settings: Settings of the task, the model and the training. Each takes one value, a sequence of values, or
             a sweep in the syntax of the command line, such as `"15:180:15"`. `seeds=K` gives seeds 0 to K-1.
+            `optimiser` also takes a `"file.py:Name"` or a subclass of `torch.optim.Optimizer`.
 
     Raises:
         SettingsError: If a name is unknown, a value is invalid, the settings cannot be used together, or the grid
             would have more than a million cells.
-        UserCodeError: If a user-defined task or model cannot be loaded, or fails fasticl's checks.
+        UserCodeError: If a user-defined task, model or optimiser cannot be loaded, or fails fasticl's checks.
 
     Example:
         >>> grid = fasticl.Grid("cap", phi="60:180:60", n=[4, "inf"], seeds=2, preset="laptop")
@@ -69,7 +72,9 @@ class Grid:
         if preset is not None:
             preset = choice("preset", preset, catalog.PRESETS)
         if all(isinstance(part, str) and ":" not in part for part in [task, *as_list(model or "")]):
-            read_sweeps(catalog.canonical(settings), catalog.SETTINGS)  # fail before torch is imported
+            given = catalog.canonical(settings)
+            if not any(map(components.names_a_class, as_list(given.get("optimiser", "")))):
+                read_sweeps(given, catalog.SETTINGS)  # fail before torch is imported
         self._make(task, model, preset, settings)
 
     @in_float32()
@@ -85,13 +90,17 @@ class Grid:
         self.preset_is_given = preset is not None
         self.defaults = {name: _preset_defaults(self.preset, pairing) for name, pairing in self.pairings.items()}
 
-        given, self.follows = read_given(settings, self.pairings.values())
-        sweeps = {name: read_sweeps(given, pairing.settings) for name, pairing in self.pairings.items()}
-        self.sweeps = {name: values for model_sweeps in sweeps.values() for name, values in model_sweeps.items()}
+        settings, optimisers = take_optimisers(settings)
+        pairings = [pairing.with_optimiser(one) for pairing in self.pairings.values() for one in optimisers or [None]]
+        given, self.follows = read_given(settings, pairings)
+        sweeps = {pairing: read_pairing_sweeps(given, pairing) for pairing in pairings}
+        self.sweeps = joined_sweeps(sweeps.values(), optimisers)
         self._as_given = distinct(
             self._fitted(cell, self.defaults)
-            for name, pairing in self.pairings.items()
-            for cell in expand(pairing, self.defaults[name], sweeps[name], self.follows)
+            for pairing in pairings
+            for cell in expand(
+                pairing, self.defaults[pairing.model.name] | pairing.optimiser_defaults, sweeps[pairing], self.follows
+            )
         )
         self._set_cells(self._as_given)
 
@@ -102,12 +111,18 @@ class Grid:
         self.corrected = {(name, cell[name]): why for cell in as_given for name, (_, why) in corrections(cell).items()}
         check_warmup_ends(self.cells)
         _warn_of_inactive_settings(self.cells, self.sweeps)
+        warn_of_conditions(self.cells)
         for (name, value), why in self.corrected.items():
             if name in self.sweeps:
                 warnings.warn(
                     f"{option_name(name)} {format_value(value)} has no effect, and makes no more cells, {why}.",
                     stacklevel=5,
                 )
+
+    @property
+    def optimisers(self) -> dict[str, Component]:
+        """The user's optimisers among the cells, by name."""
+        return {one.name: one for pairing in {cell.pairing for cell in self.cells} if (one := pairing.optimiser)}
 
     @property
     def columns(self) -> VaryingColumns:
@@ -136,10 +151,12 @@ class Grid:
             model: {name: defaults[model][name] for name in current if name not in self.sweeps}
             for model, current in self.defaults.items()
         }
-        expanded = (
-            expand(one.pairing, one.settings | others[one["model"]], {}, self.follows) for one in self._as_given
-        )
-        cells = itertools.chain.from_iterable(expanded)
+
+        def under_others(cell: Cell) -> Iterator[Cell]:
+            kept = {name: cell[name] for name in cell.pairing.optimiser_defaults}
+            return expand(cell.pairing, cell.settings | others[cell["model"]] | kept, {}, self.follows)
+
+        cells = itertools.chain.from_iterable(map(under_others, self._as_given))
         return distinct(self._fitted(cell, defaults) if fits else cell for cell in cells)
 
     def options(self, folder: Path = Path()) -> list[str]:
@@ -175,6 +192,37 @@ def _preset_defaults(preset: str, pairing: Pairing) -> Settings:
     }
 
 
+def take_optimisers(settings: Mapping[str, Any]) -> tuple[Settings, list[Component | None]]:
+    """Takes the user's optimisers out of the given settings, and returns the other settings and those optimisers.
+
+    The list starts with None if `optimiser` also names built-in ones, and is empty if `optimiser` is not given.
+    """
+    settings, optimisers = dict(settings), dict[str | None, Component | None]()
+    for key in [key for key in settings if "optimiser" in catalog.canonical({key: None})]:
+        named = [one for one in as_list(settings[key]) if components.names_a_class(one)]
+        if not named:
+            return settings, [None]
+        if built_in := [one for one in as_list(settings.pop(key)) if one not in named]:
+            settings[key], optimisers[None] = built_in, None
+        for component in (components.find("optimiser", one) for one in dict.fromkeys(named)):
+            if optimisers.setdefault(component.name, component) is not component:
+                raise SettingsError(f"--optimiser names two classes called {component.name}. Rename one.")
+    return settings, list(optimisers.values())
+
+
+def read_pairing_sweeps(given: Settings, pairing: Pairing) -> Sweeps:
+    """Calls `read_sweeps` for one pairing. Any value of `optimiser` in `given` is for the built-in optimisers."""
+    kept = {name: value for name, value in given.items() if name != "optimiser" or not pairing.optimiser}
+    return read_sweeps(kept, pairing.settings)
+
+
+def joined_sweeps(sweeps: Iterable[Sweeps], optimisers: Sequence[Component | None]) -> Sweeps:
+    """Joins the sweeps of a grid's pairings, with the names of the user's optimisers."""
+    joined = {name: values for each in sweeps for name, values in each.items()}
+    names = [optimiser.name for optimiser in optimisers if optimiser]
+    return joined | ({"optimiser": (*joined.get("optimiser", ()), *names)} if names else {})
+
+
 def read_given(settings: Mapping[str, Any], pairings: Iterable[Pairing]) -> tuple[Settings, DerivedSettings]:
     """Returns the given settings under their canonical names, and the rules of those that are derived.
 
@@ -184,7 +232,7 @@ def read_given(settings: Mapping[str, Any], pairings: Iterable[Pairing]) -> tupl
     known = {name: setting for pairing in pairings for name, setting in pairing.settings.items()}
     given = catalog.canonical(settings, [*known, "seeds"])
     if foreign := [name for name in given if name in catalog.SETTINGS and name not in known]:
-        models = " or ".join(pairing.model.name for pairing in pairings)
+        models = " or ".join(dict.fromkeys(pairing.model.name for pairing in pairings))
         raise SettingsError(
             f"{option_name(foreign[0])} is not a setting of task {pairings[0].task.name} or model {models}. "
             "Leave it out, or choose another --task or --model."
@@ -232,8 +280,8 @@ def expand(
         yield cell
 
 
-def _warn_of_inactive_settings(cells: Iterable[Cell], sweeps: Sweeps) -> None:
-    for name in sweeps.keys() & {*catalog.ACTS_IF, *catalog.THOROUGHNESS}:
+def _warn_of_inactive_settings(cells: Sequence[Cell], sweeps: Sweeps) -> None:
+    for name in sweeps.keys() & {*catalog.ACTS_IF, *catalog.THOROUGHNESS, *catalog.OPTIMISER_ARGUMENTS}:
         with_setting = [cell for cell in cells if cell.pairing.built_in_names.get(name) == name]
         if with_setting and name in catalog.THOROUGHNESS and len(sweeps[name]) > 1:
             warnings.warn(
@@ -243,7 +291,8 @@ def _warn_of_inactive_settings(cells: Iterable[Cell], sweeps: Sweeps) -> None:
                 stacklevel=6,
             )
         elif with_setting and all(name in cell.inactive for cell in with_setting):
-            condition = catalog.ACTS_IF[name].words
+            optimiser = with_setting[0].pairing.optimiser if name in catalog.OPTIMISER_ARGUMENTS else None
+            condition = f"the constructor of {optimiser.name} has it" if optimiser else catalog.ACTS_IF[name].words
             warnings.warn(
                 f"{option_name(name)} has no effect, and makes no more cells, unless {condition}.", stacklevel=6
             )

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from fasticl.errors import UserCodeError
 from fasticl.inspection.inspect_module import perturb
 from fasticl.interception.attention_maps import Axes, Softmax, Softmaxes
+from fasticl.interception.calls import split_penalty
 from fasticl.models.sequence import SequenceModel
 from fasticl.process import seeded
 from fasticl.stacking.attributes import Attributes, restore
@@ -54,7 +55,7 @@ class _Pass(Softmaxes):
         try:
             with seeded(0), torch.enable_grad():
                 with self:
-                    outputs = module(inputs.clone())
+                    outputs, _ = split_penalty(module(inputs.clone()))
                 self.early, self.late = self._gradients(outputs[1, :cut]), self._gradients(outputs[1, cut:])
         except Exception as error:  # if the module also fails without gradients, the trace reports that error
             cause = f"its gradients cannot be taken in eval mode ({str(error).partition('. ')[0]})"

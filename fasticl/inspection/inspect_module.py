@@ -23,7 +23,7 @@ from fasticl.errors import UserCodeError
 from fasticl.inspection.data_flow import DataFlow, storage_of
 from fasticl.inspection.module_factory import ModuleFactory
 from fasticl.inspection.shared_state import shared_state
-from fasticl.interception.calls import Intercept
+from fasticl.interception.calls import Intercept, split_penalty
 from fasticl.interception.running import at_step
 from fasticl.stacking.attributes import ITERATOR, Attributes, as_written, holds, outline, same
 from fasticl.stacking.model_spec import ModuleInfo, ParameterSpec
@@ -31,7 +31,6 @@ from fasticl.tasks.prompts import Prompts
 from fasticl.usercode.tracebacks import explain_user_errors, method_location, user_code_location
 
 _PRIMES = (3, 5, 7, 11, 13, 17, 19, 23, 29, 31)
-_NO_OTHER_LOSS = "fasticl trains on the task's loss alone, and cannot add an auxiliary one"
 
 
 def perturb(weights: Iterable[Tensor], seed: int = 0) -> None:
@@ -52,9 +51,9 @@ def _last_address(tensor: Tensor) -> int:
     return tensor.data_ptr() + offset * tensor.element_size()
 
 
-def _graph_of(outputs: Tensor) -> list[Any]:
-    """Return the nodes of the autograd graph of `outputs`."""
-    nodes, seen = [outputs.grad_fn], set[Any]([None])
+def _graph_of(results: list[Any]) -> list[Any]:
+    """Return the nodes of the autograd graph of these tensors."""
+    nodes, seen = [result.grad_fn for result in results], set[Any]([None])
     for node in nodes:  # the list grows during the loop
         if node not in seen:
             seen.add(node)
@@ -107,7 +106,8 @@ class _Inspection:
         self.causes: list[str] = []  # reasons why the module is impure
         self.scratch: set[str] = set()
         self.drops = {True: False, False: False}  # whether dropout acts, by the value of `training`
-        self.penalty: str | None = None  # the error message, if the module keeps an auxiliary loss
+        self.has_penalty = False  # whether it returns a penalty in training
+        self.refusal: str | None = None  # the error message, if it keeps a penalty that it does not return
 
         self.attributes = initial = Attributes.of(self.module)
         self.constructed = [tensor for tensors in initial.live.values() for tensor in tensors]
@@ -131,14 +131,17 @@ class _Inspection:
         with explain_user_errors(self.cls, "forward"), at_step(self.module, training, self.batch), plain_recurrence:
             generators = _global_generator_states()
             with torch.set_grad_enabled(training), _InspectedCalls(self.batch, self.causes) as calls, self.flow:
-                outputs = self.module(inputs)
-            self._check_shape(outputs, inputs, training)
+                outputs, penalty = split_penalty(self.module(inputs))
+                self._check_shape(outputs, inputs, training)
+                has_penalty = training and self._is_penalty(penalty)
+            self.has_penalty |= has_penalty
             if generators != _global_generator_states():
                 self.causes.append("it draws random numbers outside PyTorch")
-            graph = _graph_of(outputs)
+            results = [outputs, *([penalty] if has_penalty else [])]
+            graph = _graph_of(results)
             self.causes += _custom_backward_causes(graph)
-            if outputs.requires_grad:
-                outputs.backward(torch.ones_like(outputs))
+            if results := [result.float().sum() for result in results if result is not None and result.requires_grad]:
+                torch.stack(results).sum().backward()
         self.flow.end(outputs)
         self.read |= self.flow.read
         self.drops[training] |= calls.drops
@@ -146,16 +149,30 @@ class _Inspection:
         self.attributes = Attributes.of(self.module)
         self._detect_attribute_changes(before, varying, is_warmed_up=number > 1)
         if training:
-            self._detect_penalty(graph)
+            self._detect_unused_penalty(graph)
 
-    def _detect_penalty(self, graph: list[Any]) -> None:
-        """Detect an auxiliary loss: a stored scalar (or one per sequence) with a gradient, which no output uses."""
+    def _is_penalty(self, penalty: Any) -> bool:
+        """Return whether a module's second result is a penalty rather than None, and raise if it is anything else."""
+        is_tensor = isinstance(penalty, Tensor)
+        if penalty is None or (
+            is_tensor and penalty.is_floating_point() and penalty.shape in ((), (1,), (self.batch,))
+        ):
+            return is_tensor
+        got = f"{penalty.dtype} of shape {list(penalty.shape)}" if is_tensor else f"a {type(penalty).__name__}"
+        raise UserCodeError(
+            f"{method_location(self.cls, 'forward')} gave {got} beside its outputs, for a batch of {self.batch}. A "
+            "second result is a penalty to add to the loss: a float tensor of shape [batch], or a scalar tensor. If it "
+            "is not meant as one, return only the outputs."
+        )
+
+    def _detect_unused_penalty(self, graph: list[Any]) -> None:
+        """Detect a stored scalar (or one per sequence) with a gradient, which nothing that is returned uses."""
         for path, tensors in self.attributes.live.items():
             if any(t.numel() in (1, self.batch) and t.grad_fn and t.grad_fn not in graph for t in tensors):
-                self.penalty = (
+                self.refusal = (
                     f"{method_location(self.cls, 'forward')} keeps a penalty in {as_written(path)}: it needs a "
-                    f"gradient, and no output depends on it. {_NO_OTHER_LOSS}. Remove it, or detach it if it is only "
-                    "for logging."
+                    "gradient, and no output depends on it. To add it to the loss, return (outputs, penalty). If it is "
+                    "only for logging, detach it."
                 )
 
     def _varies(self, tensor: Tensor) -> bool:
@@ -170,7 +187,11 @@ class _Inspection:
             raise UserCodeError(
                 f"{method_location(self.cls, 'forward')} gave {got} for inputs {list(inputs.shape)}"
                 f"{'' if training else ' in eval mode'}. It must give [batch, tokens, outputs] = {expected}."
-                + (f" {_NO_OTHER_LOSS}." if isinstance(outputs, tuple | list | dict) else "")
+                + (
+                    " It may also return the pair (outputs, penalty)."
+                    if isinstance(outputs, tuple | list | dict)
+                    else ""
+                )
             )
         if not outputs.is_floating_point():
             raise UserCodeError(
@@ -294,5 +315,6 @@ class _Inspection:
             why_impure=next(iter(causes), None),
             why_immovable=self._why_immovable(),
             draws_random=self.flow.draws_random,
-            refusal=self.penalty,
+            has_penalty=self.has_penalty,
+            refusal=self.refusal,
         )

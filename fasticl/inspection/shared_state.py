@@ -1,4 +1,4 @@
-"""Finds the state that user-defined code keeps outside module instances: in globals, classes and functions."""
+"""Finds the state that user-defined code keeps outside its instances: in globals, classes and functions."""
 
 import sys
 import types
@@ -26,10 +26,11 @@ def _is_user_defined(cls: type) -> bool:
     return not is_installed(file) if file else cls.__module__ not in sys.builtin_module_names
 
 
-def shared_state(module: nn.Module) -> Attributes:
-    """Capture the values that all instances of the module share, each under its name in the user's code."""
-    values: dict[str, Any] = {}
-    pending: list[Any] = list(dict.fromkeys(map(type, module.modules())))
+def shared_state(instance: Any) -> Attributes:
+    """Capture the values that all instances of a module, task or optimiser share, by their names in the user's code."""
+    is_module, values = isinstance(instance, nn.Module), dict[str, Any]()
+    parts = list(instance.modules()) if is_module else [instance]
+    pending: list[Any] = list(dict.fromkeys(map(type, parts)))
     for definition in pending:  # grows as helpers are found
         if isinstance(definition, type):
             methods = [
@@ -45,4 +46,4 @@ def shared_state(module: nn.Module) -> Attributes:
             values |= found | {definition.__qualname__: definition}
             code = [value for value in found.values() if isinstance(value, type | types.FunctionType)]
             pending += [value for value in dict.fromkeys(code) if value not in pending]
-    return Attributes(values, (*module.modules(), *module.parameters()))
+    return Attributes(values, (*parts, *(instance.parameters() if is_module else ())))

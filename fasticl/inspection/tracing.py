@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fasticl.inspection.attention_axes import UnknownAxesError, axes_of
 from fasticl.interception.attention_maps import Maps
+from fasticl.interception.calls import split_penalty
 from fasticl.interception.running import has_fast_path
 from fasticl.models.sequence import SequenceModel
 from fasticl.tasks.evaluation import Trace
@@ -83,8 +84,8 @@ def trace_module(module: nn.Module, inputs: Tensor, ablated: Collection[Head] = 
     with ExitStack() as hooks, Maps(len(inputs), axes, ablated) as attention:
         for layer in dict.fromkeys(_layers(module)):
             hooks.enter_context(layer.register_forward_hook(record_output))
-        output = module(inputs.clone())
+        output, _ = split_penalty(module(inputs.clone()))
     attention.check_count()
     hidden = [copy for state, copy in states if state is not output]
-    output = module(inputs.clone()) if has_fast_path(module) and not ablated else output
+    output = split_penalty(module(inputs.clone()))[0] if has_fast_path(module) and not ablated else output
     return Trace(output, hidden, attention.maps if unknown is None else cast(list[Tensor], unknown))

@@ -13,13 +13,13 @@ from fasticl.errors import UserCodeError
 from fasticl.inspection.influence import ForwardFunction, sees_other_sequences, token_that_sees_ahead
 from fasticl.inspection.inspect_module import inspect_module, perturb
 from fasticl.inspection.module_factory import ModuleFactory
-from fasticl.interception.calls import Intercept
+from fasticl.interception.calls import Intercept, split_penalty
 from fasticl.interception.devices import module_context, move_module
-from fasticl.interception.running import outputs_of
+from fasticl.interception.running import at_step, outputs_of
 from fasticl.process import trace_without_values
 from fasticl.stacking.attributes import Attributes, same
 from fasticl.stacking.extra_state import ExtraState
-from fasticl.stacking.model_spec import DropoutCounters, Forward, ModelSpec, ModuleInfo, Weights
+from fasticl.stacking.model_spec import DropoutCounters, Forward, ModelSpec, ModuleInfo, StackOutputs, Weights
 from fasticl.tasks.base import Task
 from fasticl.tasks.prompts import Prompts
 from fasticl.tasks.random import Random
@@ -101,6 +101,24 @@ class ModuleFamily:
         }
 
     @cached_property
+    def penalty_mixes_sequences(self) -> bool:
+        """Whether the penalty of a batch differs from the mean of the penalties that its sequences get on their own."""
+        if not self.info.has_penalty:
+            return False
+        module, inputs = self._perturbed_module(), self._prompts.inputs[:8]
+
+        @torch.no_grad()
+        def mean_penalty(batch: Tensor) -> Tensor:
+            with at_step(module, True, len(batch)), Intercept(len(batch)):  # which turns dropout off
+                return torch.as_tensor(split_penalty(module(batch.clone()))[1]).mean()
+
+        try:
+            alone = torch.stack([mean_penalty(sequence) for sequence in inputs.split(1)])
+        except Exception:  # it runs on a whole batch
+            return True
+        return not abs(mean_penalty(inputs) - alone.mean()) <= 1e-5 * alone.abs().mean()
+
+    @cached_property
     def why_impure(self) -> str | None:
         if self.info.why_impure:
             return self.info.why_impure
@@ -137,6 +155,10 @@ class UserModelSpec(ModelSpec):
     @property
     def why_impure(self) -> str | None:
         return self.family.why_impure
+
+    @property
+    def penalty_mixes_sequences(self) -> bool:
+        return self.family.penalty_mixes_sequences
 
     def initial(self, seed: int) -> Tensor:
         return _initial_state(self, seed)[0]
@@ -186,7 +208,7 @@ class UserModelSpec(ModelSpec):
     def stacked(self, device: str, intercept: type[Intercept] = Intercept) -> Forward:
         inner = super().stacked(device, intercept)
 
-        def forward(weights: Weights, inputs: Tensor, counters: DropoutCounters | None) -> Tensor:
+        def forward(weights: Weights, inputs: Tensor, counters: DropoutCounters | None) -> StackOutputs:
             with explain_user_errors(self.cls, "forward"), module_context(self.cls, device):
                 return inner(weights, inputs.clone(), counters)  # the module may change its inputs in place
 

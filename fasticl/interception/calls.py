@@ -28,6 +28,11 @@ with internals.optional("a shortcut for modules that have no activation checkpoi
     _checkpoint_hooks = torch._C._autograd._top_saved_tensors_default_hooks  # noqa: SLF001
 
 
+def split_penalty(returned: Any) -> tuple[Tensor, Tensor | None]:
+    """Split what a module returns into its outputs and its penalty, which is None if it returns only outputs."""
+    return (returned[0], returned[1]) if isinstance(returned, tuple) and len(returned) == 2 else (returned, None)
+
+
 class Intercept(TorchFunctionMode):
     """Replaces PyTorch's dropout, attention and a few other functions with versions that work under vmap.
 
@@ -41,6 +46,7 @@ class Intercept(TorchFunctionMode):
         self.batch, self.seed, self.step = batch, seed, step
         self.sites, self.drops = 0, False  # the number of sites so far, and whether any had a rate above 0
         self._linear: tuple[Any, ...] = None, 0  # the last linear layer's result, its version, and its arguments
+        self.penalty: Tensor | None = None  # what the module returned beside its outputs in `read`, if anything
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is _WRAPPED:
@@ -65,20 +71,24 @@ class Intercept(TorchFunctionMode):
         in_checkpoint = _checkpoint_hooks is None or _checkpoint_hooks(False)
         return saved_tensors_hooks(Tensor.detach, lambda kept: kept) if in_checkpoint else nullcontext()
 
-    def read(self, module: Callable[[Tensor], Tensor], packed: Tensor, layout: Layout) -> Tensor:
+    def read(self, module: Callable[[Tensor], Any], packed: Tensor, layout: Layout) -> Tensor:
         """Run `module`, and return its outputs at the positions that the task reads.
 
         If each prompt has its own positions and the module ends in a linear layer, that layer is applied again to only
         those positions. A compiler then removes its first application, to all tokens, as dead code.
         """
-        if not layout.picks:
-            return module(packed)[:, layout.read]
-        inputs, positions = layout.unpack(packed)
-        outputs = module(inputs)
+        inputs, positions = layout.unpack(packed) if layout.picks else (packed, None)
+        outputs, self.penalty = split_penalty(module(inputs))
+        if positions is None:
+            return outputs[:, layout.read]
         result, version, *args = self._linear
         last = args[0] if result is outputs and version == outputs._version else outputs  # noqa: SLF001
         picked = last.gather(1, positions[..., None].expand(-1, -1, last.shape[2]))
         return picked if last is outputs else functional.linear(picked, *args[1:])
+
+    def mean_penalty(self, like: Tensor) -> Tensor:
+        """Return the mean of `penalty`, or else 0 on the device of `like`."""
+        return like.new_zeros((), dtype=torch.float32) if self.penalty is None else self.penalty.float().mean()
 
     def _remembered_linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         result = functional.linear(input, weight, bias)

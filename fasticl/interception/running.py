@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from fasticl.interception.calls import OnlyDropout
+from fasticl.interception.calls import OnlyDropout, split_penalty
 from fasticl.interception.devices import module_context
 from fasticl.process import GLOBAL_STATE, seeded
 
@@ -46,4 +46,4 @@ def at_step(
 def outputs_of(module: nn.Module, inputs: Tensor, training: bool = False) -> Tensor:
     """Return the module's outputs at every token, using the same random numbers on every call."""
     with at_step(module, training, len(inputs), device=inputs.device):
-        return module(inputs.clone())
+        return split_penalty(module(inputs.clone()))[0]

@@ -68,3 +68,13 @@ class Optimiser:
         `grads` is [M, P], the learning rates `lr` are [M, 1], and `step` counts from 0.
         """
         raise NotImplementedError
+
+
+@dataclass
+class KeepGradient(Optimiser):
+    """Changes no weight, and leaves the clipped gradients in `exp_avg`. A user's optimiser takes them from there."""
+
+    def update(self, state: TrainingState, grads: Tensor, lr: Tensor, step: Tensor) -> Tensor:
+        norm = grads.norm(dim=1, keepdim=True)
+        state.exp_avg.copy_(self.clipped(grads, norm))
+        return norm

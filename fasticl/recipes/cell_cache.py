@@ -24,7 +24,12 @@ class CellCache:
 
     def read(self, folder: Folder) -> None:
         """Adds a folder's finished cells to the index."""
-        if not folder.is_run() or (manifest := folder.manifest()).task_code or manifest.model_code:
+        if (
+            not folder.is_run()
+            or (manifest := folder.manifest()).task_code
+            or manifest.model_code
+            or manifest.optimiser_code
+        ):
             return
         from_scratch = [cell_id for cell_id in manifest.cell_ids if not manifest.cells[cell_id].origin]
         snapshots = folder.snapshot_steps()

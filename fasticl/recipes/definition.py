@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _FOLDER = Path(__file__).parent
 _SECTIONS = ("description", "eval", "figure", "claim", "variants", *catalog.PRESETS)
+_ROLES = ("task", "model", "optimiser")  # the keys that can name a class
 _KEYS = (*catalog.SETTINGS, *_SECTIONS, *RUN_OPTIONS, "task", "model", "preset", "seeds")
 _EVAL_KEYS = (
     "name",
@@ -36,6 +37,7 @@ _EVAL_KEYS = (
     "step",
     "probe",
     "ablate",
+    "where",
     *catalog.EVALUATION_ALIASES,
     *(setting.name for setting in catalog.EVALUATION_SETTINGS),
 )
@@ -84,7 +86,7 @@ class RecipeDefinition:
 
         given_preset = preset or table.get("preset")
         preset, merged = _merged(table, preset, overrides)
-        for role in {"task", "model"} & merged.keys() - overrides.keys():  # file.py:Name is relative to the recipe
+        for role in (merged.keys() & _ROLES) - overrides.keys():  # file.py:Name is relative to the recipe
             files = [str(self.path.parent / one.strip()) if ":" in str(one) else one for one in as_list(merged[role])]
             merged[role] = files[0] if len(files) == 1 and role == "task" else files
         self.description = str(merged.get("description", ""))
@@ -112,11 +114,19 @@ class RecipeDefinition:
         return [eval_options(**section) for section in self.evals]
 
     def _check_evals(self) -> None:
+        import pandas as pd
+
         from fasticl.evaluation.request import EvaluationRequest
+        from fasticl.results.select import matching
 
         for section in self.evals:
             reject_unknown(section, _EVAL_KEYS, "[[eval]] has no key")
-            EvaluationRequest(eval_options(**section), self.grid.cells).check_applicable()
+            options, cells = eval_options(**section), self.grid.cells
+            if "where" in options:
+                every = [cell for grid in self.grids for cell in grid.cells]
+                chosen = matching(pd.DataFrame([cell.effective for cell in every]), options["where"])
+                cells = tuple(every[index] for index in chosen.index)
+            EvaluationRequest(options, cells).check_applicable()
         names = [table_name(str(options["name"])).lower() for options in self.eval_options]
         if len(set(names)) < len(names):
             raise SettingsError("two [[eval]] sections have the same name. Give each a `name` of its own.")
@@ -180,7 +190,8 @@ def _merged(table: dict[str, Any], preset: str | None, overrides: Settings) -> t
             raise SettingsError(f"'{name}' must be a section, [{name}], of settings for that preset.")
         layers[name] = catalog.canonical(table.get(name, {}), _KEYS)
     parts = [table, *layers.values()]
-    if not any(":" in str(part.get(role, "")) for part in (*parts, overrides) for role in ("task", "model")):
+    named = [one for part in (*parts, overrides) for role in _ROLES for one in as_list(part.get(role, ""))]
+    if not any(map(components.names_a_class, named)):
         reject_unknown([key for part in parts for key in part], _KEYS, "there is no key")
     preset = choice("preset", preset or table.get("preset") or catalog.DEFAULT_PRESET, catalog.PRESETS)
     merged: dict[str, Any] = {}

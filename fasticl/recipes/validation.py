@@ -60,7 +60,7 @@ class _PlaceholderFolder(Folder):
     def read(self, cell_id: str, tests_version: str | None = None, whole: bool = True) -> CellFiles:
         cell = self._cells[cell_id]
         tables, scores = self._evaluate(cell.task, cell.layout)
-        if cell.train_prompts:
+        if cell.train_prompts and cell.data_seed is None:
             tables = tables | {TRAIN_SET: {name: [1.0] for name in TRAIN_SET_SCORES}}
             scores = dict.fromkeys(TRAIN_SET_SCORES, 1.0) | scores
         found = {"version": tests_version, "tables": tables, "scores": scores}

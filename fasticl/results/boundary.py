@@ -3,6 +3,7 @@
 A line is a set of cells that differ only in that axis and in their seed. Each line has one boundary for each criterion.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ import pandas as pd
 
 from fasticl.results.cells import Cells
 from fasticl.results.crossing import Curve, curves_of, fits, heights
-from fasticl.results.median import SeedValue, median_interval
+from fasticl.results.median import DIVERGED, MISSING, SeedValue, median_interval
 from fasticl.results.table import Table
 
 
@@ -116,10 +117,28 @@ def _crossings(
     return pd.DataFrame({"criterion": names}, index), pd.DataFrame(rows, index, ["critical", "low", "high", "met"])
 
 
-def onset_table(cells: Cells, history: pd.DataFrame, criteria: dict[str, Criterion]) -> Table:
-    """Returns the step at which each cell crosses each criterion."""
+def _first_step(history: pd.DataFrame, cell: int, criterion: Criterion) -> float:
+    """Returns the first evaluated step at which a cell met the criterion, or NaN if there is none."""
+    scores = history.loc[cell].reindex(columns=[criterion.score])[criterion.score]
+    is_met = scores >= criterion.level if criterion.higher_is_better else scores <= criterion.level
+    return float(scores.index[is_met].min()) if is_met.any() else math.nan
+
+
+def onset_table(cells: Cells, history: pd.DataFrame, criteria: dict[str, Criterion], diverged: pd.Index) -> Table:
+    """Returns the step at which each cell crosses each criterion, and the first step at which it met it.
+
+    A cell that diverged, or that lacks the score, has a row without those steps.
+    """
     names, crossings = _crossings(cells, "step", history, criteria, [], cells.frame.index)
-    return cells.table("onsets", names, ["criterion"], crossings[["critical", "met"]])
+    found = dict(zip(zip(names.index, names["criterion"]), crossings.to_dict("records")))
+    evaluated, index, rows = history.index.unique(0).intersection(cells.frame.index), [], []
+    for cell, (name, criterion) in itertools.product([*evaluated, *diverged], criteria.items()):
+        missing = {"critical": math.nan, "met": DIVERGED if cell in diverged else MISSING}
+        first = math.nan if cell in diverged else _first_step(history, cell, criterion)
+        index.append(cell)
+        rows.append({"criterion": name, "first": first} | found.get((cell, name), missing))
+    frame = pd.DataFrame(rows, index, ["criterion", "critical", "met", "first"])
+    return cells.table("onsets", frame[["criterion"]], ["criterion"], frame[["critical", "met", "first"]])
 
 
 def boundary_table(

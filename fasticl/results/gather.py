@@ -123,6 +123,17 @@ def gather(folder: Folder, manifest: Manifest, cell_ids: Sequence[str]) -> Gathe
     )
 
 
+def evaluations_under_way(folder: Folder, manifest: Manifest, cell_ids: Sequence[str]) -> pd.DataFrame:
+    """Returns the results of every evaluation in the checkpoints of the cells that are partly trained."""
+    rows, form = Rows(), manifest.schema.form
+    for cell_index, cell in enumerate(folder.survey(cell_ids)):
+        if cell.record and cell.state == CellState.TRAINING:
+            for evaluation in cell.record.evaluations_of(manifest.tests_version):
+                constants = {NO_NEAREST: evaluation[NO_NEAREST]} if NO_NEAREST in evaluation else {}
+                rows.add(cell_index, evaluation["tables"]["results"], step=evaluation["step"], **constants)
+    return rows.frame(["step", form.key, form.value])
+
+
 def final_losses(folder: Folder, cell_ids: Sequence[str], version: str) -> pd.Series:
     """Returns each finished cell's loss on unseen prompts, or inf if it diverged.
 

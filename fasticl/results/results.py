@@ -14,12 +14,12 @@ from fasticl.results.best import choose_best
 from fasticl.results.boundary import Criterion, boundary_table, onset_table
 from fasticl.results.cells import Cells, cells_of
 from fasticl.results.evaluation_tables import evaluation_table, has_nearest_table
-from fasticl.results.gather import Gathered, final_losses, gather, loss_curves
+from fasticl.results.gather import Gathered, evaluations_under_way, final_losses, gather, loss_curves
 from fasticl.results.nearest import split_nearest
 from fasticl.results.phases import phase_table
 from fasticl.results.table import Table
 from fasticl.settings import catalog
-from fasticl.settings.schema import TABLE_KEYS, distance_columns, free_name
+from fasticl.settings.schema import SKIPPED, TABLE_KEYS, distance_columns, free_name
 from fasticl.settings.setting import Setting, as_list, suggest
 from fasticl.store.cellfile import CONVERGENCE_FLAGS
 from fasticl.store.evaluations import StoredEvaluation, nearest_name, table_name
@@ -175,8 +175,11 @@ class Results:
         return given | {name: criterion for name, criterion in criteria.items() if name not in given}
 
     def _higher_is_better(self, score: str) -> bool:
-        results, higher = self.gathered.tables["results"], ("accuracy", "bayes", *self.schema.higher_is_better)
-        columns = [column for column in results if column in higher or column.startswith("accuracy_")]
+        results, higher = (
+            self.gathered.tables["results"],
+            ("accuracy", "exact_match", "bayes", *self.schema.higher_is_better),
+        )
+        columns = [column for column in results if column in higher or column.startswith(("accuracy_", "exact_match_"))]
         derived = {
             f"{condition}_{column}" for condition in results[self.schema.form.key].unique() for column in columns
         }
@@ -188,8 +191,12 @@ class Results:
 
     def configurations(self) -> Table:
         """Returns the table of phases. For a task without phases, its counts of seeds and flags still apply."""
+        results = self.gathered.tables["results"]
+        skipped = (
+            results.index[results[SKIPPED].map(lambda value: isinstance(value, str))] if SKIPPED in results else []
+        )
         return phase_table(
-            self.cells, self.scores, self._not_learned, self.convergence_flags, self.schema, self.threshold
+            self.cells, self.scores, self._not_learned, self.convergence_flags, self.schema, self.threshold, skipped
         )
 
     def require_scores(self) -> None:
@@ -210,9 +217,16 @@ class Results:
             scores = scores[~(self._not_learned & (scores[self.schema.phases[0][1]] < self.threshold))]
         return boundary_table(self.cells, scores, self.gathered.history, self.criteria, self.along, self.scores.index)
 
-    def onsets(self) -> Table:
+    def onsets(self, criteria: dict[str, Criterion] | None = None) -> Table:
         self.require_scores()
-        return onset_table(self.cells, self.gathered.history, self.criteria)
+        diverged = self.with_status("diverged").index
+        return onset_table(self.cells, self.gathered.history, criteria or self.criteria, diverged)
+
+    def _under_way(self) -> Table:
+        """Returns the results of each evaluation so far of the cells that are partly trained, from their files now."""
+        rows = evaluations_under_way(self.folder, self.manifest, self.cell_ids)
+        rows, nearest = split_nearest(rows, distance_columns(rows.columns))
+        return self.all_cells.table("under-way", rows, ["step", self.schema.form.key], nearest)
 
     def loss_curves(self, points: int | None = 60) -> Table:
         """Returns the training loss at about `points` log-spaced steps, or at every step if it is None."""
@@ -301,6 +315,7 @@ class Results:
             "phases": self.phases,
             "boundary": self.boundary,
             "onsets": self.onsets,
+            "under-way": self._under_way,
             "loss": self.loss_curves,
             "full-loss": partial(self.loss_curves, None),
             "diverged": lambda: cells.table("diverged", diverged[["step"]], []),

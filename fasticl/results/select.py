@@ -1,13 +1,15 @@
 """Matches the values that a user gives, in a `where` or a filter of cells, to the values of a column."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
+import pandas as pd
+
 from fasticl.errors import SettingsError
 from fasticl.settings import catalog
-from fasticl.settings.setting import Setting, as_list, format_value, normalise_name
+from fasticl.settings.setting import Setting, as_list, format_settings, format_value, normalise_name, reject_unknown
 
 _NUMBERS = (Setting("", "real", 0, infinite=True), Setting("", "pool", 0))
 _SWITCHES = (Setting("", "switch", False),)
@@ -59,3 +61,22 @@ def absent_values(values: Iterable[Any], name: str, given: Any) -> list[str]:
     """Returns, as text, the given values that a column lacks."""
     values = list(values)
     return sorted(map(str, _wanted(values, name, given) - set(map(_canonical, values))))
+
+
+class NoMatchError(SettingsError):
+    """No cell has the requested settings."""
+
+
+def matching(cells: pd.DataFrame, where: Mapping[str, Any]) -> pd.DataFrame:
+    """Returns the rows of `cells` with these settings. A value may be a list, or a sweep as on the command line."""
+    where = catalog.canonical(where, cells.columns)
+    reject_unknown(where, list(cells.columns), "The cells have no setting")
+    for name, given in where.items():
+        values = cells[name].dropna().unique().tolist()
+        cells = cells[cells[name].isin(picked(values, name, given))]
+        if cells.empty:
+            raise NoMatchError(
+                f"No cell has {format_settings(where)}. "
+                f"Choose {name} from: {', '.join(map(format_value, values[:30]))}."
+            )
+    return cells

@@ -36,6 +36,11 @@ def _renaming_notes(grids: Sequence[Grid]) -> list[str]:
         for component, names in ((pairing.task, pairing.task_names), (pairing.model, pairing.model_names))
         for argument, name in names.items()
         if name != argument
+    ] + [
+        f"{option_name(argument)} is taken. To set the one of {pairing.optimiser.name}, use {option_name(name)}."
+        for pairing in dict.fromkeys(cell.pairing for grid in grids for cell in grid.cells)
+        for argument, name in pairing.optimiser_names.items()
+        if pairing.optimiser and name != argument
     ]
 
 

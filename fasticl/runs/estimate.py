@@ -80,7 +80,7 @@ def _measure_timing(cell: Cell, same_shape: int, waiting: int, options: TrainOpt
     check_memory(engine, cell)
     engine = halve_on_out_of_memory(1, lambda _: verify_engine(engine, [cell], logger), logger.log)
     threads = local.thread_count(engine, cell, options.workers) if engine.backend == "cpu" else 1
-    parallel_stacks = min(threads, waiting)
+    parallel_stacks = 1 if cell.user_optimiser else min(threads, waiting)  # such an optimiser's steps take turns
 
     def measure(size: int) -> _Timing:
         step_seconds, prompt_seconds = _seconds(engine, cell, size, threads // parallel_stacks, logger)

@@ -23,7 +23,7 @@ _TRAINING_SETTINGS = {setting.name for setting in catalog.TRAINING} | {"steps"}
 
 
 def _same_code(ours: StoredCode | None, theirs: StoredCode | None) -> bool:
-    """Returns whether two folders have the same code for a task or a model. None stands for a built-in one."""
+    """Returns whether two folders have the same code for a class. None stands for a built-in one."""
     if ours is None or theirs is None:
         return ours is theirs
     if ours.migrated or theirs.migrated:
@@ -38,7 +38,9 @@ def _fingerprints(manifest: Manifest) -> dict[Hashable, Fingerprint]:
     for cell_id, cell in manifest.cells.items():
         for part, fingerprint in cell.fingerprint.items():
             settings = manifest.effective(cell_id)
-            names = settings.keys() - _TRAINING_SETTINGS if part == "model" else settings.keys() & task_settings
+            of_task = settings.keys() & {*task_settings, *(["seed"] if "data" in cell.fingerprint else [])}
+            of_model = settings.keys() - _TRAINING_SETTINGS | of_task - {"steps"}
+            names = {"model": of_model, "optimiser": settings.keys()}.get(part, of_task)
             fingerprints[part, frozenset((name, settings[name]) for name in names)] = fingerprint
     return fingerprints
 
@@ -54,6 +56,10 @@ def _find_conflict(ours: Manifest, theirs: Manifest) -> str | None:
             f"the code of {model}": _same_code(ours.model_code.get(model), theirs.model_code.get(model))
             for model in ours.defaults.keys() & theirs.defaults.keys()
         },
+        **{
+            f"the code of {name}": _same_code(ours.optimiser_code[name], theirs.optimiser_code[name])
+            for name in ours.optimiser_code.keys() & theirs.optimiser_code.keys()
+        },
         "the numbers that their user-defined code computes": all(
             fingerprints_match(our_fingerprints[key], their_fingerprints[key])
             for key in our_fingerprints.keys() & their_fingerprints.keys()
@@ -63,7 +69,7 @@ def _find_conflict(ours: Manifest, theirs: Manifest) -> str | None:
 
 
 def _merge_models(folder: Folder, ours: Manifest, source: Folder, theirs: Manifest) -> None:
-    """Adds the source's models to our manifest with their defaults, and copies the code of user-defined ones.
+    """Adds the source's models to our manifest with their defaults, and copies the user-defined code that we lack.
 
     If a built-in setting is newer than one of the folders, that folder's manifest gets the catalog's default for it.
     """
@@ -71,9 +77,10 @@ def _merge_models(folder: Folder, ours: Manifest, source: Folder, theirs: Manife
         names = defaults.keys() ^ ours.defaults.setdefault(model, defaults).keys()
         newer = {name: setting.default for name in names if (setting := built_in_setting(name))}
         ours.defaults[model], theirs.defaults[model] = newer | ours.defaults[model], newer | defaults
-    for model, code in theirs.model_code.items():
-        if ours.model_code.setdefault(model, code) is code and code.copy:
-            copy_source(folder, read_copy(source.path / "code" / code.copy, code.entry), code.copy)
+    for our_code, their_code in ((ours.model_code, theirs.model_code), (ours.optimiser_code, theirs.optimiser_code)):
+        for name, code in their_code.items():
+            if our_code.setdefault(name, code) is code and code.copy:
+                copy_source(folder, read_copy(source.path / "code" / code.copy, code.entry), code.copy)
 
 
 def copy_cell(

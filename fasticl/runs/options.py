@@ -111,6 +111,9 @@ def eval_options(name: str | None = None, prompts: Any = None, baselines: Any = 
 
     `baselines` is a list of names, or a switch for all or none. `name` defaults to the probe's name, or else to 'eval'.
     """
+    if not isinstance(options.get("where", {}), dict | None):
+        raise SettingsError("'where' must be a table of the cells' settings, like { model = \"lstm\" }.")
+    options = {key: value for key, value in options.items() if key != "where" or value}
     name = str(options.get("probe") or "eval").strip() if name is None else name
     if isinstance(baselines, list | tuple):
         names = Setting("baselines", "choice", "", choices=catalog.BASELINES).values(baselines) if baselines else ()

@@ -28,9 +28,10 @@ from fasticl.store.manifest import Manifest, StoredCell, key_of
 
 
 def components_of(grids: Sequence[Grid]) -> list[Component]:
-    """Returns the grids' task, followed by each of their models."""
+    """Returns the grids' task, followed by each of their models and of the user's optimisers."""
     models = {name: pairing.model for grid in grids for name, pairing in grid.pairings.items()}
-    return [grids[0].task, *models.values()]
+    optimisers = {name: optimiser for grid in grids for name, optimiser in grid.optimisers.items()}
+    return [grids[0].task, *models.values(), *optimisers.values()]
 
 
 def check_task_and_preset(folder: Folder, manifest: Manifest, grid: Grid) -> None:
@@ -90,11 +91,16 @@ def _register_code(manifest: Manifest, components: list[Component], code: Folder
     If only the task's evaluation has changed, the manifest gets a new `tests_version`, so the cells are evaluated
     again.
     """
-    task, *models = components
-    if not (task.code or any(model.code for model in models)):
+    if not any(component.code for component in components):
         return
-    loadable = {model.name for model in models} | (manifest.defaults.keys() - manifest.model_code.keys())
-    cells = code.cells(manifest, [cell_id for cell_id, cell in manifest.cells.items() if cell.model in loadable])
+    task, given = components[0], {(component.role, component.name) for component in components}
+
+    def is_at_hand(cell_id: str) -> bool:
+        settings = manifest.settings(cell_id)
+        parts = [(role, settings[role]) for role in ("model", "optimiser")]
+        return all(part in given or manifest.code_of(*part) is None for part in parts)
+
+    cells = code.cells(manifest, filter(is_at_hand, manifest.cells))
     if task.code and (manifest.task_code is None or code.evaluation_changed(manifest, cells)):
         cells = code.cells(manifest, manifest.cells)
         history = f"{manifest.tests_version} {task.code.testing}"
@@ -102,7 +108,8 @@ def _register_code(manifest: Manifest, components: list[Component], code: Folder
     for cell in cells:
         manifest.cells[cell.id].fingerprint = verified_fingerprint(cell)
     manifest.task_code = stored_code(task)
-    manifest.model_code |= {model.name: stored for model in models if (stored := stored_code(model))}
+    for role, entries in (("model", manifest.model_code), ("optimiser", manifest.optimiser_code)):
+        entries |= {part.name: stored for part in components if part.role == role and (stored := stored_code(part))}
 
 
 def _values_by_setting(cells: Iterable[Settings]) -> dict[tuple[str, str], set[Any]]:
@@ -124,11 +131,13 @@ def _check_for_forgotten_options(folder: Folder, manifest: Manifest, grids: Sequ
     stored = [manifest.effective(cell_id) for cell_id in manifest.cell_ids]
     axes, dependents = find_columns(stored, manifest.schema.axes, manifest.follows)
     old, new = _values_by_setting(stored), _values_by_setting(cell.effective for cell in cells)
-    for model, name in sorted(old.keys() & new.keys()):
+    # Another optimiser may bring other defaults, so it is reported before them.
+    for model, name in sorted(old.keys() & new.keys(), key=lambda key: (key[0], key[1] != "optimiser", key[1])):
         is_adjusted = name in (*SCALED_SETTINGS, *dependents) or any(
             name in dict(grid.corrected.keys()) for grid in grids
         )
-        follows_a_change = any(old[model, other] != new[model, other] for other in DECIDED_BY.get(name, ()))
+        deciding = ("optimiser",) if name in catalog.OPTIMISER_ARGUMENTS else DECIDED_BY.get(name, ())
+        follows_a_change = any(old[model, other] != new[model, other] for other in deciding)
         if name in rules or name in axes or (is_adjusted and follows_a_change):
             continue
         if name in dependents and name in manifest.follows and not any(name in grid.sweeps for grid in grids):

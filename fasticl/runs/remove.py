@@ -7,8 +7,8 @@ import pandas as pd
 
 from fasticl.errors import SettingsError
 from fasticl.results.results import Results
+from fasticl.results.select import NoMatchError, matching
 from fasticl.runs.register import CellRegistry
-from fasticl.runs.stored_cells import NoMatchError, matching
 from fasticl.store.folder import Folder
 from fasticl.store.manifest import Manifest
 from fasticl.store.view import View
@@ -77,7 +77,7 @@ def restore(folder: Folder) -> int:
 
 
 def purge(folder: Folder) -> int:
-    """Deletes the files of all removed cells, and returns their number. A model with no cells left is dropped too."""
+    """Deletes the files of all removed cells, and returns their number. Code with no cells left is dropped too."""
     manifest = folder.manifest()
     cell_ids = set(_removed_ids(manifest))
     folder.delete_cells(cell_ids)
@@ -85,5 +85,7 @@ def purge(folder: Folder) -> int:
     for model in manifest.defaults.keys() - {cell.model for cell in manifest.cells.values()}:
         del manifest.defaults[model]
         manifest.model_code.pop(model, None)
+    for optimiser in manifest.optimiser_code.keys() - {manifest.settings(one)["optimiser"] for one in manifest.cells}:
+        del manifest.optimiser_code[optimiser]
     folder.change(manifest, forgetting=cell_ids)
     return len(cell_ids)

@@ -14,9 +14,9 @@ from fasticl.grid.cell import factory_of
 from fasticl.grid.fingerprint import model_fingerprint
 from fasticl.process import in_float32
 from fasticl.results.results import Results
-from fasticl.results.select import picked
+from fasticl.results.select import matching
 from fasticl.settings import catalog
-from fasticl.settings.setting import format_settings, format_value, reject_unknown
+from fasticl.settings.setting import format_value, reject_unknown
 from fasticl.store.cellfile import FIXED, Arrays, Record, named_pieces, with_prefix
 from fasticl.store.code import FolderCode
 from fasticl.store.files import atomic_write
@@ -25,25 +25,6 @@ if TYPE_CHECKING:
     from torch import nn
 
     from fasticl.tasks.prompts import Prompts
-
-
-class NoMatchError(SettingsError):
-    """No cell has the requested settings."""
-
-
-def matching(cells: pd.DataFrame, where: Mapping[str, Any]) -> pd.DataFrame:
-    """Returns the rows of `cells` with these settings. A value may be a list, or a sweep as on the command line."""
-    where = catalog.canonical(where, cells.columns)
-    reject_unknown(where, list(cells.columns), "The cells have no setting")
-    for name, given in where.items():
-        values = cells[name].dropna().unique().tolist()
-        cells = cells[cells[name].isin(picked(values, name, given))]
-        if cells.empty:
-            raise NoMatchError(
-                f"No cell has {format_settings(where)}. "
-                f"Choose {name} from: {', '.join(map(format_value, values[:30]))}."
-            )
-    return cells
 
 
 def matching_best(results: Results, where: Mapping[str, Any]) -> pd.DataFrame:
@@ -96,13 +77,19 @@ def load_module(results: Results, code: FolderCode, cell_id: str, step: int | No
 
 
 @in_float32()
-def draw_prompts(results: Results, code: FolderCode, cell_id: str, count: int) -> "Prompts":
-    """Draws prompts from the cell's training task, with the random stream of evaluation."""
+def draw_prompts(results: Results, code: FolderCode, cell_id: str, count: int, test: Any = None) -> "Prompts":
+    """Draws the first prompts of an evaluation condition, or of the training task, with the stream of evaluation."""
+    from fasticl.tasks.conditions import distinct_prompts
     from fasticl.tasks.random import Random
     from fasticl_kernels.philox import Stream
 
     (cell,) = code.cells(results.manifest, [cell_id])
-    return cell.task.draw(Random(cell["seed"], Stream.TEST, range(1), count))
+    task = cell.task
+    if test is not None:
+        conditions = task.named_conditions(cell["seed"])
+        reject_unknown([format_value(test)], conditions, f"Task {results.manifest.task} has no test")
+        task = conditions[format_value(test)]
+    return task.draw_test_prompts(Random(cell["seed"], Stream.TEST, range(1), int(min(count, distinct_prompts(task)))))
 
 
 def _is_an_export(file: Path) -> bool:

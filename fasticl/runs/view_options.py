@@ -1,5 +1,6 @@
 """Parses --along, --criterion and --best-of into a `View`, which says how a folder's results are presented."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ from fasticl.store.view import View
 
 if TYPE_CHECKING:
     from fasticl.results.results import Results
+    from fasticl.results.table import Table
 
 
 def _parse_axis(option: str, given: Any, axes: list[str]) -> str:
@@ -99,3 +101,17 @@ def view_for_plot(results: "Results", threshold: Any, **options: Any) -> View:
     if options["criterion"]:  # a new criterion also replaces any stored one whose score was misspelt
         view = view.with_criteria([old for old in view.criteria if old[0] in results.scores])
     return changed_view(view, values, has_criteria, **options)
+
+
+def onsets_for(results: "Results", criteria: Any) -> "Table":
+    """Returns the table of onsets for exactly the given criteria, or for the folder's if they are None."""
+    if criteria is not None:
+        given = [f"{score}={level}" for score, level in criteria.items()] if isinstance(criteria, Mapping) else criteria
+        results = results.with_view(results.view.with_criteria(_updated_criteria([], given)))
+    results.require_cells()
+    chosen = dict(itertools.islice(results.criteria.items(), None if criteria is None else len(results.view.criteria)))
+    if not chosen:
+        raise SettingsError("There is no criterion. Give a score and its level, such as 'train_loss=0.1'.")
+    if results.gathered.history.empty and len(results.with_status("done")):
+        raise SettingsError("An onset needs evaluations during training. Train with --evals, such as --evals log:20.")
+    return results.onsets(chosen)

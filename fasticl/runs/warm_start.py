@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from fasticl.errors import RunFolderError, SettingsError
-from fasticl.grid.cell import Cell, Origin, Settings
+from fasticl.grid.cell import Cell, Origin, Pairing, Settings
 from fasticl.grid.derived_settings import DerivedSettings, source_of
 from fasticl.grid.equivalent import distinct
-from fasticl.grid.grid import Grid, expand, read_given, read_sweeps
+from fasticl.grid.grid import Grid, expand, joined_sweeps, read_given, read_pairing_sweeps, take_optimisers
 from fasticl.grid.short_runs import scaled_to_steps
 from fasticl.process import in_float32
 from fasticl.results.results import Results
@@ -37,22 +37,29 @@ class ContinuedGrid(Grid):
         cell_ids, changes = _select_sources(results, where, settings)
         sources = code.cells(manifest, cell_ids)
         self.task, self.preset, self.preset_is_given = sources[0].pairing.task, manifest.preset, True
-        self.pairings = {source["model"]: source.pairing for source in sources}
+        self.pairings = {source["model"]: source.pairing.with_optimiser(None) for source in sources}
         self.defaults = {
             model: {name: setting.default for name, setting in pairing.settings.items()} | manifest.defaults[model]
             for model, pairing in self.pairings.items()
         }
-        changes, rules = read_given(changes, self.pairings.values())
+        changes, optimisers = take_optimisers(changes)
+        pairs = [
+            (source, source.pairing.with_optimiser(optimiser))
+            for source in sources
+            for optimiser in optimisers or [source.pairing.optimiser]
+        ]
+        pairings = dict.fromkeys(pairing for _, pairing in pairs)
+        changes, rules = read_given(changes, pairings)
         inherited = {name: rule for name, rule in manifest.follows.items() if name not in changes}
         self.follows = inherited | rules
         rules |= {name: rule for name, rule in inherited.items() if source_of(rule) in changes}
-        sweeps = {model: read_sweeps(changes, pairing.settings) for model, pairing in self.pairings.items()}
-        self.sweeps = {name: values for model_sweeps in sweeps.values() for name, values in model_sweeps.items()}
+        sweeps = {pairing: read_pairing_sweeps(changes, pairing) for pairing in pairings}
+        self.sweeps = joined_sweeps(sweeps.values(), optimisers)
         self._pairs = [
             (source, cell)
-            for source in sources
+            for source, pairing in pairs
             for cell in _warm_started(
-                source, _origin(results.folder, source, keep_optimiser), sweeps[source["model"]], rules
+                source, pairing, _origin(results.folder, source, keep_optimiser), sweeps[pairing], rules
             )
         ]
         self._warmup_is_given = "warmup" in changes
@@ -84,7 +91,7 @@ class ContinuedGrid(Grid):
 
 
 def _format_values(value: Any) -> str:
-    return ",".join(map(format_value, as_list(value)))
+    return ",".join(format_value(getattr(one, "__name__", one)) for one in as_list(value))
 
 
 def _select_sources(results: Results, where: Settings, settings: Settings) -> tuple[list[str], Settings]:
@@ -131,11 +138,22 @@ def _origin(folder: Folder, source: Cell, keep_optimiser: bool) -> Origin:
     )
 
 
-def _warm_started(source: Cell, origin: Origin, sweeps: dict[str, Any], rules: DerivedSettings) -> Iterator[Cell]:
+def _warm_started(
+    source: Cell, pairing: Pairing, origin: Origin, sweeps: dict[str, Any], rules: DerivedSettings
+) -> Iterator[Cell]:
     """Yields the new cells for one stored cell, and raises if one could not load its weights or optimiser state."""
-    for cell in expand(source.pairing, source.settings | {"snapshots": ""}, sweeps, rules, origin):
+    base = source.settings | {"snapshots": ""}
+    if (
+        pairing.optimiser_defaults.get("optimiser") != source["optimiser"]
+    ):  # the stored optimiser's settings do not apply
+        dropped = source.pairing.optimiser_names.values()
+        base = {name: value for name, value in base.items() if name not in dropped} | pairing.optimiser_defaults
+    base = pairing.optimiser_defaults | base
+    for cell in expand(pairing, base, sweeps, rules, origin):
         if cell.model.shapes != source.model.shapes:
-            changed = [name for name in cell.settings if cell[name] != source[name] and name != "snapshots"]
+            changed = [
+                name for name in cell.settings if cell[name] != source.settings.get(name) and name != "snapshots"
+            ]
             raise SettingsError(
                 f"{format_settings(cell.settings, changed)} changes the shapes of the model's parameters, so the "
                 "stored weights cannot be loaded. Leave it out, or train from scratch."

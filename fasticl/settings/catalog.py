@@ -246,7 +246,8 @@ TRAINING = (
         help="The number of prompts in each training step."),
     Setting("optimiser", "choice", "adamw", choices=(*OPTIMISERS,),
         help="The optimiser. muon uses Muon for the matrices between hidden layers, and AdamW for the other "
-             "parameters. sgd has no momentum."),
+             "parameters. sgd has no momentum. You can also name one of PyTorch's, as in torch.optim.RMSprop, or your "
+             "own as file.py:Name."),
     Setting("lr", "real", 3e-4, low=0, high=1e30, open_low=True,
         help="The peak learning rate."),
     *OPTIMISER,
@@ -279,6 +280,9 @@ GROUPS = {
     "Training": (*TRAINING, TRAIN_PROMPTS),
 }
 SETTINGS = {setting.name: setting for group in GROUPS.values() for setting in group}
+PYTORCH_OPTIMISER = "torch.optim."  # the start of the name of one of PyTorch's optimisers
+# A user's optimiser receives these training settings if its constructor has them, and otherwise they have no effect.
+OPTIMISER_ARGUMENTS = ("lr", "beta1", "beta2", "eps", "weight_decay")
 # The constructor arguments of a user-defined model that fasticl fills in from the task.
 LAYOUT_ARGUMENTS = ("features", "vocabulary", "outputs", "tokens")
 

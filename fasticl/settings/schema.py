@@ -10,6 +10,7 @@ Tables = dict[str, Columns]
 TRAIN_SET = "train-set"  # the table of the loss on a finite training set, and on prompts held out from it
 TRAIN_SET_SCORES = ("train_set_loss", "held_out_loss")
 NO_NEAREST = "no nearest"  # a stored column: true if the model is at chance or lacks a baseline
+SKIPPED = "skipped"  # a column of text, which says why a model could not take an evaluation condition
 # For each table of an evaluation, the columns that identify a row, besides `TableForm.key`.
 TABLE_KEYS = {
     "positions": ["position"],
@@ -86,7 +87,7 @@ def named_scores(results: Columns, key: str) -> dict[str, float]:
         if not isinstance(condition, str):
             continue
         for column, values in results.items():
-            if column not in (key, "loss_se", "mse_se"):
+            if column not in (key, "loss_se", "mse_se") and not isinstance(values[row], str | None):
                 scores[f"{condition}_{column}"] = values[row]
         if "accuracy" in results:
             scores[f"{condition}_error"] = 1 - results["accuracy"][row]

@@ -13,7 +13,7 @@ import random
 import sys
 import types
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -29,6 +29,7 @@ _CONTAINERS: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "deque
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _MODULE_INTERNALS = ("training", "_parameters", "_buffers", "_modules")
 ITERATOR: Tree = ["iterator"]  # an iterator's position cannot be read
+_UNCHANGED, _PARAMETER = "<unchanged>", "<parameter>"  # the kinds of tree that only an optimiser's state has
 
 
 class CannotRestoreError(FasticlError):
@@ -80,11 +81,14 @@ class Attributes:
     """A snapshot of named values.
 
     `trees` maps each name to a tree, which holds copies of the value's tensors. `live` maps each name to the original
-    tensors. The objects in `opaque` are recorded by their type alone.
+    tensors. The objects in `opaque` are recorded by their type alone, and `parameters` by their index.
     """
 
-    def __init__(self, values: Mapping[str, Any], opaque: tuple[Any, ...] = ()) -> None:
+    def __init__(
+        self, values: Mapping[str, Any], opaque: tuple[Any, ...] = (), parameters: Sequence[Tensor] = ()
+    ) -> None:
         self._visited = {id(part): part for part in opaque}
+        self._numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
         self.live: dict[str, list[Tensor]] = {path: [] for path in values}
         self.trees = {path: self._read(value, self.live[path], 0) for path, value in values.items()}
 
@@ -104,6 +108,8 @@ class Attributes:
         value = value.item() if isinstance(value, np.generic) else value
         if value is None or type(value) in (bool, int, float, str):
             return value
+        if id(value) in self._numbers:
+            return [_PARAMETER, self._numbers[id(value)]]
         if id(value) in self._visited or depth > _MAX_DEPTH:
             return ["object", _label(value), []]
         if isinstance(value, torch.dtype | torch.device | enum.Enum):
@@ -150,6 +156,21 @@ def same(first: Tree, second: Tree) -> bool:
             torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
         )
     return first == second or (isinstance(first, float) and math.isnan(first) and math.isnan(second))
+
+
+def difference(tree: Tree, before: Tree) -> Tree:
+    """Return the tree with a marker in place of each part that `before` has too. `restore_value` leaves those alone."""
+    if same(tree, before):
+        return [_UNCHANGED]
+    if not (isinstance(tree, list) and isinstance(before, list) and same(tree[:-1], before[:-1])):
+        return tree
+    if tree[0] in ("list", "tuple", "deque") and len(tree[-1]) == len(before[-1]):
+        return [tree[0], list(map(difference, tree[-1], before[-1]))]
+    if tree[0] in ("dict", "object"):
+        earlier = {repr(key): branch for key, branch in before[-1]}
+        changes = [[key, difference(branch, earlier.get(repr(key), []))] for key, branch in tree[-1]]
+        return [*tree[:-1], changes]
+    return tree
 
 
 def holds(tree: Tree, part: Tree) -> bool:
@@ -206,11 +227,24 @@ def restore(module: nn.Module, trees: Mapping[str, Tree], device: torch.device |
             namespace[name.removesuffix("[buffer]")] = value
 
 
+def restore_value(current: Any, tree: Tree, parameters: Sequence[Tensor]) -> Any:
+    """Return the value on the CPU that a tree with these `parameters` describes. A container is refilled in place."""
+
+    def resolved(part: Tree) -> Tree:
+        if not isinstance(part, list):
+            return part
+        return parameters[part[1]] if same(part[:1], [_PARAMETER]) else list(map(resolved, part))
+
+    return _restored(current, resolved(tree), "cpu")
+
+
 def _restored(current: Any, tree: Tree, device: torch.device | str) -> Any:
     """Return the value that `tree` describes, reusing the object `current` where possible."""
     if not isinstance(tree, list):
         return tree
     kind, *content = tree
+    if kind == _UNCHANGED:
+        return current
     if kind in ("tensor", "array"):
         return _restored_array(current, kind, content[0], content[1], device)
     if kind == "dict" or kind in _CONTAINERS:
@@ -220,6 +254,10 @@ def _restored(current: Any, tree: Tree, device: torch.device | str) -> Any:
     if kind == "generator":
         _set_generator_state(current, _restored(None, content[0], "cpu"))
         return current
+    return _restored_object(current, kind, content, device)
+
+
+def _restored_object(current: Any, kind: str, content: list[Any], device: torch.device | str) -> Any:
     if kind != "object" or _label(current) != content[0]:
         raise TypeError(f"a {content} cannot be made")
     fields = _fields(current)

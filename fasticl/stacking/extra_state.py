@@ -25,6 +25,8 @@ def _storable(tensor: Tensor) -> Tensor:
 class ExtraState:
     """The buffers, untrained weights and attributes of a cell's module. A built-in model has none.
 
+    It also holds the state of a user's optimiser, which can have any form.
+
     A user-defined module is rebuilt by calling its constructor with `seed`, and is then updated from these values.
     """
 
@@ -35,6 +37,7 @@ class ExtraState:
     attributes: dict[str, Tree] = field(default_factory=dict)  # the attributes that changed after construction
     moments: dict[str, Tensor] = field(default_factory=dict)  # [2, ...]: the optimiser's moments for trained `tensors`
     updates: dict[str, int] = field(default_factory=dict)  # the update count of each parameter that missed some steps
+    optimiser: dict[str, Tree] = field(default_factory=dict)  # from `UserOptimiser.state`
 
     @classmethod
     def of(cls, module: nn.Module, seed: int, in_buffer: Collection[str]) -> "ExtraState":
@@ -66,22 +69,23 @@ class ExtraState:
                 if name in values.keys() - parameters.keys() and not same(_storable(target), values[name]):
                     target.copy_(values[name])
 
-    def stored_attributes(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """Return the attributes as JSON with each tensor replaced by a name, and the tensors by those names."""
-        tensors: dict[str, Tensor] = {}
 
-        def stored(tree: Tree) -> Any:
-            if not isinstance(tree, Tensor):
-                return list(map(stored, tree)) if isinstance(tree, list) else tree
-            name = str(len(tensors))
-            tensors[name] = _storable(tree)
-            return {"name": name}
+def to_json(trees: Mapping[str, Tree]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Return trees as JSON with each tensor replaced by a name, and the tensors by those names."""
+    tensors: dict[str, Tensor] = {}
 
-        return {path: stored(tree) for path, tree in self.attributes.items()}, tensors
+    def stored(tree: Tree) -> Any:
+        if not isinstance(tree, Tensor):
+            return list(map(stored, tree)) if isinstance(tree, list) else tree
+        name = str(len(tensors))
+        tensors[name] = _storable(tree)
+        return {"name": name}
+
+    return {path: stored(tree) for path, tree in trees.items()}, tensors
 
 
-def attributes_from(stored: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Tree]:
-    """Rebuild the attribute trees from the two results of `ExtraState.stored_attributes`."""
+def from_json(stored: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Tree]:
+    """Rebuild the trees from the two results of `to_json`."""
 
     def tree(value: Any) -> Tree:
         if isinstance(value, dict):

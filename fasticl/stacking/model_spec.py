@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from fasticl.interception.calls import Intercept
-from fasticl.interception.devices import module_context, move_module
-from fasticl.interception.running import running
+from fasticl.interception.devices import move_module
+from fasticl.interception.running import outputs_of, running
 from fasticl.models.sequence import AlwaysOnDropout
 from fasticl.optimisers.base import Matrix
 from fasticl.process import GLOBAL_STATE
@@ -33,8 +33,15 @@ class DropoutCounters(NamedTuple):
     training: bool = True  # False in evaluation, where only always-on dropout acts
 
 
-# The forward pass of a stack, which maps inputs [M, B, tokens, ...] to outputs [M, B, reads, outputs].
-Forward = Callable[[Weights, Tensor, DropoutCounters | None], Tensor]
+class StackOutputs(NamedTuple):
+    """The results of a stack's forward pass."""
+
+    outputs: Tensor  # [M, B, reads, outputs]
+    penalty: Tensor | None = None  # [M]: the mean penalty in training, if the module returns one
+
+
+# The forward pass of a stack, on inputs [M, B, tokens, ...].
+Forward = Callable[[Weights, Tensor, DropoutCounters | None], StackOutputs]
 
 
 class ParameterSpec(NamedTuple):
@@ -67,6 +74,7 @@ class ModuleInfo:
     why_impure: str | None = None  # why each cell needs its own instance of the module; None for a pure function
     why_immovable: str | None = None  # why the module would compute something else after a move to another device
     draws_random: bool = False  # whether it uses PyTorch's generators, whose numbers differ between devices
+    has_penalty: bool = False  # whether it returns (outputs, penalty) in training
     refusal: str | None = None  # the error message, if the module cannot be trained as its author intended
 
     @property
@@ -166,10 +174,21 @@ class ModelSpec:
         self._meta_module.adjust_initial_weights(self.views(flat))
         return flat
 
+    def untrained_module(self) -> nn.Module:
+        """Return the module with the initial weights of seed 0, in eval mode."""
+        module = self.module()
+        module.load_state_dict(self.views(self.initial(0)), strict=False)
+        return module.eval()
+
     @property
     def why_impure(self) -> str | None:
         """The reason why each cell must run its own instance of the module, or None if cells can be stacked."""
         return None
+
+    @property
+    def penalty_mixes_sequences(self) -> bool:
+        """Whether the module has a penalty that can be computed only on a whole batch."""
+        return False
 
     @property
     def captures(self) -> bool:
@@ -210,26 +229,23 @@ class ModelSpec:
             if first_names[parameter] in trained
         }
 
-        def forward(weights: Weights, inputs: Tensor, counters: DropoutCounters | None) -> Tensor:
-            def forward_one(model_weights: Weights, x: Tensor, seed: Tensor | None = None) -> Tensor:
+        def forward(weights: Weights, inputs: Tensor, counters: DropoutCounters | None) -> StackOutputs:
+            training = bool(counters and counters.training)
+
+            def forward_one(model_weights: Weights, x: Tensor, seed: Tensor | None = None) -> list[Tensor]:
                 with intercept(len(x), seed, counters.step if counters else None) as calls:
                     placed = {slot: model_weights[name] for slot, name in slots.items()}
-                    return calls.read(partial(functional_call, module, placed, tie_weights=False), x, self.layout)
+                    outputs = calls.read(partial(functional_call, module, placed, tie_weights=False), x, self.layout)
+                return [outputs, calls.mean_penalty(outputs)] if training and self.info.has_penalty else [outputs]
 
-            with running(module, bool(counters and counters.training)):
-                return torch.vmap(forward_one)(weights, inputs, *([counters.seeds] if counters else []))
+            with running(module, training):
+                return StackOutputs(*torch.vmap(forward_one)(weights, inputs, *([counters.seeds] if counters else [])))
 
         return forward
 
     def takes(self, layout: Layout) -> bool:
         """Return whether the model runs on prompts with this layout, whose length may differ from that in training."""
-        try:
-            module = self.module()
-            with torch.no_grad(), module_context(self.cls):
-                module.eval()(layout._replace(picks=False).random_inputs(1, torch.Generator()))
-        except (RuntimeError, IndexError, AssertionError, ValueError):
-            return False
-        return True
+        return layout.tokens == self.layout.tokens or _takes(self, layout)
 
     def check(self, task: Task) -> None:
         """Raise if the module cannot be constructed with these settings, or cannot be trained on this task."""
@@ -238,3 +254,12 @@ class ModelSpec:
     def notes(self, optimiser: str) -> list[str]:
         """Return the messages to show the user before training."""
         return []
+
+
+@lru_cache(maxsize=1024)
+def _takes(model: ModelSpec, layout: Layout) -> bool:
+    try:
+        outputs = outputs_of(model.module(), layout._replace(picks=False).random_inputs(2, torch.Generator()))
+    except Exception:  # it runs on the training prompts, so the length is the cause
+        return False
+    return outputs.shape == (2, layout.tokens, layout.outputs)

@@ -55,6 +55,7 @@ class Record:
     updates: dict[str, int] = field(default_factory=dict)
     untouched: str = ""  # the name of the file in untouched/ that holds the model's large frozen tensors
     other_weights: int = 0  # the number of trained weights that are outside the flat buffer, because they are not fp32
+    optimiser: dict[str, Any] = field(default_factory=dict)  # the state of a user's optimiser, stored like `attributes`
 
     @property
     def buffer_size(self) -> int:
@@ -84,6 +85,11 @@ class Record:
     def evaluations_of(self, version: str) -> list[dict[str, Any]]:
         """Returns the evaluations that were made by this version of the task's evaluation code."""
         return [evaluation for evaluation in self.tests if evaluation.get("version", "") == version]
+
+
+def recent_loss(losses: NDArray[Any]) -> float:
+    """Returns the mean of the last 20 training losses, or NaN if there are none."""
+    return float(losses[-20:].mean(dtype=float)) if len(losses) else math.nan
 
 
 def named_pieces(record: Record, flat: NDArray[Any]) -> Arrays:

@@ -1,8 +1,10 @@
-"""Loads a run folder's task and models, and stores copies of the user-defined ones.
+"""Loads a run folder's task, models and optimisers, and stores copies of the user-defined ones.
 
 A user-defined class runs only if it is trusted, and must reproduce the fingerprint that the folder stores.
 """
 
+import itertools
+import platform
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -13,7 +15,8 @@ from fasticl.errors import RunFolderError, UserCodeError
 from fasticl.grid import components
 from fasticl.grid.cell import Cell, Pairing
 from fasticl.grid.components import Component
-from fasticl.grid.fingerprint import Fingerprint, fingerprint, fingerprints_match
+from fasticl.grid.fingerprint import EVALUATION_PARTS, TRAINING_PARTS, Fingerprint, fingerprint, fingerprints_match
+from fasticl.process import in_float32
 from fasticl.store import migrate
 from fasticl.store.files import atomic_write
 from fasticl.store.folder import Folder
@@ -25,10 +28,10 @@ from fasticl.usercode.source import Source, read_copy, read_source
 
 
 class FolderCode:
-    """Finds the classes of a folder's task and models, and checks them against what the folder was trained with.
+    """Finds the classes of a folder's cells, and checks them against what the folder was trained with.
 
-    `named` has a (role, value) pair for each class that the user has supplied, where the role is "task" or "model" and
-    the value is a class, a "file.py:Name" or a `Component`. `trusted` is the option --trust.
+    `named` has a (role, value) pair for each class that the user has supplied, where the role is "task", "model" or
+    "optimiser", and the value is a class, a "file.py:Name" or a `Component`. `trusted` is the option --trust.
     """
 
     def __init__(self, folder: Folder, named: Sequence[tuple[str, Any]] = (), trusted: bool = False) -> None:
@@ -43,13 +46,18 @@ class FolderCode:
         return {(component.role, component.name): component for component in found}
 
     def component(self, manifest: Manifest, role: str, name: str) -> Component:
-        """Returns a task or a model, and raises if its training code differs from the code that trained the folder."""
+        """Returns one of the classes, and raises if its training code differs from the code that trained the folder."""
         stored = manifest.code_of(role, name)
         if (role, name) not in self._components:
             self._components[role, name] = (
                 self._load(stored, role, name) if stored else components.find_built_in(role, name)
             )
         component = self._components[role, name]
+        if stored and _has_loss(component) and not stored.has_loss:
+            raise RunFolderError(
+                f"{self.folder.path} was trained with the built-in loss, which {name}.loss would now replace. If that "
+                "method is only a helper, rename it to _loss. Otherwise, train in another --out folder."
+            )
         if stored and not compare_text(stored, component)[0]:
             raise self.changed(f"was trained with other code for {name}", stored)
         return component
@@ -64,15 +72,21 @@ class FolderCode:
         source = self._source(stored, role, name)
         is_known = trust.is_approved(source) and (stored.copy or trust.home_of(self.folder.path, name) == source.root)
         if not (is_known or self._trusted):
+            own = f", or name your own: --{role} FILE:{name}, or Run(path, {role}={name})"
             others = "".join(f", {file}" for file in source.files if file != source.entry)
             raise RunFolderError(
                 f"This would run {name}, whose code you have not trained with or approved. Read {source.path}{others}. "
-                f"Then pass --trust (trust=True), or name your own: --{role} FILE:{name}, or Run(path, {role}={name})."
+                f"Then pass --trust (trust=True){'' if role == 'optimiser' else own}."
             )
         trust.approve(source)
         if not stored.copy:
             trust.remember_home(self.folder.path, name, source)
-        return components.user_component(role, from_source(source, name))
+        component = components.user_component(role, from_source(source, name))
+        if role == "task" and not stored.has_loss:
+            from fasticl.tasks.hooks import LOSS_IS_A_HELPER
+
+            LOSS_IS_A_HELPER.add(component.cls)
+        return component
 
     def _source(self, stored: StoredCode, role: str, name: str) -> Source:
         """Returns the source of a user-defined class, without running it.
@@ -105,17 +119,24 @@ class FolderCode:
             stored = manifest.cells[cell_id]
             if stored.model not in pairings:
                 pairings[stored.model] = Pairing(task, self.component(manifest, "model", stored.model))
-            pairing = pairings[stored.model]
+            optimiser = manifest.settings(cell_id)["optimiser"]
+            is_users = manifest.is_user_optimiser(optimiser)
+            pairing = pairings[stored.model].with_optimiser(
+                self.component(manifest, "optimiser", optimiser) if is_users else None
+            )
             defaults = {name: setting.default for name, setting in pairing.settings.items()}
             cells.append(Cell(pairing, defaults | manifest.settings(cell_id), stored.origin, cell_id))
             self.check_fingerprint(manifest, cell_id, fingerprint(cells[-1]))
         return cells
 
     def check_fingerprint(self, manifest: Manifest, cell_id: str, current: dict[str, Fingerprint]) -> None:
-        """Raises if the `current` fingerprint of a cell's task or model differs from the stored one."""
+        """Raises if a `current` fingerprint of what trains a cell differs from the stored one."""
         stored = manifest.cells[cell_id]
-        for role, name in (("task", manifest.task), ("model", stored.model)):
-            if not fingerprints_match(current.get(role, []), stored.fingerprint.get(role, [])):
+        for part, role in TRAINING_PARTS.items():
+            if not fingerprints_match(current.get(part, []), stored.fingerprint.get(part, [])):
+                name = ({"task": manifest.task} | manifest.settings(cell_id))[role]
+                if part == "data":
+                    raise self.changed(f"was trained on other data than {name}.datasets now gives", None)
                 cause = f"was trained when {name} gave other numbers: something that its code reads has changed"
                 raise self.changed(cause, None)
 
@@ -125,9 +146,29 @@ class FolderCode:
             return False
         same_text = compare_text(manifest.task_code, self.component(manifest, "task", manifest.task))[1]
         return not same_text or not all(
-            fingerprints_match(fingerprint(cell)["tests"], manifest.cells[cell.id].fingerprint.get("tests", []))
+            fingerprints_match(fingerprint(cell).get(part, []), manifest.cells[cell.id].fingerprint.get(part, []))
             for cell in cells
+            for part in EVALUATION_PARTS
         )
+
+
+@in_float32()
+def check_datasets(folder: Folder, cells: Sequence[Cell]) -> None:
+    """Raises unless a worker in another process gets the data that the cells were registered with."""
+    if cells and cells[0].data_seed is not None:
+        stored = folder.manifest().cells
+        for cell, part in itertools.product(cells, ("data", "test data")):
+            if not fingerprints_match(fingerprint(cell)[part], stored[cell.id].fingerprint[part]):
+                raise UserCodeError(
+                    f"{cell.pairing.task.name}.datasets gives other data on {platform.node()} than where the run was "
+                    "started. Make every node read the same files, with the same versions of its packages."
+                )
+
+
+def _has_loss(component: Component) -> bool:
+    from fasticl.tasks.hooks import has_user_loss
+
+    return component.role == "task" and has_user_loss(component.cls)
 
 
 def compare_text(stored: StoredCode, component: Component) -> tuple[bool, bool]:
@@ -149,7 +190,8 @@ def stored_code(component: Component) -> StoredCode | None:
     if component.code is None:
         return None
     code = component.code.stored
-    return StoredCode(list(component.settings), code.source.digest, code.source.entry, code.training, code.testing)
+    digests = code.source.digest, code.source.entry, code.training, code.testing
+    return StoredCode(list(component.settings), *digests, has_loss=_has_loss(component))
 
 
 def copy_source(folder: Folder, source: Source, digest: str) -> None:

@@ -23,7 +23,7 @@ _RelativePath = Annotated[str, msgspec.Meta(pattern=r"^(?![/\\])(?!.*\.\.[/\\])[
 
 
 class StoredCode(msgspec.Struct, omit_defaults=True):
-    """The manifest's entry for a user-defined task or model."""
+    """The manifest's entry for a user-defined task, model or optimiser."""
 
     settings: list[str]  # the names of the class's settings
     copy: _Digest = ""  # the name of the folder under code/ that holds its source
@@ -31,6 +31,7 @@ class StoredCode(msgspec.Struct, omit_defaults=True):
     training: str = ""  # `UserCode.training`: a digest of the source that training uses
     testing: str = ""  # `UserCode.testing`: a digest of the source that training and evaluation use
     migrated: dict[str, Any] = {}  # format 1's entry, which replaces the four fields above until a copy is stored
+    has_loss: bool = False  # whether a task's method `loss` trained the cells
 
     @property
     def path(self) -> str:
@@ -42,13 +43,12 @@ class StoredCell(msgspec.Struct, omit_defaults=True):
     """The manifest's entry for one cell."""
 
     model: str
-    changes: dict[str, Value] = {}  # the settings that differ from the model's defaults
+    changes: dict[str, Value] = {}  # the settings that differ from the model's defaults, or have none there
     # The settings that have no effect on this cell. They are stored under the key "idle".
     inactive: list[str] = msgspec.field(default_factory=list, name="idle")
     precision: str = ""  # the requested precision, if any. The cell's file has the precision that was used
     origin: Origin | None = None  # the cell that it was warm-started from
-    # Fingerprints of the user-defined code, stored under the key "probe". "task" and "model" cover training, and
-    # "tests" covers the task's evaluation code.
+    # Fingerprints of the user-defined code, stored under the key "probe". See `grid.fingerprint.fingerprint`.
     fingerprint: dict[str, Fingerprint] = msgspec.field(default_factory=dict, name="probe")
     removed: int = 0  # the number of the `remove` command that removed it, from 1. Its files stay until `purge`
 
@@ -72,6 +72,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     schema: Schema
     task_code: StoredCode | None = None
     model_code: dict[str, StoredCode] = {}
+    optimiser_code: dict[str, StoredCode] = {}
     tests_version: str = ""  # the version of a user-defined task's evaluation code. Tables omit other versions
     defaults: dict[str, dict[str, Value]] = {}  # by model: every setting, as the preset gave it
     fits_short_runs: bool = False  # whether the preset's warm-up and curriculum shrink with --steps
@@ -102,8 +103,16 @@ class Manifest(msgspec.Struct, kw_only=True):
         return settings
 
     def code_of(self, role: str, name: str) -> StoredCode | None:
-        """Returns the entry of a user-defined task or model, or None for a built-in one."""
-        return self.task_code if role == "task" else self.model_code.get(name)
+        """Returns the entry of a user-defined task, model or optimiser, or None for a built-in one."""
+        return (
+            self.task_code
+            if role == "task"
+            else (self.model_code if role == "model" else self.optimiser_code).get(name)
+        )
+
+    def is_user_optimiser(self, name: Value) -> bool:
+        """Returns whether a value of the setting `optimiser` names a class."""
+        return name in self.optimiser_code or str(name).startswith(catalog.PYTORCH_OPTIMISER)
 
     def users_names(self) -> set[str]:
         """Returns the names of the settings of all user-defined classes."""
@@ -112,7 +121,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     def entry(self, settings: Settings, inactive: list[str], origin: Origin | None) -> StoredCell:
         """Returns the entry that this folder would store for a cell with these settings, without adding it."""
         defaults = self.defaults[settings["model"]]
-        changes = {name: value for name, value in settings.items() if name != "model" and value != defaults[name]}
+        changes = {name: value for name, value in settings.items() if name != "model" and value != defaults.get(name)}
         return StoredCell(settings["model"], changes, inactive, origin=origin)
 
     def index(self) -> dict[Hashable, list[str]]:
@@ -137,7 +146,13 @@ class Manifest(msgspec.Struct, kw_only=True):
         for cell in self.cells.values():
             if cell.model not in values:
                 raise ValueError(f"it has no settings for the model {cell.model}")
-            values[cell.model].update(cell.changes.items())
+            changes = cell.changes.items()
+            if self.is_user_optimiser(cell.changes.get("optimiser", "")):  # its own settings have no defaults here
+                changes = {
+                    name: cell.changes[name]
+                    for name in cell.changes.keys() & self.defaults[cell.model].keys() - {"optimiser"}
+                }.items()
+            values[cell.model].update(changes)
         for model, pairs in values.items():
             needed = {setting.name for setting in catalog.TRAINING} | {name for name, _ in pairs}
             if missing := (needed | set(self.schema.axes)) - self.defaults[model].keys() - {"model"}:

@@ -2,18 +2,21 @@
 
 import time
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
 from fasticl.errors import QueueError, RunFolderError
 from fasticl.grid.axes import find_columns
-from fasticl.settings.setting import format_duration, format_settings
+from fasticl.settings.setting import format_duration, format_settings, format_value
+from fasticl.store.cellfile import recent_loss
 from fasticl.store.files import read_json
 from fasticl.store.folder import Folder
 from fasticl.store.jobs import Jobs, format_states
 from fasticl.store.manifest import Manifest
 from fasticl.store.state import CellState
+
+_MAX_LISTED, _MAX_CONDITIONS = 20, 4
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Status:
         seconds_left: The estimated time until the running command finishes training, or `None` if it is unknown.
         error: The error that ended the last run, or `None`.
         jobs: A line on the states of the folder's Slurm jobs, or `None` if it has none.
+        training: A description of each of the first 20 cells that are under way, with its step, its training loss and
+            the results of its last evaluation.
     """
 
     done: int
@@ -47,6 +52,7 @@ class Status:
     seconds_left: float | None
     error: str | None
     jobs: str | None = None
+    training: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         counts = {
@@ -70,10 +76,11 @@ class Status:
             lines.append(self.jobs)
         if self.error:
             lines.append(f"The last run failed: {self.error}")
+        lines += [f"Under way: {cell}" for cell in self.training]
         for title, items in (("Diverged: ", self.diverged), ("", self.damaged)):
-            lines += [title + item for item in items[:20]]
-            if len(items) > 20:
-                lines.append(f"... and {len(items) - 20:,} more")
+            lines += [title + item for item in items[:_MAX_LISTED]]
+            if len(items) > _MAX_LISTED:
+                lines.append(f"... and {len(items) - _MAX_LISTED:,} more")
         return "\n".join(lines)
 
 
@@ -83,6 +90,7 @@ class _LiveProgress(msgspec.Struct):
     time: float = 0
     seconds_left: float | None = None
     steps: dict[str, int] = {}
+    losses: dict[str, float] = {}  # recent training losses
     error: str | None = None
 
 
@@ -111,16 +119,33 @@ def _describe_cells(manifest: Manifest, steps: dict[str, int]) -> list[str]:
     return [f"{format_settings(settings[cell_id], axes)} at step {step}" for cell_id, step in steps.items()]
 
 
+def _latest_losses(folder: Folder, manifest: Manifest, cell_id: str, live_loss: float | None) -> str:
+    """Describes a cell's recent training loss and its last evaluation, as the end of a sentence."""
+    _, _, record, arrays, _ = folder.read(cell_id)
+    loss = recent_loss(arrays["losses"]) if live_loss is None and record else live_loss
+    text, form = "" if loss is None else f", training loss {loss:.3g}", manifest.schema.form
+    for evaluation in record.evaluations_of(manifest.tests_version)[-1:] if record else ():
+        results = evaluation["tables"]["results"]
+        values = [
+            f"{value:.3g} ({form.key} {format_value(key)})"
+            for key, value in zip(results[form.key], results[form.value])
+        ]
+        shown = values if len(values) <= _MAX_CONDITIONS else [values[0], "...", values[-1]]
+        text += f"; at step {evaluation['step']}, {form.value} {', '.join(shown)}"
+    return text
+
+
 def read_status(folder: Folder) -> Status:
     manifest, locked, live = folder.manifest(), folder.locked(), _live_progress(folder)
     queued, jobs, job_error = _slurm_status(folder)
     counts: Counter[CellState] = Counter()
-    diverged, damaged, all_steps, steps_taken = dict[str, int](), [], 0, 0
+    diverged, under_way, damaged, all_steps, steps_taken = dict[str, int](), dict[str, int](), [], 0, 0
     for cell in folder.survey(manifest.cell_ids, manifest.tests_version):
         steps = manifest.settings(cell.id)["steps"]
         step = max(cell.step, live.steps.get(cell.id, 0) if locked else 0) if cell.needs_training else steps
         all_steps, steps_taken = all_steps + steps, steps_taken + step
-        counts[CellState.TRAINING if cell.state == CellState.WAITING and step else cell.state] += 1
+        counts[state := CellState.TRAINING if cell.state == CellState.WAITING and step else cell.state] += 1
+        under_way |= {cell.id: step} if state == CellState.TRAINING and len(under_way) < _MAX_LISTED else {}
         diverged |= {cell.id: cell.step} if cell.state == CellState.DIVERGED else {}
         damaged += [cell.damage] if cell.damage else []
     left = live.seconds_left if locked else None
@@ -136,4 +161,8 @@ def read_status(folder: Folder) -> Status:
         seconds_left=None if left is None else max(left - (time.time() - live.time), 0),
         error=live.error or job_error,
         jobs=jobs,
+        training=[
+            description + _latest_losses(folder, manifest, cell_id, live.losses.get(cell_id) if locked else None)
+            for cell_id, description in zip(under_way, _describe_cells(manifest, under_way))
+        ],
     )

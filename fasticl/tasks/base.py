@@ -3,8 +3,8 @@
 import copy
 import dataclasses
 import inspect
+import math
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, dataclass_transform
@@ -13,20 +13,16 @@ import torch
 from torch import Tensor
 
 from fasticl.errors import SettingsError, UserCodeError
-from fasticl.settings.schema import TableForm, Tables, free_name, named_scores
+from fasticl.settings.schema import SKIPPED, TableForm, Tables, free_name, named_scores
 from fasticl.settings.setting import option_name
-from fasticl.tasks import context
+from fasticl.tasks import context, metrics
+from fasticl.tasks.conditions import measure_conditions
+from fasticl.tasks.datasets import TRAIN, Datasets, datasets_of, draw_from
 from fasticl.tasks.eval_options import TaskEvalOptions
-from fasticl.tasks.evaluation import (
-    Chunk,
-    EvaluationBatch,
-    Predictor,
-    Trace,
-    placeholder_predictor,
-    run_evaluations,
-    stack_rows,
-)
+from fasticl.tasks.evaluation import Chunk, EvaluationBatch, Predictor, Trace, stack_rows
+from fasticl.tasks.generation import fault_in_generation
 from fasticl.tasks.heads import head_scores
+from fasticl.tasks.hooks import generates, has_datasets, hook_error, is_built_in, task_context, user_loss
 from fasticl.tasks.prompts import (
     Layout,
     Prompts,
@@ -34,19 +30,19 @@ from fasticl.tasks.prompts import (
     fault_in_sharing,
     fault_in_values,
     layout_of,
+    position_losses,
+    standardised,
     zero_masked_targets,
 )
 from fasticl.tasks.random import Random
-from fasticl.tasks.scoring import Totals, distance, standard_metrics
-from fasticl.usercode.gpu_names import NAMES_A_GPU, cpu_for_gpu
-from fasticl.usercode.tracebacks import explain_user_errors, method_location
+from fasticl.tasks.scoring import Totals
+from fasticl.tasks.task_check import checked_layout
+from fasticl.usercode.tracebacks import explain_user_errors
 from fasticl_kernels.philox import Stream
 
 # The documented class attributes that are never settings, even if a subclass annotates them.
 CLASS_ATTRIBUTES = ("phases", "otherwise", "threshold", "higher_is_better", "may_look_ahead", "learns_in_context")
 _NOT_SETTINGS = ("axes", *CLASS_ATTRIBUTES)  # `usercode.reachable` needs the same names, and cannot import this layer
-_COLUMNS = ("test", "position", "step", "seed", "model", "loss", "loss_se", "accuracy", "error")
-_MAX_NUMBERS = 1 << 27  # in one prompt and its outputs; an evaluation holds at least 16 prompts at a time
 
 
 class EvaluationResults(NamedTuple):
@@ -60,19 +56,10 @@ class _LossesByCondition(dict[Any, float]):
     """The argument of `Task.scores`. It lists each condition's loss, and also looks up CONDITION_COLUMN."""
 
     named: dict[str, float]
+    is_partial = False  # whether some columns could not be measured
 
     def __missing__(self, name: str) -> float:
-        return self.named[name]
-
-
-def is_built_in(task: "Task") -> bool:
-    """Returns whether the task's class is one of fasticl's. A user's subclass of such a class is not."""
-    return type(task).__module__.startswith("fasticl.")
-
-
-def task_context(task: "Task") -> AbstractContextManager[Any]:
-    """Returns the context in which a task's methods run. If the task names a GPU, that is `cpu_for_gpu`."""
-    return cpu_for_gpu(type(task._trained or task) in NAMES_A_GPU)  # noqa: SLF001
+        return self.named.get(name, math.nan) if self.is_partial else self.named[name]
 
 
 def weight_notes(prompts: Prompts, row: int) -> list[str]:
@@ -85,8 +72,9 @@ def weight_notes(prompts: Prompts, row: int) -> list[str]:
 class Task:
     """The base class of a task, which generates the prompts that a model is trained and evaluated on.
 
-    Subclass it and write `sample`. Each annotated field with a default is a setting, which you can sweep in a `Grid` or
-    on the command line. A subclass is a keyword-only dataclass, so it needs no `__init__`.
+    Subclass it and write `sample`, which draws prompts, or `datasets`, which returns data from any code or file. Each
+    annotated field with a default is a setting, which you can sweep in a `Grid` or on the command line. A subclass is a
+    keyword-only dataclass, so it needs no `__init__`.
 
     Override `tests` to evaluate on other prompts than the training ones. To get a phase diagram, set the class
     attributes `phases`, `threshold` and `otherwise`.
@@ -114,12 +102,15 @@ class Task:
     otherwise: ClassVar[str] = "neither"
     threshold: ClassVar[float] = 0.01
     test_on: ClassVar[str] = "last"  # results use the "last" position with a non-zero weight, or "all" of them
+    generate: ClassVar[bool] = False  # whether tests feed the model its own greedy outputs, and report `exact_match`
     higher_is_better: ClassVar[tuple[str, ...]] = ()  # names of custom metrics and scores; accuracy is implied
     may_look_ahead: ClassVar[bool] = False  # True if later tokens reveal no target, so a model need not be causal
     learns_in_context: ClassVar[bool] = False  # whether the loss should fall along a prompt, for the flag `no_context`
     table_form: ClassVar[TableForm] = TableForm()  # only built-in tasks change this
 
     _trained: "Task | None" = None  # in an evaluation condition, the task that the model was trained on
+    _cell_datasets: Datasets | None = None  # for a task with `datasets`, those of its cell's seed
+    _dataset_name: str = TRAIN  # the one of them that it draws from
 
     def __init_subclass__(cls) -> None:
         annotations = inspect.get_annotations(cls)
@@ -127,7 +118,7 @@ class Task:
         dataclass(cls, unsafe_hash=True, kw_only=True)
 
     def sample(self, rng: Random) -> Prompts:
-        """Generates a batch of prompts. Every task must override this method.
+        """Generates a batch of prompts. Every task must override this method, or else `datasets`.
 
         A prompt may depend only on the task's settings and on its own row of each call to `rng`. Do not use PyTorch's
         global generator, or a statistic of the batch.
@@ -141,20 +132,71 @@ class Task:
         Raises:
             UserCodeError: If the subclass does not override this method.
         """
-        raise UserCodeError(f"{type(self).__name__} needs a method sample(self, rng) that returns fasticl.Prompts.")
+        raise UserCodeError(
+            f"{type(self).__name__} needs a method sample(self, rng) that returns fasticl.Prompts, or a method "
+            "datasets(self) that returns its data."
+        )
+
+    def datasets(self) -> Mapping[str, Any]:
+        """Returns a training set and any test sets. Override it in place of `sample`.
+
+        fasticl calls it for each seed and each combination of the task's settings, after seeding the global generators
+        of PyTorch, NumPy and Python. It pads the samples, and shuffles the training set anew for each pass.
+
+        A sample is `(inputs, targets)`, `(inputs, targets, mask)`, or a dictionary with those keys and any extras. Its
+        inputs are integers of shape [tokens], or floats of shape [tokens, features]. It has a target for each token, or
+        a single target for its last token. An integer target of -100 is left out of the loss.
+
+        Returns:
+            A dictionary of sets by name, which must include `"train"`. Each name becomes an evaluation condition. A set
+            is a list of samples, a map-style `torch.utils.data.Dataset`, or a tuple or dictionary of arrays that have
+            one row for each sample.
+
+        Example:
+            >>> class Parity(fasticl.Task):
+            ...     def datasets(self):
+            ...         strings = [[int(bit) for bit in f"{number:b}"] for number in range(64)]
+            ...         samples = [(bits, sum(bits) % 2) for bits in strings]
+            ...         return {"train": samples[:32], "longer": samples[32:]}
+            >>> list(Parity().tests())
+            ['train', 'longer']
+        """
+        return {}
+
+    def loss(self, outputs: Tensor, prompts: Prompts) -> Tensor:
+        """Computes the loss at each read position, for training and for the `loss` column of the results.
+
+        The training loss is the mean of these values, weighted by the prompts' mask.
+
+        Args:
+            outputs: The model's values or logits at the read positions, of shape [count, reads, outputs].
+            prompts: The batch of prompts, with their targets and extras.
+
+        Returns:
+            A tensor of shape [count, reads]. The default is the cross-entropy for integer targets, and otherwise the
+            mean squared error.
+        """
+        return position_losses(outputs, prompts.targets)
 
     def tests(self) -> "dict[str, Task]":
         """Defines the evaluation conditions.
 
         Returns:
             A dictionary from each condition's name to the task that generates its prompts, which is usually `self` or
-            the result of `replace`. The name goes in the `test` column of the results. The default is `{"train":
-            self}`.
+            the result of `replace`. The name goes in the `test` column of the results. Its prompts may be longer
+            than the training ones. The default is `{"train": self}`, or a condition for each of `datasets`.
         """
-        return {"train": self}
+        if not has_datasets(type(self)):
+            return {"train": self}
+        datasets = datasets_of(self)
+        return {name: draw_from(copy.copy(self), datasets, name) for name in datasets.summaries}
 
     def test_metrics(self, prompts: Prompts, outputs: Tensor) -> dict[str, Tensor]:
         """Computes further columns of the results. They are also computed for each baseline.
+
+        To run the model yourself, for example with hooks that patch its activations, give your method a further
+        parameter named `model`. It receives a copy of the `nn.Module`, on the CPU and in eval mode. The method is then
+        not called for the baselines.
 
         Args:
             prompts: A batch of test prompts.
@@ -190,7 +232,7 @@ class Task:
 
         To add a probe, define a method `probe_NAME` with the same parameters. Each value that it returns is a tensor of
         shape [count], or a list with a tensor of shape [count] or [count, heads] for each layer. fasticl averages the
-        values over the prompts, and ignores NaN.
+        values over the prompts, and ignores NaN. A probe may have a further parameter `model`, as `test_metrics` may.
 
         Args:
             prompts: A batch of prompts like the training ones.
@@ -223,7 +265,10 @@ class Task:
         Returns:
             A task of the same class. Its baselines still receive the pool of the task that the model was trained on.
         """
-        return self._as_condition(dataclasses.replace(self, **settings))  # type: ignore[type-var]
+        changed = dataclasses.replace(self, **settings)  # type: ignore[type-var]
+        if has_datasets(type(self)):
+            draw_from(changed, datasets_of(self).with_settings_of(changed), self._dataset_name)
+        return self._as_condition(changed)
 
     def _as_condition(self, condition: "Task") -> "Task":
         """Records in `condition` which task the model was trained on, and returns it."""
@@ -235,41 +280,12 @@ class Task:
 
         It also dry-runs every evaluation condition, which finds most faults of a user-defined task before training.
         """
-        layout = layout_of(self.draw(Random(0, Stream.TRAIN, range(1), 5)))
-        if layout.numbers > _MAX_NUMBERS:
-            raise SettingsError(
-                f"One prompt of {type(self).__name__} and its outputs hold {layout.numbers:,} numbers, but the limit "
-                f"is {_MAX_NUMBERS:,}. Use a smaller vocabulary, or read fewer positions."
-            )
-        for condition in self.plan_conditions(0).values():
-            condition.draw(Random(0, Stream.TEST, range(1), 3), layout)
-        self._check_score_names(self.evaluate(placeholder_predictor(layout, 3), layout))
-        return layout
-
-    def _check_score_names(self, evaluated: EvaluationResults) -> None:
-        """Refuses score names that collide, and a phase that names a score which does not exist."""
-        for score in evaluated.scores:
-            if score in ("seed", "model", "phase", *vars(self)):
-                raise self._fault(f"uses the name '{score}', which is also a setting or a column. Rename it", "tests")
-        results = evaluated.tables["results"]
-        derived = [f"{test}_{column}" for test in results["test"] for column in results]
-        for score in derived:
-            if derived.count(score) > 1:
-                raise self._fault(
-                    f"has two conditions whose metrics both make the score '{score}'. Rename one", "tests"
-                )
-        scores = evaluated.scores | named_scores(results, "test")
-        for score in self.phases.values():
-            if score not in scores:
-                name = type(self).__name__
-                raise UserCodeError(f"{name}.phases names '{score}', but the scores are: {', '.join(scores)}.")
-
-    def _fault(self, what: str, method: str = "sample") -> UserCodeError:
-        """Builds an error that starts with the file and line of one of the task's methods."""
-        return UserCodeError(f"{method_location(type(self), method)} {what}.")
+        return checked_layout(self)
 
     def draw(self, rng: Random, layout: Layout | None = None) -> Prompts:
         """Calls `sample`, validates the prompts, and converts them to the dtypes and device that the backends take."""
+        if has_datasets(type(self)):  # they were validated as they were loaded
+            return datasets_of(self).rows(self._dataset_name, rng._index)  # noqa: SLF001
         with (
             explain_user_errors(type(self), "sample"),
             task_context(self),
@@ -279,23 +295,19 @@ class Task:
         # The test suite checks the values of built-in tasks, so they are not checked again at every step.
         built_in = is_built_in(self)
         if fault := fault_in_shapes(prompts, rng.count):
-            raise self._fault(fault)
+            raise hook_error(self, "sample", fault)
         if not built_in and (fault := fault_in_values(prompts := zero_masked_targets(prompts))):
-            raise self._fault(fault)
+            raise hook_error(self, "sample", fault)
         if not built_in and (fault := fault_in_sharing(prompts, rng)):
-            raise self._fault(fault)
+            raise hook_error(self, "sample", fault)
         if layout is not None and layout_of(prompts) != layout:
-            raise self._fault(
+            raise hook_error(
+                self,
+                "sample",
                 f"changed shape, from {layout.describe()} to {layout_of(prompts).describe()}. "
-                "Pad the prompts to one shape, and use mask to leave the padding out of the loss"
+                "Pad the prompts to one shape, and use mask to leave the padding out of the loss",
             )
-        inputs, targets = (
-            (tensor.float() if tensor.is_floating_point() else tensor.long()).to(rng.device).contiguous()
-            for tensor in prompts[:2]
-        )
-        mask = None if prompts.mask is None else prompts.mask.float().to(rng.device).contiguous()
-        read = prompts.read if isinstance(prompts.read, slice) else prompts.read.long().to(rng.device)
-        return prompts._replace(inputs=inputs, targets=targets, read=read, mask=mask)
+        return standardised(prompts, rng.device)
 
     def _largest_pool(self) -> int:
         """Returns the size of the largest pool that `test_baselines` receives. A baseline's cost grows with it."""
@@ -318,50 +330,29 @@ class Task:
         with explain_user_errors(type(self), "test_baselines"), task_context(self), torch.device(chunk.device):
             return dict(self.test_baselines(prompts, **arguments))
 
-    def measure(self, prompts: Prompts, chunk: Chunk, outputs: Tensor) -> dict[str, Tensor]:
-        """Computes every column of the results, before averaging. A baseline's are named COLUMN_BASELINE."""
-
-        def metrics_of(predicted: Tensor) -> dict[str, Tensor]:
-            with explain_user_errors(type(self), "test_metrics"), task_context(self):
-                custom = dict(self.test_metrics(prompts, predicted))
-            for name, values in custom.items():
-                if name in (*_COLUMNS, *vars(self)):
-                    raise self._fault(f"names a metric '{name}', which is already a column. Rename it", "test_metrics")
-                if getattr(values, "shape", None) not in (outputs.shape[:1], outputs.shape[:2]):
-                    wanted = f"[count, reads] = {list(outputs.shape[:2])}, or [count]"
-                    raise self._fault(f"must give '{name}' as a tensor {wanted}", "test_metrics")
-            return standard_metrics(prompts, predicted) | {name: values.float() for name, values in custom.items()}
-
-        columns, distances = metrics_of(outputs), {}
-        for baseline, predicted in self._baselines(prompts, chunk).items():
-            if not isinstance(predicted, Tensor) or predicted.numel() != outputs.numel() or baseline == "se":
-                wanted = f"[count, reads, outputs] = {list(outputs.shape)}"
-                raise self._fault(
-                    f"must give '{baseline}' as a tensor {wanted}, and not name it 'se'", "test_baselines"
-                )
-            predicted = predicted.float().reshape(outputs.shape)
-            baseline_columns = {f"{name}_{baseline}": values for name, values in metrics_of(predicted).items()}
-            if clashes := baseline_columns.keys() & columns.keys():
-                raise self._fault(f"gives a second column '{min(clashes)}'. Rename the baseline", "test_baselines")
-            columns |= baseline_columns
-            distances[f"distance_{baseline}"] = distance(outputs, predicted, not prompts.targets.is_floating_point())
-        return columns | {free_name(name, columns): values for name, values in distances.items()}
-
     def evaluate(self, predictor: Predictor, layout: Layout) -> EvaluationResults:
         """Evaluates one model in every condition.
 
         A built-in task customises this by overriding `plan_conditions`, `draw_condition` and `tabulate_conditions`.
         """
-        draws = {key: condition.draw_condition for key, condition in self.plan_conditions(predictor.seed).items()}
-        (totals,) = run_evaluations(draws, layout, predictor, self.test_on)
-        return self.evaluation_results(totals, predictor.seed, layout)
+        conditions = self.plan_conditions(predictor.seed)
+        draws = {key: condition.draw_condition for key, condition in conditions.items()}
+        (totals,) = measure_conditions(conditions, draws, layout, predictor, self.test_on)
+        return self.evaluation_results(totals, predictor.seed)
 
-    def evaluation_results(self, totals: dict[Any, Totals], seed: int, layout: Layout) -> EvaluationResults:
-        """Tabulates one model's totals, and adds a `token` column if a read's number is not its token's index."""
+    def evaluation_results(self, totals: dict[Any, Totals], seed: int) -> EvaluationResults:
+        """Tabulates one model's totals, and adds the columns `token` and `skipped` where they are needed."""
+        layouts = {str(key): each.layout for key, each in totals.items() if each.layout and not each.layout.picks}
+        reasons = [each.skipped or None for each in totals.values()]
         evaluated = self.tabulate_conditions(totals, seed)
-        positions = evaluated.tables.get("positions", {})
-        if "test" in positions and not layout.picks and layout.reads != range(len(layout.reads)):
-            positions.setdefault("token", [layout.reads[position] for position in positions["position"]])
+        results, positions = evaluated.tables["results"], evaluated.tables.get("positions", {})
+        is_shifted = any(layout.reads != range(len(layout.reads)) for layout in layouts.values())
+        if is_shifted and layouts.keys() >= set(positions.get("test", [None])):
+            tokens = [layouts[test].reads[read] for test, read in zip(positions["test"], positions["position"])]
+            positions.setdefault("token", tokens)
+        if any(reasons):  # a built-in task has other rows than conditions, but skips them all or none
+            rows = len(next(iter(results.values())))
+            results[free_name(SKIPPED, results)] = reasons if len(reasons) == rows else reasons[:1] * rows
         return evaluated
 
     def plan_conditions(self, seed: int) -> "dict[Any, Task]":
@@ -373,24 +364,35 @@ class Task:
             or not conditions
             or not all(isinstance(condition, Task) for condition in conditions.values())
         ):
-            raise self._fault("must return a dict of names and tasks, like {'train': self}", "tests")
+            raise hook_error(self, "tests", "must return a dict of names and tasks, like {'train': self}")
         return {name: self._as_condition(copy.copy(condition)) for name, condition in conditions.items()}
+
+    def named_conditions(self, seed: int) -> "dict[str, Task]":
+        """Returns the evaluation conditions under their names in the table of results, for `Run.prompts`."""
+        return {str(name): condition for name, condition in self.plan_conditions(seed).items()}
+
+    def draw_test_prompts(self, rng: Random) -> Prompts:
+        """Draws the prompts that this task is evaluated on, if it is one of `named_conditions`."""
+        return self.draw(rng)
 
     def draw_condition(self, chunk: Chunk) -> EvaluationBatch:
         """Draws one chunk of this condition's prompts, with the function that measures a model's outputs on them."""
         prompts = self.draw(chunk.random())
-        return EvaluationBatch(prompts.packed, prompts.mask, partial(self.measure, prompts, chunk))
+        if generates(self) and (fault := fault_in_generation(prompts)):
+            raise hook_error(self, "datasets" if has_datasets(type(self)) else "sample", fault)
+        return EvaluationBatch(prompts.packed, prompts.mask, partial(metrics.measure, self, prompts, chunk))
 
     def tabulate_conditions(self, totals: dict[Any, Totals], seed: int) -> EvaluationResults:
         """Builds one model's tables and scores from the totals of the conditions that `plan_conditions` returned."""
         rows = [{"test": str(name), **total.means} for name, total in totals.items()]
         if any(row.keys() != rows[0].keys() for row in rows):
-            raise self._fault("must give the same metrics and baselines for every evaluation condition", "tests")
+            raise hook_error(self, "tests", "must give the same metrics and baselines for every evaluation condition")
         positions = [{"test": str(name), **row} for name, total in totals.items() for row in total.by_position()]
         tables = {"results": stack_rows(rows), "positions": stack_rows(positions)}
 
         losses = _LossesByCondition(zip(totals, tables["results"]["loss"]))
         losses.named = named_scores(tables["results"], "test")
+        losses.is_partial = all(total.is_partial for total in totals.values())
         with explain_user_errors(type(self), "scores"), task_context(self):
             return EvaluationResults(tables, {str(name): float(score) for name, score in self.scores(losses).items()})
 
@@ -422,7 +424,8 @@ class Task:
         prompts = self.draw(chunk.random())
 
         def measure(outputs: Tensor) -> dict[str, Tensor]:
-            return context.measure_context(prompts, outputs, list(self._baselines(prompts, chunk).values()))
+            baselines = list(self._baselines(prompts, chunk).values())
+            return context.measure_context(prompts, outputs, baselines, user_loss(self, prompts))
 
         return EvaluationBatch(prompts.packed, None, measure)
 

@@ -3,6 +3,8 @@
 They compare a model with the best constant prediction, and its loss early in a prompt with its loss late in it.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,18 +16,42 @@ from fasticl.tasks.prompts import Prompts, position_losses
 from fasticl.tasks.scoring import mean_and_error
 
 Losses = NDArray[Any]
+LossFunction = Callable[[Tensor], Tensor]  # maps outputs [count, reads, outputs] to a user-defined loss [count, reads]
+_SEARCH_STEPS = 30
 
 
-def against_constant(outputs: Tensor, targets: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
+def _best_constant(loss: LossFunction, weights: Tensor, shape: torch.Size, guesses: list[Tensor]) -> Tensor:
+    """Searches for the constant output with the lowest mean loss, starting from the best of the guesses."""
+    from scipy.optimize import minimize
+
+    tried = [(np.inf, guesses[0])]
+
+    def value_and_gradient(point: NDArray[Any]) -> tuple[float, NDArray[Any]]:
+        constant = torch.tensor(point, dtype=torch.float32, requires_grad=True)
+        with torch.enable_grad():
+            mean = (loss(constant.expand(shape)).where(weights > 0, 0) * weights).sum()
+            (gradient,) = torch.autograd.grad(mean, constant)
+        tried.append((float(mean.detach().nan_to_num(np.inf)), constant.detach()))
+        return tried[-1][0], gradient.nan_to_num(0, 0, 0).double().numpy()
+
+    start = min((guess.flatten().numpy() for guess in guesses), key=lambda point: value_and_gradient(point)[0])
+    minimize(value_and_gradient, start, method="L-BFGS-B", jac=True, options={"maxfun": _SEARCH_STEPS})
+    return min(tried, key=lambda pair: pair[0])[1]
+
+
+def against_constant(
+    outputs: Tensor, targets: Tensor, mask: Tensor | None = None, user_loss: LossFunction | None = None
+) -> dict[str, Tensor]:
     """Compares outputs [..., count, reads, outputs] with the best constant prediction, prompt by prompt.
 
     Returns each prompt's contribution to the loss of the `model` and of the `constant`, and whether the model
     `is_right` about all of the prompt's classes.
 
     The best constant is the targets' mean, or the class frequencies. If all targets are equal, that constant would be
-    perfect, so an output of zero is used instead.
+    perfect, so an output of zero is used instead. For a user-defined loss, the best constant is found by a search.
     """
-    losses = position_losses(outputs, targets)
+    loss = user_loss or partial(position_losses, targets=targets)
+    losses = loss(outputs)
     weights = torch.ones_like(losses) if mask is None else mask
     weights = weights / weights.sum((-2, -1), keepdim=True).clamp(min=1e-30)
     if targets.is_floating_point():
@@ -35,11 +61,15 @@ def against_constant(outputs: Tensor, targets: Tensor, mask: Tensor | None = Non
         is_target = targets[..., None] == torch.arange(outputs.shape[-1], device=outputs.device)
         prediction = (is_target * weights[..., None]).sum((-3, -2), keepdim=True).log()
         is_right = (outputs.argmax(-1) == targets) | (weights == 0)
-    best = position_losses(prediction.expand_as(outputs), targets)
+    if user_loss:
+        guesses = [prediction.nan_to_num(neginf=-20), torch.zeros_like(prediction), outputs.mean((0, 1))]
+        prediction = _best_constant(user_loss, weights, outputs.shape, guesses)
     model, best, zero = (
         (each.where(weights > 0, 0) * weights).sum(-1) * losses.shape[-2]
-        for each in (losses, best, position_losses(torch.zeros_like(outputs), targets))
+        for each in (losses, loss(prediction.expand_as(outputs)), loss(torch.zeros_like(outputs)))
     )
+    if user_loss:
+        return {"model": model, "constant": best, "is_right": is_right.all(-1)}
     fallback = zero.where(zero.sum(-1, keepdim=True) > 0, 1)
     values, is_masked = targets.reshape(*losses.shape, -1).float(), weights[..., None] == 0
     highest = values.masked_fill(is_masked, -torch.inf).amax((-3, -2))
@@ -61,13 +91,16 @@ def quarters(losses: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
     return {"early": early, "late": late, "positions": total[..., 0]}
 
 
-def measure_context(prompts: Prompts, outputs: Tensor, baselines: list[Tensor]) -> dict[str, Tensor]:
+def measure_context(
+    prompts: Prompts, outputs: Tensor, baselines: list[Tensor], user_loss: LossFunction | None
+) -> dict[str, Tensor]:
     """Measures all that the convergence flags need. The first axis of each result is the prompt."""
+    loss = user_loss or partial(position_losses, targets=prompts.targets)
 
     def quarters_of(predicted: Tensor) -> dict[str, Tensor]:
-        return quarters(position_losses(predicted.float().view_as(outputs), prompts.targets), prompts.mask)
+        return quarters(loss(predicted.float().view_as(outputs)), prompts.mask)
 
-    measured = quarters_of(outputs) | against_constant(outputs, prompts.targets, prompts.mask)
+    measured = quarters_of(outputs) | against_constant(outputs, prompts.targets, prompts.mask, user_loss)
     if baselines:
         measured["baselines"] = torch.stack(
             [torch.stack([each["early"], each["late"]], 1) for each in map(quarters_of, baselines)], 1

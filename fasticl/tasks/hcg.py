@@ -226,6 +226,15 @@ class Guidance(Task):
             for taught in (True, False)
         }
 
+    def named_conditions(self, seed: int) -> dict[str, Task]:
+        """Names each set of classes with its size, as in "id-class/8". The examples come from teaching sets."""
+        return {
+            f"{test.name}/{test.size}": self.replace(evaluated_on=test.taught) for test in _evaluation_sets(self, seed)
+        }
+
+    def draw_test_prompts(self, rng: Random) -> Prompts:
+        return self.draw(rng) if self.evaluated_on is None else self.prompts(rng, self.evaluated_on)
+
     def draw_condition(self, chunk: Chunk) -> EvaluationBatch:
         assert self.evaluated_on is not None
         prompts = self.prompts(chunk.random(), self.evaluated_on)

@@ -1,6 +1,7 @@
 """A batch of prompts, its shape (`Layout`), the training loss, and the checks on what a task's `sample` returns."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +38,8 @@ class Prompts(NamedTuple):
             with the targets at those tokens. A backend may then compute the prefix once for the group. See
             `Random.per_prefix`.
         queries: The number of consecutive training prompts that share a prefix.
+        extras: Further tensors by name, each with one row for each prompt, such as the weights that produced the
+            labels. They reach the task's loss, metrics, baselines and probes, and never the model.
 
     Example:
         Two prompts of three symbols each, whose target at the last position is the first symbol:
@@ -56,6 +59,7 @@ class Prompts(NamedTuple):
     classes: int | None = None
     prefix: int = 0
     queries: int = 1
+    extras: dict[str, Tensor] = {}  # noqa: RUF012
 
     @property
     def packed(self) -> Tensor:
@@ -66,6 +70,31 @@ class Prompts(NamedTuple):
         if self.inputs.is_floating_point():
             positions = positions[..., None].expand(-1, -1, self.inputs.shape[2])
         return torch.cat([self.inputs, positions], dim=1)
+
+
+def map_tensors(function: Callable[..., Tensor], *batches: Prompts) -> Prompts:
+    """Applies a function to each tensor of a batch, or to the corresponding tensors of several batches."""
+
+    def mapped(*fields: Any) -> Any:
+        if isinstance(fields[0], dict):
+            return {name: function(*(extras[name] for extras in fields)) for name in fields[0]}
+        return function(*fields) if isinstance(fields[0], Tensor) else fields[0]
+
+    return Prompts._make(map(mapped, *batches))
+
+
+def read_positions(prompts: Prompts) -> Tensor:
+    """Returns the index of the token at each read position, as [count, reads]."""
+    if isinstance(prompts.read, Tensor):
+        return prompts.read
+    count, tokens = prompts.inputs.shape[:2]
+    return torch.arange(tokens, device=prompts.inputs.device)[prompts.read].expand(count, -1)
+
+
+def last_positions(prompts: Prompts) -> Tensor:
+    """Returns the index of each prompt's last token whose prediction has a non-zero weight, or -1 if it has none."""
+    positions = read_positions(prompts)
+    return (positions if prompts.mask is None else positions.where(prompts.mask > 0, -1)).amax(1)
 
 
 class Layout(NamedTuple):
@@ -139,9 +168,8 @@ def position_losses(outputs: Tensor, targets: Tensor) -> Tensor:
     return -torch.where(chosen, outputs.log_softmax(-1), 0).sum(-1)  # no gather: its gradient needs atomics
 
 
-def mean_loss(outputs: Tensor, targets: Tensor, mask: Tensor | None) -> Tensor:
-    """Returns the training loss: the weighted mean over prompts and reads, which are the mask's last two axes."""
-    losses = position_losses(outputs, targets)
+def mean_loss(losses: Tensor, mask: Tensor | None) -> Tensor:
+    """Returns the training loss: the weighted mean over prompts and reads, which are the last two axes."""
     if mask is None:
         return losses.mean((-2, -1))
     return (losses.where(mask != 0, 0) * mask).sum((-2, -1)) / mask.sum((-2, -1)).clamp(min=1e-30)
@@ -161,6 +189,20 @@ def zero_masked_targets(prompts: Prompts) -> Prompts:
     return prompts._replace(
         targets=targets.where(is_valid | (has_weight[..., None] if targets.ndim > 2 else has_weight), 0)
     )
+
+
+def standardised(prompts: Prompts, device: torch.device) -> Prompts:
+    """Converts the prompts to the dtypes that the backends take, on a device. An extra may stay boolean."""
+
+    def converted(tensor: Tensor) -> Tensor:
+        return (tensor.float() if tensor.is_floating_point() else tensor.long()).to(device).contiguous()
+
+    extras = {
+        name: values.to(device) if values.dtype == torch.bool else converted(values)
+        for name, values in prompts.extras.items()
+    }
+    mask = None if prompts.mask is None else prompts.mask.float()
+    return map_tensors(converted, prompts._replace(mask=mask, extras={}))._replace(extras=extras)
 
 
 def layout_of(prompts: Prompts) -> Layout:
@@ -206,6 +248,15 @@ def fault_in_shapes(prompts: Any, count: int) -> str | None:
     prefix, queries = prompts.prefix, prompts.queries
     if not (isinstance(prefix, int) and isinstance(queries, int) and 0 <= prefix < layout.tokens and queries >= 1):
         return f"gave prefix={prefix}, queries={queries}: they must be from 0 to {layout.tokens - 1}, and 1 or more"
+    return _fault_in_extras(prompts.extras, count)
+
+
+def _fault_in_extras(extras: Any, count: int) -> str | None:
+    if not isinstance(extras, dict) or not all(isinstance(name, str) for name in extras):
+        return "must give extras as a dict of names and tensors"
+    for name, values in extras.items():
+        if not isinstance(values, Tensor) or values.shape[:1] != (count,) or values.is_complex():
+            return f"must give the extra '{name}' as a real tensor with one row for each of the {count} prompts"
     return None
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fasticl.errors import SettingsError
+from fasticl.settings.setting import format_value
 from fasticl.tasks import baselines, context
 from fasticl.tasks.base import EvaluationResults, Task, weight_notes
 from fasticl.tasks.eval_options import TaskEvalOptions
@@ -164,8 +165,21 @@ class Regression(Task):
         return values[:, -1:] if self.joint_tokens else values
 
     def sample(self, rng: Random) -> Prompts:
-        problem = self.problem(rng, self.as_in_training())
-        return Prompts(self.tokens(problem), self._queried(problem.y), self.layout().read)
+        return self._prompts(self.problem(rng, self.as_in_training()))
+
+    def _prompts(self, problem: Problem) -> Prompts:
+        return Prompts(
+            self.tokens(problem), self._queried(problem.y), self.layout().read, extras={"task": problem.task}
+        )
+
+    def named_conditions(self, seed: int) -> dict[str, Task]:
+        return {
+            format_value(getattr(condition, self.table_form.key)): self.replace(evaluated_on=(condition,))
+            for condition in self.default_conditions()
+        }
+
+    def draw_test_prompts(self, rng: Random) -> Prompts:
+        return self._prompts(self.problem(rng, self.evaluated_on[0])) if self.evaluated_on else self.draw(rng)
 
     def plan_conditions(self, seed: int) -> dict[Any, Task]:
         """Returns the conditions in `evaluated_on`, or else the default ones, measured at the last x.

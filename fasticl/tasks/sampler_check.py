@@ -9,7 +9,6 @@ from torch import Tensor
 from fasticl.errors import UserCodeError
 from fasticl.process import seeded
 from fasticl.tasks.base import Task
-from fasticl.tasks.hook_check import check_hooks
 from fasticl.tasks.prompts import layout_of
 from fasticl.tasks.random import Random
 from fasticl.usercode.tracebacks import method_location
@@ -103,7 +102,6 @@ def _faults(task: Task, steps: int) -> Iterator[str]:
 
 def check_sampler(task: Task, steps: int) -> None:
     """Raises UserCodeError if a user-defined task would not train as written for this many steps."""
-    check_hooks(type(task))
     with seeded(0):
         if fault := next(_faults(task, steps), None):
             raise UserCodeError(f"{method_location(type(task), 'sample')} {fault}.")

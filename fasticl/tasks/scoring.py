@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fasticl.tasks.prompts import Prompts, position_losses
+from fasticl.tasks.prompts import Layout
 
 
 def mean_and_error(values: NDArray[Any]) -> tuple[float, float]:
@@ -17,14 +17,6 @@ def mean_and_error(values: NDArray[Any]) -> tuple[float, float]:
     with np.errstate(all="ignore"):  # a model's losses may be infinite
         error = values.std(dtype=float, ddof=1) / math.sqrt(len(values)) if len(values) > 1 else math.nan
         return float(values.mean(dtype=float)), float(error)
-
-
-def standard_metrics(prompts: Prompts, outputs: Tensor) -> dict[str, Tensor]:
-    """Returns the loss and, for integer targets, the accuracy. Each is [count, reads]."""
-    found = {"loss": position_losses(outputs, prompts.targets)}
-    if not prompts.targets.is_floating_point():
-        found["accuracy"] = (outputs.argmax(-1) == prompts.targets).float()
-    return found
 
 
 def distance(outputs: Tensor, baseline: Tensor, classes: bool) -> Tensor:
@@ -41,6 +33,9 @@ class Totals(NamedTuple):
     means: dict[str, float]  # each metric's mean; the first is followed by its standard error, as NAME_se
     at_reads: dict[str, NDArray[np.float64]]  # each metric's mean at each read position
     counted: NDArray[np.bool_]  # whether each read position has a non-zero weight in some prompt
+    layout: Layout | None = None  # of the condition's prompts
+    skipped: str = ""  # why the model cannot take the condition, if it cannot. The means are then NaN
+    is_partial: bool = False  # whether metrics that need the model are missing, because a placeholder stood for it
 
     def by_position(self) -> list[dict[str, Any]]:
         """Returns a row of means for each read position that has a non-zero weight in some prompt."""

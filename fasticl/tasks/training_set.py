@@ -1,4 +1,4 @@
-"""The finite training set of `--train-prompts`: its prompts, their order in training, and the loss on them."""
+"""A finite training set, from `--train-prompts` or `Task.datasets`: its order in training, and the loss on it."""
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
@@ -8,9 +8,12 @@ from torch import Tensor
 
 from fasticl.errors import SettingsError
 from fasticl.tasks.base import Task
+from fasticl.tasks.conditions import distinct_prompts
 from fasticl.tasks.context import against_constant
+from fasticl.tasks.datasets import TRAIN, datasets_of
 from fasticl.tasks.evaluation import Chunk, EvaluationBatch
-from fasticl.tasks.prompts import Layout, Prompts, position_losses
+from fasticl.tasks.hooks import has_datasets, task_losses, user_loss
+from fasticl.tasks.prompts import Layout, Prompts, map_tensors
 from fasticl.tasks.random import Random
 from fasticl_kernels.philox import Stream
 
@@ -26,9 +29,14 @@ def set_numbers(layout: Layout, size: float) -> int:
     return int(size) * (inputs + len(layout.reads) * (2 + (1 if layout.classes else layout.outputs)))
 
 
-def check_size(layout: Layout, size: float) -> None:
-    """Raises SettingsError if a training set of this size is too large to keep in memory."""
-    if set_numbers(layout, size) > _MAX_NUMBERS:
+def check_size(task: Task, layout: Layout, size: float) -> None:
+    """Raises SettingsError if a training set of this size is too large to keep in memory, or exceeds the task's."""
+    if size > (available := distinct_prompts(task)):
+        raise SettingsError(
+            f"--train-prompts {size}: the training set of {type(task).__name__} has only {available:,}. Use fewer, or "
+            "inf for all of them."
+        )
+    if not has_datasets(type(task)) and set_numbers(layout, size) > _MAX_NUMBERS:
         raise SettingsError(
             f"--train-prompts {size}: a training set may hold {_MAX_NUMBERS:,} numbers, which is "
             f"{_MAX_NUMBERS // set_numbers(layout, 1):,} of these prompts. Use fewer, or inf."
@@ -43,20 +51,17 @@ def _draw(task: Task, step: int, chunk: Chunk) -> Prompts:
     return task.draw(rng)._replace(prefix=0, queries=1)
 
 
-def _losses(targets: Tensor, outputs: Tensor) -> dict[str, Tensor]:
-    return {"loss": position_losses(outputs, targets)}
-
-
 def draw_against_constant(task: Task, step: int, chunk: Chunk) -> EvaluationBatch:
     """Draws a chunk to compare a model with the best constant. `step` is `TRAINED_ON` or a training step."""
     prompts = _draw(task, step, chunk)
-    return EvaluationBatch(prompts.packed, None, partial(against_constant, targets=prompts.targets, mask=prompts.mask))
+    compare = partial(against_constant, targets=prompts.targets, mask=prompts.mask, user_loss=user_loss(task, prompts))
+    return EvaluationBatch(prompts.packed, None, compare)
 
 
 def draw_evaluation_batch(task: Task, step: int, chunk: Chunk) -> EvaluationBatch:
     """Draws a chunk to measure with the training loss. `step` is `TRAINED_ON` or `HELD_OUT`."""
     prompts = _draw(task, step, chunk)
-    return EvaluationBatch(prompts.packed, prompts.mask, partial(_losses, prompts.targets))
+    return EvaluationBatch(prompts.packed, prompts.mask, lambda outputs: {"loss": task_losses(task, prompts, outputs)})
 
 
 @lru_cache(maxsize=16)
@@ -90,11 +95,13 @@ class TrainingSet:
             )
             for first in range(0, self.size, chunk_size)
         ]
-        return Prompts._make(torch.cat(field) if isinstance(field[0], Tensor) else field[0] for field in zip(*parts))
+        return map_tensors(lambda *tensors: torch.cat(tensors), *parts)
 
     def batches(self, steps: range, batch: int) -> Prompts:
         """Returns the batches of these training steps, concatenated."""
         first, count = steps.start * batch, len(steps) * batch
         passes = range(first // self.size, (first + count - 1) // self.size + 1)
         rows = _orders(self.seed, self.size, passes)[first % self.size :][:count].to(self.device)
-        return Prompts._make(field[rows] if isinstance(field, Tensor) else field for field in self.prompts)
+        if has_datasets(type(self.task)):
+            return datasets_of(self.task).rows(TRAIN, rows)
+        return map_tensors(lambda tensor: tensor[rows], self.prompts)

@@ -26,7 +26,8 @@ def _warm_start_state(cell: Cell, origin: Origin) -> tuple[TrainingState, ExtraS
     folder = Folder(origin.folder)
     state, extra_state = checkpoint.read_state(folder, cell.model, *folder.read_weights(origin.id, None))
     if not origin.optimiser_steps:
-        state, extra_state.moments, extra_state.updates = TrainingState.of_weights(state.params), {}, {}
+        state = TrainingState.of_weights(state.params)
+        extra_state.moments, extra_state.updates, extra_state.optimiser = {}, {}, {}
     return state, checkpoint.inherited_extra_state(cell.model, extra_state)
 
 
@@ -92,7 +93,7 @@ class CellProgress:
     def unload(self, stack: Stack, index: int) -> None:
         """Copies the cell's state out of the stack, so that it can be loaded again or into another stack."""
         self.state = TrainingState(*(buffer.clone() for buffer in stack.state(index)))
-        self.extra_state = stack.extra_state(index) or self.extra_state
+        self.extra_state = stack.extra_state(index)
         self._record_engine(stack)
 
     def record_losses(self, stack: Stack, index: int, losses: NDArray[np.float32]) -> None:
@@ -101,7 +102,7 @@ class CellProgress:
         finite = losses[: non_finite[0]] if len(non_finite) else losses
         self.losses[record.step : record.step + len(finite)] = finite
         record.step += len(finite)
-        if len(non_finite) and self.cell.pairing.model.code and stack.engine.backend == "cpu":
+        if len(non_finite) and (self.cell.pairing.model.code or self.cell.loss) and stack.engine.backend == "cpu":
             # The compiled kernel stopped before that step. PyTorch may manage it, or raise an error that explains it.
             self.plain_cause = f"compiled, it is not finite at step {record.step}"
             self.unload(stack, index)
@@ -121,9 +122,7 @@ class CellProgress:
         """
         is_last = self.record.step == self.cell["steps"] or not evaluation.all_finite
         is_compared = is_last and self.cell.pairing.model.code and not evaluation.has_blown_up
-        if is_compared and not compare.after_training(
-            stack, index, stack.extra_state(index) or self.extra_state, *evaluation.sample()
-        ):
+        if is_compared and not compare.after_training(stack, index, *evaluation.sample()):
             self._start_from_scratch()
             self.plain_cause = f"trained on {stack.engine.path}, it gave other outputs than in PyTorch"
         elif evaluation.all_finite and not evaluation.has_blown_up:
@@ -142,7 +141,7 @@ class CellProgress:
 
     def _arrays(self, stack: Stack, index: int, with_optimiser: bool) -> Arrays:
         """Returns the model's arrays for a checkpoint or a snapshot, and updates the record's extra state to match."""
-        extra_state = stack.extra_state(index) or self.extra_state
+        extra_state = stack.extra_state(index)
         if self._stored_extra_state is None or self._stored_extra_state[0] is not extra_state:
             self._stored_extra_state = (
                 extra_state,
@@ -156,8 +155,9 @@ class CellProgress:
     def save(self, config: WorkerConfig, stack: Stack, index: int, write: Write) -> None:
         """Hands a checkpoint to `write`, followed by TensorBoard's logs if they are enabled."""
         self._record_engine(stack)
-        arrays = self._arrays(stack, index, self.training or config.keep_optimiser)
+        arrays = self._arrays(stack, index, with_optimiser := self.training or config.keep_optimiser)
         record = dataclasses.replace(self.record, tests=list(self.record.tests))  # a copy, because training continues
+        record.optimiser = record.optimiser if with_optimiser else {}
         losses = self.losses[: record.step].copy()
         write(partial(write_cell, config.folder.cell(self.cell.id), record, arrays | {"losses": losses}))
         if config.tensorboard_axes is not None:
@@ -170,6 +170,6 @@ class CellProgress:
     def snapshot(self, config: WorkerConfig, stack: Stack, index: int, write: Write) -> None:
         """Hands a snapshot of the current weights to `write`."""
         arrays = self._arrays(stack, index, with_optimiser=False)
-        record = dataclasses.replace(self.record, tests=[], scores={}, snapshots=[])
+        record = dataclasses.replace(self.record, tests=[], scores={}, snapshots=[], optimiser={})
         self.record.snapshots = sorted({*self.record.snapshots, record.step})
         write(partial(write_cell, config.folder.snapshot(self.cell.id, record.step), record, arrays))

@@ -8,13 +8,13 @@ from torch import Tensor
 from fasticl.backends.stack import Stack
 from fasticl.grid.cell import Cell
 from fasticl.optimisers.base import TrainingState
-from fasticl.stacking.extra_state import ExtraState, attributes_from
+from fasticl.stacking.extra_state import ExtraState, from_json, to_json
 from fasticl.stacking.model_spec import ModelSpec
 from fasticl.store.cellfile import FIXED, Arrays, Record, named_pieces, with_prefix
 from fasticl.store.folder import Folder
 
 STATE_ARRAYS = ("params", "mean", "square")  # the names in a cell's file of the fields of a `TrainingState`
-_ATTRIBUTE, _MOMENTS = "attribute.", "moments."
+_ATTRIBUTE, _MOMENTS, _OPTIMISER = "attribute.", "moments.", "optimiser."
 # A frozen tensor with more elements than this is stored once for the folder, instead of in every cell and snapshot.
 _MAX_INLINE_ELEMENTS = 1 << 16
 
@@ -28,7 +28,8 @@ def store_extra_state(folder: Folder, extra_state: ExtraState, record: Record) -
 
     It also fills in the extra state's fields of `record`, and writes the large frozen tensors to the folder.
     """
-    record.attributes, tensors = extra_state.stored_attributes()
+    record.attributes, tensors = to_json(extra_state.attributes)
+    record.optimiser, optimiser_tensors = to_json(extra_state.optimiser)
     record.shared, record.module_seed = extra_state.shared, extra_state.seed
     record.changed, record.updates = extra_state.changed, extra_state.updates
     arrays = {FIXED + name: values.numpy() for name, values in extra_state.tensors.items()}
@@ -39,7 +40,8 @@ def store_extra_state(folder: Folder, extra_state: ExtraState, record: Record) -
     ]
     record.untouched = folder.store_frozen_tensors({name: arrays.pop(name) for name in large}) if large else ""
     arrays |= {_ATTRIBUTE + name: values.numpy() for name, values in tensors.items()}
-    return arrays, {_MOMENTS + name: values.numpy() for name, values in extra_state.moments.items()}
+    moments = {_MOMENTS + name: values.numpy() for name, values in extra_state.moments.items()}
+    return arrays, moments | {_OPTIMISER + name: values.numpy() for name, values in optimiser_tensors.items()}
 
 
 def read_extra_state(folder: Folder, record: Record, arrays: Arrays) -> ExtraState:
@@ -48,9 +50,10 @@ def read_extra_state(folder: Folder, record: Record, arrays: Arrays) -> ExtraSta
         tensors=_tensors(with_prefix(arrays | folder.read_frozen_tensors(record), FIXED)),
         changed=list(record.changed),
         shared=record.shared,
-        attributes=attributes_from(record.attributes, _tensors(with_prefix(arrays, _ATTRIBUTE))),
+        attributes=from_json(record.attributes, _tensors(with_prefix(arrays, _ATTRIBUTE))),
         moments=_tensors(with_prefix(arrays, _MOMENTS)),
         updates=dict(record.updates) if "mean" in arrays else {},
+        optimiser=from_json(record.optimiser, _tensors(with_prefix(arrays, _OPTIMISER))),
     )
 
 

@@ -1,6 +1,7 @@
 """Decides whether a model has learned, converged or diverged.
 
-Losses are judged relative to the loss of the best constant prediction on the model's task.
+Losses are judged relative to the loss of the best constant prediction on the model's task. A user-defined loss may be
+negative, so sizes are absolute values.
 """
 
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ _CONTEXT_FALL, _FAST_FALL = 0.1, 0.15  # the fractions by which a loss must fall
 
 def _falls(before: Any, drop: Any, error: Any, fraction: float) -> bool:
     """Whether `drop` is more than `fraction` of `before`, and more than three times its standard `error`."""
-    return bool(drop > max(fraction * before, 3 * error))
+    return bool(drop > max(fraction * abs(before), 3 * error))
 
 
 class PromptLosses(NamedTuple):
@@ -38,7 +39,7 @@ class PromptLosses(NamedTuple):
         training set that is too small to pass the first.
         """
         gain, error = mean_and_error(self.constant - self.model)
-        return not (gain > 3 * error or gain > self.constant.mean() / 2)
+        return not (gain > 3 * error or gain > abs(self.constant.mean()) / 2)
 
     def has_blown_up(self, losses: NDArray[np.float32]) -> bool:
         """Whether the training loss has ended far above both the constant prediction's loss and its own minimum.
@@ -47,7 +48,7 @@ class PromptLosses(NamedTuple):
         came near them has not diverged.
         """
         end = losses[-max(len(losses) // 20, 1) :].mean(dtype=float)
-        return bool(end > _BLOWN_UP * max(self.constant.mean(dtype=float), float(losses.min())))
+        return bool(end > _BLOWN_UP * max(abs(self.constant.mean(dtype=float)), abs(float(losses.min()))))
 
     def convergence_flags(
         self, losses: NDArray[np.float32], early: NDArray[Any], late: NDArray[Any]
@@ -59,8 +60,8 @@ class PromptLosses(NamedTuple):
         with much, which `no_context` compares.
         """
         flags = {"at_chance": self.at_chance, "no_context": False, "still_falling": False}
-        solved = _SOLVED * self.constant.mean(dtype=float)
-        if not self.at_chance and (self.is_right.all() or self.model.mean() <= solved):
+        solved = _SOLVED * abs(self.constant.mean(dtype=float))
+        if not self.at_chance and (self.is_right.all() or abs(self.model.mean()) <= solved):
             return flags
         if len(late) > 1 and late.mean() > solved:
             flags["no_context"] = not _falls(early.mean(), *mean_and_error(early - late), _CONTEXT_FALL)
@@ -68,5 +69,5 @@ class PromptLosses(NamedTuple):
             before, last = losses[-2 * tenth :].astype(float).reshape(2, tenth)
             error = np.sqrt((before.var() + last.var()) / tenth)
             is_falling = _falls(before.mean(), (before - last).mean(), error, _FAST_FALL)
-            flags["still_falling"] = is_falling and bool(last.mean() > solved)
+            flags["still_falling"] = is_falling and bool(abs(last.mean()) > solved)
         return flags

@@ -15,12 +15,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fasticl.backends.plain_copies import with_copies
 from fasticl.backends.stack import Stack
 from fasticl.backends.stacked_evaluation import draw_together, evaluation_key, for_each_seed
 from fasticl.settings.schema import NO_NEAREST, TRAIN_SET, TRAIN_SET_SCORES, distance_columns
 from fasticl.tasks import context, training_set
-from fasticl.tasks.base import EvaluationResults, Task, task_context
+from fasticl.tasks.base import EvaluationResults, Task
+from fasticl.tasks.conditions import measure_conditions
 from fasticl.tasks.evaluation import Chunk, EvaluationBatch, Predictor, run_evaluations
+from fasticl.tasks.hooks import takes, task_context
 from fasticl.training.convergence import MIN_PROMPTS, PromptLosses
 
 _COMPARED_PROMPTS = 48  # the number of test prompts on which a user-defined model is compared with PyTorch
@@ -113,13 +116,11 @@ class _StackEvaluation:
         """Evaluates the models on all their conditions, and returns each model's tables and scores."""
         first, layout = self._cells[0], self._stack.layout
         draws = {key: partial(self._draw, [plan[key] for plan in self._plans]) for key in self._plans[0]}
-        totals = run_evaluations(
-            draws, layout, self._predictor(first["test_prompts"]), first.task.test_on, stacked=True
-        )
-        results = [
-            cell.task.evaluation_results(total, cell["seed"], layout) for cell, total in zip(self._cells, totals)
-        ]
-        if first.train_prompts:
+        predictor = self._predictor(first["test_prompts"])._replace(takes_whole_sets=not self._max_prompts)
+        predictor = with_copies(predictor, self._stack, self._indices, stacked=True)
+        totals = measure_conditions(self._plans[0], draws, layout, predictor, first.task.test_on, stacked=True)
+        results = [cell.task.evaluation_results(total, cell["seed"]) for cell, total in zip(self._cells, totals)]
+        if first.train_prompts and first.data_seed is None:
             self._add_training_set(results, first.train_prompts)
         return results
 
@@ -212,7 +213,8 @@ def _group_plans(stack: Stack, indices: Iterable[int]) -> list[dict[int, dict[An
         plan = cell.task.plan_conditions(cell["seed"])
         # Only a task's own code draws a training set.
         kind = cell.task if cell.train_prompts else evaluation_key(cell.task)
-        groups[kind, cell["test_prompts"], *plan][index] = plan
+        alone = index if takes(cell.task, "test_metrics", "model") else None
+        groups[kind, cell.data_seed, alone, cell["test_prompts"], *plan][index] = plan
     return list(groups.values())
 
 

@@ -73,11 +73,14 @@ def train_unfinished(
     try:
         with progress.catching_signals(), progress.reporting_silences():
             execute(waiting, config, progress)
+            progress.deliver_evaluations()
+        if progress.callback_error:
+            raise progress.callback_error
     except Detached:
         raise
     except Exception as failure:
-        if progress.interrupted:  # Ctrl-C also kills a running compiler, which then looks like a failure
-            raise KeyboardInterrupt from failure
+        if progress.interrupted and failure is not progress.callback_error:
+            raise KeyboardInterrupt from failure  # Ctrl-C also kills a running compiler, which looks like a failure
         error = str(failure) if isinstance(failure, FasticlError) else repr(failure)
         raise
     finally:

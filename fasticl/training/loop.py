@@ -1,5 +1,6 @@
 """The training loop of one stack: it takes the steps, and evaluates, snapshots and checkpoints the cells when due."""
 
+import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,8 +12,10 @@ from fasticl.backends.stack import Engine, Stack
 from fasticl.grid.cell import Cell
 from fasticl.training.cell_progress import CellProgress
 from fasticl.training.evaluation import evaluate_stack, try_evaluation
-from fasticl.training.worker import Callback, WorkerConfig
+from fasticl.training.worker import Callback, Report, WorkerConfig
 from fasticl.training.writer import Write, at_once
+
+_EVALUATION_SECONDS = 5.0  # an evaluation brings a checkpoint forward, so that it can be read, but at most this often
 
 
 class _StoppedError(Exception):
@@ -89,7 +92,9 @@ class _TrainingLoop(NamedTuple):
             # Aim at a quarter of a second a call, so that Ctrl-C and checkpoints never wait long.
             stride = max(1, int(0.25 * losses.shape[1] / max(time.monotonic() - began, 1e-6)))
             stopping = self.callback.stop.is_set()
-            save_due = stopping or step == stop or time.monotonic() - saved_at >= self.config.checkpoint_seconds
+            is_evaluated = any(step in progress.evaluation_steps for progress in group.values())
+            interval = min(self.config.checkpoint_seconds, _EVALUATION_SECONDS if is_evaluated else math.inf)
+            save_due = stopping or step == stop or time.monotonic() - saved_at >= interval
             for index, progress in group.items():
                 progress.record_losses(stack, index, losses[index])
             self._after_steps(group, step, save_due)
@@ -135,5 +140,10 @@ class _TrainingLoop(NamedTuple):
 
     def _report(self, progress: CellProgress) -> None:
         """Reports a cell's progress. A finished cell is reported only after its file has been written."""
-        report = partial(self.callback.reached, progress.cell, progress.record.step, not progress.training)
+        step, evaluations = progress.record.step, list(progress.record.tests)
+        report = partial(
+            self.callback.reached,
+            progress.cell,
+            Report(step, not progress.training, progress.losses[:step], evaluations),
+        )
         (at_once if progress.training else self.write)(report)

@@ -1,6 +1,7 @@
 """Reports a run's progress: as a bar on a terminal, as lines in a pipe, and in progress.json for `fasticl status`."""
 
 import json
+import math
 import sys
 import threading
 import time
@@ -14,11 +15,13 @@ from fasticl.backends.stack import Logger
 from fasticl.errors import RunFolderError
 from fasticl.grid.cell import Cell
 from fasticl.settings.setting import format_duration
-from fasticl.store.cellfile import Record
+from fasticl.store.cellfile import Record, recent_loss
 from fasticl.store.files import atomic_write
 from fasticl.store.folder import Folder
+from fasticl.store.state import CellFiles
+from fasticl.training.evaluation_feed import EvaluationFeed
 from fasticl.training.heartbeat import doing, log, mark_shown
-from fasticl.training.worker import Callback
+from fasticl.training.worker import Callback, Report
 
 _LINE_SECONDS = 8.0  # the interval between printed lines. It is shorter than the silence that the heartbeat reports
 _FILE_SECONDS = 2.0  # the interval between writes of progress.json
@@ -68,7 +71,8 @@ class Progress(ConsoleLogger, Callback):
     Local workers call `reached`. Workers in other processes are followed through their checkpoints, with `poll`.
 
     `write_partial` is offered the chance to write the outputs while some cells are finished and others are not. It
-    takes the seconds of training so far, and returns whether it took that chance.
+    takes the seconds of training so far, and returns whether it took that chance. `feed`, if it is set, gets each new
+    evaluation. An error in its callback stops the training, and is kept in `callback_error`.
     """
 
     def __init__(
@@ -84,7 +88,10 @@ class Progress(ConsoleLogger, Callback):
         self._meanwhile, self._write_partial, self._is_local = meanwhile, write_partial, is_local
         self._bar: tqdm | None = None
         self._steps: dict[str, int] = {}  # the current step of each unfinished cell
-        self._begun: set[str] = set()
+        self._losses: dict[str, float] = {}  # the recent training loss of each cell that is under way
+        self._last_loss = math.nan  # of the cell that was reported last
+        self.feed: EvaluationFeed | None = None
+        self.callback_error: Exception | None = None
         self._fallbacks: set[str] = set()  # the reasons for other processes' fallbacks that have been logged
         self._first: tuple[float, int] | None = None  # the time of the first report, and the work done by then
         self._earlier_seconds = 0.0  # the training time of earlier rounds of --refine or --decide
@@ -94,13 +101,22 @@ class Progress(ConsoleLogger, Callback):
         self._meanwhile()
 
     def idle(self) -> None:
-        """Lets the outputs be written, but only on the thread that began training, between its steps or polls."""
+        """Delivers evaluations and lets the outputs be written, but only on the thread that began training."""
+        self.deliver_evaluations()
         is_useful = self._steps and self._has_new_results and not self.stop.is_set()
         if is_useful and threading.current_thread() is self._thread:
             finished = self._finished
             if self._write_partial(self._earlier_seconds + time.monotonic() - self._began_at):
                 with self._lock:
                     self._has_new_results = self._finished != finished
+
+    def deliver_evaluations(self) -> None:
+        if self.feed and not self.callback_error and threading.current_thread() is self._thread:
+            try:
+                self.feed.deliver()
+            except Exception as error:
+                self.callback_error = error
+                self.stop.set()
 
     def reporting_silences(self) -> AbstractContextManager[None]:
         """Returns a block in which the heartbeat says why no step is being reported."""
@@ -120,26 +136,29 @@ class Progress(ConsoleLogger, Callback):
         self._done, self._first = 0, None
         self._thread, self._began_at = threading.current_thread(), time.monotonic()
         self._printed_at = self._written_at = self._polled_at = self._reached_at = self._began_at
+        if self.feed:
+            self.feed.begin(self._folder, cells)
         if self._has_bars:
             self._bar = tqdm(total=1.0, bar_format="{percentage:3.0f}% |{bar}| {desc}", dynamic_ncols=True, leave=False)
         self._write(None)
 
-    def reached(self, cell: Cell, step: int, finished: bool) -> None:
+    def reached(self, cell: Cell, report: Report) -> None:
         with self._lock:
             if cell.id not in self._steps:
                 return
-            step = cell["steps"] if finished else step
+            if self.feed:
+                self.feed.collect(cell, report)
+            step = cell["steps"] if report.finished else report.step
             self._done += (step - self._steps[cell.id]) * step_cost(cell)
             self._steps[cell.id] = step
-            self._begun.add(cell.id)
-            if finished:
+            self._losses[cell.id] = self._last_loss = recent_loss(report.losses)
+            if report.finished:
                 self._finished += 1
-                del self._steps[cell.id]
-                self._begun.remove(cell.id)
+                del self._steps[cell.id], self._losses[cell.id]
                 self._has_new_results = True
             self._reached_at = time.monotonic()
             self._show(self._reached_at)
-        if not finished:  # the other cells of a stack may be about to finish too
+        if not report.finished:  # the other cells of a stack may be about to finish too
             self.idle()
 
     def poll(self, folder: Folder, cells: Sequence[Cell], force: bool = False) -> None:
@@ -152,10 +171,19 @@ class Progress(ConsoleLogger, Callback):
             for files in folder.survey(unfinished):
                 if files.record:
                     self._log_fallback(files.record)
-                    self.reached(unfinished[files.id], files.step, not files.needs_training)
+                    self._poll_cell(unfinished[files.id], files)
             self._polled_at = self._polled_at if force else time.monotonic()
         if not force:
             self.idle()
+
+    def _poll_cell(self, cell: Cell, files: CellFiles) -> None:
+        """Reports a cell if its file has changed. Only then are the arrays of a large file read."""
+        if files.step != self._steps.get(cell.id) or not files.needs_training:
+            files = files if files.arrays else self._folder.read(cell.id)
+            if files.record:
+                self.reached(
+                    cell, Report(files.step, not files.needs_training, files.arrays["losses"], files.record.tests)
+                )
 
     def _log_fallback(self, record: Record) -> None:
         if record.fallback and record.fallback not in self._fallbacks:
@@ -171,6 +199,9 @@ class Progress(ConsoleLogger, Callback):
         since, before = self._first
         left = (self._total - self._done) * (now - since) / (self._done - before) if self._done > before else None
         text = f"{self._finished}/{self._cells} cells" + (f", {format_duration(left)} left" if left is not None else "")
+        losses = [loss for loss in [*self._losses.values()] or [self._last_loss] if math.isfinite(loss)]
+        if losses:
+            text += f", training loss {' to '.join(dict.fromkeys(f'{end(losses):.3g}' for end in (min, max)))}"
         self._display(text, is_line_due=now - self._printed_at >= _LINE_SECONDS)
         if now - self._written_at >= _FILE_SECONDS:
             self._written_at = now
@@ -191,7 +222,8 @@ class Progress(ConsoleLogger, Callback):
         state = {
             "time": time.time(),
             "seconds_left": left,
-            "steps": {i: self._steps[i] for i in self._begun},
+            "steps": {cell_id: self._steps[cell_id] for cell_id in self._losses},
+            "losses": {cell_id: loss for cell_id, loss in self._losses.items() if math.isfinite(loss)},
             "error": error,
         }
         with suppress(RunFolderError):  # a full disk is reported by the checkpoint that it stops
@@ -204,5 +236,5 @@ class Progress(ConsoleLogger, Callback):
             if self._bar is not None:
                 self._bar.close()
             self._bar = None
-        self._begun.clear()
+        self._losses.clear()
         self._write(None, error)

@@ -19,6 +19,7 @@ from fasticl.errors import BackendError, FasticlError
 from fasticl.grid.cell import Cell
 from fasticl.grid.machine import cores
 from fasticl.settings.setting import pluralise
+from fasticl.store.code import check_datasets
 from fasticl.training.local import train_cells
 from fasticl.training.progress import Progress, step_cost
 from fasticl.training.worker import Callback, WorkerConfig
@@ -41,6 +42,7 @@ def _work(cells: Sequence[Cell], config: WorkerConfig, threads: int) -> str | No
             f"A Ray worker cannot see {config.folder.path}. Put --out on storage that every node mounts at that path."
         )
     try:
+        check_datasets(config.folder, cells)
         train_cells(cells, config, Callback(), threads)
     except FasticlError as error:
         return str(error)

@@ -12,6 +12,7 @@ import submitit
 
 from fasticl.errors import BackendError, FasticlError, QueueError
 from fasticl.grid.cell import Cell
+from fasticl.store.code import check_datasets
 from fasticl.store.files import cannot_write
 from fasticl.store.jobs import Jobs
 from fasticl.training.local import train_cells
@@ -33,6 +34,7 @@ class _SlurmJob(submitit.helpers.Checkpointable):
         callback, message, job_id = Callback(), "", submitit.JobEnvironment().job_id
         with callback.catching_signals():  # submitit would ignore the SIGTERM by which Slurm ends a job
             try:
+                check_datasets(config.folder, cells)
                 train_cells(cells, config, callback)
             except FasticlError as error:
                 message = str(error)

@@ -7,6 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from fasticl.backends.stack import Logger
 from fasticl.grid.cell import Cell
@@ -29,6 +32,15 @@ class WorkerConfig:
     tensorboard_axes: tuple[str, ...] | None = None  # the settings that name a cell's log; None disables TensorBoard
     keep_optimiser: bool = False
     tests_version: str = ""  # the version of the task's evaluation code, which is stored with each evaluation
+
+
+class Report(NamedTuple):
+    """How far a cell has got."""
+
+    step: int
+    finished: bool
+    losses: NDArray[Any]  # the training loss of each step so far
+    evaluations: list[dict[str, Any]]  # as in `Record.tests`
 
 
 class Callback(Logger):
@@ -63,8 +75,8 @@ class Callback(Logger):
             for number, handler in before.items():
                 signal.signal(number, handler)
 
-    def reached(self, cell: Cell, step: int, finished: bool) -> None:
-        """Reports that a cell has reached `step`. It may be called from any thread."""
+    def reached(self, cell: Cell, report: Report) -> None:
+        """Reports a cell's progress. It may be called from any thread."""
 
     def idle(self) -> None:
         """Called often by the thread that started the training, at moments when it may spend time on other work."""

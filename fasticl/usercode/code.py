@@ -25,8 +25,11 @@ from fasticl.usercode.source import VALUES_SUFFIX, Source, parse, read_source
 from fasticl.usercode.tracebacks import is_installed, user_classes, user_methods
 from fasticl.usercode.values import assignments
 
-_TRAINING_METHODS = ("sample", "draw", "layout")
-_EVALUATION_METHODS = ("tests", "test_on", "test_metrics", "test_baselines", "scores", "early_and_late", "measure")
+_TRAINING_METHODS = ("sample", "loss", "draw", "layout")
+# A fingerprint covers the whole training set, so `datasets` may change as long as that set stays the same.
+_EVALUATION_METHODS = (
+    "tests", "test_on", "test_metrics", "test_baselines", "scores", "early_and_late", "measure", "datasets", "generate"
+)  # fmt: skip
 _COPY_ADVICE = "Put the class and what it needs in a file of its own, which does nothing else when it is imported"
 
 

@@ -59,9 +59,9 @@ def method_location(cls: type, method: str) -> str:
     return f"{code.co_filename}:{code.co_firstlineno} ({name})" if code else name
 
 
-def user_code_location(frames: traceback.StackSummary) -> str:
-    """Returns ", at file:line" for the innermost user-defined frame within a model's `forward`, or "" if none."""
-    calls = [i for i, frame in enumerate(frames) if frame.name == "forward"]
+def user_code_location(frames: traceback.StackSummary, method: str = "forward") -> str:
+    """Returns ", at file:line" for the innermost user-defined frame within a call of the method, or "" if none."""
+    calls = [i for i, frame in enumerate(frames) if frame.name == method]
     user_frames = [frame for frame in frames[calls[0] :] if not is_installed(frame.filename)] if calls else []
     return f", at {user_frames[-1].filename}:{user_frames[-1].lineno}" if user_frames else ""
 

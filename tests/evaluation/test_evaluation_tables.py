@@ -97,7 +97,7 @@ def test_a_probe_sees_all_its_prompts_at_once_or_is_refused_for_lack_of_memory(t
 def test_the_heads_probe_splits_its_prompts_into_chunks_that_fit_in_memory(tmp_path, monkeypatch, no_figures):
     run = train(tiny(), tmp_path)
     whole = run.evaluate(probe="heads", prompts=64)
-    monkeypatch.setattr("fasticl.evaluation.request._HEADS_BYTES", 20_000)
+    monkeypatch.setattr("fasticl.evaluation.request._CHUNK_BYTES", 20_000)
     monkeypatch.setattr("fasticl.evaluation.request.free_bytes", lambda engine: 20_000)
     pd.testing.assert_frame_equal(run.evaluate(probe="heads", prompts=64), whole, rtol=1e-5)
     monkeypatch.setattr("fasticl.evaluation.request.free_bytes", lambda engine: 100)

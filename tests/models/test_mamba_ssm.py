@@ -20,7 +20,7 @@ def test_weights_load_in_both_directions_and_every_backend_agrees_with_mamba_ssm
     expected = module.readout(theirs[1](theirs[0](module.embed(x))))[:, ::2].detach()
     parameters = cell.model.parameters
     flat = torch.cat([module.get_parameter(p.name).detach().flatten() for p in parameters])
-    stacked = cell.model.stacked("cpu")(cell.model.views(flat[None]), x[None], None)[0]
+    stacked = cell.model.stacked("cpu")(cell.model.views(flat[None]), x[None], None).outputs[0]
     signal = (expected - module.readout.bias).norm()
     for ours in (module(x)[:, ::2], stacked, Kernel(shape_of(cell)).predict(flat, x)):
         assert (ours - expected).norm() < 1e-4 * signal

@@ -195,7 +195,9 @@ def test_a_perfect_learner_scores_the_bayes_values():
                 out[row, 3 * k - 12, 4 + (np.mean(votes) > 0.5)] = 1
         return out
 
-    tables = task.evaluate(Predictor(predict, 0, 1000, NativeRandom, torch.device("cpu")), task.layout()).tables
+    tables = task.evaluate(
+        Predictor(predict, task.layout(), 0, 1000, NativeRandom, torch.device("cpu")), task.layout()
+    ).tables
     assert sorted(tables["results"]["test"]) == ["id-class", "id-size", "ood-class", "ood-size"]
     assert tables["results"]["accuracy"] == tables["results"]["bayes"] == [1.0] * 4
     assert (tables["train-sizes"]["test"], tables["train-sizes"]["accuracy"]) == (["train-class"], [1.0])

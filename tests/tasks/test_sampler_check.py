@@ -119,9 +119,9 @@ def absolute_error(self, outputs, targets):
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("loss", absolute_error, "cannot have its own loss"),
-        ("compute_loss", absolute_error, "cannot have its own loss"),
-        ("criterion", torch.nn.L1Loss(), "cannot have its own loss"),
+        ("loss", absolute_error, "rename it to _loss"),
+        ("compute_loss", absolute_error, "call it from a method loss"),
+        ("criterion", torch.nn.L1Loss(), "call it from a method loss"),
         ("test", absolute_error, "Rename it to tests"),
         ("metrics", absolute_error, "Rename it to test_metrics"),
         ("test_baseline", absolute_error, "Rename it to test_baselines"),
@@ -135,11 +135,11 @@ def test_an_attribute_that_would_be_ignored_is_refused(name, value, message):
 
 
 def error_of(task, prompts, outputs):
-    return task.loss(outputs, prompts.targets)
+    return task.criterion(outputs, prompts.targets)
 
 
 class WithHelpers(Sampled):
-    loss = absolute_error
+    criterion = absolute_error
 
     def test_metrics(self, prompts, outputs):
         return {"absolute": error_of(self, prompts, outputs)}
@@ -158,11 +158,11 @@ class WithLoss(Sampled):
 
 def test_a_stored_task_with_a_loss_is_evaluated_but_not_trained_further(tmp_path, monkeypatch):
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr("fasticl.tasks.sampler_check.check_hooks", lambda cls: None)
+        earlier_release.setattr("fasticl.tasks.hook_check.check_hooks", lambda cls: None)
         losses = train(tiny(WithLoss, "gru", steps=2), tmp_path, "reference").results()["loss"].tolist()
     for run in (fasticl.Run(tmp_path), fasticl.Run(tmp_path, task=WithLoss)):
         assert run.evaluate(backend="reference")["loss"].tolist() == pytest.approx(losses)
-        with pytest.raises(UserCodeError, match="cannot have its own loss"):
+        with pytest.raises(UserCodeError, match="rename it to _loss"):
             run.continued(steps=2)
 
 

@@ -6,7 +6,7 @@ import torch
 import fasticl
 from fasticl.backends.choose import choose, fresh_stack
 from fasticl.errors import SettingsError
-from fasticl.tasks.prompts import Layout, mean_loss
+from fasticl.tasks.prompts import Layout, mean_loss, position_losses
 from fasticl.tasks.training_set import TrainingSet
 from tests.helpers import assert_same_cells, tiny, train
 
@@ -38,7 +38,9 @@ def test_a_model_memorises_its_training_set_and_the_table_shows_it(tmp_path):
     table, prompts = run.table("train-set"), set_of(grid.cells[0]).prompts
     assert table[["train_prompts", "step"]].to_numpy().tolist() == [[4, 100], [4, 200]]
     outputs = run.model(train_prompts=4)(prompts.inputs)[:, prompts.read]
-    assert table["train_set_loss"][1] == pytest.approx(mean_loss(outputs, prompts.targets, None).item(), abs=1e-5)
+    assert table["train_set_loss"][1] == pytest.approx(
+        mean_loss(position_losses(outputs, prompts.targets), None).item(), abs=1e-5
+    )
     assert table["train_set_loss"][1] < 0.02 < 0.5 < table["held_out_loss"][1]
     assert run.table("scores")["held_out_loss"][0] == table["held_out_loss"][1]
     assert_same_cells(train(tiny(train_prompts=4, steps=200, lr=0.01, evals=2), tmp_path / "alone"), run)

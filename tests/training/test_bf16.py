@@ -10,6 +10,7 @@ from torch.nn.functional import layer_norm
 import fasticl
 from fasticl.backends.gpu.fused_models import forward
 from fasticl.backends.reference import ReferenceStack
+from fasticl.stacking.model_spec import StackOutputs
 from fasticl_kernels import blocks, layers
 from tests.helpers import train
 
@@ -50,7 +51,9 @@ def test_a_laptop_run_in_bf16_matches_the_phases_and_losses_of_fp32_runs(tmp_pat
     exact = train(fasticl.Grid(**grid, seeds=4), tmp_path / "fp32")
     monkeypatch.setattr(blocks, "flat_blocks", blocks_in_bf16)
     monkeypatch.setattr(layers, "dropout", lambda x, _: x)
-    monkeypatch.setattr(ReferenceStack, "_pick_forward", lambda _, cell: lambda *a: forward(cell, torch.bfloat16, *a))
+    monkeypatch.setattr(
+        ReferenceStack, "_pick_forward", lambda _, cell: lambda *a: StackOutputs(forward(cell, torch.bfloat16, *a))
+    )
     emulated = train(fasticl.Grid(**grid), tmp_path / "bf16", "reference", workers=1)
 
     first = [run.table("loss").query("seed == 0 and step == 1")["loss"].to_numpy() for run in (emulated, exact)]

@@ -8,7 +8,7 @@ from matplotlib.collections import PatchCollection
 import fasticl
 from fasticl.tasks.context import against_constant, early_and_late, quarters
 from fasticl.tasks.evaluation import placeholder_predictor
-from fasticl.tasks.prompts import mean_loss
+from fasticl.tasks.prompts import mean_loss, position_losses
 from fasticl.training.convergence import PromptLosses
 from tests.helpers import cli, options, tiny, train
 
@@ -68,12 +68,14 @@ def test_the_constant_prediction_minimises_the_masked_loss(classes):
     targets = torch.randint(3, (40, 5), generator=generator) if classes else torch.randn(40, 5, 3, generator=generator)
     mask, constant = torch.rand(40, 5, generator=generator).round(decimals=0), torch.zeros(3, requires_grad=True)
     for _ in range(300):
-        loss = mean_loss(constant.expand(40, 5, 3), targets, mask)
+        loss = mean_loss(position_losses(constant.expand(40, 5, 3), targets), mask)
         constant = constant - torch.autograd.grad(loss, constant)[0]
     outputs = torch.randn(40, 5, 3, generator=generator)
     found = against_constant(outputs, targets, mask)
     assert found["constant"].mean().item() == pytest.approx(loss.item(), rel=1e-5)
-    assert found["model"].mean().item() == pytest.approx(mean_loss(outputs, targets, mask).item(), rel=1e-5)
+    assert found["model"].mean().item() == pytest.approx(
+        mean_loss(position_losses(outputs, targets), mask).item(), rel=1e-5
+    )
 
 
 @pytest.mark.parametrize(("spread", "expected"), [(1.0, 1.0), (0.0, 1e6)])

@@ -91,7 +91,9 @@ def test_training_runs_the_code_of_a_new_row(backend, role, monkeypatch):
 @pytest.mark.usefixtures("new_optimiser")
 def test_the_cpu_kernel_takes_its_optimiser_settings_from_the_row(monkeypatch):
     def sgd_with_strong_decay(cell):
-        return cpu_stack.KernelOptimiser(cpu_stack.Hyper(weight_decay=5, clip=cell["clip"], is_sgd=True), [])
+        return cpu_stack.KernelOptimiser(
+            cpu_stack.Hyper(weight_decay=5, clip=cell["clip"], rule=cpu_stack.Rule.SGD), []
+        )
 
     monkeypatch.setitem(cpu_stack.OPTIMISERS, "new", row(sgd_with_strong_decay))
     assert torch.equal(train("cpu", optimiser="new"), train("cpu", optimiser="sgd", weight_decay=5))

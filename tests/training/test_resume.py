@@ -88,8 +88,8 @@ def test_a_stack_resumes_from_checkpoints_at_different_steps(tmp_path):
     grid, config = tiny(seeds=3, steps=40, evals=10), WorkerConfig(Folder(tmp_path / "interrupted"))
 
     class StopAt(Callback):
-        def reached(self, cell, step, finished):
-            if step > 10 * cell["seed"]:
+        def reached(self, cell, report):
+            if report.step > 10 * cell["seed"]:
                 self.stop.set()
 
     for cell in grid.cells[:2]:

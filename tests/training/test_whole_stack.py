@@ -16,7 +16,6 @@ from fasticl.backends.plain import PlainStack
 from fasticl.backends.reference import ReferenceStack
 from fasticl.backends.stack import Engine
 from fasticl.errors import RunFolderError, UserCodeError
-from fasticl.stacking.extra_state import ExtraState
 from fasticl.tasks.prompts import Layout
 from fasticl.tasks.training_set import TRAINED_ON, draw_against_constant
 from fasticl.training import cell_progress
@@ -112,11 +111,7 @@ def test_each_model_gets_the_results_that_it_gets_alone_in_a_plain_loop(backend,
         stack = fresh_stack(Engine(backend), cells)
         for index, found in list(enumerate(final_evaluations(stack)))[:: 1 + len(cells) // 8]:
             cell = cells[index]
-            alone = (
-                fresh_stack(Engine("reference"), [cell])
-                if has_dropout
-                else PlainStack.from_stack(stack, index, ExtraState())
-            )
+            alone = fresh_stack(Engine("reference"), [cell]) if has_dropout else PlainStack.from_stack(stack, index)
             tables, scores = cell.task.evaluate(alone.predictor(0, 6), cell.layout)
             early, late = cell.task.early_and_late(alone.predictor(0, 16))
             (ours, our_form), (theirs, their_form) = map(

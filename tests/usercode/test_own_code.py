@@ -55,7 +55,7 @@ def test_a_user_defined_tasks_settings_become_options_and_its_cells_are_independ
             "must return fasticl.Prompts",
         ),
         ("rng.normal(self", "torch.randn(rng.count, self", "Take all randomness from rng"),
-        ("n=math.inf)}", "dim=4)}", "changed shape"),
+        ("n=math.inf)}", "dim=4)}", "not another size of a token"),
         ('"sphere":', '"phi":', "uses the name 'phi', which is also a setting"),
         ("import torch", "import torhc", "mine.py:5, in <module>: ModuleNotFoundError"),
         ("def tests(self):", "def tests(self)", "mine.py:24: SyntaxError"),

@@ -108,7 +108,7 @@ class Keeps(nn.Module):
             "penalties": lambda: [h.abs().mean((1, 2))],
             "decay": lambda: self.first.weight.norm(),
         }.get(self.what, lambda: None)()
-        return (self.last(h), h.abs().mean()) if self.what == "returned" else self.last(h)
+        return self.last(h)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
@@ -120,8 +120,9 @@ def test_a_value_that_is_stored_only_for_inspection_causes_no_fallback(what, bac
     assert_as_in_a_plain_loop(run, grid.cells[0])
 
 
-@pytest.mark.parametrize("what", ["penalty", "penalties", "decay", "returned"])
-def test_an_auxiliary_loss_is_refused(what):
-    cause = "gave a tuple" if what == "returned" else "keeps a penalty in self.kept"
-    with pytest.raises(UserCodeError, match=rf"\(Keeps.forward\) {cause}.*cannot add an auxiliary one"):
+@pytest.mark.parametrize("what", ["penalty", "penalties", "decay"])
+def test_a_penalty_that_is_kept_and_not_returned_is_refused(what):
+    with pytest.raises(
+        UserCodeError, match=r"\(Keeps.forward\) keeps a penalty in self.kept.*return \(outputs, penalty"
+    ):
         grid_of(Keeps, what=what)

@@ -1,19 +1,20 @@
-"""The compiler's entry point: generates a model's C++ and builds it."""
+"""The compiler's entry point: generates the C++ of a model or a loss, and builds it."""
 
 import traceback
 from functools import lru_cache
 from typing import NamedTuple
 
-from fasticl.backends.compiler.emit import emit
+from fasticl.backends.compiler.emit import emit, emit_loss
 from fasticl.backends.compiler.plan import plan
 from fasticl.backends.compiler.recorder import RefusedError
 from fasticl.backends.compiler.share import share_prefix
 from fasticl.backends.compiler.statements import Sharing
-from fasticl.backends.compiler.trace import trace
+from fasticl.backends.compiler.trace import trace, trace_loss
+from fasticl.inspection.user_loss import UserLoss
 from fasticl.stacking.model_spec import ModelSpec
 from fasticl.usercode.tracebacks import user_code_location
 from fasticl_kernels.cpu.build import BuildError
-from fasticl_kernels.cpu.model import Kernel, Shape
+from fasticl_kernels.cpu.model import Kernel, LossCode, Shape
 
 
 class Shared(NamedTuple):
@@ -46,15 +47,36 @@ def generate_shared(model: ModelSpec, sharing: Sharing, half_filled: bool = Fals
 @lru_cache(maxsize=256)
 def compiled(model: ModelSpec, half_filled: bool) -> Shape | str:
     """Generate and build the model's kernels. If that fails, return a string that gives the reason."""
+    if model.penalty_mixes_sequences:
+        return "its penalty is not a mean over the sequences of the batch"
     try:
         shape = generate(model, half_filled)
         Kernel(shape)
-    except BuildError as error:
-        return str(error)
-    except Exception as error:  # the module is known to run in eager PyTorch, so any error is the compiler's limit
-        what = str(error) if isinstance(error, RefusedError) else f"what it does ({error!r})".replace("\\n", " ")
-        return f"the compiler does not cover {what}{user_code_location(traceback.extract_tb(error.__traceback__))}"
+    except Exception as error:
+        return _why_not_compiled(error, "forward")
     return shape
+
+
+@lru_cache(maxsize=256)
+def compiled_loss(loss: UserLoss) -> LossCode | str:
+    """Generate and build a user-defined loss. If that fails, return a string that gives the reason."""
+    if loss.mixes_prompts:
+        return "the task's loss depends on other prompts of the batch"
+    try:
+        traced = trace_loss(loss)
+        code = emit_loss(plan(traced), traced.constants)
+        code.library()
+    except Exception as error:
+        return _why_not_compiled(error, "loss")
+    return code
+
+
+def _why_not_compiled(error: Exception, method: str) -> str:
+    """Explain an error. The code is known to run in eager PyTorch, so the cause is a limit of the compiler."""
+    if isinstance(error, BuildError):
+        return str(error)
+    what = str(error) if isinstance(error, RefusedError) else f"what it does ({error!r})".replace("\\n", " ")
+    return f"the compiler does not cover {what}{user_code_location(traceback.extract_tb(error.__traceback__), method)}"
 
 
 cached_shared = lru_cache(maxsize=256)(generate_shared)

@@ -8,6 +8,7 @@ calls `run`.
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fasticl.backends.compiler.attention import attention_code
 from fasticl.backends.compiler.loops import LoopCode, dropout_code
@@ -15,7 +16,7 @@ from fasticl.backends.compiler.plan import allocate
 from fasticl.backends.compiler.statements import AttentionStatement, DropoutStatement, Loop, Program, Statement
 from fasticl.backends.compiler.values import Buffer, BufferView
 from fasticl.tasks.prompts import Layout
-from fasticl_kernels.cpu.model import Shape
+from fasticl_kernels.cpu.model import LossCode, Shape
 
 _REGIONS = {"work": "shared", "constants": "constants", "params": "params", "grads": "grads"}  # see compiled.h
 
@@ -74,17 +75,13 @@ class _Library:
         return "\n".join([*functions, run, *cases, "default: return;\n}\n}"])
 
 
-def emit(
-    training: Program, evaluation: Program | None, constants: list[tuple[Buffer, bytes]], layout: Layout, size: int,
-    half_filled: bool,
-) -> Shape:  # fmt: skip
-    """Return the C++ and the constants for a model's programs. `size` is the number of parameters.
+def _programs_code(
+    programs: dict[str, Program], constants: list[tuple[Buffer, bytes]], half_filled: bool
+) -> tuple[str, Tensor, tuple[int, int, int]]:
+    """Return the C++ that defines `run` and each named program, the constants, and the sizes of their memory.
 
-    With no `evaluation`, the training program also makes the predictions.
+    The sizes are the numbers of elements with lanes, of floats without, and of constants.
     """
-    programs = {"training": training}
-    if evaluation:
-        programs["testing"] = evaluation._replace(backward=[], finish=[])
     statements = [
         statement for p in programs.values() for statement in (*p.prepare, *p.forward, *p.backward, *p.finish)
     ]
@@ -105,7 +102,34 @@ def emit(
         fields = ", ".join([*(f"{name}_{step}" for step in steps), *map(str, offsets)])
         tables.append(f"static const Program {name} = {{{fields}}};")
     vectors, floats = map(max, zip(*memory))
-    core = f"Compiled<Form, {size}, {vectors}, {floats}, {count}, run, training, {[*programs][-1]}>"
-    code = "\n".join(["#include <compiled.h>", library.code(), *tables, f"using Core = {core};"])
     values = torch.from_numpy(np.frombuffer(b"".join(offset_of), np.float32).copy())
-    return Shape(code, *layout.packed, values, half_filled)
+    return "\n".join(["#include <compiled.h>", library.code(), *tables]), values, (vectors, floats, count)
+
+
+def emit(
+    training: Program, evaluation: Program | None, constants: list[tuple[Buffer, bytes]], layout: Layout, size: int,
+    half_filled: bool,
+) -> Shape:  # fmt: skip
+    """Return the C++ and the constants for a model's programs. `size` is the number of parameters.
+
+    With no `evaluation`, the training program also makes the predictions.
+    """
+    programs = {"training": training}
+    if evaluation:
+        programs["testing"] = evaluation._replace(backward=[], finish=[])
+    code, values, memory = _programs_code(programs, constants, half_filled)
+    has_penalty = int(training.output.size > len(layout.reads) * layout.outputs)
+    core = f"Compiled<Form, {', '.join(map(str, [has_penalty, size, *memory]))}, run, training, {[*programs][-1]}>"
+    return Shape(f"{code}\nusing Core = {core};", *layout.packed, values, half_filled)
+
+
+def emit_loss(program: Program, constants: list[tuple[Buffer, bytes]]) -> LossCode:
+    """Return the C++ and the constants for the program of a user-defined loss."""
+    code, values, memory = _programs_code({"training": program}, constants, half_filled=False)
+    reads, (outputs, gradient) = program.output.size, program.predictions
+    numbers = dict(READS=reads, OUTPUTS=outputs.size // reads, DATA=program.input.size)
+    numbers |= dict(
+        zip(("ELEMENTS", "FLOATS", "CONSTANTS"), memory), OUTPUTS_AT=outputs.start, GRADIENT_AT=gradient.start
+    )
+    definitions = ", ".join(f"{name} = {number}" for name, number in numbers.items())
+    return LossCode(f"{code}\nconstexpr ptrdiff_t {definitions};", program.input.size, values)

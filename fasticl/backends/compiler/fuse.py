@@ -136,11 +136,11 @@ def _sweep(statements: list[Statement], values: bool, sums: bool) -> list[Statem
     return done
 
 
-def fuse(statements: list[Statement], output: Buffer, sums: bool) -> list[Statement]:
+def fuse(statements: list[Statement], *results: Buffer, sums: bool) -> list[Statement]:
     """Fuse copies, and then values that have one reader.
 
     With `sums`, an elementwise loop may also become the `finish` of the sum before it. Such a loop cannot be
     differentiated, so `sums` must be false until the backward pass exists.
     """
-    statements = prune(_sweep(statements, values=False, sums=False), output)
-    return prune(_sweep(statements, values=True, sums=sums), output)
+    statements = prune(_sweep(statements, values=False, sums=False), *results)
+    return prune(_sweep(statements, values=True, sums=sums), *results)

@@ -90,8 +90,8 @@ def store_costly(forward: list[Statement]) -> list[Statement]:
     return statements
 
 
-def differentiate(forward: list[Statement], output: Buffer) -> tuple[list[Statement], Buffer]:
-    """Return the backward pass, and the buffer for the output's gradient, from which it starts."""
+def differentiate(forward: list[Statement], output: Buffer) -> tuple[list[Statement], dict[Buffer, Buffer]]:
+    """Return the backward pass, which starts from the output's gradient, and the gradient of each buffer."""
     gradients, backward = _Gradients(), list[Statement]()
     gradients[output].materialised = True
     for statement in reversed(forward):
@@ -100,7 +100,7 @@ def differentiate(forward: list[Statement], output: Buffer) -> tuple[list[Statem
             backward += _loop_gradients(statement, gradients)
         elif buffer in gradients and buffer.needs_grad and isinstance(statement, AttentionStatement):
             backward.append(_attention_gradient(statement, gradients))
-    return backward, gradients[output]
+    return backward, gradients
 
 
 def remove_stops(statement: Statement) -> Statement:

@@ -65,12 +65,12 @@ def narrow(forward: list[Statement], output: Buffer) -> list[Statement]:
     return kept[::-1]
 
 
-def prune(statements: list[Statement], output: Buffer) -> list[Statement]:
-    """Remove the statements that neither the output nor a parameter's gradient depends on.
+def prune(statements: list[Statement], *results: Buffer) -> list[Statement]:
+    """Remove the statements that neither the results nor a parameter's gradient depends on.
 
     Unlike `narrow`, this considers whole buffers, and also works on the backward pass.
     """
-    needed, kept = {output}, []
+    needed, kept = set(results), []
     for statement in reversed(statements):
         if any(view.buffer in needed or view.buffer.region == "grads" for view in statement.writes):
             kept.append(statement)

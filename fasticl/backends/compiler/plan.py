@@ -12,7 +12,7 @@ from fasticl.backends.compiler.layout import join_axes, pad_rows
 from fasticl.backends.compiler.merge import merge
 from fasticl.backends.compiler.narrow import narrow, prune
 from fasticl.backends.compiler.pair import pair
-from fasticl.backends.compiler.statements import AttentionStatement, Program, Traced, clears, views_of
+from fasticl.backends.compiler.statements import AttentionStatement, Loop, Program, Traced, clears, views_of
 from fasticl.backends.compiler.values import Buffer, BufferView
 
 
@@ -24,13 +24,19 @@ def plan(traced: Traced, half_filled: bool = False) -> Program:
     per_vector = 2 if half_filled else 1
     forward = narrow(fuse(narrow(traced.statements, traced.output), traced.output, sums=False), traced.output)
     forward = store_costly(forward)
-    backward, d_output = differentiate(forward, traced.output)
-    statements = prune([remove_stops(statement) for statement in (*forward, *backward)], traced.output)
-    statements = fuse(initialise_gradients(statements), traced.output, sums=True)
-    statements = pad_rows(merge(statements, (traced.input, traced.output, d_output), per_vector), per_vector)
+    backward, gradients = differentiate(forward, traced.output)
+    d_output, predictions = gradients[traced.output], tuple[Buffer, ...]()
+    if traced.predictions:
+        predictions = traced.predictions, Buffer(traced.predictions.size, lanes=True, materialised=True)
+        backward.append(Loop(BufferView.whole(predictions[1]), BufferView.whole(gradients[traced.predictions])))
+    results = traced.output, *predictions[1:]
+    statements = prune([remove_stops(statement) for statement in (*forward, *backward)], *results)
+    statements = fuse(initialise_gradients(statements), *results, sums=True)
+    ends = traced.input, traced.output, d_output, *predictions
+    statements = pad_rows(merge(statements, ends, per_vector), per_vector)
     statements = [reserve(join_axes(statement), half_filled) for statement in statements]
     end = max(number for number, statement in enumerate(statements) if statement.writes[0].buffer is traced.output)
-    program = Program([], [], [], [], traced.input, traced.output, d_output)
+    program = Program([], [], [], [], traced.input, traced.output, d_output, predictions)
     for number, statement in enumerate(statements):
         if any(view.buffer.lanes for view in views_of(statement)):
             part = program.forward if number <= end else program.backward
@@ -50,7 +56,8 @@ def allocate(program: Program, per_vector: int) -> tuple[int, int]:
     every buffer starts at a whole vector.
     """
     loss = [BufferView.whole(program.output), BufferView.whole(program.d_output)]
-    steps = [[BufferView.whole(program.input)], *map(views_of, program.forward), loss, *map(views_of, program.backward)]
+    inputs = [BufferView.whole(buffer) for buffer in (program.input, *program.predictions[:1])]
+    steps = [inputs, *map(views_of, program.forward), loss, *map(views_of, program.backward)]
     steps += map(views_of, (*program.prepare, *program.finish))
     spans: dict[Buffer, tuple[int, int]] = {}
     last_use = {}

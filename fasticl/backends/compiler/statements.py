@@ -185,12 +185,13 @@ def clears(statement: Statement) -> bool:
 
 
 class Traced(NamedTuple):
-    """A module's forward pass, as `trace` records it."""
+    """The forward pass of a module or of a user-defined loss, as `trace` or `trace_loss` records it."""
 
     statements: list[Statement]
     input: Buffer
-    output: Buffer  # only the positions that the loss reads
+    output: Buffer  # only the positions that the loss reads, followed by any penalty
     constants: list[tuple[Buffer, bytes]]
+    predictions: Buffer | None = None  # for a loss, the model's outputs. They are a second input, with a gradient
 
 
 class Program(NamedTuple):
@@ -207,3 +208,4 @@ class Program(NamedTuple):
     input: Buffer
     output: Buffer
     d_output: Buffer
+    predictions: tuple[Buffer, ...] = ()  # for a loss, the model's outputs and their gradient

@@ -1,4 +1,4 @@
-"""The first stage: runs a module once, on one sequence, and records its forward pass as statements.
+"""The first stage: runs a module or a loss once, on one sequence, and records its forward pass as statements.
 
 The module runs on real tensors under two PyTorch modes. `_OpTracer` sees each ATen op and applies its rule from `ops`.
 `_TracedCalls` works one level higher, where dropout and causal attention are still single calls, and records each as
@@ -20,11 +20,13 @@ from fasticl.backends.compiler.ops import RULES
 from fasticl.backends.compiler.recorder import Recorder, RefusedError
 from fasticl.backends.compiler.scalars import stop
 from fasticl.backends.compiler.statements import AttentionStatement, DropoutStatement, Traced
-from fasticl.backends.compiler.values import BufferView
+from fasticl.backends.compiler.values import Buffer, BufferView
 from fasticl.inspection.data_flow import ON_THE_HOST, READS_SHAPE, READS_VALUES, UNFILLED, is_view
+from fasticl.inspection.user_loss import UserLoss
 from fasticl.interception.calls import Intercept
 from fasticl.interception.devices import module_context
 from fasticl.interception.running import running
+from fasticl.process import GLOBAL_STATE
 from fasticl.stacking.model_spec import ModelSpec
 
 
@@ -205,8 +207,27 @@ def trace(model: ModelSpec, module: nn.Module, training: bool) -> Traced:
         ops,
     ):
         outputs = calls.read(module, inputs, layout)[0].clone(memory_format=torch.contiguous_format)
+        if model.info.has_penalty:
+            outputs = torch.cat([outputs.flatten(), calls.mean_penalty(outputs)[None] if training else torch.zeros(1)])
+    return _traced(recorder, input_view.buffer, outputs)
+
+
+def trace_loss(loss: UserLoss) -> Traced:
+    """Record a user-defined loss. Raise `RefusedError` if it is unsupported."""
+    recorder, (outputs, data) = Recorder(), loss.example(1)
+    flags = dict(lanes=True, materialised=True)
+    predictions = recorder.bind(outputs.requires_grad_(), needs_grad=True, depends_on_weights=True, **flags).buffer
+    data_buffer = recorder.bind(data, **flags).buffer
+    ops = _OpTracer(recorder)
+    with GLOBAL_STATE, torch.enable_grad(), _TracedCalls(ops), ops:
+        losses = loss(outputs, data)[0].clone(memory_format=torch.contiguous_format)
+    return _traced(recorder, data_buffer, losses)._replace(predictions=predictions)
+
+
+def _traced(recorder: Recorder, inputs: Buffer, outputs: Tensor) -> Traced:
+    """Finish a recording, by copying the outputs to a buffer of their own."""
     output_copy = torch.zeros(outputs.shape)
     output_view = recorder.bind(output_copy, lanes=True, materialised=True)
     recorder.write(output_copy, recorder.value(outputs.detach()))
     constants = [(buffer, data) for data, buffer in recorder.constants.items()]
-    return Traced(recorder.statements, input_view.buffer, output_view.buffer, constants)
+    return Traced(recorder.statements, inputs, output_view.buffer, constants)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fasticl.backends.compiler.build import Shared, cached_shared, compiled
+from fasticl.backends.compiler.build import Shared, cached_shared, compiled, compiled_loss
 from fasticl.backends.compiler.statements import Sharing
 from fasticl.backends.cpu.samplers import TASKS
 from fasticl.backends.cpu.shared_prefix import first_sharing, joined, sharing_of
@@ -22,7 +22,16 @@ from fasticl.stacking.extra_state import ExtraState
 from fasticl.tasks.prompts import Prompts
 from fasticl.tasks.random import Random
 from fasticl_kernels.cpu import build, samplers
-from fasticl_kernels.cpu.model import Hyper, Kernel, Shape, fits_half_a_vector, hand_written, why_no_bf16
+from fasticl_kernels.cpu.model import (
+    Hyper,
+    Kernel,
+    LossCode,
+    Rule,
+    Shape,
+    fits_half_a_vector,
+    hand_written,
+    why_no_bf16,
+)
 
 
 def _transformer(settings: Settings) -> tuple[Any, ...]:
@@ -87,7 +96,7 @@ def _adamw(cell: Cell) -> KernelOptimiser:
         eps=cell["eps"],
         weight_decay=cell["weight_decay"],
         clip=cell["clip"],
-        is_sgd=False,
+        rule=Rule.ADAMW,
     )
     return KernelOptimiser(hyper, muon_matrices=[])
 
@@ -97,7 +106,11 @@ def _muon(cell: Cell) -> KernelOptimiser:
 
 
 def _sgd(cell: Cell) -> KernelOptimiser:
-    return KernelOptimiser(Hyper(weight_decay=cell["weight_decay"], clip=cell["clip"], is_sgd=True), muon_matrices=[])
+    return KernelOptimiser(Hyper(weight_decay=cell["weight_decay"], clip=cell["clip"], rule=Rule.SGD), muon_matrices=[])
+
+
+def _keep_gradient(cell: Cell) -> KernelOptimiser:
+    return KernelOptimiser(Hyper(clip=cell["clip"], rule=Rule.KEEP_GRADIENT), muon_matrices=[])
 
 
 OPTIMISERS: dict[str, FastPath[Callable[[Cell], KernelOptimiser]]] = {
@@ -194,8 +207,8 @@ class CpuStack(Stack):
 
     @classmethod
     def why_unsupported(cls, cell: Cell) -> str | None:
-        found = cls.why_no_fast_path(cell) and _compiled(cell)
-        return found if isinstance(found, str) else None
+        parts = cls.why_no_fast_path(cell) and _compiled(cell), cell.loss and compiled_loss(cell.loss)
+        return next((reason for reason in parts if isinstance(reason, str)), None)
 
     @classmethod
     def why_no_bf16(cls, cell: Cell | None) -> str | None:
@@ -210,11 +223,12 @@ class CpuStack(Stack):
 
     def __init__(self, engine: Engine, cell: Cell, size: int) -> None:
         super().__init__(engine, cell, size)
-        self._fused_optimiser = optimiser_path(OPTIMISERS, cell)
+        self._fused_optimiser = _keep_gradient if cell.pairing.optimiser else optimiser_path(OPTIMISERS, cell)
         self._muon_matrices = self._fused_optimiser(cell).muon_matrices if self._fused_optimiser else []
         self._dropout = 0.0 if self.why_no_fast_path(cell) else dict(self.model.settings).get("dropout", 0.0)
         self._is_compiled = bool(self.why_no_fast_path(cell))
         self._cell, self._kernels = cell, dict[tuple[Sharing | None, str], Kernel]()
+        self._first_sharing = first_sharing(cell) if self._is_compiled else None
         with self.timing("compiling"):
             build_samplers()
         self._kernel_for(None)
@@ -223,12 +237,14 @@ class CpuStack(Stack):
     def _sharing(self, prompts: Prompts) -> Sharing | None:
         """Return how to join these prompts, or None to train on them separately."""
         # With dropout, each prompt masks its copy of a prefix differently, so the prefix cannot be shared.
-        sharing = None if self._dropout else sharing_of(prompts, self.batch)
+        # A user-defined loss or a penalty is defined on separate prompts.
+        is_separate = self._dropout or self.loss or self.model.info.has_penalty
+        sharing = None if is_separate else sharing_of(prompts, self.batch)
         if not (sharing and self._is_compiled):
             return sharing
         # The comparison with the plain loop has seen only the first step's way of sharing.
         with self.timing("compiling"):
-            return sharing if sharing == first_sharing(self._cell) and _shared(self._cell, sharing) else None
+            return sharing if sharing == self._first_sharing and _shared(self._cell, sharing) else None
 
     def _kernel_for(self, sharing: Sharing | None, precision: str = "fp32") -> Kernel:
         """Return the kernel for this way of sharing prefixes, and build it on first use. Evaluation is in fp32."""
@@ -236,18 +252,24 @@ class CpuStack(Stack):
         if key not in self._kernels:
             with self.timing("compiling"), _as_backend_error():
                 shape = shape_of(self._cell, sharing, precision == "bf16")
-                self._kernels[key] = Kernel(shape, self._dropout, self._muon_matrices, self.model.info.no_decay)
+                loss = self.loss and compiled_loss(self.loss)
+                assert isinstance(loss, LossCode | None), f"{loss}, so `choose` picks another backend"
+                self._kernels[key] = Kernel(shape, self._dropout, self._muon_matrices, self.model.info.no_decay, loss)
         return self._kernels[key]
 
     def load(
         self, cells: Sequence[Cell], states: Sequence[TrainingState], extra_states: Sequence[ExtraState] = ()
     ) -> None:
-        super().load(cells, states)
+        super().load(cells, states, extra_states)
         (self._cell,), (state,) = cells, states
+        self._first_sharing = first_sharing(self._cell) if self._is_compiled else None
         self._state = TrainingState(*(buffer.clone() for buffer in state))
 
     def state(self, index: int) -> TrainingState:
         return self._state
+
+    def _buffers(self) -> TrainingState:
+        return TrainingState(*(buffer[None] for buffer in self._state))
 
     def _predict(self, index: int, inputs: Tensor, step: int | None) -> Tensor:
         return self._kernel_for(None).predict(self._state.params, inputs.contiguous(), self._cell["seed"], step)
@@ -292,6 +314,5 @@ class CpuStack(Stack):
         optimiser = self._cell.optimiser(
             self.model.hidden_matrices, self.model.info.no_decay, **optimiser_settings(self.cells)
         )
-        stacked = TrainingState(*(buffer[None] for buffer in self._state))
-        norm = optimiser.update(stacked, grads[None], lr.view(1, 1), torch.tensor(step))
+        norm = optimiser.update(self._buffers(), grads[None], lr.view(1, 1), torch.tensor(step))
         return loss.where(norm[0, 0].isfinite(), torch.nan)

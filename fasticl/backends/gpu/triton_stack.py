@@ -19,7 +19,7 @@ from fasticl.backends.stacked_evaluation import draw_together, has_sampler
 from fasticl.grid import machine
 from fasticl.grid.cell import Cell
 from fasticl.optimisers.base import Optimiser
-from fasticl.stacking.model_spec import Forward
+from fasticl.stacking.model_spec import Forward, StackOutputs
 from fasticl.tasks.evaluation import Chunk
 from fasticl.tasks.random import Random
 from fasticl_kernels import random
@@ -83,7 +83,8 @@ class TritonStack(ReferenceStack):
     def _pick_forward(self, cell: Cell) -> FlatForward:
         if self.why_no_fast_path(cell):
             return super()._pick_forward(cell)
-        return partial(fused_models.forward, cell, self.engine.dtype)
+        forward = partial(fused_models.forward, cell, self.engine.dtype)
+        return lambda *arguments: StackOutputs(forward(*arguments))
 
     def _general_forward(self) -> Forward:
         in_bf16 = self.engine.precision == "bf16"  # a CUDA graph cannot keep autocast's cache

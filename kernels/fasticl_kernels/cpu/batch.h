@@ -3,7 +3,8 @@
 // The model is a `Core`: `Network` in network.h for hand-written models, or `Compiled` in compiled.h for generated
 // ones. `prepare` runs before a range of sequences, `forward` and `backward` run for each vector of sequences, and
 // `finish` completes the parameters' gradients. A vector has Core::SEQUENCES sequences, which is LANES or LANES / 2.
-// Either way, they lie in the first lanes of the core's output and of its gradient.
+// Either way, they lie in the first lanes of the core's output and of its gradient. If Core::HAS_PENALTY, one more
+// vector follows the output, with a penalty for each sequence.
 #pragma once
 #include "philox.h"
 #include "tile.h"
@@ -37,6 +38,29 @@ template <class Value> INLINE vec gather(const Value* values, int size, int e, i
     return out;
 }
 
+// One vector of sequences, as a loss receives it. The loss returns the sum over the read positions of its value times
+// the mask and `scale`, and writes the gradient of that sum. The gradient may be the same buffer as the outputs.
+struct Predictions {
+    vec *outputs, *gradient;  // [reads][stride]
+    ptrdiff_t stride;
+    const void* targets;
+    const float* mask;  // may be null
+    int count;
+    float scale;
+
+    INLINE vec weight(int reads, int read) const {
+        vec of_lanes;
+        for (int lane = 0; lane < LANES; lane++) of_lanes[lane] = lane < count ? scale : 0;
+        return mask ? of_lanes * gather(mask, reads, read, count) : of_lanes;
+    }
+};
+
+// A user-defined loss, which is a library of its own (see loss.cpp). Mirrored by `_UserLoss` in model.py.
+struct UserLoss {
+    float (*function)(void* workspace, const Predictions*);  // null for the built-in loss
+    int64_t floats;                                          // what it reads for each sequence, in place of targets
+};
+
 template <class Form, class Core> struct Batched {
     static constexpr int R = Form::R, OUTPUTS = Form::OUTPUTS, INPUT_SIZE = Form::INPUT_SIZE,
                          TARGET_SIZE = Form::TARGET_SIZE;
@@ -49,14 +73,17 @@ template <class Form, class Core> struct Batched {
     Core core;
     double forward_seconds;  // since it was last cleared
 
-    // Returns the sum of each position's loss times its mask and `scale`, and writes the gradient to core.d_output().
-    // The core's output may be overwritten, and may be the same buffer as that gradient.
-    NOINLINE float loss(const Target* targets, const float* mask, int count, float scale) {
-        vec total = {}, lane_weight;
-        for (int lane = 0; lane < LANES; lane++) lane_weight[lane] = lane < count ? scale : 0;
+    static ptrdiff_t target_bytes(UserLoss user) {
+        return user.function ? user.floats * sizeof(float) : TARGET_SIZE * sizeof(Target);
+    }
+
+    // The cross-entropy or the mean squared error. It may overwrite the outputs.
+    NOINLINE float built_in_loss(const Predictions at) {
+        const Target* targets = (const Target*)at.targets;
+        const int count = at.count;
+        vec total = {};
         for (int r = 0; r < R; r++) {
-            vec *out = core.output()[r], *grad = core.d_output()[r],
-                weight = mask ? lane_weight * gather(mask, R, r, count) : lane_weight;
+            vec *out = core.output()[r], *grad = core.d_output()[r], weight = at.weight(R, r);
             if constexpr (CLASSES) {
                 vec target = gather(targets, TARGET_SIZE, r, count), largest = out[0], sum = {}, chosen = {};
                 for (int o = 1; o < OUTPUTS; o++) largest = at_least(out[o], largest);
@@ -80,10 +107,17 @@ template <class Form, class Core> struct Batched {
         return lane_sum(total);
     }
 
-    // Returns the contribution of sequences [begin, end) to their batch's masked mean loss, and writes its gradient to
-    // g.
-    float gradient(const Params& p, Params& g, const Input* inputs, const Target* targets, const float* mask, int batch,
-                   int begin, int end, Dropout dropout) {
+    // Returns the contribution of `count` sequences to the batch's mean penalty, and writes its gradient.
+    float penalty(int count, int batch) {
+        const vec weight = Predictions{nullptr, nullptr, 0, nullptr, nullptr, count, 1.f / batch}.weight(1, 0);
+        const float total = lane_sum(weight * *core.output()[R]);
+        *core.d_output()[R] = weight;
+        return total;
+    }
+
+    // Returns the contribution of sequences [begin, end) to their batch's training loss, and writes its gradient to g.
+    float gradient(const Params& p, Params& g, const Input* inputs, const char* targets, const float* mask, int batch,
+                   int begin, int end, Dropout dropout, UserLoss user, void* user_workspace) {
         float mask_sum = mask ? 0 : float(batch) * R, total = 0;
         for (ptrdiff_t e = 0; mask && e < ptrdiff_t(batch) * R; e++) mask_sum += mask[e];
         __builtin_memset(&g, 0, sizeof g);
@@ -93,8 +127,11 @@ template <class Form, class Core> struct Batched {
             for (int lane = 0; lane < LANES; lane++) dropout.random.index[lane] = uint32_t(first + lane);
             double began = now();
             core.forward(p, inputs + first * INPUT_SIZE, count, dropout);
-            total += loss(targets + first * TARGET_SIZE, mask ? mask + first * R : nullptr, count,
-                          mask_sum > 0 ? 1 / mask_sum : 0);
+            const Predictions at = {core.output()[0], core.d_output()[0], core.output()[1] - core.output()[0],
+                                    targets + first * target_bytes(user), mask ? mask + first * R : nullptr, count,
+                                    mask_sum > 0 ? 1 / mask_sum : 0};
+            total += user.function ? user.function(user_workspace, &at) : built_in_loss(at);
+            if constexpr (Core::HAS_PENALTY) total += penalty(count, batch);
             forward_seconds += now() - began;
             core.backward(p, g, dropout);
         }

@@ -46,11 +46,11 @@ struct Program {
     int64_t input, output, d_output;                       // offsets into `lanes`
 };
 
-template <class Form, int64_t PARAMETERS, int64_t ELEMENTS, int64_t FLOATS, int64_t CONSTANTS,
+template <class Form, bool PENALTY, int64_t PARAMETERS, int64_t ELEMENTS, int64_t FLOATS, int64_t CONSTANTS,
           void RUN(const int64_t*, const Buffers&, const Dropout&), const Program& TRAINING, const Program& EVALUATION>
 struct Compiled {
-    static constexpr int SEQUENCES = ELEMENT_LANES, RESULTS = Form::R * Form::OUTPUTS;
-    static constexpr bool HALVES = SEQUENCES < LANES;
+    static constexpr int SEQUENCES = ELEMENT_LANES, RESULTS = Form::R * Form::OUTPUTS + PENALTY;
+    static constexpr bool HALVES = SEQUENCES < LANES, HAS_PENALTY = PENALTY;
     struct Params {
         float values[PARAMETERS];
     };

@@ -8,7 +8,7 @@ using Params = Model::Params;
 constexpr int64_t PARAMETERS = sizeof(Params) / sizeof(float);
 constexpr int SEQUENCES = Model::SEQUENCES;
 
-struct Workspace {  // zeroed by the caller
+struct Workspace {  // zeroed by the caller, and followed by the workspace of any user-defined loss
     Model model;
     Params grads, part_grads;
 };
@@ -17,7 +17,7 @@ struct Workspace {  // zeroed by the caller
 struct Steps {
     float *params, *exp_avg, *exp_avg_sq;
     const Model::Input* inputs;    // [count][batch]...
-    const Model::Target* targets;
+    const char* targets;           // of type Model::Target, or the floats that a user-defined loss reads
     const float *mask, *lr;        // mask may be null; lr is [count]
     float* losses;                 // [count]
     const int64_t* matrices;       // [matrix_count][offset, rows, columns]: Muon's matrices, sorted by offset
@@ -25,6 +25,7 @@ struct Steps {
     double* seconds;               // accumulates the time in [forward, backward, optimiser]
     // The last `no_decay` parameters are exempt from weight decay.
     int64_t first, count, batch, parts, matrix_count, no_decay, seed, drop_threshold;
+    UserLoss user_loss;
     Hyper hyper;
     float drop_scale;
     Team team;
@@ -42,10 +43,10 @@ static void take_parts(Workspace& work, Params& total, Steps& s) {
         const int64_t i = number / s.parts, part = number % s.parts, at = i * s.batch;
         const int batch = int(s.batch), begin = int(vectors * part / s.parts) * SEQUENCES,
                   end = least(int(vectors * (part + 1) / s.parts) * SEQUENCES, batch);
-        float loss =
-            work.model.gradient(*(const Params*)s.params, part ? work.part_grads : total,
-                                s.inputs + at * Model::INPUT_SIZE, s.targets + at * Model::TARGET_SIZE,
-                                s.mask ? s.mask + at * Model::R : nullptr, batch, begin, end, dropout_of(s, i, true));
+        float loss = work.model.gradient(
+            *(const Params*)s.params, part ? work.part_grads : total, s.inputs + at * Model::INPUT_SIZE,
+            s.targets + at * Model::target_bytes(s.user_loss), s.mask ? s.mask + at * Model::R : nullptr, batch, begin,
+            end, dropout_of(s, i, true), s.user_loss, &work + 1);
         s.team.wait_until_summed(number);
         s.losses[i] = part ? s.losses[i] + loss : loss;
         if (!part) continue;
@@ -112,7 +113,8 @@ EXPORT void train(Workspace* work, Steps* steps) {
             update.muon(m[0], int(m[1]), int(m[2]), s.muon_work);
             done = m[0] + m[1] * m[2];
         }
-        if (s.hyper.is_sgd) update.sgd(PARAMETERS);
+        if (s.hyper.rule == SGD) update.sgd(PARAMETERS);
+        else if (s.hyper.rule == KEEP_GRADIENT) update.keep_gradient(PARAMETERS);
         else update.adamw(done, PARAMETERS);
         s.seconds[0] += work->model.forward_seconds;
         s.seconds[1] += between - began - work->model.forward_seconds;

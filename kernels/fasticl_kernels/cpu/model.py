@@ -4,6 +4,7 @@ import ctypes
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 
 import numpy as np
 import torch
@@ -44,6 +45,19 @@ class Shape:
         return f"{macros}#include <batch.h>\n{form}\n{self.code}\n#include <model.cpp>\n"
 
 
+@dataclass(frozen=True, eq=False)
+class LossCode:
+    """A user-defined loss as C++. It is a library of its own, so that every model's kernels can call it."""
+
+    code: str  # defines all that loss.cpp needs
+    floats: int  # the numbers that it reads for each sequence, which a kernel takes in place of the targets
+    constants: Tensor
+
+    def library(self, half_vectors: bool = False) -> ctypes.CDLL:
+        """Compiles or loads the loss, for a model with this value of `Shape.half_vectors`."""
+        return load(f"{'#define HALF_VECTORS' * half_vectors}\n{self.code}\n#include <loss.cpp>\n")
+
+
 def fits_half_a_vector(sequences: int) -> bool:
     """Returns whether a batch fills at most half of the lanes of this CPU's widest vector (`LANES` in vec.h)."""
     macros = toolchain()[1].split()
@@ -72,6 +86,14 @@ def hand_written(body: str, arguments: Sequence[int], table: bool, tokens: Seque
     return f"#include <network.h>\n#include <{body.lower()}.h>\nusing Core = {core};"
 
 
+class Rule(IntEnum):
+    """The update rules of optimiser.h."""
+
+    ADAMW = 0  # with Muon for any matrices that the kernel was given
+    SGD = 1
+    KEEP_GRADIENT = 2  # changes no weight, and leaves the clipped gradient in `exp_avg`
+
+
 class Hyper(ctypes.Structure):
     """The optimiser's hyperparameters, laid out as `Hyper` in optimiser.h.
 
@@ -80,8 +102,14 @@ class Hyper(ctypes.Structure):
 
     _fields_ = (
         *((name, ctypes.c_float) for name in ("one_minus_beta1", "one_minus_beta2", "eps", "weight_decay", "clip")),
-        ("is_sgd", ctypes.c_int32),
+        ("rule", ctypes.c_int32),
     )
+
+
+class _UserLoss(ctypes.Structure):
+    """A user-defined loss, laid out as `UserLoss` in batch.h."""
+
+    _fields_ = (("function", ctypes.c_void_p), ("floats", ctypes.c_int64))
 
 
 class _Steps(ctypes.Structure):
@@ -92,6 +120,7 @@ class _Steps(ctypes.Structure):
         *((name, ctypes.c_void_p) for name in ("losses", "matrices", "muon_work", "seconds")),
         *((name, ctypes.c_int64) for name in ("first", "count", "batch", "parts", "matrix_count", "no_decay", "seed")),
         ("drop_threshold", ctypes.c_int64),
+        ("user_loss", _UserLoss),
         ("hyper", Hyper),
         ("drop_scale", ctypes.c_float),
         ("team", ctypes.c_int64 * 4),
@@ -111,15 +140,20 @@ class Kernel:
     """The compiled kernels for one shape, with the working memory for one model."""
 
     def __init__(
-        self, shape: Shape, dropout: float = 0.0, muon: Sequence[tuple[int, int, int]] = (), no_decay: int = 0
-    ) -> None:
+        self, shape: Shape, dropout: float = 0.0, muon: Sequence[tuple[int, int, int]] = (), no_decay: int = 0,
+        loss: LossCode | None = None,
+    ) -> None:  # fmt: skip
         """Compiles or loads the kernels.
 
         `muon` lists the (offset, rows, columns) of the matrices that Muon updates in place of AdamW. The last
-        `no_decay` parameters are exempt from weight decay.
+        `no_decay` parameters are exempt from weight decay. `loss` replaces the built-in loss.
         """
-        self.shape, self._dropout, self._no_decay = shape, dropout, no_decay
-        self._library = load(shape.source())
+        self.shape, self._dropout, self._no_decay, self._loss = shape, dropout, no_decay, loss
+        self._library, self._user_loss, self._loss_bytes = load(shape.source()), _UserLoss(), 0
+        if loss:
+            library = loss.library(shape.half_vectors)
+            self._user_loss = _UserLoss(ctypes.cast(library.loss, ctypes.c_void_p), loss.floats)
+            self._loss_bytes = call(library.workspace_bytes)
         self.parameters = call(self._library.parameter_count)
         self.seconds = torch.zeros(3, dtype=torch.float64)  # in the forward pass, backward pass and optimiser
         self._work = self._workspace()
@@ -130,11 +164,14 @@ class Kernel:
 
     def _workspace(self) -> Tensor:
         """Allocates aligned, zeroed working memory. NumPy is used because it asks Linux for huge pages."""
-        size = call(self._library.workspace_bytes)
+        model_bytes = call(self._library.workspace_bytes)
+        size = model_bytes + self._loss_bytes
         buffer = torch.from_numpy(np.zeros(size + _WIDEST_VECTOR, np.uint8))
         work = buffer[-buffer.data_ptr() % _WIDEST_VECTOR :][:size]
         if self.shape.constants is not None:
             work.view(torch.float32)[: len(self.shape.constants)] = self.shape.constants
+        if self._loss:
+            work[model_bytes:].view(torch.float32)[: len(self._loss.constants)] = self._loss.constants
         return work
 
     def parts(self, batch: int) -> int:
@@ -161,11 +198,14 @@ class Kernel:
     ) -> _Steps:
         read = len(inputs) * len(self.shape.reads)
         kind = (torch.int64, read) if self.shape.classes else (torch.float32, read * self.shape.outputs)
+        if self._loss:
+            kind = torch.float32, len(inputs) * self._loss.floats
         return _Steps(
             params=_address("params", params, torch.float32, self.parameters),
             inputs=self._inputs(inputs),
             targets=_address("targets", targets, *kind),
             mask=None if mask is None else _address("mask", mask, torch.float32, read),
+            user_loss=self._user_loss,
             losses=losses.data_ptr(),
             first=first,
             count=len(losses),

@@ -9,6 +9,7 @@
 template <class Form, class Body, bool TABLE> struct Network {
     static constexpr int D = Body::WIDTH, T = Form::T, R = Form::R, FEATURES = Form::FEATURES, OUTPUTS = Form::OUTPUTS;
     static constexpr int SEQUENCES = LANES / PACK;
+    static constexpr bool HAS_PENALTY = false;
     using Reads = typename Form::Reads;
     using Readout = Projection<R, D, OUTPUTS, true, Body::FINAL_NORM>;
 

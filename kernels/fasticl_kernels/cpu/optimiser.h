@@ -2,9 +2,12 @@
 #pragma once
 #include "newton_schulz.h"
 
+// Mirrored by `Rule` in model.py. ADAMW includes Muon, for the matrices that a call lists.
+enum Rule : int32_t { ADAMW, SGD, KEEP_GRADIENT };
+
 struct Hyper {
     float one_minus_beta1, one_minus_beta2, eps, weight_decay, clip;
-    int32_t is_sgd;                                         // if set, SGD replaces AdamW and Muon
+    Rule rule;
 };
 
 INLINE float norm_of(const float* values, int64_t count) {
@@ -45,6 +48,13 @@ struct Update {
 #pragma omp simd
         for (int64_t i = 0; i < count; i++)
             u.params[i] = u.params[i] * u.decay_factor(i) - u.lr * u.grad_scale * u.grads[i];
+    }
+
+    // Leaves the weights alone, and the clipped gradient in exp_avg, for an optimiser that runs in Python.
+    void keep_gradient(int64_t count) const {
+        const Update u = *this;
+#pragma omp simd
+        for (int64_t i = 0; i < count; i++) u.exp_avg[i] = u.grad_scale * u.grads[i];
     }
 
     static constexpr int64_t muon_floats(int rows, int columns) {

@@ -155,7 +155,7 @@ def test_no_prediction_depends_on_a_later_token(name):
     kernel, weights = Kernel(shape_of(cell)), cell.model.views(params[None])
 
     def reference(inputs):
-        return cell.model.stacked("cpu")(weights, inputs[None], None)[0]
+        return cell.model.stacked("cpu")(weights, inputs[None], None).outputs[0]
 
     for predict in (lambda inputs: kernel.predict(params, inputs), reference):
         before = predict(prompts.inputs)

@@ -6,7 +6,7 @@ import torch
 import fasticl
 from fasticl.backends.cpu.cpu_stack import shape_of
 from fasticl.backends.cpu.shared_prefix import joined, sharing_of
-from fasticl.tasks.prompts import mean_loss
+from fasticl.tasks.prompts import mean_loss, position_losses
 from fasticl_kernels.cpu.model import Kernel
 from fasticl_kernels.philox import Stream
 from tests.helpers import tiny
@@ -31,7 +31,7 @@ def test_two_shared_prefixes_give_the_gradients_of_the_separate_prompts(saturate
 
     module = cell.model.module().double()
     module.load_state_dict(cell.model.views(params))
-    expected = mean_loss(module(prompts.inputs)[:, prompts.read], prompts.targets, prompts.mask)
+    expected = mean_loss(position_losses(module(prompts.inputs)[:, prompts.read], prompts.targets), prompts.mask)
     expected.backward()
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
     for name, ours in cell.model.views(grads).items():

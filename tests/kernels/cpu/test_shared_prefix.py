@@ -10,7 +10,7 @@ from fasticl.backends.cpu.shared_prefix import joined, sharing_of
 from fasticl.backends.memory import model_bytes
 from fasticl.backends.stack import Engine
 from fasticl.errors import UserCodeError
-from fasticl.tasks.prompts import mean_loss
+from fasticl.tasks.prompts import mean_loss, position_losses
 from fasticl_kernels.cpu.model import Kernel
 from fasticl_kernels.philox import Stream
 from tests.helpers import tiny, train
@@ -63,7 +63,7 @@ def test_the_loss_and_gradients_are_those_of_the_separate_prompts(model, task, s
     module = cell.model.module().double()
     module.load_state_dict(cell.model.views(params))
     inputs = prompts.inputs if cell.layout.symbols else prompts.inputs.double()
-    expected = mean_loss(module(inputs)[:, prompts.read], prompts.targets, prompts.mask)
+    expected = mean_loss(position_losses(module(inputs)[:, prompts.read], prompts.targets), prompts.mask)
     expected.backward()
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
     for name, ours in cell.model.views(grads).items():
