@@ -78,9 +78,12 @@ def main(rounds: int, seconds: float) -> None:
         }
         methods["plain"] = lambda: sum(everywhere(speed.time_prepared, "plain", seconds))
         rates = dict(zip(methods, zip(*[[method() for method in methods.values()] for _ in range(rounds + 1)][1:])))
+
+    def ratio(ours: str, theirs: str) -> str:
+        return f"{statistics.median(a / b for a, b in zip(rates[ours], rates[theirs])):.2f}x"
+
     rows = [
-        [title, with_spread(rates[ours]), rival, with_spread(rates[theirs])]
-        + [f"{statistics.median(a / b for a, b in zip(rates[ours], rates[theirs])):.2f}x"]
+        [title, with_spread(rates[ours]), rival, with_spread(rates[theirs]), ratio(ours, theirs)]
         for title, ours, rival, theirs in (
             (f"A dataset of {SAMPLES:,} prompts", "datasets", "The same task with `sample`", "sample"),
             ("A Huber loss", "loss", "The built-in loss", "sample"),

@@ -37,6 +37,16 @@ def seeded(seed: int, locked: bool = True) -> Iterator[None]:
             random.setstate(python_state)
 
 
+@contextmanager
+def global_state_released() -> Iterator[None]:
+    """Lets other threads take `GLOBAL_STATE`, which this thread holds, within a block."""
+    GLOBAL_STATE.release()
+    try:
+        yield
+    finally:
+        GLOBAL_STATE.acquire()
+
+
 def trace_without_values(function: Callable[..., Any], *arguments: Any) -> Any:
     """Traces a function on fake tensors, and returns the graph of its ops. Reading a tensor's value makes it fail.
 

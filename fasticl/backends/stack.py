@@ -267,7 +267,7 @@ class Stack:
         factors, losses = [(self.learning_rates(cell, steps).double() / cell["lr"]).tolist() for cell in self.cells], []
         for taken, step in enumerate(steps):
             losses.append(self._run(range(step, step + 1)))
-            with self.timing("optimiser"), GLOBAL_STATE:  # threads that interleave small ops only slow each other
+            with self.timing("optimiser"):
                 gradients = state.exp_avg.cpu()
                 for index, (loss,) in enumerate(losses[-1].tolist()):
                     if math.isfinite(loss):
@@ -289,7 +289,11 @@ class Stack:
                 self._prepare(block)
             self._drawn = block
         steps = range(start, min(stop, block.stop))
-        return self._run_with_user_optimisers(steps) if self._has_user_optimiser else self._run(steps)
+        if not self._has_user_optimiser:
+            return self._run(steps)
+        # Threads that interleave small PyTorch ops slow each other, so they take turns, except in the C++ kernels.
+        with GLOBAL_STATE:
+            return self._run_with_user_optimisers(steps)
 
     def data_steps(self, steps: range) -> range:
         """Map the optimiser's steps to those of the data, so that a warm-started model always sees new prompts."""

@@ -110,16 +110,17 @@ class FlatOptimiser:
         _set_weights(module, model.views(flat))
         self._parameters = [module.get_parameter(name) for name in model.info.trained]
         self._sizes = [parameter.numel() for parameter in self._parameters]
-        self._shapes = [parameter.shape for parameter in self._parameters]
+        self._are_flat = [parameter.ndim == 1 for parameter in self._parameters]
         self._optimiser = UserOptimiser(spec, model, module, seed, stored)
         self.state = self._optimiser.state
 
     @torch.no_grad()
     def write_weights(self, flat: Tensor) -> None:
-        torch.cat([parameter.flatten() for parameter in self._parameters], out=flat)
+        torch.cat([p if is_flat else p.flatten() for p, is_flat in zip(self._parameters, self._are_flat)], out=flat)
 
     def step(self, gradient: Tensor, number: int, lr_factor: float) -> None:
         """Take one step with a flat gradient."""
-        for parameter, piece, shape in zip(self._parameters, gradient.clone().split(self._sizes), self._shapes):
-            parameter.grad = piece.view(shape)
+        pieces = gradient.clone().split_with_sizes(self._sizes)
+        for parameter, piece, is_flat in zip(self._parameters, pieces, self._are_flat):
+            parameter.grad = piece if is_flat else piece.view_as(parameter)
         self._optimiser.step(number, lr_factor)

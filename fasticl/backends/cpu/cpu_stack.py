@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from fasticl.backends.stack import Engine, Stack, optimiser_settings
 from fasticl.errors import BackendError
 from fasticl.grid.cell import Cell
 from fasticl.optimisers.base import Matrix, TrainingState
+from fasticl.process import global_state_released
 from fasticl.stacking.extra_state import ExtraState
 from fasticl.tasks.prompts import Prompts
 from fasticl.tasks.random import Random
@@ -299,8 +300,9 @@ class CpuStack(Stack):
         if not self._fused_optimiser:
             return torch.stack([self._plain_step(step, lr) for step, lr in zip(steps, learning_rates)])[None]
         hyper, batches = self._fused_optimiser(cell).hyper, self._batches(steps)
+        meanwhile = global_state_released if self._has_user_optimiser else nullcontext
         losses = self._kernel.train(
-            *self._state, hyper, learning_rates, cell["seed"], steps.start, *batches, self.threads()
+            *self._state, hyper, learning_rates, cell["seed"], steps.start, *batches, self.threads(), meanwhile
         )
         for part, seconds in zip(("forward", "backward", "optimiser"), self._kernel.seconds.tolist()):
             self.seconds[part] += seconds

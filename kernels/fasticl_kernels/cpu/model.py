@@ -2,7 +2,8 @@
 
 import ctypes
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -245,11 +246,13 @@ class Kernel:
     def train(
         self, params: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, hyper: Hyper, lr: Tensor, seed: int, first: int,
         inputs: Tensor, targets: Tensor, mask: Tensor | None, threads: int = 1,
+        meanwhile: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> Tensor:  # fmt: skip
         """Takes len(lr) optimiser steps in place, from step `first`, and returns their losses.
 
         `inputs`, `targets` and `mask` hold the batches of all the steps, concatenated. If a step's gradient is not
         finite, training stops there, and the losses from that step on are NaN. The results do not depend on `threads`.
+        The C++ code runs inside the context that `meanwhile` returns.
         """
         losses = params.new_empty(len(lr))
         steps = self._steps(params, inputs, targets, mask, seed, first, losses)
@@ -268,7 +271,8 @@ class Kernel:
         try:
             for helper in helpers:
                 helper.start()
-            call(self._library.train, self._work, ctypes.byref(steps))
+            with meanwhile():
+                call(self._library.train, self._work, ctypes.byref(steps))
         finally:
             call(self._library.finish, ctypes.byref(steps))
         for helper in helpers:
