@@ -18,6 +18,7 @@ from bench import (
     gpu,
     half_vector,
     main_job,
+    own_study,
     precision,
     readme_chart,
     shared_prefix,
@@ -107,3 +108,11 @@ def test_the_precision_benchmark_runs_at_a_toy_size(monkeypatch):
     )
     assert timed.splitlines()[-1].startswith("| cap-laptop |")
     assert "Moved by" in trained and "| no |" not in trained
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_user_defined_parts_runs(monkeypatch):
+    monkeypatch.setattr(speed, "worker_processes", lambda _: nullcontext([ThreadPoolExecutor(1)]))
+    monkeypatch.setattr(own_study, "SAMPLES", 100)
+    output = CliRunner().invoke(own_study.main, ["--rounds", "1", "--seconds", "0"], catch_exceptions=False).stdout
+    assert [float(row.split("|")[-2].strip("x ")) > 0 for row in output.splitlines()[-3:]] == [True] * 3

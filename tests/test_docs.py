@@ -21,7 +21,7 @@ PUBLIC_NAMES = re.findall(
     re.MULTILINE,
 )
 NEED_AN_EXAMPLE = ["fasticl.train", "fasticl.Grid", "fasticl.Run", "fasticl.Task", "fasticl.Recipe"]
-NOT_CONSTRUCTED_BY_USERS = ["fasticl.Random", "fasticl.Task"]
+NOT_CONSTRUCTED_BY_USERS = ["fasticl.Evaluation", "fasticl.Random", "fasticl.Task"]
 
 
 def page_id(page):

@@ -159,7 +159,7 @@ class Run:
         Example:
             >>> grid = fasticl.Grid(seeds=2, steps=20, evals=4, preset="laptop")
             >>> run = fasticl.train(grid, "demo", draw=False, quiet=True)
-            >>> run.onsets({"loss_in": 1e-6})[["seed", "first", "met"]]
+            >>> run.onsets({"loss_id": 1e-6})[["seed", "first", "met"]]
                seed  first      met
             0     0    NaN  nowhere
             1     1    NaN  nowhere

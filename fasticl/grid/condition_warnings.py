@@ -22,12 +22,12 @@ def why_cannot_take(cell: Cell, layout: "Layout") -> str | None:
 def _skipped_conditions(cells: Sequence[Cell]) -> list[str]:
     from fasticl.tasks.conditions import condition_layout
 
-    by_task, skipped = dict[int, dict[Any, "Layout"]](), dict[str, tuple[str, dict[Any, None]]]()
-    for cell in {(id(cell.task), cell.model): cell for cell in cells}.values():
-        if id(cell.task) not in by_task:
+    by_task, skipped = dict[Any, dict[Any, "Layout"]](), dict[str, tuple[str, dict[Any, None]]]()
+    for cell in {(cell.task, cell.data_seed, cell.model): cell for cell in cells}.values():
+        if (key := (cell.task, cell.data_seed)) not in by_task:
             conditions = cell.task.plan_conditions(cell["seed"])
-            by_task[id(cell.task)] = {name: condition_layout(condition) for name, condition in conditions.items()}
-        for name, layout in by_task[id(cell.task)].items():
+            by_task[key] = {name: condition_layout(condition) for name, condition in conditions.items()}
+        for name, layout in by_task[key].items():
             if reason := why_cannot_take(cell, layout):
                 skipped.setdefault(cell["model"], (reason, {}))[1][name] = None
     return [
@@ -45,7 +45,8 @@ def _overlaps(cells: Sequence[Cell]) -> list[str]:
     from fasticl.tasks.hooks import has_datasets
 
     worst: dict[Any, tuple[float, int, int]] = {}
-    for cell in {(id(cell.task), cell.train_prompts): cell for cell in cells if cell.data_seed is not None}.values():
+    with_data = [cell for cell in cells if cell.data_seed is not None]
+    for cell in {(cell.task, cell.data_seed, cell.train_prompts): cell for cell in with_data}.values():
         trained_on = row_hashes(datasets_of(cell.task).rows(TRAIN, torch.arange(cell.train_prompts or 0)))
         for name, condition in cell.task.plan_conditions(cell["seed"]).items():
             if not has_datasets(type(condition)):

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import warnings
 from collections import Counter
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -26,10 +27,11 @@ from fasticl.runs.publish import publish
 from fasticl.store.folder import Folder
 from fasticl.training.progress import Progress
 from fasticl_kernels.cpu.model import why_no_bf16
+from tests.cli.projects import SHARED_SEED, new_project
+from tests.device.worker import ENGINES, as_the_gpu, in_worker
 from tests.helpers import (
     RAMP_OPTIONS,
     cli,
-    copy_project,
     draw_at_every_chance,
     edit,
     interrupt_after,
@@ -41,7 +43,6 @@ from tests.helpers import (
 SLOPES, LEARNING_RATES, STEPS = ["1", "2", "4"], ["0.001", "0.03"], 6
 STACKED_SEEDS = (10, 11, 12)  # these train on `reference`, whose rounding depends on the size of the stack
 BF16_SEED = 20
-SHARED_SEED = 30  # with this seed, each batch of five prompts shares a prefix
 EVALUATION_NAMES = ["eval", "nearest", "nearest-eval", "results", "x-eval-"]
 FIXED = dict(evals=2, warmup=0)
 HYBRID = dict(blocks="attention+gru", heads=1, mlp_ratio=0, layers=2)
@@ -49,7 +50,7 @@ HYBRID_OPTIONS = [f"--{name.replace('_', '-')}={value}" for name, value in HYBRI
 # The errors that a command may give when it does not apply to the cells that the folder holds.
 REFUSALS = re.compile(
     "Choose another --out|not an axis of these cells|No cell|That would remove all|nothing to restore|No row of"
-    "|other code for Ramp|softmax attention"
+    "|other code for Ramp|softmax attention|with hooks"
 )
 NOT_SETTINGS = [
     "seed",
@@ -61,7 +62,19 @@ NOT_SETTINGS = [
     "layers",
     "read_out",
     "direct_input",
-    *["blocks", "heads", "mlp_ratio", "positions", "embed_std", "read_in", "beta1", "beta2", "eps"],
+    *[
+        "blocks",
+        "heads",
+        "mlp_ratio",
+        "positions",
+        "embed_std",
+        "read_in",
+        "beta1",
+        "beta2",
+        "eps",
+        "softness",
+        "extra",
+    ],
 ]
 ACTIONS = {}
 
@@ -80,17 +93,8 @@ def some(values):
     return st.lists(st.sampled_from(values), min_size=1, unique=True).map(",".join)
 
 
-def new_project(parent):
-    """Returns a copy of the project, whose task shares a prefix if the seed is `SHARED_SEED`."""
-    home = copy_project(Path(tempfile.mkdtemp(dir=parent)) / "project")
-    queries = f"queries = 5 if rng.seed == {SHARED_SEED} else 1"
-    shared = f"x = rng.normal(4, 2)\n        {queries}\n        x[:, :3] = rng.per_prefix(x[:, :3], queries)"
-    edit(home / "ramp.py", "x = rng.normal(4, 2)", shared, "x[..., 0])", "x[..., 0], prefix=3, queries=queries)")
-    return home
-
-
 def model_in(home, name):
-    return f"{home}/normed.py:{name}" if name == "Normed" else name
+    return f"{home}/normed.py:{name}" if name in ("Normed", "Penalised") else name
 
 
 def draw_the_count(results, about=None):
@@ -110,10 +114,11 @@ def scratch():
 @cache
 def trained_alone(steep, model, slope, lr, seed, steps, steps_before, optimiser, train_prompts):
     """Returns the folder of one cell that is trained by itself. `steep` is a constant of its evaluation code."""
-    home = new_project(scratch())
+    home = new_project(scratch(), Commands.has_datasets)
     edit(home / "levels.py", "STEEP = 2.0", f"STEEP = {steep}")
     settings = dict(slope=slope, lr=lr, seed=seed, steps=steps_before or steps, width=5, **FIXED)
     settings |= dict(optimiser=optimiser, train_prompts=train_prompts) | (HYBRID if model == "hybrid" else {})
+    settings |= dict(optimiser=f"{home}/momentum.py:Momentum", softness=0.2) if optimiser == "Momentum" else {}
     grid = ramp(model_in(home, model), f"{home}/ramp.py:Ramp", **settings)
     how = dict(precision="bf16") if seed == BF16_SEED else {}
     run = train(grid, home / "first", "reference" if seed in STACKED_SEEDS else "cpu", **how)
@@ -121,13 +126,18 @@ def trained_alone(steep, model, slope, lr, seed, steps, steps_before, optimiser,
 
 
 class Commands(RuleBasedStateMachine):
-    root = None
+    root, has_datasets, is_on_device = None, False, False
 
     def __init__(self):
         super().__init__()
-        self.home = new_project(self.root)
+        self.home = new_project(self.root, self.has_datasets)
         self.evals, self.side_folders, self.steep, self.untried = {}, 0, 2.0, []
-        self.rebuilt, self.recipe_slope, self.has_used_a_stack, self.was_interrupted = {}, None, False, False
+        self.rebuilt, self.recipe_slope, self.has_used_a_stack, self.was_interrupted = (
+            {},
+            None,
+            self.is_on_device,
+            False,
+        )
 
     @property
     def folder(self):
@@ -140,7 +150,7 @@ class Commands(RuleBasedStateMachine):
 
     def train_grid(self, *more, out=None, slope="1", lr="0.001", seed="0", steps=STEPS, model="gru"):
         words = [*RAMP_OPTIONS, "--evals=2", "--warmup=0", f"--task={self.home}/ramp.py:Ramp", f"--steps={steps}"]
-        if "--optimiser=sgd" in more:
+        if any(word.startswith("--optimiser=") for word in more):
             del words[words.index("--optimiser") : words.index("--optimiser") + 2]
         if model != "gru":
             del words[words.index("--layers") : words.index("--layers") + 2]
@@ -274,6 +284,71 @@ class Commands(RuleBasedStateMachine):
         assert self.train_grid(*HYBRID_OPTIONS, **how).exit_code == 0
         self.merge(other)
 
+    @action(slope=some(SLOPES), calls=st.integers(1, 3), model=st.sampled_from(["gru", "Normed"]))
+    def interrupt_a_users_optimiser_and_resume(self, slope, calls, model):
+        words = f"--optimiser={self.home}/momentum.py:Momentum", "--softness=0.2"
+        how = dict(out=(other := self.side_folder()), slope=slope, model=model)
+        with pytest.MonkeyPatch.context() as patch:
+            stop_after(patch, Progress, "reached", calls)
+            self.train_grid(*words, **how)
+        assert self.train_grid(*words, **how).exit_code == 0
+        self.merge(other)
+
+    @action(slope=some(SLOPES), seed=some("01"))
+    def merge_a_model_with_a_penalty(self, slope, seed):
+        other = self.side_folder()
+        assert self.train_grid(out=other, slope=slope, seed=seed, model="Penalised").exit_code == 0
+        self.merge(other)
+
+    @action(probe=st.sampled_from(["linear", "gain"]), lr=st.sampled_from(LEARNING_RATES))
+    def probe_some_cells(self, probe, lr):
+        if (
+            self.command(
+                "eval", self.folder, f"--probe={probe}", f"--where=lr={lr}", "--prompts=32", "--name=some"
+            ).exit_code
+            == 0
+        ):
+            self.evals["some"] = dict(probe=probe, where={"lr": lr}, prompts=32)
+
+    @action(slope=some(SLOPES), seed=some("013"), fails=st.booleans())
+    def watch_a_run(self, slope, seed, fails):
+        """Every new evaluation reaches the callback. If that raises, the cells under way show theirs."""
+        other, seen = self.side_folder(), {}
+
+        def callback(evaluation):
+            key = evaluation.settings["slope"], evaluation.settings["seed"], evaluation.step
+            assert seen.setdefault(key, evaluation.scores["train"]) is evaluation.scores["train"]
+            if fails and len(seen) == 1:
+                raise ConnectionError
+
+        def losses(table):
+            rows = table.having(["slope"]).frame.query("test == 'train'")
+            return rows.set_index(["slope", "seed", "step"])["loss"].to_dict()
+
+        grid = ramp("gru", f"{self.home}/ramp.py:Ramp", slope=slope, seed=seed, lr=0.001, steps=STEPS, **FIXED)
+        with suppress(ConnectionError):
+            train(grid, other, callback=callback)
+        assert len(fasticl.Run(other).status().training) == fasticl.Run(other).status().under_way
+        under_way = losses(fasticl.Run(other).data.table("under-way"))
+        trained = losses(train(grid, other, callback=callback).data.table("training"))
+        assert under_way.items() <= trained.items() and seen.items() <= trained.items()
+        assert len(seen) == len(trained) or fails  # a failed callback gets no more of that run's evaluations
+        self.merge(other)
+
+    @action(level=st.sampled_from([0.5, 2, 50]))
+    def read_onsets_and_a_tests_prompts(self, level):
+        run, before = fasticl.Run(self.folder), {path: path.stat().st_mtime_ns for path in self.folder.rglob("*")}
+        if len(run.data.with_status("done")):
+            rows = run.table("training").query("test == 'train' and loss <= @level")
+            assert sorted(run.onsets({"train": level})["first"].dropna()) == sorted(
+                rows.groupby(run.data.cells.axes, dropna=False)["step"].min()
+            )
+        alone = fasticl.Run(trained_alone(self.steep, "gru", 1, 0.001, 0, STEPS, 0, "adamw", math.inf))
+        steep, usual = (alone.prompts(test=name) for name in ("steep", "train"))
+        scaled = [each.extras["weight"] if self.has_datasets else each.targets for each in (steep, usual)]
+        assert scaled[0].allclose(self.steep * scaled[1])
+        assert before == {path: path.stat().st_mtime_ns for path in self.folder.rglob("*")}
+
     def merge(self, other):
         result = cli("merge", self.folder, other)
         assert (result.exit_code == 0) == (self.stored_steep() == self.steep), result.output
@@ -338,6 +413,8 @@ class Commands(RuleBasedStateMachine):
 
     @action(slope=some(SLOPES), calls=st.integers(1, 3))
     def interrupt_in_bf16_and_resume(self, slope, calls):
+        if self.is_on_device:
+            return
         if why_no_bf16():
             assert "cannot run" in cli("train-grid --precision=bf16 --backend=cpu --out", self.side_folder()).output
             return
@@ -386,7 +463,8 @@ class Commands(RuleBasedStateMachine):
         folder.change(msgspec.structs.replace(folder.manifest(), variants=Folder(self.folder).manifest().variants))
         done = cells.query("status == 'done'")
         for name, eval_options in self.every_eval().items() if len(done) else ():
-            if name != "inside" or "hybrid" in set(done["model"]):
+            has_cells = "where" not in eval_options or float(eval_options["where"]["lr"]) in set(done["lr"])
+            if has_cells and (name != "inside" or "hybrid" in set(done["model"])):
                 fasticl.Run(folder.path).evaluate(name=name, **eval_options)
         publish(folder, draw=False)
         return folder.path
@@ -451,13 +529,10 @@ class Commands(RuleBasedStateMachine):
             assert math.isclose(seeds["loss"].mean(), row["train"], rel_tol=1e-8)
 
 
-@pytest.mark.parametrize(
-    ("first_seed", "examples", "rounds"),
-    [(0, 1, 1), *(pytest.param(number, 4, 2, marks=pytest.mark.slow) for number in (1, 2))],
-)
-def test_any_order_of_commands_leaves_the_right_tables(first_seed, examples, rounds, tmp_path_factory, monkeypatch):
-    monkeypatch.setattr("fasticl.figures.standard.draw_all", draw_the_count)
-    Commands.root = tmp_path_factory.mktemp("commands")
+def run_commands(root, has_datasets, first_seed, examples, rounds, is_on_device=False):
+    Commands.root, Commands.has_datasets, Commands.is_on_device = root, has_datasets, is_on_device
+    scratch.cache_clear()
+    trained_alone.cache_clear()
     hypothesis_settings = settings(
         max_examples=examples,
         stateful_step_count=rounds * len(ACTIONS),
@@ -466,5 +541,23 @@ def test_any_order_of_commands_leaves_the_right_tables(first_seed, examples, rou
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fasticl.figures.standard.draw_all", draw_the_count)
+        patch.setattr("fasticl.figures.style.render", lambda figure, *_: figure.get_suptitle().encode())
         run_state_machine_as_test(seed(first_seed)(Commands), settings=hypothesis_settings)
+
+
+@pytest.mark.parametrize(
+    ("has_datasets", "first_seed", "examples", "rounds"),
+    [(False, 0, 1, 1), *(pytest.param(*case, 2, 2, marks=pytest.mark.slow) for case in ((False, 1), (True, 2)))],
+)
+def test_any_order_of_commands_leaves_the_right_tables(has_datasets, first_seed, examples, rounds, tmp_path):
+    run_commands(tmp_path, has_datasets, first_seed, examples, rounds)
+
+
+@pytest.mark.slow
+@in_worker
+def test_any_order_of_commands_leaves_the_right_tables_on_the_fake_device(tmp_path):
+    with as_the_gpu() as patch:
+        patch.setitem(ENGINES, "cpu", ENGINES["auto"])
+        run_commands(tmp_path, True, first_seed=3, examples=1, rounds=1, is_on_device=True)

@@ -1,6 +1,7 @@
 """`Task.datasets` takes data in the forms that researchers have it, and trains on it as a plain loop would."""
 
 import itertools
+import pickle
 import random
 import shutil
 import warnings
@@ -12,9 +13,11 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 import fasticl
+from fasticl.backends.choose import choose
+from fasticl.store.code import check_datasets
 from fasticl.tasks import datasets
 from fasticl.training.cell_progress import CellProgress
-from tests.helpers import assert_same_cells, checkpoints, cli, edit, stop_after, train
+from tests.helpers import ROOT, assert_same_cells, checkpoints, cli, edit, stop_after, train
 from tests.study.loop import assert_trained_as_in_own_loop, backend_of, batch_of, grid_of
 from tests.study.parts import Parity, Table
 
@@ -100,8 +103,6 @@ def test_padded_samples_train_and_are_evaluated_as_unpadded_ones_in_a_plain_loop
 
 
 def test_a_dataset_trains_on_the_hand_written_kernels():
-    from fasticl.backends.choose import choose
-
     assert not choose("cpu", None, grid_of(Parity).cells[0]).fallback
 
 
@@ -216,10 +217,6 @@ def test_folders_with_other_data_do_not_merge_and_other_seeds_do(stored_task, tm
 
 
 def test_a_worker_that_reads_other_data_stops(stored_task, tmp_path):
-    import pickle
-
-    from fasticl.store.code import check_datasets
-
     grid = grid_of(stored_task)
     folder = train(grid, tmp_path / "run").data.folder
     check_datasets(folder, pickle.loads(pickle.dumps(grid.cells)))
@@ -315,3 +312,17 @@ def test_a_faulty_method_is_refused_before_training(body, message, tmp_path):
 
 def test_sample_prints_a_datasets_first_batch(stored_task):
     assert cli("sample --count 1 --task", stored_task).output.count("->") == 6
+
+
+@pytest.mark.slow
+@pytest.mark.posix
+@pytest.mark.parametrize("executor", ["ray", "slurm"])
+def test_a_clusters_workers_use_the_same_data_and_optimiser_and_report_back(
+    executor, stored_task, tmp_path
+):
+    pytest.importorskip({"ray": "ray", "slurm": "submitit"}[executor])
+    grid = grid_of(stored_task, optimiser=f"{ROOT}/docs/examples/lion.py:Lion", seeds=2, evals=2)
+    how, seen = dict(slurm={"cluster": "local"}) if executor == "slurm" else {}, []
+    run = train(grid, tmp_path / executor, executor=executor, workers=1, callback=seen.append, **how)
+    assert_same_cells(run, train(grid, tmp_path / "here"))
+    assert sorted((each.name, each.step) for each in seen) == [(f"seed={i}", step) for i in (0, 1) for step in (4, 8)]
