@@ -53,12 +53,13 @@ def refuse_too_many(table: Table, chart: Chart, panel_keys: list[str], most_line
 
 
 def panel_grid(
-    count: int, panel: Sequence[float], size: Sequence[float] = (), shared: bool = False
+    count: int, panel: Sequence[float], size: Sequence[float] = (), shared: bool = False, columns: int = 0
 ) -> tuple[Figure, list[Axes]]:
     """Creates a figure with `count` panels. It measures `size` inches if given, and otherwise `panel` per panel."""
-    columns = count if count <= 3 else 2 if count == 4 else 3 if count <= 9 else math.ceil(math.sqrt(count))
-    if size:
+    if size and not columns:
         columns = max(range(1, count + 1), key=lambda across: min(size[0] / across, size[1] / -(-count // across)))
+    elif not columns:
+        columns = count if count <= 3 else 2 if count == 4 else 3 if count <= 9 else math.ceil(math.sqrt(count))
     rows = -(-count // columns)
     width, height = size or (max(columns * panel[0], 5.0), rows * panel[1] + 0.5)
     figure = Figure(figsize=(width, height), layout="constrained")

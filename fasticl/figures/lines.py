@@ -112,7 +112,9 @@ def _x_axis(axes: list[Axes], column: pd.Series, chart: Chart) -> dict[Any, int]
         else:  # for example, steps that start at 0
             ax.set_xscale("symlog", linthresh=least, linscale=0.5)
         round_values = [value for value in (0, *10.0 ** np.arange(-30, 30)) if values[0] <= value <= values[-1]]
-        ticks = values if len(values) <= 12 or len(round_values) < 2 else [v for v in round_values if not 0 < v < least]
+        # A few swept values each get a tick. The steps of a logarithmic schedule are not values that anyone chose.
+        marks_each = len(round_values) < 2 or (len(values) <= 12 and chart.x != "step")
+        ticks = values if marks_each else [value for value in round_values if not 0 < value < least]
         layout.set_ticks(ax.xaxis, ticks, ticks, may_rotate=False)
     elif tick_step and values[-1] - values[0] >= tick_step:
         ax.xaxis.set_major_locator(MultipleLocator(tick_step if layout.room(ax)[0] > 1.3 else 2 * tick_step))

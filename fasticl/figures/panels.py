@@ -44,6 +44,12 @@ def _panel_keys(table: Table, chart: Chart) -> list[str]:
     return list(dict.fromkeys([*chart.panels, *(key for key in free if key not in (*chart.placed, *averaged))]))
 
 
+def _panel_columns(table: Table, chart: Chart, count: int) -> int:
+    """Returns how many panels make a row if the chart names two columns whose values fill a grid, and otherwise 0."""
+    shape = [table.frame[column].nunique(dropna=False) for column in chart.panels]
+    return shape[1] if len(shape) == 2 and min(shape) > 1 and math.prod(shape) == count else 0
+
+
 def _criterion(results: Results, table: Table, chart: Chart, names: style.ColumnNames) -> str:
     """Returns the criterion or threshold of the whole chart, or "". It titles the legend, to outlast --no-caption."""
     if "criterion" in table.keys and table.frame["criterion"].nunique() == 1:
@@ -70,7 +76,8 @@ def draw_chart(results: Results, chart: Chart) -> Figure:
     panel_values, parts = zip(*table.groups(keys))
     default_size = (3.4, 2.8) if chart.colour or len(parts) <= 4 else (2.2, 1.6)
     panel = layout.with_room_for_names(default_size, table.frame[chart.x].unique(), table.frame[chart.y[0]].unique())
-    figure, axes = layout.panel_grid(len(parts), panel, chart.size, shared=not chart.colour)
+    columns = _panel_columns(table, chart, len(parts))
+    figure, axes = layout.panel_grid(len(parts), panel, chart.size, shared=not chart.colour, columns=columns)
     panels = dict(zip(axes, parts))
     if shows_names(table, chart):
         handles = draw_name_map(panels, results, table, chart)

@@ -90,13 +90,17 @@ class Table:
         return matches
 
     def groups(self, columns: Sequence[str]) -> Iterator[tuple[dict[str, Any], "Table"]]:
-        """Yields each combination of the columns' values with its rows, in order. No columns give one group."""
-        columns = list(dict.fromkeys(columns))
+        """Yields each combination of the columns' values with its rows. No columns give one group.
+
+        The first column varies most slowly, and each column's values keep the order that they have in the table.
+        """
         if not columns:
             yield from [] if self.frame.empty else [({}, self)]
             return
-        for values, frame in self.frame.groupby(columns, dropna=False, sort=False):
-            yield dict(zip(columns, values)), replace(self, frame=frame)
+        first, *others = dict.fromkeys(columns)
+        for value, frame in self.frame.groupby(first, dropna=False, sort=False):
+            for values, rows in replace(self, frame=frame).groups(others):
+                yield {first: value, **values}, rows
 
     def open_keys(self, fixed: Sequence[str] = ()) -> list[str]:
         """Returns the keys that still vary among rows that agree in the `fixed` columns."""

@@ -40,6 +40,15 @@ def test_a_key_that_a_heat_map_cannot_show_gets_panels(run):
     ]
 
 
+@pytest.mark.parametrize("size", [None, (7, 4)])
+def test_the_first_of_two_panel_columns_chooses_the_row(tmp_path, size):
+    run = made_up(tmp_path, tiny(Plain, width="8,16,32", lr="1,2", layers="1,2"), lambda cell: cell["layers"])
+    for panels, shape, second in (["lr", "width"], (2, 3), "width = 16"), (["width", "lr"], (3, 2), "lr = 2"):
+        figure = run.chart("layers", "loss", panels=panels, caption=False, **({"size": size} if size else {}))
+        assert figure.axes[0].get_gridspec().get_geometry() == shape
+        assert second in figure.axes[1].get_title()
+
+
 def test_a_chart_of_the_tried_table_has_a_panel_for_each_learning_rate(run, no_figures):
     run.plot(best_of="lr")
     assert lines_of(run.chart("width", "loss", table="tried")) == {
