@@ -74,6 +74,18 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     assert run_examples(page, tmp_path, monkeypatch)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("study", range(3))
+def test_a_study_reaches_its_figure_with_fewer_steps_and_seeds(study, tmp_path, monkeypatch):
+    enter_empty_folder(ROOT / "docs/examples", tmp_path, monkeypatch)
+    block = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs/studies.md").read_text(), re.DOTALL | re.MULTILINE)[study]
+    shortened = re.sub(r"--seeds \d+", "--seeds 1", re.sub(r"--steps \d+", "--steps 100", block))
+    for line in shortened.replace("\\\n", "").splitlines():
+        result = cli(line.removeprefix("fasticl "))
+        assert result.exit_code == 0, result.output
+    assert list(tmp_path.glob(f"*/{block.split()[-1]}.pdf"))
+
+
 @pytest.mark.parametrize("page", PAGES, ids=page_id)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -317,9 +317,7 @@ def test_sample_prints_a_datasets_first_batch(stored_task):
 @pytest.mark.slow
 @pytest.mark.posix
 @pytest.mark.parametrize("executor", ["ray", "slurm"])
-def test_a_clusters_workers_use_the_same_data_and_optimiser_and_report_back(
-    executor, stored_task, tmp_path
-):
+def test_a_clusters_workers_use_the_same_data_and_optimiser_and_report_back(executor, stored_task, tmp_path):
     pytest.importorskip({"ray": "ray", "slurm": "submitit"}[executor])
     grid = grid_of(stored_task, optimiser=f"{ROOT}/docs/examples/lion.py:Lion", seeds=2, evals=2)
     how, seen = dict(slurm={"cluster": "local"}) if executor == "slurm" else {}, []
