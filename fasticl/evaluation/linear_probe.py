@@ -96,7 +96,7 @@ def run_linear_probe(task: Task, chunks: Iterator[Chunk], trace: Callable[[Tenso
         if not prompts.extras:
             raise SettingsError(
                 f"--probe linear fits the extras of the prompts, and {type(task).__name__} has none. Pass the latents "
-                "to fit as Prompts(..., extras={'name': tensor})."
+                "to fit as Prompts(..., extras={'name': tensor}), or as further keys of a dataset's samples."
             )
         last = last_positions(prompts)
         rows = (last >= 0).nonzero()[:, 0]

@@ -134,8 +134,8 @@ def evaluate_folder(
     cells = code.cells(results.manifest, chosen)
     if code.evaluation_changed(results.manifest, cells):
         raise RunFolderError(
-            f"The evaluation code of {results.manifest.task} has changed since {results.folder.path} was evaluated. "
-            "Run its train-grid again first: that evaluates the stored models, and trains none."
+            f"The evaluation code or test data of {results.manifest.task} has changed since {results.folder.path} was "
+            "evaluated. Run its train-grid again first: that evaluates the stored models, and trains none."
         )
     request = EvaluationRequest(options, cells)
     if is_first:  # cells that are added later may be of a model with no heads

@@ -45,6 +45,7 @@ class CellTask:
         """Raises UserCodeError if a user-defined task would not train as written for this many steps."""
         from fasticl.tasks.datasets import datasets_of
         from fasticl.tasks.hook_check import check_hooks
+        from fasticl.tasks.mask_check import check_ignores_masked_targets
         from fasticl.tasks.sampler_check import check_sampler
 
         if self._is_users and steps not in self._sampled_steps:
@@ -54,6 +55,8 @@ class CellTask:
             elif self._is_first and not self._sampled_steps:
                 datasets_of(self.task).check_repeatable()
             _ = self.loss
+            if self._is_first and not self._sampled_steps:
+                check_ignores_masked_targets(self.task)
             self._sampled_steps.add(steps)
 
     def check_metrics(self, model: "ModelSpec") -> None:

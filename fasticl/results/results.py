@@ -204,7 +204,8 @@ class Results:
         known = self.gathered.scores.columns
         for score, _ in self.view.criteria if len(known) else ():
             if score not in known:
-                raise SettingsError(f"There is no score '{score}'. {suggest(score, known)} Give it to `fasticl plot`.")
+                fix = "Correcting the criterion needs no new training."
+                raise SettingsError(f"There is no score '{score}'. {suggest(score, known)} {fix}")
 
     def boundary(self) -> Table:
         """Returns the table of boundaries.

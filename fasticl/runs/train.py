@@ -175,7 +175,8 @@ class GridTraining:
             steps = steps_taken(cells, self.folder, self.progress)
         if to_evaluate:
             self.progress.log(
-                f"The evaluation code of {manifest.task} may have changed, so its stored models are evaluated again."
+                f"The evaluation code or test data of {manifest.task} may have changed, so its stored models are "
+                "evaluated again."
             )
             with doing("Evaluating the stored models"):
                 reevaluate.evaluate_again(

@@ -245,6 +245,7 @@ TRAINING = (
     Setting("batch", "count", 128, low=1, high=2**20,
         help="The number of prompts in each training step."),
     Setting("optimiser", "choice", "adamw", choices=(*OPTIMISERS,),
+        other_choices="You can also name a class, as in torch.optim.RMSprop or file.py:Name.",
         help="The optimiser. muon uses Muon for the matrices between hidden layers, and AdamW for the other "
              "parameters. sgd has no momentum. You can also name one of PyTorch's, as in torch.optim.RMSprop, or your "
              "own as file.py:Name."),

@@ -137,6 +137,7 @@ class Setting:
     choices: tuple[str, ...] = ()
     infinite: bool = False  # whether a real may be inf or -inf
     optional: bool = False  # whether it may be None, which is the value "none" in a cell
+    other_choices: str = ""  # a sentence about values beyond `choices`, for an error message
 
     def argument(self, value: Value) -> Any:
         """Converts a cell's value to the argument that the task's or model's constructor receives."""
@@ -193,7 +194,8 @@ class Setting:
             return ["+".join(replace(self, kind="choice").one(part) for part in text.split("+"))]
         if self.kind == "choice":
             if normalise_name(text) not in self.choices:
-                raise SettingsError(f"{option_name(self.name)} {text}: no such choice. {suggest(text, self.choices)}")
+                hint = f"{suggest(text, self.choices)} {self.other_choices}".strip()
+                raise SettingsError(f"{option_name(self.name)} {text}: no such choice. {hint}")
             return [normalise_name(text)]
         return self._parse_numbers(text)
 

@@ -136,7 +136,8 @@ class FolderCode:
             if not fingerprints_match(current.get(part, []), stored.fingerprint.get(part, [])):
                 name = ({"task": manifest.task} | manifest.settings(cell_id))[role]
                 if part == "data":
-                    raise self.changed(f"was trained on other data than {name}.datasets now gives", None)
+                    cause = "the training set has changed, or another set has changed the number of tokens or classes"
+                    raise self.changed(f"was trained on other data than {name}.datasets now gives: {cause}", None)
                 cause = f"was trained when {name} gave other numbers: something that its code reads has changed"
                 raise self.changed(cause, None)
 

@@ -56,7 +56,8 @@ def _summary(prompts: Prompts) -> SetSummary:
         if tensor.is_floating_point():
             square = cosine = sine = 0.0
             for number, part in enumerate(tensor.flatten().split(1 << 22)):
-                values, angles = part.double().nan_to_num(0, 0, 0), torch.arange(len(part)).double() + number / 2
+                values = part.double().nan_to_num(0, 0, 0).asinh()  # so that a large feature does not hide the others
+                angles = torch.arange(len(part)).double() + number / 2
                 square += float(values @ values)
                 cosine, sine = cosine + float(values @ angles.cos()), sine + float(values @ angles.sin())
             digest += [(square**0.5 / 10, cosine), (square**0.5 / 10, sine)]  # a tenth of a fingerprint's tolerance

@@ -34,7 +34,8 @@ def check_hooks(cls: Any) -> None:
     if defines(cls, "loss") and not has_user_loss(cls):
         raise UserCodeError(
             f"{method_location(cls, 'loss')} would be ignored. The training loss must be the method "
-            "loss(self, outputs, prompts), from the start of training. If it is only a helper, rename it to _loss."
+            "loss(self, outputs, prompts), with exactly those argument names, from the start of training. If it is "
+            "only a helper, rename it to _loss."
         )
     if cls.test_on not in ("last", "all"):
         raise UserCodeError(f"{cls.__name__}.test_on is {cls.test_on!r}. Set it to 'last' or 'all'.")

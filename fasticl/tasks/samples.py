@@ -1,7 +1,8 @@
 """Converts one of the sets that `Task.datasets` returns into a batch of prompts, by padding its samples."""
 
 import math
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,11 +75,20 @@ def _check_size(count: int, numbers: int) -> None:
         )
 
 
+def _without_labels(data: Any, from_frame: Callable[[Any], Any]) -> Any:
+    """Converts a pandas object, whose index and iteration follow its labels and not its rows."""
+    if (pandas := sys.modules.get("pandas")) is None:
+        return data
+    if isinstance(data, pandas.DataFrame):
+        return from_frame(data)
+    return data.to_numpy() if isinstance(data, pandas.Series) else data
+
+
 def _columns(data: Any) -> Mapping[str, Any]:
     """Returns each field's values for all the samples, as an array or as a list of arrays."""
-    data = data.tensors if type(data) is TensorDataset else data
+    data = data.tensors if type(data) is TensorDataset else _without_labels(data, dict)
     if isinstance(data, tuple | Mapping):
-        columns = _named(data, "columns")
+        columns = {name: _without_labels(column, np.asarray) for name, column in _named(data, "columns").items()}
         if len(lengths := {name: _length(column) for name, column in columns.items()}) and len({*lengths.values()}) > 1:
             raise SetError(f"has columns of different lengths: {', '.join(f'{n} {k:,}' for n, k in lengths.items())}")
         is_array = {name: getattr(column, "dtype", object) != object for name, column in columns.items()}  # noqa: E721
@@ -121,8 +131,8 @@ def _joined(name: str, column: Array | Sequence[Array]) -> tuple[Tensor, Tensor]
         return torch.from_numpy(values.astype("f4" if values.dtype.kind == "f" else "i8")), torch.from_numpy(lengths)
 
 
-def _spread(name: str, column: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns a column as [count, tokens, ...], and where it has values. A single value belongs to the last token."""
+def _spread(name: str, column: Any, tokens: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns a column as [count, tokens, ...], and where it has values. A single value goes to the position `last`."""
     values, lengths = _joined(name, column)
     if (odd := ((lengths != tokens) & (lengths != 1)).nonzero()).numel():
         index = int(odd[0])
@@ -132,10 +142,21 @@ def _spread(name: str, column: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
         )
     _check_size(len(tokens), int(tokens.max()) * values[0].numel())
     positions = torch.arange(int(tokens.max()))
-    is_given = (positions >= (tokens - lengths)[:, None]) & (positions < tokens[:, None])
+    is_given = torch.where((lengths == tokens)[:, None], positions < tokens[:, None], positions == last[:, None])
     spread = values.new_zeros(*is_given.shape, *values.shape[1:])
     spread[is_given] = values
     return spread, is_given
+
+
+def _weights(columns: Mapping[str, Any], tokens: Tensor) -> Tensor:
+    """Returns each token's weight according to the set's mask, if it has one. The padding has weight 0."""
+    if "mask" not in columns:
+        return (torch.arange(int(tokens.max())) < tokens[:, None]).float()
+    weights = _spread("mask", columns["mask"], tokens, tokens - 1)[0].float()
+    if weights.ndim > 2:
+        raise SetError("has a mask with more than one weight for a token")
+    _refuse(~weights.isfinite() | (weights < 0), "a mask with a negative or non-finite weight")
+    return weights
 
 
 def _extra(name: str, column: Array | Sequence[Array]) -> Tensor:
@@ -151,24 +172,19 @@ def _refuse(is_wrong: Tensor, what: str, fix: str = "") -> None:
 
 
 def pad(data: Any) -> Padded:
-    """Reads a set, checks its values, and pads its samples on the right with zeros. It raises `SetError`."""
+    """Reads a set, checks its values, and pads its samples on the right. It raises `SetError`."""
     columns = _columns(data)
     tokens = _joined("inputs", columns["inputs"])[1]
-    inputs, _ = _spread("inputs", columns["inputs"], tokens)
+    inputs, _ = _spread("inputs", columns["inputs"], tokens, tokens - 1)
     inputs = inputs[..., None] if inputs.is_floating_point() and inputs.ndim == 2 else inputs
-    targets, has_target = _spread("targets", columns["targets"], tokens)
+    weights = _weights(columns, tokens)
+    targets, has_target = _spread("targets", columns["targets"], tokens, (weights > 0).cumsum(1).argmax(1))
     if inputs.ndim != 2 + inputs.is_floating_point() or targets.ndim > 2 + targets.is_floating_point():
         raise SetError(
             f"has samples with inputs of shape {['tokens', *inputs.shape[2:]]} and targets of shape "
             f"{['tokens', *targets.shape[2:]]}. Each must be integers [tokens], or floats [tokens] or [tokens, size]"
         )
-    mask = has_target.float()
-    if "mask" in columns:
-        weights = _spread("mask", columns["mask"], tokens)[0]
-        if weights.ndim > 2:
-            raise SetError("has a mask with more than one weight for a token")
-        _refuse(~weights.isfinite() | (weights < 0), "a mask with a negative or non-finite weight")
-        mask *= weights
+    mask = weights * has_target
     if targets.is_floating_point():
         counts = (mask > 0).view(*mask.shape, *[1] * (targets.ndim - 2))
         _refuse(
@@ -185,5 +201,7 @@ def pad(data: Any) -> Padded:
         raise SetError("has no target with a weight above 0")
     extras = {str(name): _extra(name, column) for name, column in columns.items() if name not in _FIELDS}
     _check_size(len(inputs), sum(math.prod(part.shape[1:]) for part in (inputs, targets, mask, *extras.values())))
-    prompts = Prompts(inputs, targets.where(counts, 0), mask=mask, extras=extras)
+    # A loss may be infinite at a target of 0, and a weight of 0 would then make its gradient NaN.
+    filler = targets.flatten(0, 1)[(mask > 0).flatten().byte().argmax()] if targets.is_floating_point() else 0
+    prompts = Prompts(inputs, targets.where(counts, filler), mask=mask, extras=extras)
     return Padded(prompts, is_ragged=bool((tokens != tokens[0]).any()))

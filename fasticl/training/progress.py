@@ -111,11 +111,13 @@ class Progress(ConsoleLogger, Callback):
                     self._has_new_results = self._finished != finished
 
     def deliver_evaluations(self) -> None:
-        if self.feed and not self.callback_error and threading.current_thread() is self._thread:
+        """Calls the user's callback. Its first error stops training, and its second one ends the calls."""
+        while self.feed and threading.current_thread() is self._thread:
             try:
-                self.feed.deliver()
+                return self.feed.deliver()
             except Exception as error:
-                self.callback_error = error
+                self.feed = None if self.callback_error else self.feed
+                self.callback_error = self.callback_error or error
                 self.stop.set()
 
     def reporting_silences(self) -> AbstractContextManager[None]:

@@ -7,6 +7,7 @@ import shutil
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch.nn import functional
@@ -14,6 +15,7 @@ from torch.utils.data import TensorDataset
 
 import fasticl
 from fasticl.backends.choose import choose
+from fasticl.grid.fingerprint import fingerprints_match
 from fasticl.store.code import check_datasets
 from fasticl.tasks import datasets
 from fasticl.training.cell_progress import CellProgress
@@ -117,6 +119,9 @@ def test_every_form_of_a_set_gives_the_same_prompts():
         (x.tolist(), y.astype(np.uint8)),
         {"inputs": x, "targets": y},
         [{"inputs": a, "targets": b} for a, b in zip(x, y)],
+        (pd.DataFrame(x), pd.DataFrame(y, columns=list("abcd"))),
+        pd.DataFrame({"inputs": list(x), "targets": y.tolist()}, index=range(6, 0, -1)),
+        pd.Series(list(zip(x, y)), index=range(5, -1, -1)),
     ]
     expected = whole(task_with(train=(x, y)))
     assert (expected.vocabulary, expected.classes, expected.inputs.tolist()) == (5, 3, x.tolist())
@@ -129,7 +134,58 @@ def test_only_the_positions_with_a_target_are_read():
     assert (prompts.read, prompts.targets.tolist()) == (slice(1, 4, 2), [[1, 0]])
     x = np.ones((2, 3), np.float64)
     prompts = whole(task_with(train=(x, np.array([[np.nan, 1, 2], [3, 4, 5]]), np.array([[0, 1, 2], [1, 1, 1]]))))
-    assert prompts.inputs.shape == (2, 3, 1) and prompts.targets[0].tolist() == [0, 1, 2] == prompts.mask[0].tolist()
+    assert prompts.inputs.shape == (2, 3, 1) and prompts.mask[0].tolist() == [0, 1, 2]
+    assert prompts.targets[0, 1:].tolist() == [1, 2] and prompts.targets.isfinite().all()
+
+
+def test_a_single_label_goes_to_the_last_token_that_an_attention_mask_counts():
+    samples = [([4, 5, 0, 0], 1, [1, 1, 0, 0]), ([4, 5, 6, 7], 2, [1, 1, 1, 1]), ([0, 0, 6, 7], 3, [0, 0, 1, 1])]
+    assert unpadded(whole(task_with(train=samples))) == [([4, 5], 1), ([4, 5, 6, 7], 2), ([0, 0, 6, 7], 3)]
+
+
+class Positive(fasticl.Task):
+    def datasets(self):
+        return {"train": [(torch.randn(2 + row % 3), 1 + torch.rand(())) for row in range(20)]}
+
+    def loss(self, outputs, prompts):
+        return (outputs[..., 0] - prompts.targets.log()).square()
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_padding_does_not_upset_a_loss_that_is_infinite_at_zero(backend, tmp_path):
+    grid = grid_of(Positive)
+    assert_trained_as_in_own_loop(train(grid, tmp_path, backend), grid.cells[0], loss=Positive().loss)
+
+
+WITH_IGNORED = {
+    "datasets": "def datasets(self): return {'train': [([1, 2, 3], [1, -100, 2]), ([1, 2, 3], [-100, 1, -100])]}",
+    "sample": "def sample(self, rng): y = (x := rng.integers(3, 4)).where(x > 0, -100); "
+    "return fasticl.Prompts(x, y, mask=y >= 0, vocabulary=3)",
+}
+PER_LABEL = {
+    "loss": "def loss(self, outputs, prompts): return super().loss(outputs, prompts) / ({}).sum(1, True).clamp(min=1)",
+    "test_metrics": "def test_metrics(self, prompts, outputs): return dict(labels=({}).sum(1))",
+}
+
+
+@pytest.mark.parametrize("source", WITH_IGNORED)
+@pytest.mark.parametrize("method", PER_LABEL)
+def test_code_that_looks_for_ignored_targets_is_sent_to_the_mask(source, method, tmp_path):
+    def grid_counting(name, labels):
+        members = f"    {WITH_IGNORED[source]}\n    {PER_LABEL[method].format(labels)}\n"
+        (tmp_path / f"{name}.py").write_text(f"import fasticl\nclass Own(fasticl.Task):\n{members}")
+        return train(grid_of(f"{tmp_path}/{name}.py:Own", steps=4), tmp_path / name, "reference")
+
+    with pytest.raises(fasticl.UserCodeError, match=rf"Own\.{method}.*prompts\.mask"):
+        grid_counting("wrong", "prompts.targets != -100")
+    assert np.isfinite(grid_counting("right", "prompts.mask > 0").results()["loss"]).all()
+
+
+def test_a_large_feature_does_not_hide_a_change_of_another():
+    x = np.random.default_rng(0).normal(size=(2, 30, 4, 2)) + np.array([1e6, 0])
+    x[1, ..., 0] = x[0, ..., 0]
+    digests = [datasets.datasets_of(task_with(train=(each, np.ones(30)))).summaries["train"].digest for each in x]
+    assert not fingerprints_match(*digests)
 
 
 def test_a_dataset_that_draws_as_it_is_read_is_seeded_and_keeps_its_extras():

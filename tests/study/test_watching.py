@@ -48,10 +48,24 @@ def stopped(tmp_path):
 
 def test_an_error_in_the_callback_loses_nothing_and_a_resumed_run_repeats_no_evaluation(stopped, tmp_path):
     (folder, steps), grid = stopped, grid_of(Sums, steps=24, evals=3)
-    assert steps == [8] and 8 <= checkpoints(folder)[0] < 24
+    assert steps in ([8], [8, 16]) and 8 <= checkpoints(folder)[0] < 24
     resumed = train(grid, folder, "reference", callback=lambda evaluation: steps.append(evaluation.step))
     assert steps[0] == 8 and steps[-1] == 24 and len(set(steps)) == len(steps)
     assert_same_cells(resumed, train(grid, tmp_path / "whole", "reference"))
+
+
+def test_a_callback_that_fails_once_misses_no_evaluation(tmp_path):
+    grid, steps = grid_of(Sums, steps=24, evals=6), []
+
+    def log(evaluation):
+        steps.append(evaluation.step)
+        if evaluation.step == 8:
+            raise ConnectionError
+
+    with pytest.raises(ConnectionError):
+        train(grid, tmp_path, callback=log)
+    train(grid, tmp_path, callback=log)
+    assert steps == [4, 8, 12, 16, 20, 24]
 
 
 def test_status_and_a_table_show_the_losses_of_a_cell_that_is_under_way(stopped):
