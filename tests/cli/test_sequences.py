@@ -511,7 +511,10 @@ class Commands(RuleBasedStateMachine):
         for name, frame in written.items():
             keys = results.table(name.removesuffix(".csv")).keys
             assert not frame.assign(all=0).duplicated(["all", *keys]).any(), name
-            if len(frame) or (expected / name).exists():
+            if name == "eval-inside.csv" and "hybrid" not in set(cells.query("status == 'done'")["model"]):
+                # A new evaluation would be refused. The stored one keeps only its rows that ablate nothing.
+                assert frame.empty or set(frame["ablate"]) == {"none"}
+            elif len(frame) or (expected / name).exists():
                 pd.testing.assert_frame_equal(frame, pd.read_csv(expected / name), obj=name, **tolerance)
         withheld = {path.name for path in expected.glob("*.csv")} - {*written, "cells.csv"}
         assert all(name.startswith("eval") for name in withheld), withheld
