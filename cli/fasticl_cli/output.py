@@ -68,7 +68,8 @@ def show_run(run: "Run") -> None:
 def show_verdicts(verdicts: "Sequence[Verdict]") -> None:
     for verdict in verdicts:
         about = f" ({verdict.about})" if verdict.about else ""
-        click.echo(f"\nPublished: {verdict.claim}\nOurs:      {verdict.ours}\nVerdict:   {verdict.outcome}{about}")
+        claim = f"Published: {verdict.claim} ({verdict.source})" if verdict.source else f"Claim:     {verdict.claim}"
+        click.echo(f"\n{claim}\nOurs:      {verdict.ours}\nVerdict:   {verdict.outcome}{about}")
 
 
 def show_cost(verdict: "Verdict", seconds: float) -> None:

@@ -36,7 +36,9 @@ class Verdict:
         outcome: `"holds"`, `"fails"`, `"undecided"` or `"not testable at this preset"`.
         about: The models and the optimiser that were measured, as text.
         seeds: For each seed, a list with the value of the measure, followed by that of any measure that it is
-            compared with. Where a seed has no finite value, the entry is text, such as `"diverged"` or `"above 180"`.
+            compared with, and then those of the claim's `also`. Where a seed has no finite value, the entry is text,
+            such as `"diverged"` or `"above 180"`.
+        source: The place where the claim is published, or an empty string if the recipe names none.
     """
 
     claim: str
@@ -44,6 +46,7 @@ class Verdict:
     outcome: str
     about: str = ""
     seeds: dict[int, list[float | str]] = field(default_factory=dict)
+    source: str = ""
 
     @property
     def holds(self) -> bool:
@@ -52,11 +55,10 @@ class Verdict:
 
 
 @dataclass
-class Claim:
-    """A statement that, for the median seed, `measure` is below, above or near `against`.
+class Relation:
+    """A statement that `measure` is below, above or near `against`.
 
-    For `below` and `above`, the difference must exceed `margin`. For `near`, it must be within `margin`. The fields are
-    the keys of a recipe's `[[claim]]` section.
+    For `below` and `above`, the difference must exceed `margin`. For `near`, it must be within `margin`.
     """
 
     says: str
@@ -64,17 +66,38 @@ class Claim:
     relation: str
     against: Measure | float
     margin: float = 0.0
-    shows: str = ""  # a few words that say what the measured numbers are
-    needs: dict[str, Any] = field(default_factory=dict)  # the settings that the published number is about
-    control: dict[str, Any] = field(default_factory=dict)  # cells that must converge in place of the measured ones
 
     def __post_init__(self) -> None:
         if self.relation not in RELATIONS:
             raise SettingsError(f"A claim's relation is one of {', '.join(RELATIONS)}, not '{self.relation}'.")
 
     @property
-    def measures(self) -> list[Measure]:
+    def compared(self) -> list[Measure]:
+        """The measure, followed by `against` if that is a measure too."""
         return [self.measure, self.against] if isinstance(self.against, Measure) else [self.measure]
+
+    def is_true_between(self, low: float, high: float) -> bool:
+        """Returns whether the statement is true for every gap, `measure` minus `against`, from `low` to `high`."""
+        margin = self.margin
+        return {"below": high < -margin, "above": low > margin, "near": -margin <= low and high <= margin}[
+            self.relation
+        ]
+
+
+@dataclass
+class Claim(Relation):
+    """A relation that is claimed for the median seed. The fields are the keys of a recipe's `[[claim]]` section."""
+
+    shows: str = ""  # a few words that say what the measured numbers are
+    source: str = ""  # the place where the claim is published
+    needs: dict[str, Any] = field(default_factory=dict)  # the settings that the published number is about
+    control: dict[str, Any] = field(default_factory=dict)  # cells that must converge in place of the measured ones
+    also: list[Relation] = field(default_factory=list)  # a seed for which one of these is false counts against
+
+    @property
+    def measures(self) -> list[Measure]:
+        """All the measures that the claim reads, including those of `also`."""
+        return [measure for relation in (self, *self.also) for measure in relation.compared]
 
     def lacks(self, cells: list[dict[str, Any]]) -> str:
         """Returns the settings of `needs` that some cell does not have, as text. It is empty if all are met."""
@@ -90,10 +113,9 @@ class Claim:
         A claim holds or fails only if the whole interval for the median gap does. With too few seeds, the ends of the
         interval are NaN, so every comparison is false and the claim is undecided.
         """
-        margin, (low, high) = self.margin, ends(censored_as_missing(gaps))
-        if {"below": high < -margin, "above": low > margin, "near": -margin <= low and high <= margin}[self.relation]:
+        if self.is_true_between(*ends(censored_as_missing(gaps))):
             return HOLDS
-        low, high = ends(gaps)
+        margin, (low, high) = self.margin, ends(gaps)
         fails = {"below": low >= -margin, "above": high <= margin, "near": low > margin or high < -margin}
         return FAILS if fails[self.relation] else UNDECIDED
 
@@ -113,8 +135,30 @@ class Claim:
         try:
             evidence = Evidence(self, results)
         except OpenKeyError as error:
-            return Verdict(self.says, f"{error} {OPEN_AXIS_ADVICE}", UNDECIDED)
+            return Verdict(self.says, f"{error} {OPEN_AXIS_ADVICE}", UNDECIDED, source=self.source)
         return evidence.verdict(evidence.seeds)
+
+
+class _MeasuredRelation:
+    """A run's measured values for the two sides of a relation."""
+
+    def __init__(self, relation: Relation, results: Results) -> None:
+        self.relation = relation
+        self.measurements = [Measurement(measure, results) for measure in relation.compared]
+
+    def gap(self, seed: int) -> SeedValue:
+        """Returns the seed's measure minus `against`."""
+        against = self.relation.against
+        other = self.measurements[1].value(seed) if isinstance(against, Measure) else SeedValue.exactly(against)
+        return self.measurements[0].value(seed).less(other)
+
+    def is_true(self, seed: int) -> bool:
+        gap = self.gap(seed)
+        return not gap.censored and self.relation.is_true_between(gap.low, gap.high)
+
+    def wanted(self, seeds: Sequence[int]) -> list[NeededCells]:
+        guess = math.nan if isinstance(self.relation.against, Measure) else self.relation.against
+        return [measurement.wanted(seeds, guess) for measurement in self.measurements]
 
 
 class Evidence:
@@ -124,17 +168,24 @@ class Evidence:
         self.claim, self._results = claim, results
         if axes := [axis for measure in claim.measures for axis in measure.open_axes(results)]:
             raise OpenKeyError(f"Its measure would span several values of {' and '.join(dict.fromkeys(axes))}.")
-        self._measurements = [Measurement(measure, results) for measure in claim.measures]
+        self._relations = [_MeasuredRelation(relation, results) for relation in (claim, *claim.also)]
+        self._measurements = self._relations[0].measurements
         self.seeds = sorted({seed for measurement in self._measurements for seed in measurement.seeds})
         control = results.select("cells", claim.control).row_cell_indices if claim.control else []
         self._control = pd.Index(control, dtype=int)
 
     def gaps(self, seeds: Sequence[int]) -> list[SeedValue]:
-        """Returns each seed's measure minus `against`."""
-        measured, against = self._measurements[0], self.claim.against
-        if isinstance(against, Measure):
-            return [measured.value(seed).less(self._measurements[1].value(seed)) for seed in seeds]
-        return [measured.value(seed).less(SeedValue.exactly(against)) for seed in seeds]
+        """Returns each seed's measure minus `against`, or a value against the claim if the seed fails its `also`."""
+        return [self._gap(seed) for seed in seeds]
+
+    def _gap(self, seed: int) -> SeedValue:
+        main, *others = self._relations
+        if (gap := main.gap(seed)).censored:
+            return gap
+        if any(other.gap(seed).censored == MISSING for other in others):
+            return SeedValue.missing()
+        false = [other.relation.says for other in others if not other.is_true(seed)]
+        return SeedValue.contrary(f"not true that {false[0]}") if false else gap
 
     def _with_seeds(self, cells: pd.Index, seeds: Sequence[int]) -> pd.Index:
         """Returns those of the cells that have one of these seeds."""
@@ -142,8 +193,7 @@ class Evidence:
 
     def wanted(self, seeds: Sequence[int]) -> NeededCells:
         """Returns the cells that still have to be trained for a verdict on these seeds."""
-        guess = math.nan if isinstance(self.claim.against, Measure) else self.claim.against
-        each = [measurement.wanted(seeds, guess) for measurement in self._measurements]
+        each = [wanted for relation in self._relations for wanted in relation.wanted(seeds)]
         control = self._with_seeds(self._control, seeds).difference(self._results.finished).tolist()
         now = [*(cell for wanted in each for cell in wanted.now), *control]
         return NeededCells(list(dict.fromkeys(now)), [cell for wanted in each for cell in wanted.later])
@@ -207,9 +257,10 @@ class Evidence:
             notes.append(f"the claim is for {lacking}")
         ours = f"{claim.shows}{': ' if claim.shows else ''}{self._format_measures(seeds, gaps)} ({'; '.join(notes)})"
         ours = ours if seeds or lacking else "no data"
-        read = pd.Index([cell for measurement in self._measurements for cell in measurement.cells.index])
-        values = {seed: [_seed_entry(measurement.value(seed)) for measurement in self._measurements] for seed in seeds}
-        return Verdict(claim.says, ours, outcome, describe_models(results, read), values)
+        every = [measurement for relation in self._relations for measurement in relation.measurements]
+        read = pd.Index([cell for measurement in every for cell in measurement.cells.index])
+        values = {seed: [_seed_entry(measurement.value(seed)) for measurement in every] for seed in seeds}
+        return Verdict(claim.says, ours, outcome, describe_models(results, read), values, claim.source)
 
 
 def _format_number(value: float) -> str:

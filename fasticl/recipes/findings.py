@@ -51,35 +51,37 @@ def _comparison_row(comparison: Comparison) -> list[str]:
     return [comparison.place, f"{comparison.published:g}", f"{median:.3g}", span, str(len(values))]
 
 
-def _headline(findings: Findings, folder: str) -> list[str]:
+def _headline(findings: Findings) -> list[str]:
     rows = [_comparison_row(comparison) for comparison in findings.comparisons]
     return [
         f"## {findings.description}",
-        f"![{findings.recipe}, {findings.headline}]({folder}{findings.recipe}/{findings.headline}.png)",
+        f"![{findings.recipe}, {findings.headline}]({findings.recipe}/{findings.headline}.png)",
         *([_table(["Point", "Published", "Our median", "Our range", "Seeds"], rows)] if rows else []),
     ]
 
 
-def _verdicts(findings: Sequence[Findings]) -> list[str]:
-    models = list(dict.fromkeys(verdict.about for entry in findings for verdict in entry.verdicts if verdict.about))
-    rows = [
-        [
-            "" if index else f"`{entry.recipe}`",
-            verdict.claim,
+def verdict_tables(findings: Sequence[Findings]) -> list[str]:
+    """Returns the paragraphs that list the verdicts. Claims that cite a source are listed apart from the others."""
+    pairs = [(entry.recipe, verdict) for entry in findings for verdict in entry.verdicts]
+    models = list(dict.fromkeys(verdict.about for _, verdict in pairs if verdict.about))
+
+    def row(recipe: str, verdict: Verdict) -> list[str]:
+        return [
+            f"`{recipe}`",
+            f"{verdict.claim} ({verdict.source})" if verdict.source else verdict.claim,
             verdict.ours if verdict.seeds else "not trained",
             f"**{verdict.outcome}**" if verdict.outcome in (HOLDS, FAILS) else verdict.outcome,
             str(models.index(verdict.about) + 1) if verdict.about else "",
         ]
-        for entry in findings
-        for index, verdict in enumerate(entry.verdicts)
-    ]
-    return [
-        "## Verdicts",
+
+    parts = [
         "Each number is the median over seeds, and the brackets give a 95% interval for that median. "
-        "The last column refers to the list of models below the table.",
-        _table(["Recipe", "Claim", "Our result", "Verdict", "Models"], rows),
-        "\n".join(f"{number}. {about}" for number, about in enumerate(models, 1)),
+        "The last column refers to the list of models below."
     ]
+    for title, is_cited in (("Published claims", True), ("Our own additions", False)):
+        if rows := [row(recipe, verdict) for recipe, verdict in pairs if bool(verdict.source) == is_cited]:
+            parts += [f"### {title}", _table(["Recipe", "Claim", "Our result", "Verdict", "Models"], rows)]
+    return [*parts, "### Models", "\n".join(f"{number}. {about}" for number, about in enumerate(models, 1))]
 
 
 def _what_is_needed(verdict: Verdict, seconds: float) -> str:
@@ -88,7 +90,8 @@ def _what_is_needed(verdict: Verdict, seconds: float) -> str:
     return format_duration(seconds) if seconds else "more seeds would not help"
 
 
-def _open_claims(findings: Sequence[Findings]) -> list[str]:
+def open_claims_table(findings: Sequence[Findings]) -> list[str]:
+    """Returns the section that says what each undecided claim needs, or nothing if all are decided."""
     open_claims = [
         (seconds, [f"`{entry.recipe}`", verdict.claim, _what_is_needed(verdict, seconds)])
         for entry in findings
@@ -116,11 +119,9 @@ def _links(findings: Sequence[Findings]) -> list[str]:
     return ["## Figures", "\n".join(lines)] if lines else []
 
 
-def page(findings: Sequence[Findings], introduction: str = "", folder: str = "") -> str:
-    """Returns the page of results in Markdown.
-
-    `folder` is the path from the page to the recipes' folders. It is empty or ends with a slash.
-    """
-    parts = ["# Results", f"{tally(findings)}. {introduction}".strip()]
-    parts += [part for entry in findings if entry.headline for part in _headline(entry, folder)]
-    return "\n\n".join(filter(None, [*parts, *_verdicts(findings), *_open_claims(findings), *_links(findings)])) + "\n"
+def page(findings: Sequence[Findings]) -> str:
+    """Returns the page of results in Markdown, for the folder that holds the recipes' folders."""
+    parts = ["# Results", f"{tally(findings)}."]
+    parts += [part for entry in findings if entry.headline for part in _headline(entry)]
+    parts += ["## Verdicts", *verdict_tables(findings), *open_claims_table(findings), *_links(findings)]
+    return "\n\n".join(filter(None, parts)) + "\n"

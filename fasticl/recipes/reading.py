@@ -88,6 +88,8 @@ def _convert(key: str, value: Any, kind: Any, what: str) -> Any:
     kinds = get_args(kind) if get_origin(kind) is UnionType else (kind,)
     if dataclasses.is_dataclass(kinds[0]) and (isinstance(value, dict) or len(kinds) == 1):
         return build(kinds[0], value, "claim's measure")
+    if get_origin(kind) is list and dataclasses.is_dataclass(item := get_args(kind)[0]):
+        return [build(item, one, f"claim's `{key}`") for one in (value if isinstance(value, list) else [value])]
     if isinstance(value, str) and kinds[-1] in (float, bool):
         return Setting(key, "switch" if kind is bool else "real", 0).one(value)
     if isinstance(value, str):

@@ -71,9 +71,12 @@ class _PlaceholderFolder(Folder):
         return CellFiles(cell_id, CellState.DONE, record, {"losses": np.broadcast_to(np.float32(1), cell["steps"])})
 
 
-def _placeholder_results(plan: Plan, shift: float = 0) -> Results:
+def placeholder_results(plan: Plan, evals: Sequence[dict[str, Any]] = (), shift: float = 0) -> Results:
+    """Returns a plan's tables as they would be for untrained models, with those of the evaluations `evals`."""
     results = Results(_PlaceholderFolder(plan, shift), plan.results.view, plan.cells, plan.results.manifest)
-    results.evaluations = {}
+    results.evaluations = {
+        table_name(options["name"]): _placeholder_stored_evaluation(plan, options) for options in evals
+    }
     return results
 
 
@@ -148,11 +151,9 @@ def check_axes(claims: Sequence[Claim], plan: Plan, may_be_open: set[str]) -> No
 
 def validate_recipe(claims: Sequence[Claim], charts: Sequence[Chart], evals: list[dict[str, Any]], plan: Plan) -> None:
     """Tries every figure and claim on placeholder tables, and raises an error at the first fault."""
-    results, shifted = _placeholder_results(plan), [_placeholder_results(plan, shift) for shift in (1, -30)]
     with warnings.catch_warnings(action="ignore"):  # the real run gives the same warnings
-        results.evaluations = {
-            table_name(options["name"]): _placeholder_stored_evaluation(plan, options) for options in evals
-        }
+        results = placeholder_results(plan, evals)
+        shifted = [placeholder_results(plan, shift=shift) for shift in (1, -30)]
         for chart in charts:
             _check_table(results, f"The figure '{chart.name}'", chart.table, chart.columns, chart.where)
         for claim in claims:

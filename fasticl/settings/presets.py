@@ -23,6 +23,7 @@ _GPT2: _Values = dict(
 _GARG: _Values = dict(dim=20, examples=41)
 _RAVENTOS: _Values = dict(dim=8, examples=16, noise_var=0.25, separate_y=True)
 _GUIDANCE: _Values = dict(examples=5, named_blanks=True)
+_RECURRENT_GUIDANCE: _Values = dict(weight_decay=1e-3, steps=60_000, decay=0.2)
 
 _HYBRID: _Values = dict(heads=2, mlp_ratio=2, state=4, embed_std=0.5)
 _BARE: _Values = dict(layers=1, heads=4, init_scale=0.1, optimiser="adamw", lr=1e-2, weight_decay=0.0)
@@ -87,7 +88,9 @@ _LAYERS: dict[str, dict[tuple[str | None, str | None], _Values]] = {
         ("hcg", "transformer"): dict(
             layers=3, heads=4, local_layers=2, init_scale=0.6, embed_std=0.1, readout_std=0.1, steps=12_000, decay=0.2
         ),
-        ("hcg", "mamba"): dict(conv=16, state=8, weight_decay=1e-3, steps=60_000, decay=0.2),
+        ("hcg", "mamba"): dict(_RECURRENT_GUIDANCE, conv=16, state=8),
+        ("hcg", "lstm"): _RECURRENT_GUIDANCE,
+        ("hcg", "gru"): dict(_RECURRENT_GUIDANCE, lr=2e-3),
     },
     "paper": {
         (None, None): dict(band_step=5),

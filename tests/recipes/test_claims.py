@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from fasticl.recipes.claims import Claim
+from fasticl.recipes.claims import Claim, Evidence, Relation
 from fasticl.recipes.measures import Measure
 from fasticl.results.crossing import Curve
 from fasticl.results.median import DIVERGED, SeedValue, seeds_per_look
@@ -199,3 +199,21 @@ def test_a_false_claim_holds_at_most_once_in_twenty_despite_repeated_looks(kind,
 def test_a_true_claim_holds_even_if_one_seed_in_ten_disagrees():
     claim, random = Claim("", LOSS, "above", 0), np.random.default_rng(0)
     assert [decided(claim, random.random(40) - 0.1) for _ in range(200)].count("holds") >= 195
+
+
+def test_a_seed_counts_against_a_claim_if_it_fails_what_is_also_claimed(tmp_path):
+    def loss(cell):
+        return None if cell["k"] == 3 else 1 if cell["k"] == 1 else cell["seed"]
+
+    results = made_up(tmp_path, tiny(Plain, k="1,2,3", seeds=6), loss).data
+
+    def claim(k, limit):
+        also = Relation("the other is low", Measure("loss", where={"k": k}), "below", limit)
+        return Claim("", Measure("loss", where={"k": 1}), "below", 5, also=[also])
+
+    assert [claim(2, limit).judge(results).outcome for limit in (6, 5, 0)] == ["holds", "undecided", "fails"]
+    verdict = claim(2, 4).judge(results)
+    assert (verdict.ours, verdict.seeds[5]) == ("1 [1, 1] (6 seeds; not true that the other is low: 2)", [1, 5])
+    assert "missing: 6" in claim(3, 6).judge(results).ours
+    wanted = Evidence(claim(3, 6), results).wanted([0, 1]).now
+    assert results.all_cells.frame.loc[wanted, ["k", "seed"]].to_numpy().tolist() == [[3, 0], [3, 1]]

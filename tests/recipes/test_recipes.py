@@ -54,7 +54,7 @@ def test_after_two_steps_every_recipe_draws_its_figures_and_no_claim_holds(name,
     verdicts = recipe.verdicts(recipe.run(quiet=True))
     for chart in recipe.charts:
         assert (tmp_path / f"{chart.name}.pdf").exists()
-    assert {verdict.outcome for verdict in verdicts} == {"undecided"}
+    assert [verdict.outcome for verdict in verdicts] == ["undecided"] * len(recipe.claims)
     assert not any("would span" in verdict.ours for verdict in verdicts)
     assert sum("no data" in verdict.ours for verdict in verdicts) == (name == "cap-stages")  # from step 100 on
 
@@ -87,7 +87,7 @@ def test_a_copied_recipe_runs_as_a_config_and_options_override_it(tmp_path):
 def test_a_recipe_still_draws_and_judges_when_an_option_fixes_one_of_its_axes(tmp_path):
     result = cli("reproduce cap-transition", *options(phi="60,90", noise_var=0, seeds=1, out=tmp_path))
     assert result.exit_code == 0, result.output
-    assert result.output.count("no data") == 1  # for the claim about noise
+    assert re.search(r"With σ² = 0.25.*\nOurs: +no data", result.output)
     assert (tmp_path / "figure-13.png").exists()
 
 
@@ -145,6 +145,10 @@ def test_encodings_line_endings_and_spellings_of_a_file_give_the_same_cells(data
         ("phi = " + "[" * 17 + "]" * 17, "nested more than 16 deep"),
         pytest.param("phi = " + "[" * 5000 + "]" * 5000, "nested more than 16 deep", id="5000 deep"),
         ("variants = 3", "named changes"),
+        (
+            '[[claim]]\nsays = "a"\nmeasure = { column = "mse" }\nrelation = "below"\nagainst = 1\nalso = 3',
+            "`also` must be a table",
+        ),
         ('[variants]\nmany = { lr = "1,2" }', "one value in each"),
         ('[[eval]]\nbaselines = ["rigde"]', "Did you mean 'ridge'"),
         ("[[eval]]\ncontxt = 3", "Did you mean 'context'"),
@@ -208,9 +212,7 @@ def recipe(tmp_path, text, **settings):
 
 
 def test_a_claim_reads_only_the_cells_of_its_recipe(tmp_path, no_figures):
-    first, wider, last = (
-        recipe(tmp_path, CLAIM, lr=lr).stdout.split("Published")[1] for lr in (2e-3, "2e-3,0.3", 2e-3)
-    )
+    first, wider, last = (recipe(tmp_path, CLAIM, lr=lr).stdout.split("Claim: ")[1] for lr in (2e-3, "2e-3,0.3", 2e-3))
     assert first == last
     assert "against" in first and "several values of lr" in wider
 

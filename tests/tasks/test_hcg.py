@@ -221,7 +221,7 @@ def test_the_papers_recipes_have_the_papers_numbers_of_classes():
 
     assert task("hcg-class-size").train_counts() == {7: 4096, 8: 4096, 9: 4096}
     assert task("hcg-class-count").train_counts() == task("hcg-diversity").train_counts() == {8: 12_358}
-    assert task("hcg-prefix").train_counts() == {4: 1308}
+    assert task("hcg-prefix").train_counts() == {8: 12_358}
     assert [len(found.classes) for found in task("hcg-prefix").test_sets(0) if found.test == "id-class"] == [512]
 
 
