@@ -8,22 +8,26 @@
     python -m bench.experiments paper-cap --only 105
 
 Each command resumes if it is run again. Run the first two before `claims`, which then reuses their cells. Everything
-goes to runs/results/COMMIT, and `python -m bench.results` copies it from there into the manual, even during training.
+goes to runs/results/COMMIT, and `python -m bench.results` copies it into the manual, even during training.
 The code must be committed, so that the criteria and the presets are fixed before their seeds are seen.
 """
 
+import hashlib
+import json
 import subprocess
 from pathlib import Path
+from typing import Any
 
 import click
 import msgspec
 
 import fasticl
 from bench.machine import describe_machine
+from fasticl.recipes.reproduce import recipes_matching
 
 PAPERS = "task diversity,guidance"  # the words that select the two papers' recipes
 FIRST_SEED = 1000
-PROVENANCE = "provenance.json"
+PROVENANCE, CRITERIA = "provenance.json", "criteria.json"
 # The authors evaluate every 32,768 steps. Their schedule does not depend on the number of steps, so these runs are the
 # beginning of theirs.
 PAPER_GUIDANCE_STEPS = {"mamba": 98_304, "lstm": 98_304, "gru": 98_304, "transformer": 262_144}
@@ -46,6 +50,19 @@ def current_provenance() -> Provenance:
     if git("status", "--porcelain"):
         raise click.ClickException("fasticl/ or kernels/ has changes that are not committed. Commit them first.")
     return Provenance(git("log", "-1", "--format=%h"), describe_machine())
+
+
+def criteria_digest(name: str) -> str:
+    """Return a digest of all that decides a recipe's verdicts at `small`: its claims, evaluations and models."""
+
+    def without_words(claim: dict[str, Any]) -> dict[str, Any]:
+        kept = {key: value for key, value in claim.items() if key not in ("says", "shows", "source")}
+        return kept | {"also": [without_words(other) for other in claim.get("also", ())]}
+
+    recipe = fasticl.Recipe(name, "small", seed=0)
+    claims = [without_words(claim) for claim in msgspec.to_builtins(recipe.claims)]
+    text = json.dumps([claims, recipe.evals, [cell.id for cell in recipe.grid.cells]], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def output_folder(parent: Path) -> Path:
@@ -103,6 +120,7 @@ def main(experiment: str, only: str, first_seed: int, seeds: str | None, hours: 
         raise click.ClickException(f"--only {only} selects nothing in {experiment}.")
     out = output_folder(out)
     if experiment == "claims":
+        (out / CRITERIA).write_text(json.dumps({name: criteria_digest(name) for name in recipes_matching(PAPERS)}))
         fasticl.reproduce_all(only or PAPERS, preset="small", out=out, hours=hours, seed=first_seed)
     for name, grid in chosen.items():
         fasticl.train(grid, out=out / name)

@@ -3,14 +3,10 @@
 import pytest
 
 import fasticl
-from bench import claims as results_page
-from fasticl.recipes.claims import Verdict
-from fasticl.recipes.findings import Findings, tally
-from fasticl.recipes.reproduce import recipes_matching
 from fasticl.runs.estimate import CellCosts
 from fasticl.training.convergence import PromptLosses
 from fasticl.training.progress import Progress
-from tests.helpers import ROOT, assert_same_cells, cli, options, stop_after
+from tests.helpers import assert_same_cells, cli, options, stop_after
 
 TASK = '''
 import fasticl
@@ -143,6 +139,9 @@ def test_reproduce_all_shares_cells_writes_one_page_and_resumes_after_an_interru
     page = (tmp_path / "whole/results.md").read_text()
     assert "Of 4 claims" in page
     assert "[figure-3](cap-bound/figure-3.png)" in page
+    published, own = page.split("### Our own additions")
+    assert "(Goddard et al., Figure 3)" in published
+    assert "beats predicting 0" in own and "beats predicting 0" not in published
 
     with monkeypatch.context() as patch:
         stop_after(patch, Progress, "reached", 20)
@@ -160,26 +159,3 @@ def test_reproduce_all_keeps_a_users_page_and_its_dry_run_writes_nothing(tmp_pat
     assert (tmp_path / "results.md").read_text() == "mine"
     assert "No recipe's name" in cli("reproduce --all nothing").output
     assert "--hours needs" in cli("reproduce cap-stages --hours 1").output
-
-
-def test_the_results_page_and_the_readme_agree_with_the_stored_findings():
-    findings = results_page.kept()
-    assert (ROOT / "docs/results.md").read_text() == results_page.results_page()
-    assert tally(findings).removeprefix("Of ") in " ".join((ROOT / "README.md").read_text().split())
-    papers = recipes_matching("task diversity,guidance")
-    claims = {name: [claim.says for claim in fasticl.Recipe(name, "small", seeds=1).claims] for name in papers}
-    assert {found.recipe: [verdict.claim for verdict in found.verdicts] for found in findings} == claims
-
-
-def test_a_stored_verdict_is_replaced_only_by_one_with_as_many_seeds_or_other_models():
-    def findings(*rows):
-        verdicts = [
-            Verdict(claim, "", outcome, about, {seed: [0.0] for seed in range(seeds)})
-            for claim, outcome, about, seeds in rows
-        ]
-        return Findings("recipe", "", verdicts, [0.0] * len(verdicts))
-
-    old = findings(*((claim, "holds", "small", 6) for claim in "abcd"))
-    new = findings(("a", "undecided", "small", 2), ("b", "undecided", "small", 6), ("c", "undecided", "wider", 0))
-    outcomes = [verdict.outcome for verdict in results_page.merged(old, new).verdicts]
-    assert outcomes == ["holds", "undecided", "undecided", "holds"]

@@ -1,0 +1,101 @@
+"""Keeps the measurements behind docs/results.md in docs/results/, each with its commit and its processor.
+
+A verdict, or one model's results, always comes whole from one run. Results of different builds are never combined.
+"""
+
+import json
+from pathlib import Path
+
+import click
+import msgspec
+import pandas as pd
+
+import fasticl
+from bench.experiments import CRITERIA, PROVENANCE, Provenance
+from fasticl.recipes.findings import Findings
+from fasticl.recipes.reproduce import FINDINGS
+
+STORE = Path(__file__).parents[1] / "docs" / "results"
+DELTAS = [0, *range(10, 176, 15)]  # the pole, and the bands that Goddard et al. draw
+# For each stored table: the columns that identify a model, and the other columns.
+TABLES = {
+    "small-guidance": (["model", "seed"], ["step", "test", "accuracy"]),
+    "paper-guidance": (["model", "seed"], ["step", "test", "accuracy"]),
+    "cap-rung": (["rung", "phi", "seed"], ["step", "delta", "mse", "spread"]),
+}
+
+
+class StoredFindings(msgspec.Struct):
+    """One recipe's verdicts. `criteria` is the digest of the claims and models that they were judged by."""
+
+    provenance: Provenance
+    criteria: str
+    findings: Findings
+
+    @property
+    def seeds(self) -> list[int]:
+        """The seeds of every verdict, with repetitions."""
+        return [seed for verdict in self.findings.verdicts for seed in verdict.seeds]
+
+
+def stored_findings(store: Path = STORE) -> list[StoredFindings]:
+    paths = sorted((store / "claims").glob("*.json"))
+    return [msgspec.json.decode(path.read_bytes(), type=StoredFindings) for path in paths]
+
+
+def stored_table(name: str, store: Path = STORE) -> pd.DataFrame:
+    return pd.read_csv(store / f"{name}.csv", dtype={"commit": str})
+
+
+def store_findings(new: StoredFindings, store: Path = STORE) -> None:
+    """Store a recipe's verdicts, unless the stored ones have the same criteria and rest on more seeds."""
+    recipe = new.findings.recipe
+    for old in (old for old in stored_findings(store) if old.findings.recipe == recipe):
+        if old.criteria == new.criteria and len(old.seeds) > len(new.seeds):
+            return
+        if old.criteria != new.criteria and set(old.seeds) & set(new.seeds):
+            raise click.ClickException(
+                f"The claims or the models of {recipe} have changed since its seeds were seen. "
+                f"Run it again with --first-seed {max(old.seeds) + 1}."
+            )
+    (store / "claims").mkdir(parents=True, exist_ok=True)
+    (store / "claims" / f"{recipe}.json").write_bytes(msgspec.json.encode(new) + b"\n")
+
+
+def store_rows(name: str, rows: pd.DataFrame, store: Path = STORE) -> None:
+    """Add models' rows to a table. If it has a model already, the run that got further is kept, or else the new one."""
+    model, values = TABLES[name]
+    runs = [stored_table(name, store), rows] if (store / f"{name}.csv").exists() else [rows]
+    both = pd.concat([run.assign(run=number) for number, run in enumerate(runs)], ignore_index=True)
+    kept = both.sort_values(["step", "run"]).drop_duplicates(model, keep="last")[[*model, "run"]]
+    table = both.merge(kept).sort_values([*model, *values[:2]])[[*model, *values, "commit", "processor"]]
+    table.to_csv(store / f"{name}.csv", index=False, float_format="%.4g", lineterminator="\n")
+
+
+def _evaluations(folder: Path) -> pd.DataFrame:
+    """Return every evaluation so far in a run folder, including those of cells that are still training."""
+    results = fasticl.Run(folder).data
+    finished = results.table("training" if "training" in results.makers() else "results")
+    if "step" not in finished.frame:  # the only evaluation is at the last step
+        finished = finished.having(["steps"])
+    parts = [finished.frame.rename(columns={"steps": "step"}), results.table("under-way").frame]
+    return pd.concat([part for part in parts if len(part)] or parts, ignore_index=True)
+
+
+def store_folder(folder: Path, store: Path = STORE) -> None:
+    """Store everything that `bench.experiments` has written to the folder of one commit."""
+    provenance = msgspec.json.decode((folder / PROVENANCE).read_bytes(), type=Provenance)
+    for path in sorted(folder.glob(f"*/{FINDINGS}")):
+        findings = msgspec.json.decode(path.read_bytes(), type=Findings)
+        store_findings(
+            StoredFindings(provenance, json.loads((folder / CRITERIA).read_text())[findings.recipe], findings), store
+        )
+    for name in TABLES:
+        for run_folder in sorted(folder.glob(f"{name}-*")):
+            if (rows := _evaluations(run_folder)).empty:
+                continue
+            if name == "cap-rung":
+                losses = rows.groupby(["phi", "seed", "step"])["mse"]
+                rows["spread"] = losses.transform("std", ddof=0) / losses.transform("mean")
+                rows = rows[rows["delta"].isin(DELTAS)].assign(rung=run_folder.name.removeprefix(f"{name}-"))
+            store_rows(name, rows.assign(**msgspec.structs.asdict(provenance)), store)

@@ -1,0 +1,92 @@
+"""docs/results.md agrees with the stored results, which were judged by today's criteria on seeds from 1000."""
+
+import click
+import pandas as pd
+import pytest
+
+import fasticl
+from bench import experiments, results
+from bench.experiments import Provenance
+from bench.stored_results import (
+    TABLES,
+    StoredFindings,
+    store_findings,
+    store_folder,
+    store_rows,
+    stored_findings,
+    stored_table,
+)
+from fasticl.recipes.claims import Verdict
+from fasticl.recipes.findings import Findings, tally
+from fasticl.recipes.reproduce import recipes_matching
+from tests.helpers import ROOT, tiny
+
+
+def test_the_page_and_the_readme_agree_with_the_stored_results():
+    assert results.PAGE.read_text() == results.page()
+    counts = tally([stored.findings for stored in stored_findings()]).removeprefix("Of ")
+    assert counts in " ".join((ROOT / "README.md").read_text().split())
+
+
+@pytest.mark.parametrize("name", recipes_matching(experiments.PAPERS))
+def test_a_recipes_stored_verdicts_are_of_its_present_claims_and_models(name):
+    """If this fails after a change to a recipe or a preset, the recipe has to be run again on new seeds."""
+    (stored,) = [stored for stored in stored_findings() if stored.findings.recipe == name]
+    claims = fasticl.Recipe(name, "small", seeds=1).claims
+    assert [(found.claim, found.source) for found in stored.findings.verdicts] == [(c.says, c.source) for c in claims]
+    assert stored.criteria == experiments.criteria_digest(name)
+    assert all(seed >= experiments.FIRST_SEED for seed in stored.seeds)
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_the_stored_tables_have_only_new_seeds(name):
+    assert stored_table(name)["seed"].min() >= experiments.FIRST_SEED
+
+
+def test_verdicts_are_replaced_by_more_seeds_and_changed_criteria_need_new_seeds(tmp_path):
+    def store(commit, criteria, seeds):
+        verdict = Verdict("a claim", "", "holds", seeds={seed: [0.0] for seed in seeds})
+        store_findings(StoredFindings(Provenance(commit, ""), criteria, Findings("a", "", [verdict], [0])), tmp_path)
+        return stored_findings(tmp_path)[0].provenance.commit
+
+    assert [store(str(count), "old", range(count)) for count in (6, 2, 10)] == ["6", "6", "10"]
+    with pytest.raises(click.ClickException, match="--first-seed 10"):
+        store("changed", "new", range(12))
+    assert store("changed", "new", range(10, 12)) == "changed"
+
+
+def test_a_models_rows_come_from_the_one_run_that_got_furthest(tmp_path):
+    def store(commit, seed, steps):
+        rows = {"model": "gru", "seed": seed, "step": steps, "test": "id-class", "accuracy": 0.5}
+        store_rows("paper-guidance", pd.DataFrame(rows | {"commit": commit, "processor": "a"}), tmp_path)
+        return stored_table("paper-guidance", tmp_path)["commit"].tolist()
+
+    assert store("0123", 1, [1, 2]) == ["0123"] * 2
+    assert store("lost", 1, [1]) == ["0123"] * 2
+    assert store("longer", 1, [1, 2, 3]) == ["longer"] * 3
+    assert store("other", 2, [1]) == ["longer"] * 3 + ["other"]
+
+
+@pytest.mark.parametrize("evals", [1, 2])
+def test_a_run_folder_is_stored_with_its_spread_and_its_provenance(evals, tmp_path, monkeypatch, no_figures):
+    monkeypatch.setattr(experiments, "current_provenance", lambda: Provenance("abc", "one machine"))
+    out = experiments.output_folder(tmp_path)
+    run = fasticl.train(tiny("cap", phi=90, evals=evals), out=out / "cap-rung-mine", quiet=True)
+    store_folder(out, tmp_path)
+    rows = stored_table("cap-rung", tmp_path)
+    last = rows[(rows["step"] == rows["step"].max()) & (rows["delta"] == 175)].iloc[0]
+    assert (rows["step"].nunique(), *last[["rung", "commit", "processor"]]) == (evals, "mine", "abc", "one machine")
+    assert last["spread"] == pytest.approx(run.table("scores")["spread"].item(), rel=1e-3)
+    assert last["mse"] == pytest.approx(run.results().query("delta == 175")["mse"].item(), rel=1e-3)
+
+    monkeypatch.setattr(experiments, "current_provenance", lambda: Provenance("abc", "another machine"))
+    with pytest.raises(click.ClickException, match="another machine"):
+        experiments.output_folder(tmp_path)
+
+
+def test_the_long_runs_are_the_beginning_of_the_papers_own():
+    for name, grid in experiments.grids("paper-guidance", [], 1000, None).items():
+        cell = grid.cells[0].settings
+        whole = fasticl.Grid(task="hcg", model=cell["model"], preset="paper", test_sizes=8).cells[0].settings
+        assert {key for key in cell if cell[key] != whole[key]} <= {"seed", "steps", "evals"}, name
+        assert set(range(32_768, cell["steps"] + 1, 32_768)) <= set(grid.cells[0].evaluation_steps())
