@@ -11,7 +11,7 @@ import msgspec
 import pandas as pd
 
 import fasticl
-from bench.experiments import CRITERIA, PROVENANCE, Provenance
+from bench.experiments import CRITERIA, PROVENANCE, Provenance, criteria_digest
 from fasticl.recipes.findings import Findings
 from fasticl.recipes.reproduce import FINDINGS
 
@@ -87,9 +87,9 @@ def store_folder(folder: Path, store: Path = STORE) -> None:
     provenance = msgspec.json.decode((folder / PROVENANCE).read_bytes(), type=Provenance)
     for path in sorted(folder.glob(f"*/{FINDINGS}")):
         findings = msgspec.json.decode(path.read_bytes(), type=Findings)
-        store_findings(
-            StoredFindings(provenance, json.loads((folder / CRITERIA).read_text())[findings.recipe], findings), store
-        )
+        criteria = json.loads((folder / CRITERIA).read_text())[findings.recipe]
+        if criteria == criteria_digest(findings.recipe):  # otherwise the recipe has changed since this run
+            store_findings(StoredFindings(provenance, criteria, findings), store)
     for name in TABLES:
         for run_folder in sorted(folder.glob(f"{name}-*")):
             if (rows := _evaluations(run_folder)).empty:

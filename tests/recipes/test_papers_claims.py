@@ -41,12 +41,18 @@ OF_THE_POLE = {
 
 @cache
 def placeholders(name):
-    """Returns a recipe, its cells, and its tables for untrained models, none of which has a convergence flag."""
+    """Returns a recipe, its cells, and its tables for untrained models.
+
+    Only the models that the papers expect not to learn from context have a convergence flag.
+    """
     recipe = fasticl.Recipe(name, "paper" if name == "hcg-search" else "small")
     plan = plan_training(recipe.grids, recipe.options, [])
     results = placeholder_results(plan, recipe.eval_options)
     results.table = cache(results.table)
-    return recipe, [plan.cells[cell_id] for cell_id in results.cell_ids], results
+    cells = [plan.cells[cell_id] for cell_id in results.cell_ids]
+    flags = [bool(cell.settings.get("pole_only")) or cell["model"] in ("lstm", "gru") for cell in cells]
+    results.gathered.facts["no_context"] = flags
+    return recipe, cells, results
 
 
 def holding(name, scenario):
