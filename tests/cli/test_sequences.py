@@ -186,7 +186,8 @@ class Commands(RuleBasedStateMachine):
     def decide(self, slope):
         measure = f'{{ column = "loss", where = {{ test = "train", slope = {slope} }} }}'
         text = f'slope = [1, 2, 4]\n[[claim]]\nsays = "It"\nmeasure = {measure}\nrelation = "above"\nagainst = 0'
-        (self.home / "claim.toml").write_text(text)
+        also = f'[[claim.also]]\nsays = "it is finite"\nmeasure = {measure}\nrelation = "below"\nagainst = 1e9'
+        (self.home / "claim.toml").write_text(f"{text}\n{also}")
         words = [*RAMP_OPTIONS, "--evals=2", "--warmup=0", f"--task={self.home}/ramp.py:Ramp", f"--steps={STEPS}"]
         self.command("reproduce --decide", self.home / "claim.toml", *words, "--lr=0.001", "--out", self.folder)
 
