@@ -115,13 +115,15 @@ def grids(experiment: str, only: list[str], first_seed: int, seeds: str | None) 
 @click.option("--hours", type=float, help="The time limit of `claims`.")
 @click.option("--out", type=Path, default=Path("runs/results"))
 def main(experiment: str, only: str, first_seed: int, seeds: str | None, hours: float | None, out: Path) -> None:
-    chosen = grids(experiment, only.split(",") if only else [], first_seed, seeds) if experiment != "claims" else {}
-    if experiment != "claims" and not chosen:
-        raise click.ClickException(f"--only {only} selects nothing in {experiment}.")
-    out = output_folder(out)
     if experiment == "claims":
+        out = output_folder(out)
         (out / CRITERIA).write_text(json.dumps({name: criteria_digest(name) for name in recipes_matching(PAPERS)}))
         fasticl.reproduce_all(only or PAPERS, preset="small", out=out, hours=hours, seed=first_seed)
+        return
+    chosen = grids(experiment, only.split(",") if only else [], first_seed, seeds)
+    if not chosen:
+        raise click.ClickException(f"--only {only} selects nothing in {experiment}.")
+    out = output_folder(out)
     for name, grid in chosen.items():
         fasticl.train(grid, out=out / name)
 

@@ -37,10 +37,10 @@ def ladder_table() -> str:
     """Return the loss opposite the pole and at the pole for each rung, from the small preset to the paper's."""
     angles, rows = [90, 105, 120], _at_last_step(stored_table("cap-rung"), TABLES["cap-rung"][0])
     rows = rows[rows["phi"].isin(angles)]
+    places = [*((phi, 175) for phi in angles), (90, 10)]
     lines = []
     for rung in [*fasticl.Recipe("cap-ladder", "small").variants, "paper"]:
         ours = rows[rows["rung"] == rung]
-        places = [*((phi, 175) for phi in angles), (90, 10)]
         losses = [ours[(ours["phi"] == phi) & (ours["delta"] == delta)]["mse"] for phi, delta in places]
         steps = ", ".join(f"{step:,}" for step in sorted(set(ours["step"])))
         cells = [_median_and_range(loss) if len(loss) else "not trained" for loss in losses]

@@ -50,7 +50,9 @@ def stored_table(name: str, store: Path = STORE) -> pd.DataFrame:
 def store_findings(new: StoredFindings, store: Path = STORE) -> None:
     """Store a recipe's verdicts, unless the stored ones have the same criteria and rest on more seeds."""
     recipe = new.findings.recipe
-    for old in (old for old in stored_findings(store) if old.findings.recipe == recipe):
+    path = store / "claims" / f"{recipe}.json"
+    if path.exists():
+        old = msgspec.json.decode(path.read_bytes(), type=StoredFindings)
         if old.criteria == new.criteria and len(old.seeds) > len(new.seeds):
             return
         if old.criteria != new.criteria and set(old.seeds) & set(new.seeds):
@@ -58,8 +60,8 @@ def store_findings(new: StoredFindings, store: Path = STORE) -> None:
                 f"The claims or the models of {recipe} have changed since its seeds were seen. "
                 f"Run it again with --first-seed {max(old.seeds) + 1}."
             )
-    (store / "claims").mkdir(parents=True, exist_ok=True)
-    (store / "claims" / f"{recipe}.json").write_bytes(msgspec.json.encode(new) + b"\n")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(msgspec.json.encode(new) + b"\n")
 
 
 def store_rows(name: str, rows: pd.DataFrame, store: Path = STORE) -> None:

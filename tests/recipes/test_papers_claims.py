@@ -6,13 +6,14 @@ import pandas as pd
 import pytest
 
 import fasticl
+from bench.experiments import PAPERS
 from bench.published import cap_loss
 from fasticl.recipes.reproduce import recipes_matching
 from fasticl.recipes.validation import placeholder_results
 from fasticl.runs.plan import plan_training
 from tests.recipes import scenarios
 
-NAMES = recipes_matching("task diversity,guidance")
+NAMES = recipes_matching(PAPERS)
 CAP_NAMES = [name for name in NAMES if name.startswith("cap")]
 
 # These claims say only that a model succeeds at something, so they are true of a model that succeeds at everything.
