@@ -74,7 +74,7 @@ def show_verdicts(verdicts: "Sequence[Verdict]") -> None:
 
 def show_cost(verdict: "Verdict", seconds: float) -> None:
     """Prints a claim's outcome so far, and the least further training time that deciding it would take."""
-    cost = f", for at least {format_duration(seconds)} more" if seconds else ""
+    cost = f", for at least {format_duration(max(seconds, 1))} more" if seconds else ""
     click.echo(f"  {verdict.claim}: {verdict.outcome}{cost}")
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -65,7 +66,7 @@ def findings_of(scheduler: Scheduler, recipe_run: RecipeRun) -> Findings:
         recipe=recipe.name,
         description=recipe.description,
         verdicts=[progress.verdict for progress in claim_progress],
-        seconds_left=[round(scheduler.seconds(progress), 1) for progress in claim_progress],
+        seconds_left=[math.ceil(scheduler.seconds(progress)) for progress in claim_progress],
         figures=[chart.name for chart in drawn],
         headline=headline.name if headline else "",
         comparisons=_comparisons(recipe_run.plan.results, headline) if headline else [],

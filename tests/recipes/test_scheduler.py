@@ -151,6 +151,16 @@ def test_reproduce_all_shares_cells_writes_one_page_and_resumes_after_an_interru
     assert_same_cells(stages, fasticl.Run(tmp_path / "broken/cap-stages"))
 
 
+def test_a_claim_that_needs_very_little_training_is_not_reported_as_needing_none(tmp_path, monkeypatch):
+    monkeypatch.setattr(CellCosts, "seconds", lambda self, cell: 1e-6)
+    assert reproduce_all(tmp_path, "--dry-run").output.count("for at least 1 s more") == 4
+    assert (
+        "for at least 1 s more" in cli("reproduce cap-stages --decide --dry-run", *options(out=tmp_path / "one")).output
+    )
+    assert reproduce_all(tmp_path, "--hours=0").exit_code == 0
+    assert "more seeds would not help" not in (tmp_path / "results.md").read_text()
+
+
 def test_reproduce_all_keeps_a_users_page_and_its_dry_run_writes_nothing(tmp_path):
     assert "for at least" in reproduce_all(tmp_path / "dry", "--dry-run").output
     assert not (tmp_path / "dry").exists()
