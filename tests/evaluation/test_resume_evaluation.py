@@ -1,5 +1,6 @@
 """An evaluation shows its progress, resumes when interrupted, and gives the same numbers on any number of cores."""
 
+import functools
 import itertools
 import os
 import shutil
@@ -144,7 +145,9 @@ def test_a_slow_evaluation_counts_its_models(folder, monkeypatch):
 @pytest.mark.parametrize("signal_name", ["SIGINT", "SIGKILL"])
 def test_a_command_that_gets_a_signal_is_resumed(trained, folder, tmp_path, signal_name):
     words, partial = "--prompts 2048 --step all", folder / "answers" / "eval.partial"
-    with spawn("eval", folder, *words.split()) as process:
+    # A shell starts its background jobs with SIGINT ignored, and the command would inherit that from pytest.
+    allow_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with spawn("eval", folder, *words.split(), preexec_fn=allow_ctrl_c) as process:
         wait_for(lambda: partial.exists() and partial.stat().st_size)
         process.send_signal(getattr(signal, signal_name))
         process.communicate()

@@ -34,6 +34,7 @@ MY_CAP = f"{ROOT}/docs/examples/my_cap.py:MyCap"
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")
 @pytest.mark.parametrize("capability", [75, 90])
 def test_inductors_cuda_code_compiles_for_every_model(capability):
     command = [sys.executable, "-m", "tests.training.inductor_report", str(capability)]

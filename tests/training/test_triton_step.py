@@ -152,6 +152,7 @@ def printed_without_the_interpreter(code):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")
 def test_a_laptop_step_with_muon_is_at_most_75_launches_in_inductors_code():
     code = (
         "import fasticl; from bench import traffic; (cell,) = fasticl.Grid(preset='laptop').cells\n"
