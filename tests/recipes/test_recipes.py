@@ -87,7 +87,7 @@ def test_a_copied_recipe_runs_as_a_config_and_options_override_it(tmp_path):
 def test_a_recipe_still_draws_and_judges_when_an_option_fixes_one_of_its_axes(tmp_path):
     result = cli("reproduce cap-transition", *options(phi="60,90", noise_var=0, seeds=1, out=tmp_path))
     assert result.exit_code == 0, result.output
-    assert re.search(r"With σ² = 0.25.*\nOurs: .*no data", result.output)
+    assert re.search(r"With σ² = 0.25.*\nOurs: +φ from which [^:]*: no data \(0 seeds", result.output)
     assert (tmp_path / "figure-13.png").exists()
 
 
