@@ -115,7 +115,6 @@ def test_training_needs_neither_triton_nor_any_optional_package(tmp_path):
         ("--schedule linera", "Did you mean 'linear'?"),
         ("--snapshots 10,99999999", "training ends at"),
         ("--precision bf16 --backend reference", "needs the cpu backend, or triton on a GPU"),
-        ("--precision bf16 --backend cpu --positions rope", "only the hand-written kernels have bf16"),
         ("--checkpoint-every 600", "at most 60"),
         ("--workers 0", "at least 1"),
         ("--refine", "coarse angles"),

@@ -39,3 +39,10 @@ def test_bf16_is_refused_on_a_processor_where_it_is_not_faster(flags, monkeypatc
     monkeypatch.setattr("fasticl_kernels.cpu.build.check", lambda: None)  # this processor may lack the instructions
     with pytest.raises(fasticl.SettingsError, match="Zen 4 and later"):
         choose("cpu", "bf16", tiny().cells[0])
+
+
+def test_bf16_is_refused_for_a_model_without_hand_written_kernels(tmp_path, monkeypatch):
+    monkeypatch.setattr("fasticl.backends.cpu.cpu_stack.why_no_bf16", lambda: None)  # as if the processor had it
+    with pytest.raises(fasticl.SettingsError, match="only the hand-written kernels have bf16"):
+        train(tiny(positions="rope"), tmp_path / "run", "cpu", precision="bf16")
+    assert not (tmp_path / "run").exists()
