@@ -79,7 +79,9 @@ def provenance_table() -> str:
     """Return the commit and the processor of every stored result."""
     files = defaultdict(list)
     for stored in stored_findings():
-        files[stored.provenance.commit, stored.provenance.processor].append(f"`{stored.findings.recipe}`")
+        trained = [one.provenance for one in stored.verdicts if one.verdict.seeds]
+        for key in dict.fromkeys((provenance.commit, provenance.processor) for provenance in trained):
+            files[key].append(f"`{stored.recipe}`")
     for name in TABLES:
         for commit, processor in stored_table(name)[["commit", "processor"]].drop_duplicates().to_numpy():
             files[commit, processor].append(f"[{name}.csv](results/{name}.csv)")

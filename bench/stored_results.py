@@ -12,6 +12,7 @@ import pandas as pd
 
 import fasticl
 from bench.experiments import CRITERIA, PROVENANCE, Provenance, criteria_digest
+from fasticl.recipes.claims import FAILS, HOLDS, Verdict
 from fasticl.recipes.findings import Findings
 from fasticl.recipes.reproduce import FINDINGS
 
@@ -25,17 +26,35 @@ TABLES = {
 }
 
 
+class StoredVerdict(msgspec.Struct):
+    """One claim's verdict, with the run that it comes from and the training time that the claim still needs."""
+
+    provenance: Provenance
+    verdict: Verdict
+    seconds_left: float
+
+    @property
+    def strength(self) -> tuple[int, bool]:
+        """The order of two verdicts on one claim: more seeds are better, and then a decision is better than none."""
+        return len(self.verdict.seeds), self.verdict.outcome in (HOLDS, FAILS)
+
+
 class StoredFindings(msgspec.Struct):
     """One recipe's verdicts. `criteria` is the digest of the claims and models that they were judged by."""
 
-    provenance: Provenance
+    recipe: str
     criteria: str
-    findings: Findings
+    verdicts: list[StoredVerdict]
 
     @property
-    def seeds(self) -> list[int]:
-        """The seeds of every verdict, with repetitions."""
-        return [seed for verdict in self.findings.verdicts for seed in verdict.seeds]
+    def seeds(self) -> set[int]:
+        return {seed for stored in self.verdicts for seed in stored.verdict.seeds}
+
+    @property
+    def findings(self) -> Findings:
+        """The verdicts in the form that fasticl's tables take."""
+        verdicts = [stored.verdict for stored in self.verdicts]
+        return Findings(self.recipe, "", verdicts, [stored.seconds_left for stored in self.verdicts])
 
 
 def stored_findings(store: Path = STORE) -> list[StoredFindings]:
@@ -47,21 +66,23 @@ def stored_table(name: str, store: Path = STORE) -> pd.DataFrame:
     return pd.read_csv(store / f"{name}.csv", dtype={"commit": str})
 
 
-def store_findings(new: StoredFindings, store: Path = STORE) -> None:
-    """Store a recipe's verdicts, unless the stored ones have the same criteria and rest on more seeds."""
-    recipe = new.findings.recipe
-    path = store / "claims" / f"{recipe}.json"
-    if path.exists():
-        old = msgspec.json.decode(path.read_bytes(), type=StoredFindings)
-        if old.criteria == new.criteria and len(old.seeds) > len(new.seeds):
-            return
-        if old.criteria != new.criteria and set(old.seeds) & set(new.seeds):
-            raise click.ClickException(
-                f"The claims or the models of {recipe} have changed since its seeds were seen. "
-                f"Run it again with --first-seed {max(old.seeds) + 1}."
-            )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(msgspec.json.encode(new) + b"\n")
+def store_findings(findings: Findings, criteria: str, provenance: Provenance, store: Path = STORE) -> None:
+    """Store each of a recipe's verdicts, unless a stronger one is stored for the same criteria.
+
+    A recipe's claims can therefore be trained on different machines, and a partial run erases nothing.
+    """
+    verdicts = [StoredVerdict(provenance, *pair) for pair in zip(findings.verdicts, findings.seconds_left)]
+    new = StoredFindings(findings.recipe, criteria, verdicts)
+    old = next((stored for stored in stored_findings(store) if stored.recipe == new.recipe), None)
+    if old and old.criteria == criteria:
+        new.verdicts = [max(pair, key=lambda stored: stored.strength) for pair in zip(new.verdicts, old.verdicts)]
+    elif old and old.seeds & new.seeds:
+        raise click.ClickException(
+            f"The claims or the models of {new.recipe} have changed since its seeds were seen. "
+            f"Run it again with --first-seed {max(old.seeds) + 1}."
+        )
+    (store / "claims").mkdir(parents=True, exist_ok=True)
+    (store / "claims" / f"{new.recipe}.json").write_bytes(msgspec.json.encode(new) + b"\n")
 
 
 def store_rows(name: str, rows: pd.DataFrame, store: Path = STORE) -> None:
@@ -91,7 +112,7 @@ def store_folder(folder: Path, store: Path = STORE) -> None:
         findings = msgspec.json.decode(path.read_bytes(), type=Findings)
         criteria = json.loads((folder / CRITERIA).read_text())[findings.recipe]
         if criteria == criteria_digest(findings.recipe):  # otherwise the recipe has changed since this run
-            store_findings(StoredFindings(provenance, criteria, findings), store)
+            store_findings(findings, criteria, provenance, store)
     for name in TABLES:
         for run_folder in sorted(folder.glob(f"{name}-*")):
             if (rows := _evaluations(run_folder)).empty:

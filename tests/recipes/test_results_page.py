@@ -7,15 +7,7 @@ import pytest
 import fasticl
 from bench import experiments, results
 from bench.experiments import Provenance
-from bench.stored_results import (
-    TABLES,
-    StoredFindings,
-    store_findings,
-    store_folder,
-    store_rows,
-    stored_findings,
-    stored_table,
-)
+from bench.stored_results import TABLES, store_findings, store_folder, store_rows, stored_findings, stored_table
 from fasticl.recipes.claims import Verdict
 from fasticl.recipes.findings import Findings, tally
 from fasticl.recipes.reproduce import recipes_matching
@@ -31,7 +23,7 @@ def test_the_page_and_the_readme_agree_with_the_stored_results():
 @pytest.mark.parametrize("name", recipes_matching(experiments.PAPERS))
 def test_a_recipes_stored_verdicts_are_of_its_present_claims_and_models(name):
     """If this fails after a change to a recipe or a preset, the recipe has to be run again on new seeds."""
-    (stored,) = [stored for stored in stored_findings() if stored.findings.recipe == name]
+    (stored,) = [stored for stored in stored_findings() if stored.recipe == name]
     claims = fasticl.Recipe(name, "small", seeds=1).claims
     assert [(found.claim, found.source) for found in stored.findings.verdicts] == [(c.says, c.source) for c in claims]
     assert stored.criteria == experiments.criteria_digest(name)
@@ -46,13 +38,31 @@ def test_the_stored_tables_have_only_new_seeds(name):
 def test_verdicts_are_replaced_by_more_seeds_and_changed_criteria_need_new_seeds(tmp_path):
     def store(commit, criteria, seeds):
         verdict = Verdict("a claim", "", "holds", seeds={seed: [0.0] for seed in seeds})
-        store_findings(StoredFindings(Provenance(commit, ""), criteria, Findings("a", "", [verdict], [0])), tmp_path)
-        return stored_findings(tmp_path)[0].provenance.commit
+        store_findings(Findings("a", "", [verdict], [0]), criteria, Provenance(commit, ""), tmp_path)
+        return stored_findings(tmp_path)[0].verdicts[0].provenance.commit
 
     assert [store(str(count), "old", range(count)) for count in (6, 2, 10)] == ["6", "6", "10"]
     with pytest.raises(click.ClickException, match="--first-seed 10"):
         store("changed", "new", range(12))
     assert store("changed", "new", range(10, 12)) == "changed"
+
+
+def test_a_run_of_some_of_a_recipes_claims_keeps_the_verdicts_on_the_others(tmp_path):
+    def store(commit, *claims):
+        verdicts = [Verdict("", "", outcome, seeds={seed: [0.0] for seed in range(n)}) for outcome, n, _ in claims]
+        findings = Findings("a", "", verdicts, [seconds for *_, seconds in claims])
+        store_findings(findings, "same", Provenance(commit, ""), tmp_path)
+        stored = stored_findings(tmp_path)[0].verdicts
+        return [(one.provenance.commit, one.verdict.outcome, one.seconds_left) for one in stored]
+
+    store("first", ("holds", 6, 0), ("undecided", 0, 60))
+    assert store("second", ("undecided", 0, 90), ("undecided", 10, 30)) == [
+        ("first", "holds", 0),
+        ("second", "undecided", 30),
+    ]
+    # An unfinished run does not undo a decision, and a second try on fewer seeds does not make one.
+    assert store("third", ("undecided", 6, 5), ("holds", 6, 0)) == [("first", "holds", 0), ("second", "undecided", 30)]
+    assert store("fourth", ("fails", 10, 0), ("fails", 10, 0)) == [("fourth", "fails", 0)] * 2
 
 
 def test_a_models_rows_come_from_the_one_run_that_got_furthest(tmp_path):
