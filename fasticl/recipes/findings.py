@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import msgspec
 
 from fasticl.recipes.claims import FAILS, HOLDS, NOT_TESTABLE, UNDECIDED, Verdict
+from fasticl.recipes.scheduler import MAX_SEEDS
 from fasticl.settings.setting import format_duration, pluralise
 
 
@@ -87,7 +88,7 @@ def verdict_tables(findings: Sequence[Findings]) -> list[str]:
 def _what_is_needed(verdict: Verdict, seconds: float) -> str:
     if verdict.outcome == NOT_TESTABLE:
         return "another preset"
-    return format_duration(seconds) if seconds else "more seeds would not help"
+    return format_duration(seconds) if seconds else f"more than {MAX_SEEDS} seeds, or models that converge"
 
 
 def open_claims_table(findings: Sequence[Findings]) -> list[str]:

@@ -158,7 +158,7 @@ def test_a_claim_that_needs_very_little_training_is_not_reported_as_needing_none
         "for at least 1 s more" in cli("reproduce cap-stages --decide --dry-run", *options(out=tmp_path / "one")).output
     )
     assert reproduce_all(tmp_path, "--hours=0").exit_code == 0
-    assert "more seeds would not help" not in (tmp_path / "results.md").read_text()
+    assert "more than 40 seeds" not in (tmp_path / "results.md").read_text()
 
 
 def test_reproduce_all_keeps_a_users_page_and_its_dry_run_writes_nothing(tmp_path):
