@@ -12,7 +12,7 @@ import pandas as pd
 
 import fasticl
 from bench.experiments import CRITERIA, PROVENANCE, Provenance, criteria_digest
-from fasticl.recipes.claims import FAILS, HOLDS, Verdict
+from fasticl.recipes.claims import DECIDED, Verdict
 from fasticl.recipes.findings import Findings
 from fasticl.recipes.reproduce import FINDINGS
 
@@ -36,7 +36,7 @@ class StoredVerdict(msgspec.Struct):
     @property
     def strength(self) -> tuple[int, bool]:
         """The order of two verdicts on one claim: more seeds are better, and then a decision is better than none."""
-        return len(self.verdict.seeds), self.verdict.outcome in (HOLDS, FAILS)
+        return len(self.verdict.seeds), self.verdict.outcome in DECIDED
 
 
 class StoredFindings(msgspec.Struct):

@@ -22,6 +22,8 @@ from fasticl.settings.setting import format_settings, pluralise
 
 RELATIONS = ("below", "above", "near")
 HOLDS, FAILS, UNDECIDED, NOT_TESTABLE = "holds", "fails", "undecided", "not testable at this preset"
+DECIDED = (HOLDS, FAILS)
+MAX_SEEDS = 40  # a claim that needs more seeds is too close to its limit to be worth deciding
 OPEN_AXIS_ADVICE = "Select one value in `where`, or average over them with `mean_over`."
 _ANY_VALUE = SeedValue(math.inf, -math.inf)  # an untrained seed, assumed to support whichever verdict is checked
 

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from fasticl.recipes.claims import FAILS, HOLDS, NOT_TESTABLE, UNDECIDED, Verdict
-from fasticl.recipes.scheduler import MAX_SEEDS
+from fasticl.recipes.claims import DECIDED, FAILS, HOLDS, MAX_SEEDS, NOT_TESTABLE, UNDECIDED, Verdict
 from fasticl.settings.setting import format_duration, pluralise
 
 
@@ -71,7 +70,7 @@ def verdict_tables(findings: Sequence[Findings]) -> list[str]:
             f"`{recipe}`",
             f"{verdict.claim} ({verdict.source})" if verdict.source else verdict.claim,
             verdict.ours if verdict.seeds else "not trained",
-            f"**{verdict.outcome}**" if verdict.outcome in (HOLDS, FAILS) else verdict.outcome,
+            f"**{verdict.outcome}**" if verdict.outcome in DECIDED else verdict.outcome,
             str(models.index(verdict.about) + 1) if verdict.about else "",
         ]
 
@@ -97,7 +96,7 @@ def open_claims_table(findings: Sequence[Findings]) -> list[str]:
         (seconds, [f"`{entry.recipe}`", verdict.claim, _what_is_needed(verdict, seconds)])
         for entry in findings
         for verdict, seconds in zip(entry.verdicts, entry.seconds_left)
-        if verdict.outcome not in (HOLDS, FAILS)
+        if verdict.outcome not in DECIDED
     ]
     if not open_claims:
         return []

@@ -17,7 +17,7 @@ from fasticl.grid.cell import Cell
 from fasticl.grid.machine import cores
 from fasticl.process import in_float32
 from fasticl.recipes.cell_cache import CellCache
-from fasticl.recipes.claims import FAILS, HOLDS, NOT_TESTABLE, Evidence, Verdict
+from fasticl.recipes.claims import DECIDED, MAX_SEEDS, NOT_TESTABLE, Evidence, Verdict
 from fasticl.recipes.definition import RecipeDefinition
 from fasticl.results.median import seeds_per_look
 from fasticl.runs.estimate import CellCosts
@@ -29,7 +29,6 @@ from fasticl.training.heartbeat import doing
 from fasticl.training.progress import ConsoleLogger
 
 HOURS = Setting("hours", "real", 8.0, low=0, high=10_000)
-MAX_SEEDS = 40  # a claim that needs more seeds is too close to its limit to be worth deciding
 
 
 @dataclass
@@ -88,7 +87,7 @@ class RecipeRun:
     def _progress_of(self, evidence: Evidence, seeds_needed: int) -> ClaimProgress:
         seeds = self._seeds[: min(seeds_needed, self._planned_seeds)]
         verdict, so_far = evidence.verdict(seeds), evidence.verdict(evidence.begun(seeds))
-        if verdict.outcome in (HOLDS, FAILS):
+        if verdict.outcome in DECIDED:
             return ClaimProgress(verdict)
         so_far = replace(so_far, outcome=verdict.outcome)
         if verdict.outcome == NOT_TESTABLE or seeds_needed > MAX_SEEDS or evidence.is_on_a_plateau(seeds):
