@@ -41,6 +41,8 @@ class Verdict:
             compared with, and then those of the claim's `also`. Where a seed has no finite value, the entry is text,
             such as `"diverged"` or `"above 180"`.
         source: The place where the claim is published, or an empty string if the recipe names none.
+        converged: `False` if the claim cannot be decided on these seeds because half or more of the models that must
+            converge have not, or because its `control` has no model.
     """
 
     claim: str
@@ -49,6 +51,7 @@ class Verdict:
     about: str = ""
     seeds: dict[int, list[float | str]] = field(default_factory=dict)
     source: str = ""
+    converged: bool = True
 
     @property
     def holds(self) -> bool:
@@ -208,29 +211,37 @@ class Evidence:
     def is_on_a_plateau(self, seeds: Sequence[int]) -> bool:
         """Returns whether there are enough seeds for a verdict, but at least half of the models have not converged."""
         begun = self.begun(seeds)
-        not_converged, cells = self._count_not_converged(begun)
         is_trained = self._with_seeds(self._control, begun).difference(self._results.finished).empty
-        return len(begun) >= seeds_per_look()[0] and is_trained and 0 < cells <= 2 * not_converged
+        return len(begun) >= seeds_per_look()[0] and is_trained and not self.verdict(begun).converged
 
-    def _count_not_converged(self, seeds: Sequence[int]) -> tuple[int, int]:
-        """Returns how many of the models behind the claim have not converged, and how many models there are.
+    def _trained(self, measurement: Measurement, seeds: Sequence[int]) -> pd.Index:
+        """Returns the cells of these seeds that a measurement reads and that were trained to their last step."""
+        return self._with_seeds(measurement.cells.index, seeds).intersection(self._results.with_status("done").index)
 
-        With two measures, the one with the larger fraction of such models is counted. The exception is a `below` or
-        `above` claim that does not fail: it ignores `against`, because a model can be shown to beat one that never
+    def _must_converge(self, seeds: Sequence[int]) -> pd.Index:
+        """Returns the cells that the convergence rule applies to.
+
+        With two measures, these are the cells of the one whose models converged less often. The exception is a `below`
+        or `above` claim that does not fail: it ignores `against`, because a model can be shown to beat one that never
         learns.
         """
-        claim, done = self.claim, self._results.with_status("done").index
-        if claim.control:
-            groups = [self._with_seeds(self._control, seeds)]
-        else:
-            rests_on_both = claim.relation == "near" or claim.outcome(self.gaps(seeds)) == FAILS
-            measurements = self._measurements if rests_on_both else self._measurements[:1]
-            groups = [
-                self._with_seeds(measurement.cells.index, seeds).intersection(done) for measurement in measurements
-            ]
-        converged = done.difference(self._results.not_converged.index)
-        counts = [(len(cells.difference(converged)), len(cells)) for cells in groups]
-        return max(counts, key=lambda count: count[0] / max(count[1], 1))
+        if self.claim.control:
+            return self._with_seeds(self._control, seeds)
+        rests_on_both = self.claim.relation == "near" or self.claim.outcome(self.gaps(seeds)) == FAILS
+        groups = [
+            self._trained(one, seeds) for one in (self._measurements if rests_on_both else self._measurements[:1])
+        ]
+        return max(groups, key=lambda cells: self._count_not_converged(cells) / max(len(cells), 1))
+
+    def _rivals(self, seeds: Sequence[int]) -> pd.Index:
+        """Returns the cells that only an `against` measure reads, in the claim or in its `also`."""
+        sides = [[self._trained(one, seeds) for one in relation.measurements] for relation in self._relations]
+        measured = [cell for first, *_ in sides for cell in first]
+        return pd.Index([cell for _, *against in sides for cells in against for cell in cells]).difference(measured)
+
+    def _count_not_converged(self, cells: pd.Index) -> int:
+        converged = self._results.with_status("done").index.difference(self._results.not_converged.index)
+        return len(cells.difference(converged))
 
     def _format_measures(self, seeds: Sequence[int], gaps: Sequence[SeedValue]) -> str:
         words = " against ".join(
@@ -247,13 +258,18 @@ class Evidence:
         notes += [f"{reason}: {count}" for reason, count in censored.items()]
         if len(seeds) < seeds_per_look()[0]:
             notes.append(f"a verdict needs {seeds_per_look()[0]}")
-        not_converged, cells = self._count_not_converged(seeds)
-        if claim.control and not cells:
-            outcome = UNDECIDED
+        cells, converged = self._must_converge(seeds), True
+        if claim.control and seeds and cells.empty:
+            outcome, converged = UNDECIDED, False
             notes.append(f"no control model has {format_settings(claim.control)}")
-        elif not_converged and censored[MISSING] < len(seeds):
-            outcome = UNDECIDED if 2 * not_converged >= cells else outcome
-            notes.append(f"{not_converged} of {cells} {'control ' if claim.control else ''}models have not converged")
+        elif (not_converged := self._count_not_converged(cells)) and censored[MISSING] < len(seeds):
+            converged = 2 * not_converged < len(cells)
+            outcome = outcome if converged else UNDECIDED
+            models = "control models" if claim.control else "models"
+            notes.append(f"{not_converged} of {len(cells)} {models} have not converged")
+        rivals = self._rivals(seeds).difference(cells)
+        if not_converged := self._count_not_converged(rivals):
+            notes.append(f"{not_converged} of {len(rivals)} models that it is compared with have not converged")
         if lacking := claim.lacks([results.manifest.settings(cell_id) for cell_id in results.cell_ids]):
             outcome = NOT_TESTABLE
             notes.append(f"the claim is for {lacking}")
@@ -262,7 +278,7 @@ class Evidence:
         every = [measurement for relation in self._relations for measurement in relation.measurements]
         read = pd.Index([cell for measurement in every for cell in measurement.cells.index])
         values = {seed: [_seed_entry(measurement.value(seed)) for measurement in every] for seed in seeds}
-        return Verdict(claim.says, ours, outcome, describe_models(results, read), values, claim.source)
+        return Verdict(claim.says, ours, outcome, describe_models(results, read), values, claim.source, converged)
 
 
 def _format_number(value: float) -> str:

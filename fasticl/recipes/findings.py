@@ -87,7 +87,9 @@ def verdict_tables(findings: Sequence[Findings]) -> list[str]:
 def _what_is_needed(verdict: Verdict, seconds: float) -> str:
     if verdict.outcome == NOT_TESTABLE:
         return "another preset"
-    return format_duration(seconds) if seconds else f"more than {MAX_SEEDS} seeds, or models that converge"
+    if seconds:
+        return format_duration(seconds)
+    return f"more than {MAX_SEEDS} seeds" if verdict.converged else "models that converge"
 
 
 def open_claims_table(findings: Sequence[Findings]) -> list[str]:

@@ -61,6 +61,23 @@ def test_a_comparison_with_a_plateau_can_hold_but_cannot_fail_or_be_near(tmp_pat
     assert outcomes == ["holds", "undecided", "undecided", "undecided"]
 
 
+def test_a_verdict_counts_each_model_that_has_not_converged_once_on_either_side(tmp_path):
+    grid = tiny(Plain, k="1,2,3", seeds=6)
+    results = made_up(tmp_path, grid, lambda cell: cell["k"], marked=lambda cell: cell["k"] == 3 and cell["seed"] < 4)
+    best, second, slow = (Measure("loss", where={"k": k}) for k in (1, 2, 3))
+
+    def judged(*relation, **keys):
+        verdict = Claim("", *relation, **keys).judge(results.data)
+        return verdict.outcome, verdict.converged, verdict.ours.partition("(6 seeds")[2]
+
+    rivals = "models that it is compared with have not converged)"
+    assert judged(best, "below", second) == ("holds", True, ")")
+    assert judged(best, "below", slow) == ("holds", True, f"; 4 of 6 {rivals}")
+    assert judged(best, "below", second, also=[Relation("", best, "below", slow)])[2] == f"; 4 of 12 {rivals}"
+    for relation in [(best, "above", slow), (slow, "above", best), (slow, "near", slow)]:
+        assert judged(*relation) == ("undecided", False, "; 4 of 6 models have not converged)")
+
+
 @pytest.mark.parametrize(
     ("value", "count", "outcome"),
     [

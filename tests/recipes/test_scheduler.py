@@ -3,6 +3,7 @@
 import pytest
 
 import fasticl
+from fasticl.recipes.findings import Findings, open_claims_table
 from fasticl.runs.estimate import CellCosts
 from fasticl.training.convergence import PromptLosses
 from fasticl.training.progress import Progress
@@ -48,6 +49,10 @@ def trained(recipe):
     return fasticl.Run(recipe.options.out).table("cells").groupby("k")["seed"].agg(list).to_dict()
 
 
+def reason_given_for(verdict):
+    return open_claims_table([Findings("mine", "", [verdict], seconds_left=[0])])[-1]
+
+
 def test_only_the_cells_that_a_claim_reads_are_trained_and_only_for_as_many_seeds_as_it_needs(recipe_of):
     recipe = recipe_of(
         claim('{ column = "wins", where = { k = 1 } }'), claim('{ column = "fall", where = { k = "last" } }')
@@ -69,6 +74,14 @@ def test_decide_gives_up_on_a_claim_whose_median_lies_on_its_threshold(recipe_of
     (edge,) = fasticl.decide(recipe_of(claim('{ column = "odd", where = { k = 1 } }')), quiet=True)
     assert edge.outcome == "undecided"
     assert 20 <= len(edge.seeds) <= 40
+    assert reason_given_for(edge).endswith("| more than 40 seeds |")
+
+
+def test_decide_gives_up_on_a_claim_whose_models_do_not_converge(recipe_of, monkeypatch):
+    monkeypatch.setattr(PromptLosses, "convergence_flags", lambda *_: {"at_chance": True})
+    (verdict,) = fasticl.decide(recipe_of(claim('{ column = "wins", where = { k = 1 } }')), quiet=True)
+    assert (verdict.outcome, len(verdict.seeds)) == ("undecided", 6)
+    assert reason_given_for(verdict).endswith("| models that converge |")
 
 
 def test_an_interrupted_or_edited_evaluation_is_run_again(recipe_of, monkeypatch):
