@@ -208,11 +208,11 @@ class Evidence:
         known = [rank for rank, gap in enumerate(self.gaps(seeds), 1) if gap.censored != MISSING]
         return list(seeds[: max(known, default=0)])
 
-    def is_on_a_plateau(self, seeds: Sequence[int]) -> bool:
-        """Returns whether there are enough seeds for a verdict, but at least half of the models have not converged."""
-        begun = self.begun(seeds)
-        is_trained = self._with_seeds(self._control, begun).difference(self._results.finished).empty
-        return len(begun) >= seeds_per_look()[0] and is_trained and not self.verdict(begun).converged
+    def is_on_a_plateau(self, verdict: Verdict) -> bool:
+        """Returns whether a verdict has enough seeds, but at least half of its models have not converged."""
+        seeds = list(verdict.seeds)
+        is_trained = self._with_seeds(self._control, seeds).difference(self._results.finished).empty
+        return len(seeds) >= seeds_per_look()[0] and is_trained and not verdict.converged
 
     def _trained(self, measurement: Measurement, seeds: Sequence[int]) -> pd.Index:
         """Returns the cells of these seeds that a measurement reads and that were trained to their last step."""

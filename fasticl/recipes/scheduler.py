@@ -90,7 +90,7 @@ class RecipeRun:
         if verdict.outcome in DECIDED:
             return ClaimProgress(verdict)
         so_far = replace(so_far, outcome=verdict.outcome)
-        if verdict.outcome == NOT_TESTABLE or seeds_needed > MAX_SEEDS or evidence.is_on_a_plateau(seeds):
+        if verdict.outcome == NOT_TESTABLE or seeds_needed > MAX_SEEDS or evidence.is_on_a_plateau(so_far):
             return ClaimProgress(so_far)
         now, later = map(self.plan.cells_at, evidence.wanted(seeds))
         now = [cell for cell in now if cell.id not in self._trained]
