@@ -3,6 +3,7 @@
     python -m bench.experiments small-guidance
     python -m bench.experiments small-cap
     python -m bench.experiments claims [--only cap-depth,hcg-loss] [--hours 8]
+    python -m bench.experiments phase-diagram [--seeds 1000]
     python -m bench.experiments paper-guidance --only mamba [--seeds 1000,1001]
     python -m bench.experiments ladder [--only dropout,longer]
     python -m bench.experiments paper-cap --only 105
@@ -25,9 +26,11 @@ import fasticl
 from bench.machine import describe_machine
 from fasticl.recipes.reproduce import recipes_matching
 
+EXPERIMENTS = ["small-guidance", "small-cap", "claims", "phase-diagram", "paper-guidance", "ladder", "paper-cap"]
 PAPERS = "task diversity,guidance"  # the words that select the two papers' recipes
 FIRST_SEED = 1000
 PROVENANCE, CRITERIA = "provenance.json", "criteria.json"
+DIAGRAM = "cap-diagram"  # the name of the phase diagram's run folder, stored table and figure
 # The authors evaluate every 32,768 steps. Their schedule does not depend on the number of steps, so these runs are the
 # beginning of theirs.
 PAPER_GUIDANCE_STEPS = {"mamba": 98_304, "lstm": 98_304, "gru": 98_304, "transformer": 262_144}
@@ -99,6 +102,8 @@ def grids(experiment: str, only: list[str], first_seed: int, seeds: str | None) 
         }
     if experiment == "small-cap":
         return {"cap-rung-preset": fasticl.Grid(preset="small", phi="15:180:15", seed=seed(6))}
+    if experiment == "phase-diagram":  # Goddard et al. average four seeds
+        return {DIAGRAM: fasticl.Grid(preset="small", phi="15:180:15", n="4:2048", seed=seed(4))}
     if experiment == "paper-cap":
         return {"cap-rung-paper": fasticl.Grid(preset="paper", phi=only or [105, 120], evals=29, seed=seed(1))}
     rungs = fasticl.Recipe("cap-ladder", "small", seed=seed(3)).variants
@@ -106,9 +111,7 @@ def grids(experiment: str, only: list[str], first_seed: int, seeds: str | None) 
 
 
 @click.command(help=__doc__)
-@click.argument(
-    "experiment", type=click.Choice(["small-guidance", "small-cap", "claims", "paper-guidance", "ladder", "paper-cap"])
-)
+@click.argument("experiment", type=click.Choice(EXPERIMENTS))
 @click.option("--only", default="", help="The recipes, models, rungs or angles to train.")
 @click.option("--first-seed", default=FIRST_SEED, help="Raise this after a change to a claim or a preset.")
 @click.option("--seeds", help="The seeds to train, for any experiment but `claims`.")

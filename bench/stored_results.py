@@ -11,7 +11,8 @@ import msgspec
 import pandas as pd
 
 import fasticl
-from bench.experiments import CRITERIA, PROVENANCE, Provenance, criteria_digest
+from bench.experiments import CRITERIA, DIAGRAM, PROVENANCE, Provenance, criteria_digest
+from fasticl.figures.diagram import draw_diagram
 from fasticl.recipes.claims import DECIDED, Verdict
 from fasticl.recipes.findings import Findings
 from fasticl.recipes.reproduce import FINDINGS
@@ -95,6 +96,19 @@ def store_rows(name: str, rows: pd.DataFrame, store: Path = STORE) -> None:
     table.to_csv(store / f"{name}.csv", index=False, float_format="%.4g", lineterminator="\n")
 
 
+def store_diagram(run: fasticl.Run, provenance: Provenance, store: Path = STORE) -> None:
+    """Store a phase diagram as fasticl draws it, with each seed's scores and the phase of their mean.
+
+    Nothing is stored until every cell is trained, or if the stored diagram has more seeds.
+    """
+    scores, path = run.table("scores"), store / f"{DIAGRAM}.csv"
+    if len(scores) < len(run.table("cells")) or (path.exists() and len(scores) < len(stored_table(DIAGRAM, store))):
+        return
+    rows = scores.merge(run.phases()[["phi", "n", "phase"]]).assign(**msgspec.structs.asdict(provenance))
+    rows.to_csv(path, index=False, float_format="%.4g", lineterminator="\n")
+    draw_diagram(run.data).savefig(path.with_suffix(".png"), dpi=130)
+
+
 def _evaluations(folder: Path) -> pd.DataFrame:
     """Return every evaluation so far in a run folder, including those of cells that are still training."""
     results = fasticl.Run(folder).data
@@ -113,6 +127,8 @@ def store_folder(folder: Path, store: Path = STORE) -> None:
         criteria = json.loads((folder / CRITERIA).read_text())[findings.recipe]
         if criteria == criteria_digest(findings.recipe):  # otherwise the recipe has changed since this run
             store_findings(findings, criteria, provenance, store)
+    if (folder / DIAGRAM).exists():
+        store_diagram(fasticl.Run(folder / DIAGRAM), provenance, store)
     for name in TABLES:
         for run_folder in sorted(folder.glob(f"{name}-*")):
             if (rows := _evaluations(run_folder)).empty:

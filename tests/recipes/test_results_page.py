@@ -6,8 +6,16 @@ import pytest
 
 import fasticl
 from bench import experiments, results
-from bench.experiments import Provenance
-from bench.stored_results import TABLES, store_findings, store_folder, store_rows, stored_findings, stored_table
+from bench.experiments import DIAGRAM, Provenance
+from bench.stored_results import (
+    TABLES,
+    store_diagram,
+    store_findings,
+    store_folder,
+    store_rows,
+    stored_findings,
+    stored_table,
+)
 from fasticl.recipes.claims import Verdict
 from fasticl.recipes.findings import Findings, tally
 from fasticl.recipes.reproduce import recipes_matching
@@ -92,6 +100,28 @@ def test_a_run_folder_is_stored_with_its_spread_and_its_provenance(evals, tmp_pa
     monkeypatch.setattr(experiments, "current_provenance", lambda: Provenance("abc", "another machine"))
     with pytest.raises(click.ClickException, match="another machine"):
         experiments.output_folder(tmp_path)
+
+
+def test_a_phase_diagram_is_stored_only_if_it_is_complete_and_has_no_fewer_seeds(tmp_path, no_figures):
+    def store(commit, run):
+        store_diagram(run, Provenance(commit, "a"), tmp_path)
+        return set(stored_table(DIAGRAM, tmp_path)["commit"])
+
+    def grid(seeds):
+        return tiny("cap", phi=[30, 90], n=[4, 8], seed=seeds)
+
+    run = fasticl.train(grid([0]), out=tmp_path / "one", quiet=True)
+    assert store("one", run) == {"one"}
+    rows = stored_table(DIAGRAM, tmp_path)
+    assert rows["phase"].tolist() == run.phases()["phase"].tolist()
+    assert rows["loss_ood"].tolist() == pytest.approx(run.phases()["loss_ood"].tolist(), rel=1e-3)
+    assert (tmp_path / f"{DIAGRAM}.png").exists()
+
+    longer = fasticl.train(grid([0, 1]), out=tmp_path / "two", quiet=True)
+    next(longer.path.glob("cells/*.safetensors")).unlink()
+    assert store("unfinished", fasticl.Run(longer.path)) == {"one"}
+    assert store("two", fasticl.train(grid([0, 1]), out=longer.path, quiet=True)) == {"two"}
+    assert store("fewer", run) == {"two"}
 
 
 def test_the_long_runs_are_the_beginning_of_the_papers_own():
