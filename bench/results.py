@@ -14,6 +14,7 @@ import pandas as pd
 
 import fasticl
 from bench import results_figures
+from bench.experiments import DIAGRAM
 from bench.machine import markdown
 from bench.published import cap_loss, guidance_figure
 from bench.results_figures import MODELS
@@ -82,7 +83,7 @@ def provenance_table() -> str:
         trained = [one.provenance for one in stored.verdicts if one.verdict.seeds]
         for key in dict.fromkeys((provenance.commit, provenance.processor) for provenance in trained):
             files[key].append(f"`{stored.recipe}`")
-    for name in TABLES:
+    for name in [*TABLES, DIAGRAM]:
         for commit, processor in stored_table(name)[["commit", "processor"]].drop_duplicates().to_numpy():
             files[commit, processor].append(f"[{name}.csv](results/{name}.csv)")
     return markdown(["Commit", "Machine", "Results"], [[*key, ", ".join(names)] for key, names in files.items()])

@@ -38,7 +38,7 @@ def test_a_recipes_stored_verdicts_are_of_its_present_claims_and_models(name):
     assert all(seed >= experiments.FIRST_SEED for seed in stored.seeds)
 
 
-@pytest.mark.parametrize("name", TABLES)
+@pytest.mark.parametrize("name", [*TABLES, DIAGRAM])
 def test_the_stored_tables_have_only_new_seeds(name):
     assert stored_table(name)["seed"].min() >= experiments.FIRST_SEED
 
