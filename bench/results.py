@@ -45,7 +45,8 @@ def ladder_table() -> str:
         losses = [ours[(ours["phi"] == phi) & (ours["delta"] == delta)]["mse"] for phi, delta in places]
         steps = ", ".join(f"{step:,}" for step in sorted(set(ours["step"])))
         cells = [_median_and_range(loss) if len(loss) else "not trained" for loss in losses]
-        lines.append([f"`{rung}`", ours["seed"].nunique(), steps, *cells])
+        seeds = sorted({len(loss) for loss in losses if len(loss)})
+        lines.append([f"`{rung}`", " or ".join(map(str, seeds)) or 0, steps, *cells])
     lines.append(["Published", 1, "58,000", *(f"{cap_loss(phi, delta):.2g}" for phi, delta in places)])
     return markdown(["Rung", "Seeds", "Steps", *(f"φ = {phi}°, δ = {delta}°" for phi, delta in places)], lines)
 

@@ -124,6 +124,15 @@ def test_a_phase_diagram_is_stored_only_if_it_is_complete_and_has_no_fewer_seeds
     assert store("fewer", run) == {"two"}
 
 
+def test_the_ladder_does_not_count_a_seed_at_an_angle_where_it_is_missing(monkeypatch):
+    rows = stored_table("cap-rung").query("rung == 'dropout' and seed < 1003")
+    for kept, seeds in [(rows, "3"), (rows.query("phi != 120 or seed != 1002"), "2 or 3")]:
+        monkeypatch.setattr(results, "stored_table", lambda name, kept=kept: kept)
+        table = results.ladder_table()
+        assert f"| `dropout` | {seeds} | 4,000 |" in table
+        assert "| `longer` | 0 |" in table
+
+
 def test_the_long_runs_are_the_beginning_of_the_papers_own():
     for name, grid in experiments.grids("paper-guidance", [], 1000, None).items():
         cell = grid.cells[0].settings
