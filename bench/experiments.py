@@ -5,8 +5,8 @@
     python -m bench.experiments claims [--only cap-depth,hcg-loss] [--hours 8]
     python -m bench.experiments phase-diagram [--seeds 1000]
     python -m bench.experiments paper-guidance --only mamba [--seeds 1000,1001]
-    python -m bench.experiments ladder [--only dropout,longer]
-    python -m bench.experiments paper-cap --only 105
+    python -m bench.experiments ladder [--only dropout,longer] [--phi 120]
+    python -m bench.experiments paper-cap [--phi 105]
 
 Each command resumes if it is run again. Run the first two before `claims`, which then reuses their cells. Everything
 goes to runs/results/COMMIT, and `python -m bench.results` copies it into the manual, even during training.
@@ -79,7 +79,9 @@ def output_folder(parent: Path) -> Path:
     return path.parent
 
 
-def grids(experiment: str, only: list[str], first_seed: int, seeds: str | None) -> dict[str, fasticl.Grid]:
+def grids(
+    experiment: str, only: list[str], first_seed: int, seeds: str | None, phi: str | None = None
+) -> dict[str, fasticl.Grid]:
     """Return an experiment's grids, by the names of their run folders."""
 
     def seed(count: int) -> str | list[int]:
@@ -105,25 +107,29 @@ def grids(experiment: str, only: list[str], first_seed: int, seeds: str | None) 
     if experiment == "phase-diagram":  # Goddard et al. average four seeds
         return {DIAGRAM: fasticl.Grid(preset="small", phi="15:180:15", n="4:2048", seed=seed(4))}
     if experiment == "paper-cap":
-        return {"cap-rung-paper": fasticl.Grid(preset="paper", phi=only or [105, 120], evals=29, seed=seed(1))}
-    rungs = fasticl.Recipe("cap-ladder", "small", seed=seed(3)).variants
+        return {"cap-rung-paper": fasticl.Grid(preset="paper", phi=phi or [105, 120], evals=29, seed=seed(1))}
+    angles = {"phi": phi} if phi else {}
+    rungs = fasticl.Recipe("cap-ladder", "small", seed=seed(3), **angles).variants
     return {f"cap-rung-{name}": grid for name, grid in rungs.items() if name in (only or [name])}
 
 
 @click.command(help=__doc__)
 @click.argument("experiment", type=click.Choice(EXPERIMENTS))
-@click.option("--only", default="", help="The recipes, models, rungs or angles to train.")
+@click.option("--only", default="", help="The recipes, models or rungs to train.")
 @click.option("--first-seed", default=FIRST_SEED, help="Raise this after a change to a claim or a preset.")
 @click.option("--seeds", help="The seeds to train, for any experiment but `claims`.")
+@click.option("--phi", help="The angles to train, for `ladder` and `paper-cap`.")
 @click.option("--hours", type=float, help="The time limit of `claims`.")
 @click.option("--out", type=Path, default=Path("runs/results"))
-def main(experiment: str, only: str, first_seed: int, seeds: str | None, hours: float | None, out: Path) -> None:
+def main(
+    experiment: str, only: str, first_seed: int, seeds: str | None, phi: str | None, hours: float | None, out: Path
+) -> None:
     if experiment == "claims":
         out = output_folder(out)
         (out / CRITERIA).write_text(json.dumps({name: criteria_digest(name) for name in recipes_matching(PAPERS)}))
         fasticl.reproduce_all(only or PAPERS, preset="small", out=out, hours=hours, seed=first_seed)
         return
-    chosen = grids(experiment, only.split(",") if only else [], first_seed, seeds)
+    chosen = grids(experiment, only.split(",") if only else [], first_seed, seeds, phi)
     if not chosen:
         raise click.ClickException(f"--only {only} selects nothing in {experiment}.")
     out = output_folder(out)

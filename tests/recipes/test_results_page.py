@@ -133,6 +133,14 @@ def test_the_ladder_does_not_count_a_seed_at_an_angle_where_it_is_missing(monkey
         assert "| `longer` | 0 |" in table
 
 
+def test_one_angle_of_a_rung_trains_the_same_models_as_the_whole_rung():
+    whole = experiments.grids("ladder", ["recipe"], 1000, None)["cap-rung-recipe"]
+    part = experiments.grids("ladder", ["recipe"], 1000, "1001", phi="120")["cap-rung-recipe"]
+    expected = [cell.id for cell in whole.cells if (cell["phi"], cell["seed"]) == (120, 1001)]
+    assert len(expected) == 1
+    assert [cell.id for cell in part.cells] == expected
+
+
 def test_the_long_runs_are_the_beginning_of_the_papers_own():
     for name, grid in experiments.grids("paper-guidance", [], 1000, None).items():
         cell = grid.cells[0].settings
