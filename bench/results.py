@@ -23,6 +23,7 @@ from fasticl.recipes.findings import open_claims_table, tally, verdict_tables
 
 PAGE = STORE.with_suffix(".md")
 LEARNED, AT_CHANCE = 0.95, 0.25  # accuracies on unseen ID classes; a guess gets 0.125
+LADDER_ANGLES = [90, 105, 120]
 
 
 def _median_and_range(values: pd.Series, digits: str = ".2g") -> str:
@@ -34,14 +35,18 @@ def _at_last_step(rows: pd.DataFrame, model: list[str]) -> pd.DataFrame:
     return rows[rows["step"] == rows.groupby(model)["step"].transform("max")]
 
 
+def _rungs() -> dict[str, pd.DataFrame]:
+    """Return each rung's last evaluations at the ladder's angles, from the small preset to the paper's."""
+    rows = _at_last_step(stored_table("cap-rung"), TABLES["cap-rung"][0])
+    rows = rows[rows["phi"].isin(LADDER_ANGLES)]
+    return {rung: rows[rows["rung"] == rung] for rung in [*fasticl.Recipe("cap-ladder", "small").variants, "paper"]}
+
+
 def ladder_table() -> str:
-    """Return the loss opposite the pole and at the pole for each rung, from the small preset to the paper's."""
-    angles, rows = [90, 105, 120], _at_last_step(stored_table("cap-rung"), TABLES["cap-rung"][0])
-    rows = rows[rows["phi"].isin(angles)]
-    places = [*((phi, 175) for phi in angles), (90, 10)]
+    """Return the loss opposite the pole and at the pole for each rung."""
+    places = [*((phi, 175) for phi in LADDER_ANGLES), (90, 10)]
     lines = []
-    for rung in [*fasticl.Recipe("cap-ladder", "small").variants, "paper"]:
-        ours = rows[rows["rung"] == rung]
+    for rung, ours in _rungs().items():
         losses = [ours[(ours["phi"] == phi) & (ours["delta"] == delta)]["mse"] for phi, delta in places]
         steps = ", ".join(f"{step:,}" for step in sorted(set(ours["step"])))
         cells = [_median_and_range(loss) if len(loss) else "not trained" for loss in losses]
@@ -49,6 +54,19 @@ def ladder_table() -> str:
         lines.append([f"`{rung}`", " or ".join(map(str, seeds)) or 0, steps, *cells])
     lines.append(["Published", 1, "58,000", *(f"{cap_loss(phi, delta):.2g}" for phi, delta in places)])
     return markdown(["Rung", "Seeds", "Steps", *(f"φ = {phi}°, δ = {delta}°" for phi, delta in places)], lines)
+
+
+def ladder_spread_table() -> str:
+    """Return the spread at each of the ladder's angles, for the rungs that have been trained."""
+    lines = []
+    for rung, ours in _rungs().items():
+        models = ours.drop_duplicates(["phi", "seed"])  # every row of a model repeats its spread
+        spreads = [models[models["phi"] == phi]["spread"] for phi in LADDER_ANGLES]
+        if len(models):
+            cells = [_median_and_range(spread, ".2f") if len(spread) else "not trained" for spread in spreads]
+            lines.append([f"`{rung}`", *cells])
+    lines.append(["Published", *(f"{results_figures.published_spread(phi):.2f}" for phi in LADDER_ANGLES)])
+    return markdown(["Rung", *(f"Spread at φ = {phi}°" for phi in LADDER_ANGLES)], lines)
 
 
 def paper_curves_table() -> str:
@@ -96,6 +114,7 @@ def page() -> str:
     parts = {
         "tally": f"{tally(findings)}.",
         "ladder": ladder_table(),
+        "ladder-spread": ladder_spread_table(),
         "paper-curves": paper_curves_table(),
         "learning": learning_table(),
         "verdicts": "\n\n".join([*verdict_tables(findings), *open_claims_table(findings)]),

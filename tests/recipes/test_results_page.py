@@ -133,6 +133,16 @@ def test_the_ladder_does_not_count_a_seed_at_an_angle_where_it_is_missing(monkey
         assert "| `longer` | 0 |" in table
 
 
+def test_the_ladders_spread_is_the_median_over_seeds_at_the_last_step(monkeypatch):
+    models = [(1000, 1, 9.0), (1000, 2, 0.2), (1001, 2, 0.7), (1002, 2, 0.3)]
+    rows = [("dropout", 105, seed, step, delta, spread) for seed, step, spread in models for delta in (10, 175)]
+    stored = pd.DataFrame(rows, columns=["rung", "phi", "seed", "step", "delta", "spread"])
+    monkeypatch.setattr(results, "stored_table", lambda name: stored)
+    table = results.ladder_spread_table()
+    assert "| `dropout` | not trained | 0.30 (0.20 to 0.70) | not trained |" in table
+    assert "`longer`" not in table
+
+
 def test_one_angle_of_a_rung_trains_the_same_models_as_the_whole_rung():
     whole = experiments.grids("ladder", ["recipe"], 1000, None)["cap-rung-recipe"]
     part = experiments.grids("ladder", ["recipe"], 1000, "1001", phi="120")["cap-rung-recipe"]
