@@ -10,6 +10,12 @@ from tests.plain_loop import assert_as_in_a_plain_loop, grid_of
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture(autouse=True)
+def without_the_triton_interpreter(monkeypatch):
+    """Turns off the interpreter, as on a user's CPU. With it, x-transformers would run its own GPU kernels."""
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+
+
 @pytest.mark.parametrize("model", ["Llama", "Mamba", "XTransformer"])
 def test_library_models_compile_and_train_as_in_a_plain_loop(model, tmp_path):
     grid = grid_of(getattr(library_models, model), seed=1, lr=1e-3)
