@@ -16,6 +16,7 @@ def made_up(path, grid, value=lambda cell: 1.0, *, loss=lambda cell: 1.0, marked
     `value` is called with a cell's settings, the key of an evaluation condition and `step`. It returns the task's main
     value or a dict of results. NaN makes the cell diverge, and None leaves it untrained. `loss` returns the cell's
     training loss, and `marked` returns its convergence flag `no_context`. Both are called with the cell's settings.
+    An empty `engine` requests no precision for the untrained cells.
     """
     folder = Folder(path)
     with folder.writing():
@@ -23,7 +24,7 @@ def made_up(path, grid, value=lambda cell: 1.0, *, loss=lambda cell: 1.0, marked
         manifest, (cells,) = register_grids(folder, [grid], FolderCode(folder, [(part.role, part) for part in parts]))
         for part in parts:
             store_code(folder, part)
-        for cell in CellRegistry(folder, manifest).add_cells(cells, engine.split()[1]):
+        for cell in CellRegistry(folder, manifest).add_cells(cells, engine.partition(" ")[2]):
             if record := _record(cell, value, marked, manifest.tests_version):
                 record.backend = engine
                 losses = np.full(record.step, loss(cell.settings), np.float32)

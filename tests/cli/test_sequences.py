@@ -461,7 +461,10 @@ class Commands(RuleBasedStateMachine):
             if cell.status != "done":
                 folder.cell(folder.manifest().cell_ids[-1]).unlink()
         folder.write_view(Folder(self.folder).view())
-        folder.change(msgspec.structs.replace(folder.manifest(), variants=Folder(self.folder).manifest().variants))
+        manifest = folder.manifest()
+        for cell_id, precision in zip(manifest.cell_ids, cells["precision"].fillna(""), strict=True):
+            manifest.cells[cell_id].precision = precision  # blank if the cell has not started and requests none
+        folder.change(msgspec.structs.replace(manifest, variants=Folder(self.folder).manifest().variants))
         done = cells.query("status == 'done'")
         for name, eval_options in self.every_eval().items() if len(done) else ():
             has_cells = "where" not in eval_options or float(eval_options["where"]["lr"]) in set(done["lr"])

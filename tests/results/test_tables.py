@@ -132,6 +132,26 @@ def test_no_learning_rate_wins_by_finishing_first_or_by_a_seed_that_the_others_l
     assert run.phases()[["k", "lr"]].to_numpy().tolist() == [[2, 0.2]]
 
 
+@pytest.mark.filterwarnings("ignore:.*not finished")
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_no_learning_rate_wins_before_a_rival_whose_precision_is_not_yet_known(precision, tmp_path):
+    made_up(tmp_path, tiny(Plain, k="1,2,3", lr=0.1), lambda cell: None, engine="")
+    for k, used in {1: precision, 2: "fp32", 3: "bf16"}.items():
+        made_up(tmp_path, tiny(Plain, k=k, lr=0.1), engine=f"cpu {used}")
+    run = made_up(tmp_path, tiny(Plain, k=1, lr="0.1,0.2"), lambda cell: None, engine="")
+    run.plot(best_of="lr")
+    assert sorted(run.phases()["k"]) == [2, 3]
+
+
+@pytest.mark.filterwarnings("ignore:.*not finished")
+def test_a_precision_that_is_not_yet_known_is_not_a_candidate_for_the_best(tmp_path):
+    made_up(tmp_path, tiny(Plain, seed=0), loss=lambda cell: 2, engine="cpu fp32")
+    made_up(tmp_path, tiny(Plain, seed=0), loss=lambda cell: 1, engine="cpu bf16")
+    run = made_up(tmp_path, tiny(Plain, seed=1), lambda cell: None, engine="")
+    run.plot(best_of="precision")
+    assert run.table("tried").query("chosen")["precision"].tolist() == ["bf16"]
+
+
 @pytest.mark.parametrize(
     ("values", "given", "expected"),
     [
