@@ -117,13 +117,21 @@ class Results:
         return self.gathered.scores.reindex(index=self.convergence_flags.index, columns=names)
 
     def require_cells(self, to_evaluate: bool = False) -> None:
-        """Raises an error if no cell is finished, and warns if only some are.
+        """Raises an error if there is no finished cell to show, and warns if some cells are not finished.
 
         With `to_evaluate`, the caller is about to evaluate models, so at least one cell must not have diverged.
         """
-        if self.convergence_flags.empty or (to_evaluate and not self.done):
+        path = self.folder.path
+        if self.finished.empty:
+            raise RunFolderError(f"No cell of {path} is finished yet. `fasticl status` shows how far it is.")
+        if to_evaluate and not self.done:
             raise RunFolderError(
-                f"No cell of {self.folder.path} is finished yet. `fasticl status` shows how far it is."
+                f"No cell of {path} can be evaluated, because every finished cell has diverged. Try a lower --lr."
+            )
+        if self.convergence_flags.empty:
+            raise RunFolderError(
+                f"No cell of {path} can be shown, because --best-of {self.best_of} is waiting for unfinished cells. "
+                "Run train-grid again to finish them, or run `fasticl plot` with --best-of none."
             )
         if self.unfinished:
             warnings.warn(

@@ -153,6 +153,20 @@ def test_a_precision_that_is_not_yet_known_is_not_a_candidate_for_the_best(tmp_p
 
 
 @pytest.mark.parametrize(
+    ("values", "command", "cause"),
+    [
+        ({}, "plot", "is finished yet"),
+        ({0.1: 1}, "plot --best-of lr", "--best-of lr is waiting for unfinished cells"),
+        ({0.1: math.nan, 0.2: math.nan}, "eval", "every finished cell has diverged"),
+    ],
+)
+def test_a_folder_with_nothing_to_show_names_the_cause(values, command, cause, tmp_path):
+    made_up(tmp_path, tiny(Plain, lr="0.1,0.2"), lambda cell: values.get(cell["lr"]))
+    result = cli(command, tmp_path)
+    assert result.exit_code == 1 and cause in result.output, result.output
+
+
+@pytest.mark.parametrize(
     ("values", "given", "expected"),
     [
         (["1", "01", "NA"], "01", ["01"]),
