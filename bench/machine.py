@@ -11,12 +11,15 @@ import psutil
 import torch
 from joblib import cpu_count
 
+from fasticl.settings.setting import pluralise
+
 
 def describe_machine(gpu: bool = False) -> str:
     """Return one line that names the processor, or the GPU if `gpu` is true, and the software's versions."""
+    cores = pluralise(cpu_count(), "core")
     if gpu:
         software = f"torch {torch.__version__}, Triton {version('triton')}"
-        return f"{torch.cuda.get_device_name()} with {cpu_count()} cores, {software}"
+        return f"{torch.cuda.get_device_name()} with {cores}, {software}"
     info = Path("/proc/cpuinfo")
     fields = dict(
         (key.strip(), value.strip())
@@ -24,7 +27,7 @@ def describe_machine(gpu: bool = False) -> str:
     )
     name = fields.get("model name") or platform.processor() or platform.machine()
     family = f" (family {fields['cpu family']}, model {fields['model']})" if "cpu family" in fields else ""
-    return f"{name}{family}, {torch.backends.cpu.get_cpu_capability()}, {cpu_count()} cores, torch {torch.__version__}"
+    return f"{name}{family}, {torch.backends.cpu.get_cpu_capability()}, {cores}, torch {torch.__version__}"
 
 
 def peak_memory() -> int:

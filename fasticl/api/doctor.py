@@ -13,6 +13,7 @@ from fasticl.errors import FasticlError
 from fasticl.grid.grid import Grid
 from fasticl.grid.machine import cores
 from fasticl.runs.announce import versions
+from fasticl.settings.setting import pluralise
 from fasticl.training.progress import ConsoleLogger
 from fasticl_kernels.cases import Case
 from fasticl_kernels.checks import cases_at, check
@@ -51,7 +52,7 @@ def diagnose() -> Iterator[tuple[str, bool]]:
     installed = versions(*_PACKAGES)
     yield "Installed:     " + ", ".join(f"{name} {version}" for name, version in installed.items()), True
     yield "Not installed: " + (", ".join(name for name in _PACKAGES if name not in installed) or "nothing"), True
-    yield f"Processor:     {platform.machine()}, {cores()} cores", True
+    yield f"Processor:     {platform.machine()}, {pluralise(cores(), 'core')}", True
     yield f"GPU:           {torch.cuda.get_device_name() if torch.cuda.is_available() else 'none'}", True
     auto = choose("auto", None)
     yield f"auto picks {auto.path} in {auto.precision}: {auto.why}.", True

@@ -100,7 +100,7 @@ def announce(grids: Sequence[Grid], options: TrainOptions, log: Callable[[str], 
     gpu = options.backend != "cpu" and not why_no_gpu()
     if is_local and gpu and (gpu_count := torch.cuda.device_count()) > 1:
         notes.append(f"Using one of this machine's {gpu_count} GPUs. --executor ray uses them all.")
-    device = options.executor if not is_local else torch.cuda.get_device_name() if gpu else f"{cores()} cores"
+    device = options.executor if not is_local else torch.cuda.get_device_name() if gpu else pluralise(cores(), "core")
     backends = ", ".join(sorted(used)) or options.backend
     scale = presets.SCALES[grid.preset]
     log(f"Preset {grid.preset} ({scale}), task {grid.task.name}, backend {backends}, on {device}.")

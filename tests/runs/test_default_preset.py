@@ -73,3 +73,11 @@ def test_resuming_a_paper_folder_without_its_preset_names_the_fix_and_changes_no
     assert result.exit_code == 1 and contents() == before
     assert result.output.count("\n") == 1 and "pass --preset paper to resume it" in result.output
     assert "already trained" in cli("train-grid --preset paper", *words).output
+
+
+@pytest.mark.parametrize(("count", "device"), [(1, "on 1 core."), (2, "on 2 cores.")])
+def test_the_first_line_says_how_many_cores_train(count, device, monkeypatch):
+    monkeypatch.setattr("fasticl.runs.announce.cores", lambda: count)
+    lines = []
+    announce([fasticl.Grid()], TrainOptions(backend="cpu"), lines.append)
+    assert lines[0].endswith(device)
